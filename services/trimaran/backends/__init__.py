@@ -1,0 +1,1 @@
+"""One module per runtime, imported only by the worker that needs it."""

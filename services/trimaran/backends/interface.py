@@ -1,0 +1,106 @@
+"""The contract between a worker and the runtime that it hosts."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol, TypeAlias
+
+from trimaran.model.metric import MetricOperation, Series
+from trimaran.model.request import Request, Response
+
+# A model config in Triton's JSON form: defaults written out, integers as numbers and enums as names.
+Config: TypeAlias = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    version: int
+    folder: Path  # the model's own folder, which holds its version folders
+    backend_options: Mapping[str, str] = field(default_factory=dict)  # from --backend-config
+
+
+@dataclass(frozen=True)
+class Instance:
+    name: str  # NAME_GROUP_N
+    kind: str  # "CPU", "GPU" or "MODEL"
+    device_id: int
+    threads: int  # this instance's share of the CPUs
+
+
+class Host(Protocol):
+    """What the server does for a backend. Every method may be called from any thread, at any time."""
+
+    def send(self, response: Response) -> None:
+        """Send a response now; its tensors may change once this returns.
+
+        One that is not final waits while the stream's reader is too far behind.
+        """
+
+    def is_cancelled(self, call: int) -> bool: ...
+
+    def call_model(
+        self, name: str, version: int, request: Request, parent_call: int, on_response: Callable[[Response], None]
+    ) -> int:
+        """Start a request on another model (version -1 is its latest), and return the new call's number.
+
+        The server validates the request and fills in its `call`, `revision`, `rows` and `size_bytes`. The call is
+        cancelled with `parent_call` (0 for none). `on_response` runs on another thread and must not block. It gets
+        every failure, and last a final response.
+        """
+
+    def acknowledge(self, response: Response) -> None:
+        """Say that a response from `call_model` that was not final has been read, so that its stream may go on."""
+
+    def cancel_call(self, call: int) -> None: ...
+
+    def load_model(self, name: str, config_json: str, files: Mapping[str, bytes]) -> None:
+        """Wait until the model is loaded, or raise ServingError. File names are like "1/model.onnx"."""
+
+    def unload_model(self, name: str, unload_dependents: bool) -> None: ...
+
+    def is_model_ready(self, name: str, version: int) -> bool: ...
+
+    def update_metric(self, series: Series, operation: MetricOperation, value: float) -> None:
+        """Only "declare" waits, and raises ServingError if the family exists as another kind."""
+
+    def read_metric(self, series: Series) -> float: ...
+
+
+class Backend(ABC):
+    """One instance of one model. Apart from `is_ready`, methods run on the worker's main thread.
+
+    The order is `complete_config` (in one worker of a revision only), `load`, `execute` many times, `close`.
+    A ServingError reaches the user as it is; any other exception is reported with its type and logged.
+    """
+
+    def __init__(self, model: Model, host: Host) -> None:
+        self.model = model
+        self.host = host
+
+    def complete_config(self, config: Config) -> Config:
+        """Fill in what the model's files can tell about a config that may be nearly empty."""
+        return config
+
+    @abstractmethod
+    def load(self, config: Config, instance: Instance) -> None: ...
+
+    @abstractmethod
+    def execute(self, requests: list[Request]) -> list[Response]:
+        """Run one batch. The instance gets its next one when this returns.
+
+        Return the final responses that are ready, and send the others later through `Host.send`. If this raises,
+        each request of the batch that has not ended fails. A response holds only the outputs that were asked for.
+        """
+
+    @property
+    def checks_readiness(self) -> bool:
+        """Whether `is_ready` is worth asking. Read once, after `load`."""
+        return False
+
+    def is_ready(self) -> bool:
+        return True
+
+    def close(self) -> None:  # noqa: B027 (optional)
+        pass

@@ -1,0 +1,1 @@
+"""Where workers run: the Ray node, the launchers and the machine's resources."""

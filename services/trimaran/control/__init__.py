@@ -1,0 +1,1 @@
+"""Control: holds the wanted state, reconciles workers to it and publishes the catalog."""

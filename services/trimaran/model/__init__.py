@@ -1,0 +1,1 @@
+"""The words that every service shares: config, tensor, request and error."""

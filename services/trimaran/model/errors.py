@@ -1,0 +1,61 @@
+"""Errors carry their status; the transports only translate it."""
+
+from enum import IntEnum
+
+from msgspec import Struct
+
+
+class Code(IntEnum):
+    """Why a call failed. The numbers are gRPC's."""
+
+    CANCELLED = 1
+    UNKNOWN = 2
+    INVALID_ARGUMENT = 3
+    DEADLINE_EXCEEDED = 4
+    NOT_FOUND = 5
+    ALREADY_EXISTS = 6
+    PERMISSION_DENIED = 7
+    RESOURCE_EXHAUSTED = 8
+    UNIMPLEMENTED = 12
+    INTERNAL = 13
+    UNAVAILABLE = 14
+
+
+class Failure(Struct, array_like=True, frozen=True, gc=False):
+    """An error as a value, which can cross a link."""
+
+    code: Code
+    message: str
+
+    def error(self) -> "ServingError":
+        return ServingError(self.code, self.message)
+
+
+class ServingError(Exception):
+    """An error whose message is written for the caller: it names the cause and the fix."""
+
+    def __init__(self, code: Code, message: str) -> None:
+        # Users' text may hold lone surrogates, which no wire format can carry.
+        message = message.encode(errors="backslashreplace").decode()
+        super().__init__(message)
+        self.code = code
+        self.message = message
+
+    @property
+    def failure(self) -> Failure:
+        return Failure(self.code, self.message)
+
+
+def invalid(message: str) -> ServingError:
+    return ServingError(Code.INVALID_ARGUMENT, message)
+
+
+def unavailable(message: str) -> ServingError:
+    return ServingError(Code.UNAVAILABLE, message)
+
+
+def internal(message: str) -> ServingError:
+    return ServingError(Code.INTERNAL, message)
+
+
+CANCELLED = Failure(Code.CANCELLED, "Request was cancelled")

@@ -1,0 +1,51 @@
+"""The one request and the one response that every protocol is translated to."""
+
+from typing import TypeAlias
+
+from msgspec import Struct
+
+from trimaran.model.errors import Failure
+from trimaran.model.tensor import Tensor
+
+Parameter: TypeAlias = bool | int | float | str
+Parameters: TypeAlias = dict[str, Parameter]
+
+# What a response counts against its stream's window besides its tensors, so that tiny ones are bounded too.
+_RESPONSE_OVERHEAD_BYTES = 256
+
+
+class Request(Struct, array_like=True, gc=False, omit_defaults=True, tag=1):
+    """A worker receives only requests that passed their model's `Signature`."""
+
+    inputs: list[Tensor]
+    outputs: list[str]  # the wanted ones; empty means all
+    call: int = 0  # unique on the link that carries the request; each hop renumbers it
+    revision: int = 0
+    rows: int = 1  # the batch dimension; 1 for a model without one
+    size_bytes: int = 0
+    id: str = ""  # the client's own label
+    parameters: Parameters | None = None
+    priority: int = 0
+    timeout_us: int = 0
+    sequence_id: int | str = 0
+    sequence_start: bool = False
+    sequence_end: bool = False
+
+
+class Response(Struct, array_like=True, gc=False, omit_defaults=True, tag=2):
+    """Every request ends with exactly one final response. Only a decoupled model sends others before it."""
+
+    call: int
+    outputs: list[Tensor] | None  # None with a failure, or when the response only ends a stream
+    final: bool = True
+    failure: Failure | None = None
+    parameters: Parameters | None = None
+
+    @property
+    def credit_bytes(self) -> int:
+        """What the reader of a stream gives back once it has taken this response."""
+        return _RESPONSE_OVERHEAD_BYTES + sum(len(tensor.data) for tensor in self.outputs or ())
+
+
+def failed(call: int, failure: Failure) -> Response:
+    return Response(call, None, True, failure)

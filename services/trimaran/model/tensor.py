@@ -1,0 +1,85 @@
+"""A tensor as it travels: a name, a type, a shape and raw little-endian bytes."""
+
+import struct
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from trimaran.model.datatypes import datatype_of, numpy_dtype
+
+Array: TypeAlias = NDArray[Any]
+Shape: TypeAlias = tuple[int, ...]
+
+# A payload of BULK_BYTES or more is a flat uint8 array, which a link sends beside its frame without a copy.
+# Either form has len() and the buffer protocol.
+BULK_BYTES = 32 * 1024
+Payload: TypeAlias = Any if not TYPE_CHECKING else "bytes | NDArray[np.uint8]"
+
+_LENGTH = struct.Struct("<I")
+
+
+class Tensor(Struct, array_like=True, gc=False):
+    name: str
+    datatype: str
+    shape: Shape
+    data: Payload
+
+
+def payload(data: bytes) -> Payload:
+    return data if len(data) < BULK_BYTES else np.frombuffer(data, np.uint8)
+
+
+def payload_slice(data: bytes, start: int, size_bytes: int) -> Payload:
+    if size_bytes < BULK_BYTES:
+        return data[start : start + size_bytes]
+    return np.frombuffer(data, np.uint8, size_bytes, start)
+
+
+def pack_strings(strings: Iterable[bytes]) -> bytes:
+    """The BYTES layout: each element follows its 4-byte length."""
+    return b"".join([_LENGTH.pack(len(string)) + string for string in strings])
+
+
+def unpack_strings(data: Payload) -> list[bytes]:
+    """The elements of a BYTES payload that has been validated."""
+    packed = bytes(data)
+    strings = []
+    end = 0
+    while end < len(packed):
+        start = end + 4
+        end = start + _LENGTH.unpack_from(packed, end)[0]
+        strings.append(packed[start:end])
+    return strings
+
+
+def to_array(tensor: Tensor) -> Array:
+    """A writable array. It shares memory only with a bulk payload that a link received, which has no other reader."""
+    data = tensor.data
+    if tensor.datatype == "BYTES":
+        return np.array(unpack_strings(data), dtype=object).reshape(tensor.shape)
+    if isinstance(data, bytes):
+        return np.ndarray(tensor.shape, numpy_dtype(tensor.datatype), bytearray(data))
+    return np.ndarray(tensor.shape, numpy_dtype(tensor.datatype), data if data.flags.writeable else data.copy())
+
+
+def from_array(name: str, array: Array) -> Tensor:
+    """A large contiguous array is not copied, so it must not change until the tensor has been sent."""
+    datatype = datatype_of(array.dtype)
+    if datatype == "BYTES":
+        return Tensor(name, datatype, array.shape, payload(pack_strings(map(_as_bytes, array.ravel().tolist()))))
+    if not array.dtype.isnative:
+        array = array.astype(numpy_dtype(datatype))
+    if array.nbytes < BULK_BYTES:
+        return Tensor(name, datatype, array.shape, array.tobytes())
+    return Tensor(name, datatype, array.shape, array.ravel().view(np.uint8))
+
+
+def _as_bytes(element: object) -> bytes:
+    return element if isinstance(element, bytes) else str(element).encode()
+
+
+def format_shape(shape: Sequence[int]) -> str:
+    return f"[{','.join(map(str, shape))}]"

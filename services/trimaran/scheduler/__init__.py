@@ -1,0 +1,1 @@
+"""The scheduler: owns each model's queue, forms batches, walks ensembles and keeps statistics."""

@@ -1,0 +1,1 @@
+"""How services talk: links, their messages, and the control API."""

@@ -1,0 +1,1 @@
+"""The worker: runs one model instance on one device."""
