@@ -1,0 +1,73 @@
+"""Runs workers as plain child processes."""
+
+import asyncio
+import subprocess
+import sys
+from collections.abc import Iterable
+from contextlib import closing, suppress
+from pathlib import Path
+from urllib.parse import quote
+
+from trimaran.cluster.launcher import OnExit
+from trimaran.cluster.processes import ProcessHandle, describe_exit, record_process
+
+
+class ProcessLauncher:
+    def __init__(self, run_dir: Path, *, entry: str = "trimaran.worker") -> None:
+        self._workers_dir = run_dir / "workers"
+        self._entry = entry
+        self._handles: dict[str, ProcessHandle] = {}
+        self._watchers: dict[str, asyncio.Task[None]] = {}
+
+    async def connect(self, on_exit: OnExit) -> None:
+        self._on_exit = on_exit
+        self._workers_dir.mkdir(mode=0o700, exist_ok=True)
+
+    def start(self, worker_id: str, spec_json: str) -> None:
+        spec_file = self._file(worker_id, "json")
+        child = None
+        try:
+            spec_file.write_text(spec_json, encoding="utf-8")
+            # In a process group of its own, a worker does not hear Ctrl-C and is left to drain.
+            command = [sys.executable, "-P", "-u", "-m", self._entry, str(spec_file)]
+            child = subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=0)
+            with suppress(ProcessLookupError):
+                record_process(self._file(worker_id, "pid"), child.pid)
+            self._watch(worker_id, ProcessHandle(child.pid), child)
+        except OSError as error:
+            if child:
+                child.kill()
+            asyncio.get_running_loop().call_soon(self._report, worker_id, f"could not be started: {error}")
+
+    def adopt(self, worker_ids: Iterable[str]) -> None:
+        for worker_id in worker_ids:
+            if worker_id in self._handles:
+                continue
+            if handle := ProcessHandle.from_record(self._file(worker_id, "pid")):
+                self._watch(worker_id, handle, child=None)
+            else:
+                asyncio.get_running_loop().call_soon(self._report, worker_id, "is gone")
+
+    def kill(self, worker_id: str) -> None:
+        if handle := self._handles.get(worker_id):
+            handle.kill()
+
+    def _watch(self, worker_id: str, handle: ProcessHandle, child: subprocess.Popen[bytes] | None) -> None:
+        async def report_exit() -> None:
+            with closing(handle):
+                await handle.wait()
+                exit_code = child.wait() if child else await handle.reaped_exit_code()
+                del self._handles[worker_id], self._watchers[worker_id]
+            self._report(worker_id, describe_exit(exit_code))
+
+        self._handles[worker_id] = handle
+        self._watchers[worker_id] = asyncio.create_task(report_exit())
+
+    def _report(self, worker_id: str, how: str) -> None:
+        for extension in ("json", "pid"):
+            with suppress(OSError):
+                self._file(worker_id, extension).unlink()
+        self._on_exit(worker_id, how)
+
+    def _file(self, worker_id: str, extension: str) -> Path:
+        return self._workers_dir / f"{quote(worker_id, safe='')}.{extension}"

@@ -1,0 +1,90 @@
+"""Handles on this machine's processes that stay true when a process id is reused."""
+
+import asyncio
+import fcntl
+import os
+import signal
+import struct
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+# The first 64 bytes of Linux's `struct pidfd_info`: which facts are wanted or given, and the wait status.
+_PIDFD_INFO = struct.Struct("Q52xi")
+_PIDFD_GET_INFO = 0xC040FF0B
+_PIDFD_INFO_EXIT = 1 << 3
+
+
+def record_process(record: Path, pid: int) -> None:
+    """Let another process find this one with `ProcessHandle.from_record`."""
+    draft = record.with_name(f"{record.name}.draft")
+    draft.write_text(f"{pid} {_start_ticks(pid)}")
+    draft.replace(record)
+
+
+def describe_exit(exit_code: int | None) -> str:
+    """A negative code is a signal, as in `subprocess`."""
+    if exit_code is None:
+        return "exited"
+    if exit_code >= 0:
+        return f"exited with status {exit_code}"
+    try:
+        return f"was killed by {signal.Signals(-exit_code).name}"
+    except ValueError:
+        return f"was killed by signal {-exit_code}"
+
+
+class ProcessHandle:
+    def __init__(self, pid: int) -> None:
+        """Raises ProcessLookupError if there is no such process."""
+        self._pidfd = os.pidfd_open(pid)
+
+    @classmethod
+    def from_record(cls, record: Path) -> Self | None:
+        """None if nothing was recorded, or the process is gone."""
+        handle = None
+        with suppress(OSError):
+            pid, start_ticks = map(int, record.read_text().split())
+            handle = cls(pid)
+            if _start_ticks(pid) == start_ticks:
+                return handle
+        if handle:
+            handle.close()
+        return None
+
+    async def wait(self) -> None:
+        loop = asyncio.get_running_loop()
+        ended = asyncio.Event()
+        loop.add_reader(self._pidfd, ended.set)
+        try:
+            await ended.wait()
+        finally:
+            loop.remove_reader(self._pidfd)
+
+    async def reaped_exit_code(self) -> int | None:
+        """How a dying process that is not our child ended. Linux 6.15 and later tell, once its parent has reaped it."""
+        for delay_s in (0, 0.002, 0.01, 0.05, 0.2):
+            await asyncio.sleep(delay_s)
+            try:
+                answer = fcntl.ioctl(self._pidfd, _PIDFD_GET_INFO, _PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0))
+            except OSError:
+                return None
+            facts, wait_status = _PIDFD_INFO.unpack(answer)
+            if facts & _PIDFD_INFO_EXIT:
+                return os.waitstatus_to_exitcode(wait_status)
+        return None
+
+    def kill(self) -> None:
+        with suppress(ProcessLookupError):
+            signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
+
+    def close(self) -> None:
+        os.close(self._pidfd)
+
+
+def _start_ticks(pid: int) -> int:
+    """Raises ProcessLookupError for a zombie, which is as good as gone."""
+    state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    if state == b"Z":
+        raise ProcessLookupError(pid)
+    return int(fields[18])

@@ -1,0 +1,119 @@
+"""Runs each worker in a named, detached actor on the embedded Ray node."""
+
+import asyncio
+import os
+import sys
+from collections.abc import Callable, Coroutine, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from trimaran.cluster.launcher import OnExit
+from trimaran.cluster.processes import ProcessHandle, describe_exit
+from trimaran.cluster.ray_files import RayFiles
+
+if TYPE_CHECKING:
+    from trimaran.cluster.ray_driver import Actor, RayDriver
+
+T = TypeVar("T")
+
+_HEAD_POLL_S = 0.02
+
+
+class RayLauncher:
+    """One per process. A Ray driver cannot move to a new head, so the process exits when the head goes."""
+
+    _driver: "RayDriver"
+
+    def __init__(self, run_dir: Path, *, entry: str = "trimaran.worker") -> None:
+        self._files = RayFiles(run_dir)
+        self._entry = entry
+        # Worker ids are never reused, and one thread keeps the calls in order, so a kill hits the worker it meant.
+        self._ray_thread = ThreadPoolExecutor(1, "ray-driver")
+        self._watchers: dict[str, asyncio.Task[None]] = {}
+        self._processes: dict[str, ProcessHandle] = {}
+
+    async def connect(self, on_exit: OnExit) -> None:
+        self._on_exit = on_exit
+        self._files.configure_environment()
+        driver_class = await self._call(_import_driver)
+        while not (head := ProcessHandle.from_record(self._files.head_record)):
+            await asyncio.sleep(_HEAD_POLL_S)
+        self._head_watcher = asyncio.create_task(_exit_with(head))
+        self._driver = await self._call(driver_class, self._files.address.read_text())
+
+    def start(self, worker_id: str, spec_json: str) -> None:
+        self._watch(worker_id, self._run(worker_id, self._call(self._driver.create, worker_id), spec_json))
+
+    def adopt(self, worker_ids: Iterable[str]) -> None:
+        for worker_id in worker_ids:
+            if worker_id not in self._watchers:
+                self._watch(worker_id, self._follow(worker_id))
+
+    def kill(self, worker_id: str) -> None:
+        if process := self._processes.get(worker_id):
+            process.kill()  # unlike Ray's kill, this needs no help from the process
+        self._ray_thread.submit(self._driver.kill, worker_id)
+
+    def _watch(self, worker_id: str, life: Coroutine[Any, Any, str]) -> None:
+        async def report_exit() -> None:
+            try:
+                how = await life
+            except Exception as error:
+                how = f"could not be started: {' '.join(str(error).split())}"
+                self.kill(worker_id)
+            del self._watchers[worker_id]
+            self._on_exit(worker_id, how)
+
+        self._watchers[worker_id] = asyncio.create_task(report_exit())
+
+    async def _run(self, worker_id: str, creation: "asyncio.Future[Actor]", spec_json: str) -> str:
+        actor = await creation
+        await asyncio.wrap_future(await self._call(self._driver.when_idle, actor))
+        return await self._await_death(
+            worker_id, actor, lambda: self._driver.run(actor, self._entry, spec_json, str(self._files.output_fifo))
+        )
+
+    async def _follow(self, worker_id: str) -> str:
+        actor = await self._call(self._driver.find, worker_id)
+        if actor is None:
+            return "is gone"
+        return await self._await_death(worker_id, actor, lambda: self._driver.when_idle(actor))
+
+    async def _await_death(self, worker_id: str, actor: "Actor", last_call: Callable[[], Future[Any]]) -> str:
+        """The actor's life is over when `last_call` ends. Ray does not tell how it died, but the kernel may."""
+        pid = await self._call(self._driver.pid, actor)
+        call = asyncio.wrap_future(await self._call(last_call))
+
+        def make_sure(call: asyncio.Future[Any]) -> None:
+            """It may only be out of reach, or idle because an earlier launcher died before starting its worker."""
+            call.exception()
+            self.kill(worker_id)
+
+        call.add_done_callback(make_sure)
+        try:
+            process = self._processes[worker_id] = ProcessHandle(pid)
+        except OSError:
+            await asyncio.wait([call])
+            return describe_exit(None)
+        with closing(process):
+            await process.wait()
+            del self._processes[worker_id]
+            return describe_exit(await process.reaped_exit_code())
+
+    def _call(self, function: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
+        return asyncio.wrap_future(self._ray_thread.submit(function, *arguments))
+
+
+def _import_driver() -> "type[RayDriver]":
+    """Importing Ray takes half a second, and must follow `configure_environment`."""
+    from trimaran.cluster.ray_driver import RayDriver  # noqa: PLC0415
+
+    return RayDriver
+
+
+async def _exit_with(head: ProcessHandle) -> None:
+    await head.wait()
+    print("The Ray node has gone, and its workers with it.", file=sys.stderr, flush=True)
+    os._exit(1)  # a Ray driver's own shutdown would wait for the head
