@@ -40,6 +40,12 @@ class Host(Protocol):
 
     def is_cancelled(self, call: int) -> bool: ...
 
+    def reschedule(self, call: int) -> None:
+        """Queue a request of an iterative sequence once more. It stays open, and comes again with the same `call`.
+
+        Called as `execute` ends, on its thread.
+        """
+
     def call_model(
         self, name: str, version: int, request: Request, parent_call: int, on_response: Callable[[Response], None]
     ) -> int:

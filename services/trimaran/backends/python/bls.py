@@ -1,0 +1,113 @@
+"""A model's calls to other models, which Triton names business logic scripting."""
+
+from collections.abc import Iterator
+from concurrent.futures import Future
+from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING
+
+from trimaran.backends.interface import Host
+from trimaran.backends.python.response import InferenceResponse, received_response
+from trimaran.model.errors import Code, Failure
+from trimaran.model.request import Request, Response, failed
+
+if TYPE_CHECKING:
+    import asyncio
+
+
+class Call:
+    """One call in flight. The host's thread leaves its responses here."""
+
+    def __init__(self, host: Host, model_name: str, version: int, request: Request, parent_call: int) -> None:
+        self._host = host
+        self._model_name = model_name
+        self._inbox: SimpleQueue[Response] = SimpleQueue()
+        self._answered: Future[None] = Future()
+        self._answered.set_running_or_notify_cancel()  # only the first response ends it
+        self._abandoned = False
+        self._number = host.call_model(model_name, version, request, parent_call, self._on_response)
+
+    def result(self, decoupled: bool) -> "InferenceResponse | ResponseIterator":
+        """Waits for the first response."""
+        if decoupled:
+            self._answered.result()
+            return ResponseIterator(self)
+        response = self.take()
+        if not response.final:
+            self.cancel()
+            self.abandon()
+            problem = (
+                f"Model {self._model_name} is using the decoupled. The current BLS request call doesn't support models "
+                "using the decoupled transaction policy. Pass decoupled=True to exec or async_exec."
+            )
+            response = failed(self._number, Failure(Code.INVALID_ARGUMENT, problem))
+        return received_response(response)
+
+    def async_result(self, decoupled: bool) -> "asyncio.Future[InferenceResponse | ResponseIterator]":
+        import asyncio  # noqa: PLC0415 (slow to import, and most models never need it)
+
+        async def wait() -> InferenceResponse | ResponseIterator:
+            await asyncio.wrap_future(self._answered)
+            return self.result(decoupled)
+
+        def stop_if_cancelled(task: asyncio.Future[InferenceResponse | ResponseIterator]) -> None:
+            if task.cancelled():
+                self.cancel()
+                self.abandon()
+
+        task = asyncio.ensure_future(wait())
+        task.add_done_callback(stop_if_cancelled)
+        return task
+
+    def take(self) -> Response:
+        response = self._inbox.get()
+        if not response.final:
+            self._host.acknowledge(response)
+        failure = response.failure
+        if failure and failure.message.startswith(f"Request for unknown model: '{self._model_name}'"):
+            message = f"Failed for execute the inference request. Model '{self._model_name}' is not ready. "
+            return failed(response.call, Failure(failure.code, message + failure.message))
+        return response
+
+    def cancel(self) -> None:
+        self._host.cancel_call(self._number)
+
+    def abandon(self) -> None:
+        """Nobody will read on. Responses are thrown away as they come, so that the other model is not held up."""
+        self._abandoned = True
+        try:
+            while True:
+                response = self._inbox.get_nowait()
+                if not response.final:
+                    self._host.acknowledge(response)
+        except Empty:
+            pass
+
+    def _on_response(self, response: Response) -> None:
+        self._inbox.put(response)
+        if not self._answered.done():
+            self._answered.set_result(None)
+        if self._abandoned:
+            self.abandon()
+
+
+class ResponseIterator(Iterator[InferenceResponse]):
+    """The responses of a call, as they come. The last may hold no tensors, if it only ends the stream."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._finished = False
+
+    def __next__(self) -> InferenceResponse:
+        if self._finished:
+            raise StopIteration
+        response = self._call.take()
+        self._finished = response.final
+        return received_response(response)
+
+    def cancel(self) -> None:
+        """Asks the other model to stop. What it has already sent can still be read."""
+        if not self._finished:
+            self._call.cancel()
+
+    def __del__(self) -> None:
+        self._call.abandon()

@@ -1,0 +1,27 @@
+"""Which model is running. The API is made of free functions, so they look here for their server."""
+
+from contextvars import ContextVar
+
+from trimaran.backends.interface import Backend
+from trimaran.backends.python.errors import TritonModelException
+
+# During `execute`, and in the tasks that it starts: the backend, and the call that it serves (0 if it serves several).
+executing: ContextVar[tuple[Backend, int] | None] = ContextVar("executing", default=None)
+
+# For all other code, such as a model's own threads. A worker has one model; of a test's models the newest counts.
+loaded: list[Backend] = []
+
+
+def backend() -> Backend:
+    if execution := executing.get():
+        return execution[0]
+    if not loaded:
+        raise TritonModelException(
+            "this call needs a running model: serve the model, or load it with trimaran.testing.ModelHarness"
+        )
+    return loaded[-1]
+
+
+def parent_call() -> int:
+    execution = executing.get()
+    return execution[1] if execution else 0

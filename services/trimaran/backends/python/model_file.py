@@ -1,0 +1,59 @@
+"""Imports a `model.py` the way Triton does: as `1.model`, with its folders at the end of `sys.path`."""
+
+import importlib
+import importlib.util
+import sys
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+
+
+def import_model(version_folder: Path, file: Path) -> ModuleType:
+    # First, so that a copy of NVIDIA's module that was left beside the model cannot stand in for ours.
+    importlib.import_module("triton_python_backend_utils")
+    sys.path += [str(version_folder), str(version_folder.parent)]
+    importlib.invalidate_caches()
+
+    package_name = version_folder.name
+    initializer = version_folder / "__init__.py"
+    package = ModuleSpec(package_name, None, is_package=True)
+    if initializer.is_file():
+        package = _file_spec(package_name, initializer)
+    package.submodule_search_locations = [str(version_folder)]
+    _run(package)
+    name = f"{package_name}.{file.stem.replace('.', '_')}"
+    return sys.modules.get(name) or _run(_file_spec(name, file))  # the initializer may have imported it
+
+
+def forget_model(version_folder: Path) -> None:
+    """Undoes `import_model`, so that the same process can import another model with the same module names."""
+    folders = (str(version_folder), str(version_folder.parent))
+    if folders[0] not in sys.path:
+        return
+    names = {path.stem for folder in folders for path in Path(folder).iterdir()}
+    ours = [
+        name
+        for name, module in sys.modules.copy().items()
+        if name.partition(".")[0] in names and _lies_in(module, version_folder.parent)
+    ]
+    for name in ours:
+        del sys.modules[name]
+    sys.path[:] = [entry for entry in sys.path if entry not in folders]
+
+
+def _lies_in(module: ModuleType, folder: Path) -> bool:
+    locations = [getattr(module, "__file__", None), *getattr(module, "__path__", ())]
+    return any(location and Path(location).is_relative_to(folder) for location in locations)
+
+
+def _file_spec(name: str, file: Path) -> ModuleSpec:
+    spec = ModuleSpec(name, SourceFileLoader(name, str(file)), origin=str(file))
+    spec.has_location = True
+    return spec
+
+
+def _run(spec: ModuleSpec) -> ModuleType:
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    if spec.loader:
+        spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,156 @@
+"""Completes and checks a config against the tensors that a model's file declares."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+from trimaran.backends.interface import Config
+from trimaran.model.datatypes import to_config_name
+from trimaran.model.errors import ServingError, invalid
+from trimaran.model.tensor import Shape, format_shape
+
+TensorConfig: TypeAlias = dict[str, Any]
+
+
+class Declared(NamedTuple):
+    datatype: str
+    shape: Shape  # -1 for a variable dimension; empty for a scalar, and when the file does not give the rank
+    optional: bool = False
+
+
+def model_dims(tensor: TensorConfig) -> list[int]:
+    """The dimensions that the model sees, without the batch."""
+    return list(tensor["reshape"]["shape"] if "reshape" in tensor else tensor.get("dims", ()))
+
+
+@dataclass(frozen=True)
+class FileSignature:
+    model_name: str
+    inputs: Mapping[str, Declared]
+    outputs: Mapping[str, Declared]
+
+    def complete(self, config: Config, default_max_batch_size: int) -> Config:
+        """Adds what is missing and changes nothing that is given."""
+        config = copy.deepcopy(config)
+        if not config["max_batch_size"] and self._can_batch(config):
+            config["max_batch_size"] = default_max_batch_size
+        if config["max_batch_size"] > 1 and "sequence_batching" not in config:
+            config.setdefault("dynamic_batching", {})
+
+        config["input"] += [{"name": name} for name in self._missing_inputs(config)]
+        if not config["output"]:
+            states = {state["output_name"] for state in _states(config)}
+            config["output"] = [{"name": name} for name in self.outputs if name not in states]
+        for role, tensor, declared in self._configured(config):
+            if tensor.get("data_type", "TYPE_INVALID") == "TYPE_INVALID":
+                tensor["data_type"] = to_config_name(declared.datatype)
+            if not tensor.get("dims"):
+                self._check_batch_dimension(role, tensor["name"], declared, config["max_batch_size"])
+                dims = list(declared.shape[1:] if config["max_batch_size"] else declared.shape)
+                tensor.update({"dims": dims} if dims else {"dims": [1], "reshape": {"shape": []}})
+        return config
+
+    def check(self, config: Config) -> None:
+        if missing := self._missing_inputs(config):
+            raise self._error(f"the model needs input '{missing[0]}': add it to the configuration")
+        for name in _server_inputs(config):
+            self._declared("input", name)
+        for state in _states(config):
+            self._declared("output", state["output_name"])
+
+        flat = _flat_tensors(config)
+        for role, tensor, declared in self._configured(config):
+            if tensor["data_type"] != to_config_name(declared.datatype):
+                raise self._error(
+                    f"configuration expects datatype {tensor['data_type']} for {role} '{tensor['name']}', "
+                    f"model provides {to_config_name(declared.datatype)}"
+                )
+            if (role, tensor["name"]) not in flat:
+                self._check_shape(role, tensor, declared, config["max_batch_size"])
+            elif role == "input" and declared.shape not in ((), (-1,)):
+                raise self._error(
+                    f"ragged input '{tensor['name']}' reaches the model with shape [-1], "
+                    f"but the model expects {format_shape(declared.shape)}"
+                )
+
+    def _can_batch(self, config: Config) -> bool:
+        configured = self._configured(config)
+        # Dims as long as the model's shape spell the first dimension out, so it is not meant as the batch.
+        if any(tensor.get("dims") and len(model_dims(tensor)) == len(found.shape) for _, tensor, found in configured):
+            return False
+        used = [found for _, _, found in configured] + [self.inputs[name] for name in self._missing_inputs(config)]
+        if not config["output"]:
+            used += self.outputs.values()
+        return all(found.shape[:1] == (-1,) for found in used)
+
+    def _missing_inputs(self, config: Config) -> list[str]:
+        given = {tensor["name"] for tensor in config["input"]}.union(_server_inputs(config))
+        return [name for name, declared in self.inputs.items() if name not in given and not declared.optional]
+
+    def _configured(self, config: Config) -> list[tuple[str, TensorConfig, Declared]]:
+        return [
+            (role, tensor, self._declared(role, tensor["name"]))
+            for role in ("input", "output")
+            for tensor in config[role]
+        ]
+
+    def _declared(self, role: str, name: str) -> Declared:
+        tensors = self.inputs if role == "input" else self.outputs
+        if name not in tensors:
+            raise self._error(f"unexpected inference {role} '{name}', allowed {role}s are: {', '.join(tensors)}")
+        return tensors[name]
+
+    def _check_batch_dimension(self, role: str, name: str, declared: Declared, max_batch_size: int) -> None:
+        if (
+            max_batch_size
+            and declared.shape
+            and declared.shape[0] != -1
+            and (declared.shape[0], max_batch_size) != (1, 1)
+        ):
+            raise self._error(
+                f"the configuration has max_batch_size {max_batch_size}, but the model does not support batching: the "
+                f"first dimension of {role} '{name}', shape {format_shape(declared.shape)}, is fixed; "
+                "set max_batch_size to 0, or export the model with a variable first dimension"
+            )
+
+    def _check_shape(self, role: str, tensor: TensorConfig, declared: Declared, max_batch_size: int) -> None:
+        self._check_batch_dimension(role, tensor["name"], declared, max_batch_size)
+        dims = model_dims(tensor)
+        shape = [-1, *dims] if max_batch_size else dims
+        if not declared.shape or (
+            len(shape) == len(declared.shape)
+            and all(ours == theirs or -1 in (ours, theirs) for ours, theirs in zip(shape, declared.shape, strict=True))
+        ):
+            return
+        raise self._error(
+            f"tensor '{tensor['name']}': the model expects {len(declared.shape)} dimensions "
+            f"(shape {format_shape(declared.shape)}) but the model configuration specifies {len(shape)} dimensions "
+            f"(shape {format_shape(shape)})"
+            + ("; max_batch_size adds the first one, so leave it out of dims" if max_batch_size else "")
+        )
+
+    def _error(self, problem: str) -> ServingError:
+        return invalid(f"unable to load model '{self.model_name}', {problem}")
+
+
+def _states(config: Config) -> list[dict[str, Any]]:
+    return list(config.get("sequence_batching", {}).get("state", ()))
+
+
+def _server_inputs(config: Config) -> list[str]:
+    """The inputs that the server makes, which clients do not send."""
+    return [
+        *(control["name"] for control in config.get("sequence_batching", {}).get("control_input", ())),
+        *(state["input_name"] for state in _states(config)),
+        *(name for entry in config.get("batch_input", ()) for name in entry["target_name"]),
+    ]
+
+
+def _flat_tensors(config: Config) -> set[tuple[str, str]]:
+    """The tensors of a ragged batch, whose dims describe one request and not what the model sees."""
+    if not config["max_batch_size"]:
+        return set()
+    return {("input", tensor["name"]) for tensor in config["input"] if tensor.get("allow_ragged_batch")} | {
+        ("output", name) for entry in config.get("batch_output", ()) for name in entry["target_name"]
+    }
