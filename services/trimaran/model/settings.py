@@ -1,0 +1,37 @@
+"""What a model's trimaran.yaml says: the settings that config.pbtxt has no field for."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+Count = Annotated[int, Meta(ge=1, le=2**63 - 1)]
+Milliseconds = Annotated[float, Meta(gt=0, le=1e12)]
+
+
+class QueueSettings(Struct, frozen=True):
+    max_requests: Count | None = None
+    max_bytes: Count | None = None
+    timeout_ms: Milliseconds | None = None
+
+
+class PaddedInput(Struct, frozen=True):
+    axis: int | None = None  # an index into the config's `dims`; never None once the model has been validated
+    value: int | float = 0
+
+
+class PaddedOutput(Struct, frozen=True):
+    axis: int | None = None  # as in PaddedInput
+
+
+class Padding(Struct, frozen=True):
+    """One variable dimension that the named tensors share. Inputs are padded along it, and outputs trimmed back."""
+
+    inputs: dict[str, PaddedInput]
+    outputs: dict[str, PaddedOutput] = {}
+
+
+class ModelSettings(Struct, frozen=True):
+    threads: Count | None = None  # for each instance
+    latency_target_ms: Milliseconds | None = None
+    queue: QueueSettings = QueueSettings()
+    padding: Padding | None = None
