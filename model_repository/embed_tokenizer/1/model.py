@@ -1,0 +1,35 @@
+from pathlib import Path
+
+import numpy as np
+import triton_python_backend_utils as pb_utils
+from tokenizers import Padding, Tokenizer
+
+
+class TritonPythonModel:
+    def initialize(self, args):
+        tokenizer = Tokenizer.from_file(Path(__file__).with_name("tokenizer.json"))
+        # The file cuts a sentence at 128 tokens, and pads a shorter one to 128, which wastes the encoder's time.
+        # Only requests of equal length share a batch, though, so a little padding pays for itself.
+        tokenizer.padding = Padding(pad_to_multiple_of=8)
+        self.tokenizer = tokenizer.compile()
+
+    def execute(self, requests):
+        return [self.answer(request) for request in requests]
+
+    def answer(self, request):
+        text = pb_utils.get_input_tensor_by_name(request, "TEXT").as_numpy()
+        try:
+            sentences = [sentence.decode() for sentence in text.flat]
+        except UnicodeDecodeError as problem:
+            # An exception would fail the whole batch. An error response fails only this request.
+            error = pb_utils.TritonError(f"TEXT must be UTF-8: {problem}", pb_utils.TritonError.INVALID_ARG)
+            return pb_utils.InferenceResponse(error=error)
+
+        encodings = self.tokenizer.encode_batch(sentences)
+        return pb_utils.InferenceResponse(
+            [
+                pb_utils.Tensor("input_ids", np.array([each.ids for each in encodings], np.int64)),
+                pb_utils.Tensor("attention_mask", np.array([each.attention_mask for each in encodings], np.int64)),
+                pb_utils.Tensor("token_type_ids", np.array([each.type_ids for each in encodings], np.int64)),
+            ]
+        )
