@@ -1,0 +1,225 @@
+"""Runs Triton and Trimaran in turns on the same models, and prints how they compare.
+
+Exits non-zero if a server fails or gives a wrong answer. A missed goal is only reported, since timings vary.
+"""
+
+import argparse
+import statistics
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import astuple, dataclass
+from pathlib import Path
+
+from load_tests.calls import checked_call
+from load_tests.h2load import Measurement, measure
+from load_tests.models import ADD_SUB, EMBED, IMAGE, Model, write_library, write_repository
+from load_tests.servers import PEERS_BIN, BenchmarkError, serving, trimaran_command, triton_command
+from trimaran.cluster.cpus import usable_cpus
+
+TRITON = "triton"  # a contender is this, or the name of one of Trimaran's launchers
+PROTOCOLS = ("http", "grpc")
+IDLE_GOALS_MB = {"ray": 600, "process": 250}
+
+
+@dataclass(frozen=True)
+class Case:
+    model: Model
+    in_flight: int
+    goal: float  # Trimaran's throughput over Triton's
+    protocol: str
+
+    def __str__(self) -> str:
+        return f"{self.model.name}, {self.protocol}, {self.in_flight} in flight"
+
+
+WORKLOADS = {
+    "small": (ADD_SUB, 64, 1.5),
+    "single": (ADD_SUB, 1, 0.75),
+    "image": (IMAGE, 8, 0.8),
+    "embed": (EMBED, 16, 0.95),
+}
+
+
+class Bench:
+    """Only one server runs at a time."""
+
+    def __init__(self, library: Path) -> None:
+        self._library = library
+
+    def best_instances(self, contender: str, cases: list[Case], duration_s: float) -> dict[Case, int]:
+        """Double each case's instance count for as long as that raises its throughput."""
+        best: dict[Case, int] = {}
+        best_rates: dict[Case, float] = defaultdict(float)
+        instances = 1
+        while cases and instances <= 2 * usable_cpus():
+            for case, result in self.turn(contender, dict.fromkeys(cases, instances), duration_s).items():
+                if result.requests_per_s > best_rates[case]:
+                    best[case], best_rates[case] = instances, result.requests_per_s
+            cases = [case for case in cases if best[case] == instances]
+            instances *= 2
+        return best
+
+    def turn(
+        self, contender: str, instances: dict[Case, int], duration_s: float, round_number: int = 0
+    ) -> dict[Case, Measurement]:
+        """Measure each case once. Each round moves on to a model's next questions, the same for both servers."""
+        by_setup = defaultdict(list)
+        for case, count in instances.items():
+            by_setup[case.model, count].append(case)
+
+        results = {}
+        for (model, count), cases in by_setup.items():
+            questions = model.questions(self._library)
+            with (
+                self._repository(contender, model, count) as repository,
+                serving(_command(contender), repository) as server,
+            ):
+                for case in cases:
+                    width = min(case.in_flight, len(questions))
+                    chosen = [questions[(round_number * width + index) % len(questions)] for index in range(width)]
+                    calls = [checked_call(server, case.protocol, model.name, question) for question in chosen]
+                    results[case] = measure(server, model.name, calls, case.in_flight, duration_s)
+                    _progress(
+                        f"  {_title(contender)}, {case}, instances {count}: {results[case].requests_per_s:,.0f}/s"
+                    )
+        return results
+
+    def idle_row(self, contender: str, duration_s: float) -> list[str]:
+        (question,) = ADD_SUB.questions(self._library)
+        with self._repository(contender, ADD_SUB, 1) as repository:
+            started = time.monotonic()
+            with serving(_command(contender), repository) as server:
+                checked_call(server, "http", ADD_SUB.name, question)
+                first_answer_s = time.monotonic() - started
+                time.sleep(1)
+                cpu_before_s = server.cpu_s()
+                time.sleep(duration_s)
+                cpu_share = (server.cpu_s() - cpu_before_s) / duration_s
+                pss_mb = server.pss_bytes() / 1e6
+        goal_mb = IDLE_GOALS_MB.get(contender)
+        verdict = _verdict(f"under {goal_mb}", pss_mb < goal_mb) if goal_mb else ""
+        return [_title(contender), f"{first_answer_s:.1f}", f"{cpu_share:.1%}", f"{pss_mb:.0f}", verdict]
+
+    @contextmanager
+    def _repository(self, contender: str, model: Model, instances: int) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory() as repository:
+            write_repository(self._library, Path(repository), model, instances, for_triton=contender == TRITON)
+            yield Path(repository)
+
+
+def compare_throughput(bench: Bench, cases: list[Case], arguments: argparse.Namespace) -> None:
+    contenders = [arguments.launcher, TRITON]
+    if arguments.instances:
+        instances = {contender: dict.fromkeys(cases, arguments.instances) for contender in contenders}
+    else:
+        _progress("Finding each server's best instance counts")
+        instances = {each: bench.best_instances(each, cases, arguments.duration / 2) for each in contenders}
+
+    rounds: dict[tuple[str, Case], list[Measurement]] = defaultdict(list)
+    for round_number in range(arguments.rounds):
+        _progress(f"Round {round_number + 1} of {arguments.rounds}")
+        # A model's two turns are close together, and who goes first alternates, so drift hits both alike.
+        for model in dict.fromkeys(case.model for case in cases):
+            for contender in contenders[:: -1 if round_number % 2 else 1]:
+                chosen = {case: count for case, count in instances[contender].items() if case.model is model}
+                for case, result in bench.turn(contender, chosen, arguments.duration, round_number).items():
+                    rounds[contender, case].append(result)
+
+    rows = []
+    for case in cases:
+        runs = [rounds[contender, case] for contender in contenders]
+        ours, theirs = map(_median, runs)
+        ratio = ours.requests_per_s / theirs.requests_per_s
+        ratios = [a.requests_per_s / b.requests_per_s for a, b in zip(*runs, strict=True)]
+        rows.append(
+            [
+                str(case),
+                f"{ratio:.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
+                _verdict(str(case.goal), ratio >= case.goal),
+                *(f"{a:,.0f} / {b:,.0f}" for a, b in zip(astuple(ours), astuple(theirs), strict=True)),
+                " / ".join(str(instances[contender][case]) for contender in contenders),
+            ]
+        )
+    print(
+        f"\n{_title(arguments.launcher)} / Triton: medians of {arguments.rounds} rounds of {arguments.duration:g} s, "
+        f"on {usable_cpus()} CPUs shared with the load generator"
+    )
+    titles = ["Workload", "Ratio (range)", "Goal", "Requests/s", "CPU µs/request", "p50 µs", "p99 µs", "Instances"]
+    _print_table(titles, rows)
+
+
+def compare_idle(bench: Bench, duration_s: float) -> None:
+    rows = [bench.idle_row(contender, duration_s) for contender in (*IDLE_GOALS_MB, TRITON)]
+    print("\nIdle with add_sub, whole process tree")
+    _print_table(["Server", "First answer, s", "CPU, of one core", "PSS, MB", "Goal"], rows)
+
+
+def main() -> int:
+    names = [*WORKLOADS, "idle"]
+    parser = argparse.ArgumentParser(prog="python -m load_tests.compare", description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=names, default=names, help="default: all")
+    parser.add_argument("--protocols", nargs="+", choices=PROTOCOLS, default=PROTOCOLS, help="default: both")
+    parser.add_argument("--launcher", choices=IDLE_GOALS_MB, default="ray", help="default: %(default)s")
+    parser.add_argument("--duration", type=float, default=3, metavar="SECONDS", help="of a run (default: %(default)s)")
+    parser.add_argument("--rounds", type=int, default=3, help="default: %(default)s")
+    parser.add_argument("--instances", type=int, help="give both servers this many, and skip the search for the best")
+    arguments = parser.parse_args()
+    if not all(value is None or value > 0 for value in (arguments.duration, arguments.rounds, arguments.instances)):
+        parser.error("--duration, --rounds and --instances must be positive")
+    if not (PEERS_BIN / "tritonserver").exists() or not (PEERS_BIN / "h2load").exists():
+        parser.error(f"Triton or h2load is missing from {PEERS_BIN}; run scripts/install-peers triton h2load")
+
+    cases = [
+        Case(*workload, protocol)
+        for name, workload in WORKLOADS.items()
+        for protocol in PROTOCOLS
+        if name in arguments.workloads and protocol in arguments.protocols
+    ]
+    with tempfile.TemporaryDirectory() as library:
+        try:
+            write_library(Path(library), {case.model for case in cases})
+            bench = Bench(Path(library))
+            if cases:
+                compare_throughput(bench, cases, arguments)
+            if "idle" in arguments.workloads:
+                compare_idle(bench, 2 * arguments.duration)
+        except BenchmarkError as error:
+            print(f"error: {error}", file=sys.stderr)
+            return 1
+    return 0
+
+
+def _command(contender: str) -> list[str]:
+    return triton_command() if contender == TRITON else trimaran_command(contender)
+
+
+def _title(contender: str) -> str:
+    return "Triton" if contender == TRITON else f"Trimaran ({contender})"
+
+
+def _median(measurements: list[Measurement]) -> Measurement:
+    return Measurement(*map(statistics.median, zip(*map(astuple, measurements), strict=True)))
+
+
+def _verdict(goal: str, met: bool) -> str:
+    return f"{goal}: {'met' if met else 'MISSED'}"
+
+
+def _print_table(titles: Sequence[str], rows: list[list[str]]) -> None:
+    """In Markdown, aligned so that it reads well as it is."""
+    widths = [max(map(len, column)) for column in zip(titles, *rows, strict=True)]
+    print()
+    for row in (titles, ["-" * width for width in widths], *rows):
+        print(f"| {' | '.join(map(str.ljust, row, widths))} |", flush=True)
+
+
+def _progress(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

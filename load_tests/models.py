@@ -1,0 +1,88 @@
+"""The models under test: their repositories, and questions to which the right answers are known."""
+
+import os
+import re
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from load_tests.servers import BenchmarkError
+from trimaran.cli.examples import write_examples
+from trimaran.model.tensor import Array
+
+_HERE = Path(__file__).parent
+
+
+@dataclass(frozen=True)
+class Question:
+    inputs: dict[str, Array]
+    expected: dict[str, Array]
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    folders: tuple[str, ...]
+    scaled_folder: str  # the one whose instance count is swept
+    questions: Callable[[Path], list[Question]]  # given the library
+
+
+def write_library(library: Path, models: set[Model]) -> None:
+    """Gather every model's files in one folder, from which the repositories are cut."""
+    write_examples(library)
+    shutil.copytree(_HERE / "model_files", library, dirs_exist_ok=True)
+    for model in models:
+        if not (library / model.name).is_dir():
+            raise BenchmarkError(f"'{model.name}' needs its weights; leave it out with --workloads to run offline")
+
+
+def write_repository(library: Path, repository: Path, model: Model, instances: int, *, for_triton: bool) -> None:
+    """Both servers get the same files, except for the encoder's wrapper on Triton."""
+    for folder in model.folders:
+        shutil.copytree(library / folder, repository / folder)
+    if for_triton and model is EMBED:
+        shutil.copytree(library / "triton_encoder", repository / "embed_encoder", dirs_exist_ok=True)
+    config = repository / model.scaled_folder / "config.pbtxt"
+    text, replaced = re.subn(r"\bcount: 1\b", f"count: {instances}", config.read_text())
+    if replaced != 1:
+        raise BenchmarkError(f"{config} must give its instance count once, as 'count: 1'")
+    config.write_text(text)
+
+
+def _add_sub_questions(_: Path) -> list[Question]:
+    a, b = np.random.default_rng(0).random((2, 1, 16), np.float32)
+    return [Question({"INPUT0": a, "INPUT1": b}, {"OUTPUT0": a + b, "OUTPUT1": a - b})]
+
+
+def _image_questions(_: Path) -> list[Question]:
+    image = np.random.default_rng(0).random((1, 3, 224, 224), np.float32)
+    return [Question({"IMAGE": image}, {"MEANS": image.mean(axis=(2, 3))})]
+
+
+@cache
+def _embed_questions(library: Path) -> list[Question]:
+    """The answers come from ONNX Runtime itself, one sentence at a time and with no padding."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime  # noqa: PLC0415 (it reads the variable above on import)
+    from tokenizers import Tokenizer  # noqa: PLC0415
+
+    tokenizer = Tokenizer.from_file(library / "embed_tokenizer/1/tokenizer.json").compile()
+    session = onnxruntime.InferenceSession(library / "embed_encoder/1/model.onnx")
+    questions = []
+    for sentence in (_HERE / "sentences.txt").read_text(encoding="utf-8").splitlines():
+        ids = np.array([tokenizer.encode(sentence, padding=None).ids], np.int64)
+        feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+        mean = session.run(None, feed)[0].mean(axis=1)
+        questions.append(Question({"TEXT": np.array([[sentence]], object)}, {"EMBEDDING": mean / np.linalg.norm(mean)}))
+    return questions
+
+
+ADD_SUB = Model("add_sub", ("add_sub",), "add_sub", _add_sub_questions)
+IMAGE = Model("channel_means", ("channel_means",), "channel_means", _image_questions)
+EMBED = Model(
+    "embed", ("embed", "embed_tokenizer", "embed_encoder", "embed_pooling"), "embed_encoder", _embed_questions
+)
