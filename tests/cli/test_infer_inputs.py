@@ -1,0 +1,83 @@
+import re
+
+import numpy as np
+import pytest
+
+from trimaran.cli.infer_inputs import TensorSpec, parse_inputs
+from trimaran.model.errors import ServingError
+from trimaran.model.tensor import to_array
+
+
+def parse(datatype, shape, *words):
+    (tensor,) = parse_inputs(list(words), [TensorSpec("X", datatype, shape)])
+    assert tensor.datatype == datatype
+    return to_array(tensor).tolist()
+
+
+@pytest.mark.parametrize(
+    ("datatype", "shape", "words", "expected"),
+    [
+        ("FP32", (2,), ["1,2.5"], [1, 2.5]),
+        ("FP32", (-1, 2), ["X=1, 2"], [[1, 2]]),
+        ("FP32", (-1, 2), ["X=1,2,3,4"], [[1, 2], [3, 4]]),
+        ("FP32", (-1, 2), ["X=1,2", "X=[[3,4],[5,6]]"], [[1, 2], [3, 4], [5, 6]]),
+        ("FP16", (-1, 2, 2), ["[[1,2],[3,Infinity]]"], [[[1, 2], [3, np.inf]]]),
+        ("BF16", (2, 2), ["1,2,3,4"], [[1, 2], [3, 4]]),
+        ("INT64", (-1, -1), ["7,8,9"], [[7, 8, 9]]),
+        ("INT32", (-1, -1), ["X="], [[]]),
+        ("UINT64", (2,), ["18446744073709551615,1.0"], [2**64 - 1, 1]),
+        ("INT8", (), ["X=-5"], -5),
+        ("BOOL", (-1,), ["true,0"], [True, False]),
+        (
+            "BYTES",
+            (-1, 1),
+            ["a, b", "E=mc²", "@me", "[1]", ""],
+            [[b"a, b"], ["E=mc²".encode()], [b"@me"], [b"[1]"], [b""]],
+        ),
+        ("BYTES", (-1, 1), ['X=["a","b"]', "X=c,d"], [[b"a"], [b"b"], [b"c,d"]]),
+        ("BYTES", (1,), ["\udcff"], [b"\xff"]),
+    ],
+)
+def test_values_take_the_shape_and_type_that_the_model_wants(datatype, shape, words, expected):
+    assert parse(datatype, shape, *words) == expected
+
+
+def test_values_come_from_files(tmp_path):
+    np.save(tmp_path / "a.npy", np.array([[1.0, 2.0]]))
+    (tmp_path / "b.json").write_text("[3, 4]", encoding="utf-16")
+    (tmp_path / "c.jpg").write_bytes(b"\xff\xd8\0")
+    assert parse("FP32", (-1, 2), f"X=@{tmp_path}/a.npy", f"@{tmp_path}/b.json") == [[1, 2], [3, 4]]
+    assert parse("BYTES", (-1, 1), f"X=@{tmp_path}/c.jpg") == [[b"\xff\xd8\0"]]
+
+
+@pytest.mark.parametrize(
+    ("datatype", "shape", "words", "message"),
+    [
+        ("FP32", (-1, 2), [], "the model takes X (FP32 [-1,2])"),
+        ("FP32", (-1, 2), ["Y=1,2"], "unknown input 'Y'"),
+        ("FP32", (-1, 2), ["1,2,3"], "needs 2 values, or a multiple of that, but got 3"),
+        ("FP32", (2,), ["1"], "needs 2 values but got 1"),
+        ("FP32", (-1, 2), ["[[1],[2]]"], "got shape [2,1]"),
+        ("FP32", (-1, 2), ["[[1],[2,3]]"], "rows differ in length"),
+        ("FP32", (2,), ["1,2", "3,4"], "takes no batch"),
+        ("FP32", (-1, -1), ["1,2", "3"], "must have the same shape"),
+        ("FP32", (2,), ["one,two"], "is neither a list"),
+        ("FP32", (2,), ['[1,"2"]'], "must be a number"),
+        ("FP32", (2,), ["@missing.npy"], "No such file"),
+        ("FP32", (2,), ["@photo.jpg"], "must be a .npy or .json file"),
+        ("FP16", (1,), ["1e6"], "do not fit FP16"),
+        ("INT32", (1,), ["1.5"], "do not fit INT32"),
+        ("INT32", (1,), ["NaN"], "do not fit INT32"),
+        ("UINT8", (1,), ["256"], "do not fit UINT8"),
+        ("BOOL", (1,), ["2"], "do not fit BOOL"),
+        ("BYTES", (1,), ["X=[1]"], "must be a string"),
+    ],
+)
+def test_a_bad_value_is_explained(datatype, shape, words, message):
+    with pytest.raises(ServingError, match=re.escape(message)):
+        parse(datatype, shape, *words)
+
+
+def test_a_model_with_several_inputs_needs_names():
+    with pytest.raises(ServingError, match="say which input '1' is for"):
+        parse_inputs(["1"], [TensorSpec("A", "FP32", (1,)), TensorSpec("B", "FP32", (1,))])
