@@ -11,7 +11,10 @@ from trimaran.model.errors import invalid
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
 
 # Protobuf's JSON writes 64-bit integers as strings. Triton turns them back into numbers, except for these.
-_SHOWN_AS_STRINGS = {"inference.ModelSequenceBatching.InitialState.dims"}
+_SHOWN_AS_STRINGS = {
+    "inference.ModelSequenceBatching.InitialState.dims",
+    "inference.ModelOptimizationPolicy.Cuda.GraphSpec.Shape.dim",
+}
 
 
 def config_to_dict(config: ModelConfig) -> dict[str, Any]:

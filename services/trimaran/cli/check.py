@@ -1,0 +1,182 @@
+"""Examine a model repository without loading its models."""
+
+import argparse
+import ast
+import warnings
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from trimaran.control.config.backends import is_ensemble
+from trimaran.control.config.ensemble_graph import step_place
+from trimaran.control.config.place import printable
+from trimaran.control.repository import (
+    ModelSource,
+    ReadOptions,
+    check_ensemble,
+    check_step_versions,
+    finalize_config,
+    finalize_settings,
+    find_models,
+    layout_hint,
+    read_model,
+)
+from trimaran.model.errors import ServingError, invalid
+from trimaran.wire.proto.model_config_pb2 import ModelConfig
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "repositories", nargs="+", type=Path, metavar="DIR", help="a repository; give all that one server would have"
+    )
+    parser.add_argument(
+        "--model-config-name", default="", metavar="NAME", help="prefer each model's configs/NAME.pbtxt"
+    )
+    parser.add_argument(
+        "--disable-auto-complete-config", action="store_true", help="require every config to be complete"
+    )
+    parser.add_argument(
+        "--gpus", type=_gpu_count, default=0, metavar="COUNT", help="how many GPUs the server will have (default: 0)"
+    )
+    parser.add_argument("--gpu-models-on-cpu", action="store_true", help="accept KIND_GPU where there is no GPU")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    for repository in arguments.repositories:
+        if hint := layout_hint(repository):
+            raise invalid(hint)
+    folders = find_models(arguments.repositories)
+    if not folders:
+        raise invalid(
+            f"there are no models in '{arguments.repositories[0]}'; each needs a folder, as in NAME/1/model.py"
+        )
+    options = ReadOptions(
+        config_name=arguments.model_config_name,
+        auto_complete=not arguments.disable_auto_complete_config,
+        gpu_ids=tuple(range(arguments.gpus)),
+        gpu_models_on_cpu=arguments.gpu_models_on_cpu,
+    )
+    examination = _Examination(folders, options)
+    findings = {name: examination.of(name) for name in folders}
+    for name, finding in findings.items():
+        print(f"{printable(name)}: {finding.summary}")
+        for warning in finding.warnings:
+            print(f"  warning: {warning}")
+        if finding.error:
+            print(f"  error: {finding.error}")
+    errors = sum(bool(finding.error) for finding in findings.values())
+    warning_count = sum(len(finding.warnings) for finding in findings.values())
+    print(f"\n{_count(len(findings), 'model')}, {_count(errors, 'error')}, {_count(warning_count, 'warning')}")
+    return 1 if errors else 0
+
+
+@dataclass
+class _Finding:
+    config: ModelConfig = field(default_factory=ModelConfig)
+    versions: list[int] = field(default_factory=list)
+    is_complete: bool = True  # false if the backend may add to the config as the model loads
+    warnings: list[str] = field(default_factory=list)
+    error: str = ""
+
+    @property
+    def summary(self) -> str:
+        if self.error:
+            return "failed"
+        versions = f"version{'s' * (len(self.versions) > 1)} {', '.join(map(str, self.versions))}"
+        remark = "" if self.is_complete else "; its config is completed and checked again as it loads"
+        return f"ok ({self.config.backend or self.config.platform}, {versions}{remark})"
+
+
+class _Examination:
+    """Examines each model once, and an ensemble after its steps' models."""
+
+    def __init__(self, folders: dict[str, list[Path]], options: ReadOptions) -> None:
+        self._folders = folders
+        self._options = options
+        self._findings: dict[str, _Finding] = {}
+
+    def of(self, name: str, enclosing: tuple[str, ...] = ()) -> _Finding:
+        if name not in self._findings:
+            finding = _Finding()
+            try:
+                self._examine(name, finding, enclosing)
+            except ServingError as error:
+                finding.error = error.message
+            self._findings[name] = finding
+        return self._findings[name]
+
+    def _examine(self, name: str, finding: _Finding, enclosing: tuple[str, ...]) -> None:
+        folder, *others = self._folders[name]
+        if others:
+            raise invalid(f"model appears in two or more repositories: '{folder}' and '{others[0]}'; rename one")
+        source = read_model(folder, self._options)
+        finding.config, finding.versions, finding.warnings = source.config, source.versions, source.warnings
+        members = self._check_steps(source, (*enclosing, name)) if is_ensemble(source.config) else {}
+        finding.is_complete = not (_completes_config(source) and self._options.auto_complete)
+        if finding.is_complete:
+            finding.config = finalize_config(source, source.config, self._options, members=members)
+        if finding.is_complete or _declares_padded_tensors(source):
+            finalize_settings(source, finding.config)
+
+    def _check_steps(self, source: ModelSource, chain: tuple[str, ...]) -> dict[str, ModelConfig]:
+        members: dict[str, _Finding] = {}
+        for index, step in enumerate(source.config.ensemble_scheduling.step):
+            name, place = step.model_name, step_place(source.config_place, index).at("model_name")
+            if name in chain:
+                raise place.error(f"circular dependency between ensembles: {' -> '.join((*chain, name))}")
+            if name in self._folders:
+                members[name] = self.of(name, chain)
+                if members[name].error:
+                    raise place.error(f"ensemble '{source.name}' depends on '{name}', which has an error")
+        check_step_versions(source, {name: members.get(name, _Finding()).versions for name in self._folders})
+        configs = {name: member.config for name, member in members.items()}
+        check_ensemble(source, configs, incomplete=[name for name in members if not members[name].is_complete])
+        return configs
+
+
+def _completes_config(source: ModelSource) -> bool:
+    """Whether the backend may add to the config. A Python model is parsed to tell, and never run."""
+    if source.config.backend != "python":
+        return not is_ensemble(source.config)
+    classes = [_model_class(source, version) for version in source.versions]
+    return any(
+        found is None or found.bases or found.decorator_list or "auto_complete_config" in ast.dump(found)
+        for found in classes
+    )
+
+
+def _model_class(source: ModelSource, version: int) -> ast.ClassDef | None:
+    """None if the file makes or imports its class in some other way than a class statement."""
+    name = f"{version}/{source.config.default_model_filename}"
+    place = source.folder.place(name)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            module = ast.parse((source.folder.path / name).read_bytes())
+    except SyntaxError as error:
+        raise place.on_line(error.lineno or 1).error(f"SyntaxError: {error.msg}") from None
+    except (OSError, ValueError) as error:
+        raise place.error(f"cannot be read as Python: {error}") from None
+    for statement in module.body:
+        if isinstance(statement, ast.ClassDef) and statement.name == "TritonPythonModel":
+            return statement
+    has_star_import = any(isinstance(node, ast.alias) and node.name == "*" for node in ast.walk(module))
+    if not has_star_import and "TritonPythonModel" not in ast.dump(module):
+        raise place.error("this file must define a class named TritonPythonModel")
+    return None
+
+
+def _declares_padded_tensors(source: ModelSource) -> bool:
+    """Whether padding can be judged before auto-complete."""
+    config, padding = source.config, source.settings.padding
+    inputs = {tensor.name for tensor in config.input if tensor.data_type and tensor.dims}
+    outputs = {tensor.name for tensor in config.output if tensor.dims}
+    return bool(padding and config.max_batch_size and inputs >= set(padding.inputs) and outputs >= set(padding.outputs))
+
+
+def _gpu_count(text: str) -> int:
+    if not text.isdecimal() or int(text) > 1024:
+        raise argparse.ArgumentTypeError(f"expected a number of GPUs, such as 1, not '{text}'")
+    return int(text)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

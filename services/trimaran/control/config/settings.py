@@ -1,0 +1,137 @@
+"""Parses trimaran.yaml into ModelSettings.
+
+PyYAML gives the tree and the schema says what each scalar is, since YAML's own guesses read a tensor named `on` as
+true and `1e3` as text.
+"""
+
+import contextlib
+import math
+import re
+from typing import Any, get_args, get_origin
+
+import msgspec
+import yaml
+
+from trimaran.control.config.place import FieldPath, Place, suggest
+from trimaran.control.config.text import as_windows_1252
+from trimaran.model.settings import Count, Milliseconds, ModelSettings
+from trimaran.wire.proto.model_config_pb2 import ModelConfig
+
+FORMAT_VERSION = 1
+
+_NULLS = ("", "~", "null", "Null", "NULL")
+_EXPECTATIONS = {
+    Count | None: "a whole number, 1 or more",
+    Milliseconds | None: "a number of milliseconds above 0, without a unit",
+    int | None: "a whole number",
+    int | float: "a number",
+}
+
+
+def parse_settings(text: str, file: str) -> tuple[ModelSettings, Place]:
+    lines: dict[FieldPath, int] = {}
+    root = Place(file, lines)
+    document = _compose(as_windows_1252(text), root)
+    if document is None:
+        return ModelSettings(), root
+    entries = _entries(document, root.on_line(document.start_mark.line + 1), lines)
+    if (version := entries.pop("version", None)) and not _is_null(version):
+        number = _convert(version, Count | None, root.at("version"), lines)
+        if number > FORMAT_VERSION:
+            raise root.at("version").error(
+                f"this file is of format {number}, and this Trimaran reads format {FORMAT_VERSION}; upgrade Trimaran"
+            )
+    return _struct(entries, ModelSettings, root, lines), root
+
+
+def _compose(text: str, root: Place) -> yaml.Node | None:
+    # No-break spaces come with text copied from a web page.
+    text = re.sub(r"[ \t]+$", "", text.replace("\xa0", " "), flags=re.MULTILINE)
+    try:
+        documents = [node for node in yaml.compose_all(text, yaml.BaseLoader) if not _is_null(node)]
+    except yaml.MarkedYAMLError as error:
+        place = root.on_line(error.problem_mark.line + 1) if error.problem_mark else root
+        fix = "; use spaces, not tabs" if r"'\t'" in str(error.problem) else ""
+        raise place.error(f"invalid YAML: {error.problem}{fix}") from None
+    except yaml.reader.ReaderError as error:
+        place = root.on_line(text.count("\n", 0, error.position) + 1)
+        raise place.error(f"invalid YAML: remove the control character {text[error.position]}") from None
+    except RecursionError:
+        raise root.error("invalid YAML: it is nested too deeply") from None
+    if len(documents) > 1:
+        raise root.on_line(documents[1].start_mark.line + 1).error("a second document starts here; remove the '---'")
+    return documents[0] if documents else None
+
+
+def _is_null(node: yaml.Node) -> bool:
+    return isinstance(node, yaml.ScalarNode) and node.value in _NULLS
+
+
+def _entries(node: yaml.Node, place: Place, lines: dict[FieldPath, int]) -> dict[str, yaml.Node]:
+    if _is_null(node):
+        return {}
+    if not isinstance(node, yaml.MappingNode):
+        raise place.error(f"expected 'key: value' lines, with a space after the colon, but got {_describe(node)}")
+    entries: dict[str, yaml.Node] = {}
+    merged: dict[str, yaml.Node] = {}
+    for key, value in node.value:
+        line = key.start_mark.line + 1
+        if not isinstance(key, yaml.ScalarNode):
+            raise place.on_line(line).error(f"expected a name as the key, but got {_describe(key)}")
+        if key.value == "<<" and value is not node:
+            merged |= _entries(value, place, lines)
+            continue
+        here = place.at(key.value)
+        if key.value in entries:
+            raise here.on_line(line).error(f"this key is already set on line {lines[here.path]}; keep one")
+        entries[key.value], lines[here.path] = value, line
+    return merged | entries
+
+
+def _struct(entries: dict[str, yaml.Node], struct: Any, place: Place, lines: dict[FieldPath, int]) -> Any:
+    fields = {field.name: field for field in msgspec.structs.fields(struct)}
+    values = {}
+    for key, node in entries.items():
+        if key not in fields:
+            is_tritons = struct is ModelSettings and key in ModelConfig.DESCRIPTOR.fields_by_name
+            fix = "it belongs in config.pbtxt" if is_tritons else suggest(key, fields)
+            raise place.at(key).error(f"unknown key; {fix}")
+        if not _is_null(node):
+            values[key] = _convert(node, fields[key].type, place.at(key), lines)
+    for field in fields.values():
+        if field.required and not values.get(field.name):
+            raise place.error(f"must specify '{field.name}'")
+    return struct(**values)
+
+
+def _convert(node: yaml.Node, annotation: Any, place: Place, lines: dict[FieldPath, int]) -> Any:
+    if annotation in _EXPECTATIONS:
+        try:
+            return msgspec.convert(_number(node), annotation)
+        except msgspec.ValidationError:
+            raise place.error(f"expected {_EXPECTATIONS[annotation]}, but got {_describe(node)}") from None
+    entries = _entries(node, place, lines)
+    if get_origin(annotation) is dict:
+        element = get_args(annotation)[1]
+        return {key: _convert(value, element, place.at(key), lines) for key, value in entries.items()}
+    struct, *_ = get_args(annotation) or [annotation]  # without its "| None"
+    return _struct(entries, struct, place, lines)
+
+
+def _number(node: yaml.Node) -> int | float | yaml.Node:
+    """The node itself if it is no number."""
+    if not isinstance(node, yaml.ScalarNode):
+        return node
+    text = node.value.strip().lower().replace(".inf", "inf")
+    with contextlib.suppress(ValueError):
+        return int(text, 16 if text.startswith("0x") else 10)
+    with contextlib.suppress(ValueError):
+        if not math.isnan(number := float(text)):
+            return int(number) if number.is_integer() and abs(number) < 2**63 else number
+    return node
+
+
+def _describe(node: yaml.Node) -> str:
+    if isinstance(node, yaml.ScalarNode):
+        return f"'{node.value[:80]}'"
+    return "a list" if isinstance(node, yaml.SequenceNode) else "a mapping"

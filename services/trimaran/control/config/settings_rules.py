@@ -1,0 +1,95 @@
+"""Rules for trimaran.yaml against the model's config."""
+
+import math
+from collections.abc import Sequence
+from typing import TypeVar
+
+import ml_dtypes
+import numpy as np
+from msgspec.structs import replace
+
+from trimaran.control.config.backends import is_ensemble
+from trimaran.control.config.place import Place, suggest
+from trimaran.model.datatypes import from_config_name, numpy_dtype
+from trimaran.model.settings import ModelSettings, PaddedInput, PaddedOutput, Padding
+from trimaran.model.tensor import format_shape
+from trimaran.wire.proto.model_config_pb2 import DataType, ModelConfig, ModelInput, ModelOutput
+
+_Tensor = TypeVar("_Tensor", ModelInput, ModelOutput)
+
+
+def check_scheduler(settings: ModelSettings, config: ModelConfig, root: Place) -> None:
+    for key in ("threads", "latency_target_ms", "padding"):
+        if getattr(settings, key) is None:
+            continue
+        if is_ensemble(config):
+            raise root.at(key).error("an ensemble runs nothing itself; set this for its steps' models")
+        if key != "threads" and config.HasField("sequence_batching"):
+            raise root.at(key).error("this cannot be used with sequence_batching; remove it")
+
+
+def resolve_settings(settings: ModelSettings, config: ModelConfig, root: Place) -> ModelSettings:
+    """In the result every axis is set, and each padding value is an int or a float as its tensor is."""
+    check_scheduler(settings, config, root)
+    if settings.padding is None:
+        return settings
+    place = root.at("padding")
+    if not config.max_batch_size:
+        raise place.error("padding lets requests share a batch; set max_batch_size in config.pbtxt")
+
+    inputs, outputs = {}, {}
+    for name, padded in settings.padding.inputs.items():
+        here = place.at("inputs", name)
+        tensor = _find(name, config.input, here)
+        if tensor.allow_ragged_batch:
+            raise here.error("a ragged input is joined without padding; remove allow_ragged_batch or this entry")
+        inputs[name] = PaddedInput(_axis(padded.axis, tensor, here), _value(padded.value, tensor, here.at("value")))
+    for name, trimmed in settings.padding.outputs.items():
+        here = place.at("outputs", name)
+        outputs[name] = PaddedOutput(_axis(trimmed.axis, _find(name, config.output, here), here))
+    return replace(settings, padding=Padding(inputs, outputs))
+
+
+def _find(name: str, tensors: Sequence[_Tensor], place: Place) -> _Tensor:
+    by_name = {tensor.name: tensor for tensor in tensors}
+    if name not in by_name:
+        raise place.error(f"the model has no such tensor; {suggest(name, by_name)}")
+    if by_name[name].HasField("reshape"):
+        raise place.error("a tensor with 'reshape' cannot be padded; give it the model's own dims")
+    return by_name[name]
+
+
+def _axis(axis: int | None, tensor: ModelInput | ModelOutput, place: Place) -> int:
+    variable_axes = [index for index, size in enumerate(tensor.dims) if size == -1]
+    dims = f"dims {format_shape(tensor.dims)}"
+    if not variable_axes:
+        raise place.error(f"{dims} has no variable dimension (-1) to pad; remove this entry")
+    if axis is None and len(variable_axes) == 1:
+        return variable_axes[0]
+    if axis is None or axis not in variable_axes:
+        raise place.at("axis").error(
+            f"'axis' must be the index of a -1 in {dims}, which leaves out the batch dimension: "
+            f"{' or '.join(map(str, variable_axes))}"
+        )
+    return axis
+
+
+def _value(value: float, tensor: ModelInput, place: Place) -> int | float:
+    type_name = DataType.Name(tensor.data_type)
+    datatype = from_config_name(type_name)
+    if datatype == "BYTES":
+        raise place.error("only numbers can be padded, not TYPE_STRING")
+    if datatype.startswith(("FP", "BF")):
+        largest = float(ml_dtypes.finfo(numpy_dtype(datatype)).max)  # type: ignore[no-untyped-call]
+        if largest < abs(value) < math.inf:
+            raise place.error(
+                f"{value} does not fit {type_name}; stay within \u00b1{largest:g}, or write .inf or -.inf"
+            )
+        return float(value)
+    low, high = 0, 1
+    if datatype != "BOOL":
+        limits = np.iinfo(numpy_dtype(datatype))
+        low, high = limits.min, limits.max
+    if not low <= value <= high or value != int(value):
+        raise place.error(f"{value} does not fit {type_name}; write a whole number from {low} to {high}")
+    return int(value)

@@ -1,0 +1,68 @@
+"""The fields of config.pbtxt that Trimaran cannot honour."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from trimaran.control.config.place import Place
+from trimaran.control.config.review import Review
+
+
+class Unsupported(NamedTuple):
+    field: str  # a dotted path; under `parameters`, the last part is a key
+    reason: str
+    is_error: bool = False  # ignoring it would change answers or weaken security
+    harmless_values: tuple[str, ...] = ()
+
+
+_NO_CUDA = "it tunes CUDA execution, which no backend here uses"
+
+UNSUPPORTED_FIELDS = (
+    Unsupported(
+        "runtime",
+        "Triton's backend libraries cannot be loaded",
+        is_error=True,
+        harmless_values=("libtriton_python.so", "libtriton_onnxruntime.so"),
+    ),
+    Unsupported(
+        "model_repository_agents.agents",
+        "repository agents are not run, and the files that they verify or decrypt must not be served without them",
+        is_error=True,
+    ),
+    Unsupported("cc_model_filenames", "default_model_filename is used on every device"),
+    Unsupported("optimization.priority", _NO_CUDA),
+    Unsupported("optimization.cuda", _NO_CUDA),
+    Unsupported("optimization.gather_kernel_buffer_threshold", _NO_CUDA),
+    Unsupported("optimization.eager_batching", "a batch is formed when an instance is free to run it"),
+    Unsupported("optimization.execution_accelerators.gpu_execution_accelerator", _NO_CUDA),
+    Unsupported("optimization.execution_accelerators.cpu_execution_accelerator", "the default CPU provider is used"),
+    Unsupported("instance_group.host_policy", "instances are not bound to NUMA nodes or cores"),
+    Unsupported("instance_group.secondary_devices", "no backend here uses NVDLA"),
+    Unsupported("sequence_batching.state.use_growable_memory", "it concerns CUDA memory; a state may grow without it"),
+    Unsupported("ensemble_scheduling.step.model_namespace", "all repositories share one namespace"),
+    Unsupported("parameters.EXECUTION_ENV_PATH", "the model runs in the server's Python environment"),
+)
+
+
+def check_unsupported(review: Review) -> None:
+    for entry in UNSUPPORTED_FIELDS:
+        for value, place in _set_values(review.config, entry.field.split("."), review.root):
+            if isinstance(value, str) and value in entry.harmless_values:
+                continue
+            if entry.is_error:
+                raise place.error(f"not supported: {entry.reason}; remove this field")
+            review.warn(place, f"ignored: {entry.reason}")
+
+
+def _set_values(holder: Any, names: list[str], place: Place) -> Iterator[tuple[Any, Place]]:
+    name, *rest = names
+    fields = holder if isinstance(holder, Mapping) else {field.name: value for field, value in holder.ListFields()}
+    if name not in fields:
+        return
+    value, place = fields[name], place.at(name)
+    if not rest:
+        yield value, place
+    elif isinstance(value, Sequence):
+        for index, element in enumerate(value):
+            yield from _set_values(element, rest, place.at(index))
+    else:
+        yield from _set_values(value, rest, place)
