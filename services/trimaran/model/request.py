@@ -10,6 +10,8 @@ from trimaran.model.tensor import Tensor
 Parameter: TypeAlias = bool | int | float | str
 Parameters: TypeAlias = dict[str, Parameter]
 
+# How far a stream may run ahead of its reader.
+STREAM_WINDOW_BYTES = 1024 * 1024
 # What a response counts against its stream's window besides its tensors, so that tiny ones are bounded too.
 _RESPONSE_OVERHEAD_BYTES = 256
 

@@ -1,0 +1,114 @@
+"""What the command line decided. Every service of one server reads the same copy."""
+
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct, field
+
+# A service that exits with this status has said why, and starting it again would not help.
+EXIT_FATAL = 78
+
+
+class LogOptions(Struct, frozen=True, kw_only=True):
+    """The fields are named as in Triton's logging extension."""
+
+    log_file: str = ""
+    log_info: bool = True
+    log_warning: bool = True
+    log_error: bool = True
+    log_verbose_level: int = 0
+    log_format: Literal["default", "ISO8601"] = "default"
+
+
+class Listener(Struct, frozen=True):
+    address: str
+    port: int
+    descriptor: int = -1  # a listening socket that the supervisor holds; -1 to bind one
+
+    def __str__(self) -> str:
+        return f"[{self.address}]:{self.port}" if ":" in self.address else f"{self.address}:{self.port}"
+
+
+class GrpcOptions(Struct, frozen=True, kw_only=True):
+    transport: Literal["ngh2", "grpcio"] = "ngh2"
+    max_message_bytes: int = 2**31 - 1
+    header_forward_pattern: str = ""
+    response_compression: Literal["none", "low", "medium", "high"] = "none"
+    keepalive_time_ms: int = 7_200_000
+    keepalive_timeout_ms: int = 20_000
+    keepalive_without_calls: bool = False
+    max_connection_age_ms: int = 0
+    max_connection_age_grace_ms: int = 0
+
+
+class HttpOptions(Struct, frozen=True, kw_only=True):
+    max_body_bytes: int = 64 * 1024 * 1024
+    header_forward_pattern: str = ""
+
+
+class MetricsOptions(Struct, frozen=True, kw_only=True):
+    counter_latencies: bool = True
+    histogram_latencies: bool = False
+    summary_latencies: bool = False
+    summary_quantiles: tuple[float, ...] = (0.5, 0.9, 0.95, 0.99, 0.999)
+    cpu: bool = True
+
+
+class RateLimitOptions(Struct, frozen=True, kw_only=True):
+    enabled: bool = False
+    resources: list[tuple[str, int, int | None]] = []  # noqa: RUF012 (name, count, device or None for every one)
+
+
+class ServerOptions(Struct, frozen=True, kw_only=True):
+    run_dir: str = ""  # private to this server and removed with it: sockets, revisions and control's state
+    server_id: str = "trimaran"
+    launcher: Literal["ray", "process"] = "ray"
+    exit_timeout_s: float = 30
+    log: LogOptions = LogOptions()
+    trace_settings: dict[str, list[str]] = field(default_factory=dict)
+
+    repositories: list[str] = field(default_factory=list)
+    explicit_control: bool = False
+    startup_models: list[str] = field(default_factory=list)  # under explicit control; "*" is every model
+    exit_on_error: bool = True
+    strict_readiness: bool = True
+    auto_complete: bool = True
+    config_name: str = ""
+    gpu_models_on_cpu: bool = False
+    parallel_loads: int = 4
+    load_retries: int = 0
+    backend_options: dict[str, dict[str, str]] = field(default_factory=dict)  # by backend; "" is every backend
+
+    http_listener: Listener | None = None
+    grpc_listener: Listener | None = None
+    metrics_listener: Listener | None = None
+    http: HttpOptions = HttpOptions()
+    grpc: GrpcOptions = GrpcOptions()
+    metrics: MetricsOptions = MetricsOptions()
+    allow_client_shm: bool = False
+
+    rate_limit: RateLimitOptions = field(default_factory=RateLimitOptions)
+    cache_options: dict[str, dict[str, str]] = field(default_factory=dict)  # --cache-config, by cache name
+
+    @property
+    def scheduler_socket(self) -> Path:
+        return Path(self.run_dir, "scheduler.sock")
+
+    @property
+    def control_socket(self) -> Path:
+        return Path(self.run_dir, "control.sock")
+
+
+class WorkerSpec(Struct, frozen=True, kw_only=True):
+    """What a worker is started with. The rest comes on its link."""
+
+    worker_id: str
+    scheduler_socket: str
+    model: str
+    version: int
+    folder: str
+    backend: str
+    backend_options: dict[str, str]
+    threads: int
+    log: LogOptions
+    config_to_complete: str = ""  # JSON; set for the one worker that inspects a revision

@@ -1,0 +1,1 @@
+"""Batchers decide what runs next. They do no I/O, and are given the time."""

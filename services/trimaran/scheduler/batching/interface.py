@@ -1,0 +1,57 @@
+"""What a pool asks of its batcher."""
+
+from abc import ABC, abstractmethod
+from typing import Literal
+
+from msgspec import Struct
+
+from trimaran.model.errors import Failure
+from trimaran.model.request import Request
+from trimaran.scheduler.job import Job
+
+NEVER = 2**63
+
+# Why a batch went when it did.
+Reason = Literal["full", "preferred", "delay", "deadline", "no_matching_shape", "instance_free"]
+
+
+class Batch(Struct, gc=False):
+    jobs: list[Job]
+    requests: list[Request]  # what the worker gets
+    rows: int
+    reason: Reason
+
+
+class Batcher(ABC):
+    """The queue of one revision. Times are monotonic nanoseconds."""
+
+    @abstractmethod
+    def __len__(self) -> int:
+        """How many jobs are queued."""
+
+    @abstractmethod
+    def add(self, job: Job, now_ns: int) -> None:
+        """Raises ServingError to refuse the job."""
+
+    @abstractmethod
+    def remove(self, job: Job) -> None:
+        """A queued job was cancelled."""
+
+    @abstractmethod
+    def clear(self) -> list[Job]:
+        """Remove every queued job."""
+
+    @abstractmethod
+    def expire(self, now_ns: int) -> list[tuple[Job, Failure]]:
+        """Remove the jobs that must fail by now. Called before `take`, and also while no instance is free."""
+
+    @abstractmethod
+    def take(self, worker_id: str, now_ns: int) -> Batch | None:
+        """Remove the batch that this free instance should run now, if there is one."""
+
+    @abstractmethod
+    def wake_ns(self) -> int:
+        """When `expire` or `take` may next have something, if nothing happens before. NEVER for no such time."""
+
+    def executed(self, worker_id: str, batch: Batch, duration_ns: int, now_ns: int) -> None:  # noqa: B027 (optional)
+        """The instance is free again."""

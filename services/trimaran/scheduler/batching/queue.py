@@ -1,0 +1,182 @@
+"""A model's waiting requests: in priority order, grouped by shape, with limits and timeouts."""
+
+import heapq
+from bisect import insort
+from collections import OrderedDict
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from itertools import count
+
+from trimaran.model.errors import Code, Failure, unavailable
+from trimaran.model.settings import QueueSettings
+from trimaran.scheduler.batching.interface import NEVER
+from trimaran.scheduler.job import Job
+from trimaran.wire.proto.model_config_pb2 import ModelDynamicBatching, ModelQueuePolicy
+
+# The bounds of a queue whose model sets none.
+DEFAULT_MAX_REQUESTS = 100_000
+DEFAULT_MAX_BYTES = 4 * 1024**3
+
+TIMED_OUT = Failure(Code.UNAVAILABLE, "Request timeout expired: it waited too long in the model's queue")
+
+
+@dataclass(eq=False, slots=True)
+class _Lane:
+    """Jobs of one rank, in order of arrival. A priority level has one lane, and one behind it for delayed jobs."""
+
+    rank: tuple[int, bool]
+    jobs: OrderedDict[Job, None] = field(default_factory=OrderedDict)
+    by_key: dict[Hashable, OrderedDict[Job, None]] = field(default_factory=dict)
+
+
+class RequestQueue:
+    """No operation's cost grows with the number of jobs, but for a logarithm where there are timeouts."""
+
+    def __init__(self, batching: ModelDynamicBatching, limits: QueueSettings) -> None:
+        self._levels = batching.priority_levels
+        self._default_level = batching.default_priority_level
+        self._default_policy = _Policy.of(batching.default_queue_policy)
+        self._policies = {level: _Policy.of(policy) for level, policy in batching.priority_queue_policy.items()}
+        self._max_requests = limits.max_requests or DEFAULT_MAX_REQUESTS
+        self._max_bytes = limits.max_bytes or DEFAULT_MAX_BYTES
+        self._timeout_ns = int((limits.timeout_ms or 0) * 1e6)
+
+        self._lanes: list[_Lane] = []  # by rank
+        self._lanes_by_rank: dict[tuple[int, bool], _Lane] = {}
+        self._timeouts: list[tuple[int, int, bool, Job]] = []  # a heap of (due, tiebreak, only delay it, job)
+        self._tiebreaks = count()
+        self._size_bytes = 0
+        self.size = 0
+        self.rows_by_key: dict[Hashable, int] = {}
+
+    def add(self, job: Job) -> None:
+        """`job.batch_key` must be set. Raises ServingError if the queue is full."""
+        request = job.request
+        level = request.priority if 0 < request.priority <= self._levels else self._default_level
+        policy = self._policies.get(level, self._default_policy)
+        if self.size >= self._max_requests:
+            raise _full(f"{self._max_requests} requests", "queue.max_requests in trimaran.yaml")
+        if self.size and self._size_bytes + request.size_bytes > self._max_bytes:
+            raise _full(f"{self._max_bytes} bytes", "queue.max_bytes in trimaran.yaml")
+        if policy.max_size and self._level_size(level) >= policy.max_size:
+            raise _full(f"{policy.max_size} requests", "max_queue_size in config.pbtxt")
+
+        self._enter((level, False), job)
+        self.size += 1
+        self._size_bytes += request.size_bytes
+        self.rows_by_key[job.batch_key] = self.rows_by_key.get(job.batch_key, 0) + request.rows
+        if policy.has_timeouts and (timeout_us := policy.timeout_us(request.timeout_us)):
+            self._time_out(job, timeout_us * 1000, policy.delays)
+        if self._timeout_ns:
+            self._time_out(job, self._timeout_ns, False)
+
+    def remove(self, job: Job) -> None:
+        self._leave(job)
+        self.size -= 1
+        self._size_bytes -= job.request.size_bytes
+        if rows := self.rows_by_key[job.batch_key] - job.request.rows:
+            self.rows_by_key[job.batch_key] = rows
+        else:
+            del self.rows_by_key[job.batch_key]
+
+    def __iter__(self) -> Iterator[Job]:
+        """Every job, in the order of service."""
+        for lane in self._lanes:
+            yield from lane.jobs
+
+    def first(self) -> Job:
+        return next(iter(self._lanes[0].jobs))
+
+    def matching(self, batch_key: Hashable) -> Iterator[Job]:
+        """The jobs that may share a batch, in the order of service."""
+        for lane in self._lanes:
+            yield from lane.by_key.get(batch_key, ())
+
+    def oldest_arrival_ns(self, batch_key: Hashable) -> int:
+        return min(next(iter(lane.by_key[batch_key])).arrived_ns for lane in self._lanes if batch_key in lane.by_key)
+
+    def clear(self) -> list[Job]:
+        jobs = list(self)
+        for job in jobs:
+            self.remove(job)
+        return jobs
+
+    def expire(self, now_ns: int) -> list[tuple[Job, Failure]]:
+        """Remove the jobs that a timeout refuses, and move back those that it delays."""
+        refused = []
+        while self.next_timeout_ns() <= now_ns:
+            _, _, delays, job = heapq.heappop(self._timeouts)
+            if delays:
+                level, _ = job.place.rank
+                self._leave(job)
+                self._enter((level, True), job)
+            else:
+                self.remove(job)
+                refused.append((job, TIMED_OUT))
+        return refused
+
+    def next_timeout_ns(self) -> int:
+        timeouts = self._timeouts
+        while timeouts and timeouts[0][3].place is None:
+            heapq.heappop(timeouts)
+        return timeouts[0][0] if timeouts else NEVER
+
+    def _time_out(self, job: Job, timeout_ns: int, delays: bool) -> None:
+        # Entries of jobs that have left stay in the heap, with their tensors, until they surface or are swept here.
+        if len(self._timeouts) > 4 * self.size + 64:
+            self._timeouts = [entry for entry in self._timeouts if entry[3].place is not None]
+            heapq.heapify(self._timeouts)
+        heapq.heappush(self._timeouts, (job.arrived_ns + timeout_ns, next(self._tiebreaks), delays, job))
+
+    def _level_size(self, level: int) -> int:
+        lanes = (self._lanes_by_rank.get((level, delayed)) for delayed in (False, True))
+        return sum(len(lane.jobs) for lane in lanes if lane)
+
+    def _enter(self, rank: tuple[int, bool], job: Job) -> None:
+        lane = self._lanes_by_rank.get(rank)
+        if lane is None:
+            lane = self._lanes_by_rank[rank] = _Lane(rank)
+            insort(self._lanes, lane, key=lambda other: other.rank)
+        group = lane.by_key.get(job.batch_key)
+        if group is None:
+            group = lane.by_key[job.batch_key] = OrderedDict()
+        lane.jobs[job] = group[job] = None
+        job.place = lane
+
+    def _leave(self, job: Job) -> None:
+        lane: _Lane = job.place
+        job.place = None
+        group = lane.by_key[job.batch_key]
+        del lane.jobs[job], group[job]
+        if not group:
+            del lane.by_key[job.batch_key]
+            if not lane.jobs:
+                self._lanes.remove(lane)
+                del self._lanes_by_rank[lane.rank]
+
+
+@dataclass(frozen=True, slots=True)
+class _Policy:
+    """A ModelQueuePolicy in plain fields, which are quicker to read."""
+
+    max_size: int
+    default_timeout_us: int
+    allows_override: bool
+    has_timeouts: bool
+    delays: bool
+
+    @classmethod
+    def of(cls, policy: ModelQueuePolicy) -> "_Policy":
+        timeout_us, allows_override = policy.default_timeout_microseconds, policy.allow_timeout_override
+        delays = policy.timeout_action == ModelQueuePolicy.DELAY
+        return cls(policy.max_queue_size, timeout_us, allows_override, timeout_us > 0, delays)
+
+    def timeout_us(self, requested_us: int) -> int:
+        """A request may only shorten the default."""
+        if self.allows_override and 0 < requested_us < self.default_timeout_us:
+            return requested_us
+        return self.default_timeout_us
+
+
+def _full(limit: str, setting: str) -> Exception:
+    return unavailable(f"Exceeds maximum queue size of {limit}; retry later, add instances, or raise {setting}")

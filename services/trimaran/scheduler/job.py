@@ -1,0 +1,68 @@
+"""A request while the scheduler holds it."""
+
+from collections.abc import Hashable
+from typing import Any, Protocol
+
+from msgspec import Struct
+
+from trimaran.model.errors import Failure
+from trimaran.model.request import Request, Response
+
+
+class Caller(Protocol):
+    """Whoever submitted a job: a gateway, a model or an ensemble."""
+
+    def deliver(self, job: "Job", response: Response) -> None:
+        """The response is the caller's to change. The final one comes exactly once, and may come during submission."""
+
+
+class Owner(Protocol):
+    """The revision that accepted a job."""
+
+    def cancel(self, job: "Job") -> None: ...
+
+    def credit(self, job: "Job", size_bytes: int) -> None: ...
+
+
+class Job(Struct, eq=False, gc=False):
+    request: Request
+    caller: Caller
+    caller_call: int  # the caller's number for it; `request.call` is the scheduler's
+    arrived_ns: int
+    parent: "Job | None" = None  # the ensemble request or model call that it serves
+    children: "set[Job] | None" = None
+    owner: Owner | None = None  # None before it is accepted and after it ends
+    worker_id: str = ""  # set while a worker has it
+    started_ns: int = 0
+    responses: int = 0  # how many it has streamed
+    cancelled: Failure | None = None  # how a cancelled job ends
+
+    # The batcher's own notes.
+    batch_key: Hashable = None
+    place: Any = None
+    deadline_ns: int = 0
+
+    def cancel(self, failure: Failure) -> None:
+        """Drop the job if it is queued, and tell whatever works on it otherwise. It still gets a final response."""
+        if self.cancelled is None:
+            self.cancelled = failure
+            children = list(self.children or ())
+            if self.owner is not None:
+                self.owner.cancel(self)
+            for child in children:
+                child.cancel(failure)
+
+    def credit(self, size_bytes: int) -> None:
+        if self.owner is not None:
+            self.owner.credit(self, size_bytes)
+
+    def adopt(self, child: "Job") -> None:
+        child.parent = self
+        child.cancelled = self.cancelled
+        if self.children is None:
+            self.children = set()
+        self.children.add(child)
+
+    def leave_parent(self) -> None:
+        if self.parent is not None and self.parent.children:
+            self.parent.children.discard(self)

@@ -1,0 +1,195 @@
+"""The other ends of the scheduler's links: gateways and workers."""
+
+import asyncio
+import logging
+from time import monotonic_ns
+from typing import Any, Protocol
+
+from trimaran.model.errors import CANCELLED, ServingError, internal, unavailable
+from trimaran.model.request import Request, Response
+from trimaran.scheduler.job import Job
+from trimaran.scheduler.model_metrics import ModelMetrics
+from trimaran.scheduler.pool import Instance, Pool
+from trimaran.scheduler.router import Router
+from trimaran.wire import messages
+from trimaran.wire.link import Link
+from trimaran.wire.messages import Answer, AnyQuestion, Cancel, Credit, Executed, Message, Question
+from trimaran.wire.proto.control_pb2 import WorkerReport
+from trimaran.wire.questions import Questions
+from trimaran.wire.tasks import spawn
+
+logger = logging.getLogger(__name__)
+
+_READINESS_TIMEOUT_S = 5
+
+
+class Services(Protocol):
+    """What peers need of the scheduler."""
+
+    router: Router
+    model_metrics: ModelMetrics
+
+    async def answer(self, question: AnyQuestion) -> Any: ...
+
+    async def wait_for_load(self, model: str) -> None: ...
+
+    def worker_changed(self, worker: "WorkerPeer") -> None: ...
+
+
+class _CallerPeer:
+    """A peer that submits jobs and asks questions. Its jobs are cancelled when it goes."""
+
+    def __init__(self, scheduler: Services, replies: Link) -> None:
+        self._scheduler = scheduler
+        self._reply = replies.send
+        self._jobs: dict[int, Job] = {}
+
+    def deliver(self, job: Job, response: Response) -> None:
+        response.call = job.caller_call
+        if response.final:
+            del self._jobs[job.caller_call]
+        self._reply(response)
+
+    def disconnected(self) -> None:
+        for job in list(self._jobs.values()):
+            job.cancel(CANCELLED)
+
+    def _handle(self, message: Message) -> None:
+        if type(message) is Credit:
+            if job := self._jobs.get(message.call):
+                job.credit(message.size_bytes)
+        elif type(message) is Cancel:
+            if job := self._jobs.get(message.call):
+                job.cancel(CANCELLED)
+        elif isinstance(message, Question):
+            spawn(self._answer(message))
+        else:
+            raise ValueError(f"a {type(message).__name__} does not belong on this link")
+
+    async def _answer(self, question: AnyQuestion) -> None:
+        try:
+            self._reply(Answer(question.call, await self._scheduler.answer(question)))
+        except ServingError as error:
+            self._reply(Answer(question.call, failure=error.failure))
+        except Exception as error:
+            self._reply(Answer(question.call, failure=internal(f"the scheduler failed to answer: {error!r}").failure))
+            raise
+
+
+class GatewayPeer(_CallerPeer):
+    def receive(self, received: list[Message]) -> None:
+        now_ns = monotonic_ns()
+        router = self._scheduler.router
+        for message in received:
+            if type(message) is Request:
+                job = self._jobs[message.call] = Job(message, self, message.call, now_ns)
+                router.submit(job)
+            elif type(message) is messages.CountRefusal:
+                if served := router.revisions.get(message.revision):
+                    served.statistics.count_refusal()
+            else:
+                self._handle(message)
+
+
+class WorkerPeer(_CallerPeer):
+    """Both links of one worker. Implements `pool.Worker`."""
+
+    def __init__(self, scheduler: Services, worker_id: str, work: Link, side: Link) -> None:
+        super().__init__(scheduler, side)
+        self.report = WorkerReport(worker_id=worker_id)
+        self.is_connected = True
+        self.send_work = work.send_now
+        self.send_aside = side.send
+        self._links = (work, side)
+        self._questions = Questions()
+        self._pool: Pool | None = None
+        self._instance: Instance | None = None
+        self._checks_readiness = False
+
+    def load_if_placed(self) -> None:
+        """The worker and the catalog that names it may come in either order."""
+        if self._pool is None and (placement := self._scheduler.router.placement(self.report.worker_id)):
+            self._pool, spec = placement
+            self.send_work(self._pool.load_message(spec))
+
+    def stop(self) -> None:
+        self.send_work(messages.Stop())
+        self._report(WorkerReport.STATE_STOPPING)
+
+    async def is_ready(self) -> bool:
+        if not self._checks_readiness:
+            return True
+        try:
+            async with asyncio.timeout(_READINESS_TIMEOUT_S):
+                return bool(await self._questions.ask(self.send_aside, messages.AskReady([])))
+        except (TimeoutError, ServingError) as error:
+            logger.warning("the readiness check of worker %s failed: %r", self.report.worker_id, error)
+            return False
+
+    def receive(self, received: list[Message]) -> None:
+        pool, instance = self._pool, self._instance
+        for message in received:
+            if type(message) is Executed and pool and instance:
+                pool.executed(instance, message)
+            elif type(message) is Response:
+                if pool and instance:
+                    pool.responded(instance, message)
+            else:
+                self._handle(message)
+
+    def disconnected(self) -> None:
+        if not self.is_connected:
+            return
+        self.is_connected = False
+        for link in self._links:
+            link.close()
+        if self._pool and self._instance:
+            self._pool.lose_instance(self._instance)
+        self._questions.fail_all(unavailable("the worker is gone"))
+        super().disconnected()
+        self._report(WorkerReport.STATE_STOPPING)
+
+    def _handle(self, message: Message) -> None:
+        match message:
+            case messages.CallModel():
+                self._call_model(message)
+            case messages.UpdateMetric():
+                self._scheduler.model_metrics.update(message.series, message.operation, message.value)
+            case messages.Abandon():
+                if job := self._running(message.call):
+                    job.cancel(message.failure)
+            case messages.Inspected():
+                self._report(WorkerReport.STATE_INSPECTED, message.config_json)
+            case messages.LoadFailed():
+                self._report(WorkerReport.STATE_FAILED, message.reason)
+            case messages.Loaded():
+                self._checks_readiness = message.checks_readiness
+                if placement := self._scheduler.router.placement(self.report.worker_id):
+                    self._instance = placement[0].add_instance(self, placement[1])
+                    self._report(WorkerReport.STATE_READY)
+            case Answer():
+                self._questions.resolve(message)
+            case _:
+                super()._handle(message)
+
+    def _running(self, call: int) -> Job | None:
+        return self._instance.jobs.get(call) if self._instance else None
+
+    def _call_model(self, call: messages.CallModel) -> None:
+        job = self._jobs[call.request.call] = Job(call.request, self, call.request.call, monotonic_ns())
+        if parent := self._running(call.parent_call):
+            parent.adopt(job)
+        if self._instance is None:
+            spawn(self._call_model_while_loading(job, call))
+        else:
+            self._scheduler.router.submit_by_name(job, call.model, call.version)
+
+    async def _call_model_while_loading(self, job: Job, call: messages.CallModel) -> None:
+        """Models load side by side, so the one that a warm-up calls may be a moment behind."""
+        if self._pool is None or call.model != self._pool.revision.model:
+            await self._scheduler.wait_for_load(call.model)
+        self._scheduler.router.submit_by_name(job, call.model, call.version)
+
+    def _report(self, state: WorkerReport.State, detail: str = "") -> None:
+        self.report.state, self.report.detail = state, detail
+        self._scheduler.worker_changed(self)

@@ -1,0 +1,97 @@
+"""The revisions that this scheduler serves, kept in step with the catalog."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+
+from trimaran.model.errors import ServingError, unavailable
+from trimaran.model.options import ServerOptions
+from trimaran.model.request import failed
+from trimaran.model.routes import Routes
+from trimaran.scheduler.alarm import Alarms
+from trimaran.scheduler.ensemble import Ensemble
+from trimaran.scheduler.job import Job
+from trimaran.scheduler.pool import Pool
+from trimaran.scheduler.served import Served
+from trimaran.scheduler.statistics import Statistics
+from trimaran.wire.proto import control_pb2
+
+_REMEMBERED_REVISIONS = 4096
+
+
+class Router:
+    def __init__(self, options: ServerOptions) -> None:
+        self._options = options
+        self._alarms = Alarms()
+        self.revisions: dict[int, Served] = {}
+        self._routes: Routes[Served] = Routes(())
+        self._gone: OrderedDict[int, tuple[str, int]] = OrderedDict()  # the model and version of past revisions
+        self._placements: dict[str, tuple[Pool, control_pb2.Instance]] = {}
+
+    def apply(self, revisions: Iterable[control_pb2.Revision]) -> None:
+        previous, self.revisions = self.revisions, {}
+        # A model's numbers carry on across its reloads.
+        statistics = {(old.revision.model, old.revision.version): old.statistics for old in previous.values()}
+        for revision in revisions:
+            if revision.phase != control_pb2.Revision.PHASE_INSPECTING:
+                served = previous.pop(revision.id, None) or self._create(revision, statistics)
+                served.update(revision)
+                self.revisions[revision.id] = served
+
+        self._routes = Routes(
+            (served.revision.model, served.revision.version, served)
+            for served in self.revisions.values()
+            if served.revision.phase == control_pb2.Revision.PHASE_SERVING
+        )
+        self._placements = {
+            spec.worker_id: (served, spec)
+            for served in self.revisions.values()
+            if isinstance(served, Pool)
+            for spec in served.revision.instances
+        }
+        for revision_id, served in previous.items():
+            self._gone[revision_id] = (served.revision.model, served.revision.version)
+            served.close()
+        while len(self._gone) > _REMEMBERED_REVISIONS:
+            self._gone.popitem(last=False)
+
+    def find(self, model: str, version: int) -> Served:
+        return self._routes.find(model, version)
+
+    def placement(self, worker_id: str) -> tuple[Pool, control_pb2.Instance] | None:
+        """Where a worker belongs, once its revision's config is final."""
+        return self._placements.get(worker_id)
+
+    def submit(self, job: Job) -> None:
+        """A job from a gateway, which has validated it against the revision that it names."""
+        served = self.revisions.get(job.request.revision)
+        if served is not None and not served.stopped:
+            served.submit(job)
+        elif served is not None:  # it crossed a reload on its way here
+            self.submit_by_name(job, served.revision.model, served.revision.version)
+        elif gone := self._gone.get(job.request.revision):
+            self.submit_by_name(job, *gone)
+        else:
+            refuse(job, unavailable("the model was unloaded before the request could run"))
+
+    def submit_by_name(self, job: Job, model: str, version: int) -> None:
+        try:
+            served = self.find(model, version)
+            served.signature.check(job.request)
+        except ServingError as error:
+            refuse(job, error)
+        else:
+            served.submit(job)
+
+    def _create(self, revision: control_pb2.Revision, statistics: dict[tuple[str, int], Statistics]) -> Served:
+        key = (revision.model, revision.version)
+        if key not in statistics:
+            statistics[key] = Statistics(revision.config, self._options.metrics)
+        if revision.config.HasField("ensemble_scheduling"):
+            return Ensemble(revision, statistics[key], self.find)
+        return Pool(revision, statistics[key], self._alarms)
+
+
+def refuse(job: Job, error: ServingError) -> None:
+    """End a job that no revision has accepted."""
+    job.leave_parent()
+    job.caller.deliver(job, failed(0, error.failure))

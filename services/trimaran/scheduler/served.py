@@ -1,0 +1,114 @@
+"""What every served revision does with a job, whether workers run it or an ensemble does."""
+
+import time
+from abc import ABC, abstractmethod
+from itertools import count
+from time import monotonic_ns
+
+import msgspec
+
+from trimaran.model.errors import Failure, ServingError
+from trimaran.model.request import Response, failed
+from trimaran.model.settings import ModelSettings
+from trimaran.model.signature import Signature
+from trimaran.scheduler.job import Job
+from trimaran.scheduler.statistics import ComputeTimes, Statistics
+from trimaran.wire.config_json import config_to_dict
+from trimaran.wire.proto.control_pb2 import Revision
+
+# Numbers keep rising across restarts, so a worker never confuses this scheduler's requests with its predecessor's.
+FIRST_CALL = time.time_ns() // 1000
+_calls = count(FIRST_CALL)
+
+
+class Served(ABC):
+    def __init__(self, revision: Revision, statistics: Statistics) -> None:
+        self.revision = revision
+        self.settings = msgspec.json.decode(revision.settings_json, type=ModelSettings)
+        self.signature = Signature(config_to_dict(revision.config))
+        self.statistics = statistics
+        self.draining = False
+        # Open jobs, and ensemble requests that may yet send one. A draining revision stops when there are none.
+        self.holds = 0
+
+    def update(self, revision: Revision) -> None:
+        """Follow the catalog. Of a revision's config, only its instance groups can change."""
+        self.revision = revision
+        self.draining = revision.phase == Revision.PHASE_DRAINING
+
+    @property
+    def stopped(self) -> bool:
+        """Whether it can no longer run a new job."""
+        return False
+
+    def submit(self, job: Job) -> None:
+        """Take a job whose request has passed this revision's signature."""
+        job.owner = self
+        job.request.call = next(_calls)
+        self.holds += 1
+        if self.signature.reshapes_inputs:
+            self.signature.reshape_inputs(job.request.inputs)
+        try:
+            if job.cancelled:
+                raise job.cancelled.error()
+            self._start(job)
+        except ServingError as error:
+            self.fail(job, error.failure)
+
+    def release(self) -> None:
+        self.holds -= 1
+
+    def stream(self, job: Job, response: Response) -> None:
+        """Pass on a response that is not the job's last."""
+        self.statistics.count_response(job, response)
+        job.responses += 1
+        if not job.cancelled:
+            self._deliver(job, response)
+
+    def finish(self, job: Job, response: Response, now_ns: int, compute: ComputeTimes | None = None) -> None:
+        if job.cancelled:
+            response = failed(response.call, job.cancelled)
+        if self.signature.decoupled:
+            self.statistics.count_response(job, response)
+        if response.failure is None:
+            self.statistics.count_success(job, now_ns, compute)
+        else:
+            self.statistics.count_failure(job, response.failure, now_ns)
+        job.owner = None
+        if job.parent is not None:
+            job.leave_parent()
+        self._deliver(job, response)
+        self.release()
+
+    def fail(self, job: Job, failure: Failure) -> None:
+        self.finish(job, failed(0, failure), monotonic_ns())
+
+    def _deliver(self, job: Job, response: Response) -> None:
+        if self.signature.reshapes_outputs and response.outputs:
+            self.signature.reshape_outputs(response.outputs)
+        job.caller.deliver(job, response)
+
+    @abstractmethod
+    def _start(self, job: Job) -> None:
+        """Raises ServingError to refuse the job."""
+
+    @abstractmethod
+    def cancel(self, job: Job) -> None: ...
+
+    @abstractmethod
+    def credit(self, job: Job, size_bytes: int) -> None: ...
+
+    @abstractmethod
+    async def is_ready(self) -> bool: ...
+
+    @property
+    def pending(self) -> int:
+        """How many jobs wait to be run."""
+        return 0
+
+    @property
+    def open_sequences(self) -> int:
+        return 0
+
+    def close(self) -> None:  # noqa: B027 (optional)
+        """The catalog no longer has this revision."""

@@ -1,0 +1,104 @@
+"""The bytes of a link, with no I/O.
+
+A frame is a 4-byte length, a MessagePack list of messages, and then the raw bytes of each bulk payload. In the list a
+bulk payload stands as an extension value that holds its size.
+"""
+
+import struct
+from collections import deque
+from collections.abc import Sequence
+
+import numpy as np
+from msgspec import msgpack
+
+from trimaran.wire.messages import Message
+
+_LENGTH = struct.Struct("<I")
+_BULK_SIZE = struct.Struct("<Q")
+_BULK_EXTENSION = 0
+_BUFFER_BYTES = 64 * 1024
+_LARGEST_KEPT_BUFFER_BYTES = 4 * 1024 * 1024
+
+
+class FrameWriter:
+    def __init__(self) -> None:
+        self._encoder = msgpack.Encoder(enc_hook=self._set_aside)
+        self._pieces: list[bytearray | memoryview] = []
+
+    def encode(self, messages: Sequence[Message]) -> list[bytearray | memoryview]:
+        """The pieces of one frame, in order. Bulk payloads are not copied."""
+        head = bytearray(_LENGTH.size)
+        self._pieces = [head]
+        self._encoder.encode_into(messages, head, _LENGTH.size)
+        _LENGTH.pack_into(head, 0, len(head) - _LENGTH.size)
+        pieces, self._pieces = self._pieces, []
+        return pieces
+
+    def _set_aside(self, value: object) -> msgpack.Ext:
+        if not isinstance(value, np.ndarray):
+            raise TypeError(f"a {type(value).__name__} cannot travel on a link")
+        self._pieces.append(value.data)
+        return msgpack.Ext(_BULK_EXTENSION, _BULK_SIZE.pack(len(value)))
+
+
+class FrameReader:
+    """Read into `buffer()`, then call `advance()`. A bulk payload is read straight into an array of its own."""
+
+    def __init__(self) -> None:
+        self._decoder = msgpack.Decoder(list[Message], ext_hook=self._allocate)
+        self._buffer = memoryview(bytearray(_BUFFER_BYTES))
+        self._filled = 0
+        self._unfilled_bulk: deque[memoryview] = deque()
+        self._waiting_for_bulk: list[Message] = []
+
+    def buffer(self) -> memoryview:
+        return self._unfilled_bulk[0] if self._unfilled_bulk else self._buffer[self._filled :]
+
+    def advance(self, count: int) -> list[Message]:
+        """The messages that `count` more bytes complete. Raises msgspec.DecodeError on a frame that makes no sense."""
+        if self._unfilled_bulk:
+            self._consume_bulk(count)
+            return [] if self._unfilled_bulk else self._waiting_messages()
+
+        buffer, filled, start = self._buffer, self._filled + count, 0
+        complete: list[Message] = []
+        needed = 0
+        while filled - start >= _LENGTH.size:
+            end = start + _LENGTH.size + _LENGTH.unpack_from(buffer, start)[0]
+            if end > filled:
+                needed = end - start
+                break
+            messages = self._decoder.decode(buffer[start + _LENGTH.size : end])
+            start = end
+            while self._unfilled_bulk and start < filled:
+                bulk = self._unfilled_bulk[0]
+                size = min(len(bulk), filled - start)
+                bulk[:size] = buffer[start : start + size]
+                self._consume_bulk(size)
+                start += size
+            if self._unfilled_bulk:
+                self._waiting_for_bulk = messages
+            else:
+                complete += messages
+
+        self._filled = filled - start
+        if needed > len(buffer) or (not needed and len(buffer) > _LARGEST_KEPT_BUFFER_BYTES):
+            self._buffer = memoryview(bytearray(max(needed, _BUFFER_BYTES)))
+        if self._filled and (start or self._buffer is not buffer):
+            self._buffer[: self._filled] = buffer[start:filled]
+        return complete
+
+    def _allocate(self, _code: int, size: memoryview) -> object:
+        array = np.empty(_BULK_SIZE.unpack(size)[0], np.uint8)
+        if len(array):
+            self._unfilled_bulk.append(array.data)
+        return array
+
+    def _consume_bulk(self, count: int) -> None:
+        rest = self._unfilled_bulk.popleft()[count:]
+        if len(rest):
+            self._unfilled_bulk.appendleft(rest)
+
+    def _waiting_messages(self) -> list[Message]:
+        messages, self._waiting_for_bulk = self._waiting_for_bulk, []
+        return messages

@@ -1,0 +1,214 @@
+"""Every message that crosses a link, grouped by the boundary that it crosses.
+
+A gateway has one link to a scheduler. A worker has two: it writes everything to its work link, and reads batches from
+it on its main thread, with no hand-over; a second thread reads the side link, so that it hears while it works.
+"""
+
+from typing import Any, Literal, TypeAlias
+
+from msgspec import Struct
+
+from trimaran.model.errors import Failure
+from trimaran.model.metric import MetricOperation, Series
+from trimaran.model.request import Request, Response
+from trimaran.model.settings import ModelSettings
+
+# Raise it with any change to these messages other than a new last field with a default.
+LINK_VERSION = 1
+
+
+class _Message(Struct, array_like=True, gc=False, omit_defaults=True):
+    pass
+
+
+class Hello(_Message, tag=0):
+    """The first message on every link, from the side that dialled."""
+
+    version: int
+    role: Literal["gateway", "work", "side"]
+    worker_id: str = ""
+
+
+# From whoever sent a Request, towards whoever runs it.
+
+
+class Cancel(_Message, tag=3):
+    """The request still ends with its final response."""
+
+    call: int
+
+
+class Credit(_Message, tag=4):
+    """The reader has taken this much of a stream (see `Response.credit_bytes`)."""
+
+    call: int
+    size_bytes: int
+
+
+# Scheduler to worker, on the work link.
+
+
+class Load(_Message, tag=10):
+    config_json: str
+    settings: ModelSettings
+    instance_name: str
+    kind: str
+    device_id: int
+    threads: int
+    first_call: int  # lower numbers came from a scheduler that has since died
+
+
+class Execute(_Message, tag=11):
+    requests: list[Request]
+
+
+class Stop(_Message, tag=12):
+    pass
+
+
+# Scheduler to worker, on the side link.
+
+
+class Forget(_Message, tag=14):
+    """A request that was cancelled or streamed has ended, so what the worker noted about it can go."""
+
+    call: int
+
+
+class ConfigureLogs(_Message, tag=13):
+    changes: dict[str, Any]
+
+
+# Worker to scheduler.
+
+
+class Inspected(_Message, tag=20):
+    config_json: str
+
+
+class Loaded(_Message, tag=21):
+    checks_readiness: bool
+
+
+class LoadFailed(_Message, tag=22):
+    reason: str
+
+
+class Executed(_Message, tag=23):
+    """The instance is free. Requests with no response here stay open until a Response ends them."""
+
+    responses: list[Response]
+    execute_ns: int
+    rescheduled: list[int] = []  # noqa: RUF012 (msgspec copies it)
+
+
+class Abandon(_Message, tag=26):
+    """Cancel this running request, and end it with this failure whatever the model goes on to say."""
+
+    call: int
+    failure: Failure
+
+
+class CallModel(_Message, tag=24):
+    """A model's own request. Its responses come back on the side link."""
+
+    model: str
+    version: int
+    request: Request
+    parent_call: int
+
+
+class UpdateMetric(_Message, tag=25):
+    series: Series
+    operation: MetricOperation
+    value: float
+
+
+# Questions. Each gets one Answer with the same `call`.
+
+
+class Answer(_Message, tag=30):
+    call: int
+    value: Any = None
+    failure: Failure | None = None
+
+
+class Question(_Message, kw_only=True):
+    call: int = 0
+
+
+class AskReady(Question, tag=31):
+    """Do these revisions' own checks pass? A worker is asked with none, about itself. Answer: bool."""
+
+    revisions: list[int]
+
+
+class AskStatistics(Question, tag=32):
+    """Answer: a serialized ModelStatisticsResponse."""
+
+    revisions: list[int]
+
+
+class AskMetrics(Question, tag=33):
+    """Answer: Prometheus text."""
+
+
+class AskOpenSequences(Question, tag=34):
+    """Answer: how many sequences have not ended."""
+
+
+class AskModelReady(Question, tag=35):
+    """Answer: bool."""
+
+    model: str
+    version: int
+
+
+class AskLoad(Question, tag=36):
+    model: str
+    config_json: str
+    files: dict[str, bytes]
+
+
+class AskUnload(Question, tag=37):
+    model: str
+    unload_dependents: bool
+
+
+class AskMetric(Question, tag=38):
+    """Declares the series if it is new. Answer: its value."""
+
+    series: Series
+
+
+class CountRefusal(_Message, tag=40):
+    """From a gateway: it refused a request for this revision, which counts as a failure of the model."""
+
+    revision: int
+
+
+AnyQuestion: TypeAlias = (
+    AskReady | AskStatistics | AskMetrics | AskOpenSequences | AskModelReady | AskLoad | AskUnload | AskMetric
+)
+Message: TypeAlias = (
+    Hello
+    | Request
+    | Response
+    | Cancel
+    | Credit
+    | Load
+    | Execute
+    | Stop
+    | Forget
+    | ConfigureLogs
+    | Inspected
+    | Loaded
+    | LoadFailed
+    | Executed
+    | Abandon
+    | CallModel
+    | UpdateMetric
+    | CountRefusal
+    | Answer
+    | AnyQuestion
+)

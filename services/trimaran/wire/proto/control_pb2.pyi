@@ -1,0 +1,250 @@
+# mypy: ignore-errors
+from trimaran.wire.proto import model_config_pb2 as _model_config_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Done(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Catalog(_message.Message):
+    __slots__ = ("epoch", "number", "revisions", "loading", "started", "missing", "regions", "log_settings_json", "trace_settings")
+    class TraceSettingsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: TraceSettings
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[TraceSettings, _Mapping]] = ...) -> None: ...
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    REVISIONS_FIELD_NUMBER: _ClassVar[int]
+    LOADING_FIELD_NUMBER: _ClassVar[int]
+    STARTED_FIELD_NUMBER: _ClassVar[int]
+    MISSING_FIELD_NUMBER: _ClassVar[int]
+    REGIONS_FIELD_NUMBER: _ClassVar[int]
+    LOG_SETTINGS_JSON_FIELD_NUMBER: _ClassVar[int]
+    TRACE_SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    epoch: int
+    number: int
+    revisions: _containers.RepeatedCompositeFieldContainer[Revision]
+    loading: _containers.RepeatedScalarFieldContainer[str]
+    started: bool
+    missing: _containers.RepeatedScalarFieldContainer[str]
+    regions: _containers.RepeatedCompositeFieldContainer[Region]
+    log_settings_json: str
+    trace_settings: _containers.MessageMap[str, TraceSettings]
+    def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., revisions: _Optional[_Iterable[_Union[Revision, _Mapping]]] = ..., loading: _Optional[_Iterable[str]] = ..., started: _Optional[bool] = ..., missing: _Optional[_Iterable[str]] = ..., regions: _Optional[_Iterable[_Union[Region, _Mapping]]] = ..., log_settings_json: _Optional[str] = ..., trace_settings: _Optional[_Mapping[str, TraceSettings]] = ...) -> None: ...
+
+class Revision(_message.Message):
+    __slots__ = ("id", "model", "version", "phase", "config", "settings_json", "labels", "instances", "digest", "unready_reason", "failing")
+    class Phase(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        PHASE_INSPECTING: _ClassVar[Revision.Phase]
+        PHASE_LOADING: _ClassVar[Revision.Phase]
+        PHASE_SERVING: _ClassVar[Revision.Phase]
+        PHASE_DRAINING: _ClassVar[Revision.Phase]
+    PHASE_INSPECTING: Revision.Phase
+    PHASE_LOADING: Revision.Phase
+    PHASE_SERVING: Revision.Phase
+    PHASE_DRAINING: Revision.Phase
+    class LabelsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Labels
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Labels, _Mapping]] = ...) -> None: ...
+    ID_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    PHASE_FIELD_NUMBER: _ClassVar[int]
+    CONFIG_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_JSON_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
+    INSTANCES_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    UNREADY_REASON_FIELD_NUMBER: _ClassVar[int]
+    FAILING_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    model: str
+    version: int
+    phase: Revision.Phase
+    config: _model_config_pb2.ModelConfig
+    settings_json: str
+    labels: _containers.MessageMap[str, Labels]
+    instances: _containers.RepeatedCompositeFieldContainer[Instance]
+    digest: str
+    unready_reason: str
+    failing: bool
+    def __init__(self, id: _Optional[int] = ..., model: _Optional[str] = ..., version: _Optional[int] = ..., phase: _Optional[_Union[Revision.Phase, str]] = ..., config: _Optional[_Union[_model_config_pb2.ModelConfig, _Mapping]] = ..., settings_json: _Optional[str] = ..., labels: _Optional[_Mapping[str, Labels]] = ..., instances: _Optional[_Iterable[_Union[Instance, _Mapping]]] = ..., digest: _Optional[str] = ..., unready_reason: _Optional[str] = ..., failing: _Optional[bool] = ...) -> None: ...
+
+class Labels(_message.Message):
+    __slots__ = ("names",)
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    names: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Instance(_message.Message):
+    __slots__ = ("worker_id", "name", "group", "kind", "device_id", "threads", "retiring")
+    WORKER_ID_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_ID_FIELD_NUMBER: _ClassVar[int]
+    THREADS_FIELD_NUMBER: _ClassVar[int]
+    RETIRING_FIELD_NUMBER: _ClassVar[int]
+    worker_id: str
+    name: str
+    group: int
+    kind: str
+    device_id: int
+    threads: int
+    retiring: bool
+    def __init__(self, worker_id: _Optional[str] = ..., name: _Optional[str] = ..., group: _Optional[int] = ..., kind: _Optional[str] = ..., device_id: _Optional[int] = ..., threads: _Optional[int] = ..., retiring: _Optional[bool] = ...) -> None: ...
+
+class Region(_message.Message):
+    __slots__ = ("name", "key", "offset", "byte_size")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    BYTE_SIZE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    key: str
+    offset: int
+    byte_size: int
+    def __init__(self, name: _Optional[str] = ..., key: _Optional[str] = ..., offset: _Optional[int] = ..., byte_size: _Optional[int] = ...) -> None: ...
+
+class TraceSettings(_message.Message):
+    __slots__ = ("settings",)
+    class Values(_message.Message):
+        __slots__ = ("values",)
+        VALUES_FIELD_NUMBER: _ClassVar[int]
+        values: _containers.RepeatedScalarFieldContainer[str]
+        def __init__(self, values: _Optional[_Iterable[str]] = ...) -> None: ...
+    class SettingsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: TraceSettings.Values
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[TraceSettings.Values, _Mapping]] = ...) -> None: ...
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    settings: _containers.MessageMap[str, TraceSettings.Values]
+    def __init__(self, settings: _Optional[_Mapping[str, TraceSettings.Values]] = ...) -> None: ...
+
+class Report(_message.Message):
+    __slots__ = ("role", "epoch", "number", "workers", "awaited")
+    class Role(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        ROLE_GATEWAY: _ClassVar[Report.Role]
+        ROLE_SCHEDULER: _ClassVar[Report.Role]
+    ROLE_GATEWAY: Report.Role
+    ROLE_SCHEDULER: Report.Role
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    AWAITED_FIELD_NUMBER: _ClassVar[int]
+    role: Report.Role
+    epoch: int
+    number: int
+    workers: _containers.RepeatedCompositeFieldContainer[WorkerReport]
+    awaited: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, role: _Optional[_Union[Report.Role, str]] = ..., epoch: _Optional[int] = ..., number: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[WorkerReport, _Mapping]]] = ..., awaited: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class WorkerReport(_message.Message):
+    __slots__ = ("worker_id", "state", "detail")
+    class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        STATE_STARTING: _ClassVar[WorkerReport.State]
+        STATE_INSPECTED: _ClassVar[WorkerReport.State]
+        STATE_READY: _ClassVar[WorkerReport.State]
+        STATE_FAILED: _ClassVar[WorkerReport.State]
+        STATE_STOPPING: _ClassVar[WorkerReport.State]
+    STATE_STARTING: WorkerReport.State
+    STATE_INSPECTED: WorkerReport.State
+    STATE_READY: WorkerReport.State
+    STATE_FAILED: WorkerReport.State
+    STATE_STOPPING: WorkerReport.State
+    WORKER_ID_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    DETAIL_FIELD_NUMBER: _ClassVar[int]
+    worker_id: str
+    state: WorkerReport.State
+    detail: str
+    def __init__(self, worker_id: _Optional[str] = ..., state: _Optional[_Union[WorkerReport.State, str]] = ..., detail: _Optional[str] = ...) -> None: ...
+
+class IndexRequest(_message.Message):
+    __slots__ = ("ready_only",)
+    READY_ONLY_FIELD_NUMBER: _ClassVar[int]
+    ready_only: bool
+    def __init__(self, ready_only: _Optional[bool] = ...) -> None: ...
+
+class IndexResponse(_message.Message):
+    __slots__ = ("entries",)
+    class Entry(_message.Message):
+        __slots__ = ("name", "version", "state", "reason")
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        VERSION_FIELD_NUMBER: _ClassVar[int]
+        STATE_FIELD_NUMBER: _ClassVar[int]
+        REASON_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        version: str
+        state: str
+        reason: str
+        def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
+    ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    entries: _containers.RepeatedCompositeFieldContainer[IndexResponse.Entry]
+    def __init__(self, entries: _Optional[_Iterable[_Union[IndexResponse.Entry, _Mapping]]] = ...) -> None: ...
+
+class LoadRequest(_message.Message):
+    __slots__ = ("model", "config_json", "files")
+    class FilesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: bytes
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    CONFIG_JSON_FIELD_NUMBER: _ClassVar[int]
+    FILES_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    config_json: str
+    files: _containers.ScalarMap[str, bytes]
+    def __init__(self, model: _Optional[str] = ..., config_json: _Optional[str] = ..., files: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
+
+class UnloadRequest(_message.Message):
+    __slots__ = ("model", "unload_dependents")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    UNLOAD_DEPENDENTS_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    unload_dependents: bool
+    def __init__(self, model: _Optional[str] = ..., unload_dependents: _Optional[bool] = ...) -> None: ...
+
+class UnregisterRegionRequest(_message.Message):
+    __slots__ = ("name",)
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    def __init__(self, name: _Optional[str] = ...) -> None: ...
+
+class LogSettingsUpdate(_message.Message):
+    __slots__ = ("settings_json",)
+    SETTINGS_JSON_FIELD_NUMBER: _ClassVar[int]
+    settings_json: str
+    def __init__(self, settings_json: _Optional[str] = ...) -> None: ...
+
+class TraceSettingsUpdate(_message.Message):
+    __slots__ = ("model", "changes")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    CHANGES_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    changes: TraceSettings
+    def __init__(self, model: _Optional[str] = ..., changes: _Optional[_Union[TraceSettings, _Mapping]] = ...) -> None: ...

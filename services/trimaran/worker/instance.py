@@ -1,0 +1,147 @@
+"""The life of one model instance: inspect, load, warm up, execute, close."""
+
+import json
+import logging
+import threading
+from pathlib import Path
+from time import monotonic, monotonic_ns, sleep
+
+from trimaran.backends.interface import Backend, Instance, Model
+from trimaran.backends.registry import create_backend
+from trimaran.cluster.memory import quieten_collector
+from trimaran.model.errors import Code, Failure, ServingError
+from trimaran.model.options import WorkerSpec
+from trimaran.model.request import Request, failed
+from trimaran.telemetry.logs import Logs
+from trimaran.wire.blocking_link import BlockingLink
+from trimaran.wire.messages import (
+    LINK_VERSION,
+    Answer,
+    AskReady,
+    ConfigureLogs,
+    Execute,
+    Executed,
+    Hello,
+    Inspected,
+    Load,
+    Loaded,
+    LoadFailed,
+    Stop,
+)
+from trimaran.worker.host import LinkedHost
+from trimaran.worker.warmup import warm_up
+
+logger = logging.getLogger(__name__)
+
+_DIAL_TIMEOUT_S = 60
+_DIAL_INTERVAL_S = 0.02
+
+
+class Worker:
+    def __init__(self, spec: WorkerSpec, logs: Logs) -> None:
+        self._spec = spec
+        self._logs = logs
+        self._host = LinkedHost()
+        self._model = Model(spec.model, spec.version, Path(spec.folder), spec.backend_options)
+        self._backend: Backend
+        # How far loading has come. A scheduler that has restarted is told again.
+        self._progress: Inspected | Loaded | LoadFailed | None = None
+
+    def serve(self) -> None:
+        """Returns when told to stop. The model stays loaded while the scheduler restarts."""
+        while True:
+            work, side = self._dial()
+            self._host.connect(work)
+            listener = threading.Thread(target=self._listen, args=(side,), name="trimaran-side-link", daemon=True)
+            listener.start()
+            if self._work(work):
+                break
+            work.close()
+            side.close()
+            listener.join()
+        if isinstance(self._progress, Loaded):
+            self._backend.close()
+
+    def _dial(self) -> tuple[BlockingLink, BlockingLink]:
+        path, worker_id = Path(self._spec.scheduler_socket), self._spec.worker_id
+        deadline = monotonic() + _DIAL_TIMEOUT_S
+        while True:
+            try:
+                return (
+                    BlockingLink(path, Hello(LINK_VERSION, "work", worker_id)),
+                    BlockingLink(path, Hello(LINK_VERSION, "side", worker_id)),
+                )
+            except OSError:
+                if monotonic() > deadline:
+                    raise
+                sleep(_DIAL_INTERVAL_S)
+
+    def _work(self, link: BlockingLink) -> bool:
+        """True when told to stop; False when the link closes."""
+        self._progress = self._progress or self._inspect()
+        if isinstance(self._progress, Inspected | LoadFailed):
+            link.send(self._progress)
+        while message := link.receive():
+            if type(message) is Execute:
+                self._execute(link, message.requests)
+            elif type(message) is Load:
+                self._host.first_call = message.first_call
+                if not isinstance(self._progress, Loaded | LoadFailed):
+                    self._progress = self._load(message)
+                link.send(self._progress)
+            elif type(message) is Stop:
+                return True
+        return False
+
+    def _inspect(self) -> Inspected | LoadFailed | None:
+        try:
+            self._backend = create_backend(self._spec.backend, self._model, self._host)
+            if not self._spec.config_to_complete:
+                return None
+            return Inspected(json.dumps(self._backend.complete_config(json.loads(self._spec.config_to_complete))))
+        except Exception as error:
+            return LoadFailed(_failure(error).message)
+
+    def _load(self, load: Load) -> Loaded | LoadFailed:
+        instance = Instance(load.instance_name, load.kind, load.device_id, load.threads)
+        try:
+            self._backend.load(json.loads(load.config_json), instance)
+            warm_up(self._backend, self._host, json.loads(load.config_json))
+        except Exception as error:
+            return LoadFailed(_failure(error).message)
+        quieten_collector()
+        return Loaded(self._backend.checks_readiness)
+
+    def _execute(self, link: BlockingLink, requests: list[Request]) -> None:
+        started_ns = monotonic_ns()
+        try:
+            responses = self._backend.execute(requests)
+            link.send(Executed(responses, monotonic_ns() - started_ns, self._host.take_rescheduled()))
+        except Exception as error:
+            # The scheduler ignores a second ending for a request that the model had already answered.
+            failure = _failure(error)
+            link.send(Executed([failed(request.call, failure) for request in requests], monotonic_ns() - started_ns))
+
+    def _listen(self, link: BlockingLink) -> None:
+        while message := link.receive():
+            if type(message) is AskReady:
+                # The check is the model's own code, which may block or call another model.
+                threading.Thread(target=self._check_readiness, args=(message.call,), daemon=True).start()
+            elif type(message) is ConfigureLogs:
+                self._logs.apply(message.changes)
+            else:
+                self._host.hear(message)
+        self._host.disconnect()
+
+    def _check_readiness(self, call: int) -> None:
+        try:
+            self._host.answer(Answer(call, self._backend.is_ready()))
+        except Exception as error:
+            self._host.answer(Answer(call, failure=_failure(error)))
+
+
+def _failure(error: Exception) -> Failure:
+    if isinstance(error, ServingError):
+        return error.failure
+    logger.error("the backend raised an exception", exc_info=error)
+    return ServingError(Code.INTERNAL, f"{type(error).__name__}: {error}").failure

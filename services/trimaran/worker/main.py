@@ -1,0 +1,43 @@
+"""A worker's entry point, under either launcher."""
+
+import faulthandler
+import logging
+import os
+import sys
+from typing import NoReturn
+
+import msgspec
+
+from trimaran.cluster.memory import keep_freed_memory
+from trimaran.model.options import WorkerSpec
+from trimaran.telemetry.logs import Logs
+
+logger = logging.getLogger(__name__)
+
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "RAYON_NUM_THREADS")
+
+
+def run(spec_json: str) -> NoReturn:
+    """Serve one model instance, then end the process, whatever threads the model has left running."""
+    spec = msgspec.json.decode(spec_json, type=WorkerSpec)
+    for variable in _THREAD_VARIABLES:
+        os.environ.setdefault(variable, str(spec.threads))
+    for stream in (sys.stdout, sys.stderr):
+        if reconfigure := getattr(stream, "reconfigure", None):
+            reconfigure(line_buffering=True, errors="backslashreplace")
+    faulthandler.enable(file=2)
+    keep_freed_memory()
+    logs = Logs(spec.model, spec.log)
+
+    status = 1
+    try:
+        from trimaran.worker.instance import Worker  # noqa: PLC0415 (numpy reads the thread budget on import)
+
+        Worker(spec, logs).serve()
+        status = 0
+    except BaseException:
+        logger.exception("the worker failed")
+    finally:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)

@@ -1,0 +1,141 @@
+"""A real server in a child process, on free loopback ports."""
+
+import http.client
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+HOST = "127.0.0.1"
+PATIENCE_S = 90  # only a broken server uses it up
+TRIMARAN = str(Path(sys.executable).with_name("trimaran"))
+
+
+def peer(name):
+    """The path of an outside program. Without it the test skips, or in CI fails."""
+    path = Path(os.environ.get("PEERS") or "~/.cache/trimaran/peers").expanduser() / "bin" / name
+    if not path.exists():
+        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        give_up(f"{name} is not at {path}: run scripts/install-peers, or set PEERS")
+    return str(path)
+
+
+def wait_until(condition, patience_s=PATIENCE_S):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + patience_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting after {patience_s} s"
+        time.sleep(0.02)
+    return value
+
+
+def free_ports(count):
+    with ExitStack() as held:
+        return [held.enter_context(socket.create_server((HOST, 0))).getsockname()[1] for _ in range(count)]
+
+
+class Server:
+    """Use it as a context manager: it is ready inside, and gone afterwards. The launcher is `process` unless given."""
+
+    def __init__(self, repository, *flags, command=(TRIMARAN, "serve", "--launcher=process"), env=None, cwd=None):
+        self.http_port, self.grpc_port, self.metrics_port = ports = free_ports(3)
+        self.http_url, self.grpc_url = f"{HOST}:{self.http_port}", f"{HOST}:{self.grpc_port}"
+        self._command = [*command, f"--model-repository={repository}"]
+        for service, port in zip(("http", "grpc", "metrics"), ports, strict=True):
+            self._command += [f"--{service}-address={HOST}", f"--{service}-port={port}"]
+        self._command += flags
+        self._options = {"env": os.environ | (env or {}), "cwd": cwd}
+        self.process = None
+
+    @classmethod
+    def triton(cls, repository, *flags):
+        return cls(repository, *flags, command=[peer("tritonserver")])
+
+    def __enter__(self):
+        self.start()
+        try:
+            wait_until(lambda: self.process.poll() is not None or self._has_started())
+            assert self.process.poll() is None, "the server exited"
+        except BaseException as error:
+            error.add_note(self.log)
+            self.close()
+            raise
+        return self
+
+    def __exit__(self, *exception):
+        if exception[0]:
+            print(self.log[-8000:])
+        self.close()
+
+    def start(self):
+        """Does not wait."""
+        self._log = tempfile.NamedTemporaryFile("ab")  # noqa: SIM115 (closed with the server)
+        self.process = subprocess.Popen(
+            self._command, stdin=subprocess.DEVNULL, stdout=self._log, stderr=self._log, **self._options
+        )
+        return self
+
+    def close(self):
+        tree = self.tree()
+        self.process.send_signal(signal.SIGTERM)
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(10)
+        for leftover in tree:
+            with suppress(psutil.NoSuchProcess):
+                leftover.kill()
+        self.process.wait()
+        self._final_log = self.log
+        self._log.close()
+
+    @property
+    def log(self):
+        return self._final_log if self._log.closed else Path(self._log.name).read_text(errors="replace")
+
+    def tree(self):
+        if self.process.poll() is not None:
+            return []
+        root = psutil.Process(self.process.pid)
+        return [root, *root.children(recursive=True)]
+
+    def service(self, name):
+        """The process of the gateway, the scheduler or control."""
+        for process in self.tree():
+            with suppress(psutil.NoSuchProcess):
+                if process.cmdline()[-3:-1] == ["trimaran.cli.service", name]:
+                    return process
+        return None
+
+    def http(self, path, body=None, headers=None, port=None):
+        """GET, or POST if there is a body. Returns the status and the body. A dict or a list is sent as JSON."""
+        if isinstance(body, dict | list):
+            body = json.dumps(body).encode()
+        with closing(http.client.HTTPConnection(HOST, port or self.http_port, timeout=PATIENCE_S)) as connection:
+            connection.request("GET" if body is None else "POST", path, body, headers or {})
+            response = connection.getresponse()
+            return response.status, response.read()
+
+    def json(self, path, body=None):
+        status, answer = self.http(path, body)
+        assert status == 200, answer
+        return json.loads(answer or "null")
+
+    def metrics(self):
+        return self.http("/metrics", port=self.metrics_port)[1].decode()
+
+    def _has_started(self):
+        if self._command[0].endswith("trimaran") and "Trimaran has started" not in self.log:
+            return False
+        with suppress(OSError):
+            socket.create_connection((HOST, self.grpc_port)).close()
+            socket.create_connection((HOST, self.metrics_port)).close()
+            return self.http("/v2/health/live")[0] == 200
+        return False
