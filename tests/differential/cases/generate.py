@@ -1,0 +1,66 @@
+"""The generate extension, and its server-sent events."""
+
+import json
+
+from tests.differential.cases.http_wire import malformed
+from tests.differential.harness.answers import Refusal
+from tests.differential.harness.http_calls import post
+from tests.differential.harness.steps import table
+from tests.differential.setups import SERVING
+
+EXACTLY_ONE = "generate expects model to produce exactly 1 response"
+
+
+def generate(model, **members):
+    return post(f"/v2/models/{model}/generate", members)
+
+
+def events(model, **members):
+    return post(f"/v2/models/{model}/generate_stream", members)
+
+
+@table(SERVING)
+def generating():
+    options = {"stream": False, "temperature": 0.5}
+    seen = {"REPORT": json.dumps(options, sort_keys=True)}
+    return {
+        "text": generate("text", X='é "a"\n').holds({"X": 'é "a"\n'}),
+        "a version and an id": generate("text/versions/1", X="a", id="r1").holds({"id": "r1"}),
+        "a list": generate("double", X=[1, 2]).holds({"Y": [2, 4]}),
+        "a number": generate("double", X=1).holds({"Y": 2}),
+        "a boolean": generate("types", BOOL=True).holds({"BOOL": True}),
+        "a batch": generate("rows", X=[1, 2, 3, 4]),
+        "an ensemble": generate("chain", X=1).holds({"Y": 4}),
+        "parameters": generate("report", ASK="parameters", parameters=options).holds(seen),
+        "other members as parameters": generate("report", ASK="parameters", **options).holds(seen),
+        "a decoupled model's one response": generate("repeat", X=5).holds({"Y": 5}),
+        "events": events("repeat", X=[1, 2, 3]).holds([{"Y": 1}, {"Y": 2}, {"Y": 3}]),
+        "events of a version": events("repeat/versions/1", X=1, id="r1").holds([{"Y": 1, "id": "r1"}]),
+        "one event of an ordinary model": events("text", X="a\n\nb").holds([{"X": "a\n\nb"}]),
+        "events of an ensemble": events("streamed", X=[1, 2]).holds([{"Y": 2}, {"Y": 4}]),
+    }
+
+
+@table(SERVING, edges=True)
+def generating_badly():
+    return {
+        "an unknown model": generate("absent").refused("Request for unknown model: 'absent' is not found"),
+        "a missing input": generate("text").refused("expected 1 inputs but got 0 inputs"),
+        "too many elements": generate("text", X=["a", "b"]).refused("can not convert input 'X' to tensor"),
+        "a list as a parameter": generate("text", X="a", parameters={"p": [1]}).refused(
+            "parameter 'p' has invalid type"
+        ),
+        "a number as text": malformed(generate("text", X=1), "Unable to parse JSON bytes array"),
+        "parameters is a number": malformed(generate("text", X="a", parameters=3), "'parameters'"),
+        "cut short": malformed(post("/v2/models/text/generate", b"{"), "failed to parse the request JSON buffer"),
+        "a model refuses": generate("double", X=-1).refused("negative number"),
+        "a model raises": generate("double", X=13).refused("unlucky number"),
+        "two responses": generate("repeat", X=[1, 2]).differs(
+            "a failure needs an error status, and Triton 2.51 answers 200", Refusal((EXACTLY_ONE,), 400)
+        ),
+        "no events": events("repeat", X=[]),
+        "events of an unknown model": events("absent").refused("Request for unknown model"),
+        "events with a missing input": events("repeat").refused("expected 1 inputs but got 0 inputs"),
+        "an error as the first event": events("repeat", X=-1).refused("negative element", status=400),
+        "an error as a later event": events("repeat", X=[1, -1]).refused("negative element", status=200),
+    }

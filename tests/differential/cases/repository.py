@@ -1,0 +1,157 @@
+"""Loading and unloading: overrides, dependents, version policies, auto-completion and models that cannot load."""
+
+from tests.differential.cases.http_wire import malformed
+from tests.differential.harness.grpc_calls import GRPC, rpc
+from tests.differential.harness.http_calls import HTTP, post
+from tests.differential.harness.observations import eventually
+from tests.differential.harness.repository import source
+from tests.differential.harness.steps import table
+from tests.differential.harness.tensors import int32
+from tests.differential.setups import CONTROL, INVALID
+
+ONE = int32([1])
+UNREADABLE = "failed to poll from model repository"
+
+
+def config(dims, output="X"):
+    tensor = {"data_type": "TYPE_INT32", "dims": dims}
+    return {"backend": "python", "input": [{"name": "X", **tensor}], "output": [{"name": output, **tensor}]}
+
+
+def is_unloaded(api, model):
+    return eventually(api.index(model).refused("unloaded"))
+
+
+def is_ready(api, model, *versions):
+    return api.index(model).holds([{"version": version, "state": "READY"} for version in versions])
+
+
+@table(CONTROL, HTTP, GRPC)
+def loading(api):
+    uploaded = f"uploaded_over_{api.name}"
+    return {
+        "at start-up, with an ensemble's steps": [
+            api.ready(),
+            is_ready(api, "single", "1"),
+            is_ready(api, "double", "1"),
+        ],
+        "the index lists what is not loaded": api.index("untouched").holds([{"name": "untouched"}]),
+        "the index of ready models": api.index("untouched", "double", ready=True).holds([{"name": "double"}]),
+        "load, load again and unload": [
+            api.load("plain"),
+            api.load("plain"),
+            is_ready(api, "plain", "1"),
+            api.infer("plain", ONE).gives(X=[1]),
+            api.unload("plain"),
+            is_unloaded(api, "plain"),
+            api.model_unready("plain"),
+            api.infer("plain", ONE).refused("Request for unknown model: 'plain' has no available versions"),
+            api.infer("plain", ONE, version="1").refused("'plain' version 1 is not at ready state"),
+            api.config("plain").refused("has no available versions"),
+            api.statistics("plain").refused("requested model 'plain' is not available"),
+        ],
+        "a config override lasts until the next load": [
+            api.load("overridden", config([2])),
+            api.config("overridden"),
+            api.infer("overridden", int32([1, 2])).gives(X=[1, 2]),
+            api.load("overridden"),
+            api.infer("overridden", ONE).gives(X=[1]),
+        ],
+        "a model from uploaded files": [
+            api.load(uploaded, config([1], "Y"), {"3/model.py": source("double").encode()}),
+            api.infer(uploaded, ONE).gives(Y=[2]),
+            is_ready(api, uploaded, "3"),
+        ],
+        "an ensemble brings its steps, and may take them along": [
+            api.load("whole"),
+            api.infer("whole", ONE).gives(Y=[2]),
+            api.unload("whole", unload_dependents=True),
+            is_unloaded(api, "whole"),
+            is_unloaded(api, "part"),
+        ],
+    }
+
+
+@table(CONTROL, HTTP)
+def loading_more(api):
+    def serves(model, *versions):
+        latest = api.infer(model, ONE).holds({"model_version": versions[-1]})
+        return [api.load(model), api.metadata(model), is_ready(api, model, *versions), latest]
+
+    def completes(model):
+        return [api.load(model), api.config(model), api.metadata(model)]
+
+    return {
+        "every version, and no other folder": serves("all_versions", "1", "2"),
+        "the latest two versions, by number": serves("latest_two", "2", "10"),
+        "a specific version": serves("specific", "2"),
+        "no config": [*completes("no_config"), api.infer("no_config", int32([[1, 2]])).gives(X=[1, 2])],
+        "half a config": completes("half_config"),
+        "another file name": [*completes("renamed_file"), api.infer("renamed_file", ONE).gives(X=[1])],
+        "two instance groups": completes("two_groups"),
+        "an ensemble leaves its steps by default": [
+            api.load("whole"),
+            api.unload("whole"),
+            is_unloaded(api, "whole"),
+            api.infer("part", ONE).gives(Y=[2]),
+            api.unload("part"),
+            is_unloaded(api, "part"),
+        ],
+    }
+
+
+@table(CONTROL, HTTP, GRPC, edges=True)
+def bad_loads(api):
+    return {
+        "an unknown model": api.load("absent").refused(f"failed to load 'absent', {UNREADABLE}"),
+        "unloading an unknown model": api.unload("absent"),
+        "a model that is not loaded": api.infer("untouched", ONE).refused("Request for unknown model: 'untouched'"),
+        "files without a config": api.load("stray", files={"1/model.py": b""}).refused("failed to load 'stray'"),
+        "a file outside the model": api.load("stray", config([1]), {"../stray.py": b""}).refused(
+            "failed to load 'stray'"
+        ),
+        "a bad override leaves the model serving": [
+            api.load("double", config([1]) | {"max_batch_size": -1}).refused("failed to load 'double'"),
+            api.infer("double", ONE).gives(Y=[2]),
+        ],
+    }
+
+
+@table(CONTROL, edges=True)
+def bad_repository_messages():
+    def load(**parameters):
+        return rpc("RepositoryModelLoad", model_name="untouched", parameters=parameters)
+
+    path = "/v2/repository/models/untouched/load"
+    return {
+        "a config that is not JSON": post(path, {"parameters": {"config": "{"}}).refused("failed to load 'untouched'"),
+        "a load cut short": malformed(post(path, b"{"), "failed to parse the request JSON buffer"),
+        "an index cut short": malformed(post("/v2/repository/index", b"{"), "failed to parse the request JSON buffer"),
+        "a config that is a number": load(config={"int64_param": 1}).refused("invalid value type for load parameter"),
+        "an unknown parameter": load(other={"int64_param": 1}).refused("unrecognized load parameter 'other'"),
+        "a repository's name": rpc("RepositoryIndex", repository_name="a").refused("'repository_name' specification"),
+    }
+
+
+@table(CONTROL, HTTP, edges=True)
+def broken_models(api):
+    causes = {
+        "no_dims": "must specify 'dims'",
+        "zero_dim": "dimension must be integer >= 1",
+        "bad_reshape": "has different size for dims and reshape",
+        "no_version": "at least one version must be available",
+        "absent_version": "at least one version must be available",
+        "no_labels": "labels.txt",
+        "syntax_error": "SyntaxError",
+        "import_error": "No module named 'a_module_that_is_missing'",
+        "failing_start": "ValueError: no weights",
+        "failing_warm_up": "warmup",
+        "contradicted": "conflicting",
+        "missing_step": "absent",
+        "mistyped_edge": "inconsistent data type",
+    }
+    phrases = {model: f"failed to load '{model}'" for model in INVALID} | causes
+    return {
+        model: [api.load(model).refused(phrase), api.model_unready(model), api.unload(model)]
+        for model, phrase in phrases.items()
+    }

@@ -1,0 +1,102 @@
+"""A case is a list of steps, played on each server in turn and then judged."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from tests.differential.harness.answers import Refusal, Success
+
+PATIENCE_S = 30  # only a broken server uses it up
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """Unless a step says otherwise, both servers must succeed, with equal answers."""
+
+    expected: Success | Refusal = Success()
+    difference: str = ""  # why Trimaran answers unlike Triton
+    for_triton: bool = True
+    view: Callable | None = None  # narrows a successful body to the part that the case is about
+    inner: tuple = ()
+
+    def send(self, target):
+        raise NotImplementedError
+
+    def play(self, target):
+        """Yields a (step, answer) pair for everything that is to be judged."""
+        yield self, self.send(target)
+
+    def gives(self, **outputs):
+        return replace(self, expected=Success(outputs=outputs))
+
+    def holds(self, body):
+        return replace(self, expected=Success(body=body))
+
+    def refused(self, *phrases, status=None):
+        return replace(self, expected=Refusal(phrases, status))
+
+    def viewed(self, view):
+        return replace(self, view=view)
+
+    def differs(self, reason, ours):
+        """A deliberate difference: Trimaran must answer `ours`, and Triton must not."""
+        return replace(self, expected=ours, difference=reason)
+
+    def ours_only(self, reason, ours):
+        """The case is not played on Triton, which lacks the feature or would not survive it."""
+        return replace(self, expected=ours, difference=reason, for_triton=False)
+
+    def walk(self):
+        yield self
+        for step in self.inner:
+            yield from step.walk()
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    name: str
+    setup: object
+    steps: tuple
+    is_edge: bool
+
+    def walk(self):
+        return [nested for step in self.steps for nested in step.walk()]
+
+    @property
+    def for_triton(self):
+        return all(step.for_triton for step in self.walk())
+
+    def play(self, target):
+        return [played for step in self.steps for played in step.play(target)]
+
+
+class Table(list):
+    """The cases that one decorated function lists."""
+
+
+def table(setup, *apis, edges=False):
+    """Turns a function that returns {name: step or steps} into cases. Given APIs, it is called with each."""
+
+    def decorate(listing):
+        variants = {f"{api.name}: ": listing(api) for api in apis} or {"": listing()}
+        return Table(
+            Case(f"{listing.__name__}: {prefix}{name}", setup, _as_tuple(steps), edges)
+            for prefix, cases in variants.items()
+            for name, steps in cases.items()
+        )
+
+    return decorate
+
+
+def _as_tuple(steps):
+    return (steps,) if isinstance(steps, Step) else tuple(steps)
+
+
+def mismatch(step, triton, ours):
+    """Says what is wrong with the two answers to a step, or returns None. `triton` is None if it was not asked."""
+    if triton is not None and step.expected.met_by(triton) == bool(step.difference):
+        return "Triton does not differ as declared" if step.difference else f"Triton does not give {step.expected}"
+    if not step.expected.met_by(ours):
+        return f"Trimaran does not give {step.expected}"
+    if triton is not None and not step.difference and triton.compared() != ours.compared():
+        return "the answers differ"
+    return None

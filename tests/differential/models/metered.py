@@ -1,0 +1,20 @@
+"""Echoes X, and keeps metrics of its own about it."""
+
+import triton_python_backend_utils as pb_utils
+
+
+class TritonPythonModel:
+    def initialize(self, args):
+        kinds = pb_utils.MetricFamily
+        self.families = [
+            pb_utils.MetricFamily(name="metered_sum", description="The sum of all inputs", kind=kinds.COUNTER),
+            pb_utils.MetricFamily(name="metered_last", description="The last input", kind=kinds.GAUGE),
+        ]
+        self.sum, self.last = (family.Metric(labels={"source": 'a "b"'}) for family in self.families)
+
+    def execute(self, requests):
+        for request in requests:
+            value = float(request.inputs()[0].as_numpy().item())
+            self.sum.increment(value)
+            self.last.set(value)
+        return [pb_utils.InferenceResponse(request.inputs()) for request in requests]
