@@ -35,6 +35,7 @@ class Job(Struct, eq=False, gc=False):
     worker_id: str = ""  # set while a worker has it
     started_ns: int = 0
     responses: int = 0  # how many it has streamed
+    responded_ns: int = 0  # when it last streamed one
     cancelled: Failure | None = None  # how a cancelled job ends
 
     # The batcher's own notes.

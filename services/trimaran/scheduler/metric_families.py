@@ -1,0 +1,55 @@
+"""The server's own metrics. Those named `nv_*` have Triton's names, types and units: dashboards depend on them."""
+
+from trimaran.telemetry.prometheus import Family, Kind
+
+FAMILIES: list[Family] = []
+
+
+def _family(name: str, kind: Kind, help_text: str) -> Family:
+    FAMILIES.append(Family(name, kind, help_text))
+    return FAMILIES[-1]
+
+
+def is_reserved(name: str) -> bool:
+    """Whether a model's own metric of this name would clash with the server's, present or to come."""
+    return name.startswith(("trimaran_", "nv_gpu_", "nv_energy_")) or any(name in own.names for own in FAMILIES)
+
+
+SUCCESSES = _family("nv_inference_request_success", "counter", "Requests that succeeded, cache hits included")
+FAILURES = _family("nv_inference_request_failure", "counter", "Requests that failed, by reason")
+ROWS = _family("nv_inference_count", "counter", "Rows that the model computed for successful requests")
+EXECUTIONS = _family("nv_inference_exec_count", "counter", "Batches that the model ran")
+PENDING = _family("nv_inference_pending_request_count", "gauge", "Requests that wait for an instance")
+LOAD_DURATION = _family("nv_model_load_duration_secs", "gauge", "Seconds that the model took to load")
+
+REQUEST_TIME = _family("nv_inference_request_duration_us", "counter", "Microseconds from arrival to the answer")
+QUEUE_TIME = _family("nv_inference_queue_duration_us", "counter", "Microseconds waiting for an instance")
+INPUT_TIME = _family("nv_inference_compute_input_duration_us", "counter", "Microseconds moving inputs to the model")
+INFER_TIME = _family("nv_inference_compute_infer_duration_us", "counter", "Microseconds running the model")
+OUTPUT_TIME = _family("nv_inference_compute_output_duration_us", "counter", "Microseconds moving outputs back")
+
+REQUEST_SUMMARY = _family("nv_inference_request_summary_us", "summary", REQUEST_TIME.help)
+QUEUE_SUMMARY = _family("nv_inference_queue_summary_us", "summary", QUEUE_TIME.help)
+INPUT_SUMMARY = _family("nv_inference_compute_input_summary_us", "summary", INPUT_TIME.help)
+INFER_SUMMARY = _family("nv_inference_compute_infer_summary_us", "summary", INFER_TIME.help)
+OUTPUT_SUMMARY = _family("nv_inference_compute_output_summary_us", "summary", OUTPUT_TIME.help)
+FIRST_RESPONSE = _family(
+    "nv_inference_first_response_histogram_ms", "histogram", "Milliseconds from arrival to the first response"
+)
+
+CACHE_HITS = _family("nv_cache_num_hits_per_model", "counter", "Requests answered from the response cache")
+CACHE_MISSES = _family("nv_cache_num_misses_per_model", "counter", "Requests not found in the response cache")
+CACHE_HIT_TIME = _family("nv_cache_hit_duration_per_model", "counter", "Microseconds looking up cache hits")
+CACHE_MISS_TIME = _family("nv_cache_miss_duration_per_model", "counter", "Microseconds looking up and storing misses")
+CACHE_HIT_SUMMARY = _family("nv_cache_hit_summary_per_model", "summary", CACHE_HIT_TIME.help)
+CACHE_MISS_SUMMARY = _family("nv_cache_miss_summary_per_model", "summary", CACHE_MISS_TIME.help)
+
+CPU_UTILIZATION = _family("nv_cpu_utilization", "gauge", "Busy share of the host's CPUs, from 0 to 1")
+MEMORY_TOTAL = _family("nv_cpu_memory_total_bytes", "gauge", "The host's memory")
+MEMORY_USED = _family("nv_cpu_memory_used_bytes", "gauge", "The host's memory that is not available")
+PINNED_TOTAL = _family("nv_pinned_memory_pool_total_bytes", "gauge", "Always 0: there is no pinned memory pool")
+PINNED_USED = _family("nv_pinned_memory_pool_used_bytes", "gauge", PINNED_TOTAL.help)
+
+BATCHES = _family("trimaran_batches_total", "counter", "Batches sent to an instance, by why they went when they did")
+INSTANCES = _family("trimaran_model_instances", "gauge", "Instances that the model has or is starting")
+OPEN_SEQUENCES = _family("trimaran_open_sequences", "gauge", "Sequences that have started and not ended")
