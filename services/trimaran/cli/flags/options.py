@@ -1,0 +1,226 @@
+"""From the flags that were given to the server's options."""
+
+import argparse
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import combinations
+from typing import Any
+
+import msgspec
+
+from trimaran.cli.flags import values
+from trimaran.cli.flags.table import FLAGS, HONOURED, OLDER_SPELLINGS, UNSUPPORTED
+from trimaran.cli.flags.values import Form
+from trimaran.control.config.place import closest, printable, suggest
+from trimaran.model.errors import ServingError, invalid
+from trimaran.model.options import Listener, ServerOptions
+
+_DEFAULTS = {flag.name: flag.default for flag in HONOURED}
+_WILDCARD_ADDRESSES = {"0.0.0.0", "::"}
+_CACHES = ("local", "redis")
+_METRICS_SETTINGS = {
+    "counter_latencies": values.BOOLEAN,
+    "histogram_latencies": values.BOOLEAN,
+    "summary_latencies": values.BOOLEAN,
+    "summary_quantiles": values.QUANTILES,
+}
+# As --trace-config names it: as the trace extension does, its form, and the older flag.
+_TRACE_SETTINGS = {
+    "level": ("trace_level", values.TRACE_LEVEL, "--trace-level"),
+    "rate": ("trace_rate", values.COUNT, "--trace-rate"),
+    "count": ("trace_count", values.TRACE_COUNT, "--trace-count"),
+    "mode": ("trace_mode", values.choice("triton", "opentelemetry"), ""),
+    "triton,file": ("trace_file", values.text("FILE"), "--trace-file"),
+    "triton,log-frequency": ("log_frequency", values.COUNT, "--trace-log-frequency"),
+}
+
+
+def server_options(arguments: argparse.Namespace) -> tuple[ServerOptions, list[str]]:
+    """The options, and warnings to log. Raises ServingError for a flag that is wrong, or unsafe to ignore."""
+    if arguments.unknown_arguments:
+        raise _unknown(arguments.unknown_arguments[0])
+    given = _Given(arguments.flags)
+    _answer_outdated_and_unsupported(given)
+    fields = {flag.field: given.last(flag.name) for flag in HONOURED if flag.field and given.all(flag.name)}
+    for part in (_models, _backends, _listeners, _restrictions, _rate_limit, _cache, _metrics, _trace):
+        fields |= part(given)
+    return msgspec.convert(_nested(fields), ServerOptions), list(given.warnings)
+
+
+class _Given:
+    """The parsed values of each flag, in order. Where a flag does not repeat, the last one counts."""
+
+    def __init__(self, flags: Iterable[tuple[str, str]]) -> None:
+        self.warnings: dict[str, None] = {}
+        self._values: dict[str, list[Any]] = defaultdict(list)
+        for name, text in flags:
+            self._values[name].append(_parse(name, FLAGS[name].form, text))
+
+    def all(self, name: str) -> list[Any]:
+        return self._values.get(name, [])
+
+    def last(self, name: str) -> Any:
+        return self._values[name][-1] if name in self._values else _DEFAULTS[name]
+
+    def warn(self, flag: str, message: str) -> None:
+        self.warnings[printable(f"{flag}: {message}")] = None
+
+
+def _error(flag: str, message: str) -> ServingError:
+    return invalid(printable(f"{flag}: {message}"))
+
+
+def _parse(flag: str, form: Form, text: str) -> Any:
+    try:
+        text.encode()
+        return form.parse(text)
+    except UnicodeEncodeError:
+        raise _error(flag, "its value is not valid UTF-8") from None
+    except ValueError as error:
+        raise _error(flag, str(error)) from None
+
+
+def _unknown(argument: str) -> ServingError:
+    name = argument.partition("=")[0]  # a value may be a secret
+    if match := closest(name.lstrip("-").replace("_", "-"), [flag.removeprefix("--") for flag in FLAGS], 0.7):
+        return _error(name, f"unrecognized option; did you mean '--{match}'?")
+    if name.startswith("-"):
+        return _error(name, "unrecognized option; --help lists the flags")
+    return _error(name, "Unexpected argument; every value follows its flag, as in --model-repository=DIR")
+
+
+def _answer_outdated_and_unsupported(given: _Given) -> None:
+    for flag in OLDER_SPELLINGS:
+        if given.all(flag.name) and flag.name != "--model-store":  # which Triton has not deprecated
+            given.warn(flag.name, f"deprecated; use {flag.help}")
+    for entry in UNSUPPORTED:
+        if given.all(entry.name) and given.last(entry.name) not in entry.harmless_values:
+            if entry.is_error:
+                raise _error(entry.name, entry.reason)
+            given.warn(entry.name, f"ignored: {entry.reason}")
+
+
+def _nested(fields: dict[str, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for path, value in fields.items():
+        outer, _, inner = path.rpartition(".")
+        (tree.setdefault(outer, {}) if outer else tree)[inner] = value
+    return tree
+
+
+def _models(given: _Given) -> dict[str, Any]:
+    repositories = list(dict.fromkeys(given.all("--model-repository") + given.all("--model-store")))
+    if not repositories:
+        raise invalid("--model-repository must be specified; `trimaran examples DIR` writes one to start from")
+    mode, models = given.last("--model-control-mode"), list(dict.fromkeys(given.all("--load-model")))
+    if mode == "poll":
+        raise _error("--model-control-mode", "poll is not supported yet; use explicit, and load changes by the API")
+    if models and mode != "explicit":
+        raise invalid("Use of '--load-model' requires setting '--model-control-mode=explicit' as well")
+    if "*" in models and len(models) > 1:
+        raise _error("--load-model", "Wildcard model name '*' must be the ONLY startup model; remove it or the others")
+    return {
+        "repositories": repositories,
+        "explicit_control": mode == "explicit",
+        "startup_models": models,
+        "auto_complete": not (given.last("--disable-auto-complete-config") or given.last("--strict-model-config")),
+    }
+
+
+def _backends(given: _Given) -> dict[str, Any]:
+    options: dict[str, dict[str, str]] = defaultdict(dict)
+    for backend, name, value in given.all("--backend-config"):
+        options[backend][name] = value
+        if backend not in ("", "onnxruntime"):
+            given.warn(f"--backend-config={backend},{name}", "ignored: only the onnxruntime backend has settings")
+        elif name == "enable-global-threadpool":
+            given.warn(f"--backend-config={name}", "ignored: each instance is a process with threads of its own")
+    return {"backend_options": options}
+
+
+def _listeners(given: _Given) -> dict[str, Any]:
+    listeners = {
+        service: Listener(
+            given.last(f"--{service}-address") or given.last("--http-address"),
+            given.last(f"--{service}-port"),
+            reuse_port=service != "metrics" and given.last(f"--reuse-{service}-port"),
+        )
+        for service in ("http", "grpc", "metrics")
+        if given.last(f"--allow-{service}")
+    }
+    for (service, one), (other_service, other) in combinations(listeners.items(), 2):
+        overlap = one.address == other.address or {one.address, other.address} & _WILDCARD_ADDRESSES
+        if overlap and one.port == other.port != 0:
+            raise _error(
+                f"--{service}-port and --{other_service}-port",
+                f"the server cannot listen to both at the same address and port {one}; change one",
+            )
+    return {f"{service}_listener": listener for service, listener in listeners.items()}
+
+
+def _restrictions(given: _Given) -> dict[str, Any]:
+    fields: dict[str, dict[str, tuple[str, str]]] = defaultdict(dict)
+    for field, flag in (
+        ("http.restricted", "--http-restricted-api"),
+        ("grpc.restricted", "--grpc-restricted-protocol"),
+    ):
+        for categories, key, value in given.all(flag):
+            for category in categories:
+                if fields[field].setdefault(category, (key, value)) != (key, value):
+                    raise _error(flag, f"'{category}' can not be specified in multiple config groups; keep it in one")
+    return fields
+
+
+def _rate_limit(given: _Given) -> dict[str, Any]:
+    enabled, resources = given.last("--rate-limit") != "off", given.all("--rate-limit-resource")
+    if resources and not enabled:
+        given.warn("--rate-limit-resource", "ignored: it needs --rate-limit=execution_count")
+    return {"rate_limit.enabled": enabled, "rate_limit.resources": resources}
+
+
+def _cache(given: _Given) -> dict[str, Any]:
+    flag, older_flag = "--cache-config", "--response-cache-byte-size"
+    if given.all(flag) and given.all(older_flag):
+        raise invalid(f"Incompatible flags {older_flag} and {flag} both provided; keep only {flag}")
+    if size := given.last(older_flag):
+        return {"cache_options": {"local": {"size": str(size)}}}
+    options: dict[str, dict[str, str]] = defaultdict(dict)
+    for cache, name, value in given.all(flag):
+        if cache not in _CACHES:
+            raise _error(flag, f"unknown cache '{cache}' in CACHE,SETTING=VALUE; {suggest(cache, _CACHES)}")
+        options[cache][name] = value
+    if len(options) > 1:
+        raise _error(flag, "found multiple cache configurations; keep either local or redis")
+    return {"cache_options": options}
+
+
+def _metrics(given: _Given) -> dict[str, Any]:
+    fields = {}
+    for scope, name, value in given.all("--metrics-config"):
+        setting = f"{scope},{name}" if scope else name
+        flag = f"--metrics-config={setting}"
+        if setting in _METRICS_SETTINGS:
+            fields[f"metrics.{setting}"] = _parse(flag, _METRICS_SETTINGS[setting], value)
+        else:
+            given.warn(flag, f"ignored: there is no such setting; {suggest(setting, _METRICS_SETTINGS)}")
+    return fields
+
+
+def _trace(given: _Given) -> dict[str, Any]:
+    found = {name: list(given.all(older_flag)) for name, _, older_flag in _TRACE_SETTINGS.values()}
+    for mode, name, value in given.all("--trace-config"):
+        setting = f"{mode},{name}" if mode else name
+        flag = f"--trace-config={setting}"
+        if setting in _TRACE_SETTINGS:
+            extension_name, form, _ = _TRACE_SETTINGS[setting]
+            found[extension_name].append(_parse(flag, form, value))
+        elif mode == "opentelemetry":
+            given.warn(flag, "ignored: traces are not exported yet")
+        else:
+            given.warn(flag, f"ignored: there is no such setting; {suggest(setting, _TRACE_SETTINGS)}")
+    settings = {name: [str(found[name][-1])] for name in found if found[name]}
+    if levels := [level for level in ("TIMESTAMPS", "TENSORS") if level in found["trace_level"]]:
+        settings["trace_level"] = levels
+        flag = "--trace-level" if given.all("--trace-level") else "--trace-config=level"
+        given.warn(flag, "traces are not recorded yet; the trace API reports the setting, and nothing is written")
+    return {"trace_settings": settings}

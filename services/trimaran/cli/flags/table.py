@@ -1,0 +1,199 @@
+"""Every flag of `trimaran serve`: Triton's, and the few that only Trimaran has."""
+
+from typing import NamedTuple
+
+from trimaran.cli.flags import values
+from trimaran.cli.flags.values import BOOLEAN, COUNT, MILLISECONDS, Form, choice, integer, text
+
+
+class Flag(NamedTuple):
+    name: str
+    form: Form
+    help: str
+    field: str = ""  # the dotted path in ServerOptions that its last value goes to; "" if `options` does more
+    default: object = None  # for a flag with no field; a field has its own
+
+
+class Unsupported(NamedTuple):
+    name: str
+    reason: str
+    form: Form = text("VALUE")
+    harmless_values: tuple[object, ...] = ()
+    is_error: bool = False  # ignoring it would change answers or weaken security
+
+
+def _listener(service: str, title: str, port: int, address: str | None = "0.0.0.0") -> tuple[Flag, ...]:
+    remark = "" if address else " (default: --http-address)"
+    return (
+        Flag(f"--allow-{service}", BOOLEAN, f"serve {title}", default=True),
+        Flag(f"--{service}-address", values.ADDRESS, f"the address to listen on{remark}", default=address),
+        Flag(f"--{service}-port", values.PORT, "the port to listen on", default=port),
+    )
+
+
+_SHARE_PORT = "let other servers listen on the same port"
+_FORWARD = "give the headers that match to models, as request parameters"
+
+# fmt: off
+GROUPS: dict[str, tuple[Flag, ...]] = {
+    "Models": (
+        Flag("--model-repository", values.REPOSITORY, "a folder of models; required, and may repeat"),
+        Flag("--model-control-mode", choice("none", "explicit", "poll"),
+             "none loads every model at start-up; explicit leaves it to the API; poll is not supported yet",
+             default="none"),
+        Flag("--load-model", values.NAME, "under explicit control, load it at start-up; may repeat; * is every model"),
+        Flag("--model-config-name", values.CONFIG_NAME, "prefer each model's configs/NAME.pbtxt", "config_name"),
+        Flag("--disable-auto-complete-config", values.BARE, "require every config to be complete"),
+        Flag("--gpu-models-on-cpu", values.SWITCH, "run KIND_GPU instances on the CPU where there is no GPU",
+             "gpu_models_on_cpu"),
+        Flag("--exit-on-error", BOOLEAN, "exit if a model fails to load at start-up", "exit_on_error"),
+        Flag("--strict-readiness", BOOLEAN, "the server is ready only while every model is", "strict_readiness"),
+        Flag("--model-load-thread-count", integer("COUNT", least=1), "how many models load at once", "parallel_loads"),
+        Flag("--model-load-retry-count", COUNT, "how often a failed load is tried again", "load_retries"),
+        Flag("--backend-config", values.SETTING._replace(metavar="[BACKEND,]SETTING=VALUE"),
+             "a setting of one backend, or of all; may repeat"),
+    ),
+    "Server": (
+        Flag("--id", text("NAME"), "the name in the server's metadata", "server_id"),
+        Flag("--launcher", choice("ray", "process"), "run model instances as Ray actors or as child processes",
+             "launcher"),
+        Flag("--exit-timeout-secs", integer("SECONDS"), "how long a shutdown waits for requests", "exit_timeout_s"),
+        Flag("--allow-client-shm", BOOLEAN, "let clients register shared memory", "allow_client_shm"),
+    ),
+    "HTTP": (
+        *_listener("http", "HTTP", 8000),
+        Flag("--reuse-http-port", BOOLEAN, _SHARE_PORT, default=False),
+        Flag("--http-max-input-size", integer("BYTES", 1, 2**63 - 1), "the largest request", "http.max_body_bytes"),
+        Flag("--http-header-forward-pattern", values.PATTERN, _FORWARD, "http.header_forward_pattern"),
+        Flag("--http-restricted-api", values.RESTRICTION,
+             f"require the header KEY: VALUE for these APIs, of {', '.join(values.API_CATEGORIES)}; may repeat"),
+    ),
+    "gRPC": (
+        *_listener("grpc", "gRPC", 8001),
+        Flag("--reuse-grpc-port", BOOLEAN, _SHARE_PORT, default=False),
+        Flag("--grpc-transport", choice("ngh2", "grpcio"), "ngh2 is the fast one, and grpcio the reference",
+             "grpc.transport"),
+        Flag("--grpc-max-message-size", integer("BYTES", least=1), "the largest message", "grpc.max_message_bytes"),
+        Flag("--grpc-header-forward-pattern", values.PATTERN, _FORWARD, "grpc.header_forward_pattern"),
+        Flag("--grpc-restricted-protocol", values.RESTRICTION,
+             "as --http-restricted-api, with the header triton-grpc-protocol-KEY"),
+        Flag("--grpc-infer-response-compression-level", choice("none", "low", "medium", "high"),
+             "compress inference responses", "grpc.response_compression"),
+        Flag("--grpc-keepalive-time", integer("MS", least=1), "the time between pings", "grpc.keepalive_time_ms"),
+        Flag("--grpc-keepalive-timeout", integer("MS", least=1), "close a connection whose ping goes unanswered",
+             "grpc.keepalive_timeout_ms"),
+        Flag("--grpc-keepalive-permit-without-calls", BOOLEAN, "ping connections that have no calls too",
+             "grpc.keepalive_without_calls"),
+        Flag("--grpc-max-connection-age", MILLISECONDS, "ask a client to reconnect after this time; 0 is never",
+             "grpc.max_connection_age_ms"),
+        Flag("--grpc-max-connection-age-grace", MILLISECONDS, "how long its calls may then go on; 0 is no limit",
+             "grpc.max_connection_age_grace_ms"),
+    ),
+    "Scheduling": (
+        Flag("--rate-limit", choice("off", "execution_count"), "obey the configs' rate_limiter", default="off"),
+        Flag("--rate-limit-resource", values.RESOURCE, "how much of a resource there is; may repeat"),
+        Flag("--cache-config", values.SETTING._replace(metavar="CACHE,SETTING=VALUE"),
+             "turn the response cache on: local,size=BYTES, or redis,host=HOST and redis,port=PORT; may repeat"),
+    ),
+    "Metrics": (
+        *_listener("metrics", "Prometheus metrics", 8002, address=None),
+        Flag("--allow-cpu-metrics", BOOLEAN, "include the host's CPU and memory use", "metrics.cpu"),
+        Flag("--metrics-config", values.SETTING,
+             "counter_latencies, histogram_latencies or summary_latencies=BOOL, or "
+             "summary_quantiles=QUANTILE:ERROR,...; may repeat"),
+    ),
+    "Logs and traces": (
+        Flag("--log-verbose", values.VERBOSITY, "1 or more writes verbose lines", "log.log_verbose_level"),
+        Flag("--log-info", BOOLEAN, "write information", "log.log_info"),
+        Flag("--log-warning", BOOLEAN, "write warnings", "log.log_warning"),
+        Flag("--log-error", BOOLEAN, "write errors", "log.log_error"),
+        Flag("--log-format", choice("default", "ISO8601"), "the form of the time stamp", "log.log_format"),
+        Flag("--log-file", text("FILE"), "write to this file, not to the console", "log.log_file"),
+        Flag("--trace-config", values.SETTING._replace(metavar="[MODE,]SETTING=VALUE"),
+             "what the trace API reports; no trace is recorded yet"),
+    ),
+}
+# fmt: on
+
+# The help of an older spelling is what replaces it.
+OLDER_SPELLINGS = (
+    Flag("--model-store", values.REPOSITORY, "--model-repository"),
+    Flag("--strict-model-config", BOOLEAN, "--disable-auto-complete-config"),
+    Flag("--response-cache-byte-size", values.BYTES, "--cache-config=local,size=BYTES"),
+    Flag("--trace-level", values.TRACE_LEVEL, "--trace-config=level=LEVEL"),
+    Flag("--trace-rate", COUNT, "--trace-config=rate=COUNT"),
+    Flag("--trace-count", values.TRACE_COUNT, "--trace-config=count=COUNT"),
+    Flag("--trace-file", text("FILE"), "--trace-config=triton,file=FILE"),
+    Flag("--trace-log-frequency", COUNT, "--trace-config=triton,log-frequency=COUNT"),
+)
+
+
+def _ignored(reason: str, *names: str) -> tuple[Unsupported, ...]:
+    return tuple(Unsupported(name, reason) for name in names)
+
+
+def _refused_if_true(reason: str, *names: str) -> tuple[Unsupported, ...]:
+    return tuple(Unsupported(name, reason, BOOLEAN, harmless_values=(False,), is_error=True) for name in names)
+
+
+_NO_GPU = "models run on the CPU only"
+
+UNSUPPORTED = (
+    *_refused_if_true(
+        "TLS is not supported yet; remove this flag and put a proxy that speaks TLS in front",
+        "--grpc-use-ssl",
+        "--grpc-use-ssl-mutual",
+    ),
+    *_refused_if_true(
+        "this endpoint is not supported yet; remove this flag and call the KServe API",
+        "--allow-sagemaker",
+        "--allow-vertex-ai",
+    ),
+    *_ignored("gRPC is served without TLS", "--grpc-server-cert", "--grpc-server-key", "--grpc-root-cert"),
+    *_ignored(
+        "the SageMaker and Vertex AI endpoints are not served",
+        "--sagemaker-address",
+        "--sagemaker-port",
+        "--sagemaker-safe-port-range",
+        "--sagemaker-thread-count",
+        "--vertex-ai-port",
+        "--vertex-ai-thread-count",
+        "--vertex-ai-default-model",
+    ),
+    *_ignored("repositories are not polled", "--repository-poll-secs"),
+    Unsupported("--model-namespacing", "a model's name must be unique across repositories", BOOLEAN, (False,)),
+    Unsupported("--allow-gpu-metrics", _NO_GPU, BOOLEAN, (False,)),
+    Unsupported("--enable-peer-access", _NO_GPU, BOOLEAN, (False,)),
+    *_ignored(
+        _NO_GPU,
+        "--pinned-memory-pool-byte-size",
+        "--cuda-memory-pool-byte-size",
+        "--cuda-virtual-address-size",
+        "--min-supported-compute-capability",
+        "--model-load-gpu-limit",
+    ),
+    *_ignored("instances are not bound to NUMA nodes or cores", "--host-policy"),
+    *_ignored(
+        "requests run on event loops, with no pools to size",
+        "--http-thread-count",
+        "--grpc-infer-thread-count",
+        "--grpc-infer-allocation-pool-size",
+        "--grpc-max-response-pool-size",
+        "--buffer-manager-thread-count",
+    ),
+    *_ignored(
+        "the limits on pings are fixed",
+        "--grpc-http2-max-pings-without-data",
+        "--grpc-http2-min-recv-ping-interval-without-data",
+        "--grpc-http2-max-ping-strikes",
+    ),
+    *_ignored("metrics are read when they are scraped", "--metrics-interval-ms"),
+    *_ignored(
+        "Triton's shared libraries are not loaded", "--backend-directory", "--repoagent-directory", "--cache-directory"
+    ),
+)
+
+HONOURED = (*(flag for group in GROUPS.values() for flag in group), *OLDER_SPELLINGS)
+FLAGS: dict[str, Flag | Unsupported] = {flag.name: flag for flag in HONOURED} | {
+    flag.name: flag for flag in UNSUPPORTED
+}

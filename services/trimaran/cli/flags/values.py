@@ -1,0 +1,179 @@
+"""The forms that a flag's value takes. A parser raises ValueError, saying what it expected."""
+
+import math
+import re
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from trimaran.control.config.place import suggest
+
+API_CATEGORIES = (
+    "health",
+    "metadata",
+    "inference",
+    "shared-memory",
+    "model-config",
+    "model-repository",
+    "statistics",
+    "trace",
+    "logging",
+)
+
+_INT32_MAX = 2**31 - 1
+_BOOLEANS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
+_TRACE_LEVEL_SYNONYMS = {"false": "OFF", "true": "TIMESTAMPS", "min": "TIMESTAMPS", "max": "TIMESTAMPS"}
+
+
+class Form(NamedTuple):
+    metavar: str
+    parse: Callable[[str], Any]
+    nargs: int | str | None = None  # as in argparse; a flag that stands bare has the value "true"
+
+
+class Setting(NamedTuple):
+    scope: str  # a backend, a cache or a trace mode; "" if none is named
+    name: str
+    value: str
+
+
+class Restriction(NamedTuple):
+    categories: list[str]
+    key: str
+    value: str
+
+
+def choice(*choices: str) -> Form:
+    def parse(text: str) -> str:
+        for candidate in choices:
+            if candidate.lower() == text.lower():
+                return candidate
+        raise ValueError(f"invalid argument '{text}'; the choices are {', '.join(choices)}")
+
+    return Form(f"{{{','.join(choices)}}}", parse)
+
+
+def integer(metavar: str, least: int = 0, most: int = _INT32_MAX) -> Form:
+    def parse(text: str) -> int:
+        if not re.fullmatch(r"\s*[+-]?[0-9]{1,20}\s*", text) or not least <= int(text) <= most:
+            raise ValueError(f"expected a whole number from {least} to {most}, not '{text}'")
+        return int(text)
+
+    return Form(metavar, parse)
+
+
+def text(metavar: str) -> Form:
+    return Form(metavar, str)
+
+
+def _boolean(text: str) -> bool:
+    if text.lower() not in _BOOLEANS:
+        raise ValueError(f"invalid value for bool option: '{text}'; use true or false")
+    return _BOOLEANS[text.lower()]
+
+
+def _verbosity(text: str) -> int:
+    return int(_BOOLEANS[text.lower()] if text.lower() in _BOOLEANS else COUNT.parse(text))
+
+
+def _word(text: str) -> str:
+    if not text.strip():
+        raise ValueError("empty argument; give a value or leave the flag out")
+    return text
+
+
+def _config_name(text: str) -> str:
+    if re.search(r"[\s/]", _word(text)):
+        raise ValueError(f"expected the NAME of configs/NAME.pbtxt, with no space or slash, not '{text}'")
+    return text
+
+
+def _address(text: str) -> str:
+    address = _word(text.removeprefix("[").removesuffix("]"))
+    if address.count(":") == 1 or re.search(r"[\s/\[\]]", address):
+        raise ValueError(f"expected a host name or an IP address, with no scheme or port, not '{text}'")
+    return address
+
+
+def _repository(text: str) -> str:
+    if scheme := re.match(r"[a-zA-Z][a-zA-Z0-9]*://", text):
+        raise ValueError(f"{scheme[0]} repositories are not supported yet; copy or mount it, and give its folder")
+    return str(Path(_word(text)).absolute())  # not resolved: a symbolic link may be pointed elsewhere later
+
+
+def _pattern(text: str) -> str:
+    """Triton matches with RE2, where a leading (?-i) makes case count. Python allows that flag only on a group."""
+    pattern = f"(?-i:{text.removeprefix('(?-i)')})" if text.startswith("(?-i)") else text
+    try:
+        with warnings.catch_warnings(action="error"):  # Python would misread [[:alpha:]], and only warn
+            re.compile(pattern)
+    except (re.error, OverflowError, FutureWarning) as error:
+        raise ValueError(f"'{text}' is not a regular expression in Python's syntax: {error}") from None
+    return pattern
+
+
+def _setting(text: str) -> Setting:
+    """The text may hold a password, so an error does not repeat it."""
+    match = re.fullmatch(r"(?:([^,=]+),)?([^,=]+)=(.+)", text, re.DOTALL)
+    if not match:
+        raise ValueError("option format is SETTING=VALUE or NAME,SETTING=VALUE, with no part empty")
+    return Setting(*match.groups(""))
+
+
+def _restriction(text: str) -> Restriction:
+    """The text holds a secret, so an error does not repeat it."""
+    match = re.fullmatch(r"([a-z,-]+):([\w!#$%&'*+.^`|~-]+)=(.+)", text, re.ASCII)
+    if not match:
+        raise ValueError("option format is API,API:KEY=VALUE, where KEY is a header's name and VALUE is not empty")
+    categories = match[1].split(",")
+    for category in categories:
+        if category not in API_CATEGORIES:
+            raise ValueError(f"unknown restricted api '{category}'; {suggest(category, API_CATEGORIES)}")
+    return Restriction(categories, match[2], match[3])
+
+
+def _resource(text: str) -> tuple[str, int, int | None]:
+    name, *numbers = text.split(":")
+    if not name or len(numbers) not in (1, 2):
+        raise ValueError(f"option format is NAME:COUNT or NAME:COUNT:DEVICE, not '{text}'")
+    return name, COUNT.parse(numbers[0]), COUNT.parse(numbers[1]) if numbers[1:] else None
+
+
+def _quantiles(text: str) -> tuple[float, ...]:
+    pairs = [[_number(part) for part in pair.split(":")] for pair in text.split(",")]
+    if not all(len(pair) == 2 and all(0 <= number <= 1 for number in pair) for pair in pairs):
+        raise ValueError(f"expected QUANTILE:ERROR pairs between 0 and 1, such as 0.5:0.05,0.99:0.001, not '{text}'")
+    return tuple(dict.fromkeys(quantile for quantile, _ in pairs))
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
+
+
+def _trace_level(text: str) -> str:
+    return str(choice("OFF", "TIMESTAMPS", "TENSORS").parse(_TRACE_LEVEL_SYNONYMS.get(text.lower(), text)))
+
+
+BOOLEAN = Form("BOOL", _boolean)
+SWITCH = Form("BOOL", _boolean, nargs="?")
+BARE = Form("", _boolean, nargs=0)
+COUNT = integer("COUNT")
+BYTES = integer("BYTES", most=2**63 - 1)
+MILLISECONDS = integer("MS")
+PORT = integer("PORT", most=65535)
+VERBOSITY = Form("LEVEL", _verbosity)
+NAME = Form("NAME", _word)
+CONFIG_NAME = Form("NAME", _config_name)
+ADDRESS = Form("ADDRESS", _address)
+REPOSITORY = Form("DIR", _repository)
+PATTERN = Form("REGEX", _pattern)
+SETTING = Form("SETTING=VALUE", _setting)
+RESTRICTION = Form("APIS:KEY=VALUE", _restriction)
+RESOURCE = Form("NAME:COUNT[:DEVICE]", _resource)
+QUANTILES = Form("QUANTILE:ERROR,...", _quantiles)
+TRACE_LEVEL = Form("LEVEL", _trace_level)
+TRACE_COUNT = integer("COUNT", least=-1)
