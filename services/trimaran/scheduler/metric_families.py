@@ -51,5 +51,6 @@ PINNED_TOTAL = _family("nv_pinned_memory_pool_total_bytes", "gauge", "Always 0: 
 PINNED_USED = _family("nv_pinned_memory_pool_used_bytes", "gauge", PINNED_TOTAL.help)
 
 BATCHES = _family("trimaran_batches_total", "counter", "Batches sent to an instance, by why they went when they did")
+REFUSALS = _family("trimaran_refusals_total", "counter", "Requests turned away without running, as by a full queue")
 INSTANCES = _family("trimaran_model_instances", "gauge", "Instances that the model has or is starting")
 OPEN_SEQUENCES = _family("trimaran_open_sequences", "gauge", "Sequences that have started and not ended")

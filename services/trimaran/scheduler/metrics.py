@@ -79,6 +79,7 @@ def _add_counts(page: Page, labels: Labels, statistics: Statistics) -> None:
     page.add(families.SUCCESSES, labels, statistics.successes)
     for reason, failures in statistics.failures.items():
         page.add(families.FAILURES, labels.plus("reason", reason), failures.count)
+    page.add(families.REFUSALS, labels, statistics.refusals)
     page.add(families.ROWS, labels, statistics.rows)
     page.add(families.EXECUTIONS, labels, statistics.executions)
 

@@ -6,7 +6,7 @@ from typing import Literal, get_args
 
 from msgspec import Struct
 
-from trimaran.model.errors import Code, Failure
+from trimaran.model.errors import Failure
 from trimaran.model.options import MetricsOptions
 from trimaran.model.request import Response
 from trimaran.scheduler.job import Job
@@ -27,6 +27,7 @@ FailureReason = Literal["REJECTED", "CANCELED", "BACKEND", "OTHER"]
 # Responses from this place in their stream onwards share one entry.
 LAST_RESPONSE_INDEX = 255
 _FIRST_RESPONSE_BOUNDS_MS = (100.0, 500.0, 2000.0, 5000.0)
+_TIMEOUT_PHRASE = "Request timeout expired"  # fixed by Triton's clients, which match on it
 
 
 class Durations(Struct, gc=False):
@@ -85,7 +86,7 @@ class _Responses:
 
 
 class Statistics:
-    """Each request is counted once: as a success, a failure or a cache hit."""
+    """Each request is counted once: as a success, a failure, a refusal or a cache hit."""
 
     def __init__(self, config: ModelConfig, options: MetricsOptions) -> None:
         self.rows = 0
@@ -93,6 +94,7 @@ class Statistics:
         self.queue_ns = 0  # likewise
         self.computed = Computations()  # by request: each has the whole time of its batch
         self.failures: dict[FailureReason, Durations] = {reason: Durations() for reason in get_args(FailureReason)}
+        self.refusals = 0
         self.cache_hits = Durations()
         self.cache_misses = Durations()
         self.batch_reasons: Counter[str] = Counter()
@@ -145,12 +147,15 @@ class Statistics:
 
     def count_failure(self, job: Job, failure: Failure, now_ns: int) -> None:
         reason: FailureReason
-        if _is_cancellation(job, failure):
+        if job.cancelled:
             reason = "CANCELED"
-        elif not job.started_ns:
-            reason = "REJECTED"
-        else:
+        elif job.started_ns:
             reason = "OTHER" if self._is_ensemble else "BACKEND"
+        elif failure.message.startswith(_TIMEOUT_PHRASE):
+            reason = "REJECTED"
+        else:  # Triton leaves a request that it turns away out of its failures
+            self.refusals += 1
+            return
         self.failures[reason].add(now_ns - job.arrived_ns)
         self._last_inference_ns = time_ns()
 
@@ -172,7 +177,7 @@ class Statistics:
         job.responded_ns = now_ns
         responses = self._responses[min(job.responses, LAST_RESPONSE_INDEX)]
         if response.failure is not None:
-            (responses.cancel if _is_cancellation(job, response.failure) else responses.fail).add(duration_ns)
+            (responses.cancel if job.cancelled else responses.fail).add(duration_ns)
         elif response.outputs is None:
             responses.empty.add(duration_ns)
         else:
@@ -221,11 +226,6 @@ class Statistics:
             entry.batch_stats.append(InferBatchStatistics(batch_size=rows, **self._batches[rows].messages()))
         for index, responses in self._responses.items():
             entry.response_stats[str(index)].CopyFrom(responses.message())
-
-
-def _is_cancellation(job: Job, failure: Failure) -> bool:
-    """The caller left or ran out of time. A job is also cancelled to end it with a fault, and then it has that code."""
-    return job.cancelled is not None and failure.code in (Code.CANCELLED, Code.DEADLINE_EXCEEDED)
 
 
 def _first_response_bounds_ms(config: ModelConfig) -> tuple[float, ...]:

@@ -1,0 +1,157 @@
+import math
+from pathlib import Path
+from time import monotonic_ns
+from types import SimpleNamespace
+
+import pytest
+from google.protobuf import text_format
+
+from tests.support.metrics_page import MetricsPage
+from trimaran.model.errors import Code, Failure
+from trimaran.model.options import MetricsOptions, ServerOptions
+from trimaran.model.request import Request
+from trimaran.scheduler.job import Job
+from trimaran.scheduler.metric_families import FAMILIES
+from trimaran.scheduler.metrics import render_metrics
+from trimaran.scheduler.statistics import Statistics
+from trimaran.wire.proto.control_pb2 import Revision
+
+DEFAULTS = MetricsOptions()
+EVERYTHING = MetricsOptions(summary_latencies=True, histogram_latencies=True, summary_quantiles=(0.5, 0.99))
+
+
+def served(model="m", config="", more="", phase="SERVING", options=DEFAULTS, statistics=None, pending=0, sequences=0):
+    """As much of a `Served` as the page reads."""
+    revision = text_format.Parse(f"version: 1 phase: PHASE_{phase} config {{ {config} }} {more}", Revision(model=model))
+    statistics = statistics or Statistics(revision.config, options)
+    return SimpleNamespace(revision=revision, statistics=statistics, pending=pending, open_sequences=sequences)
+
+
+def scrape(*models, options=DEFAULTS):
+    return MetricsPage(render_metrics(models, ServerOptions(metrics=options)))
+
+
+def models_of_every_kind(options):
+    return [
+        served("plain", options=options),
+        served("cached", "response_cache { enable: true }", options=options),
+        served("decoupled", "model_transaction_policy { decoupled: true }", options=options),
+        served("stateful", "sequence_batching {}", options=options),
+        served("ensemble", "ensemble_scheduling {}", options=options),
+    ]
+
+
+def test_values_and_units():
+    model = served(
+        more="load_duration_s: 1.5 instances {} instances {} instances { retiring: true }", options=EVERYTHING
+    )
+    statistics, start_ns = model.statistics, monotonic_ns()
+    job = Job(Request([], [], rows=3), None, 0, start_ns, started_ns=start_ns + 1000)
+    statistics.count_execution(3, (2000, 3000, 4000))
+    statistics.batch_reasons["delay"] += 1
+    for _ in range(2):
+        statistics.count_success(job, start_ns + 11_000, (2000, 3000, 4000))
+    statistics.count_failure(job, Failure(Code.INTERNAL, "it broke"), start_ns)
+    statistics.count_failure(Job(job.request, None, 0, start_ns), Failure(Code.UNAVAILABLE, "full"), start_ns)
+
+    page = scrape(model, options=EVERYTHING)
+    counts = {
+        "nv_inference_request_success": 2,
+        "nv_inference_count": 6,
+        "nv_inference_exec_count": 1,
+        "nv_model_load_duration_secs": 1.5,
+        "trimaran_model_instances": 2,
+        "trimaran_refusals_total": 1,
+    }
+    assert {name: page.value(name, model="m", version="1") for name in counts} == counts
+    assert page.by("reason", "nv_inference_request_failure") == {"REJECTED": 0, "CANCELED": 0, "BACKEND": 1, "OTHER": 0}
+    assert page.by("reason", "trimaran_batches_total").items() >= {"delay": 1, "full": 0}.items()
+    for stage, time_us in {
+        "request": 11,
+        "queue": 1,
+        "compute_input": 2,
+        "compute_infer": 3,
+        "compute_output": 4,
+    }.items():
+        summary = f"nv_inference_{stage}_summary_us"
+        assert page.value(f"nv_inference_{stage}_duration_us") == page.value(f"{summary}_sum") == 2 * time_us
+        assert page.value(f"{summary}_count") == 2
+        assert page.by("quantile", summary) == pytest.approx({"0.5": time_us, "0.99": time_us}, rel=0.01)
+
+
+def test_cache_values():
+    model = served(config="response_cache { enable: true }", options=EVERYTHING)
+    now_ns = monotonic_ns()
+    model.statistics.count_cache_hit(Job(Request([], []), None, 0, now_ns - 9000), now_ns, 5000)
+    model.statistics.count_cache_miss(7000)
+    model.statistics.count_cache_miss(1000)
+    page = scrape(model, options=EVERYTHING)
+    values = {"num_hits": 1, "num_misses": 2, "hit_duration": 5, "miss_duration": 8}
+    assert {name: page.value(f"nv_cache_{name}_per_model") for name in values} == values
+    assert [page.value(f"nv_cache_{name}_summary_per_model_sum") for name in ("hit", "miss")] == [5, 8]
+    assert math.isnan(page.value("nv_inference_compute_infer_summary_us", quantile="0.5"))
+
+
+def test_a_reload_keeps_one_series():
+    old = served(
+        config='sequence_batching {} metric_tags { key: "age" value: "old" }', phase="DRAINING", pending=2, sequences=1
+    )
+    shared = {"statistics": old.statistics}
+    new = served(
+        config='sequence_batching {} metric_tags { key: "age" value: "new" }', pending=3, sequences=4, **shared
+    )
+    next_one = served(config='metric_tags { key: "age" value: "next" }', phase="LOADING", **shared)
+    page = scrape(old, next_one, new, served("unloaded", phase="DRAINING"), served("unborn", phase="LOADING"))
+    assert page.by("model", "nv_inference_pending_request_count") == {"m": 5, "unloaded": 0}
+    assert page.by("_age", "trimaran_open_sequences") == {"new": 5}
+
+
+def test_any_name_or_tag_gives_valid_labels():
+    tags = " ".join(f'metric_tags {{ key: "{key}" value: "{key}" }}' for key in ("model", "a-b", "a_b", "_name__"))
+    (sample,) = scrape(served('a "b"\n', tags)).find("nv_inference_count")
+    assert sample.labels == {
+        "model": 'a "b"\n',
+        "version": "1",
+        "_model": "model",
+        "_a_b": "a-b",
+        "_a_b0": "a_b",
+        "_name__": "_name__",
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "models"),
+    [
+        ("nv_cache_num_hits_per_model", {"cached"}),
+        ("nv_inference_request_summary_us_count", {"plain", "decoupled", "stateful", "ensemble"}),
+        ("nv_inference_first_response_histogram_ms_count", {"decoupled"}),
+        ("trimaran_open_sequences", {"stateful"}),
+        ("trimaran_model_instances", {"plain", "cached", "decoupled", "stateful"}),
+    ],
+)
+def test_which_models_have_a_metric(name, models):
+    assert set(scrape(*models_of_every_kind(EVERYTHING), options=EVERYTHING).by("model", name)) == models
+
+
+def test_options_choose_the_families():
+    def names(options):
+        return set(scrape(*models_of_every_kind(options), options=options).types)
+
+    everything = names(EVERYTHING)
+    assert everything == {family.name for family in FAMILIES}
+    assert names(DEFAULTS) == {name for name in everything if "summary" not in name and "histogram" not in name}
+    assert names(DEFAULTS) - names(MetricsOptions(cpu=False)) == {name for name in everything if "nv_cpu" in name}
+    assert names(DEFAULTS) - names(MetricsOptions(counter_latencies=False)) == {
+        name for name in everything if name.endswith(("duration_us", "duration_per_model"))
+    }
+
+
+def test_the_host():
+    page = scrape()
+    assert 0 <= page.value("nv_cpu_utilization") <= 1
+    assert 0 < page.value("nv_cpu_memory_used_bytes") < page.value("nv_cpu_memory_total_bytes")
+
+
+def test_every_family_is_documented():
+    manual = (Path(__file__).parents[2] / "docs" / "metrics.md").read_text()
+    assert [family.name for family in FAMILIES if f"`{family.name}`" not in manual] == []
