@@ -191,6 +191,10 @@ def _cache(given: _Given) -> dict[str, Any]:
         options[cache][name] = value
     if len(options) > 1:
         raise _error(flag, "found multiple cache configurations; keep either local or redis")
+    if "local" in options:
+        if "size" not in options["local"]:
+            raise _error(flag, f"the local cache needs a size; add {flag}=local,size=BYTES")
+        _parse(f"{flag}=local,size", values.BYTES, options["local"]["size"])
     return {"cache_options": options}
 
 
@@ -217,7 +221,7 @@ def _trace(given: _Given) -> dict[str, Any]:
         elif mode == "opentelemetry":
             given.warn(flag, "ignored: traces are not exported yet")
         else:
-            given.warn(flag, f"ignored: there is no such setting; {suggest(setting, _TRACE_SETTINGS)}")
+            given.warn(flag, f"ignored: there is no such setting; the choices are {' | '.join(_TRACE_SETTINGS)}")
     settings = {name: [str(found[name][-1])] for name in found if found[name]}
     if levels := [level for level in ("TIMESTAMPS", "TENSORS") if level in found["trace_level"]]:
         settings["trace_level"] = levels

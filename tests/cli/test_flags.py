@@ -1,0 +1,332 @@
+import argparse
+import re
+import shlex
+import subprocess
+import sys
+from operator import attrgetter
+
+import msgspec
+import pytest
+
+from tests.support.server import peer
+from trimaran.cli import flags
+from trimaran.cli.flags.table import FLAGS, UNSUPPORTED
+from trimaran.model.errors import ServingError
+from trimaran.model.options import Listener, ServerOptions
+
+
+def parse(line, repository="--model-repository=/models"):
+    """As a subcommand, which is how `trimaran serve` uses it."""
+    parser = argparse.ArgumentParser()
+    flags.add_arguments(parser.add_subparsers().add_parser("serve"))
+    return flags.server_options(parser.parse_args(["serve", *shlex.split(f"{repository} {line}")]))
+
+
+def refusal(line, **keywords):
+    with pytest.raises(ServingError) as caught:
+        parse(line, **keywords)
+    return caught.value.message
+
+
+def test_the_defaults_are_tritons():
+    listeners = {
+        f"{service}_listener": Listener("0.0.0.0", port)
+        for service, port in {"http": 8000, "grpc": 8001, "metrics": 8002}.items()
+    }
+    assert parse("") == (ServerOptions(repositories=["/models"], **listeners), [])
+
+
+HONOURED = [
+    ("--id harbour", "server_id", "harbour"),
+    ("--id=a --id=b", "server_id", "b"),
+    ("--launcher=process", "launcher", "process"),
+    ("--exit-timeout-secs 0", "exit_timeout_s", 0),
+    ("--allow-client-shm=true", "allow_client_shm", True),
+    ("--model-repository '/a b' --model-store=/c --model-repo=/models/", "repositories", ["/models", "/a b", "/c"]),
+    ("--model-control-mode=poll --model-control-mode=EXPLICIT", "explicit_control", True),
+    ("--model-control-mode explicit --load-model a --load-model=b --load-model=a", "startup_models", ["a", "b"]),
+    ("--model-control-mode explicit --load-model=*", "startup_models", ["*"]),
+    ("--model-config-name=h100", "config_name", "h100"),
+    ("--disable-auto-complete-config", "auto_complete", False),
+    ("--gpu-models-on-cpu", "gpu_models_on_cpu", True),
+    ("--gpu-models-on-cpu --gpu-models-on-cpu off", "gpu_models_on_cpu", False),
+    ("--exit-on-error=false", "exit_on_error", False),
+    ("--strict-readiness=false", "strict_readiness", False),
+    ("--model-load-thread-count=9", "parallel_loads", 9),
+    ("--model-load-retry-count=2", "load_retries", 2),
+    (
+        "--backend-config=default-max-batch-size=8 --backend-config onnxruntime,session.a=b,c=d",
+        "backend_options",
+        {"": {"default-max-batch-size": "8"}, "onnxruntime": {"session.a": "b,c=d"}},
+    ),
+    ("--allow-http=0", "http_listener", None),
+    ("--allow-grpc=0", "grpc_listener", None),
+    ("--allow-metrics=0 --metrics-port=8000", "metrics_listener", None),
+    ("--http-address=[::1] --http-port=80", "http_listener", Listener("::1", 80)),
+    ("--http-address=::1 --grpc-address=localhost --grpc-port 8000", "grpc_listener", Listener("localhost", 8000)),
+    ("--http-address=127.0.0.1", "metrics_listener", Listener("127.0.0.1", 8002)),
+    ("--http-address=127.0.0.1 --metrics-address=::", "metrics_listener", Listener("::", 8002)),
+    ("--http-port=0 --grpc-port=0", "grpc_listener.port", 0),
+    ("--reuse-http-port=1", "http_listener.reuse_port", True),
+    ("--reuse-http-port=1", "grpc_listener.reuse_port", False),
+    ("--reuse-grpc-port=1", "grpc_listener.reuse_port", True),
+    ("--http-max-input-size=8589934592", "http.max_body_bytes", 2**33),
+    ("--http-header-forward-pattern=x-.*", "http.header_forward_pattern", "x-.*"),
+    ("'--grpc-header-forward-pattern=(?-i)a|b'", "grpc.header_forward_pattern", "(?-i:a|b)"),
+    (
+        "--http-restricted-api=trace,logging:Admin-Key=a:b=c --http-restricted-api=health:k=v",
+        "http.restricted",
+        {"trace": ("Admin-Key", "a:b=c"), "logging": ("Admin-Key", "a:b=c"), "health": ("k", "v")},
+    ),
+    ("--grpc-restricted-protocol=shared-memory:k=v", "grpc.restricted", {"shared-memory": ("k", "v")}),
+    ("--grpc-transport=grpcio", "grpc.transport", "grpcio"),
+    ("--grpc-max-message-size=1024", "grpc.max_message_bytes", 1024),
+    ("--grpc-infer-response-compression-level=HIGH", "grpc.response_compression", "high"),
+    ("--grpc-keepalive-time=5", "grpc.keepalive_time_ms", 5),
+    ("--grpc-keepalive-timeout=6", "grpc.keepalive_timeout_ms", 6),
+    ("--grpc-keepalive-permit-without-calls=1", "grpc.keepalive_without_calls", True),
+    ("--grpc-max-connection-age=7", "grpc.max_connection_age_ms", 7),
+    ("--grpc-max-connection-age-grace=8", "grpc.max_connection_age_grace_ms", 8),
+    (
+        "--rate-limit=execution_count --rate-limit-resource=R:4 --rate-limit-resource=S:2:0",
+        "rate_limit.resources",
+        [("R", 4, None), ("S", 2, 0)],
+    ),
+    ("--rate-limit=execution_count", "rate_limit.enabled", True),
+    ("--cache-config redis,host=h --cache-config redis,port=1", "cache_options", {"redis": {"host": "h", "port": "1"}}),
+    ("--allow-cpu-metrics=false", "metrics.cpu", False),
+    ("--metrics-config counter_latencies=false", "metrics.counter_latencies", False),
+    ("--metrics-config histogram_latencies=true", "metrics.histogram_latencies", True),
+    ("--metrics-config summary_latencies=on", "metrics.summary_latencies", True),
+    ("--metrics-config summary_quantiles=0.5:0.05,0.99:0.001", "metrics.summary_quantiles", (0.5, 0.99)),
+    ("--log-verbose=3", "log.log_verbose_level", 3),
+    ("--log-verbose=true", "log.log_verbose_level", 1),
+    ("--log-info=0", "log.log_info", False),
+    ("--log-warning=0", "log.log_warning", False),
+    ("--log-error=0", "log.log_error", False),
+    ("--log-format=ISO8601", "log.log_format", "ISO8601"),
+    ("--log-file=server.log", "log.log_file", "server.log"),
+    (
+        "--trace-config level=off --trace-config rate=5 --trace-config count=-1 --trace-config mode=triton "
+        "--trace-config triton,file=t.json --trace-config triton,log-frequency=2",
+        "trace_settings",
+        {
+            "trace_level": ["OFF"],
+            "trace_rate": ["5"],
+            "trace_count": ["-1"],
+            "trace_mode": ["triton"],
+            "trace_file": ["t.json"],
+            "log_frequency": ["2"],
+        },
+    ),
+]
+
+
+@pytest.mark.parametrize(("line", "field", "expected"), HONOURED)
+def test_a_flag_reaches_its_field(line, field, expected):
+    options, warnings = parse(line)
+    assert (attrgetter(field)(options), warnings) == (expected, [])
+    assert msgspec.json.decode(msgspec.json.encode(options), type=ServerOptions) == options
+
+
+OLDER = [
+    ("--strict-model-config=true", "auto_complete", False),
+    ("--strict-model-config=false", "auto_complete", True),
+    ("--strict-model-config=false --disable-auto-complete-config", "auto_complete", False),
+    ("--response-cache-byte-size=1024", "cache_options", {"local": {"size": "1024"}}),
+    ("--response-cache-byte-size=0", "cache_options", {}),
+    ("--trace-level=OFF", "trace_settings", {"trace_level": ["OFF"]}),
+    ("--trace-count -1", "trace_settings", {"trace_count": ["-1"]}),
+    ("--trace-file=t.json", "trace_settings", {"trace_file": ["t.json"]}),
+    ("--trace-log-frequency=2", "trace_settings", {"log_frequency": ["2"]}),
+    ("--trace-rate=5 --trace-config rate=6 --trace-rate=7", "trace_settings", {"trace_rate": ["6"]}),
+]
+
+
+@pytest.mark.parametrize(("line", "field", "expected"), OLDER)
+def test_a_deprecated_flag_works_and_names_its_successor(line, field, expected):
+    options, (warning,) = parse(line)
+    assert getattr(options, field) == expected
+    assert warning.startswith(f"{re.split('[= ]', line)[0]}: deprecated; use --")
+
+
+def test_every_honoured_flag_has_a_case_above():
+    tested = set(re.findall(r"--[\w-]+", " ".join(line for line, *_ in HONOURED + OLDER)))
+    assert set(FLAGS) - tested == {entry.name for entry in UNSUPPORTED}
+
+
+@pytest.mark.parametrize(("spellings", "expected"), [("true TRUE On 1", True), ("false False OFF 0", False)])
+def test_booleans_are_spelt_as_in_triton(spellings, expected):
+    for spelling in spellings.split():
+        assert parse(f"--exit-on-error {spelling}")[0].exit_on_error is expected
+
+
+def test_a_repository_is_made_absolute_and_keeps_its_links(tmp_path, monkeypatch):
+    (tmp_path / "current").symlink_to(tmp_path / "v1")
+    monkeypatch.chdir(tmp_path)
+    assert parse("", repository="--model-store current")[0].repositories == [str(tmp_path / "current")]
+
+
+def test_switching_tracing_on_warns():
+    options, (warning,) = parse("--trace-config level=TENSORS --trace-config level=timestamps")
+    assert options.trace_settings == {"trace_level": ["TIMESTAMPS", "TENSORS"]}
+    assert warning.startswith("--trace-config=level: traces are not recorded")
+
+
+@pytest.mark.parametrize("name", [entry.name for entry in UNSUPPORTED if not entry.is_error])
+def test_an_ignored_flag_warns_once_and_changes_nothing(name):
+    options, (warning,) = parse(f"{name}=1 {name} 1")
+    assert options == parse("")[0]
+    assert warning.startswith(f"{name}: ignored: ")
+
+
+def test_switching_off_what_is_not_supported_is_silent():
+    names = "grpc-use-ssl grpc-use-ssl-mutual allow-sagemaker allow-vertex-ai allow-gpu-metrics model-namespacing"
+    assert parse(" ".join(f"--{name}=false" for name in names.split())) == parse("")
+
+
+@pytest.mark.parametrize(
+    ("line", "phrase"),
+    [
+        ("--metrics-config=summary_latency=true", "did you mean 'summary_latencies'?"),
+        ("--trace-config=file=t.json", "| triton,file |"),
+        ("--trace-config=opentelemetry,resource=service.name=a", "not exported"),
+        ("--backend-config=python,shm-default-byte-size=1", "python,shm-default-byte-size: ignored"),
+        ("--backend-config=onnxruntime,enable-global-threadpool=1", "enable-global-threadpool: ignored"),
+        ("--rate-limit-resource=R:1", "--rate-limit=execution_count"),
+        ("'--metrics-config=a\nE0101 forged=1'", r"a\nE0101 forged: ignored"),
+    ],
+)
+def test_a_setting_with_no_effect_warns(line, phrase):
+    _, (warning,) = parse(line)
+    assert warning.startswith(line.lstrip("'").partition("=")[0])
+    assert phrase in warning
+
+
+@pytest.mark.parametrize(
+    ("line", "phrase"),
+    [
+        ("--grpc-use-ssl=true", "TLS is not supported yet"),
+        ("--grpc-use-ssl-mutual=1", "TLS is not supported yet"),
+        ("--grpc-use-ssl=yes", "use true or false"),
+        ("--allow-sagemaker=true", "not supported yet"),
+        ("--allow-vertex-ai=true", "not supported yet"),
+        ("--model-control-mode=poll", "use explicit"),
+        ("--model-control-mode=manual", "the choices are none, explicit"),
+        ("--model-repository=s3://bucket/models", "s3:// repositories are not supported yet"),
+        ("--model-store=gs://bucket/models", "gs:// repositories are not supported yet"),
+        ("--model-repository=", "empty argument"),
+        ("--model-repository=/\udcff", "not valid UTF-8"),
+        ("--load-model=a", "requires setting '--model-control-mode=explicit'"),
+        ("--load-model=a --load-model=* --model-control-mode=explicit", "must be the ONLY startup model"),
+        ("--model-config-name=../secret", "no space or slash"),
+        ("--model-load-thread-count=0", "from 1 to"),
+        ("--http-port=65536", "from 0 to 65535, not '65536'"),
+        ("--http-port=abc --http-port=80", "not 'abc'"),
+        ("--http-port=8001", "same address and port"),
+        ("--grpc-port=8002 --grpc-address=127.0.0.1", "same address and port"),
+        ("--http-address=localhost:8000", "no scheme or port"),
+        ("--http-address=", "empty argument"),
+        ("--http-max-input-size=64MB", "whole number"),
+        ("--grpc-max-message-size=2147483648", "to 2147483647"),
+        ("--http-header-forward-pattern=(", "not a regular expression"),
+        ("--grpc-header-forward-pattern=[[:alpha:]]+", "not a regular expression"),
+        ("--http-restricted-api=statistic:k=v", "did you mean 'statistics'?"),
+        ("--http-restricted-api=health:k=", "VALUE is not empty"),
+        ("--grpc-restricted-protocol=health:a=b --grpc-restricted-protocol=trace,health:c=d", "multiple config groups"),
+        ("--backend-config=python", "SETTING=VALUE"),
+        ("--rate-limit-resource=R", "NAME:COUNT"),
+        ("--rate-limit-resource=R:-1", "whole number"),
+        ("--cache-config=locl,size=1", "did you mean 'local'?"),
+        ("--cache-config=local,size=1GB", "whole number"),
+        ("--cache-config=local,bytes=1", "needs a size"),
+        ("--cache-config=size=1", "CACHE,SETTING=VALUE"),
+        ("--cache-config=local,size=1 --cache-config=redis,host=h", "multiple cache configurations"),
+        ("--cache-config=local,size=1 --response-cache-byte-size=1", "Incompatible flags"),
+        ("--metrics-config=summary_latencies=maybe", "true or false"),
+        ("--metrics-config=summary_quantiles=0.5", "QUANTILE:ERROR"),
+        ("--metrics-config=summary_quantiles=nan:0.1", "QUANTILE:ERROR"),
+        ("--metrics-config=summary_quantiles=99:0.1", "QUANTILE:ERROR"),
+        ("--trace-config=level=all", "OFF, TIMESTAMPS, TENSORS"),
+        ("--trace-config=count=-2", "from -1"),
+        ("--model-repositry=/a", "did you mean '--model-repository'?"),
+        ("--http_port 80", "did you mean '--http-port'?"),
+        ("--zzz", "--help lists the flags"),
+        ("/other", "Unexpected argument"),
+    ],
+)
+def test_a_bad_or_unsafe_flag_is_refused_by_name(line, phrase):
+    message = refusal(line)
+    assert re.split("[= ]", line)[0] in message
+    assert phrase in message
+
+
+def test_a_repository_is_required():
+    assert "--model-repository must be specified" in refusal("", repository="")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--http-restricted-api=health,key=sesame",
+        "--http-restricted-api=helth:key=sesame",
+        "--http-restricted-apis=health:key=sesame",
+        "--cache-config=redis,password:sesame",
+        "--cache-config=reddis,password=sesame",
+        "--model-repository=s3://user:sesame@bucket",
+    ],
+)
+def test_an_error_repeats_no_secret(line):
+    assert "sesame" not in refusal(line)
+
+
+def test_an_ambiguous_abbreviation_lists_the_candidates(capsys):
+    with pytest.raises(SystemExit):
+        parse("--http-p=80 --grpc-keep=1")
+    assert "--grpc-keepalive-time, --grpc-keepalive-timeout" in capsys.readouterr().err
+
+
+def test_help_names_every_flag(capsys):
+    with pytest.raises(SystemExit):
+        parse("--help")
+    assert set(re.findall(r"--[\w-]+", capsys.readouterr().out)) >= set(FLAGS)
+
+
+def test_nothing_heavy_is_imported():
+    script = "import sys, trimaran.cli.flags; print(*sys.modules)"
+    modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    assert "trimaran.cli.flags" in modules
+    assert not {"numpy", "grpc", "google.protobuf", "ray"}.intersection(modules)
+
+
+# A value for each of the forms in Triton's help, and for the flags that take only some values of theirs.
+SAMPLES = {
+    "<boolean>": "false",
+    "<integer>": "1",
+    "<float>": "1.5",
+    "<string>": "word",
+    "<<string>=<string>>": "counter_latencies=true",
+    "<<string>,<string>=<string>>": "local,size=1024",
+    "<<string>:<string>=<string>>": "health:key=value",
+    "<<string>:<integer>:<integer>>": "R:1:0",
+    "<<integer>:<integer>>": "0:1024",
+    "<<integer>-<integer>>": "9000-9999",
+    "<<device_id>:<fraction>>": "0:0.5",
+    "--log-format": "ISO8601",
+    "--model-control-mode": "none",
+    "--grpc-infer-response-compression-level": "low",
+    "--rate-limit": "execution_count",
+    "--trace-level": "TIMESTAMPS",
+}
+
+
+def test_every_flag_of_the_real_triton_is_accepted():
+    usage = subprocess.run([peer("tritonserver"), "--help"], capture_output=True, text=True, check=False)
+    forms = dict(re.findall(r"^  (--\S+) ?(.*)$", usage.stdout + usage.stderr, re.MULTILINE))
+    del forms["--help"]
+    assert len(forms) > 80
+    assert set(forms) <= set(FLAGS)  # by its own name, not as the abbreviation of another
+    for name, form in forms.items():
+        value = SAMPLES.get(name) or SAMPLES[form] if form else ""
+        spaced = parse(f"--model-control-mode=explicit {name} {value}")
+        assert spaced == parse(f"--model-control-mode=explicit {name}{'=' if value else ''}{value}")
