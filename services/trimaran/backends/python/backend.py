@@ -82,6 +82,9 @@ class PythonBackend(Backend):
     def execute(self, requests: list[Request]) -> list[Response]:
         outlet = self._outlet
         batch = [ServedRequest(request, outlet) for request in requests]
+        if self._iterative:
+            for request in batch:
+                request.get_response_sender()  # the model may answer through the one it kept from an earlier turn
         token = context.executing.set((self, requests[0].call if len(requests) == 1 else 0))
         try:
             result = self._user_model.execute(batch.copy())  # the model may change its list

@@ -6,12 +6,15 @@ from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
 
 from trimaran.backends.interface import Host
+from trimaran.backends.python.errors import TritonModelException
 from trimaran.backends.python.response import InferenceResponse, received_response
 from trimaran.model.errors import Code, Failure
 from trimaran.model.request import Request, Response, failed
 
 if TYPE_CHECKING:
     import asyncio
+
+REPLAY_LIMIT_BYTES = 16 * 2**20
 
 
 class Call:
@@ -54,7 +57,7 @@ class Call:
                 self.cancel()
                 self.abandon()
 
-        task = asyncio.ensure_future(wait())
+        task = asyncio.create_task(wait())
         task.add_done_callback(stop_if_cancelled)
         return task
 
@@ -65,7 +68,7 @@ class Call:
         failure = response.failure
         if failure and failure.message.startswith(f"Request for unknown model: '{self._model_name}'"):
             message = f"Failed for execute the inference request. Model '{self._model_name}' is not ready. "
-            return failed(response.call, Failure(failure.code, message + failure.message))
+            response.failure = Failure(failure.code, message + failure.message)
         return response
 
     def cancel(self) -> None:
@@ -91,18 +94,44 @@ class Call:
 
 
 class ResponseIterator(Iterator[InferenceResponse]):
-    """The responses of a call, as they come. The last may hold no tensors, if it only ends the stream."""
+    """The responses of a call, as they come. The last may hold no tensors, if it only ends the stream.
+
+    As in Triton, a loop over an exhausted iterator starts again, but only for a stream within REPLAY_LIMIT_BYTES.
+    """
 
     def __init__(self, call: Call) -> None:
         self._call = call
-        self._finished = False
+        self._finished = False  # the final response has been taken
+        self._exhausted = False  # and the model has asked for one more
+        self._taken_bytes = 0
+        self._kept: list[InferenceResponse] = []
+        self._replay: Iterator[InferenceResponse] = iter(())
+
+    def __iter__(self) -> "ResponseIterator":
+        if self._exhausted:
+            if self._taken_bytes > REPLAY_LIMIT_BYTES:
+                raise TritonModelException(
+                    f"a stream of more than {REPLAY_LIMIT_BYTES // 2**20} MiB can be read only once: "
+                    "keep list(responses) to read it again"
+                )
+            self._replay, self._exhausted = iter(self._kept), False
+        return self
 
     def __next__(self) -> InferenceResponse:
         if self._finished:
+            if replayed := next(self._replay, None):
+                return replayed
+            self._exhausted = True
             raise StopIteration
-        response = self._call.take()
-        self._finished = response.final
-        return received_response(response)
+        taken = self._call.take()
+        self._finished = taken.final
+        self._taken_bytes += taken.credit_bytes
+        response = received_response(taken)
+        if self._taken_bytes <= REPLAY_LIMIT_BYTES:
+            self._kept.append(response)
+        else:
+            self._kept.clear()
+        return response
 
     def cancel(self) -> None:
         """Asks the other model to stop. What it has already sent can still be read."""

@@ -8,7 +8,7 @@ from trimaran.backends.python.errors import TritonModelException
 # During `execute`, and in the tasks that it starts: the backend, and the call that it serves (0 if it serves several).
 executing: ContextVar[tuple[Backend, int] | None] = ContextVar("executing", default=None)
 
-# For all other code, such as a model's own threads. A worker has one model; of a test's models the newest counts.
+# For all other code, such as a model's own threads. A worker has one model; of a test's models the last counts.
 loaded: list[Backend] = []
 
 

@@ -29,7 +29,7 @@ def triton_to_numpy_type(data_type: int) -> type[Any] | None:
 
 def numpy_to_triton_type(data_type: Any) -> int | None:
     try:
-        return TYPE_NUMBERS[datatype_of(np.dtype(data_type))]
+        return None if data_type is None else TYPE_NUMBERS[datatype_of(np.dtype(data_type))]
     except TypeError:
         return None
 

@@ -25,20 +25,29 @@ def import_model(version_folder: Path, file: Path) -> ModuleType:
     return sys.modules.get(name) or _run(_file_spec(name, file))  # the initializer may have imported it
 
 
-def forget_model(version_folder: Path) -> None:
-    """Undoes `import_model`, so that the same process can import another model with the same module names."""
-    folders = (str(version_folder), str(version_folder.parent))
-    if folders[0] not in sys.path:
-        return
-    names = {path.stem for folder in folders for path in Path(folder).iterdir()}
-    ours = [
-        name
-        for name, module in sys.modules.copy().items()
-        if name.partition(".")[0] in names and _lies_in(module, version_folder.parent)
-    ]
-    for name in ours:
-        del sys.modules[name]
-    sys.path[:] = [entry for entry in sys.path if entry not in folders]
+class ModelModules:
+    """Every model is `1.model`, and many have a `utils`. With this, models that share a process take turns."""
+
+    def __init__(self, version_folder: Path) -> None:
+        self._model_folder = version_folder.parent
+        self._path = [str(version_folder), str(version_folder.parent)]
+        self._names = {entry.name.partition(".")[0] for folder in self._path for entry in Path(folder).iterdir()}
+        self._modules: dict[str, ModuleType] = {}
+
+    def withdraw(self) -> None:
+        """Undoes `import_model`, and the imports that the model has made from its own folders."""
+        self._modules = {
+            name: module
+            for name, module in sys.modules.copy().items()
+            if name.partition(".")[0] in self._names and _lies_in(module, self._model_folder)
+        }
+        for name in self._modules:
+            del sys.modules[name]
+        sys.path[:] = [entry for entry in sys.path if entry not in self._path]
+
+    def restore(self) -> None:
+        sys.modules.update(self._modules)
+        sys.path += self._path
 
 
 def _lies_in(module: ModuleType, folder: Path) -> bool:

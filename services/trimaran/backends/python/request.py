@@ -71,7 +71,7 @@ class InferenceRequest:
         parameters: Mapping[str, Parameter] | None = None,
     ) -> None:
         self._target = (arguments.text("model_name", model_name), arguments.integer("model_version", model_version, -1))
-        if not isinstance(requested_output_names, list | tuple | set | frozenset):
+        if not isinstance(requested_output_names, Collection) or isinstance(requested_output_names, str | bytes):
             raise wrong_type("requested_output_names", "a list of str", requested_output_names)
         if not isinstance(preferred_memory, PreferredMemory | None):
             raise wrong_type("preferred_memory", "a PreferredMemory", preferred_memory)
@@ -154,6 +154,12 @@ class InferenceRequest:
     def async_exec(self, decoupled: bool) -> Awaitable[InferenceResponse | ResponseIterator]: ...
     def async_exec(self, decoupled: bool = False) -> Awaitable[InferenceResponse | ResponseIterator]:
         """Starts the call at once. Cancelling the awaitable cancels the call."""
+        import asyncio  # noqa: PLC0415 (slow to import, and most models never need it)
+
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            raise RuntimeError("no running event loop: call async_exec from `async def execute`, or use exec") from None
         return self._start().async_result(decoupled)
 
     def _start(self) -> Call:
@@ -217,4 +223,6 @@ def _sequence_id(correlation_id: object) -> int | str:
         return arguments.text("correlation_id", correlation_id)
     if isinstance(correlation_id, SupportsIndex):
         return arguments.integer("correlation_id", correlation_id)
+    if correlation_id is None:
+        raise wrong_type("correlation_id", "an int or a str", correlation_id)
     raise TritonModelException("Correlation ID must be integer or string")

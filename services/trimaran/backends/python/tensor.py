@@ -1,5 +1,6 @@
 """A tensor as a model sees it. Every request passes through here, so the common case takes the shortest way."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,14 +21,15 @@ _PLAIN_DATATYPES = {dtype: datatype for datatype, dtype in _PLAIN_DTYPES.items()
 
 
 class Tensor:
-    """A named array. Numbers are not copied, so they are read when the tensor is sent."""
+    """A named array. Contiguous numbers are not copied, so they are read when the tensor is sent."""
 
     __slots__ = ("_array", "_name")
     _array: Array
     _name: str
 
     def __init__(self, name: str, array: Array) -> None:
-        if type(array) is ndarray and array.dtype in _PLAIN_DATATYPES and type(name) is str and name:
+        is_plain = type(array) is ndarray and array.dtype in _PLAIN_DATATYPES and array.flags.c_contiguous
+        if is_plain and type(name) is str and name:
             self._name = name
             self._array = array
         else:
@@ -60,8 +62,8 @@ class Tensor:
             raise TritonModelException("DLPack does not have support for string tensors.")
         return dlpack.to_capsule(self.as_numpy())
 
-    def __dlpack__(self, stream: object = None, **_newer_options: object) -> Any:
-        return self.to_dlpack()
+    def __dlpack__(self, stream: object = None, *, copy: bool | None = None, **_other_options: object) -> Any:
+        return (Tensor(self._name, self.as_numpy().copy()) if copy else self).to_dlpack()
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.CPU_DEVICE
@@ -102,7 +104,7 @@ class ReceivedTensor(Tensor):
 
 
 def checked_tensors(what: str, tensors: Any, if_none: str) -> list[Tensor]:
-    if not isinstance(tensors, list | tuple):
+    if not isinstance(tensors, Sequence | ndarray):
         raise wrong_type(what, "a list of Tensor", tensors)
     for tensor in tensors:
         if tensor is None:
@@ -125,5 +127,5 @@ def _checked_array(name: str, array: object) -> Array:
         datatype = datatype_of(array.dtype)
     except TypeError as error:
         raise TritonModelException(f"NumPy dtype is not supported. Tensor '{name}': {error}") from None
-    # Triton reads strings at once, so a model may fill the same array again for its next request.
-    return np.array(array) if datatype == "BYTES" else np.asarray(array)
+    # Triton reads strings and strided views at once, so a model may fill the same array again for its next request.
+    return np.array(array, order="C") if datatype == "BYTES" else np.asarray(array, order="C")
