@@ -140,6 +140,7 @@ def test_threads_follow_the_budget_and_do_not_spin(tmp_path):
     options = load(tmp_path, parameters(intra_op_thread_count=0), threads=3)._session.get_session_options()
     assert options.intra_op_num_threads == 3
     assert options.get_session_config_entry("session.intra_op.allow_spinning") == "0"
+    assert options.get_session_config_entry("session.force_spinning_stop") == "1"
     assert options.graph_optimization_level.name == "ORT_ENABLE_ALL"
 
 
