@@ -85,8 +85,8 @@ def a_model_calls(api):
 @table(SERVING, HTTP, edges=True)
 def a_model_miscalls(api):
     return {
-        "an unknown model": through(api, "absent", [1]).refused("Model absent is not ready"),
-        "an unknown version": through(api, "double", [1], version=9).refused("Model double is not ready"),
+        "an unknown model": through(api, "absent", [1]).refused("Model 'absent' is not ready"),
+        "an unknown version": through(api, "double", [1], version=9).refused("Model 'double' is not ready"),
         "with the wrong datatype": through(api, "vector", [1], output="X").refused("data-type is 'INT32'"),
         "for an unknown output": through(api, "double", [1], output="Z").refused("unexpected inference output 'Z'"),
         "a model that refuses": through(api, "double", [-1]).refused("negative number"),

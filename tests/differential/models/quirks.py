@@ -34,7 +34,7 @@ QUIRKS = {
     "error in many scripts": lambda: fail('100% "échec" 失败\nnext line'),
     "raise": lambda: throw(ValueError("it blew up")),
     "model exception": lambda: throw(pb_utils.TritonModelException("it gave up")),
-    "no list": lambda: None,
+    "no list": tuple,
     "too few responses": list,
     "not a response": lambda: ["text"],
 }
