@@ -2,6 +2,7 @@
 
 import argparse
 import ast
+import sys
 import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -58,14 +59,14 @@ def run(arguments: argparse.Namespace) -> int:
     examination = _Examination(folders, options)
     findings = {name: examination.of(name) for name in folders}
     for name, finding in findings.items():
-        print(f"{printable(name)}: {finding.summary}")
+        _print(f"{printable(name)}: {finding.summary}")
         for warning in finding.warnings:
-            print(f"  warning: {warning}")
+            _print(f"  warning: {warning}")
         if finding.error:
-            print(f"  error: {finding.error}")
+            _print(f"  error: {finding.error}")
     errors = sum(bool(finding.error) for finding in findings.values())
     warning_count = sum(len(finding.warnings) for finding in findings.values())
-    print(f"\n{_count(len(findings), 'model')}, {_count(errors, 'error')}, {_count(warning_count, 'warning')}")
+    _print(f"\n{_count(len(findings), 'model')}, {_count(errors, 'error')}, {_count(warning_count, 'warning')}")
     return 1 if errors else 0
 
 
@@ -114,6 +115,9 @@ class _Examination:
         finding.is_complete = not (_completes_config(source) and self._options.auto_complete)
         if finding.is_complete:
             finding.config = finalize_config(source, source.config, self._options, members=members)
+            if not (finding.config.input or finding.config.output):
+                advice = "this model has no inputs or outputs; declare them in config.pbtxt"
+                finding.warnings.append(source.config_place.say(advice))
         if finding.is_complete or _declares_padded_tensors(source):
             finalize_settings(source, finding.config)
 
@@ -176,6 +180,12 @@ def _gpu_count(text: str) -> int:
     if not text.isdecimal() or int(text) > 1024:
         raise argparse.ArgumentTypeError(f"expected a number of GPUs, such as 1, not '{text}'")
     return int(text)
+
+
+def _print(line: str) -> None:
+    """Escapes what the terminal's encoding lacks."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(line.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def _count(number: int, noun: str) -> str:

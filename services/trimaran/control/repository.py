@@ -29,7 +29,7 @@ from trimaran.control.config.rules import check_config
 from trimaran.control.config.settings import parse_settings
 from trimaran.control.config.settings_rules import check_scheduler, resolve_settings
 from trimaran.control.config.tensors import CANNOT_READ
-from trimaran.control.config.text import as_windows_1252
+from trimaran.control.config.text import as_windows_1252, has_undecoded_bytes
 from trimaran.model.errors import ServingError, invalid
 from trimaran.model.settings import ModelSettings
 from trimaran.wire.config_json import config_from_dict
@@ -136,6 +136,8 @@ def read_model(
                 f"unexpected directory name '{folder.name}' for model '{config.name}', "
                 "directory name must equal model name; rename either, or remove this field"
             )
+        if has_undecoded_bytes(folder.name):
+            raise files.place().error("a model's name must be UTF-8; rename this folder")
         config.name = folder.name
         versions = _choose_versions(config, files, root, warnings)
         newest = folder / str(versions[-1])
@@ -245,13 +247,18 @@ def _read_config(files: ModelFolder, options: ReadOptions, warnings: list[str]) 
     for name in (*names, CONFIG_FILE):
         if (text := files.read_text(name)) is not None:
             return parse_config(text, files.place(name).file, warnings)
+    similar = files.near_miss(CONFIG_FILE)
+    rename = f"rename '{similar}' to '{CONFIG_FILE}'" if similar else ""
     if not version_folders(files.path) and not _stray_model_file(files):
+        fix = rename or "move it out of the repository, or start its name with a dot"
         raise files.place().error(
             f"Could not determine backend for model '{files.path.name}': this folder is no model, as it has neither "
-            f"{CONFIG_FILE} nor a version folder; move it out of the repository, or start its name with a dot"
+            f"{CONFIG_FILE} nor a version folder; {fix}"
         )
     if not options.auto_complete:
-        raise files.place(CONFIG_FILE).error(f"{CANNOT_READ}: with auto-complete disabled, every model needs this file")
+        raise files.place(CONFIG_FILE).error(
+            f"{CANNOT_READ}: with auto-complete disabled, every model needs this file; {rename or 'add it'}"
+        )
     return ModelConfig(), files.place()
 
 

@@ -65,7 +65,7 @@ def fill_backend(config: ModelConfig, filenames: Collection[str], root: Place) -
         )
     if backend.platform and config.platform not in ("", backend.platform):
         raise root.at("platform").error(
-            f"unexpected platform type '{config.platform}' for backend '{backend.name}'; "
+            f"unexpected 'platform' and 'backend' pair, got:{config.platform}, {backend.name}; "
             f"write '{backend.platform}' or remove this field"
         )
     config.backend = backend.name

@@ -80,7 +80,7 @@ def _check_names(config: ModelConfig, step: Step, member: ModelConfig, place: Pl
         names = [tensor.name for tensor in getattr(member, role)]
         for name, tensor in sorted(getattr(step, f"{role}_map").items()):
             if name not in names:
-                is_swapped = tensor in names
+                is_swapped = tensor in names and not closest(name, names, similarity=0.8)
                 fix = "the key is the model's name for it, so swap key and value" if is_swapped else ""
                 raise place.at(f"{role}_map", name).error(
                     f"in ensemble {config.name}, ensemble tensor {tensor} is {relation} non-existing {role} {name} "

@@ -53,9 +53,20 @@ class ModelFolder:
             if re.fullmatch(r"0[0-9]+", name)
         ]
         for wanted in (CONFIG_FILE, SETTINGS_FILE):
-            if wanted not in names and (similar := closest(wanted, names, similarity=0.8)):
+            if wanted in names:
+                continue
+            if similar := self.near_miss(wanted):
                 warnings.append(self.place(similar).say(f"ignored; to have it read, rename it to '{wanted}'"))
+            warnings += [
+                self.place(f"{version}/{wanted}").say("ignored; to have it read, move it up beside the version folders")
+                for version in version_folders(self.path)
+                if (self.path / str(version) / wanted).is_file()
+            ]
         return warnings
+
+    def near_miss(self, name: str) -> str:
+        """The file that was probably meant to be called `name`, as config.pbtxt.txt was; or ""."""
+        return closest(name, (entry.name for entry in self.path.iterdir() if entry.name[0] != "."), similarity=0.8)
 
 
 def version_folders(folder: Path) -> list[int]:

@@ -8,7 +8,7 @@ from google.protobuf import text_format
 
 from trimaran.control.config.outline import COMMENT, PLACEHOLDER, STRING, Token, field_lines, tokenize
 from trimaran.control.config.place import Place, closest, suggest
-from trimaran.control.config.text import has_undecoded_bytes
+from trimaran.control.config.text import has_undecoded_bytes, stray_line
 from trimaran.model.errors import Code, ServingError
 from trimaran.model.settings import ModelSettings
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
@@ -35,6 +35,8 @@ def parse_config(text: str, file: str, warnings: list[str]) -> tuple[ModelConfig
     text = _respell(text)
     tokens = list(tokenize(text))
     root = Place(file, field_lines(tokens))
+    if stray := stray_line(text):
+        raise root.on_line(stray[0]).error(f"failed to read text proto: {stray[1]}", Code.INTERNAL)
     _check_placeholders(tokens, root, warnings)
     try:
         return text_format.Parse(text, ModelConfig()), root
@@ -45,8 +47,10 @@ def parse_config(text: str, file: str, warnings: list[str]) -> tuple[ModelConfig
         line = text.split("\n")[position[0] - 1]
         reason = re.sub(rf"^[\d:]+ : ('({re.escape(line)})?': )?", "", str(error))
         raise _unreadable(root, tokens[index], _explain(tokens, index, reason)) from None
-    except ValueError as error:  # a number too large for its enum
-        raise root.error(f"failed to read text proto: {error}", Code.INTERNAL) from None
+    except ValueError as error:  # a number too large for its enum, which the message ends with
+        culprit = next((token for token in tokens if str(error).endswith(f" {token.text}")), None)
+        place = root.at(*culprit.path).on_line(culprit.line) if culprit else root
+        raise place.error(f"failed to read text proto: {error}", Code.INTERNAL) from None
 
 
 def _respell(text: str) -> str:
@@ -86,6 +90,8 @@ def _explain(tokens: Sequence[Token], index: int, reason: str) -> str:
         return "this text is not UTF-8; save the file as UTF-8"
     if token.text[0] in _TYPOGRAPHIC_QUOTES:
         return f'{token.text[0]} is a typographic quote; use a plain "'
+    if not token.text[0].isprintable():
+        return f"remove the invisible character {token.text[0]}"
     if token.text == "/":
         return "a comment starts with #"
     if token.text == "=":
@@ -94,6 +100,8 @@ def _explain(tokens: Sequence[Token], index: int, reason: str) -> str:
         return "a list may not end with a comma; remove it"
     if index == 0 and token.text == "{":
         return "this looks like JSON; write protobuf's text format, as in: max_batch_size: 8"
+    if token.text == "(" or (previous == "," and re.fullmatch(r"-?\d+", token.text) and "no field named" in reason):
+        return f"a list goes in square brackets, as in {name}: [ 1, 2 ]"
     if "has no field named" in reason:
         return f"{reason}; {_suggest_field(token)}"
     if "should not have multiple" in reason:
@@ -105,6 +113,10 @@ def _explain(tokens: Sequence[Token], index: int, reason: str) -> str:
         return f'Unknown enumeration value of "{value}" for field "{name}"; {_suggest_enum(value, field.enum_type)}'
     if reason.startswith("Expected string"):
         return f"{reason}; put the value in quotes"
+    if "codec can't decode" in reason:
+        return "a backslash starts an escape, and this text has a bad one; write \\\\ for a backslash"
+    if reason == 'Expected "{"' and token.path[:1] == ("parameters",) and name == "value":
+        return f"{reason}; write value {{ string_value: {token.text} }}"
     if reason.startswith("Couldn't parse integer"):
         return f"{reason}; write a whole number without quotes, or -1 for a variable dimension"
     if reason.startswith("Expected") and (opening := _unclosed(tokens)):

@@ -13,12 +13,13 @@ import msgspec
 import yaml
 
 from trimaran.control.config.place import FieldPath, Place, suggest
-from trimaran.control.config.text import as_windows_1252
+from trimaran.control.config.text import as_windows_1252, stray_line
 from trimaran.model.settings import Count, Milliseconds, ModelSettings
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
 
 FORMAT_VERSION = 1
 
+_CONFIG_FIELDS = frozenset(ModelConfig.DESCRIPTOR.fields_by_name)
 _NULLS = ("", "~", "null", "Null", "NULL")
 _EXPECTATIONS = {
     Count | None: "a whole number, 1 or more",
@@ -31,9 +32,16 @@ _EXPECTATIONS = {
 def parse_settings(text: str, file: str) -> tuple[ModelSettings, Place]:
     lines: dict[FieldPath, int] = {}
     root = Place(file, lines)
-    document = _compose(as_windows_1252(text), root)
-    if document is None:
-        return ModelSettings(), root
+    if stray := stray_line(text):
+        raise root.on_line(stray[0]).error(f"invalid YAML: {stray[1]}")
+    try:
+        document = _compose(as_windows_1252(text), root)
+        return _settings(document, root, lines) if document else ModelSettings(), root
+    except RecursionError:
+        raise root.error("invalid YAML: it is nested too deeply, or an alias includes itself") from None
+
+
+def _settings(document: yaml.Node, root: Place, lines: dict[FieldPath, int]) -> ModelSettings:
     entries = _entries(document, root.on_line(document.start_mark.line + 1), lines)
     if (version := entries.pop("version", None)) and not _is_null(version):
         number = _convert(version, Count | None, root.at("version"), lines)
@@ -41,7 +49,8 @@ def parse_settings(text: str, file: str) -> tuple[ModelSettings, Place]:
             raise root.at("version").error(
                 f"this file is of format {number}, and this Trimaran reads format {FORMAT_VERSION}; upgrade Trimaran"
             )
-    return _struct(entries, ModelSettings, root, lines), root
+    settings: ModelSettings = _struct(entries, ModelSettings, root, lines)
+    return settings
 
 
 def _compose(text: str, root: Place) -> yaml.Node | None:
@@ -56,8 +65,8 @@ def _compose(text: str, root: Place) -> yaml.Node | None:
     except yaml.reader.ReaderError as error:
         place = root.on_line(text.count("\n", 0, error.position) + 1)
         raise place.error(f"invalid YAML: remove the control character {text[error.position]}") from None
-    except RecursionError:
-        raise root.error("invalid YAML: it is nested too deeply") from None
+    except (OverflowError, ValueError):
+        raise root.error("invalid YAML: a \\U escape names no character; correct it, or use single quotes") from None
     if len(documents) > 1:
         raise root.on_line(documents[1].start_mark.line + 1).error("a second document starts here; remove the '---'")
     return documents[0] if documents else None
@@ -78,8 +87,9 @@ def _entries(node: yaml.Node, place: Place, lines: dict[FieldPath, int]) -> dict
         line = key.start_mark.line + 1
         if not isinstance(key, yaml.ScalarNode):
             raise place.on_line(line).error(f"expected a name as the key, but got {_describe(key)}")
-        if key.value == "<<" and value is not node:
-            merged |= _entries(value, place, lines)
+        if key.value == "<<":
+            for included in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                merged = _entries(included, place, lines) | merged
             continue
         here = place.at(key.value)
         if key.value in entries:
@@ -93,7 +103,7 @@ def _struct(entries: dict[str, yaml.Node], struct: Any, place: Place, lines: dic
     values = {}
     for key, node in entries.items():
         if key not in fields:
-            is_tritons = struct is ModelSettings and key in ModelConfig.DESCRIPTOR.fields_by_name
+            is_tritons = struct is ModelSettings and key in _CONFIG_FIELDS
             fix = "it belongs in config.pbtxt" if is_tritons else suggest(key, fields)
             raise place.at(key).error(f"unknown key; {fix}")
         if not _is_null(node):

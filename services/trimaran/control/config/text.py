@@ -33,6 +33,16 @@ def as_windows_1252(text: str) -> str:
     return text.encode("utf-8", "surrogateescape").decode("cp1252", "replace")
 
 
+def stray_line(text: str) -> tuple[int, str] | None:
+    """The number of the first line that a merge or a paste left behind, and the fix."""
+    for number, line in enumerate(text.split("\n"), 1):
+        if line.startswith("<<<<<<< "):
+            return number, "this is an unresolved merge conflict; keep one side of it"
+        if line.lstrip().startswith("```"):
+            return number, "``` is Markdown's code fence; remove this line"
+    return None
+
+
 def _wide_encoding(data: bytes) -> str:
     for mark, encoding in _MARKED_ENCODINGS.items():
         if data.startswith(mark):
