@@ -24,6 +24,7 @@ class Listener(Struct, frozen=True):
     address: str
     port: int
     descriptor: int = -1  # a listening socket that the supervisor holds; -1 to bind one
+    reuse_port: bool = False
 
     def __str__(self) -> str:
         return f"[{self.address}]:{self.port}" if ":" in self.address else f"{self.address}:{self.port}"
@@ -39,11 +40,13 @@ class GrpcOptions(Struct, frozen=True, kw_only=True):
     keepalive_without_calls: bool = False
     max_connection_age_ms: int = 0
     max_connection_age_grace_ms: int = 0
+    restricted: dict[str, tuple[str, str]] = field(default_factory=dict)  # (key, value) by Triton's API category
 
 
 class HttpOptions(Struct, frozen=True, kw_only=True):
     max_body_bytes: int = 64 * 1024 * 1024
     header_forward_pattern: str = ""
+    restricted: dict[str, tuple[str, str]] = field(default_factory=dict)  # as in GrpcOptions
 
 
 class MetricsOptions(Struct, frozen=True, kw_only=True):

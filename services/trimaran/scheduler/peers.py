@@ -84,9 +84,6 @@ class GatewayPeer(_CallerPeer):
             if type(message) is Request:
                 job = self._jobs[message.call] = Job(message, self, message.call, now_ns)
                 router.submit(job)
-            elif type(message) is messages.CountRefusal:
-                if served := router.revisions.get(message.revision):
-                    served.statistics.count_refusal()
             else:
                 self._handle(message)
 

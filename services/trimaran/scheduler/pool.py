@@ -164,8 +164,7 @@ class Pool(Served):
         # Moving the tensors there and back is timed only as a whole.
         transfer_ns = max(0, duration_ns - executed.execute_ns) // 2
         compute = (transfer_ns, executed.execute_ns, transfer_ns)
-        if not executed.responses or any(response.failure is None for response in executed.responses):
-            self.statistics.count_execution(batch.rows, compute)
+        self.statistics.count_execution(batch.rows, compute)
         self._end(instance, executed.responses, now_ns, compute)
 
     def _end(

@@ -86,6 +86,7 @@ class Router:
         key = (revision.model, revision.version)
         if key not in statistics:
             statistics[key] = Statistics(revision.config, self._options.metrics)
+        statistics[key].configure(revision.config)
         if revision.config.HasField("ensemble_scheduling"):
             return Ensemble(revision, statistics[key], self.find)
         return Pool(revision, statistics[key], self._alarms)

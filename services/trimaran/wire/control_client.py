@@ -16,7 +16,15 @@ from trimaran.wire.proto import control_pb2
 logger = logging.getLogger(__name__)
 
 SERVICE = control_pb2.DESCRIPTOR.services_by_name["Control"]
-CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.max_send_message_length", -1)]
+CHANNEL_OPTIONS = [
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.max_send_message_length", -1),
+    # An error travels in a trailer, and may hold a model's traceback.
+    ("grpc.max_metadata_size", 8 * 1024 * 1024),
+    ("grpc.absolute_max_metadata_size", 8 * 1024 * 1024),
+]
+# Trailing metadata that tells control's own errors from the transport's.
+ERROR_MARK = "trimaran-error"
 _RETRY_MS = 50
 
 
@@ -35,7 +43,7 @@ class ControlClient:
         try:
             return await stub(request)
         except grpc.aio.AioRpcError as error:
-            if not any(key == "trimaran-error" for key, _ in error.trailing_metadata() or ()):
+            if not any(key == ERROR_MARK for key, _ in error.trailing_metadata() or ()):
                 raise unavailable("model control is not running at the moment; try again shortly") from None
             raise ServingError(Code(error.code().value[0]), error.details() or "") from None
 

@@ -181,12 +181,6 @@ class AskMetric(Question, tag=38):
     series: Series
 
 
-class CountRefusal(_Message, tag=40):
-    """From a gateway: it refused a request for this revision, which counts as a failure of the model."""
-
-    revision: int
-
-
 AnyQuestion: TypeAlias = (
     AskReady | AskStatistics | AskMetrics | AskOpenSequences | AskModelReady | AskLoad | AskUnload | AskMetric
 )
@@ -208,7 +202,6 @@ Message: TypeAlias = (
     | Abandon
     | CallModel
     | UpdateMetric
-    | CountRefusal
     | Answer
     | AnyQuestion
 )

@@ -14,7 +14,14 @@ class Done(_message.Message):
     def __init__(self) -> None: ...
 
 class Catalog(_message.Message):
-    __slots__ = ("epoch", "number", "revisions", "loading", "started", "missing", "regions", "log_settings_json", "trace_settings")
+    __slots__ = ("epoch", "number", "revisions", "loading", "started", "missing", "unavailable", "regions", "log_settings_json", "trace_settings")
+    class UnavailableEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Versions
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Versions, _Mapping]] = ...) -> None: ...
     class TraceSettingsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -28,6 +35,7 @@ class Catalog(_message.Message):
     LOADING_FIELD_NUMBER: _ClassVar[int]
     STARTED_FIELD_NUMBER: _ClassVar[int]
     MISSING_FIELD_NUMBER: _ClassVar[int]
+    UNAVAILABLE_FIELD_NUMBER: _ClassVar[int]
     REGIONS_FIELD_NUMBER: _ClassVar[int]
     LOG_SETTINGS_JSON_FIELD_NUMBER: _ClassVar[int]
     TRACE_SETTINGS_FIELD_NUMBER: _ClassVar[int]
@@ -37,13 +45,14 @@ class Catalog(_message.Message):
     loading: _containers.RepeatedScalarFieldContainer[str]
     started: bool
     missing: _containers.RepeatedScalarFieldContainer[str]
+    unavailable: _containers.MessageMap[str, Versions]
     regions: _containers.RepeatedCompositeFieldContainer[Region]
     log_settings_json: str
     trace_settings: _containers.MessageMap[str, TraceSettings]
-    def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., revisions: _Optional[_Iterable[_Union[Revision, _Mapping]]] = ..., loading: _Optional[_Iterable[str]] = ..., started: _Optional[bool] = ..., missing: _Optional[_Iterable[str]] = ..., regions: _Optional[_Iterable[_Union[Region, _Mapping]]] = ..., log_settings_json: _Optional[str] = ..., trace_settings: _Optional[_Mapping[str, TraceSettings]] = ...) -> None: ...
+    def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., revisions: _Optional[_Iterable[_Union[Revision, _Mapping]]] = ..., loading: _Optional[_Iterable[str]] = ..., started: _Optional[bool] = ..., missing: _Optional[_Iterable[str]] = ..., unavailable: _Optional[_Mapping[str, Versions]] = ..., regions: _Optional[_Iterable[_Union[Region, _Mapping]]] = ..., log_settings_json: _Optional[str] = ..., trace_settings: _Optional[_Mapping[str, TraceSettings]] = ...) -> None: ...
 
 class Revision(_message.Message):
-    __slots__ = ("id", "model", "version", "phase", "config", "settings_json", "labels", "instances", "digest", "unready_reason", "failing")
+    __slots__ = ("id", "model", "version", "phase", "config", "settings_json", "labels", "instances", "digest", "unready_reason", "failing", "load_duration_s")
     class Phase(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         PHASE_INSPECTING: _ClassVar[Revision.Phase]
@@ -72,6 +81,7 @@ class Revision(_message.Message):
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     UNREADY_REASON_FIELD_NUMBER: _ClassVar[int]
     FAILING_FIELD_NUMBER: _ClassVar[int]
+    LOAD_DURATION_S_FIELD_NUMBER: _ClassVar[int]
     id: int
     model: str
     version: int
@@ -83,7 +93,14 @@ class Revision(_message.Message):
     digest: str
     unready_reason: str
     failing: bool
-    def __init__(self, id: _Optional[int] = ..., model: _Optional[str] = ..., version: _Optional[int] = ..., phase: _Optional[_Union[Revision.Phase, str]] = ..., config: _Optional[_Union[_model_config_pb2.ModelConfig, _Mapping]] = ..., settings_json: _Optional[str] = ..., labels: _Optional[_Mapping[str, Labels]] = ..., instances: _Optional[_Iterable[_Union[Instance, _Mapping]]] = ..., digest: _Optional[str] = ..., unready_reason: _Optional[str] = ..., failing: _Optional[bool] = ...) -> None: ...
+    load_duration_s: float
+    def __init__(self, id: _Optional[int] = ..., model: _Optional[str] = ..., version: _Optional[int] = ..., phase: _Optional[_Union[Revision.Phase, str]] = ..., config: _Optional[_Union[_model_config_pb2.ModelConfig, _Mapping]] = ..., settings_json: _Optional[str] = ..., labels: _Optional[_Mapping[str, Labels]] = ..., instances: _Optional[_Iterable[_Union[Instance, _Mapping]]] = ..., digest: _Optional[str] = ..., unready_reason: _Optional[str] = ..., failing: _Optional[bool] = ..., load_duration_s: _Optional[float] = ...) -> None: ...
+
+class Versions(_message.Message):
+    __slots__ = ("numbers",)
+    NUMBERS_FIELD_NUMBER: _ClassVar[int]
+    numbers: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, numbers: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Labels(_message.Message):
     __slots__ = ("names",)

@@ -1,0 +1,199 @@
+"""Loads and unloads models by name: finds them, snapshots them, and takes ensembles' steps along."""
+
+import asyncio
+import logging
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from types import MappingProxyType
+
+from trimaran.cluster.cpus import usable_cpus
+from trimaran.control.controller import Controller
+from trimaran.control.repository import ModelSource, ReadOptions, find_models, is_litter, read_model, version_folders
+from trimaran.control.rollout import Rollout
+from trimaran.control.snapshot import Snapshot
+from trimaran.control.state import DRAINING, Absence
+from trimaran.model.errors import ServingError, internal, invalid
+from trimaran.model.options import ServerOptions
+
+logger = logging.getLogger(__name__)
+
+_NO_FILES: Mapping[str, bytes] = MappingProxyType({})
+_UNREADABLE = "failed to poll from model repository"
+
+
+class Loader:
+    def __init__(self, controller: Controller, options: ServerOptions) -> None:
+        self._controller = controller
+        self._state = controller.state
+        self._options = options
+        self._read_options = ReadOptions(
+            options.config_name, options.auto_complete, gpu_models_on_cpu=options.gpu_models_on_cpu
+        )
+        self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._steps_awaited: dict[str, set[str]] = {}  # by the ensembles that are loading
+        self._startup_loads: dict[str, asyncio.Task[None]] = {}
+        self._rollouts = 0
+
+    async def in_repositories(self) -> dict[str, list[Path]]:
+        return await asyncio.to_thread(find_models, [Path(folder) for folder in self._options.repositories])
+
+    async def load_at_startup(self, models: Iterable[str]) -> None:
+        """Leaves the models that fail in `state.missing`."""
+        loads = self._startup_loads = {model: asyncio.create_task(self.load(model)) for model in models}
+        try:
+            outcomes = await asyncio.gather(*loads.values(), return_exceptions=True)
+        finally:
+            self._startup_loads = {}
+        for model, outcome in zip(loads, outcomes, strict=True):
+            if isinstance(outcome, ServingError):
+                self._state.missing.add(model)
+            elif outcome is not None:
+                raise outcome
+
+    async def load(self, model: str, config_json: str = "", files: Mapping[str, bytes] = _NO_FILES) -> None:
+        """Returns once every follower serves the model. Raises ServingError."""
+        await self._load(model, config_json, files)
+        self._state.requested.add(model)
+        await self._controller.applied()
+
+    async def unload(self, model: str, unload_dependents: bool) -> None:
+        async with self._locks[model]:
+            serving = self._state.serving(model)
+            steps = self._steps_of(model)
+            self._state.requested.discard(model)
+            self._state.missing.discard(model)
+            for revision in serving.values():
+                revision.phase = DRAINING
+            if serving:
+                self._state.absences[model] = Absence("unloaded", list(serving))
+                logger.info("unloading '%s'", model)
+        if unload_dependents:
+            models = {revision.model for revision in self._state.revisions.values()}
+            for step in steps - self._state.requested - {step for other in models for step in self._steps_of(other)}:
+                await self.unload(step, unload_dependents)
+        await self._controller.applied()
+
+    async def _load(self, model: str, config_json: str, files: Mapping[str, bytes]) -> None:
+        source = None
+        self._controller.loading[model] += 1
+        try:
+            async with self._locks[model], self._snapshot(model) as snapshot:
+                source = await self._read(snapshot, config_json, files)
+                for warning in source.warnings:
+                    logger.warning("%s", warning)
+                await self._load_steps(source)
+                await self._roll_out(source, snapshot)
+                self._state.absences.pop(model, None)
+                self._state.missing.discard(model)
+                self._state.overridden.discard(model)
+                if config_json:
+                    self._state.overridden.add(model)
+        except ServingError as error:
+            message = f"failed to load '{model}', {error.message}"
+            logger.error("%s", message)
+            if not self._state.serving(model) and (source or self._folders_of(model)):
+                reason = error.message.removeprefix(f"{_UNREADABLE}: ")
+                self._state.absences[model] = Absence(reason, source.versions if source else [])
+            raise ServingError(error.code, message) from None
+        finally:
+            self._controller.loading -= Counter([model])
+            self._controller.changed()
+
+    @asynccontextmanager
+    async def _snapshot(self, model: str) -> AsyncIterator[Snapshot]:
+        if not model or "/" in model or "\0" in model or is_litter(model):
+            raise invalid("that cannot be a model's name, which is the name of one folder and starts with no dot")
+        snapshot = Snapshot(self._controller.snapshots_dir / f"{self._state.epoch}.{self._state.new_id()}" / model)
+        try:
+            yield snapshot
+        finally:
+            self._controller.release_snapshot(snapshot.folder)
+
+    async def _read(self, snapshot: Snapshot, config_json: str, files: Mapping[str, bytes]) -> ModelSource:
+        self._controller.changed()
+        try:
+            return await asyncio.to_thread(self._take, snapshot, config_json, files)
+        except OSError as error:
+            raise internal(f"cannot copy its files to {self._options.run_dir} (set TMPDIR to move it): {error}") from None
+        except ServingError as error:
+            raise ServingError(error.code, f"{_UNREADABLE}: {error.message}") from None
+
+    def _take(self, snapshot: Snapshot, config_json: str, files: Mapping[str, bytes]) -> ModelSource:
+        model = snapshot.folder.name
+        if files:
+            if not config_json:
+                raise internal("files can be sent only together with a 'config' parameter")
+            snapshot.write(files)
+            return read_model(snapshot.folder, self._read_options, config_json=config_json, shown_as=Path(model))
+
+        folders = self._folders_of(model)
+        if not folders:
+            raise internal(f"there is no folder named '{model}' in {', '.join(self._options.repositories)}")
+        if len(folders) > 1:
+            raise internal(f"the model is in more than one repository: {', '.join(map(str, folders))}; remove one")
+        original = read_model(folders[0], self._read_options, config_json=config_json)
+        snapshot.copy(folders[0], {str(each) for each in version_folders(folders[0]) if each not in original.versions})
+        if original.config.backend == "python":
+            snapshot.link_neighbours(folders[0])
+        return read_model(snapshot.folder, self._read_options, config_json=config_json, shown_as=folders[0])
+
+    def _folders_of(self, model: str) -> list[Path]:
+        repositories = {Path(each).resolve(): Path(each) for each in self._options.repositories}.values()
+        with suppress(OSError, ValueError):  # a name that the file system cannot hold
+            return [repository / model for repository in repositories if (repository / model).is_dir()]
+        return []
+
+    async def _load_steps(self, source: ModelSource) -> None:
+        """A step that is in no repository is left for the ensemble's own check, which names its line."""
+        steps = self._steps_awaited[source.name] = {step.model_name for step in source.config.ensemble_scheduling.step}
+        try:
+            if self._leads_to(steps, source.name):
+                raise invalid("circular dependency between ensembles: its steps lead back to it")
+            loads = {step: self._load_step(step) for step in sorted(steps) if self._folders_of(step)}
+            outcomes = await asyncio.gather(*loads.values(), return_exceptions=True)
+        finally:
+            del self._steps_awaited[source.name]
+        for step, outcome in zip(loads, outcomes, strict=True):
+            if isinstance(outcome, ServingError) and not self._state.serving(step):
+                raise invalid(f"ensemble '{source.name}' depends on '{step}': {outcome.message}")
+            if outcome is not None and not isinstance(outcome, ServingError):
+                raise outcome
+
+    async def _load_step(self, model: str) -> None:
+        if startup_load := self._startup_loads.get(model):
+            await asyncio.shield(startup_load)
+        elif not (self._state.serving(model) and model in self._state.overridden):
+            await self._load(model, "", _NO_FILES)
+
+    def _leads_to(self, models: set[str], target: str) -> bool:
+        seen: set[str] = set()
+        while models := models - seen:
+            seen |= models
+            models = {step for model in models for step in self._steps_awaited.get(model) or self._steps_of(model)}
+        return target in seen
+
+    def _steps_of(self, model: str) -> set[str]:
+        revisions = self._state.serving(model).values()
+        return {step.model_name for revision in revisions for step in revision.config.ensemble_scheduling.step}
+
+    async def _roll_out(self, source: ModelSource, snapshot: Snapshot) -> None:
+        if source.name in self._startup_loads:
+            # A model that a loading one has called goes at once, or the two would wait for each other.
+            await self._controller.until(
+                lambda: self._rollouts < self._options.parallel_loads or source.name in self._controller.awaited
+            )
+        self._rollouts += 1
+        try:
+            for retries_left in range(self._options.load_retries, -1, -1):
+                try:
+                    await Rollout(self._controller, source, snapshot, self._read_options, usable_cpus()).run()
+                    break
+                except ServingError as error:
+                    if not retries_left:
+                        raise
+                    logger.warning("loading '%s' again, after: %s", source.name, error.message)
+        finally:
+            self._rollouts -= 1
+        logger.info("loaded '%s', version %s", source.name, ", ".join(map(str, source.versions)))

@@ -1,0 +1,149 @@
+"""The control process, and the control API that it serves."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+import grpc
+from google.protobuf.message_factory import GetMessageClass
+
+from trimaran.cluster.launcher import Launcher
+from trimaran.cluster.process_launcher import ProcessLauncher
+from trimaran.cluster.ray_launcher import RayLauncher
+from trimaran.control.catalog import build_index
+from trimaran.control.controller import Controller, Follower
+from trimaran.control.loader import Loader
+from trimaran.control.startup import start_up
+from trimaran.control.state import Region
+from trimaran.model.errors import Code, ServingError, unavailable
+from trimaran.model.options import ServerOptions
+from trimaran.telemetry.logs import Logs
+from trimaran.wire.control_client import CHANNEL_OPTIONS, ERROR_MARK, SERVICE
+from trimaran.wire.proto import control_pb2
+from trimaran.wire.tasks import until_terminated
+
+
+async def serve(options: ServerOptions, logs: Logs) -> None:
+    run_dir = Path(options.run_dir)
+    launcher: Launcher = RayLauncher(run_dir) if options.launcher == "ray" else ProcessLauncher(run_dir)
+    controller = Controller(options, launcher)
+    loader = Loader(controller, options)
+    logs.apply(controller.state.log_settings)
+
+    server = grpc.aio.server(handlers=[_ControlApi(controller, loader, options, logs).handler], options=CHANNEL_OPTIONS)
+    server.add_insecure_port(f"unix:{options.control_socket}")
+    await server.start()
+    essential = [controller.connect()]
+    if not controller.state.started:
+        essential.append(start_up(controller, loader, options))
+    try:
+        await until_terminated(*essential)
+    finally:
+        await controller.stop()
+
+
+class _ControlApi:
+    def __init__(self, controller: Controller, loader: Loader, options: ServerOptions, logs: Logs) -> None:
+        self._controller = controller
+        self._state = controller.state
+        self._loader = loader
+        self._options = options
+        self._logs = logs
+        calls: dict[str, Callable[[Any], Awaitable[Any]]] = {
+            "Index": self._index,
+            "Load": self._load,
+            "Unload": self._unload,
+            "RegisterRegion": self._register_region,
+            "UnregisterRegion": self._unregister_region,
+            "UpdateLogSettings": self._update_log_settings,
+            "UpdateTraceSettings": self._update_trace_settings,
+        }
+        methods = {name: _unary(name, call) for name, call in calls.items()}
+        methods["Follow"] = grpc.stream_stream_rpc_method_handler(
+            self._follow, control_pb2.Report.FromString, control_pb2.Catalog.SerializeToString
+        )
+        self.handler = grpc.method_handlers_generic_handler(SERVICE.full_name, methods)
+
+    async def _follow(
+        self, reports: AsyncIterator[control_pb2.Report], _context: object
+    ) -> AsyncIterator[control_pb2.Catalog]:
+        controller = self._controller
+        first = await anext(reports)
+        follower = Follower(first.role)
+        controller.followers.add(follower)
+        controller.hear(follower, first)
+
+        async def listen() -> None:
+            async for report in reports:
+                controller.hear(follower, report)
+
+        listener = asyncio.create_task(listen())
+        sent = 0
+        try:
+            while True:
+                await controller.until(lambda: controller.catalog.number > sent)  # noqa: B023 (called at once)
+                sent = controller.catalog.number
+                yield controller.catalog
+        finally:
+            listener.cancel()
+            controller.followers.discard(follower)
+            controller.notify()
+
+    async def _index(self, request: control_pb2.IndexRequest) -> control_pb2.IndexResponse:
+        entries = build_index(self._state, await self._loader.in_repositories())
+        return control_pb2.IndexResponse(
+            entries=[entry for entry in entries if entry.state == "READY" or not request.ready_only]
+        )
+
+    async def _load(self, request: control_pb2.LoadRequest) -> None:
+        self._require_explicit_control()
+        await self._loader.load(request.model, request.config_json, dict(request.files))
+
+    async def _unload(self, request: control_pb2.UnloadRequest) -> None:
+        self._require_explicit_control()
+        await self._loader.unload(request.model, request.unload_dependents)
+
+    def _require_explicit_control(self) -> None:
+        if not self._options.explicit_control:
+            raise unavailable(
+                "explicit model load / unload is not allowed if polling is enabled or model control is off; "
+                "start the server with --model-control-mode=explicit"
+            )
+
+    async def _register_region(self, region: control_pb2.Region) -> None:
+        if region.name in self._state.regions:
+            raise ServingError(
+                Code.ALREADY_EXISTS, f"shared memory region '{region.name}' already in manager; unregister it first"
+            )
+        self._state.regions[region.name] = Region(region.key, region.offset, region.byte_size)
+        await self._controller.applied()
+
+    async def _unregister_region(self, request: control_pb2.UnregisterRegionRequest) -> None:
+        for name in [request.name] if request.name else list(self._state.regions):
+            self._state.regions.pop(name, None)
+        await self._controller.applied()
+
+    async def _update_log_settings(self, update: control_pb2.LogSettingsUpdate) -> None:
+        self._state.log_settings |= json.loads(update.settings_json)
+        self._logs.apply(self._state.log_settings)
+        await self._controller.applied()
+
+    async def _update_trace_settings(self, update: control_pb2.TraceSettingsUpdate) -> None:
+        changes = {name: list(setting.values) for name, setting in update.changes.settings.items()}
+        merged = self._state.trace_settings.get(update.model, {}) | changes
+        self._state.trace_settings[update.model] = {name: values for name, values in merged.items() if values}
+        await self._controller.applied()
+
+
+def _unary(name: str, call: Callable[[Any], Awaitable[Any]]) -> "grpc.RpcMethodHandler[Any, Any]":
+    async def handle(request: Any, context: "grpc.aio.ServicerContext[Any, Any]") -> Any:
+        try:
+            # A change that has begun runs to its end, even if its caller has gone.
+            return await asyncio.shield(call(request)) or control_pb2.Done()
+        except ServingError as error:
+            await context.abort(grpc.StatusCode[error.code.name], error.message, [(ERROR_MARK, "1")])
+
+    request_type = GetMessageClass(SERVICE.methods_by_name[name].input_type)
+    return grpc.unary_unary_rpc_method_handler(handle, request_type.FromString, lambda reply: reply.SerializeToString())

@@ -1,0 +1,217 @@
+"""What a model accepts. A signature is built once, at load, and checks every request before it is queued."""
+
+import struct
+from collections.abc import Mapping
+from math import prod
+from typing import Any, NamedTuple, TypeAlias
+
+from trimaran.model.datatypes import ELEMENT_BYTES, from_config_name
+from trimaran.model.errors import ServingError, invalid
+from trimaran.model.request import Request
+from trimaran.model.tensor import Shape, Tensor, format_shape
+
+_Layout: TypeAlias = tuple[tuple[str, str, Shape], ...]  # each input's name, data type and shape
+
+_KEPT_LAYOUTS = 1024
+_VARIES = -1
+# An array library cannot describe a larger shape, even where another dimension is 0.
+_MOST_ELEMENTS = 2**59
+_LENGTH = struct.Struct("<I")
+
+
+class TensorSpec(NamedTuple):
+    """Shapes include the batch dimension."""
+
+    datatype: str
+    shape: Shape  # as clients see it
+    model_shape: Shape  # after `reshape`
+    optional: bool
+    is_batched: bool
+
+
+class Signature:
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        """`config` is in Triton's JSON form."""
+        self.model: str = config["name"]
+        self.max_batch_size: int = config["max_batch_size"]
+        self.decoupled: bool = config.get("model_transaction_policy", {}).get("decoupled", False)
+        self.inputs = {entry["name"]: self._spec(entry) for entry in config["input"]}
+        self.outputs = {entry["name"]: self._spec(entry) for entry in config["output"]}
+        self.reshapes_inputs = any(spec.shape != spec.model_shape for spec in self.inputs.values())
+        self.reshapes_outputs = any(spec.shape != spec.model_shape for spec in self.outputs.values())
+        self._output_names = frozenset(self.outputs)
+        # Layouts that have passed, with their rows and the size of each input.
+        self._layouts: dict[_Layout, tuple[int, list[int]]] = {}
+
+    def check(self, request: Request) -> None:
+        """Sets the request's `rows` and `size_bytes`, or raises ServingError."""
+        inputs = request.inputs
+        layout = tuple([(tensor.name, tensor.datatype, tensor.shape) for tensor in inputs])
+        try:
+            request.rows, sizes = self._layouts.get(layout) or self._learn(layout)
+            actual_sizes = [len(tensor.data) for tensor in inputs]
+            if actual_sizes != sizes:
+                for tensor in inputs:
+                    check_byte_size(tensor, self.model)
+            request.size_bytes = sum(actual_sizes)
+            if request.outputs and not self._output_names.issuperset(request.outputs):
+                unknown = next(name for name in request.outputs if name not in self.outputs)
+                raise invalid(
+                    f"unexpected inference output '{unknown}' for model '{self.model}'; "
+                    f"its outputs are {list(self.outputs)}"
+                )
+        except ServingError as error:
+            raise invalid(f"[request id: {request.id or '<id_unknown>'}] {error.message}") from None
+
+    def reshape_inputs(self, inputs: list[Tensor]) -> None:
+        for tensor in inputs:
+            if spec := self.inputs.get(tensor.name):
+                tensor.shape = _convert(tensor.shape, spec.shape, spec.model_shape)
+
+    def reshape_outputs(self, outputs: list[Tensor]) -> None:
+        for tensor in outputs:
+            if spec := self.outputs.get(tensor.name):
+                tensor.shape = _convert(tensor.shape, spec.model_shape, spec.shape)
+
+    def fit_batch_dimension(self, inputs: list[Tensor]) -> None:
+        """Add or drop a batch of one, for an ensemble that mixes batching models with others."""
+        for tensor in inputs:
+            if spec := self.inputs.get(tensor.name):
+                surplus = len(tensor.shape) - len(spec.shape)
+                if surplus == -1 and spec.is_batched:
+                    tensor.shape = (1, *tensor.shape)
+                elif surplus == 1 and not spec.is_batched and tensor.shape[0] == 1:
+                    tensor.shape = tensor.shape[1:]
+
+    def _spec(self, entry: Mapping[str, Any]) -> TensorSpec:
+        batch = (_VARIES,) if self.max_batch_size and not entry.get("is_shape_tensor") else ()
+        shape = (*batch, *entry["dims"])
+        model_shape = (*batch, *entry["reshape"]["shape"]) if "reshape" in entry else shape
+        datatype = from_config_name(entry["data_type"])
+        return TensorSpec(datatype, shape, model_shape, entry.get("optional", False), bool(batch))
+
+    def _learn(self, layout: _Layout) -> tuple[int, list[int]]:
+        self._check_names([name for name, _, _ in layout])
+        for name, datatype, shape in layout:
+            self._check_input(name, datatype, shape)
+        sizes = [prod(shape) * ELEMENT_BYTES[datatype] if datatype != "BYTES" else -1 for _, datatype, shape in layout]
+        known = (self._rows(layout), sizes)
+        if len(self._layouts) >= _KEPT_LAYOUTS:
+            self._layouts.clear()
+        self._layouts[layout] = known
+        return known
+
+    def _check_names(self, names: list[str]) -> None:
+        seen = set()
+        for name in names:
+            if name in seen:
+                raise invalid(f"input '{name}' already exists in request; send each input once")
+            seen.add(name)
+
+        required = [name for name, spec in self.inputs.items() if not spec.optional]
+        missing = [name for name in required if name not in seen]
+        unknown = [name for name in names if name not in self.inputs]
+        if unknown and len(required) <= len(names) <= len(self.inputs):
+            raise invalid(
+                f"unexpected inference input '{unknown[0]}' for model '{self.model}'; "
+                f"its inputs are {list(self.inputs)}"
+            )
+        if missing or unknown:
+            if len(required) == len(self.inputs):
+                expected = f"{len(required)} inputs"
+            else:
+                expected = f"number of inputs between {len(required)} and {len(self.inputs)}"
+            fix = f"missing required input(s) {missing}" if missing else f"the model has no input(s) {unknown}"
+            raise invalid(
+                f"expected {expected} but got {len(names)} inputs for model '{self.model}'. "
+                f"Got input(s) {names}, but {fix}"
+            )
+
+    def _check_input(self, name: str, datatype: str, shape: Shape) -> None:
+        spec = self.inputs[name]
+        if spec.is_batched and not shape:
+            raise invalid(
+                f"input '{name}' has no shape but model requires batch dimension for '{self.model}'; "
+                f"expected {format_shape(spec.shape)}"
+            )
+        if datatype != spec.datatype:
+            raise invalid(
+                f"inference input '{name}' data-type is '{datatype}', "
+                f"but model '{self.model}' expects '{spec.datatype}'"
+            )
+        if any(size < 0 for size in shape):
+            raise invalid(
+                f"All input dimensions should be specified for input '{name}' for model '{self.model}', "
+                f"got {format_shape(shape)}"
+            )
+        if not _fits(shape, spec.shape):
+            note = "; the first dimension is the batch, as max_batch_size is above 0" if spec.is_batched else ""
+            raise invalid(
+                f"unexpected shape for input '{name}' for model '{self.model}'. "
+                f"Expected {format_shape(spec.shape)}, got {format_shape(shape)}{note}"
+            )
+        if prod(filter(None, shape)) > _MOST_ELEMENTS:
+            raise invalid(f"input '{name}' for model '{self.model}' has too large a shape, {format_shape(shape)}")
+
+    def _rows(self, layout: _Layout) -> int:
+        batched = [(name, shape[0]) for name, _, shape in layout if self.inputs[name].is_batched]
+        first, rows = batched[0] if batched else ("", 1)
+        for name, other_rows in batched:
+            if other_rows != rows:
+                raise invalid(
+                    f"input '{name}' batch size does not match other inputs for '{self.model}': "
+                    f"it is {other_rows}, and that of '{first}' is {rows}"
+                )
+        if not rows:
+            raise invalid(f"input '{first}' for model '{self.model}' has a batch size of 0; send at least one row")
+        if rows > max(1, self.max_batch_size):
+            raise invalid(
+                f"inference request batch-size must be <= {self.max_batch_size} for '{self.model}', "
+                f"but input '{first}' has {rows} rows; split the request, or raise max_batch_size"
+            )
+        return rows
+
+
+def check_byte_size(tensor: Tensor, model: str) -> None:
+    """Raises ServingError unless the data is exactly what the shape and the type call for."""
+    elements = prod(tensor.shape)
+    if tensor.datatype == "BYTES":
+        _check_strings(tensor, elements, model)
+    elif len(tensor.data) != (expected_bytes := elements * ELEMENT_BYTES[tensor.datatype]):
+        raise invalid(
+            f"input byte size mismatch for input '{tensor.name}' for model '{model}'. Expected {expected_bytes}, "
+            f"got {len(tensor.data)} for {tensor.datatype}{format_shape(tensor.shape)}"
+        )
+
+
+def _check_strings(tensor: Tensor, expected: int, model: str) -> None:
+    data, size_bytes = tensor.data, len(tensor.data)
+    position = found = 0
+    while position + _LENGTH.size <= size_bytes and found < expected:
+        position += _LENGTH.size + _LENGTH.unpack_from(data, position)[0]
+        found += 1
+    if position == size_bytes and found == expected:
+        return
+
+    subject = f"for inference input '{tensor.name}' for model '{model}'"
+    if position > size_bytes:
+        problem = f"incomplete string data {subject}: element {found} lacks {position - size_bytes} bytes"
+    elif position == size_bytes:
+        problem = f"expected {expected} string elements {subject}, got {found}"
+    elif found == expected:
+        problem = f"unexpected number of string elements {found + 1} {subject}, expecting {expected}"
+    else:
+        problem = f"incomplete string length indicator {subject}: {size_bytes - position} bytes are left"
+    raise invalid(f"{problem}; each element is a 4-byte little-endian length followed by that many bytes")
+
+
+def _fits(shape: Shape, pattern: Shape) -> bool:
+    return len(shape) == len(pattern) and all(want in (size, _VARIES) for size, want in zip(shape, pattern, strict=True))
+
+
+def _convert(shape: Shape, source: Shape, target: Shape) -> Shape:
+    """Variable dimensions carry over in order. A shape that is unlike its config passes through."""
+    if source == target or not _fits(shape, source):
+        return shape
+    variable = (size for size, want in zip(shape, source, strict=True) if want == _VARIES)
+    return tuple([next(variable) if want == _VARIES else want for want in target])
