@@ -10,6 +10,7 @@ from tests.support.metrics_page import MetricsPage
 from trimaran.model.errors import Code, Failure
 from trimaran.model.options import MetricsOptions, ServerOptions
 from trimaran.model.request import Request
+from trimaran.scheduler.cache.response_cache import open_cache
 from trimaran.scheduler.job import Job
 from trimaran.scheduler.metric_families import FAMILIES
 from trimaran.scheduler.metrics import render_metrics
@@ -28,7 +29,8 @@ def served(model="m", config="", more="", phase="SERVING", options=DEFAULTS, sta
 
 
 def scrape(*models, options=DEFAULTS):
-    return MetricsPage(render_metrics(models, ServerOptions(metrics=options)))
+    server = ServerOptions(metrics=options, cache_options={"local": {"size": "1000"}})
+    return MetricsPage(render_metrics(models, server, open_cache(server)))
 
 
 def models_of_every_kind(options):

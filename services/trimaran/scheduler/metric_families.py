@@ -44,6 +44,16 @@ CACHE_MISS_TIME = _family("nv_cache_miss_duration_per_model", "counter", "Micros
 CACHE_HIT_SUMMARY = _family("nv_cache_hit_summary_per_model", "summary", CACHE_HIT_TIME.help)
 CACHE_MISS_SUMMARY = _family("nv_cache_miss_summary_per_model", "summary", CACHE_MISS_TIME.help)
 
+# Of the whole cache. Triton exports even the running totals as gauges.
+CACHE_ALL_LOOKUPS = _family("nv_cache_num_lookups", "gauge", "Look-ups in the response cache")
+CACHE_ALL_HITS = _family("nv_cache_num_hits", "gauge", "Look-ups that found a response")
+CACHE_ALL_MISSES = _family("nv_cache_num_misses", "gauge", "Look-ups that found no response")
+CACHE_LOOKUP_TIME = _family("nv_cache_lookup_duration", "gauge", "Microseconds looking up responses")
+CACHE_INSERTION_TIME = _family("nv_cache_insertion_duration", "gauge", "Microseconds storing responses")
+CACHE_ENTRIES = _family("nv_cache_num_entries", "gauge", "Responses in the local cache")
+CACHE_EVICTIONS = _family("nv_cache_num_evictions", "gauge", "Responses dropped from the local cache to make room")
+CACHE_UTILIZATION = _family("nv_cache_util", "gauge", "Used share of the local cache, from 0 to 1")
+
 CPU_UTILIZATION = _family("nv_cpu_utilization", "gauge", "Busy share of the host's CPUs, from 0 to 1")
 MEMORY_TOTAL = _family("nv_cpu_memory_total_bytes", "gauge", "The host's memory")
 MEMORY_USED = _family("nv_cpu_memory_used_bytes", "gauge", "The host's memory that is not available")

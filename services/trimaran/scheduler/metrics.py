@@ -10,6 +10,8 @@ import psutil
 from trimaran.model.options import MetricsOptions, ServerOptions
 from trimaran.scheduler import metric_families as families
 from trimaran.scheduler.batching.interface import Reason
+from trimaran.scheduler.cache.response_cache import ResponseCache
+from trimaran.scheduler.cache.store import LocalStore
 from trimaran.scheduler.served import Served
 from trimaran.scheduler.statistics import Statistics, Summaries
 from trimaran.telemetry.prometheus import NO_LABELS, Labels, Page
@@ -18,7 +20,7 @@ from trimaran.wire.proto.control_pb2 import Revision
 _NS_PER_US = 1000
 
 
-def render_metrics(served: Iterable[Served], options: ServerOptions) -> str:
+def render_metrics(served: Iterable[Served], options: ServerOptions, cache: ResponseCache | None) -> str:
     by_version: dict[tuple[str, int], list[Served]] = {}
     for one in served:
         by_version.setdefault((one.revision.model, one.revision.version), []).append(one)
@@ -29,6 +31,8 @@ def render_metrics(served: Iterable[Served], options: ServerOptions) -> str:
         if live:
             current = max(live, key=lambda one: (one.revision.phase == Revision.PHASE_SERVING, one.revision.id))
             _add_model(page, current, revisions, options.metrics)
+    if cache is not None:
+        _add_cache(page, cache)
     page.add(families.PINNED_TOTAL, NO_LABELS, 0)
     page.add(families.PINNED_USED, NO_LABELS, 0)
     if options.metrics.cpu:
@@ -118,6 +122,18 @@ def _add_summaries(
         quantiles_us = [value_ns / _NS_PER_US for value_ns in summary.quantiles(fractions, now_ns)]
         by_fraction = dict(zip(fractions, quantiles_us, strict=True))
         page.add_summary(family, labels, by_fraction, summary.sum // _NS_PER_US, summary.count)
+
+
+def _add_cache(page: Page, cache: ResponseCache) -> None:
+    page.add(families.CACHE_ALL_LOOKUPS, NO_LABELS, cache.hits + cache.misses)
+    page.add(families.CACHE_ALL_HITS, NO_LABELS, cache.hits)
+    page.add(families.CACHE_ALL_MISSES, NO_LABELS, cache.misses)
+    page.add(families.CACHE_LOOKUP_TIME, NO_LABELS, cache.lookup_ns // _NS_PER_US)
+    page.add(families.CACHE_INSERTION_TIME, NO_LABELS, cache.insertion_ns // _NS_PER_US)
+    if isinstance(store := cache.store, LocalStore):
+        page.add(families.CACHE_ENTRIES, NO_LABELS, len(store))
+        page.add(families.CACHE_EVICTIONS, NO_LABELS, store.evictions)
+        page.add(families.CACHE_UTILIZATION, NO_LABELS, store.size_bytes / store.capacity_bytes)
 
 
 def _add_host(page: Page) -> None:

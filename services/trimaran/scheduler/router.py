@@ -8,6 +8,7 @@ from trimaran.model.options import ServerOptions
 from trimaran.model.request import failed
 from trimaran.model.routes import Routes
 from trimaran.scheduler.alarm import Alarms
+from trimaran.scheduler.cache.response_cache import open_cache
 from trimaran.scheduler.ensemble import Ensemble
 from trimaran.scheduler.job import Job
 from trimaran.scheduler.pool import Pool
@@ -22,6 +23,7 @@ class Router:
     def __init__(self, options: ServerOptions) -> None:
         self._options = options
         self._alarms = Alarms()
+        self.cache = open_cache(options)
         self.revisions: dict[int, Served] = {}
         self._routes: Routes[Served] = Routes(())
         self._gone: OrderedDict[int, tuple[str, int]] = OrderedDict()  # the model and version of past revisions
@@ -48,6 +50,8 @@ class Router:
             if isinstance(served, Pool)
             for spec in served.revision.instances
         }
+        if self.cache is not None:
+            self.cache.follow(self.revisions.values())
         for revision_id, served in previous.items():
             self._gone[revision_id] = (served.revision.model, served.revision.version)
             served.close()
@@ -74,6 +78,8 @@ class Router:
             refuse(job, unavailable("the model was unloaded before the request could run"))
 
     def submit_by_name(self, job: Job, model: str, version: int) -> None:
+        if self.cache is not None and job.parent is not None:
+            self.cache.note_call(job.parent, model)
         try:
             served = self.find(model, version)
             served.signature.check(job.request)

@@ -4,6 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from itertools import count
 from time import monotonic_ns
+from typing import Protocol
 
 import msgspec
 
@@ -21,12 +22,23 @@ FIRST_CALL = time.time_ns() // 1000
 _calls = count(FIRST_CALL)
 
 
+class Cache(Protocol):
+    """One revision's way into the response cache."""
+
+    def look_up(self, job: Job) -> None:
+        """Now or soon, pass the job back to `Served.run` or `Served.answer_from_cache`."""
+
+    def keep(self, job: Job, response: Response) -> None:
+        """The job has ended, and this is its final response."""
+
+
 class Served(ABC):
     def __init__(self, revision: Revision, statistics: Statistics) -> None:
         self.revision = revision
         self.settings = msgspec.json.decode(revision.settings_json, type=ModelSettings)
         self.signature = Signature(config_to_dict(revision.config))
         self.statistics = statistics
+        self.cache: Cache | None = None
         self.draining = False
         # Open jobs, and ensemble requests that may yet send one. A draining revision stops when there are none.
         self.holds = 0
@@ -51,9 +63,26 @@ class Served(ABC):
         try:
             if job.cancelled:
                 raise job.cancelled.error()
+            if self.cache is None:
+                self._start(job)
+            else:
+                self.cache.look_up(job)
+        except ServingError as error:
+            self.fail(job, error.failure)
+
+    def run(self, job: Job) -> None:
+        """The cache has no answer for a job that was submitted."""
+        job.owner = self
+        try:
             self._start(job)
         except ServingError as error:
             self.fail(job, error.failure)
+
+    def answer_from_cache(self, job: Job, response: Response) -> None:
+        job.owner = None
+        job.leave_parent()
+        self._deliver(job, response)
+        self.release()
 
     def release(self) -> None:
         self.holds -= 1
@@ -74,6 +103,8 @@ class Served(ABC):
             self.statistics.count_success(job, now_ns, compute)
         else:
             self.statistics.count_failure(job, response.failure, now_ns)
+        if self.cache is not None:
+            self.cache.keep(job, response)
         job.owner = None
         if job.parent is not None:
             job.leave_parent()

@@ -108,7 +108,8 @@ class Scheduler:
                     served.statistics.write_to(entry)
                 return response.SerializeToString()
             case messages.AskMetrics():
-                return render_metrics(revisions.values(), self._options) + self.model_metrics.render()
+                page = render_metrics(revisions.values(), self._options, self.router.cache)
+                return page + self.model_metrics.render()
             case messages.AskMetric():
                 return self.model_metrics.declare(question.series)
             case messages.AskOpenSequences():

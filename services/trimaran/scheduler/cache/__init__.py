@@ -1,0 +1,1 @@
+"""The response cache: answers a repeated request without running its model."""
