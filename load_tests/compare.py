@@ -40,7 +40,7 @@ WORKLOADS = {
     "small": (ADD_SUB, 64, 1.5),
     "single": (ADD_SUB, 1, 0.75),
     "image": (IMAGE, 8, 0.8),
-    "embed": (EMBED, 16, 0.95),
+    "embed": (EMBED, 16, 1.2),
 }
 
 

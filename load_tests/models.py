@@ -41,16 +41,21 @@ def write_library(library: Path, models: set[Model]) -> None:
 
 
 def write_repository(library: Path, repository: Path, model: Model, instances: int, *, for_triton: bool) -> None:
-    """Both servers get the same files, except for the encoder's wrapper on Triton."""
+    """Both servers get the same files, except where `embed` makes up for Triton's lack of ONNX and of padding."""
     for folder in model.folders:
         shutil.copytree(library / folder, repository / folder)
     if for_triton and model is EMBED:
         shutil.copytree(library / "triton_encoder", repository / "embed_encoder", dirs_exist_ok=True)
-    config = repository / model.scaled_folder / "config.pbtxt"
-    text, replaced = re.subn(r"\bcount: 1\b", f"count: {instances}", config.read_text())
+        # Only equal lengths share a run there, so coarser lengths are faster.
+        substitute(repository / "embed_tokenizer/1/model.py", r"Padding\(\)", "Padding(pad_to_multiple_of=8)")
+    substitute(repository / model.scaled_folder / "config.pbtxt", r"\bcount: \d+", f"count: {instances}")
+
+
+def substitute(file: Path, pattern: str, replacement: str) -> None:
+    text, replaced = re.subn(pattern, replacement, file.read_text())
     if replaced != 1:
-        raise BenchmarkError(f"{config} must give its instance count once, as 'count: 1'")
-    config.write_text(text)
+        raise BenchmarkError(f"{file} must match '{pattern}' once")
+    file.write_text(text)
 
 
 def _add_sub_questions(_: Path) -> list[Question]:

@@ -9,8 +9,8 @@ class TritonPythonModel:
     def initialize(self, args):
         tokenizer = Tokenizer.from_file(Path(__file__).with_name("tokenizer.json"))
         # The file cuts a sentence at 128 tokens, and pads a shorter one to 128, which wastes the encoder's time.
-        # Only requests of equal length share a batch, though, so a little padding pays for itself.
-        tokenizer.padding = Padding(pad_to_multiple_of=8)
+        # Pad only within a request. The server pads between requests: see embed_encoder/trimaran.yaml.
+        tokenizer.padding = Padding()
         self.tokenizer = tokenizer.compile()
 
     def execute(self, requests):

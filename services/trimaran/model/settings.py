@@ -29,6 +29,13 @@ class Padding(Struct, frozen=True):
     inputs: dict[str, PaddedInput]
     outputs: dict[str, PaddedOutput] = {}
 
+    def input_axes(self) -> dict[str, int]:
+        """As indexes into a tensor's shape, which starts with the batch dimension."""
+        return {name: 1 + (padded.axis or 0) for name, padded in self.inputs.items()}
+
+    def output_axes(self) -> dict[str, int]:
+        return {name: 1 + (trimmed.axis or 0) for name, trimmed in self.outputs.items()}
+
 
 class ModelSettings(Struct, frozen=True):
     threads: Count | None = None  # for each instance

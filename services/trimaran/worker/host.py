@@ -26,6 +26,7 @@ from trimaran.wire.messages import (
     Message,
     UpdateMetric,
 )
+from trimaran.worker.padding import Padder
 
 # Waiting on the thread that runs `execute` holds up the instance's other requests too, so such a stream may run much
 # further ahead of its reader, and is ended if the reader stops altogether.
@@ -46,6 +47,7 @@ class LinkedHost:
         self.first_call = 0
         # Warm-up requests have negative numbers, and their responses stay in this process.
         self.on_local_response: Callable[[Response], None] = lambda _response: None
+        self.padder: Padder | None = None
         self._link: BlockingLink
         self._connected = False
         self._cancelled: set[int] = set()
@@ -93,6 +95,8 @@ class LinkedHost:
         return calls
 
     def send(self, response: Response) -> None:
+        if self.padder:
+            response = self.padder.trim(response)
         if response.call < 0:
             self.on_local_response(response)
         elif response.final or self._wait_for_reader(response):

@@ -29,6 +29,7 @@ from trimaran.wire.messages import (
     Stop,
 )
 from trimaran.worker.host import LinkedHost
+from trimaran.worker.padding import Padder
 from trimaran.worker.warmup import warm_up
 
 logger = logging.getLogger(__name__)
@@ -109,18 +110,27 @@ class Worker:
             warm_up(self._backend, self._host, json.loads(load.config_json))
         except Exception as error:
             return LoadFailed(_failure(error).message)
+        if load.settings.padding:
+            self._host.padder = Padder(load.settings.padding)
         quieten_collector()
         return Loaded(self._backend.checks_readiness)
 
     def _execute(self, link: BlockingLink, requests: list[Request]) -> None:
         started_ns = monotonic_ns()
         try:
-            responses = self._backend.execute(requests)
+            if padder := self._host.padder:
+                padder.pad(requests)
+            responses = self._trimmed(self._backend.execute(requests))
             link.send(Executed(responses, monotonic_ns() - started_ns, self._host.take_rescheduled()))
         except Exception as error:
             # The scheduler ignores a second ending for a request that the model had already answered.
             failure = _failure(error)
-            link.send(Executed([failed(request.call, failure) for request in requests], monotonic_ns() - started_ns))
+            responses = self._trimmed([failed(request.call, failure) for request in requests])
+            link.send(Executed(responses, monotonic_ns() - started_ns))
+
+    def _trimmed(self, responses: list[Response]) -> list[Response]:
+        padder = self._host.padder
+        return list(map(padder.trim, responses)) if padder else responses
 
     def _listen(self, link: BlockingLink) -> None:
         while message := link.receive():

@@ -4,21 +4,31 @@ from collections.abc import Hashable
 
 from trimaran.model.request import Request
 from trimaran.model.settings import ModelSettings
-from trimaran.scheduler.batching.dynamic import BatchKey, DynamicBatcher, QueueBatcher
+from trimaran.model.tensor import Shape, Tensor
+from trimaran.scheduler.batching.dynamic import BatchKey, DynamicBatcher, PaddingBatcher, QueueBatcher
 from trimaran.scheduler.batching.interface import Batcher
+from trimaran.scheduler.batching.latency import LatencyBatcher
+from trimaran.scheduler.batching.lengths import Lengths
 from trimaran.scheduler.batching.queue import RequestQueue
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
 
 
 def choose_batcher(config: ModelConfig, settings: ModelSettings) -> Batcher:
     queue = RequestQueue(config.dynamic_batching, settings.queue)
-    if config.HasField("dynamic_batching") and config.max_batch_size:
-        return DynamicBatcher(queue, batch_key_for(config), config.max_batch_size, config.dynamic_batching)
+    max_rows = config.max_batch_size
+    lengths = Lengths(settings.padding, max_rows) if settings.padding else None
+    batch_key = batch_key_for(config, lengths) if max_rows else None
+    if settings.latency_target_ms:
+        return LatencyBatcher(queue, batch_key, max(1, max_rows), settings.latency_target_ms, lengths)
+    if lengths:
+        return PaddingBatcher(queue, batch_key, max_rows, config.dynamic_batching, lengths)
+    if config.HasField("dynamic_batching") and max_rows:
+        return DynamicBatcher(queue, batch_key, max_rows, config.dynamic_batching)
     return QueueBatcher(queue)
 
 
-def batch_key_for(config: ModelConfig) -> BatchKey:
-    """Requests batch when they have the same inputs, with equal shapes (unless ragged) and equal shape tensors."""
+def batch_key_for(config: ModelConfig, lengths: Lengths | None = None) -> BatchKey:
+    """Requests batch when they have the same inputs, equal shapes (unless ragged or padded) and equal shape tensors."""
     ragged = {spec.name for spec in config.input if spec.allow_ragged_batch}
     shape_tensors = {spec.name for spec in config.input if spec.is_shape_tensor}
     if not any(
@@ -26,12 +36,21 @@ def batch_key_for(config: ModelConfig) -> BatchKey:
     ):
         return None
 
+    padded_axes = lengths.axes if lengths else {}
+
+    def fixed_shape(tensor: Tensor) -> Shape:
+        if axis := padded_axes.get(tensor.name):
+            return tensor.shape[1:axis] + tensor.shape[axis + 1 :]
+        return tensor.shape[1:]
+
     def batch_key(request: Request) -> Hashable:
+        if lengths:
+            lengths.check(request)
         return frozenset(
             [
                 (
                     tensor.name,
-                    None if tensor.name in ragged else tensor.shape[1:],
+                    None if tensor.name in ragged else fixed_shape(tensor),
                     bytes(tensor.data) if tensor.name in shape_tensors else None,
                 )
                 for tensor in request.inputs

@@ -1,10 +1,12 @@
 """Triton's default scheduler and its dynamic batcher."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 
 from trimaran.model.errors import Failure
 from trimaran.model.request import Request
+from trimaran.scheduler.batching.costs import BatchCosts
 from trimaran.scheduler.batching.interface import NEVER, Batch, Batcher, Reason
+from trimaran.scheduler.batching.lengths import Lengths
 from trimaran.scheduler.batching.queue import RequestQueue
 from trimaran.scheduler.job import Job
 from trimaran.wire.proto.model_config_pb2 import ModelDynamicBatching
@@ -101,12 +103,15 @@ class DynamicBatcher(QueueBatcher):
     def wake_ns(self) -> int:
         return min(self._delay_ends_ns, self._queue.next_timeout_ns())
 
+    def _candidates(self, key: Hashable) -> Iterable[Job]:
+        return self._queue.matching(key)
+
     def _form(self, key: Hashable, otherwise: Reason | None) -> Batch | None:
         """A full or preferred batch. Failing that all that fits, if there is a reason to send it."""
         jobs: list[Job] = []
         rows = preferred_jobs = preferred_rows = 0
         is_full = False
-        for job in self._queue.matching(key):
+        for job in self._candidates(key):
             if rows + job.request.rows > self._max_rows:
                 is_full = True
                 break
@@ -124,3 +129,20 @@ class DynamicBatcher(QueueBatcher):
         if otherwise is None:
             return None
         return self._batch(jobs, rows, "no_matching_shape" if len(jobs) < self._queue.size else otherwise)
+
+
+class PaddingBatcher(DynamicBatcher):
+    """Joins requests whose lengths are similar, where DynamicBatcher wants them equal."""
+
+    def __init__(
+        self, queue: RequestQueue, batch_key: BatchKey, max_rows: int, config: ModelDynamicBatching, lengths: Lengths
+    ) -> None:
+        super().__init__(queue, batch_key, max_rows, config)
+        self._lengths = lengths
+        self._costs = BatchCosts()
+
+    def executed(self, worker_id: str, batch: Batch, duration_ns: int, now_ns: int) -> None:
+        self._costs.record(self._lengths.padded_size(batch.jobs), duration_ns)
+
+    def _candidates(self, key: Hashable) -> Iterable[Job]:
+        return self._lengths.pick(self._queue.matching(key), self._costs.fixed_size)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from trimaran.model.errors import Code, Failure, unavailable
+from trimaran.model.request import Request
 from trimaran.model.settings import QueueSettings
 from trimaran.scheduler.batching.interface import NEVER
 from trimaran.scheduler.job import Job
@@ -25,6 +26,7 @@ class _Lane:
     """Jobs of one rank, in order of arrival. A priority level has one lane, and one behind it for delayed jobs."""
 
     rank: tuple[int, bool]
+    rows: int = 0
     jobs: OrderedDict[Job, None] = field(default_factory=OrderedDict)
     by_key: dict[Hashable, OrderedDict[Job, None]] = field(default_factory=dict)
 
@@ -52,7 +54,7 @@ class RequestQueue:
     def add(self, job: Job) -> None:
         """`job.batch_key` must be set. Raises ServingError if the queue is full."""
         request = job.request
-        level = request.priority if 0 < request.priority <= self._levels else self._default_level
+        level = self.level(request)
         policy = self._policies.get(level, self._default_policy)
         if self.size >= self._max_requests:
             raise _full(f"{self._max_requests} requests", "queue.max_requests in trimaran.yaml")
@@ -86,6 +88,18 @@ class RequestQueue:
 
     def first(self) -> Job:
         return next(iter(self._lanes[0].jobs))
+
+    def heads(self) -> list[Job]:
+        """The job that has waited longest in each lane."""
+        return [next(iter(lane.jobs)) for lane in self._lanes]
+
+    def level(self, request: Request) -> int:
+        return request.priority if 0 < request.priority <= self._levels else self._default_level
+
+    def rows_ahead(self, request: Request) -> int:
+        """How many rows would be served before this request, if it were added now."""
+        rank = (self.level(request), False)
+        return sum([lane.rows for lane in self._lanes if lane.rank <= rank])
 
     def matching(self, batch_key: Hashable) -> Iterator[Job]:
         """The jobs that may share a batch, in the order of service."""
@@ -141,11 +155,13 @@ class RequestQueue:
         if group is None:
             group = lane.by_key[job.batch_key] = OrderedDict()
         lane.jobs[job] = group[job] = None
+        lane.rows += job.request.rows
         job.place = lane
 
     def _leave(self, job: Job) -> None:
         lane: _Lane = job.place
         job.place = None
+        lane.rows -= job.request.rows
         group = lane.by_key[job.batch_key]
         del lane.jobs[job], group[job]
         if not group:

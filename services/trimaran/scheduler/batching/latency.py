@@ -1,0 +1,214 @@
+"""Batching to a latency target, with no queue delay or preferred size to tune.
+
+The ideas come from Clockwork (predict the cost, and refuse early), Nexus (drop a request that would shrink every batch
+after it) and Symphony (wait only while arrivals repay the fixed cost of a batch).
+"""
+
+from bisect import bisect_right
+from collections.abc import Hashable
+from itertools import accumulate, islice, takewhile
+
+from trimaran.model.errors import Code, Failure, unavailable
+from trimaran.scheduler.batching.costs import BatchCosts
+from trimaran.scheduler.batching.dynamic import BatchKey, QueueBatcher
+from trimaran.scheduler.batching.interface import NEVER, Batch, Reason
+from trimaran.scheduler.batching.lengths import Lengths
+from trimaran.scheduler.batching.queue import RequestQueue
+from trimaran.scheduler.job import Job
+
+_TRANSIT_SHARE = 0.1  # of the target: left for the way through the gateway, which the scheduler cannot see
+_PATIENCE_GAPS = 2  # an arrival that has not come in this many usual gaps is no longer likely
+_GAP_WEIGHT = 1 / 4  # of the newest arrival in its moving average
+_BATCH_WEIGHT = 1 / 8  # of the newest batch
+
+
+class LatencyBatcher(QueueBatcher):
+    """Sends the largest batch that meets its earliest deadline, and refuses what cannot finish in time.
+
+    Nothing is refused that an idle instance could start at once, so a wrong estimate always gets corrected.
+    """
+
+    def __init__(
+        self, queue: RequestQueue, batch_key: BatchKey, max_rows: int, target_ms: float, lengths: Lengths | None
+    ) -> None:
+        super().__init__(queue, batch_key)
+        self._max_rows = max_rows
+        self._budget_ns = int(target_ms * 1e6 * (1 - _TRANSIT_SHARE))
+        self._lengths = lengths
+        self._costs = BatchCosts()
+        advice = f"its latency target of {target_ms:g} ms; retry later, add instances, or raise latency_target_ms"
+        self._overloaded = f"the model is too busy to meet {advice}"
+        self._too_late = Failure(Code.UNAVAILABLE, f"Request timeout expired: the model could no longer meet {advice}")
+
+        # An instance is idle for as long as it keeps asking, so one that has died or retired is soon left out.
+        self._idle: set[str] = set()
+        self._yet_to_ask: set[str] = set()
+        self._busy_until_ns: dict[str, int] = {}
+        self._dropped: dict[Job, None] = {}  # by `take`, for the next `expire` to fail
+        self._wake_ns = NEVER
+        self._arrived_ns = 0
+        self._gap_ns = float(self._budget_ns)
+        self._backlog_since_ns = 0  # when the queue was last empty
+        self._usual_length = 0.0
+        self._joinable_rows = float(max_rows)  # how many rows of a backlog have shapes that let them share a batch
+        self._steady_rows = max_rows
+        self._steady_size = max_rows
+
+    def __len__(self) -> int:
+        return self._queue.size + len(self._dropped)
+
+    def add(self, job: Job, now_ns: int) -> None:
+        self._gap_ns += _GAP_WEIGHT * (min(now_ns - self._arrived_ns, self._budget_ns) - self._gap_ns)
+        self._arrived_ns = now_ns
+        job.deadline_ns = job.arrived_ns + self._budget_ns
+        if not self._queue.size:
+            self._backlog_since_ns = now_ns
+        if self._queue.size >= len(self._idle) and self._finish_ns(job, now_ns) > job.deadline_ns:
+            raise unavailable(self._overloaded)
+        super().add(job, now_ns)
+
+    def remove(self, job: Job) -> None:
+        if job in self._dropped:
+            del self._dropped[job]
+        else:
+            self._queue.remove(job)
+
+    def clear(self) -> list[Job]:
+        dropped, self._dropped = self._dropped, {}
+        return [*dropped, *self._queue.clear()]
+
+    def expire(self, now_ns: int) -> list[tuple[Job, Failure]]:
+        self._wake_ns = NEVER
+        refused = self._queue.expire(now_ns)
+        if not self._idle:  # otherwise `take` decides
+            while late := [job for job in self._queue.heads() if self._last_start_ns([job]) < now_ns]:
+                for job in late:
+                    self._drop(job)
+        refused += [(job, self._too_late) for job in self._dropped]
+        self._dropped.clear()
+        self._yet_to_ask, self._idle = self._idle, set()
+        return refused
+
+    def take(self, worker_id: str, now_ns: int) -> Batch | None:
+        self._yet_to_ask.discard(worker_id)
+        self._idle.add(worker_id)
+        idle_instances = len(self._idle) + len(self._yet_to_ask)
+        while self._queue.size:
+            candidates = self._candidates(self._queue.first().batch_key)
+            jobs = candidates[: self._count_in_time(candidates, now_ns)]
+            if len(jobs) == len(candidates):
+                reason = self._reason_to_send(jobs, now_ns)
+                return self._start(worker_id, jobs, reason, now_ns) if reason else None
+            if not jobs and self._queue.size <= idle_instances:
+                return self._start(worker_id, candidates[:1], "deadline", now_ns)
+            tightest = min(candidates[: len(jobs) + 1], key=lambda job: job.deadline_ns)
+            left_out = candidates[len(jobs) :]
+            if jobs and (idle_instances > 1 or not self._costs_others_more(tightest, jobs, left_out, now_ns)):
+                return self._start(worker_id, jobs, "deadline", now_ns)
+            self._drop(tightest)
+            self._wake_ns = now_ns
+        return None
+
+    def wake_ns(self) -> int:
+        late_ns = [] if self._idle else [self._last_start_ns([job]) + 1 for job in self._queue.heads()]
+        return min(self._wake_ns, self._queue.next_timeout_ns(), *late_ns)
+
+    def executed(self, worker_id: str, batch: Batch, duration_ns: int, now_ns: int) -> None:
+        self._busy_until_ns.pop(worker_id, None)
+        self._idle.add(worker_id)
+        size = self._size(batch.jobs)
+        self._costs.record(size, duration_ns)
+        self._usual_length += (size / batch.rows - self._usual_length) * (_BATCH_WEIGHT if self._usual_length else 1)
+
+        # Under steady load a request waits for one batch and runs in the next, so each may take half the budget.
+        length = round(self._usual_length)
+        sizes = range(length, length * round(self._joinable_rows) + 1, length)
+        self._steady_rows = max(1, bisect_right(sizes, self._budget_ns // 2, key=self._costs.high_ns))
+        self._steady_size = self._steady_rows * length
+
+    # Admission.
+
+    def _finish_ns(self, job: Job, now_ns: int) -> int:
+        """When the job would end, if the instances work off what is ahead of it in batches of the steady size."""
+        # An instance that is overdue may be stuck, so it is counted on less the longer that lasts.
+        waits_ns = sorted([abs(until_ns - now_ns) for until_ns in self._busy_until_ns.values()] + [0] * len(self._idle))
+        if not waits_ns:
+            return now_ns
+        batches_ahead, rows_beside = divmod(self._queue.rows_ahead(job.request), self._steady_rows)
+        turns, instance = divmod(batches_ahead, len(waits_ns))
+        size = rows_beside * self._steady_size // self._steady_rows + self._size([job])
+        if now_ns - self._backlog_since_ns > self._budget_ns:  # no passing burst: later arrivals will fill the batch
+            size = max(size, self._steady_size)
+        start_ns = now_ns + waits_ns[instance] + turns * self._costs.typical_ns(self._steady_size)
+        return start_ns + self._costs.high_ns(size)
+
+    def _drop(self, job: Job) -> None:
+        self._queue.remove(job)
+        self._dropped[job] = None
+
+    # Forming a batch.
+
+    def _candidates(self, key: Hashable) -> list[Job]:
+        """The batch that would go if there were no deadlines."""
+        if self._lengths:
+            return self._lengths.pick(self._queue.matching(key), self._costs.fixed_size)
+        totals = accumulate(job.request.rows for job in self._queue.matching(key))
+        fitting = takewhile(lambda rows: rows <= self._max_rows, totals)
+        return [job for job, _ in zip(self._queue.matching(key), fitting, strict=False)]
+
+    def _count_in_time(self, jobs: list[Job], now_ns: int) -> int:
+        if self._last_start_ns(jobs) >= now_ns:
+            return len(jobs)
+        return bisect_right(range(1, len(jobs)), -now_ns, key=lambda count: -self._last_start_ns(jobs[:count]))
+
+    def _costs_others_more(self, tightest: Job, jobs: list[Job], left_out: list[Job], now_ns: int) -> bool:
+        """Whether a batch that is kept small for one request's sake would make others of its priority late."""
+        outranks_them = self._queue.level(tightest.request) < self._queue.level(left_out[0].request)
+        if outranks_them or _rows(jobs) >= self._steady_rows:
+            return False
+        if self._queue.size - len(jobs) > max(len(left_out), self._steady_rows):
+            return True
+        next_start_ns = min([now_ns + self._costs.typical_ns(self._size(jobs)), *self._busy_until_ns.values()])
+        return next_start_ns > self._last_start_ns(left_out[: self._steady_rows])
+
+    def _reason_to_send(self, jobs: list[Job], now_ns: int) -> Reason | None:
+        """None to wait for more."""
+        rows = _rows(jobs)
+        if rows == self._max_rows:
+            return "full"
+        if len(jobs) < self._queue.size:
+            next_job = next(islice(self._queue.matching(jobs[0].batch_key), len(jobs), None), None)
+            return "full" if next_job and rows + next_job.request.rows > self._max_rows else "no_matching_shape"
+
+        # Waiting holds up each of these by a gap, and saves the next arrival the fixed cost of a batch of its own.
+        patience_ends_ns = self._arrived_ns + int(_PATIENCE_GAPS * self._gap_ns)
+        if len(jobs) == 1 or len(jobs) * self._gap_ns >= self._costs.typical_ns(0) or now_ns >= patience_ends_ns:
+            return "instance_free"
+        last_start_ns = self._last_start_ns([*jobs, jobs[-1]])
+        if now_ns >= last_start_ns:
+            return "deadline"
+        self._wake_ns = min(self._wake_ns, patience_ends_ns, last_start_ns)
+        return None
+
+    def _start(self, worker_id: str, jobs: list[Job], reason: Reason, now_ns: int) -> Batch:
+        self._idle.discard(worker_id)
+        # One that is overdue by a whole budget is stuck or dead.
+        self._busy_until_ns = {
+            other: until_ns for other, until_ns in self._busy_until_ns.items() if until_ns + self._budget_ns > now_ns
+        }
+        self._busy_until_ns[worker_id] = now_ns + self._costs.typical_ns(self._size(jobs))
+        rows = _rows(jobs)
+        if reason != "deadline":
+            joinable_rows = rows if reason == "no_matching_shape" else self._max_rows
+            self._joinable_rows += _BATCH_WEIGHT * (joinable_rows - self._joinable_rows)
+        return self._batch(jobs, rows, reason)
+
+    def _last_start_ns(self, jobs: list[Job]) -> int:
+        return min([job.deadline_ns for job in jobs]) - self._costs.high_ns(self._size(jobs))
+
+    def _size(self, jobs: list[Job]) -> int:
+        return self._lengths.padded_size(jobs) if self._lengths else _rows(jobs)
+
+
+def _rows(jobs: list[Job]) -> int:
+    return sum([job.request.rows for job in jobs])
