@@ -77,11 +77,13 @@ class Signature:
         """Add or drop a batch of one, for an ensemble that mixes batching models with others."""
         for tensor in inputs:
             if spec := self.inputs.get(tensor.name):
-                surplus = len(tensor.shape) - len(spec.shape)
-                if surplus == -1 and spec.is_batched:
-                    tensor.shape = (1, *tensor.shape)
-                elif surplus == 1 and not spec.is_batched and tensor.shape[0] == 1:
-                    tensor.shape = tensor.shape[1:]
+                tensor.shape = _fit_batch(tensor.shape, len(spec.shape), spec.is_batched)
+
+    def fit_output_batch_dimension(self, outputs: list[Tensor]) -> None:
+        """The same for an ensemble's own outputs, before they are reshaped."""
+        for tensor in outputs:
+            spec = self.outputs[tensor.name]
+            tensor.shape = _fit_batch(tensor.shape, len(spec.model_shape), spec.is_batched)
 
     def _spec(self, entry: Mapping[str, Any]) -> TensorSpec:
         batch = (_VARIES,) if self.max_batch_size and not entry.get("is_shape_tensor") else ()
@@ -207,6 +209,12 @@ def _check_strings(tensor: Tensor, expected: int, model: str) -> None:
 
 def _fits(shape: Shape, pattern: Shape) -> bool:
     return len(shape) == len(pattern) and all(want in (size, _VARIES) for size, want in zip(shape, pattern, strict=True))
+
+
+def _fit_batch(shape: Shape, rank: int, is_batched: bool) -> Shape:
+    if is_batched:
+        return (1, *shape) if len(shape) == rank - 1 else shape
+    return shape[1:] if len(shape) == rank + 1 and shape[0] == 1 else shape
 
 
 def _convert(shape: Shape, source: Shape, target: Shape) -> Shape:

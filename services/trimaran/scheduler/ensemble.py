@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from time import monotonic_ns
 
@@ -21,6 +21,7 @@ from trimaran.wire.proto.control_pb2 import Revision
 # How many calls one request may have open on a step that follows a decoupled one, unless the config says.
 _DEFAULT_OPEN_CALLS = 256
 _KEPT_ROUTES = 256
+_TICK_S = 0.001  # the event loop rounds a shorter delay to none
 
 FindModel = Callable[[str, int], Served]
 
@@ -38,11 +39,18 @@ class Ensemble(Served):
         self._routes: dict[tuple[str, ...], _Route] = {}  # by wanted outputs
         self._runs: dict[Job, _Run] = {}
         self._size_bytes = 0
+        self._is_closed = False
+        self.timeout_ns = int((self.settings.queue.timeout_ms or 0) * 1e6)
         self.open_calls_per_step = revision.config.ensemble_scheduling.max_inflight_requests or _DEFAULT_OPEN_CALLS
 
     def update(self, revision: Revision) -> None:
         super().update(revision)
         self._routes.clear()  # a step's model may have been reloaded
+
+    def close(self) -> None:
+        """An outer ensemble's open request may still call it, and no `update` will say that its steps have changed."""
+        self._is_closed = True
+        self._routes.clear()
 
     async def is_ready(self) -> bool:
         try:
@@ -62,8 +70,7 @@ class Ensemble(Served):
         self._size_bytes -= job.request.size_bytes
         now_ns = monotonic_ns()
         compute = (0, now_ns - job.started_ns, 0)
-        if response.failure is None:
-            self.statistics.count_execution(job.request.rows, compute)
+        self.statistics.count_execution(job.request.rows, compute)
         self.finish(job, response, now_ns, compute)
 
     def _start(self, job: Job) -> None:
@@ -75,7 +82,9 @@ class Ensemble(Served):
                 f"Exceeds maximum queue size: ensemble '{self.revision.model}' has {len(self._runs)} requests open; "
                 "retry later, or raise the limits under queue in trimaran.yaml"
             )
-        run = self._runs[job] = _Run(self, job, self._route(tuple(job.request.outputs)))
+        # A stateful step must see every request of its sequence, whichever outputs are wanted.
+        route = self._route(() if job.request.sequence_id else tuple(job.request.outputs))
+        run = self._runs[job] = _Run(self, job, route)
         self._size_bytes = size_bytes
         job.started_ns = job.arrived_ns
         run.start()
@@ -96,9 +105,11 @@ class Ensemble(Served):
             for step, member in zip(config.ensemble_scheduling.step, members, strict=True)
         ]
         plan = Plan(steps, [spec.name for spec in config.input], outputs or [spec.name for spec in config.output])
+        route = _Route(plan, {step: members[step] for step in plan.steps if step != OUTPUTS})
         if len(self._routes) >= _KEPT_ROUTES:
             self._routes.clear()
-        route = self._routes[outputs] = _Route(plan, {step: members[step] for step in plan.steps if step != OUTPUTS})
+        if not self._is_closed:
+            self._routes[outputs] = route
         return route
 
 
@@ -123,8 +134,8 @@ class _Run:
             member.holds += 1
 
     def start(self) -> None:
-        if timeout_ms := self._ensemble.settings.queue.timeout_ms:
-            self._timeout = asyncio.get_running_loop().call_later(timeout_ms / 1000, self._time_out)
+        if self._ensemble.timeout_ns:
+            self._check_timeout()
         self._queue(self._walk.start(self._job.request.inputs))
         self._proceed()
 
@@ -152,12 +163,14 @@ class _Run:
         for member in self._members.values():
             member.release()
 
-    def _time_out(self) -> None:
-        """The timeout bounds waiting, so it spares a request whose steps are all running."""
-        if any(_is_queued(job) for job in self._job.children or ()):
-            self._fail(Failure(Code.UNAVAILABLE, "Request timeout expired: it waited too long for a step"))
+    def _check_timeout(self) -> None:
+        """The timeout bounds each wait in a step's queue. Time spent running does not count."""
+        now_ns = monotonic_ns()
+        waited_ns = max((now_ns - job.arrived_ns for job in _queued_for(self._job)), default=0)
+        if (left_ns := self._ensemble.timeout_ns - waited_ns) > 0:
+            self._timeout = asyncio.get_running_loop().call_later(max(left_ns / 1e9, _TICK_S), self._check_timeout)
         else:
-            self._timeout = asyncio.get_running_loop().call_later(0.01, self._time_out)
+            self._fail(Failure(Code.UNAVAILABLE, "Request timeout expired: it waited too long for a step"))
 
     def _fail(self, failure: Failure) -> None:
         message = f"in ensemble '{self._ensemble.revision.model}', {failure.message}"
@@ -211,6 +224,9 @@ class _Run:
         return False
 
     def _respond(self, outputs: list[Tensor]) -> None:
+        if wanted := self._job.request.outputs:
+            outputs = [tensor for tensor in outputs if tensor.name in wanted]
+        self._ensemble.signature.fit_output_batch_dimension(outputs)
         if self._ensemble.signature.decoupled:
             response = Response(0, outputs, final=False)
             self._unread_bytes += response.credit_bytes
@@ -236,9 +252,15 @@ class _Run:
         """A decoupled step may go on while the client and the steps after it keep up."""
         if self._unread_bytes < STREAM_WINDOW_BYTES:
             for job in list(self._owed_bytes):
-                if not any(self._unsent.get(later) for later in self._plan.downstream[job.caller_call]):
+                later_steps = self._plan.downstream[job.caller_call]
+                if not any(self._unsent.get(step) or self._walk.is_held_up(step) for step in later_steps):
                     job.credit(self._owed_bytes.pop(job, 0))
 
 
-def _is_queued(job: Job) -> bool:
-    return not job.started_ns or (not job.worker_id and any(map(_is_queued, job.children or ())))
+def _queued_for(job: Job) -> Iterator[Job]:
+    """The steps that wait in a queue, at any depth of ensembles. A running model's own calls are not among them."""
+    for step in job.children or ():
+        if not step.started_ns:
+            yield step
+        elif isinstance(step.owner, Ensemble):
+            yield from _queued_for(step)

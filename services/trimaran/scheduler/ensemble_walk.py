@@ -83,6 +83,10 @@ class Walk:
         given = {tensor.name: tensor for tensor in outputs}
         return self._publish({tensor: given.get(name) for name, tensor in self._plan.steps[index].outputs.items()})
 
+    def is_held_up(self, index: int) -> bool:
+        """Whether the step still lacks a tensor that comes only once, so that a stream would pile up before it."""
+        return any(not queue and name not in self._plan.streamed for name, queue in self._values[index].items())
+
     def _publish(self, tensors: Mapping[str, Tensor | None]) -> list[tuple[int, list[Tensor]]]:
         readers = {}
         for name, value in tensors.items():
