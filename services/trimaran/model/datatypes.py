@@ -31,7 +31,8 @@ def numpy_dtype(datatype: str) -> np.dtype[Any]:
     if datatype == "BF16":
         import ml_dtypes  # noqa: PLC0415 (few models need it, and every worker would pay for it)
 
-        return np.dtype(ml_dtypes.bfloat16)
+        bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        return bfloat16
     return _NUMPY_DTYPES[datatype]
 
 

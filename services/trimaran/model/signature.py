@@ -208,7 +208,9 @@ def _check_strings(tensor: Tensor, expected: int, model: str) -> None:
 
 
 def _fits(shape: Shape, pattern: Shape) -> bool:
-    return len(shape) == len(pattern) and all(want in (size, _VARIES) for size, want in zip(shape, pattern, strict=True))
+    return len(shape) == len(pattern) and all(
+        want in (size, _VARIES) for size, want in zip(shape, pattern, strict=True)
+    )
 
 
 def _fit_batch(shape: Shape, rank: int, is_batched: bool) -> Shape:

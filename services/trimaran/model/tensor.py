@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from msgspec import Struct
@@ -14,9 +14,9 @@ Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
 
 # A payload of BULK_BYTES or more is a flat uint8 array, which a link sends beside its frame without a copy.
-# Either form has len() and the buffer protocol.
+# A smaller one is bytes. Either form has len() and the buffer protocol.
 BULK_BYTES = 32 * 1024
-Payload: TypeAlias = Any if not TYPE_CHECKING else "bytes | NDArray[np.uint8]"
+Payload: TypeAlias = Any
 
 _LENGTH = struct.Struct("<I")
 

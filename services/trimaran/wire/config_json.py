@@ -18,8 +18,7 @@ _SHOWN_AS_STRINGS = {
 
 
 def config_to_dict(config: ModelConfig) -> dict[str, Any]:
-    """Shows every field but the unset messages and the unchosen members of a oneof."""
-    return _message_to_dict(config)
+    return message_to_dict(config)
 
 
 def config_from_dict(data: dict[str, Any]) -> ModelConfig:
@@ -33,7 +32,8 @@ def config_from_dict(data: dict[str, Any]) -> ModelConfig:
         raise invalid(f"invalid model configuration: {str(error).splitlines()[0]}") from None
 
 
-def _message_to_dict(message: Message) -> dict[str, Any]:
+def message_to_dict(message: Message) -> dict[str, Any]:
+    """Shows every field but the unset messages and the unchosen members of a oneof."""
     shown: dict[str, Any] = {}
     for field in message.DESCRIPTOR.fields:
         if field.has_presence and not message.HasField(field.name):
@@ -51,7 +51,7 @@ def _message_to_dict(message: Message) -> dict[str, Any]:
 
 def _element(field: Any, value: Any) -> Any:
     if field.message_type:
-        return _message_to_dict(value)
+        return message_to_dict(value)
     if field.enum_type:
         named = field.enum_type.values_by_number.get(value)
         return named.name if named else value

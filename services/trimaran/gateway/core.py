@@ -1,0 +1,62 @@
+"""What every protocol shares: the catalog's contents, and the way in for a request."""
+
+import json
+import re
+from hmac import compare_digest
+
+from trimaran.gateway.models import Model, Models
+from trimaran.gateway.scheduler_link import Call, SchedulerLink
+from trimaran.gateway.shared_memory import Regions
+from trimaran.model.errors import unavailable
+from trimaran.model.options import ServerOptions
+from trimaran.model.request import Request
+from trimaran.telemetry.logs import Logs
+from trimaran.wire.control_client import ControlClient
+from trimaran.wire.proto.control_pb2 import Catalog
+
+
+class Gateway:
+    def __init__(self, options: ServerOptions, logs: Logs) -> None:
+        self.options = options
+        self.logs = logs
+        self.models = Models()
+        self.regions = Regions(options.allow_client_shm)
+        self.scheduler = SchedulerLink(options.scheduler_socket)
+        self.control = ControlClient(options.control_socket)
+        self.is_stopping = False
+
+    def apply(self, catalog: Catalog) -> None:
+        self.models.apply(catalog)
+        self.regions.apply(catalog.regions)
+        self.logs.apply(json.loads(catalog.log_settings_json or "{}"))
+
+    def submit(self, model: Model, request: Request, call: Call) -> int:
+        """Validate a request and send it on. See `SchedulerLink.submit`."""
+        model.signature.check(request)
+        if self.is_stopping and request.sequence_start:
+            raise unavailable("Server is stopping, and starts no new sequence; send it to another server")
+        request.revision = model.revision_id
+        return self.scheduler.submit(request, call)
+
+
+class HeaderRules:
+    """What the flags say of one protocol's headers: which unlock restricted calls, and which reach the model."""
+
+    def __init__(self, restricted: dict[str, tuple[str, str]], forward_pattern: str, key_prefix: str = "") -> None:
+        self.required = {
+            category: ((key_prefix + key).lower().encode(), value.encode())
+            for category, (key, value) in restricted.items()
+        }
+        self.forwarded = re.compile(forward_pattern, re.IGNORECASE) if forward_pattern else None
+
+    def missing_key(self, category: str, headers: dict[bytes, bytes]) -> str:
+        """The name of the header that this call lacks, or "" if it may go ahead."""
+        if category not in self.required:
+            return ""
+        key, value = self.required[category]
+        return "" if key in headers and compare_digest(headers[key], value) else key.decode()
+
+    def forward(self, headers: dict[bytes, bytes]) -> dict[str, str]:
+        assert self.forwarded
+        decoded = ((name.decode("latin-1"), value) for name, value in headers.items())
+        return {name: value.decode(errors="replace") for name, value in decoded if self.forwarded.search(name)}

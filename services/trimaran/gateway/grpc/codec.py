@@ -1,0 +1,146 @@
+"""Between the protocol's inference messages and internal requests and responses."""
+
+from array import array
+from functools import lru_cache
+from typing import Any
+
+from trimaran.gateway.core import Gateway
+from trimaran.gateway.management import plain_values
+from trimaran.gateway.models import Model
+from trimaran.gateway.outputs import Treatments
+from trimaran.gateway.parameters import ParameterReader
+from trimaran.model.errors import invalid
+from trimaran.model.request import Parameters, Request
+from trimaran.model.tensor import Payload, Tensor, pack_strings, payload
+from trimaran.wire.proto.inference_pb2 import ModelInferRequest, ModelInferResponse
+
+# The field of InferTensorContents for each data type, and the `array` module's type code.
+_TYPED_CONTENTS = {
+    "BOOL": ("bool_contents", "B"),
+    "UINT8": ("uint_contents", "B"),
+    "UINT16": ("uint_contents", "H"),
+    "UINT32": ("uint_contents", "I"),
+    "UINT64": ("uint64_contents", "Q"),
+    "INT8": ("int_contents", "b"),
+    "INT16": ("int_contents", "h"),
+    "INT32": ("int_contents", "i"),
+    "INT64": ("int64_contents", "q"),
+    "FP32": ("fp32_contents", "f"),
+    "FP64": ("fp64_contents", "d"),
+    "BYTES": ("bytes_contents", ""),
+}
+_RAW_OUTPUT_CONTENTS = ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
+_PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
+
+
+class RequestReader:
+    def __init__(self, gateway: Gateway) -> None:
+        self._parameters = ParameterReader(
+            gateway,
+            wrong_type="invalid value type for '{}' parameter",
+            wrong_value="invalid value for '{}'",
+            no_scalar="invalid value type for '{}' parameter",
+        )
+
+    def read(self, message: ModelInferRequest, model: Model, treatments: Treatments) -> Request:
+        """Adds to `treatments` what the client wants done with the outputs."""
+        request = Request(self._read_inputs(message, model), [], id=message.id)
+        if message.parameters:
+            self._parameters.apply(plain_values(message.parameters), request)
+        for output in message.outputs[:]:
+            name = output.name
+            if name not in request.outputs:
+                request.outputs.append(name)
+            if output.parameters and (
+                wanted := self._parameters.treatment(model, name, plain_values(output.parameters))
+            ):
+                treatments[name] = wanted
+        return request
+
+    def _read_inputs(self, message: ModelInferRequest, model: Model) -> list[Tensor]:
+        # A slice of a repeated field is a list, which is much quicker to walk than the field.
+        raw = message.raw_input_contents[::-1]
+        has_raw = bool(raw)
+        tensors = []
+        for entry in message.inputs[:]:
+            name, shape = entry.name, tuple(entry.shape[:])
+            if entry.parameters and (place := self._parameters.place(plain_values(entry.parameters))):
+                data = place.read()
+            elif entry.HasField("contents") and (entry.contents.ByteSize() or not has_raw):
+                if has_raw:
+                    raise invalid(
+                        "contents field must not be specified when using raw_input_contents "
+                        f"for '{name}' for model '{model.name}'"
+                    )
+                data = _typed_contents(entry, model)
+            elif raw:
+                data = payload(raw.pop())
+            elif 0 in shape:
+                data = b""
+            else:
+                raise invalid(f"unable to find data for input tensor '{name}' for model '{model.name}' in request")
+            tensors.append(Tensor(name, entry.datatype, shape, data))
+        if raw:
+            raise invalid(f"raw_input_contents has {len(raw)} more entries than there are inputs for '{model.name}'")
+        return tensors
+
+
+def _typed_contents(entry: ModelInferRequest.InferInputTensor, model: Model) -> Payload:
+    field, code = _TYPED_CONTENTS.get(entry.datatype, ("raw_input_contents", ""))
+    elements: list[Any] = []
+    for descriptor, values in entry.contents.ListFields():
+        if descriptor.name != field:
+            raise invalid(
+                f"unexpected explicit tensor data for input tensor '{entry.name}' for model '{model.name}' "
+                f"of type '{entry.datatype}': it is in {descriptor.name}, and belongs in {field}"
+            )
+        elements = values[:]
+    try:
+        return payload(array(code, elements).tobytes() if code else pack_strings(elements))
+    except OverflowError:
+        raise invalid(f"input '{entry.name}' holds a number that is out of range for {entry.datatype}") from None
+
+
+# Encoded protobuf messages merge when they are joined. So a reply is a remembered head, followed by what varies, and
+# tensors are never copied into a message.
+
+
+def encode_response(
+    model: Model, request_id: str, outputs: list[Tensor], parameters: Parameters | None
+) -> list[Payload]:
+    """The pieces of a ModelInferResponse."""
+    layout = tuple([(tensor.name, tensor.datatype, tensor.shape) for tensor in outputs])
+    pieces: list[Payload] = [model.reply_heads.get(layout) or model.remember(layout, _encode_head(model, outputs))]
+    if request_id:
+        encoded_id = request_id.encode()
+        pieces += (field_prefix(ModelInferResponse.ID_FIELD_NUMBER, len(encoded_id)), encoded_id)
+    if parameters:
+        pieces.append(encode_parameters(parameters))
+    for tensor in outputs:
+        pieces += (field_prefix(_RAW_OUTPUT_CONTENTS, len(tensor.data)), tensor.data)
+    return pieces
+
+
+def encode_parameters(parameters: Parameters) -> bytes:
+    message = ModelInferResponse()
+    for name, value in parameters.items():
+        field = "uint64_param" if type(value) is int and value >= 2**63 else _PARAMETER_FIELDS[type(value)]
+        setattr(message.parameters[name], field, value)
+    return message.SerializeToString()
+
+
+@lru_cache(maxsize=4096)
+def field_prefix(number: int, size_bytes: int) -> bytes:
+    """The tag and the length of a length-delimited field whose number is below 16."""
+    prefix = bytearray([number << 3 | 2])
+    while size_bytes >= 0x80:
+        prefix.append(size_bytes & 0x7F | 0x80)
+        size_bytes >>= 7
+    return bytes([*prefix, size_bytes])
+
+
+def _encode_head(model: Model, outputs: list[Tensor]) -> bytes:
+    message = ModelInferResponse(model_name=model.name, model_version=model.version)
+    for tensor in outputs:
+        message.outputs.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape)
+    return message.SerializeToString()

@@ -1,0 +1,88 @@
+"""gRPC's own layer above HTTP/2, with no I/O: message framing, timeouts and status."""
+
+import struct
+from collections import deque
+from urllib.parse import quote
+
+from trimaran.model.errors import Code, Failure, ServingError, invalid
+
+PREFIX = struct.Struct(">BI")  # whether the message is compressed, and its size
+
+_TIMEOUT_UNITS_S = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
+_UNESCAPED = bytes(range(0x20, 0x7F)).replace(b"%", b"")
+# Clients drop a call whose trailers pass 8 KiB, and with it the status.
+_MOST_STATUS_BYTES = 7000
+
+
+class MessageReader:
+    """Cuts the bytes of a stream into messages."""
+
+    def __init__(self, max_message_bytes: int) -> None:
+        self._max_message_bytes = max_message_bytes
+        self._pieces: deque[memoryview] = deque()
+        self._buffered_bytes = 0
+        self._prefix: tuple[int, int] | None = None
+
+    @property
+    def is_midway(self) -> bool:
+        return bool(self._buffered_bytes or self._prefix)
+
+    def feed(self, data: bytes) -> None:
+        if data:
+            self._pieces.append(memoryview(data))
+            self._buffered_bytes += len(data)
+
+    def next_message(self) -> tuple[int, bytes] | None:
+        """Whether it is compressed, and its bytes. Raises ServingError for one that is too large."""
+        if self._prefix is None:
+            if self._buffered_bytes < PREFIX.size:
+                return None
+            self._prefix = PREFIX.unpack(self._take(PREFIX.size))
+        is_compressed, size_bytes = self._prefix
+        if size_bytes > self._max_message_bytes:
+            raise too_large(self._max_message_bytes)
+        if self._buffered_bytes < size_bytes:
+            return None
+        self._prefix = None
+        return is_compressed, self._take(size_bytes)
+
+    def _take(self, size_bytes: int) -> bytes:
+        self._buffered_bytes -= size_bytes
+        taken = []
+        while size_bytes:
+            piece = self._pieces.popleft()
+            if len(piece) > size_bytes:
+                self._pieces.appendleft(piece[size_bytes:])
+                piece = piece[:size_bytes]
+            taken.append(piece)
+            size_bytes -= len(piece)
+        return b"".join(taken)
+
+
+def too_large(max_message_bytes: int) -> ServingError:
+    return ServingError(
+        Code.RESOURCE_EXHAUSTED,
+        f"Received message larger than max ({max_message_bytes} bytes); use --grpc-max-message-size to raise the limit",
+    )
+
+
+def parse_timeout_s(header: bytes) -> float:
+    digits, unit = header[:-1], header[-1:]
+    if not digits.isdigit() or len(digits) > 8 or unit not in _TIMEOUT_UNITS_S:
+        raise invalid(f"the grpc-timeout header '{header.decode('latin-1')}' is not up to 8 digits and a unit")
+    return int(digits) * _TIMEOUT_UNITS_S[unit]
+
+
+def shorten(message: str) -> str:
+    """Keeps both ends of a status message that is too long, as a traceback ends with its cause."""
+    kept = len(message)
+    shortened = message
+    while len(quote(shortened, _UNESCAPED)) > _MOST_STATUS_BYTES:
+        kept = min(kept * 3 // 4, _MOST_STATUS_BYTES)
+        shortened = f"{message[: kept // 2]} [...] {message[-kept // 2 :]}"
+    return shortened
+
+
+def status_fields(failure: Failure) -> list[tuple[bytes, bytes]]:
+    message = quote(shorten(failure.message), _UNESCAPED).strip(" ")  # HTTP/2 forbids space at either end
+    return [(b"grpc-status", b"%d" % failure.code), (b"grpc-message", message.encode())]

@@ -1,0 +1,146 @@
+"""gRPC over grpcio: slower than ngh2, and the reference for it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+import grpc
+
+from trimaran.gateway.grpc.framing import shorten
+from trimaran.gateway.grpc.rpc import Rpc
+from trimaran.gateway.grpc.servicer import Servicer
+from trimaran.gateway.scheduler_link import as_serving_error
+from trimaran.model.errors import Failure, invalid
+from trimaran.model.options import GrpcOptions, Listener
+from trimaran.model.tensor import Payload
+
+_CONGESTED_BYTES = 256 * 1024
+_LARGEST_OPTION = 2**31 - 1
+
+
+async def listen(listener: Listener, servicer: Servicer, options: GrpcOptions) -> Callable[[], Awaitable[None]]:
+    """Returns the function that drains the port."""
+    handler = _Handler(servicer)
+    settings = {
+        "grpc.max_receive_message_length": options.max_message_bytes,
+        "grpc.max_send_message_length": -1,
+        "grpc.so_reuseport": int(listener.reuse_port),
+        "grpc.keepalive_time_ms": options.keepalive_time_ms or _LARGEST_OPTION,
+        "grpc.keepalive_timeout_ms": options.keepalive_timeout_ms,
+        "grpc.keepalive_permit_without_calls": int(options.keepalive_without_calls),
+        "grpc.http2.max_ping_strikes": 0,
+        "grpc.max_connection_age_ms": options.max_connection_age_ms or _LARGEST_OPTION,
+        "grpc.max_connection_age_grace_ms": options.max_connection_age_grace_ms or _LARGEST_OPTION,
+        # grpcio cancels calls that wait for the application beyond these. Our queues have limits of their own.
+        "grpc.server.max_pending_requests": _LARGEST_OPTION,
+        "grpc.server.max_pending_requests_hard_limit": _LARGEST_OPTION,
+    }
+    server = grpc.aio.server(
+        handlers=[handler],
+        options=[(name, min(value, _LARGEST_OPTION)) for name, value in settings.items()],
+        compression=None if options.response_compression == "none" else grpc.Compression.Gzip,
+    )
+    try:
+        server.add_insecure_port(str(listener))
+    except RuntimeError:
+        raise invalid(f"cannot listen on {listener}; choose another port with --grpc-port") from None
+    await server.start()
+
+    async def drain() -> None:
+        for rpc in list(handler.open):
+            rpc.shut_down()
+        await server.stop(grace=_LARGEST_OPTION)
+
+    return drain
+
+
+class _Handler(grpc.GenericRpcHandler):
+    """On the wire every kind of call is a stream each way, so one kind of handler carries them all."""
+
+    def __init__(self, servicer: Servicer) -> None:
+        self.open: set[Rpc] = set()
+        self._servicer = servicer
+
+    def service(self, handler_call_details: Any) -> Any:
+        return grpc.stream_stream_rpc_method_handler(partial(self._carry, handler_call_details.method.encode()))
+
+    async def _carry(self, path: bytes, _requests: object, context: Any) -> None:
+        stream = _Stream(context)
+        try:
+            rpc = self._servicer.open(path, stream)
+        except Exception as error:
+            failure: Failure | None = as_serving_error(error).failure
+        else:
+            self.open.add(rpc)
+            try:
+                failure = await stream.carry(rpc)
+            finally:
+                self.open.discard(rpc)
+        if failure:
+            context.set_code(grpc.StatusCode[failure.code.name])
+            context.set_details(shorten(failure.message))
+
+
+class _Stream:
+    """Implements `rpc.Stream`."""
+
+    def __init__(self, context: Any) -> None:
+        self.headers = {
+            name.encode(): value if isinstance(value, bytes) else value.encode()
+            for name, value in context.invocation_metadata() or ()
+        }
+        self._context = context
+        self._outbox: asyncio.Queue[bytes | Failure | None] = asyncio.Queue()  # messages, then the status
+        self._unsent_bytes = 0
+        self._is_over = False
+        self._may_read = asyncio.Event()
+        self._may_read.set()
+
+    @property
+    def is_congested(self) -> bool:
+        return self._unsent_bytes >= _CONGESTED_BYTES
+
+    def send(self, pieces: list[Payload]) -> None:
+        if not self._is_over:
+            message = b"".join(pieces)
+            self._unsent_bytes += len(message)
+            self._outbox.put_nowait(message)
+
+    def finish(self, failure: Failure | None = None) -> None:
+        self._is_over = True
+        self._outbox.put_nowait(failure)
+
+    def pause_reading(self) -> None:
+        self._may_read.clear()
+
+    def resume_reading(self) -> None:
+        self._may_read.set()
+
+    async def carry(self, rpc: Rpc) -> Failure | None:
+        """Returns the call's status. grpcio cancels this task when the client goes or the deadline passes."""
+        reader = asyncio.create_task(self._read(rpc))
+        try:
+            while isinstance(item := await self._outbox.get(), bytes):
+                await self._context.write(item)
+                was_congested = self.is_congested
+                self._unsent_bytes -= len(item)
+                if was_congested and not self.is_congested:
+                    rpc.drained()
+            return item
+        finally:
+            reader.cancel()
+            if not self._is_over:
+                self._is_over = True
+                rpc.cancelled()
+
+    async def _read(self, rpc: Rpc) -> None:
+        try:
+            while (message := await self._context.read()) is not grpc.aio.EOF and not self._is_over:
+                rpc.receive(message)
+                await self._may_read.wait()
+            if not self._is_over:
+                rpc.half_closed()
+        except Exception as error:
+            self.finish(as_serving_error(error).failure)
+            rpc.cancelled()

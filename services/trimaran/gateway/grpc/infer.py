@@ -1,0 +1,193 @@
+"""ModelInfer and ModelStreamInfer."""
+
+from collections import deque
+
+from trimaran.gateway.core import Gateway, HeaderRules
+from trimaran.gateway.grpc.codec import RequestReader, encode_parameters, encode_response, field_prefix
+from trimaran.gateway.grpc.rpc import Rpc, Stream, not_one_request, parse
+from trimaran.gateway.models import Model
+from trimaran.gateway.outputs import Treatments, treat
+from trimaran.gateway.parameters import EMPTY_FINAL_RESPONSE
+from trimaran.gateway.scheduler_link import Call
+from trimaran.model.errors import Code, Failure, ServingError, unavailable
+from trimaran.model.request import Response
+from trimaran.model.tensor import Payload
+from trimaran.wire.proto.inference_pb2 import ModelInferRequest, ModelInferResponse, ModelStreamInferResponse
+
+_MOST_OPEN_CALLS = 10_000  # on one stream; beyond that we stop reading it
+_FINAL_FLAGS = {is_final: encode_parameters({"triton_final_response": is_final}) for is_final in (False, True)}
+
+
+class GrpcInference:
+    """Turns gRPC requests into internal ones."""
+
+    def __init__(self, gateway: Gateway, rules: HeaderRules) -> None:
+        self.gateway = gateway
+        self._rules = rules
+        self._reader = RequestReader(gateway)
+
+    def submit(
+        self, message: ModelInferRequest, model: Model, stream: Stream, call: Call, treatments: Treatments
+    ) -> int:
+        request = self._reader.read(message, model, treatments)
+        if self._rules.forwarded:
+            request.parameters = (request.parameters or {}) | self._rules.forward(stream.headers)
+        return self.gateway.submit(model, request, call)
+
+
+class UnaryInfer(Rpc):
+    __slots__ = ("_id", "_inference", "_model", "_number", "_stream", "_treatments")
+
+    def __init__(self, inference: GrpcInference, stream: Stream) -> None:
+        self._inference = inference
+        self._stream = stream
+        self._number = 0
+
+    def receive(self, message: bytes) -> None:
+        if self._number:
+            raise not_one_request()
+        request = parse(ModelInferRequest, message)
+        self._model = model = self._inference.gateway.models.find(request.model_name, request.model_version)
+        if model.signature.decoupled:
+            raise ServingError(
+                Code.UNIMPLEMENTED,
+                "ModelInfer RPC doesn't support models with decoupled transaction policy; use ModelStreamInfer",
+            )
+        self._id = request.id
+        self._treatments: Treatments = {}
+        self._number = self._inference.submit(request, model, self._stream, self, self._treatments)
+
+    def half_closed(self) -> None:
+        if not self._number:
+            raise not_one_request()
+
+    def cancelled(self) -> None:
+        self._inference.gateway.scheduler.cancel(self._number)
+
+    def respond(self, response: Response) -> None:
+        if response.failure is None:
+            outputs = response.outputs or []
+            if self._treatments:
+                treat(outputs, self._treatments)
+            self._stream.send(encode_response(self._model, self._id, outputs, response.parameters))
+        self._stream.finish(response.failure)
+
+
+class StreamInfer(Rpc):
+    """Answers leave in the order of their requests, except those of decoupled models, which leave as they come."""
+
+    def __init__(self, inference: GrpcInference, stream: Stream) -> None:
+        self._inference = inference
+        self._scheduler = inference.gateway.scheduler
+        self._stream = stream
+        self._errors_end_it = stream.headers.get(b"triton_grpc_error", b"").lower() == b"true"
+        self._open: set[_StreamCall] = set()
+        self._in_order: deque[_StreamCall] = deque()
+        self._owed_bytes: dict[int, int] = {}  # credit that is held back while the client does not read
+        self._is_paused = False
+        self._is_ending = False  # it finishes, with `_status`, once no call is open
+        self._status: Failure | None = None
+
+    def receive(self, message: bytes) -> None:
+        request = parse(ModelInferRequest, message)
+        call = _StreamCall(self, request)
+        self._open.add(call)
+        try:
+            model = self._inference.gateway.models.find(request.model_name, request.model_version)
+            call.number = self._inference.submit(request, model, self._stream, call, call.treatments)
+        except ServingError as error:
+            self._in_order.append(call)
+            call.respond(Response(0, None, True, error.failure))
+            return
+        call.model = model
+        if not model.signature.decoupled:
+            self._in_order.append(call)
+        self._regulate()
+
+    def half_closed(self) -> None:
+        self._is_ending, self._status = True, None
+        self._regulate()
+
+    def shut_down(self) -> None:
+        if not self._is_ending:
+            self._is_ending, self._status = True, unavailable("Server is stopping; open the stream again").failure
+            self._regulate()
+
+    def cancelled(self) -> None:
+        for call in self._open:
+            self._scheduler.cancel(call.number)
+        self._open.clear()
+        self._in_order.clear()
+
+    def drained(self) -> None:
+        for number, size_bytes in self._owed_bytes.items():
+            self._scheduler.credit(number, size_bytes)
+        self._owed_bytes.clear()
+        self._regulate()
+
+    def deliver(self, call: "_StreamCall", response: Response, message: list[Payload] | None) -> None:
+        if call.model and call.model.signature.decoupled:
+            self._send(call, response, message)
+        else:
+            call.held = (response, message)
+            while self._in_order and (held := self._in_order[0].held):
+                self._send(self._in_order.popleft(), *held)
+        self._regulate()
+
+    def _send(self, call: "_StreamCall", response: Response, message: list[Payload] | None) -> None:
+        if response.failure and self._errors_end_it:
+            self._stream.finish(response.failure)
+            self.cancelled()
+            return
+        if message:
+            self._stream.send(message)
+        if response.final:
+            self._open.discard(call)
+        elif self._stream.is_congested:
+            self._owed_bytes[call.number] = self._owed_bytes.get(call.number, 0) + response.credit_bytes
+        else:
+            self._scheduler.credit(call.number, response.credit_bytes)
+
+    def _regulate(self) -> None:
+        """Finish when all is done. Until then, take no more requests from a client that does not read its answers."""
+        if self._is_ending and not self._open:
+            self._stream.finish(self._status)
+            return
+        should_pause = self._stream.is_congested or len(self._open) >= _MOST_OPEN_CALLS
+        if should_pause != self._is_paused:
+            self._is_paused = should_pause
+            (self._stream.pause_reading if should_pause else self._stream.resume_reading)()
+
+
+class _StreamCall:
+    __slots__ = ("_id", "_rpc", "_wants_empty_final", "held", "model", "number", "treatments")
+
+    def __init__(self, rpc: StreamInfer, request: ModelInferRequest) -> None:
+        self._rpc = rpc
+        self._id = request.id
+        parameters = request.parameters
+        self._wants_empty_final = EMPTY_FINAL_RESPONSE in parameters and parameters[EMPTY_FINAL_RESPONSE].bool_param
+        self.model: Model | None = None  # stays None for a request that was refused here
+        self.number = 0
+        self.treatments: Treatments = {}
+        self.held: tuple[Response, list[Payload] | None] | None = None
+
+    def respond(self, response: Response) -> None:
+        self._rpc.deliver(self, response, self._encode(response))
+
+    def _encode(self, response: Response) -> list[Payload] | None:
+        """The pieces of a ModelStreamInferResponse, or None if the client is not to hear of this response."""
+        if response.outputs is not None and self.model:
+            if self.treatments:
+                treat(response.outputs, self.treatments)
+            pieces = encode_response(self.model, self._id, response.outputs, response.parameters)
+            pieces.append(_FINAL_FLAGS[response.final])
+            return [field_prefix(ModelStreamInferResponse.INFER_RESPONSE_FIELD_NUMBER, sum(map(len, pieces))), *pieces]
+        if not response.failure and not (response.final and self._wants_empty_final):
+            return None
+        bare = ModelInferResponse(id=self._id)
+        if self.model:
+            bare.model_name = self.model.name
+            bare.MergeFromString(_FINAL_FLAGS[response.final])
+        error_message = response.failure.message or response.failure.code.name if response.failure else ""
+        return [ModelStreamInferResponse(error_message=error_message, infer_response=bare).SerializeToString()]

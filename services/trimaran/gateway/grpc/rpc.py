@@ -1,0 +1,61 @@
+"""Where a transport and the servicer meet."""
+
+from typing import Protocol, TypeVar
+
+from google.protobuf.message import DecodeError, Message
+
+from trimaran.model.errors import Failure, invalid
+from trimaran.model.tensor import Payload
+
+M = TypeVar("M", bound=Message)
+
+
+class Stream(Protocol):
+    """One call, as its transport carries it. Once it is finished or cancelled, its methods do nothing."""
+
+    headers: dict[bytes, bytes]
+
+    @property
+    def is_congested(self) -> bool:
+        """Whether the client is behind with its reading. If so, `Rpc.drained` follows when it has caught up."""
+
+    def send(self, pieces: list[Payload]) -> None:
+        """One message."""
+
+    def finish(self, failure: Failure | None = None) -> None: ...
+
+    def pause_reading(self) -> None: ...
+
+    def resume_reading(self) -> None: ...
+
+
+class Rpc:
+    """One call, as the servicer answers it. An exception from any method finishes the stream and cancels the call."""
+
+    __slots__ = ()
+
+    def receive(self, message: bytes) -> None:
+        raise NotImplementedError
+
+    def half_closed(self) -> None:
+        """The client sends no more."""
+
+    def cancelled(self) -> None:
+        """The client has gone, or its deadline has passed."""
+
+    def drained(self) -> None:
+        """The stream is no longer congested."""
+
+    def shut_down(self) -> None:
+        """The server is stopping. A call that could stay open for ever should finish."""
+
+
+def parse(message_type: type[M], message: bytes) -> M:
+    try:
+        return message_type.FromString(message)
+    except DecodeError:
+        raise invalid(f"the request is not a valid {message_type.DESCRIPTOR.full_name} message") from None
+
+
+def not_one_request() -> Exception:
+    return invalid("this method takes exactly one request message")

@@ -1,0 +1,267 @@
+"""One HTTP/1.1 connection. httptools parses; requests are answered one at a time, in order."""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable
+from http import HTTPStatus
+from typing import Protocol, cast
+
+import httptools
+import msgspec
+from msgspec import Struct
+
+from trimaran.gateway.connections import Connections
+from trimaran.gateway.scheduler_link import as_serving_error
+from trimaran.model.errors import Code, Failure
+from trimaran.model.options import Listener
+from trimaran.model.tensor import Payload
+
+JSON = b"Content-Type: application/json\r\n"
+
+_STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
+_STATUSES = {
+    Code.NOT_FOUND: 404,
+    Code.PERMISSION_DENIED: 403,
+    Code.INTERNAL: 500,
+    Code.UNIMPLEMENTED: 501,
+    Code.UNAVAILABLE: 503,
+}
+_MOST_HEAD_BYTES = 64 * 1024
+# Closing a socket with unread data resets it, and a client that is still sending would lose our answer.
+_LINGER_S = 5
+
+
+class HttpRequest(Struct, gc=False):
+    method: bytes
+    target: bytes
+    headers: dict[bytes, bytes]  # by lower-case name
+    fields: list[tuple[bytes, bytes]]  # as they came
+    body: bytes = b""
+    keep_alive: bool = True
+
+
+class Exchange(Protocol):
+    """A request that is being answered."""
+
+    def abandon(self) -> None:
+        """The client has gone."""
+
+    def drained(self) -> None:
+        """The connection is no longer congested."""
+
+
+# Answers the request on the connection, now or later, or raises ServingError.
+Handler = Callable[["HttpConnection", HttpRequest], None]
+
+
+async def listen(listener: Listener, handler: Handler, max_body_bytes: int) -> Callable[[], Awaitable[None]]:
+    """Returns the function that drains the port."""
+    connections = Connections()
+    await connections.listen(listener, lambda: HttpConnection(connections, handler, max_body_bytes))
+    return connections.drain
+
+
+def too_large(max_body_bytes: int) -> str:
+    return (
+        f"Request size exceeds the maximum allowed value of {max_body_bytes} bytes; "
+        "use --http-max-input-size to increase the limit"
+    )
+
+
+class HttpConnection(asyncio.Protocol):
+    def __init__(self, connections: Connections, handler: Handler, max_body_bytes: int) -> None:
+        self.exchange: Exchange | None = None  # set by a handler that wants to hear of the connection
+        self.is_congested = False
+        self._connections = connections
+        self._handler = handler
+        self._max_body_bytes = max_body_bytes
+        self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
+
+        # The request that is arriving.
+        self._target = b""
+        self._fields: list[tuple[bytes, bytes]] = []
+        self._headers: dict[bytes, bytes] = {}
+        self._body: list[bytes] = []
+        self._body_bytes = 0
+        self._head_bytes = 0
+
+        self._current: HttpRequest | None = None
+        self._pipelined: deque[HttpRequest] = deque()
+        self._rejection: tuple[int, str] | None = None  # the last answer, after those that are owed
+        self._is_shutting_down = False
+
+    # Answering.
+
+    def reply(self, status: int, headers: bytes = b"", body: bytes = b"") -> None:
+        head = self._head(status, headers, len(body))
+        self._write([head] if self._current and self._current.method == b"HEAD" else [head, body])
+        self._answered()
+
+    def reply_in_pieces(self, headers: bytes, pieces: list[Payload], size_bytes: int) -> None:
+        self._write([self._head(200, headers, size_bytes), *pieces])
+        self._answered()
+
+    def reply_error(self, status: int, message: str) -> None:
+        self.reply(status, JSON, msgspec.json.encode({"error": message}))
+
+    def fail(self, failure: Failure) -> None:
+        self.reply_error(_STATUSES.get(failure.code, 400), failure.message)
+
+    def begin_chunks(self, headers: bytes) -> None:
+        self._write([_STATUS_LINES[200], headers, b"Transfer-Encoding: chunked\r\n\r\n"])
+
+    def send_chunk(self, data: bytes) -> None:
+        """An empty chunk ends the answer."""
+        self._write([b"%x\r\n%b\r\n" % (len(data), data)])
+        if not data:
+            self._answered()
+
+    def _head(self, status: int, headers: bytes, size_bytes: int) -> bytes:
+        if self._is_last():
+            headers += b"Connection: close\r\n"
+        elif self._current and b"connection" in self._current.headers:
+            headers += b"Connection: keep-alive\r\n"  # an HTTP/1.0 client must be told
+        return b"%b%bContent-Length: %d\r\n\r\n" % (_STATUS_LINES[status], headers, size_bytes)
+
+    def _is_last(self) -> bool:
+        return not (self._current and self._current.keep_alive) or (self._is_shutting_down and not self._pipelined)
+
+    def _write(self, pieces: list[Payload]) -> None:
+        if not self._transport.is_closing():
+            self._transport.writelines(pieces)
+
+    def _answered(self) -> None:
+        is_last = self._is_last()
+        self._current = self.exchange = None
+        if is_last:
+            self._close()
+        elif self._pipelined or self._rejection:
+            self._loop.call_soon(self._advance)
+
+    def _handle(self, request: HttpRequest) -> None:
+        self._current = request
+        try:
+            self._handler(self, request)
+        except Exception as error:
+            self.fail(as_serving_error(error).failure)
+
+    def _advance(self) -> None:
+        if self._current or self.is_congested or self._transport.is_closing():
+            return
+        if self._pipelined:
+            request = self._pipelined.popleft()
+            if not self._pipelined:
+                self._transport.resume_reading()
+            self._handle(request)
+        elif self._rejection:
+            self.reply_error(*self._rejection)
+
+    def _close(self) -> None:
+        self._parser = None
+        self._pipelined.clear()
+        if self._rejection and not self._transport.is_closing():
+            self._rejection = None
+            self._transport.write_eof()
+            self._loop.call_later(_LINGER_S, self._transport.close)
+        else:
+            self._transport.close()
+
+    def _reject(self, status: int, message: str) -> None:
+        """Refuse the request that is arriving, and whatever follows it."""
+        if self._parser is not None:
+            self._parser, self._rejection, self._body = None, (status, message), []
+            self._advance()
+
+    # httptools calls these.
+
+    def on_url(self, piece: bytes) -> None:
+        self._target += piece
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._fields.append((name, value))
+
+    def on_headers_complete(self) -> None:
+        self._headers = headers = {name.lower(): value for name, value in self._fields}
+        self._head_bytes = 0
+        if b"expect" in headers and not self._current and not self._pipelined:
+            if int(headers.get(b"content-length", 0)) > self._max_body_bytes:
+                self._reject(400, too_large(self._max_body_bytes))
+            elif self._parser and not self._parser.should_upgrade():
+                self._write([b"HTTP/1.1 100 Continue\r\n\r\n"])
+
+    def on_body(self, piece: bytes) -> None:
+        self._head_bytes = 0
+        self._body.append(piece)
+        self._body_bytes += len(piece)
+        if self._body_bytes > self._max_body_bytes:
+            self._reject(400, too_large(self._max_body_bytes))
+
+    def on_message_complete(self) -> None:
+        parser = self._parser
+        if parser is None or parser.should_upgrade():
+            return
+        body = b"".join(self._body)
+        request = HttpRequest(
+            parser.get_method(), self._target, self._headers, self._fields, body, parser.should_keep_alive()
+        )
+        self._target, self._fields, self._body, self._body_bytes = b"", [], [], 0
+        if self._current or self._pipelined or self.is_congested:
+            self._pipelined.append(request)
+            self._transport.pause_reading()
+        else:
+            self._handle(request)
+
+    # The event loop calls these.
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._transport = cast(asyncio.Transport, transport)
+        self._connections.add(self)
+
+    def data_received(self, data: bytes) -> None:
+        parser = self._parser
+        if parser is None:
+            return
+        self._head_bytes += len(data)
+        try:
+            parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            self._decline_upgrade(parser, data[upgrade.args[0] :])
+        except httptools.HttpParserError as error:
+            self._reject(
+                400, f"the request is not valid HTTP/1.1 ({error}); gRPC has a port of its own, and TLS is off"
+            )
+        if self._head_bytes > _MOST_HEAD_BYTES:
+            self._reject(431, f"the request's headers are larger than {_MOST_HEAD_BYTES} bytes")
+
+    def _decline_upgrade(self, parser: httptools.HttpRequestParser, rest: bytes) -> None:
+        """Java and curl offer HTTP/2. The parser stops at such an offer, so it gets the request again without it."""
+        if b"upgrade" not in self._headers:
+            self._reject(405, "Method Not Allowed")
+        if self._parser is None:
+            return
+        fields = [b"%b: %b\r\n" % field for field in self._fields if field[0].lower() != b"upgrade"]
+        head = b"%b %b HTTP/1.1\r\n%b\r\n" % (parser.get_method(), self._target, b"".join(fields))
+        self._parser, self._target, self._fields = httptools.HttpRequestParser(self), b"", []
+        self.data_received(head + rest)
+
+    def pause_writing(self) -> None:
+        self.is_congested = True
+
+    def resume_writing(self) -> None:
+        self.is_congested = False
+        if self.exchange:
+            self.exchange.drained()
+        self._loop.call_soon(self._advance)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._parser = None
+        self._connections.remove(self)
+        if self.exchange:
+            self.exchange.abandon()
+            self.exchange = None
+
+    def shut_down(self) -> None:
+        self._is_shutting_down = True
+        if not (self._current or self._pipelined or self._target):
+            self._transport.close()

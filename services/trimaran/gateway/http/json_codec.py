@@ -1,0 +1,110 @@
+"""JSON as Triton's clients write and read it: NaN and Infinity are numbers, and a string may hold any bytes."""
+
+import json
+import re
+from array import array
+from collections.abc import Iterator
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from trimaran.model.errors import ServingError, invalid
+from trimaran.model.tensor import Payload, Tensor, pack_strings, payload, unpack_strings
+
+T = TypeVar("T")
+
+# The `array` module's type code, and the type of the list that holds such elements.
+_NUMBERS: dict[str, tuple[Any, Any]] = {
+    "BOOL": ("B", list[bool]),
+    "UINT8": ("B", list[int]),
+    "UINT16": ("H", list[int]),
+    "UINT32": ("I", list[int]),
+    "UINT64": ("Q", list[int]),
+    "INT8": ("b", list[int]),
+    "INT16": ("h", list[int]),
+    "INT32": ("i", list[int]),
+    "INT64": ("q", list[int]),
+    "FP32": ("f", list[float]),
+    "FP64": ("d", list[float]),
+}
+_FAULTY_MEMBER = re.compile(r"missing required field `(\w+)`|\.(\w+)[^.]*`$")
+encode = msgspec.json.Encoder().encode
+
+
+class JsonReader(Generic[T]):
+    def __init__(self, document_type: type[T], subject: str) -> None:
+        """`subject` is the member to blame when the document as a whole has the wrong type."""
+        self._type = document_type
+        self._subject = subject
+        self._decode = msgspec.json.Decoder(document_type).decode
+
+    def read(self, text: bytes) -> T:
+        """Raises ServingError. Bytes that are not UTF-8 become lone surrogates."""
+        try:
+            return self._decode(text)
+        except (msgspec.MsgspecError, ValueError, RecursionError):
+            return self._read_leniently(text)
+
+    def _read_leniently(self, text: bytes) -> T:
+        try:
+            document = json.loads(text.decode(json.detect_encoding(text), "surrogateescape"), strict=False)
+        except (ValueError, RecursionError) as error:
+            raise invalid(f"failed to parse the request JSON buffer: {error if text else 'it is empty'}") from None
+        try:
+            return msgspec.convert(document, self._type)
+        except (msgspec.ValidationError, UnicodeError) as error:
+            match = _FAULTY_MEMBER.search(str(error))
+            raise invalid(f"Unable to parse '{match[1] or match[2] if match else self._subject}': {error}") from None
+
+
+def pack_elements(name: str, datatype: str, elements: list[Any]) -> tuple[Payload, int]:
+    """The bytes of a flat or nested list, and how many elements it has."""
+    if datatype != "BYTES" and datatype not in _NUMBERS:
+        raise invalid(f"receiving {datatype} data via JSON is not supported; send input '{name}' as binary data")
+    try:
+        try:
+            return _pack_flat(datatype, elements)
+        except msgspec.ValidationError:
+            return _pack_flat(datatype, list(_flatten(elements)))
+    except (msgspec.ValidationError, OverflowError, RecursionError, UnicodeError) as error:
+        raise _bad_elements(name, datatype, error) from None
+
+
+def _pack_flat(datatype: str, elements: list[Any]) -> tuple[Payload, int]:
+    if datatype == "BYTES":
+        strings = msgspec.convert(elements, list[str])
+        return payload(pack_strings([string.encode(errors="surrogateescape") for string in strings])), len(strings)
+    code, list_type = _NUMBERS[datatype]
+    return payload(array(code, msgspec.convert(elements, list_type)).tobytes()), len(elements)
+
+
+def _flatten(elements: list[Any]) -> Iterator[Any]:
+    for element in elements:
+        if type(element) is list:
+            yield from _flatten(element)
+        else:
+            yield element
+
+
+def _bad_elements(name: str, datatype: str, error: Exception) -> ServingError:
+    problem = "a number is out of range" if isinstance(error, OverflowError) else str(error).replace("`$[", "`[")
+    what = "Unable to parse JSON bytes array: " if datatype == "BYTES" else ""
+    return invalid(f"Unable to parse 'data': {what}input '{name}' is {datatype}, but {problem}")
+
+
+def encode_elements(tensor: Tensor) -> bytes:
+    """A flat JSON list."""
+    if tensor.datatype == "BYTES":
+        strings = [string.decode(errors="surrogateescape") for string in unpack_strings(tensor.data)]
+        try:
+            return encode(strings)
+        except UnicodeEncodeError:
+            return json.dumps(strings, ensure_ascii=False, separators=(",", ":")).encode(errors="surrogateescape")
+    if tensor.datatype not in _NUMBERS:
+        raise invalid(
+            f"sending {tensor.datatype} data via JSON is not supported; ask for output '{tensor.name}' as binary data"
+        )
+    code: Any = "?" if tensor.datatype == "BOOL" else _NUMBERS[tensor.datatype][0]
+    numbers = memoryview(tensor.data).cast(code).tolist() if len(tensor.data) else []
+    encoded = encode(numbers)
+    return json.dumps(numbers, separators=(",", ":")).encode() if b"null" in encoded else encoded

@@ -1,0 +1,141 @@
+"""The HTTP form of every call but inference. Each method returns the JSON of its answer, or None for an empty one."""
+
+import binascii
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from trimaran.gateway import settings
+from trimaran.gateway.core import Gateway
+from trimaran.gateway.http.connection import HttpRequest
+from trimaran.gateway.http.json_codec import JsonReader
+from trimaran.gateway.management import FILE_PREFIX, Management
+from trimaran.model.errors import invalid
+from trimaran.wire.config_json import message_to_dict
+from trimaran.wire.proto import inference_pb2 as pb
+
+_Size = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+
+
+class _Index(Struct):
+    ready: bool = False
+
+
+class _Load(Struct):
+    parameters: dict[str, str] = {}
+
+
+class _Unload(Struct):
+    parameters: dict[str, bool] = {}
+
+
+class _Registration(Struct):
+    key: str | None = None
+    byte_size: _Size | None = None
+    offset: _Size = 0
+
+
+_read_index = JsonReader(_Index, "ready").read
+_read_load = JsonReader(_Load, "parameters").read
+_read_unload = JsonReader(_Unload, "parameters").read
+_read_registration = JsonReader(_Registration, "key").read
+_read_members = JsonReader(dict[str, Any], "the request").read
+_read_trace_settings = JsonReader(dict[str, str | list[str] | None], "the trace settings").read
+
+
+class HttpManagement:
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self._calls = Management(gateway)
+
+    async def live(self, _: HttpRequest) -> None:
+        await self._calls.server_live(pb.ServerLiveRequest())
+
+    async def ready(self, _: HttpRequest) -> None:
+        if not (await self._calls.server_ready(pb.ServerReadyRequest())).ready:
+            raise invalid("Server not ready; the repository index gives each model's state")
+
+    async def model_ready(self, _: HttpRequest, name: str, version: str) -> None:
+        if not (await self._calls.model_ready(pb.ModelReadyRequest(name=name, version=version))).ready:
+            raise invalid("Model version not ready")
+
+    async def server_metadata(self, _: HttpRequest) -> Any:
+        return message_to_dict(await self._calls.server_metadata(pb.ServerMetadataRequest()))
+
+    async def model_metadata(self, _: HttpRequest, name: str, version: str) -> Any:
+        return message_to_dict(await self._calls.model_metadata(pb.ModelMetadataRequest(name=name, version=version)))
+
+    async def model_config(self, _: HttpRequest, name: str, version: str) -> Any:
+        response = await self._calls.model_config(pb.ModelConfigRequest(name=name, version=version))
+        return message_to_dict(response.config)
+
+    async def statistics(self, _: HttpRequest, name: str = "", version: str = "") -> Any:
+        request = pb.ModelStatisticsRequest(name=name, version=version)
+        return message_to_dict(await self._calls.model_statistics(request))
+
+    async def index(self, http: HttpRequest) -> Any:
+        request = pb.RepositoryIndexRequest(ready=_read_index(http.body or b"{}").ready)
+        entries = (await self._calls.repository_index(request)).models
+        return [{key: value for key, value in message_to_dict(entry).items() if value} for entry in entries]
+
+    async def load(self, http: HttpRequest, name: str) -> None:
+        request = pb.RepositoryModelLoadRequest(model_name=name)
+        for key, value in _read_load(http.body or b"{}").parameters.items():
+            if key == "config":
+                request.parameters[key].string_param = value
+            elif key.startswith(FILE_PREFIX):
+                try:
+                    request.parameters[key].bytes_param = binascii.a2b_base64("".join(value.split()), strict_mode=True)
+                except ValueError as error:
+                    raise invalid(f"failed to load '{name}': '{key}' must be in base64: {error}") from None
+        await self._calls.repository_model_load(request)
+
+    async def unload(self, http: HttpRequest, name: str) -> None:
+        request = pb.RepositoryModelUnloadRequest(model_name=name)
+        for key, value in _read_unload(http.body or b"{}").parameters.items():
+            request.parameters[key].bool_param = value
+        await self._calls.repository_model_unload(request)
+
+    async def regions(self, _: HttpRequest, name: str) -> Any:
+        status = await self._calls.system_shared_memory_status(pb.SystemSharedMemoryStatusRequest(name=name))
+        return list(message_to_dict(status)["regions"].values())
+
+    async def register(self, http: HttpRequest, name: str) -> None:
+        given = _read_registration(http.body)
+        if given.key is None or given.byte_size is None:
+            raise invalid(
+                f"Shared memory register request has no '{'key' if given.key is None else 'byte_size'}' field"
+            )
+        await self._calls.system_shared_memory_register(
+            pb.SystemSharedMemoryRegisterRequest(
+                name=name, key=given.key, offset=given.offset, byte_size=given.byte_size
+            )
+        )
+
+    async def unregister(self, _: HttpRequest, name: str) -> None:
+        await self._calls.system_shared_memory_unregister(pb.SystemSharedMemoryUnregisterRequest(name=name))
+
+    async def cuda_regions(self, _: HttpRequest, name: str) -> Any:
+        status = await self._calls.cuda_shared_memory_status(pb.CudaSharedMemoryStatusRequest(name=name))
+        return list(message_to_dict(status)["regions"].values())
+
+    async def cuda_register(self, http: HttpRequest, name: str) -> None:
+        if "raw_handle" not in _read_members(http.body):
+            raise invalid("Shared memory register request has no 'raw_handle' field")
+        await self._calls.cuda_shared_memory_register(pb.CudaSharedMemoryRegisterRequest(name=name))
+
+    async def cuda_unregister(self, _: HttpRequest, name: str) -> None:
+        await self._calls.cuda_shared_memory_unregister(pb.CudaSharedMemoryUnregisterRequest(name=name))
+
+    async def log_settings(self, http: HttpRequest) -> Any:
+        return await settings.update_log_settings(self._gateway, _read_members(http.body) if _is_post(http) else {})
+
+    async def trace_settings(self, http: HttpRequest, name: str = "", _version: str = "") -> Any:
+        given = _read_trace_settings(http.body) if _is_post(http) else {}
+        wanted = {key: [value] if isinstance(value, str) else value or [] for key, value in given.items()}
+        current = await settings.update_trace_settings(self._gateway, name, wanted)
+        return {key: values if key == "trace_level" else values[0] for key, values in current.items()}
+
+
+def _is_post(http: HttpRequest) -> bool:
+    return http.method == b"POST"

@@ -1,0 +1,222 @@
+"""Every call but inference, in the messages of the gRPC protocol. HTTP translates to and from them."""
+
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+from trimaran import __version__
+from trimaran.gateway import settings
+from trimaran.gateway.core import Gateway
+from trimaran.gateway.models import Model, parse_version
+from trimaran.gateway.shared_memory import Region
+from trimaran.model.errors import Code, ServingError, invalid, unavailable
+from trimaran.wire.messages import AskReady, AskStatistics
+from trimaran.wire.proto import control_pb2
+from trimaran.wire.proto import inference_pb2 as pb
+
+_EXTENSIONS = (
+    "classification",
+    "sequence",
+    "model_repository",
+    "model_repository(unload_dependents)",
+    "schedule_policy",
+    "model_configuration",
+    "system_shared_memory",
+    "cuda_shared_memory",
+    "binary_tensor_data",
+    "parameters",
+    "statistics",
+    "trace",
+    "logging",
+)
+FILE_PREFIX = "file:"
+
+
+class Management:
+    """Each method raises ServingError to refuse its call."""
+
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self._models = gateway.models
+
+    # Health and descriptions.
+
+    async def server_live(self, _: pb.ServerLiveRequest) -> pb.ServerLiveResponse:
+        return pb.ServerLiveResponse(live=True)
+
+    async def server_ready(self, _: pb.ServerReadyRequest) -> pb.ServerReadyResponse:
+        catalog, is_strict = self._models.catalog, self._gateway.options.strict_readiness
+        if not catalog.started or (is_strict and catalog.missing):
+            return pb.ServerReadyResponse(ready=False)
+        return pb.ServerReadyResponse(ready=await self._are_ready(self._models.all if is_strict else []))
+
+    async def model_ready(self, request: pb.ModelReadyRequest) -> pb.ModelReadyResponse:
+        parse_version(request.version)
+        try:
+            model = self._models.find(request.name, request.version)
+        except ServingError:
+            return pb.ModelReadyResponse(ready=False)
+        return pb.ModelReadyResponse(ready=await self._are_ready([model]))
+
+    async def _are_ready(self, models: list[Model]) -> bool:
+        try:
+            question = AskReady([model.revision_id for model in models])
+            return not self._gateway.is_stopping and bool(await self._gateway.scheduler.ask(question))
+        except ServingError:
+            return False
+
+    async def server_metadata(self, _: pb.ServerMetadataRequest) -> pb.ServerMetadataResponse:
+        name = self._gateway.options.server_id
+        return pb.ServerMetadataResponse(name=name, version=__version__, extensions=_EXTENSIONS)
+
+    async def model_metadata(self, request: pb.ModelMetadataRequest) -> pb.ModelMetadataResponse:
+        model = self._models.find(request.name, request.version)
+        versions = [model] if request.version else self._models.versions(model.name)
+        config = model.revision.config
+        response = pb.ModelMetadataResponse(
+            name=model.name, versions=[each.version for each in versions], platform=config.platform or config.backend
+        )
+        for described, specs in (
+            (response.inputs, model.signature.inputs),
+            (response.outputs, model.signature.outputs),
+        ):
+            for name, spec in specs.items():
+                described.add(name=name, datatype=spec.datatype, shape=spec.shape)
+        return response
+
+    async def model_config(self, request: pb.ModelConfigRequest) -> pb.ModelConfigResponse:
+        return pb.ModelConfigResponse(config=self._models.find(request.name, request.version).revision.config)
+
+    async def model_statistics(self, request: pb.ModelStatisticsRequest) -> pb.ModelStatisticsResponse:
+        version = parse_version(request.version)
+        models = self._models.versions(request.name) if request.name else self._models.all
+        if request.name and not models:
+            raise invalid(f"requested model '{request.name}' is not available; the repository index says why")
+        if request.name and version >= 0 and not (models := [each for each in models if each.version == str(version)]):
+            raise invalid(f"requested model version is not available for model '{request.name}'")
+        answer = await self._gateway.scheduler.ask(AskStatistics([model.revision_id for model in models]))
+        return pb.ModelStatisticsResponse.FromString(answer)
+
+    # The repository.
+
+    async def repository_index(self, request: pb.RepositoryIndexRequest) -> pb.RepositoryIndexResponse:
+        _refuse_repository_name(request.repository_name)
+        index = await self._gateway.control.call("Index", control_pb2.IndexRequest(ready_only=request.ready))
+        response = pb.RepositoryIndexResponse()
+        for entry in index.entries:
+            response.models.add(name=entry.name, version=entry.version, state=entry.state, reason=entry.reason)
+        return response
+
+    async def repository_model_load(self, request: pb.RepositoryModelLoadRequest) -> pb.RepositoryModelLoadResponse:
+        _refuse_repository_name(request.repository_name)
+        if self._gateway.is_stopping:
+            raise unavailable("Server is stopping, and loads no more models")
+        load = control_pb2.LoadRequest(model=request.model_name)
+        for name, parameter in request.parameters.items():
+            if name == "config":
+                load.config_json = _repository_parameter("load", name, parameter, "string_param")
+            elif name.startswith(FILE_PREFIX):
+                load.files[name.removeprefix(FILE_PREFIX)] = _repository_parameter(
+                    "load", name, parameter, "bytes_param"
+                )
+            else:
+                raise invalid(f"unrecognized load parameter '{name}'; there are 'config' and 'file:VERSION/NAME'")
+        await self._gateway.control.call("Load", load)
+        return pb.RepositoryModelLoadResponse()
+
+    async def repository_model_unload(
+        self, request: pb.RepositoryModelUnloadRequest
+    ) -> pb.RepositoryModelUnloadResponse:
+        _refuse_repository_name(request.repository_name)
+        unload = control_pb2.UnloadRequest(model=request.model_name)
+        if (name := "unload_dependents") in request.parameters:
+            unload.unload_dependents = _repository_parameter("unload", name, request.parameters[name], "bool_param")
+        await self._gateway.control.call("Unload", unload)
+        return pb.RepositoryModelUnloadResponse()
+
+    # Shared memory.
+
+    async def system_shared_memory_status(
+        self, request: pb.SystemSharedMemoryStatusRequest
+    ) -> pb.SystemSharedMemoryStatusResponse:
+        response = pb.SystemSharedMemoryStatusResponse()
+        for region in self._models.catalog.regions:
+            if request.name in ("", region.name):
+                status = response.regions[region.name]
+                status.name, status.key = region.name, region.key
+                status.offset, status.byte_size = region.offset, region.byte_size
+        if request.name and not response.regions:
+            raise ServingError(Code.NOT_FOUND, f"Unable to find system shared memory region: '{request.name}'")
+        return response
+
+    async def system_shared_memory_register(
+        self, request: pb.SystemSharedMemoryRegisterRequest
+    ) -> pb.SystemSharedMemoryRegisterResponse:
+        self._gateway.regions.require_allowed()
+        if not request.name:
+            raise invalid("failed to register shared memory region: it needs a name")
+        spec = control_pb2.Region(
+            name=request.name, key=request.key, offset=request.offset, byte_size=request.byte_size
+        )
+        await self._gateway.control.call("RegisterRegion", Region(spec).spec)
+        return pb.SystemSharedMemoryRegisterResponse()
+
+    async def system_shared_memory_unregister(
+        self, request: pb.SystemSharedMemoryUnregisterRequest
+    ) -> pb.SystemSharedMemoryUnregisterResponse:
+        await self._gateway.control.call("UnregisterRegion", control_pb2.UnregisterRegionRequest(name=request.name))
+        return pb.SystemSharedMemoryUnregisterResponse()
+
+    # No CUDA region can be registered, so there are none. Clients list and clear them as a matter of routine.
+
+    async def cuda_shared_memory_status(
+        self, request: pb.CudaSharedMemoryStatusRequest
+    ) -> pb.CudaSharedMemoryStatusResponse:
+        if request.name:
+            raise ServingError(Code.NOT_FOUND, f"Unable to find cuda shared memory region: '{request.name}'")
+        return pb.CudaSharedMemoryStatusResponse()
+
+    async def cuda_shared_memory_register(self, request: pb.CudaSharedMemoryRegisterRequest) -> NoReturn:
+        raise invalid(
+            f"failed to register shared memory region '{request.name}': CUDA shared memory is not supported; "
+            "use system shared memory"
+        )
+
+    async def cuda_shared_memory_unregister(
+        self, _: pb.CudaSharedMemoryUnregisterRequest
+    ) -> pb.CudaSharedMemoryUnregisterResponse:
+        return pb.CudaSharedMemoryUnregisterResponse()
+
+    # Settings.
+
+    async def log_settings(self, request: pb.LogSettingsRequest) -> pb.LogSettingsResponse:
+        response = pb.LogSettingsResponse()
+        for name, value in (await settings.update_log_settings(self._gateway, plain_values(request.settings))).items():
+            field = {bool: "bool_param", int: "uint32_param", str: "string_param"}[type(value)]
+            setattr(response.settings[name], field, value)
+        return response
+
+    async def trace_setting(self, request: pb.TraceSettingRequest) -> pb.TraceSettingResponse:
+        wanted = {name: setting.value for name, setting in request.settings.items()}
+        response = pb.TraceSettingResponse()
+        for name, values in (await settings.update_trace_settings(self._gateway, request.model_name, wanted)).items():
+            response.settings[name].value.extend(values)
+        return response
+
+
+def plain_values(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """The values of a map of the protocol's parameter messages. One that has no value gives None."""
+    return {
+        name: getattr(parameter, choice) if (choice := parameter.WhichOneof("parameter_choice")) else None
+        for name, parameter in parameters.items()
+    }
+
+
+def _repository_parameter(call: str, name: str, parameter: pb.ModelRepositoryParameter, field: Any) -> Any:
+    if not parameter.HasField(field):
+        raise invalid(f"invalid value type for {call} parameter '{name}', expected {field}")
+    return getattr(parameter, field)
+
+
+def _refuse_repository_name(name: str) -> None:
+    if name:
+        raise ServingError(Code.UNIMPLEMENTED, "'repository_name' specification is not supported; leave it empty")

@@ -1,0 +1,52 @@
+"""What a client may ask to have done with an output: classify it, or write it to shared memory."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from msgspec import Struct
+
+from trimaran.gateway.shared_memory import Place
+from trimaran.model.errors import invalid
+from trimaran.model.tensor import Array, Tensor, pack_strings, payload, to_array
+
+
+class Classes(Struct, gc=False):
+    count: int
+    labels: Sequence[str]
+    is_batched: bool
+
+
+# By output name. An output that has none goes back as it is.
+Treatments = dict[str, Classes | Place]
+
+
+def treat(outputs: list[Tensor], treatments: Treatments) -> None:
+    """Replace the outputs that have a treatment. One that went to shared memory is left with no data."""
+    for index, tensor in enumerate(outputs):
+        treatment = treatments.get(tensor.name)
+        if isinstance(treatment, Classes):
+            outputs[index] = classify(tensor, treatment)
+        elif treatment is not None:
+            treatment.write(tensor.name, tensor.data)
+            tensor.data = b""
+
+
+def classify(tensor: Tensor, classes: Classes) -> Tensor:
+    """The highest values of each row, as "value:index:label". Among equals, the lower index comes first."""
+    if tensor.datatype in ("BYTES", "BOOL"):
+        raise invalid(f"class result not available for output '{tensor.name}': it is {tensor.datatype}, not a number")
+    array = to_array(tensor)
+    is_batched = classes.is_batched and bool(array.ndim)
+    is_integer = array.dtype.kind in "iu"
+    row_count = len(array) if is_batched else 1
+    rows: Array = (array if is_integer else array.astype(np.float64)).reshape(
+        row_count, array.size // max(row_count, 1)
+    )
+    order = np.argsort(~rows if is_integer else -rows, kind="stable")[:, : classes.count]
+
+    strings = []
+    for indexes, values in zip(order.tolist(), np.take_along_axis(rows, order, 1).tolist(), strict=True):
+        for index, value in zip(indexes, values, strict=True):
+            text = f"{value}:{index}" if is_integer else f"{value:f}:{index}"
+            strings.append((f"{text}:{classes.labels[index]}" if index < len(classes.labels) else text).encode())
+    return Tensor(tensor.name, "BYTES", order.shape if is_batched else order.shape[1:], payload(pack_strings(strings)))

@@ -1,0 +1,97 @@
+"""The parameters of a request and of its tensors, which mean the same on every protocol."""
+
+import reprlib
+from typing import Any
+
+from trimaran.gateway.core import Gateway
+from trimaran.gateway.models import Model
+from trimaran.gateway.outputs import Classes
+from trimaran.gateway.shared_memory import Place
+from trimaran.model.errors import ServingError, invalid
+from trimaran.model.request import Request
+
+EMPTY_FINAL_RESPONSE = "triton_enable_empty_final_response"
+REGION = "shared_memory_region"
+
+
+class ParameterReader:
+    """Triton words its complaints differently on each protocol, so the templates for them are given."""
+
+    def __init__(self, gateway: Gateway, *, wrong_type: str, wrong_value: str, no_scalar: str) -> None:
+        self._gateway = gateway
+        self._wrong_type = wrong_type
+        self._wrong_value = wrong_value
+        self._no_scalar = no_scalar
+
+    def apply(self, parameters: dict[str, Any], request: Request) -> None:
+        """Those that the scheduler reads become fields of the request. The rest are for the model."""
+        for name, value in parameters.items():
+            match name:
+                case "sequence_id":
+                    request.sequence_id = self.text(name, value) if type(value) is str else self.count(name, value)
+                case "sequence_start":
+                    request.sequence_start = self.flag(name, value)
+                case "sequence_end":
+                    request.sequence_end = self.flag(name, value)
+                case "priority":
+                    request.priority = self.count(name, value)
+                case "timeout":
+                    request.timeout_us = self.count(name, value)
+                case _ if name == EMPTY_FINAL_RESPONSE:
+                    self.flag(name, value)
+                case _:
+                    if request.parameters is None:
+                        request.parameters = {}
+                    request.parameters[self.text(name, name)] = self._custom(name, value)
+
+    def place(self, parameters: dict[str, Any]) -> Place | None:
+        if REGION not in parameters:
+            return None
+        return self._gateway.regions.place(
+            self.text(REGION, parameters[REGION]),
+            self.count("shared_memory_offset", parameters.get("shared_memory_offset", 0)),
+            self.count("shared_memory_byte_size", parameters.get("shared_memory_byte_size")),
+        )
+
+    def treatment(self, model: Model, output: str, parameters: dict[str, Any]) -> Classes | Place | None:
+        count = self.count("classification", parameters.get("classification", 0))
+        if not count:
+            return self.place(parameters)
+        if REGION in parameters:
+            raise invalid(f"Output can't set both '{REGION}' and 'classification'; remove one from '{output}'")
+        return Classes(count, self._gateway.models.labels(model, output), model.signature.max_batch_size > 0)
+
+    def count(self, name: str, value: Any) -> int:
+        if type(value) is int and 0 <= value < 2**64:
+            return value
+        template = self._wrong_value if type(value) is int else self._wrong_type
+        raise _complaint(template, name, "a whole number from 0 to 2^64 - 1", value)
+
+    def flag(self, name: str, value: Any) -> bool:
+        if type(value) is bool:
+            return value
+        raise _complaint(self._wrong_type, name, "true or false", value)
+
+    def text(self, name: str, value: Any) -> str:
+        if type(value) is not str:
+            raise _complaint(self._wrong_type, name, "a string", value)
+        try:
+            value.encode()
+        except UnicodeEncodeError:
+            raise _complaint(self._wrong_value, name, "valid UTF-8", value) from None
+        return value
+
+    def _custom(self, name: str, value: Any) -> bool | int | float | str:
+        if name.startswith("triton_"):
+            raise invalid(f"parameter keys starting with 'triton_' are reserved for Triton usage; rename '{name}'")
+        if isinstance(value, str):
+            return self.text(name, value)
+        if isinstance(value, float) or (isinstance(value, int) and -(2**63) <= value < 2**64):
+            return value
+        raise _complaint(self._no_scalar, name, "a boolean, a 64-bit number or a string", value)
+
+
+def _complaint(template: str, name: str, expected: str, value: Any) -> ServingError:
+    return invalid(
+        f"{template.format(name)}: expected {expected}, got {'nothing' if value is None else reprlib.repr(value)}"
+    )

@@ -1,0 +1,69 @@
+"""The gateway process: listens, follows the catalog, and drains on SIGTERM."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from trimaran.gateway.core import Gateway
+from trimaran.gateway.grpc import grpcio_transport, ngh2_transport
+from trimaran.gateway.grpc.servicer import Servicer
+from trimaran.gateway.http.connection import listen
+from trimaran.gateway.http.routes import api_routes, metrics_routes
+from trimaran.model.errors import ServingError
+from trimaran.model.options import ServerOptions
+from trimaran.telemetry.logs import Logs
+from trimaran.wire.messages import AskOpenSequences
+from trimaran.wire.proto.control_pb2 import Catalog, Report
+from trimaran.wire.tasks import until_terminated
+
+logger = logging.getLogger(__name__)
+
+# A restarted gateway lets clients wait this long for it to learn the models, rather than refuse them.
+_CATALOG_PATIENCE_S = 2
+_SEQUENCE_POLL_S = 0.05
+
+
+async def serve(options: ServerOptions, logs: Logs) -> None:
+    gateway = Gateway(options, logs)
+    drains: list[Callable[[], Awaitable[None]]] = []
+    has_catalog, is_listening = asyncio.Event(), asyncio.Event()
+
+    def apply(catalog: Catalog) -> None:
+        gateway.apply(catalog)
+        has_catalog.set()
+
+    async def follow() -> None:
+        await gateway.scheduler.has_connected.wait()
+        await is_listening.wait()
+        await gateway.control.follow(apply, lambda: Report(role=Report.ROLE_GATEWAY))
+
+    async def open_ports() -> None:
+        if options.grpc_listener and options.grpc.transport == "grpcio":
+            drains.append(await grpcio_transport.listen(options.grpc_listener, Servicer(gateway), options.grpc))
+        is_listening.set()  # the supervisor listens on the other ports already
+        with suppress(TimeoutError):
+            await asyncio.wait_for(has_catalog.wait(), _CATALOG_PATIENCE_S)
+        if options.grpc_listener and options.grpc.transport == "ngh2":
+            drains.append(await ngh2_transport.listen(options.grpc_listener, Servicer(gateway), options.grpc))
+        if options.http_listener:
+            drains.append(await listen(options.http_listener, api_routes(gateway), options.http.max_body_bytes))
+        if options.metrics_listener:
+            await listen(options.metrics_listener, metrics_routes(gateway), options.http.max_body_bytes)
+
+    await until_terminated(gateway.scheduler.keep_connected(), follow(), open_ports())
+
+    gateway.is_stopping = True
+    try:
+        async with asyncio.timeout(options.exit_timeout_s):
+            await _sequences_ended(gateway)
+            await asyncio.gather(*(drain() for drain in drains))
+    except TimeoutError:
+        logger.warning("dropping the requests still open after %g s (--exit-timeout-secs)", options.exit_timeout_s)
+
+
+async def _sequences_ended(gateway: Gateway) -> None:
+    """An open sequence has requests still to come, maybe on new connections."""
+    with suppress(ServingError):
+        while await gateway.scheduler.ask(AskOpenSequences()):
+            await asyncio.sleep(_SEQUENCE_POLL_S)

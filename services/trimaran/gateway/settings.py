@@ -1,0 +1,98 @@
+"""The log and trace settings that clients may read and change. Control keeps the changes."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from msgspec.structs import asdict
+
+from trimaran.gateway.core import Gateway
+from trimaran.model.errors import Code, ServingError, invalid
+from trimaran.wire.proto import control_pb2
+
+_TRACE_DEFAULTS = {
+    "trace_level": ["OFF"],
+    "trace_rate": ["1000"],
+    "trace_count": ["-1"],
+    "log_frequency": ["0"],
+    "trace_file": [""],
+    "trace_mode": ["triton"],
+}
+_TRACE_MINIMA = {"trace_rate": 0, "trace_count": -1, "log_frequency": 0}
+_TRACE_LEVELS = ("OFF", "TIMESTAMPS", "TENSORS")
+
+
+async def update_log_settings(gateway: Gateway, wanted: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns every setting. As in Triton, names that are no setting are passed over."""
+    changes = {name: value for name, value in wanted.items() if name in asdict(gateway.logs.settings)}
+    for name, value in changes.items():
+        if name == "log_file":
+            raise _fixed("log file", "--log-file")
+        if name == "log_format":
+            if value not in ("default", "ISO8601"):
+                raise invalid(f"invalid argument for log_format, got: {value}; use default or ISO8601")
+        elif name == "log_verbose_level":
+            if type(value) is not int or not 0 <= value < 2**31:
+                raise invalid(f"expect int32 for '{name}', of 0 or more; got {value!r}")
+        elif type(value) is not bool:
+            raise invalid(f"expect boolean for '{name}'; got {value!r}")
+    if changes:
+        await gateway.control.call(
+            "UpdateLogSettings", control_pb2.LogSettingsUpdate(settings_json=json.dumps(changes))
+        )
+    return asdict(gateway.logs.settings)
+
+
+async def update_trace_settings(
+    gateway: Gateway, model: str, wanted: Mapping[str, Sequence[str]]
+) -> dict[str, list[str]]:
+    """Returns every setting of the model, or of the server if it is "". An empty list clears a setting."""
+    if model and not gateway.models.versions(model):
+        raise invalid(f"Request for unknown model: '{model}' is not found")
+    update = control_pb2.TraceSettingsUpdate(model=model)
+    for name, values in wanted.items():
+        if name == "trace_file":
+            raise _fixed("trace file", "--trace-config=triton,file")
+        if name == "trace_level":
+            _check_trace_levels(values, _trace_settings(gateway, model))
+        elif name not in _TRACE_MINIMA:
+            continue
+        elif values:
+            _check_trace_number(name, values)
+        update.changes.settings[name].values.extend(values)
+    if update.changes.settings:
+        await gateway.control.call("UpdateTraceSettings", update)
+    return _trace_settings(gateway, model)
+
+
+def _trace_settings(gateway: Gateway, model: str) -> dict[str, list[str]]:
+    settings = _TRACE_DEFAULTS | gateway.options.trace_settings
+    changed = gateway.models.catalog.trace_settings
+    for scope in ("", model):
+        if scope in changed:
+            settings |= {name: list(setting.values) for name, setting in changed[scope].settings.items()}
+    return settings
+
+
+def _check_trace_levels(levels: Sequence[str], current: dict[str, list[str]]) -> None:
+    if unknown := [level for level in levels if level not in _TRACE_LEVELS]:
+        raise invalid(f"Unable to parse 'trace_level', got: {unknown[0]}; the levels are {', '.join(_TRACE_LEVELS)}")
+    if "OFF" in levels and len(levels) > 1:
+        raise invalid("Expect only one trace level 'OFF' is specified; it cannot be combined with others")
+    if levels and "OFF" not in levels and current["trace_mode"] == ["triton"] and current["trace_file"] == [""]:
+        raise invalid(
+            "Attempting to set invalid trace setting: trace file name is not given; "
+            "start the server with --trace-config=triton,file=FILE"
+        )
+
+
+def _check_trace_number(name: str, values: Sequence[str]) -> None:
+    least = _TRACE_MINIMA[name]
+    digits = values[0].removeprefix("-")
+    is_number = len(values) == 1 and digits.isascii() and digits.isdigit() and len(digits) <= 10
+    if not is_number or not least <= int(values[0]) < 2**31:
+        raise invalid(f"Unable to parse '{name}', got: {', '.join(values)}; expected one whole number from {least}")
+
+
+def _fixed(what: str, flag: str) -> ServingError:
+    return ServingError(Code.UNIMPLEMENTED, f"{what} location can not be updated through network protocol; use {flag}")

@@ -1,0 +1,113 @@
+"""Clients' system shared memory.
+
+Regions are read and written with system calls, not mapped, so one that shrinks gives an error and never a SIGBUS.
+"""
+
+import logging
+import os
+import stat
+import weakref
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from trimaran.model.errors import Code, ServingError, invalid
+from trimaran.model.tensor import Payload, payload
+from trimaran.wire.proto import control_pb2
+
+logger = logging.getLogger(__name__)
+
+
+class Region:
+    """It stays open while a request refers to it, even once it is unregistered."""
+
+    def __init__(self, spec: control_pb2.Region) -> None:
+        """Raises ServingError unless the key names a shared-memory object that holds the region."""
+        self.spec = spec
+        object_name = spec.key.lstrip("/")
+        try:
+            if "/" in object_name or "\0" in object_name:
+                raise OSError(0, "a key is one name, as given to shm_open")
+            self.descriptor = os.open(f"/dev/shm/{object_name}", os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
+        except OSError as error:
+            raise ServingError(
+                Code.INTERNAL,
+                f"Unable to open shared memory region: '{spec.key}': {error.strerror}; "
+                "the client and the server must share /dev/shm",
+            ) from None
+        weakref.finalize(self, os.close, self.descriptor)
+        found = os.fstat(self.descriptor)
+        if not stat.S_ISREG(found.st_mode) or spec.offset + spec.byte_size > found.st_size:
+            raise invalid(
+                f"failed to register shared memory region '{spec.name}': offset {spec.offset} and byte size "
+                f"{spec.byte_size} reach beyond the {found.st_size} bytes of '{spec.key}'"
+            )
+
+
+class Place(NamedTuple):
+    """The part of a region that holds one tensor."""
+
+    region: Region
+    start: int  # in the shared-memory object
+    size_bytes: int
+
+    def read(self) -> Payload:
+        data = os.pread(self.region.descriptor, self.size_bytes, self.start)
+        if len(data) != self.size_bytes:
+            raise self._shrunk()
+        return payload(data)
+
+    def write(self, output: str, data: Payload) -> None:
+        if len(data) > self.size_bytes:
+            raise ServingError(
+                Code.INTERNAL,
+                f"shared memory size specified with the request for output '{output}' ({self.size_bytes} bytes) "
+                f"should be at least {len(data)} bytes to hold the results",
+            )
+        descriptor = self.region.descriptor
+        if os.fstat(descriptor).st_size < self.start + len(data):
+            raise self._shrunk()
+        unwritten = memoryview(data)
+        try:
+            while unwritten:
+                unwritten = unwritten[os.pwrite(descriptor, unwritten, self.start + len(data) - len(unwritten)) :]
+        except OSError as error:
+            problem = f"cannot write output '{output}' to shared memory: {error.strerror}; enlarge /dev/shm"
+            raise ServingError(Code.INTERNAL, problem) from None
+
+    def _shrunk(self) -> ServingError:
+        return invalid(f"shared memory region '{self.region.spec.name}' has shrunk; register it again")
+
+
+class Regions:
+    def __init__(self, is_allowed: bool) -> None:
+        self._is_allowed = is_allowed
+        self._regions: dict[str, Region] = {}
+
+    def apply(self, specs: Iterable[control_pb2.Region]) -> None:
+        previous, self._regions = self._regions, {}
+        for spec in specs:
+            known = previous.get(spec.name)
+            try:
+                self._regions[spec.name] = known if known and known.spec == spec else Region(spec)
+            except ServingError as error:
+                logger.warning("%s", error.message)
+
+    def require_allowed(self) -> None:
+        if not self._is_allowed:
+            raise ServingError(
+                Code.UNIMPLEMENTED, "Client shared memory is disabled; start the server with --allow-client-shm=true"
+            )
+
+    def place(self, name: str, offset: int, size_bytes: int) -> Place:
+        self.require_allowed()
+        region = self._regions.get(name)
+        if region is None:
+            raise ServingError(Code.NOT_FOUND, f"Unable to find shared memory region: '{name}'; register it first")
+        limit = region.spec.byte_size
+        if offset + size_bytes > limit:
+            fault = "offset" if offset >= limit else "offset + byte size"
+            raise invalid(
+                f"Invalid {fault} for shared memory region: '{name}'; it has {limit} bytes, "
+                f"and the request asks for {size_bytes} at offset {offset}"
+            )
+        return Place(region, region.spec.offset + offset, size_bytes)
