@@ -19,7 +19,7 @@ from trimaran.cluster.launcher import Launcher
 from trimaran.control.catalog import build_catalog
 from trimaran.control.reconciler import Kill, Reconciler, Start
 from trimaran.control.state import INSPECTING, LOADING, State
-from trimaran.model.options import ServerOptions, WorkerSpec
+from trimaran.model.options import FINALIZE_PATIENCE_S, ServerOptions, WorkerSpec
 from trimaran.wire.config_json import config_to_dict
 from trimaran.wire.proto import control_pb2
 from trimaran.wire.tasks import spawn
@@ -28,8 +28,6 @@ logger = logging.getLogger(__name__)
 
 # A follower that is frozen must not hold up management calls for ever.
 _FOLLOWER_PATIENCE_S = 10
-# The gateway has drained by the time that control stops, so this is for the models' `finalize` alone.
-FINALIZE_PATIENCE_S = 10
 
 
 @dataclass(eq=False)

@@ -116,7 +116,9 @@ class Loader:
         try:
             return await asyncio.to_thread(self._take, snapshot, config_json, files)
         except OSError as error:
-            raise internal(f"cannot copy its files to {self._options.run_dir} (set TMPDIR to move it): {error}") from None
+            raise internal(
+                f"cannot copy its files to {self._options.run_dir} (set TMPDIR to move it): {error}"
+            ) from None
         except ServingError as error:
             raise ServingError(error.code, f"{_UNREADABLE}: {error.message}") from None
 

@@ -34,7 +34,9 @@ async def start_up(controller: Controller, loader: Loader, options: ServerOption
         ]
         logger.info("%s", _table(state))
         raise invalid(
-            "\n".join(["failed to load all models; fix these, or pass --exit-on-error=false to serve the rest:", *reasons])
+            "\n".join(
+                ["failed to load all models; fix these, or pass --exit-on-error=false to serve the rest:", *reasons]
+            )
         )
 
     state.started = True

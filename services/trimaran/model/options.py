@@ -7,6 +7,8 @@ from msgspec import Struct, field
 
 # A service that exits with this status has said why, and starting it again would not help.
 EXIT_FATAL = 78
+# The gateway has drained by the time that control stops, so this is for the models' `finalize` alone.
+FINALIZE_PATIENCE_S = 10
 
 
 class LogOptions(Struct, frozen=True, kw_only=True):
@@ -92,6 +94,11 @@ class ServerOptions(Struct, frozen=True, kw_only=True):
 
     rate_limit: RateLimitOptions = field(default_factory=RateLimitOptions)
     cache_options: dict[str, dict[str, str]] = field(default_factory=dict)  # --cache-config, by cache name
+
+    @property
+    def listening_descriptors(self) -> list[int]:
+        listeners = (self.http_listener, self.grpc_listener, self.metrics_listener)
+        return [listener.descriptor for listener in listeners if listener and listener.descriptor >= 0]
 
     @property
     def scheduler_socket(self) -> Path:

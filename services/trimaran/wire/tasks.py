@@ -23,7 +23,8 @@ async def until_terminated(*essential: Coroutine[Any, Any, Any]) -> None:
     """Return on SIGTERM, leaving the essential coroutines running. If one of them raises first, raise that."""
     terminated = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
-    waiting = {spawn(coroutine) for coroutine in (*essential, terminated.wait())}
+    waiting = {asyncio.create_task(coroutine) for coroutine in (*essential, terminated.wait())}
+    _running.update(waiting)
     while not terminated.is_set():
         done, waiting = await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
         for task in done:

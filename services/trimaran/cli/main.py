@@ -1,0 +1,39 @@
+"""The entry point of the `trimaran` command."""
+
+import argparse
+import sys
+from importlib import import_module
+
+from trimaran import __version__
+from trimaran.model.errors import ServingError
+
+_COMMANDS = {
+    "serve": "serve a model repository; takes tritonserver's flags",
+    "check": "find the faults in a model repository, without loading it",
+    "infer": "send one request to a running server",
+    "examples": "write a repository of example models",
+}
+_EXIT_INTERRUPTED = 130
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        prog="trimaran", description="An inference server for Triton's models and clients."
+    )
+    parser.add_argument("--version", action="version", version=f"trimaran {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary in _COMMANDS.items():
+        command_parser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        if sys.argv[1:2] == [name]:  # the others are not imported, which keeps the supervisor small
+            command = import_module(f"trimaran.cli.{name}")
+            command.add_arguments(command_parser)
+            command_parser.set_defaults(run=command.run)
+
+    arguments = parser.parse_args()
+    try:
+        return int(arguments.run(arguments))
+    except ServingError as error:
+        print(f"error: {error.message}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return _EXIT_INTERRUPTED

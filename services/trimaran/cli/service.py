@@ -1,0 +1,46 @@
+"""The main function of each process that the supervisor starts: `python -m trimaran.cli.service NAME OPTIONS_FILE`."""
+
+import logging
+import os
+import resource
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import msgspec
+
+from trimaran.cluster.memory import keep_freed_memory, quieten_collector
+from trimaran.model.errors import ServingError
+from trimaran.model.options import EXIT_FATAL, ServerOptions
+from trimaran.telemetry.logs import Logs
+
+logger = logging.getLogger("trimaran")
+
+
+def main(name: str, options_file: str) -> int:
+    options = msgspec.json.decode(Path(options_file).read_bytes(), type=ServerOptions)
+    if name == "ray":
+        import_module("trimaran.cluster.ray_node").run_head(Path(options.run_dir))
+        return 0
+
+    logs = Logs(name, options.log)
+    if name != "control":  # whose environment and limits the workers inherit
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        keep_freed_memory()
+    service = import_module(f"trimaran.{name}.service")
+    quieten_collector()
+    try:
+        import_module("uvloop").new_event_loop().run_until_complete(service.serve(options, logs))
+    except ServingError as error:
+        logger.error("%s", error.message)
+        return EXIT_FATAL
+    except Exception:
+        logger.exception("the %s service failed", name)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    os._exit(main(*sys.argv[1:]))  # gRPC's and Ray's threads could hold up an ordinary exit

@@ -1,0 +1,123 @@
+"""Starts the services, restarts those that die, and stops them in order."""
+
+import logging
+import os
+import select
+import signal
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from math import inf
+from pathlib import Path
+from time import monotonic
+
+import msgspec
+
+from trimaran.cli.lifeline import STOP_SIGNALS
+from trimaran.cluster.processes import describe_exit
+from trimaran.model.options import EXIT_FATAL, FINALIZE_PATIENCE_S, ServerOptions
+
+logger = logging.getLogger(__name__)
+
+_STEADY_S = 30  # a service that has run this long is not in a crash loop
+_FIRST_BACKOFF_S = 0.05
+_LONGEST_BACKOFF_S = 5
+_MOST_FAILURES = 8
+_EXIT_SLACK_S = 3
+
+
+@dataclass
+class _Service:
+    name: str
+    pid: int = 0  # 0 while it is not running
+    started_s: float = 0
+    due_s: float = 0  # when to start it next
+    failures: int = 0  # in a row
+
+
+class Supervisor:
+    def __init__(self, options: ServerOptions, lifeline: int) -> None:
+        self._options = options
+        self._options_file = Path(options.run_dir, "options.json")
+        self._options_file.write_bytes(msgspec.json.encode(options))
+        names = ["ray"] * (options.launcher == "ray") + ["control", "scheduler", "gateway"]
+        self._services = {name: _Service(name) for name in names}
+        self._exit_status: int | None = None  # set once the server is to stop
+        self._is_abandoned = False  # set once it is to stop without draining
+
+        self._lifeline = lifeline
+        self._signals, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wake)
+        for number in (*STOP_SIGNALS, signal.SIGCHLD):
+            signal.signal(number, lambda *_: None)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+    def run(self) -> int:
+        """Returns the server's exit status. The caller kills whatever is left."""
+        while self._exit_status is None:
+            for service in self._services.values():
+                if service.due_s <= monotonic():
+                    self._start(service)
+            self._wait(min(service.due_s for service in self._services.values()))
+
+        for descriptor in self._options.listening_descriptors:
+            os.close(descriptor)
+        self._stop("gateway", self._options.exit_timeout_s)
+        self._stop("control", FINALIZE_PATIENCE_S)
+        if not self._exit_status:
+            logger.info("Trimaran has stopped")
+        return self._exit_status
+
+    def _start(self, service: _Service) -> None:
+        command = [sys.executable, "-P", "-m", "trimaran.cli.service", service.name, str(self._options_file)]
+        for descriptor in self._options.listening_descriptors:
+            os.set_inheritable(descriptor, service.name == "gateway")
+        no_input = (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)
+        service.pid = os.posix_spawn(sys.executable, command, os.environ, file_actions=[no_input])
+        service.started_s, service.due_s = monotonic(), inf
+
+    def _stop(self, name: str, patience_s: float) -> None:
+        service = self._services[name]
+        if service.pid:
+            os.kill(service.pid, signal.SIGTERM)
+        deadline_s = monotonic() + patience_s + _EXIT_SLACK_S
+        while service.pid and not self._is_abandoned and monotonic() < deadline_s:
+            self._wait(deadline_s)
+
+    def _wait(self, until_s: float) -> None:
+        """Handle whatever happens first."""
+        timeout_s = min(max(0, until_s - monotonic()), 3600)
+        readable, _, _ = select.select([self._lifeline, self._signals], [], [], timeout_s)
+        if self._signals in readable and not set(os.read(self._signals, 1024)).isdisjoint(STOP_SIGNALS):
+            self._begin_stop(0)
+        if self._lifeline in readable:
+            heard = os.read(self._lifeline, 1)
+            is_second_ctrl_c = heard == bytes([signal.SIGINT]) and self._exit_status is not None
+            if not heard or is_second_ctrl_c:
+                self._is_abandoned, self._exit_status = True, 1
+            self._begin_stop(0)
+        with suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                for service in self._services.values():
+                    if service.pid == ended[0]:
+                        self._exited(service, os.waitstatus_to_exitcode(ended[1]))
+
+    def _begin_stop(self, exit_status: int) -> None:
+        if self._exit_status is None:
+            self._exit_status = exit_status
+            if not exit_status:
+                logger.info("stopping; open requests have %g s to finish", self._options.exit_timeout_s)
+
+    def _exited(self, service: _Service, exit_code: int) -> None:
+        service.pid = 0
+        if self._exit_status is not None:
+            return
+        service.failures = service.failures + 1 if monotonic() - service.started_s < _STEADY_S else 1
+        if exit_code == EXIT_FATAL:
+            self._begin_stop(1)
+        elif exit_code > 0 and service.failures >= _MOST_FAILURES:
+            logger.error("giving up: the %s service failed %d times in a row", service.name, service.failures)
+            self._begin_stop(1)
+        else:
+            logger.error("the %s service %s; starting it again", service.name, describe_exit(exit_code))
+            service.due_s = monotonic() + min(_FIRST_BACKOFF_S * 2 ** min(service.failures, 16), _LONGEST_BACKOFF_S)
