@@ -1,7 +1,7 @@
 """The bytes of the cache's keys and entries. A key covers Trimaran's version, so these formats are free to change."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from operator import attrgetter
 
 import numpy as np
@@ -22,11 +22,12 @@ _decode = msgpack.Decoder(_Entry).decode
 _name_of = attrgetter("name")
 
 
-def key_of(scope: bytes, request: Request) -> bytes:
+def key_of(scope: bytes, request: Request, all_outputs: Collection[str]) -> bytes:
     """Covers all that a model sees of a request, but for its id and how urgent it is."""
     inputs = sorted(request.inputs, key=_name_of)
     layout = [(tensor.name, tensor.datatype, tensor.shape, len(tensor.data)) for tensor in inputs]
-    digest = hashlib.sha256(_encode((scope, layout, sorted(request.outputs), request.parameters or None)))
+    outputs = sorted(request.outputs or all_outputs)
+    digest = hashlib.sha256(_encode((scope, layout, outputs, request.parameters or None)))
     for tensor in inputs:
         digest.update(tensor.data)
     return digest.digest()

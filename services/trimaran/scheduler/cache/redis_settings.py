@@ -1,5 +1,6 @@
 """`--cache-config=redis,SETTING=VALUE`, under the names of Triton's Redis cache."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -7,6 +8,7 @@ from trimaran.model.errors import invalid
 
 _FLAG = "--cache-config=redis"
 _MOST = 2**31 - 1
+_HOST = re.compile(r"[\w.:%-]+")
 _TEXTS = ("host", "user", "password")
 _RANGES = {
     "port": (1, 65535),
@@ -36,6 +38,8 @@ class RedisSettings:
             raise invalid(f"{_FLAG} has an unknown setting; the settings are {', '.join([*_TEXTS, *_RANGES])}")
         if not given.get("host") or "port" not in given:
             raise invalid(f"the Redis cache needs an address; give both {_FLAG},host=HOST and {_FLAG},port=PORT")
+        if not _HOST.fullmatch(given["host"]):
+            raise invalid(f"{_FLAG},host must be a host name or an IP address; give each setting a flag of its own")
         numbers = {name: _number(name, text) for name, text in given.items() if name in _RANGES}
         # To Triton a timeout of 0 means for ever. Here it means the default.
         return cls(

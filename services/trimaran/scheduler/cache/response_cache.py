@@ -77,7 +77,7 @@ class _RevisionCache:
             self._served.run(job)
             return
         started_ns = monotonic_ns()
-        key = entries.key_of(self._scope, job.request)
+        key = entries.key_of(self._scope, job.request, self._served.signature.outputs)
         job.owner = self
         self._shared.store.get(key, partial(self._looked_up, job, key, started_ns))
 

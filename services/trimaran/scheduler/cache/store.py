@@ -7,7 +7,7 @@ from typing import Protocol, TypeAlias
 OnEntry: TypeAlias = Callable[[bytes | None], None]
 
 # What the local store spends on an entry besides its bytes: the key, two object headers and a place in the table.
-ENTRY_OVERHEAD_BYTES = 200
+ENTRY_OVERHEAD_BYTES = 256
 
 
 class Store(Protocol):
