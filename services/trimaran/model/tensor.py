@@ -69,12 +69,12 @@ def from_array(name: str, array: Array) -> Tensor:
     """A large contiguous array is not copied, so it must not change until the tensor has been sent."""
     datatype = datatype_of(array.dtype)
     if datatype == "BYTES":
-        return Tensor(name, datatype, array.shape, payload(pack_strings(map(_as_bytes, array.ravel().tolist()))))
+        return Tensor(name, datatype, array.shape, payload(pack_strings(map(_as_bytes, np.ravel(array).tolist()))))
     if not array.dtype.isnative:
         array = array.astype(numpy_dtype(datatype))
     if array.nbytes < BULK_BYTES:
         return Tensor(name, datatype, array.shape, array.tobytes())
-    return Tensor(name, datatype, array.shape, array.ravel().view(np.uint8))
+    return Tensor(name, datatype, array.shape, np.ravel(array).view(np.uint8))
 
 
 def _as_bytes(element: object) -> bytes:
