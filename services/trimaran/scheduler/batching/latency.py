@@ -16,9 +16,14 @@ from trimaran.scheduler.batching.lengths import Lengths
 from trimaran.scheduler.batching.queue import RequestQueue
 from trimaran.scheduler.job import Job
 
-_TRANSIT_SHARE = 0.1  # of the target: left for the way through the gateway, which the scheduler cannot see
+# The share of the target that is left for the way through the gateway, which the scheduler cannot see. Under lasting
+# overload every request ends close to its deadline, and caution costs nothing: the instances are busy either way.
+_MARGIN = 0.02
+_OVERLOAD_MARGIN = 0.15
+
 _PATIENCE_GAPS = 2  # an arrival that has not come in this many usual gaps is no longer likely
 _GAP_WEIGHT = 1 / 4  # of the newest arrival in its moving average
+_RATE_WEIGHT = 1 / 64  # the same, in the slower average that gives the load
 _BATCH_WEIGHT = 1 / 8  # of the newest batch
 
 
@@ -33,7 +38,7 @@ class LatencyBatcher(QueueBatcher):
     ) -> None:
         super().__init__(queue, batch_key)
         self._max_rows = max_rows
-        self._budget_ns = int(target_ms * 1e6 * (1 - _TRANSIT_SHARE))
+        self._target_ns = int(target_ms * 1e6)
         self._lengths = lengths
         self._costs = BatchCosts()
         advice = f"its latency target of {target_ms:g} ms; retry later, add instances, or raise latency_target_ms"
@@ -47,23 +52,23 @@ class LatencyBatcher(QueueBatcher):
         self._dropped: dict[Job, None] = {}  # by `take`, for the next `expire` to fail
         self._wake_ns = NEVER
         self._arrived_ns = 0
-        self._gap_ns = float(self._budget_ns)
-        self._backlog_since_ns = 0  # when the queue was last empty
+        self._gap_ns = self._row_gap_ns = float(self._target_ns)
+        self._refused_ns = self._refusing_since_ns = -NEVER
         self._usual_length = 0.0
         self._joinable_rows = float(max_rows)  # how many rows of a backlog have shapes that let them share a batch
         self._steady_rows = max_rows
-        self._steady_size = max_rows
 
     def __len__(self) -> int:
         return self._queue.size + len(self._dropped)
 
     def add(self, job: Job, now_ns: int) -> None:
-        self._gap_ns += _GAP_WEIGHT * (min(now_ns - self._arrived_ns, self._budget_ns) - self._gap_ns)
-        self._arrived_ns = now_ns
-        job.deadline_ns = job.arrived_ns + self._budget_ns
-        if not self._queue.size:
-            self._backlog_since_ns = now_ns
-        if self._queue.size >= len(self._idle) and self._finish_ns(job, now_ns) > job.deadline_ns:
+        gap_ns, self._arrived_ns = min(now_ns - self._arrived_ns, self._target_ns), now_ns
+        self._gap_ns += _GAP_WEIGHT * (gap_ns - self._gap_ns)
+        self._row_gap_ns += _RATE_WEIGHT * (gap_ns / job.request.rows - self._row_gap_ns)
+        is_overloaded = now_ns - self._refused_ns < self._target_ns < now_ns - self._refusing_since_ns
+        job.deadline_ns = job.arrived_ns + int(self._target_ns * (1 - (_OVERLOAD_MARGIN if is_overloaded else _MARGIN)))
+        if self._queue.size >= len(self._idle) and self._finish_ns(job, is_overloaded, now_ns) > job.deadline_ns:
+            self._note_refusal(now_ns)
             raise unavailable(self._overloaded)
         super().add(job, now_ns)
 
@@ -81,9 +86,9 @@ class LatencyBatcher(QueueBatcher):
         self._wake_ns = NEVER
         refused = self._queue.expire(now_ns)
         if not self._idle:  # otherwise `take` decides
-            while late := [job for job in self._queue.heads() if self._last_start_ns([job]) < now_ns]:
+            while late := [job for job in self._queue.heads() if self._give_up_ns(job) <= now_ns]:
                 for job in late:
-                    self._drop(job)
+                    self._drop(job, now_ns)
         refused += [(job, self._too_late) for job in self._dropped]
         self._dropped.clear()
         self._yet_to_ask, self._idle = self._idle, set()
@@ -105,12 +110,12 @@ class LatencyBatcher(QueueBatcher):
             left_out = candidates[len(jobs) :]
             if jobs and (idle_instances > 1 or not self._costs_others_more(tightest, jobs, left_out, now_ns)):
                 return self._start(worker_id, jobs, "deadline", now_ns)
-            self._drop(tightest)
+            self._drop(tightest, now_ns)
             self._wake_ns = now_ns
         return None
 
     def wake_ns(self) -> int:
-        late_ns = [] if self._idle else [self._last_start_ns([job]) + 1 for job in self._queue.heads()]
+        late_ns = [] if self._idle else map(self._give_up_ns, self._queue.heads())
         return min(self._wake_ns, self._queue.next_timeout_ns(), *late_ns)
 
     def executed(self, worker_id: str, batch: Batch, duration_ns: int, now_ns: int) -> None:
@@ -120,29 +125,44 @@ class LatencyBatcher(QueueBatcher):
         self._costs.record(size, duration_ns)
         self._usual_length += (size / batch.rows - self._usual_length) * (_BATCH_WEIGHT if self._usual_length else 1)
 
-        # Under steady load a request waits for one batch and runs in the next, so each may take half the budget.
-        length = round(self._usual_length)
-        sizes = range(length, length * round(self._joinable_rows) + 1, length)
-        self._steady_rows = max(1, bisect_right(sizes, self._budget_ns // 2, key=self._costs.high_ns))
-        self._steady_size = self._steady_rows * length
+        choices = range(1, round(self._joinable_rows) + 1)
+        budget_ns = self._target_ns * (1 - _OVERLOAD_MARGIN)
+        self._steady_rows = max(1, bisect_right(choices, budget_ns, key=self._steady_latency_ns))
+
+    def _steady_latency_ns(self, rows: int) -> float:
+        """If all batches were this large: a request waits while its batch fills, or the one before runs."""
+        size = round(rows * self._usual_length)
+        return min(rows * self._row_gap_ns, self._costs.typical_ns(size)) + self._costs.high_ns(size)
 
     # Admission.
 
-    def _finish_ns(self, job: Job, now_ns: int) -> int:
-        """When the job would end, if the instances work off what is ahead of it in batches of the steady size."""
+    def _finish_ns(self, job: Job, is_overloaded: bool, now_ns: int) -> int:
+        """When the job would end: at best, or under overload at the pace that the instances can keep up."""
         # An instance that is overdue may be stuck, so it is counted on less the longer that lasts.
         waits_ns = sorted([abs(until_ns - now_ns) for until_ns in self._busy_until_ns.values()] + [0] * len(self._idle))
         if not waits_ns:
             return now_ns
-        batches_ahead, rows_beside = divmod(self._queue.rows_ahead(job.request), self._steady_rows)
+        batch_rows = self._steady_rows if is_overloaded else self._max_rows
+        batch_size = round(batch_rows * self._usual_length)
+        batches_ahead, rows_beside = divmod(self._queue.rows_ahead(job.request), batch_rows)
         turns, instance = divmod(batches_ahead, len(waits_ns))
-        size = rows_beside * self._steady_size // self._steady_rows + self._size([job])
-        if now_ns - self._backlog_since_ns > self._budget_ns:  # no passing burst: later arrivals will fill the batch
-            size = max(size, self._steady_size)
-        start_ns = now_ns + waits_ns[instance] + turns * self._costs.typical_ns(self._steady_size)
+        size = round(rows_beside * self._usual_length) + self._size([job])
+        if is_overloaded:  # later arrivals will fill the batch
+            size = max(size, batch_size)
+        start_ns = now_ns + waits_ns[instance] + turns * self._costs.typical_ns(batch_size)
         return start_ns + self._costs.high_ns(size)
 
-    def _drop(self, job: Job) -> None:
+    def _give_up_ns(self, job: Job) -> int:
+        """While nothing runs, as behind a rate limit, no estimate may refuse a job: it would never be corrected."""
+        return 1 + (self._last_start_ns([job]) if self._busy_until_ns else job.deadline_ns)
+
+    def _note_refusal(self, now_ns: int) -> None:
+        if now_ns - self._refused_ns >= self._target_ns:
+            self._refusing_since_ns = now_ns
+        self._refused_ns = now_ns
+
+    def _drop(self, job: Job, now_ns: int) -> None:
+        self._note_refusal(now_ns)
         self._queue.remove(job)
         self._dropped[job] = None
 
@@ -163,9 +183,12 @@ class LatencyBatcher(QueueBatcher):
 
     def _costs_others_more(self, tightest: Job, jobs: list[Job], left_out: list[Job], now_ns: int) -> bool:
         """Whether a batch that is kept small for one request's sake would make others of its priority late."""
-        outranks_them = self._queue.level(tightest.request) < self._queue.level(left_out[0].request)
-        if outranks_them or _rows(jobs) >= self._steady_rows:
+        if self._queue.level(tightest.request) < self._queue.level(left_out[0].request):
             return False
+        if _rows(jobs) >= self._steady_rows:
+            others = [job for job in jobs + left_out if job is not tightest]
+            if self._count_in_time(others, now_ns) <= len(jobs):
+                return False
         if self._queue.size - len(jobs) > max(len(left_out), self._steady_rows):
             return True
         next_start_ns = min([now_ns + self._costs.typical_ns(self._size(jobs)), *self._busy_until_ns.values()])
@@ -192,9 +215,9 @@ class LatencyBatcher(QueueBatcher):
 
     def _start(self, worker_id: str, jobs: list[Job], reason: Reason, now_ns: int) -> Batch:
         self._idle.discard(worker_id)
-        # One that is overdue by a whole budget is stuck or dead.
+        # One that is overdue by a whole target is stuck or dead.
         self._busy_until_ns = {
-            other: until_ns for other, until_ns in self._busy_until_ns.items() if until_ns + self._budget_ns > now_ns
+            other: until_ns for other, until_ns in self._busy_until_ns.items() if until_ns + self._target_ns > now_ns
         }
         self._busy_until_ns[worker_id] = now_ns + self._costs.typical_ns(self._size(jobs))
         rows = _rows(jobs)
