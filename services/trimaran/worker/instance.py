@@ -11,7 +11,7 @@ from trimaran.backends.registry import create_backend
 from trimaran.cluster.memory import quieten_collector
 from trimaran.model.errors import Code, Failure, ServingError
 from trimaran.model.options import WorkerSpec
-from trimaran.model.request import Request, failed
+from trimaran.model.request import Request, Response, failed
 from trimaran.telemetry.logs import Logs
 from trimaran.wire.blocking_link import BlockingLink
 from trimaran.wire.messages import (
