@@ -38,6 +38,12 @@ def wait_until(condition, patience_s=PATIENCE_S):
     return value
 
 
+def is_gone(process):
+    with suppress(psutil.NoSuchProcess):
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
 def free_ports(count):
     with ExitStack() as held:
         return [held.enter_context(socket.create_server((HOST, 0))).getsockname()[1] for _ in range(count)]
@@ -46,14 +52,15 @@ def free_ports(count):
 class Server:
     """Use it as a context manager: it is ready inside, and gone afterwards. The launcher is `process` unless given."""
 
-    def __init__(self, repository, *flags, command=(TRIMARAN, "serve", "--launcher=process"), env=None, cwd=None):
+    def __init__(self, repository, *flags, command=(TRIMARAN, "serve", "--launcher=process"), env=None, **options):
+        """`options` go to `subprocess.Popen`."""
         self.http_port, self.grpc_port, self.metrics_port = ports = free_ports(3)
         self.http_url, self.grpc_url = f"{HOST}:{self.http_port}", f"{HOST}:{self.grpc_port}"
         self._command = [*command, f"--model-repository={repository}"]
         for service, port in zip(("http", "grpc", "metrics"), ports, strict=True):
             self._command += [f"--{service}-address={HOST}", f"--{service}-port={port}"]
         self._command += flags
-        self._options = {"env": os.environ | (env or {}), "cwd": cwd}
+        self._options = {"env": os.environ | (env or {}), **options}
         self.process = None
 
     @classmethod
