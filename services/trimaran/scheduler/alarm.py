@@ -2,12 +2,10 @@
 
 import asyncio
 import ctypes
-import heapq
 import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import count
 
 _TFD_TIMER_ABSTIME = 1
 _FURTHEST_NS = 2**62
@@ -22,27 +20,33 @@ class Alarms:
         if self._descriptor < 0:
             raise OSError(ctypes.get_errno(), "cannot create a timer")
         self._setting = (ctypes.c_long * 4)()  # struct itimerspec: an interval, then the time
-        self._due: list[tuple[int, int, Callable[[], None]]] = []
-        self._tiebreaks = count()
+        self._due_ns: dict[Callable[[], None], int] = {}
+        self._armed_ns = _FURTHEST_NS
         asyncio.get_running_loop().add_reader(self._descriptor, self._ring)
 
     def call_at(self, due_ns: int, callback: Callable[[], None]) -> None:
-        is_first = not self._due or due_ns < self._due[0][0]
-        heapq.heappush(self._due, (due_ns, next(self._tiebreaks), callback))
-        if is_first:
-            self._arm()
+        """This replaces any time that the callback already has, so far-off alarms do not pile up."""
+        self._due_ns[callback] = due_ns
+        if due_ns < self._armed_ns:
+            self._arm(due_ns)
 
-    def _arm(self) -> None:
-        self._setting[2], self._setting[3] = divmod(min(self._due[0][0], _FURTHEST_NS), 1_000_000_000)
+    def cancel(self, callback: Callable[[], None]) -> None:
+        self._due_ns.pop(callback, None)
+
+    def _arm(self, due_ns: int) -> None:
+        self._armed_ns = due_ns
+        self._setting[2], self._setting[3] = divmod(due_ns, 1_000_000_000)
         self._libc.timerfd_settime(self._descriptor, _TFD_TIMER_ABSTIME, self._setting, None)
 
     def _ring(self) -> None:
         with suppress(BlockingIOError):
             os.read(self._descriptor, 8)
+        self._armed_ns = _FURTHEST_NS
         now_ns = time.monotonic_ns()
         try:
-            while self._due and self._due[0][0] <= now_ns:
-                heapq.heappop(self._due)[2]()
+            for callback in [callback for callback, due_ns in self._due_ns.items() if due_ns <= now_ns]:
+                if self._due_ns.pop(callback, None) is not None:
+                    callback()
         finally:
-            if self._due:
-                self._arm()
+            if (next_ns := min(self._due_ns.values(), default=_FURTHEST_NS)) < self._armed_ns:
+                self._arm(next_ns)

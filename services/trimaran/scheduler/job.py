@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from msgspec import Struct
 
 from trimaran.model.errors import Failure
-from trimaran.model.request import Request, Response
+from trimaran.model.request import Request, Response, failed
 
 
 class Caller(Protocol):
@@ -42,6 +42,7 @@ class Job(Struct, eq=False, gc=False):
     batch_key: Hashable = None
     place: Any = None
     deadline_ns: int = 0
+    slot: int = 0
 
     def cancel(self, failure: Failure) -> None:
         """Drop the job if it is queued, and tell whatever works on it otherwise. It still gets a final response."""
@@ -52,6 +53,11 @@ class Job(Struct, eq=False, gc=False):
                 self.owner.cancel(self)
             for child in children:
                 child.cancel(failure)
+
+    def refuse(self, failure: Failure) -> None:
+        """End a job that no revision has accepted."""
+        self.leave_parent()
+        self.caller.deliver(self, failed(0, failure))
 
     def credit(self, size_bytes: int) -> None:
         if self.owner is not None:

@@ -2,14 +2,16 @@
 
 import asyncio
 import logging
+from collections.abc import Iterable
 from time import monotonic_ns
 from typing import Any, Protocol
 
 from trimaran.model.errors import CANCELLED, ServingError, internal, unavailable
 from trimaran.model.request import Request, Response
+from trimaran.scheduler.instance import Instance
 from trimaran.scheduler.job import Job
 from trimaran.scheduler.model_metrics import ModelMetrics
-from trimaran.scheduler.pool import Instance, Pool
+from trimaran.scheduler.pool import Pool
 from trimaran.scheduler.router import Router
 from trimaran.wire import messages
 from trimaran.wire.link import Link
@@ -89,7 +91,7 @@ class GatewayPeer(_CallerPeer):
 
 
 class WorkerPeer(_CallerPeer):
-    """Both links of one worker. Implements `pool.Worker`."""
+    """Both links of one worker. Implements `instance.Worker`."""
 
     def __init__(self, scheduler: Services, worker_id: str, work: Link, side: Link) -> None:
         super().__init__(scheduler, side)
@@ -122,6 +124,9 @@ class WorkerPeer(_CallerPeer):
         except (TimeoutError, ServingError) as error:
             logger.warning("the readiness check of worker %s failed: %r", self.report.worker_id, error)
             return False
+
+    def open_calls(self) -> Iterable[Job]:
+        return self._jobs.values()
 
     def receive(self, received: list[Message]) -> None:
         pool, instance = self._pool, self._instance
@@ -160,14 +165,22 @@ class WorkerPeer(_CallerPeer):
             case messages.LoadFailed():
                 self._report(WorkerReport.STATE_FAILED, message.reason)
             case messages.Loaded():
-                self._checks_readiness = message.checks_readiness
-                if placement := self._scheduler.router.placement(self.report.worker_id):
-                    self._instance = placement[0].add_instance(self, placement[1])
-                    self._report(WorkerReport.STATE_READY)
+                self._join_pool(message)
             case Answer():
                 self._questions.resolve(message)
             case _:
                 super()._handle(message)
+
+    def _join_pool(self, loaded: messages.Loaded) -> None:
+        self._checks_readiness = loaded.checks_readiness
+        if placement := self._scheduler.router.placement(self.report.worker_id):
+            pool, spec = placement
+            try:
+                self._instance = pool.add_instance(self, spec, loaded)
+            except ServingError as error:
+                self._report(WorkerReport.STATE_FAILED, error.message)
+            else:
+                self._report(WorkerReport.STATE_READY)
 
     def _running(self, call: int) -> Job | None:
         return self._instance.jobs.get(call) if self._instance else None

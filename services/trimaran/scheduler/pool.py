@@ -2,62 +2,48 @@
 
 import asyncio
 import json
+from dataclasses import dataclass
 from time import monotonic_ns
-from typing import Protocol
 
 from trimaran.model.errors import Code, Failure, ServingError, unavailable
 from trimaran.model.request import Response
 from trimaran.scheduler.alarm import Alarms
 from trimaran.scheduler.batching.choose import choose_batcher
-from trimaran.scheduler.batching.interface import NEVER, Batch
+from trimaran.scheduler.batching.interface import NEVER, Batch, Batcher
+from trimaran.scheduler.instance import Instance, Worker
 from trimaran.scheduler.job import Job
 from trimaran.scheduler.ordering import InOrder
+from trimaran.scheduler.rate_limiter import Claim, RateLimiter
 from trimaran.scheduler.served import FIRST_CALL, Served
 from trimaran.scheduler.statistics import Statistics
 from trimaran.wire.config_json import config_to_dict
-from trimaran.wire.messages import Cancel, Credit, Execute, Executed, Forget, Load, Message
+from trimaran.wire.messages import Cancel, Credit, Execute, Executed, Forget, Load, Loaded
 from trimaran.wire.proto import control_pb2
-
-
-class Worker(Protocol):
-    """The scheduler's end of a worker's links."""
-
-    def send_work(self, message: Message) -> None: ...
-
-    def send_aside(self, message: Message) -> None: ...
-
-    def stop(self) -> None: ...
-
-    async def is_ready(self) -> bool: ...
-
-
-class Instance:
-    """A worker that has loaded the pool's revision."""
-
-    def __init__(self, worker: Worker, spec: control_pb2.Instance) -> None:
-        self.worker = worker
-        self.spec = spec
-        self.id = spec.worker_id
-        self.retiring = spec.retiring
-        self.jobs: dict[int, Job] = {}  # sent and not ended, by call
-        self.batch: Batch | None = None  # None while it is free
-        self.batch_started_ns = 0
+from trimaran.wire.proto.model_config_pb2 import ModelInstanceGroup
 
 
 class Pool(Served):
-    def __init__(self, revision: control_pb2.Revision, statistics: Statistics, alarms: Alarms) -> None:
+    def __init__(
+        self, revision: control_pb2.Revision, statistics: Statistics, alarms: Alarms, limiter: RateLimiter | None
+    ) -> None:
         super().__init__(revision, statistics)
         self._alarms = alarms
+        self._limiter = limiter
         self._call_soon = asyncio.get_running_loop().call_soon
-        self._batcher = choose_batcher(revision.config, self.settings)
-        self._in_order = InOrder(super()._deliver) if revision.config.dynamic_batching.preserve_ordering else None
-        self._instances: dict[str, Instance] = {}
+        self._batcher = self._create_batcher()
+        config = revision.config
+        keeps_order = config.dynamic_batching.preserve_ordering or config.sequence_batching.oldest.preserve_ordering
+        self._in_order = InOrder(super()._deliver) if keeps_order else None
+        self.instances: dict[str, Instance] = {}
         self._free: list[Instance] = []  # the one that ran last is at the end, and goes first: its caches are warm
         self._dispatch_is_due = False
         self._alarm_ns = NEVER
         self._refusal: Failure | None = None  # why new jobs are turned away
         self._is_shrinking = False
         self._stopped = False
+
+    def _create_batcher(self) -> Batcher:
+        return choose_batcher(self.revision.config, self.settings)
 
     @property
     def stopped(self) -> bool:
@@ -68,23 +54,27 @@ class Pool(Served):
         return len(self._batcher)
 
     async def is_ready(self) -> bool:
-        checks = [instance.worker.is_ready() for instance in self._instances.values()]
+        checks = [instance.worker.is_ready() for instance in self.instances.values()]
         return bool(checks) and all(await asyncio.gather(*checks))
 
     def update(self, revision: control_pb2.Revision) -> None:
         super().update(revision)
         for spec in revision.instances:
-            if instance := self._instances.get(spec.worker_id):
-                instance.retiring = spec.retiring
+            if instance := self.instances.get(spec.worker_id):
+                instance.spec = spec
+                self._configure(instance)
         self._is_shrinking = self.draining or any(spec.retiring for spec in revision.instances)
         self._refusal = None
         if revision.failing:
             self._refuse_all(f"model '{revision.model}' is not ready: {revision.unready_reason}")
+        elif {group.passive for group in revision.config.instance_group} == {True}:
+            self._refuse_all(f"model '{revision.model}' has only passive instances; add an instance_group that is not")
         self._dispatch_soon()
 
     def close(self) -> None:
         self._stopped = True
         self._refuse_all(f"model '{self.revision.model}' was unloaded before the request could run")
+        self._alarms.cancel(self._ring)
 
     # Jobs.
 
@@ -100,7 +90,7 @@ class Pool(Served):
     def cancel(self, job: Job) -> None:
         assert job.cancelled
         if job.worker_id:
-            self._instances[job.worker_id].worker.send_aside(Cancel(job.request.call))
+            self.instances[job.worker_id].worker.send_aside(Cancel(job.request.call))
         else:
             self._batcher.remove(job)
             self.fail(job, job.cancelled)
@@ -108,7 +98,7 @@ class Pool(Served):
 
     def credit(self, job: Job, size_bytes: int) -> None:
         if job.worker_id:
-            self._instances[job.worker_id].worker.send_aside(Credit(job.request.call, size_bytes))
+            self.instances[job.worker_id].worker.send_aside(Credit(job.request.call, size_bytes))
 
     def release(self) -> None:
         self.holds -= 1
@@ -121,18 +111,24 @@ class Pool(Served):
         config_json = json.dumps(config_to_dict(self.revision.config))
         return Load(config_json, self.settings, spec.name, spec.kind, spec.device_id, spec.threads, FIRST_CALL)
 
-    def add_instance(self, worker: Worker, spec: control_pb2.Instance) -> Instance:
-        instance = self._instances[spec.worker_id] = Instance(worker, spec)
+    def add_instance(self, worker: Worker, spec: control_pb2.Instance, loaded: Loaded) -> Instance:
+        """Raises ServingError if the instance could never run."""
+        instance = Instance(worker, spec)
+        if self._limiter is not None:
+            if group := self._group(spec):
+                self._limiter.check(self.revision.model, group.rate_limiter, spec.device_id)
+            instance.claim = Claim(_Runner(self, instance), self.revision.model)
+        self.instances[instance.id] = instance
+        self._configure(instance)
         self._free.append(instance)
         self._dispatch_soon()
         return instance
 
     def lose_instance(self, instance: Instance) -> None:
         """Its worker is gone. What it was running fails; what is queued waits for the replacement."""
-        if self._instances.pop(instance.id, None) is None:
+        if instance.id not in self.instances:
             return
-        if instance in self._free:
-            self._free.remove(instance)
+        self._remove(instance)
         failure = Failure(
             Code.UNAVAILABLE,
             f"model instance '{instance.spec.name}' died while it ran the request and is being replaced; "
@@ -159,13 +155,41 @@ class Pool(Served):
         duration_ns = now_ns - instance.batch_started_ns
         self._batcher.executed(instance.id, batch, duration_ns, now_ns)
         self._free.append(instance)
-        self._dispatch()  # before the responses, so that the worker does not idle while they are passed on
+        if instance.claim is None:
+            self._dispatch()  # before the responses, so that the worker does not idle while they are passed on
 
         # Moving the tensors there and back is timed only as a whole.
         transfer_ns = max(0, duration_ns - executed.execute_ns) // 2
         compute = (transfer_ns, executed.execute_ns, transfer_ns)
         self.statistics.count_execution(batch.rows, compute)
         self._end(instance, executed.responses, now_ns, compute)
+        if instance.claim and self._limiter:  # after the responses, since a caller that has its answer stops lending
+            self._limiter.release(instance.claim)
+            self._dispatch()
+
+    def _group(self, spec: control_pb2.Instance) -> ModelInstanceGroup | None:
+        """None if a reload adds the group and has yet to switch, or has removed it."""
+        groups = self.revision.config.instance_group
+        return groups[spec.group] if spec.group < len(groups) else None
+
+    def _configure(self, instance: Instance) -> None:
+        """A retiring instance keeps what it needed: its group's number may now be another's."""
+        group = None if instance.spec.retiring else self._group(instance.spec)
+        if group and instance.claim and self._limiter:
+            self._limiter.configure(instance.claim, group.rate_limiter, instance.spec.device_id)
+        self._set_duty(instance, group is not None and not group.passive)
+
+    def _set_duty(self, instance: Instance, takes_new_work: bool) -> None:
+        instance.takes_work = takes_new_work
+        instance.runs_unasked = takes_new_work and not (instance.claim and instance.claim.needs)
+
+    def _remove(self, instance: Instance) -> None:
+        del self.instances[instance.id]
+        if instance in self._free:
+            self._free.remove(instance)
+        if instance.claim and self._limiter:
+            self._limiter.remove(instance.claim)
+            self._dispatch_soon()
 
     def _end(
         self, instance: Instance, responses: list[Response], now_ns: int, compute: tuple[int, int, int] | None
@@ -205,15 +229,37 @@ class Pool(Served):
         batcher = self._batcher
         expired = batcher.expire(now_ns)
         for instance in self._free[::-1]:
-            if not instance.retiring and (batch := batcher.take(instance.id, now_ns)):
+            if instance.runs_unasked and (batch := batcher.take(instance.id, now_ns)):
                 self._send(instance, batch, now_ns)
         if (wake_ns := batcher.wake_ns()) < self._alarm_ns:
-            self._alarm_ns = wake_ns
-            self._alarms.call_at(wake_ns, self._ring)
+            self._wake_at(wake_ns)
         if expired:
             self._fail_unqueued(expired)
         if self._is_shrinking:
             self._stop_idle_instances()
+        if self._limiter is not None:
+            self._consult(self._limiter)
+
+    def _consult(self, limiter: RateLimiter) -> None:
+        """Also for a model that needs nothing: a call to it can change who waits for whom."""
+        for instance in self._free:
+            if instance.claim and instance.claim.needs and instance.claim.runner.has_work():
+                limiter.ask(instance.claim)
+        limiter.grant()
+
+    def _start_granted(self, instance: Instance) -> bool:
+        now_ns = monotonic_ns()
+        expired = self._batcher.expire(now_ns)
+        if batch := self._batcher.take(instance.id, now_ns):
+            self._send(instance, batch, now_ns)
+        self._wake_at(self._batcher.wake_ns())
+        self._fail_unqueued(expired)
+        return batch is not None
+
+    def _wake_at(self, wake_ns: int) -> None:
+        if wake_ns < self._alarm_ns:
+            self._alarm_ns = wake_ns
+            self._alarms.call_at(wake_ns, self._ring)
 
     def _send(self, instance: Instance, batch: Batch, now_ns: int) -> None:
         instance.worker.send_work(Execute(batch.requests))
@@ -230,10 +276,13 @@ class Pool(Served):
         if self.draining and not self.holds and not self.open_sequences:
             self._stopped = True
         for instance in self._free[:]:
-            if (self._stopped or instance.retiring) and not instance.jobs:
-                self._free.remove(instance)
-                del self._instances[instance.id]
-                instance.worker.stop()
+            if self._stopped or instance.spec.retiring:
+                self._stop_if_idle(instance)
+
+    def _stop_if_idle(self, instance: Instance) -> None:
+        if not instance.jobs:
+            self._remove(instance)
+            instance.worker.stop()
 
     def _refuse_all(self, reason: str) -> None:
         self._refusal = failure = unavailable(reason).failure
@@ -250,13 +299,42 @@ class Pool(Served):
         occupied = set()
         ancestor = job.parent
         while ancestor is not None:
-            instance = self._instances.get(ancestor.worker_id)
+            instance = self.instances.get(ancestor.worker_id)
             if instance and instance.batch and ancestor in instance.batch.jobs:
                 occupied.add(instance.id)
             ancestor = ancestor.parent
-        if occupied and len(occupied) == len(self._instances):
+        if occupied and all(each.id in occupied for each in self.instances.values() if each.takes_work):
             raise ServingError(
                 Code.INVALID_ARGUMENT,
                 f"the call to model '{self.revision.model}' would deadlock: all {len(occupied)} of its instances "
                 "are waiting for it; raise the count in its instance_group",
             )
+
+
+@dataclass(frozen=True)
+class _Runner:
+    """Implements `rate_limiter.Runner`."""
+
+    pool: Pool
+    instance: Instance
+
+    def has_work(self) -> bool:
+        return self.instance.takes_work and self.pool._batcher.has_work_for(self.instance.id)
+
+    def start(self) -> bool:
+        return self.pool._start_granted(self.instance)
+
+    def awaited_models(self) -> set[str]:
+        models, seen = set(), {self.instance}
+        jobs = list(self.instance.worker.open_calls())
+        while jobs:
+            job = jobs.pop()
+            if not isinstance(job.owner, Pool):
+                jobs += job.children or ()  # an ensemble's steps
+                continue
+            models.add(job.owner.revision.model)
+            for instance in job.owner.instances.values():
+                if job.worker_id in ("", instance.id) and instance not in seen:
+                    seen.add(instance)
+                    jobs += instance.worker.open_calls()
+        return models

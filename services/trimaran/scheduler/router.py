@@ -1,17 +1,18 @@
 """The revisions that this scheduler serves, kept in step with the catalog."""
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
 
 from trimaran.model.errors import ServingError, unavailable
 from trimaran.model.options import ServerOptions
-from trimaran.model.request import failed
 from trimaran.model.routes import Routes
 from trimaran.scheduler.alarm import Alarms
 from trimaran.scheduler.cache.response_cache import open_cache
 from trimaran.scheduler.ensemble import Ensemble
 from trimaran.scheduler.job import Job
 from trimaran.scheduler.pool import Pool
+from trimaran.scheduler.rate_limiter import RateLimiter
+from trimaran.scheduler.sequences.pool import SequencePool
 from trimaran.scheduler.served import Served
 from trimaran.scheduler.statistics import Statistics
 from trimaran.wire.proto import control_pb2
@@ -23,6 +24,7 @@ class Router:
     def __init__(self, options: ServerOptions) -> None:
         self._options = options
         self._alarms = Alarms()
+        self._limiter = RateLimiter(options.rate_limit) if options.rate_limit.enabled else None
         self.cache = open_cache(options)
         self.revisions: dict[int, Served] = {}
         self._routes: Routes[Served] = Routes(())
@@ -50,6 +52,7 @@ class Router:
             if isinstance(served, Pool)
             for spec in served.revision.instances
         }
+        self._introduce_sequence_pools()
         if self.cache is not None:
             self.cache.follow(self.revisions.values())
         for revision_id, served in previous.items():
@@ -75,7 +78,7 @@ class Router:
         elif gone := self._gone.get(job.request.revision):
             self.submit_by_name(job, *gone)
         else:
-            refuse(job, unavailable("the model was unloaded before the request could run"))
+            job.refuse(unavailable("the model was unloaded before the request could run").failure)
 
     def submit_by_name(self, job: Job, model: str, version: int) -> None:
         if self.cache is not None and job.parent is not None:
@@ -84,7 +87,7 @@ class Router:
             served = self.find(model, version)
             served.signature.check(job.request)
         except ServingError as error:
-            refuse(job, error)
+            job.refuse(error.failure)
         else:
             served.submit(job)
 
@@ -95,10 +98,14 @@ class Router:
         statistics[key].configure(revision.config)
         if revision.config.HasField("ensemble_scheduling"):
             return Ensemble(revision, statistics[key], self.find)
-        return Pool(revision, statistics[key], self._alarms)
+        kind = SequencePool if revision.config.HasField("sequence_batching") else Pool
+        return kind(revision, statistics[key], self._alarms, self._limiter)
 
-
-def refuse(job: Job, error: ServingError) -> None:
-    """End a job that no revision has accepted."""
-    job.leave_parent()
-    job.caller.deliver(job, failed(0, error.failure))
+    def _introduce_sequence_pools(self) -> None:
+        by_model = defaultdict(list)
+        for served in self.revisions.values():
+            if isinstance(served, SequencePool):
+                by_model[served.revision.model].append(served)
+        for pools in by_model.values():
+            for pool in pools:
+                pool.meet(pools)

@@ -53,5 +53,9 @@ class Batcher(ABC):
     def wake_ns(self) -> int:
         """When `expire` or `take` may next have something, if nothing happens before. NEVER for no such time."""
 
+    def has_work_for(self, worker_id: str) -> bool:
+        """Whether any queued job could go to this instance, now or after a delay."""
+        return len(self) > 0
+
     def executed(self, worker_id: str, batch: Batch, duration_ns: int, now_ns: int) -> None:  # noqa: B027 (optional)
         """The instance is free again."""

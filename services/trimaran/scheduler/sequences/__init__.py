@@ -1,0 +1,1 @@
+"""Sequence batching: every request of a sequence reaches one instance, in order."""

@@ -1,0 +1,396 @@
+"""The life of a revision's sequences: start, wait for a slot, take turns, and end or be dropped."""
+
+from collections import OrderedDict, deque
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from msgspec.structs import replace
+
+from trimaran.model.errors import Failure, ServingError, invalid, unavailable
+from trimaran.model.request import Request, Response
+from trimaran.model.settings import QueueSettings
+from trimaran.model.tensor import Tensor
+from trimaran.scheduler.batching.interface import NEVER, Batch, Batcher
+from trimaran.scheduler.batching.queue import DEFAULT_MAX_BYTES, DEFAULT_MAX_REQUESTS
+from trimaran.scheduler.job import Job
+from trimaran.scheduler.sequences.controls import Controls
+from trimaran.scheduler.sequences.slots import Slot, Slots
+from trimaran.scheduler.sequences.state import ImplicitState, State
+from trimaran.scheduler.sequences.strategies import create_strategy, slots_per_instance
+from trimaran.wire.proto.model_config_pb2 import ModelConfig
+
+SequenceId: TypeAlias = int | str
+
+_REMEMBERED_DROPS = 16_384
+_LAST_MADE_UP_ID = 2**31 - 1  # it fits every type of control input
+
+
+@dataclass(eq=False, slots=True)
+class _Turn:
+    """The one job of a sequence that its instance runs, or will run next."""
+
+    job: Job
+    request: Request  # as the client sent it; `job.request` is what the model gets
+    is_running: bool = False
+    has_run: bool = False
+    ran_cancelled: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class _Sequence:
+    """It lasts until its jobs have had their turns, so one that reuses the id queues behind it, in the same object."""
+
+    id: SequenceId
+    id_input: list[Tensor]
+    is_open: bool = False  # whether a request without START may follow
+    slot: Slot | None = None  # None while it is in the backlog
+    turn: _Turn | None = None
+    waiting: deque[Job] = field(default_factory=deque)
+    state: State = field(default_factory=dict)
+
+
+class SequenceBatcher(Batcher):
+    """No operation's cost grows with the number of sequences, but for a logarithm in finding a slot."""
+
+    def __init__(self, config: ModelConfig, limits: QueueSettings) -> None:
+        batching = config.sequence_batching
+        self.state = ImplicitState(config)
+        self._config = config
+        self._controls = Controls(config)
+        self._is_iterative = batching.iterative_sequence
+        self._idle_ns = batching.max_sequence_idle_microseconds * 1000
+        self._max_requests = limits.max_requests or DEFAULT_MAX_REQUESTS
+        self._max_bytes = limits.max_bytes or DEFAULT_MAX_BYTES
+        # Inputs that the config also lists for clients. The server's values replace theirs.
+        own_inputs = {tensor.name for tensor in (*self._controls.not_ready, *self.state.initial.values())}
+        self._replaced_inputs = own_inputs.intersection(spec.name for spec in config.input)
+
+        self._sequences: dict[SequenceId, _Sequence] = {}
+        self._slots: Slots[_Sequence] = Slots(slots_per_instance(config))
+        self._strategies: dict[str, Batcher] = {}  # by worker
+        self._idle: OrderedDict[_Sequence, int] = OrderedDict()  # each with the time at which it is dropped
+        self._drop_causes: OrderedDict[SequenceId, str] = OrderedDict()
+        self._size = self._size_bytes = 0
+        self._made_up_id = 0
+        self._delay_ends_ns = NEVER
+
+    def __len__(self) -> int:
+        return self._size
+
+    @property
+    def open_sequences(self) -> int:
+        return len(self._sequences)
+
+    def is_open(self, sequence_id: SequenceId) -> bool:
+        sequence = self._sequences.get(sequence_id)
+        return sequence is not None and sequence.is_open
+
+    # Jobs.
+
+    def add(self, job: Job, now_ns: int) -> None:
+        request = job.request
+        if self._is_iterative and not request.sequence_id:
+            request.sequence_id, request.sequence_start = self._make_up_id(), True
+        sequence = self._sequences.get(request.sequence_id)
+        self._check(request, sequence)
+        if sequence is None:
+            sequence = _Sequence(request.sequence_id, self._controls.identify(request.sequence_id))
+            self._sequences[sequence.id] = sequence
+            self._slots.join(sequence)
+        if request.sequence_start:
+            self._drop_causes.pop(sequence.id, None)
+        sequence.is_open = not (request.sequence_end or self._is_iterative)
+        sequence.waiting.append(job)
+        self._count(job, 1)
+        self._idle.pop(sequence, None)
+        self._proceed(sequence)
+
+    def remove(self, job: Job) -> None:
+        """Called after `cancel_sequence`."""
+        sequence = self._sequences[job.request.sequence_id]
+        if sequence.turn and sequence.turn.job is job:
+            self._withdraw_turn(sequence)
+        sequence.waiting.remove(job)
+        self._count(job, -1)
+        self._proceed(sequence)
+
+    def clear(self) -> list[Job]:
+        """A job that waits for another iteration stays, since its instance has it."""
+        sequences = sorted(self._sequences.values(), key=lambda each: each.slot is not None)  # so none gets a slot
+        return [job for sequence in sequences for job in self._drop(sequence, "its model stopped serving")]
+
+    def cancel_sequence(self, job: Job) -> list[Job]:
+        """End a cancelled job's sequence, unless the job's turn is over. Removes and returns its other queued jobs."""
+        if job.worker_id and not self._served_by(job):
+            return []
+        return self._drop(self._sequences[job.request.sequence_id], "one of its requests was cancelled", spared=job)
+
+    def close(self, sequence_id: SequenceId) -> None:
+        """No more requests will come for it. Those that are queued still run."""
+        if sequence := self._sequences.get(sequence_id):
+            sequence.is_open = False
+            self._proceed(sequence)
+
+    def close_all(self) -> None:
+        for sequence_id in list(self._sequences):
+            self.close(sequence_id)
+
+    # Turns.
+
+    def expire(self, now_ns: int) -> list[tuple[Job, Failure]]:
+        self._delay_ends_ns = NEVER
+        while self._next_reaping_ns() <= now_ns:
+            cause = f"it was idle for longer than max_sequence_idle_microseconds, {self._idle_ns // 1000}"
+            self._drop(next(iter(self._idle)), cause)
+        return []
+
+    def take(self, worker_id: str, now_ns: int) -> Batch | None:
+        strategy = self._strategies[worker_id]
+        if not strategy:
+            return None
+        strategy.expire(now_ns)
+        batch = strategy.take(worker_id, now_ns)
+        if batch is None:
+            self._delay_ends_ns = min(self._delay_ends_ns, strategy.wake_ns())
+            return None
+        for job in batch.jobs:
+            turn = self._sequences[job.request.sequence_id].turn
+            assert turn is not None
+            turn.is_running = turn.has_run = True
+            turn.ran_cancelled = job.cancelled is not None
+            self._count(job, -1)
+        return batch
+
+    def has_work_for(self, worker_id: str) -> bool:
+        return bool(self._strategies[worker_id])
+
+    def wake_ns(self) -> int:
+        return min(self._delay_ends_ns, self._next_reaping_ns())
+
+    def executed(self, worker_id: str, batch: Batch, duration_ns: int, now_ns: int) -> None:
+        """A job that has yet to end keeps its turn only if it was rescheduled, or its response brings the state."""
+        if not self.state.exists:
+            for job in batch.jobs:
+                if (sequence := self._served_by(job)) and sequence.turn and sequence.turn.is_running:
+                    self._end_turn(sequence, now_ns)
+
+    def responded(self, job: Job, response: Response, now_ns: int) -> None:
+        """Takes the state out of any response of a job that has run."""
+        if sequence := self._served_by(job):
+            assert sequence.turn is not None
+            if self.state.exists:
+                self.state.keep(sequence.state, response, sequence.turn.request.outputs)
+            if response.final:
+                self._end_turn(sequence, now_ns)
+
+    def reschedule(self, job: Job) -> bool:
+        """Queue a running job for another iteration, before `executed` is called.
+
+        A cancelled job gets just one, in which the model can free what it keeps for it. False means that it has had it.
+        """
+        sequence = self._sequences[job.request.sequence_id]
+        assert sequence.turn is not None
+        if sequence.turn.ran_cancelled:
+            return False
+        sequence.turn.is_running = False
+        self._count(job, 1)
+        self._offer(sequence, sequence.turn)
+        return True
+
+    # Instances.
+
+    def set_open(self, worker_id: str, is_open: bool) -> None:
+        """Whether an instance, which may be a new one, takes new sequences."""
+        if worker_id not in self._strategies:
+            self._strategies[worker_id] = create_strategy(self._config, self._controls)
+        self._slots.set_open(worker_id, is_open)
+        self._assign_slots()
+
+    def is_in_use(self, worker_id: str) -> bool:
+        return self._slots.is_in_use(worker_id)
+
+    def remove_instance(self, worker_id: str, cause: str, now_ns: int) -> list[tuple[Job, Failure]]:
+        """Returns the queued jobs that needed what it knew. Jobs that it had begun are the caller's to fail."""
+        displaced = self._slots.remove_instance(worker_id)
+        orphans = []
+        for sequence in displaced:
+            self._interrupt(sequence)
+            sequence.slot = None
+            if not self.state.is_portable:
+                orphans += self._forget_history(sequence, cause)
+        del self._strategies[worker_id]
+        for sequence in displaced:
+            self._proceed(sequence)
+            self._watch_if_idle(sequence, now_ns)
+        return orphans
+
+    # The steps of a sequence's life.
+
+    def _proceed(self, sequence: _Sequence) -> None:
+        """Do whatever comes next for it, after any change."""
+        if sequence.turn is not None:
+            return
+        if sequence.waiting:
+            self._begin_turn(sequence)
+        elif not sequence.is_open:
+            del self._sequences[sequence.id]
+            self._idle.pop(sequence, None)
+            self._slots.leave(sequence, sequence.slot)
+            sequence.slot = None
+        if sequence.slot is None:
+            self._assign_slots()
+
+    def _watch_if_idle(self, sequence: _Sequence, now_ns: int) -> None:
+        if sequence.is_open and not (sequence.turn or sequence.waiting):
+            self._idle.setdefault(sequence, now_ns + self._idle_ns)
+
+    def _assign_slots(self) -> None:
+        for sequence, slot in self._slots.assign():
+            sequence.slot = slot
+            self._begin_turn(sequence)
+
+    def _begin_turn(self, sequence: _Sequence) -> None:
+        if sequence.slot is not None and sequence.waiting:
+            job = sequence.waiting.popleft()
+            if job.request.sequence_start:
+                sequence.state = self.state.initial.copy()
+            sequence.turn = _Turn(job, job.request)
+            self._offer(sequence, sequence.turn)
+
+    def _offer(self, sequence: _Sequence, turn: _Turn) -> None:
+        assert sequence.slot is not None
+        job, request = turn.job, turn.request
+        start = request.sequence_start and not turn.has_run
+        inputs = request.inputs
+        if self._replaced_inputs:
+            inputs = [tensor for tensor in inputs if tensor.name not in self._replaced_inputs]
+        flags = self._controls.flags[start][request.sequence_end]
+        job.request = replace(
+            request,
+            inputs=[*inputs, *flags, *sequence.id_input, *sequence.state.values()],
+            outputs=self.state.outputs_to_ask_for(request.outputs) if self.state.exists else request.outputs,
+            sequence_start=start,
+        )
+        job.slot = sequence.slot.number
+        self._strategies[sequence.slot.worker_id].add(job, job.arrived_ns)
+
+    def _withdraw_turn(self, sequence: _Sequence) -> None:
+        """Put a job that was offered to the instance, and is not running, back at the head of the waiting ones."""
+        turn, sequence.turn = sequence.turn, None
+        assert turn is not None and sequence.slot is not None
+        self._strategies[sequence.slot.worker_id].remove(turn.job)
+        turn.job.request = turn.request
+        sequence.waiting.appendleft(turn.job)
+
+    def _end_turn(self, sequence: _Sequence, now_ns: int) -> None:
+        request = self._abandon_turn(sequence).request
+        if sequence.waiting and (request.sequence_end or self._is_iterative):
+            # What follows is a new sequence, which must not pass those in the backlog.
+            self._slots.leave(sequence, sequence.slot)
+            self._slots.join(sequence)
+            sequence.slot = None
+        self._proceed(sequence)
+        self._watch_if_idle(sequence, now_ns)
+
+    def _abandon_turn(self, sequence: _Sequence) -> _Turn:
+        turn = sequence.turn
+        assert turn is not None
+        if not turn.is_running:  # it was waiting for another iteration
+            self._withdraw_turn(sequence)
+            self._count(sequence.waiting.popleft(), -1)
+        sequence.turn = None
+        return turn
+
+    def _interrupt(self, sequence: _Sequence) -> None:
+        turn = sequence.turn
+        if turn is None:
+            return
+        if not turn.has_run:
+            self._withdraw_turn(sequence)
+            return
+        self._abandon_turn(sequence)
+        if turn.request.sequence_end and not (sequence.waiting or turn.job.cancelled or self._is_iterative):
+            sequence.is_open = True  # the last request fails, so the client may send it again
+
+    def _forget_history(self, sequence: _Sequence, cause: str) -> list[tuple[Job, Failure]]:
+        """Only a request with START, and those after it, can still run."""
+        orphans = []
+        while sequence.waiting and not sequence.waiting[0].request.sequence_start:
+            job = sequence.waiting.popleft()
+            self._count(job, -1)
+            orphans.append((job, self._no_start(sequence.id, cause).failure))
+        if not sequence.waiting:
+            self._cut_short(sequence, cause)
+        return orphans
+
+    def _drop(self, sequence: _Sequence, cause: str, spared: Job | None = None) -> list[Job]:
+        if sequence.turn and not sequence.turn.has_run:
+            self._withdraw_turn(sequence)
+        jobs = [job for job in sequence.waiting if job is not spared]
+        sequence.waiting = deque(job for job in sequence.waiting if job is spared)
+        for job in jobs:
+            self._count(job, -1)
+        self._cut_short(sequence, cause)
+        self._proceed(sequence)
+        return jobs
+
+    def _cut_short(self, sequence: _Sequence, cause: str) -> None:
+        """The cause is kept for a while, to tell the client that sends its next request."""
+        if sequence.is_open:
+            sequence.is_open = False
+            self._drop_causes[sequence.id] = cause
+            if len(self._drop_causes) > _REMEMBERED_DROPS:
+                self._drop_causes.popitem(last=False)
+
+    # Admission and accounts.
+
+    def _check(self, request: Request, sequence: _Sequence | None) -> None:
+        model = self._config.name
+        if not request.sequence_id:
+            raise invalid(
+                f"inference request to model '{model}' must specify a non-zero or non-empty correlation ID; "
+                "set the sequence_id parameter"
+            )
+        if request.rows > 1:
+            raise invalid(
+                f"inference request to model '{model}' must specify batch-size 1 due to requirements of sequence "
+                "batcher; send each row as a request of its own"
+            )
+        if not (request.sequence_start or (sequence and sequence.is_open)):
+            raise self._no_start(request.sequence_id, self._drop_causes.get(request.sequence_id, ""))
+
+        # The backlog leaves half of the room to sequences that run, and each of those can always queue one request.
+        has_slot = sequence.slot is not None if sequence else self._slots.has_vacancy()
+        if not self._size or (has_slot and not (sequence and sequence.waiting)):
+            return
+        share = 1 if has_slot else 2
+        max_requests, max_bytes = self._max_requests // share, self._max_bytes // share
+        if self._size >= max_requests or self._size_bytes + request.size_bytes > max_bytes:
+            fix = "wait for earlier responses" if has_slot else "every slot is taken, so retry later or add instances"
+            raise unavailable(f"Exceeds maximum queue size of {max_requests} requests or {max_bytes} bytes; {fix}")
+
+    def _no_start(self, sequence_id: SequenceId, cause: str) -> ServingError:
+        fix = f"it was dropped because {cause}, so start it again" if cause else "set the sequence_start parameter"
+        return invalid(
+            f"inference request for sequence {sequence_id} to model '{self._config.name}' must specify the START flag "
+            f"on the first request of the sequence; {fix}"
+        )
+
+    def _make_up_id(self) -> SequenceId:
+        while True:
+            self._made_up_id = self._made_up_id % _LAST_MADE_UP_ID + 1
+            sequence_id = str(self._made_up_id) if self._controls.ids_are_strings else self._made_up_id
+            if sequence_id not in self._sequences:
+                return sequence_id
+
+    def _served_by(self, job: Job) -> _Sequence | None:
+        """The sequence whose turn this job has."""
+        sequence = self._sequences.get(job.request.sequence_id)
+        return sequence if sequence and sequence.turn and sequence.turn.job is job else None
+
+    def _next_reaping_ns(self) -> int:
+        return next(iter(self._idle.values()), NEVER)
+
+    def _count(self, job: Job, sign: int) -> None:
+        self._size += sign
+        self._size_bytes += sign * job.request.size_bytes

@@ -1,0 +1,123 @@
+"""The pool of a model with sequence batching. Its sequences outlast reloads and the retirement of their instances."""
+
+from time import monotonic_ns
+
+from trimaran.model.errors import CANCELLED, Code, Failure, ServingError
+from trimaran.model.request import Response, failed
+from trimaran.scheduler.batching.interface import Batch
+from trimaran.scheduler.instance import Instance, Worker
+from trimaran.scheduler.job import Job
+from trimaran.scheduler.pool import Pool
+from trimaran.scheduler.sequences.batcher import SequenceBatcher
+from trimaran.wire.messages import Executed, Loaded
+from trimaran.wire.proto import control_pb2
+
+_CANCELLED_WITH_SEQUENCE = Failure(Code.CANCELLED, "Request was cancelled, along with another of its sequence")
+
+
+class SequencePool(Pool):
+    _batcher: SequenceBatcher
+    _relatives: tuple["SequencePool", ...] = ()  # revisions that this one replaces, or is replaced by
+
+    def _create_batcher(self) -> SequenceBatcher:
+        return SequenceBatcher(self.revision.config, self.settings.queue)
+
+    @property
+    def open_sequences(self) -> int:
+        return self._batcher.open_sequences
+
+    def meet(self, pools: list["SequencePool"]) -> None:
+        """Called after `update`, with every such pool of this model."""
+        self._relatives = tuple(pool for pool in pools if pool is not self and not (self._serves() and pool._serves()))
+        if all(pool.draining for pool in pools):  # unloaded, so no request can reach its sequences
+            self._batcher.close_all()
+
+    def _serves(self) -> bool:
+        return self.revision.phase == control_pb2.Revision.PHASE_SERVING
+
+    # Jobs.
+
+    def submit(self, job: Job) -> None:
+        """A request goes to the revision that its sequence began on, whichever it names."""
+        request = job.request
+        for relative in self._relatives:
+            if request.sequence_start:
+                relative._close_sequence(request.sequence_id)
+            elif relative._batcher.is_open(request.sequence_id):
+                relative._take_over(job)
+                return
+        super().submit(job)
+
+    def _close_sequence(self, sequence_id: int | str) -> None:
+        if self._batcher.is_open(sequence_id):
+            self._batcher.close(sequence_id)
+            self._dispatch_soon()
+
+    def _take_over(self, job: Job) -> None:
+        try:
+            self.signature.check(job.request)
+        except ServingError as error:
+            job.refuse(error.failure)
+        else:
+            super().submit(job)
+
+    def cancel(self, job: Job) -> None:
+        """Its sequence ends too: the client cannot know whether the request has changed the state."""
+        others = self._batcher.cancel_sequence(job)
+        for other in others:  # first for all, because ending one job can cancel another
+            other.owner, other.cancelled = None, other.cancelled or _CANCELLED_WITH_SEQUENCE
+        super().cancel(job)
+        self._fail_unqueued([(other, _CANCELLED_WITH_SEQUENCE) for other in others])
+        self._dispatch_soon()
+
+    # Instances.
+
+    def add_instance(self, worker: Worker, spec: control_pb2.Instance, loaded: Loaded) -> Instance:
+        self._batcher.state.start_from_files({})
+        return super().add_instance(worker, spec, loaded)
+
+    def lose_instance(self, instance: Instance) -> None:
+        if instance.id not in self.instances:
+            return
+        cause = f"model instance '{instance.spec.name}' died and took its state along"
+        orphans = self._batcher.remove_instance(instance.id, cause, monotonic_ns())
+        for job, _ in orphans:
+            job.owner = None
+        super().lose_instance(instance)
+        self._fail_unqueued(orphans)
+
+    def _set_duty(self, instance: Instance, takes_new_work: bool) -> None:
+        self._batcher.set_open(instance.id, takes_new_work)
+        super()._set_duty(instance, takes_new_work or self._batcher.is_in_use(instance.id))
+
+    def _stop_if_idle(self, instance: Instance) -> None:
+        if not instance.jobs and not self._batcher.is_in_use(instance.id):
+            self._batcher.remove_instance(instance.id, "", monotonic_ns())
+            super()._stop_if_idle(instance)
+
+    def responded(self, instance: Instance, response: Response) -> None:
+        if job := instance.jobs.get(response.call):
+            sent_bytes = response.credit_bytes
+            self._batcher.responded(job, response, monotonic_ns())
+            if response.final:
+                self._dispatch_soon()
+            elif kept_bytes := sent_bytes - response.credit_bytes:  # the reader gives back only what it gets
+                self.credit(job, kept_bytes)
+        super().responded(instance, response)
+
+    def executed(self, instance: Instance, executed: Executed) -> None:
+        now_ns = monotonic_ns()
+        for call in executed.rescheduled:
+            if (job := instance.jobs.get(call)) and (self._refusal or not self._batcher.reschedule(job)):
+                executed.responses.append(failed(call, self._refusal or CANCELLED))
+        for response in executed.responses:
+            if job := instance.jobs.get(response.call):
+                self._batcher.responded(job, response, now_ns)
+        super().executed(instance, executed)
+
+    def _send(self, instance: Instance, batch: Batch, now_ns: int) -> None:
+        """A job's time in the queue ends with its first iteration."""
+        repeated = [(job, job.started_ns) for job in batch.jobs if job.started_ns]
+        super()._send(instance, batch, now_ns)
+        for job, started_ns in repeated:
+            job.started_ns = started_ns
