@@ -28,6 +28,7 @@ async def listen(listener: Listener, servicer: Servicer, options: GrpcOptions) -
         "grpc.so_reuseport": int(listener.reuse_port),
         "grpc.keepalive_time_ms": options.keepalive_time_ms or _LARGEST_OPTION,
         "grpc.keepalive_timeout_ms": options.keepalive_timeout_ms,
+        "grpc.http2.ping_timeout_ms": options.keepalive_timeout_ms,
         "grpc.keepalive_permit_without_calls": int(options.keepalive_without_calls),
         "grpc.http2.max_ping_strikes": 0,
         "grpc.max_connection_age_ms": options.max_connection_age_ms or _LARGEST_OPTION,
@@ -128,6 +129,8 @@ class _Stream:
                 if was_congested and not self.is_congested:
                     rpc.drained()
             return item
+        except grpc.aio.InternalError:  # the client went during a write
+            return None
         finally:
             reader.cancel()
             if not self._is_over:

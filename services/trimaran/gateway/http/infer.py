@@ -97,7 +97,7 @@ class HttpInference:
             if output.name not in request.outputs:
                 request.outputs.append(output.name)
             if output.parameters:
-                self._read_output_options(output.name, output.parameters, call)
+                self._read_output_options(self.parameters.text("name", output.name), output.parameters, call)
         return request
 
     def _read_inputs(self, inputs: list[_Input], body: bytes, position: int, model: Model) -> list[Tensor]:
