@@ -169,6 +169,7 @@ def test_every_step_sees_every_request_of_a_sequence_whichever_outputs_it_wants(
     left.answer(y=1)
     join.answer(y=3)
     assert call.result == {"r": 2}
+    assert call.responses[0].parameters == {"sequence_id": 1, "sequence_start": False, "sequence_end": True}
 
 
 # Failure and cancellation

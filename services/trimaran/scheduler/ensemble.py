@@ -89,6 +89,17 @@ class Ensemble(Served):
         job.started_ns = job.arrived_ns
         run.start()
 
+    def _deliver(self, job: Job, response: Response) -> None:
+        """As in Triton, outputs that the steps made, and the cache did not, come with the request's sequence fields."""
+        if response.outputs is not None and job.started_ns:
+            request = job.request
+            response.parameters = {
+                "sequence_id": request.sequence_id,
+                "sequence_start": request.sequence_start,
+                "sequence_end": request.sequence_end,
+            }
+        super()._deliver(job, response)
+
     def _members(self) -> list[Served]:
         steps = self.revision.config.ensemble_scheduling.step
         try:
