@@ -1,1 +1,1 @@
-"""Measures Trimaran against Triton. `make bench` runs `python -m load_tests.compare`."""
+"""Measures Trimaran against Triton. `make bench` runs `python -m load_tests.compare`; see also `scheduling`."""

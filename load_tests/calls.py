@@ -15,7 +15,7 @@ from trimaran.model.tensor import Tensor, from_array, to_array
 _HEADER_LENGTH = "Inference-Header-Content-Length"
 _GRPC_PATH = "/inference.GRPCInferenceService/ModelInfer"
 _GRPC_PREFIX = struct.Struct(">BI")
-_TOLERANCE = 1e-4
+TOLERANCE = 1e-4
 
 
 @dataclass(frozen=True)
@@ -36,12 +36,13 @@ def checked_call(server: Server, protocol: str, model: str, question: Question) 
         output = received.get(name)
         if output is None or output.shape != expected.shape or len(output.data) != expected.nbytes:
             raise BenchmarkError(f"{model} over {protocol} gave {output} for {name}, of shape {expected.shape}")
-        if not (error := np.abs(to_array(output) - expected).max()) <= _TOLERANCE:
+        if not (error := np.abs(to_array(output) - expected).max()) <= TOLERANCE:
             raise BenchmarkError(f"{model} over {protocol} gave a wrong {name}: it is off by {error}")
     return call
 
 
-def _call_http(server: Server, model: str, inputs: list[Tensor]) -> tuple[Call, list[Tensor]]:
+def http_request(inputs: list[Tensor], **parameters: bool | int) -> tuple[dict[str, str], bytes]:
+    """The headers and the body, with tensors in binary both ways."""
     described = [
         {
             "name": each.name,
@@ -51,9 +52,14 @@ def _call_http(server: Server, model: str, inputs: list[Tensor]) -> tuple[Call, 
         }
         for each in inputs
     ]
-    header = json.dumps({"inputs": described, "parameters": {"binary_data_output": True}}, separators=(",", ":"))
+    parameters["binary_data_output"] = True
+    header = json.dumps({"inputs": described, "parameters": parameters}, separators=(",", ":"))
     body = b"".join([header.encode(), *(bytes(each.data) for each in inputs)])
-    headers = {"Content-Type": "application/octet-stream", _HEADER_LENGTH: str(len(header))}
+    return {"Content-Type": "application/octet-stream", _HEADER_LENGTH: str(len(header))}, body
+
+
+def _call_http(server: Server, model: str, inputs: list[Tensor]) -> tuple[Call, list[Tensor]]:
+    headers, body = http_request(inputs)
     path = f"/v2/models/{model}/infer"
 
     response, answer = server.http(path, body, headers)

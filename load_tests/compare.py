@@ -9,7 +9,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass
 from pathlib import Path
@@ -17,6 +17,7 @@ from pathlib import Path
 from load_tests.calls import checked_call
 from load_tests.h2load import Measurement, measure
 from load_tests.models import ADD_SUB, EMBED, IMAGE, Model, write_library, write_repository
+from load_tests.report import print_table, progress, verdict
 from load_tests.servers import PEERS_BIN, BenchmarkError, serving, trimaran_command, triton_command
 from trimaran.cluster.cpus import usable_cpus
 
@@ -83,9 +84,7 @@ class Bench:
                     chosen = [questions[(round_number * width + index) % len(questions)] for index in range(width)]
                     calls = [checked_call(server, case.protocol, model.name, question) for question in chosen]
                     results[case] = measure(server, model.name, calls, case.in_flight, duration_s)
-                    _progress(
-                        f"  {_title(contender)}, {case}, instances {count}: {results[case].requests_per_s:,.0f}/s"
-                    )
+                    progress(f"  {_title(contender)}, {case}, instances {count}: {results[case].requests_per_s:,.0f}/s")
         return results
 
     def idle_row(self, contender: str, duration_s: float) -> list[str]:
@@ -101,8 +100,8 @@ class Bench:
                 cpu_share = (server.cpu_s() - cpu_before_s) / duration_s
                 pss_mb = server.pss_bytes() / 1e6
         goal_mb = IDLE_GOALS_MB.get(contender)
-        verdict = _verdict(f"under {goal_mb}", pss_mb < goal_mb) if goal_mb else ""
-        return [_title(contender), f"{first_answer_s:.1f}", f"{cpu_share:.1%}", f"{pss_mb:.0f}", verdict]
+        judged = verdict(f"under {goal_mb}", pss_mb < goal_mb) if goal_mb else ""
+        return [_title(contender), f"{first_answer_s:.1f}", f"{cpu_share:.1%}", f"{pss_mb:.0f}", judged]
 
     @contextmanager
     def _repository(self, contender: str, model: Model, instances: int) -> Iterator[Path]:
@@ -116,12 +115,12 @@ def compare_throughput(bench: Bench, cases: list[Case], arguments: argparse.Name
     if arguments.instances:
         instances = {contender: dict.fromkeys(cases, arguments.instances) for contender in contenders}
     else:
-        _progress("Finding each server's best instance counts")
+        progress("Finding each server's best instance counts")
         instances = {each: bench.best_instances(each, cases, arguments.duration / 2) for each in contenders}
 
     rounds: dict[tuple[str, Case], list[Measurement]] = defaultdict(list)
     for round_number in range(arguments.rounds):
-        _progress(f"Round {round_number + 1} of {arguments.rounds}")
+        progress(f"Round {round_number + 1} of {arguments.rounds}")
         # A model's two turns are close together, and who goes first alternates, so drift hits both alike.
         for model in dict.fromkeys(case.model for case in cases):
             for contender in contenders[:: -1 if round_number % 2 else 1]:
@@ -139,7 +138,7 @@ def compare_throughput(bench: Bench, cases: list[Case], arguments: argparse.Name
             [
                 str(case),
                 f"{ratio:.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
-                _verdict(str(case.goal), ratio >= case.goal),
+                verdict(str(case.goal), ratio >= case.goal),
                 *(f"{a:,.0f} / {b:,.0f}" for a, b in zip(astuple(ours), astuple(theirs), strict=True)),
                 " / ".join(str(instances[contender][case]) for contender in contenders),
             ]
@@ -149,13 +148,13 @@ def compare_throughput(bench: Bench, cases: list[Case], arguments: argparse.Name
         f"on {usable_cpus()} CPUs shared with the load generator"
     )
     titles = ["Workload", "Ratio (range)", "Goal", "Requests/s", "CPU µs/request", "p50 µs", "p99 µs", "Instances"]
-    _print_table(titles, rows)
+    print_table(titles, rows)
 
 
 def compare_idle(bench: Bench, duration_s: float) -> None:
     rows = [bench.idle_row(contender, duration_s) for contender in (*IDLE_GOALS_MB, TRITON)]
     print("\nIdle with add_sub, whole process tree")
-    _print_table(["Server", "First answer, s", "CPU, of one core", "PSS, MB", "Goal"], rows)
+    print_table(["Server", "First answer, s", "CPU, of one core", "PSS, MB", "Goal"], rows)
 
 
 def main() -> int:
@@ -203,22 +202,6 @@ def _title(contender: str) -> str:
 
 def _median(measurements: list[Measurement]) -> Measurement:
     return Measurement(*map(statistics.median, zip(*map(astuple, measurements), strict=True)))
-
-
-def _verdict(goal: str, met: bool) -> str:
-    return f"{goal}: {'met' if met else 'MISSED'}"
-
-
-def _print_table(titles: Sequence[str], rows: list[list[str]]) -> None:
-    """In Markdown, aligned so that it reads well as it is."""
-    widths = [max(map(len, column)) for column in zip(titles, *rows, strict=True)]
-    print()
-    for row in (titles, ["-" * width for width in widths], *rows):
-        print(f"| {' | '.join(map(str.ljust, row, widths))} |", flush=True)
-
-
-def _progress(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
 
 
 if __name__ == "__main__":

@@ -37,7 +37,7 @@ def write_library(library: Path, models: set[Model]) -> None:
     shutil.copytree(_HERE / "model_files", library, dirs_exist_ok=True)
     for model in models:
         if not (library / model.name).is_dir():
-            raise BenchmarkError(f"'{model.name}' needs its weights; leave it out with --workloads to run offline")
+            raise BenchmarkError(f"'{model.name}' needs its weights; leave it out to run offline")
 
 
 def write_repository(library: Path, repository: Path, model: Model, instances: int, *, for_triton: bool) -> None:
@@ -68,6 +68,10 @@ def _image_questions(_: Path) -> list[Question]:
     return [Question({"IMAGE": image}, {"MEANS": image.mean(axis=(2, 3))})]
 
 
+def _simulated_questions(_: Path) -> list[Question]:
+    return [Question({"X": x}, {"Y": 2 * x}) for x in np.random.default_rng(0).random((48, 1, 16), np.float32)]
+
+
 @cache
 def _embed_questions(library: Path) -> list[Question]:
     """The answers come from ONNX Runtime itself, one sentence at a time and with no padding."""
@@ -88,6 +92,7 @@ def _embed_questions(library: Path) -> list[Question]:
 
 ADD_SUB = Model("add_sub", ("add_sub",), "add_sub", _add_sub_questions)
 IMAGE = Model("channel_means", ("channel_means",), "channel_means", _image_questions)
+SIMULATED = Model("simulated_gpu", ("simulated_gpu",), "simulated_gpu", _simulated_questions)
 EMBED = Model(
     "embed", ("embed", "embed_tokenizer", "embed_encoder", "embed_pooling"), "embed_encoder", _embed_questions
 )

@@ -58,6 +58,13 @@ class Server:
         statistics = json.loads(self.http(f"/v2/models/{model}/stats")[1])["model_stats"][0]["inference_stats"]
         return statistics["success"]["count"], statistics["fail"]["count"]
 
+    def gauge(self, name: str) -> float:
+        """Summed over its series."""
+        with closing(http.client.HTTPConnection(HOST, self.ports["metrics"], timeout=_PATIENCE_S)) as connection:
+            connection.request("GET", "/metrics")
+            lines = connection.getresponse().read().decode().splitlines()
+        return sum(float(line.rpartition(" ")[2]) for line in lines if line.startswith(name + "{"))
+
     def cpu_s(self) -> float:
         return sum(sum(process.cpu_times()[:4]) for process in self.tree())
 

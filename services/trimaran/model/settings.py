@@ -1,11 +1,13 @@
 """What a model's trimaran.yaml says: the settings that config.pbtxt has no field for."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
 Count = Annotated[int, Meta(ge=1, le=2**63 - 1)]
 Milliseconds = Annotated[float, Meta(gt=0, le=1e12)]
+# Settings travel as JSON, which has no number for infinity, so validation turns it into text.
+PaddingValue = int | float | Literal["inf", "-inf"]
 
 
 class QueueSettings(Struct, frozen=True):
@@ -16,7 +18,7 @@ class QueueSettings(Struct, frozen=True):
 
 class PaddedInput(Struct, frozen=True):
     axis: int | None = None  # an index into the config's `dims`; never None once the model has been validated
-    value: int | float = 0
+    value: PaddingValue = 0
 
 
 class PaddedOutput(Struct, frozen=True):

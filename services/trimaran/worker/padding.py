@@ -14,7 +14,10 @@ class Padder:
     """`trim` may be called from any thread."""
 
     def __init__(self, padding: Padding) -> None:
-        self._values = {name: padded.value for name, padded in padding.inputs.items()}
+        self._values = {
+            name: float(padded.value) if isinstance(padded.value, str) else padded.value
+            for name, padded in padding.inputs.items()
+        }
         self._input_axes = padding.input_axes()
         self._output_axes = padding.output_axes()
         self._lengths: dict[int, tuple[int, int]] = {}  # a request's own and its padded one, until it ends

@@ -66,7 +66,7 @@ def _data(source: dict[str, Any], datatype: str, folder: Path) -> bytes:
     """A data file may hold more than the sample needs."""
     elements = prod(source["dims"])
     if file_name := source.get("input_data_file"):
-        data = (folder / "warmup" / file_name).read_bytes()
+        data: bytes = (folder / "warmup" / file_name).read_bytes()
         if datatype == "BYTES":
             return pack_strings(unpack_strings(data)[:elements])
         return data[: elements * ELEMENT_BYTES[datatype]]

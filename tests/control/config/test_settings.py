@@ -1,6 +1,5 @@
 """trimaran.yaml, alone and against the model's config."""
 
-import math
 from pathlib import Path
 
 import pytest
@@ -43,7 +42,7 @@ SETTINGS = ModelSettings(
     threads=2,
     latency_target_ms=12.5,
     queue=QueueSettings(max_requests=1000, max_bytes=4096, timeout_ms=250),
-    padding=Padding({"ids": PaddedInput(0, 1), "on": PaddedInput(1, -math.inf)}, {"scores": PaddedOutput(0)}),
+    padding=Padding({"ids": PaddedInput(0, 1), "on": PaddedInput(1, "-inf")}, {"scores": PaddedOutput(0)}),
 )
 
 SPELLINGS = {

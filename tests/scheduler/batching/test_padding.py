@@ -56,6 +56,12 @@ def test_the_queue_delay_still_applies():
     assert simulation.run().timeline == [(LATER_MS + 5, 2, "delay")]
 
 
+def test_a_full_batch_of_mixed_lengths_does_not_wait_out_the_delay():
+    simulation = warmed(encoder_cost_ms, "dynamic_batching { max_queue_delay_microseconds: 5000 }")
+    batched_lengths(simulation, [10, 100] * 4)
+    assert simulation.timeline[0] == (LATER_MS, 4, "no_matching_shape")
+
+
 def test_other_dimensions_must_still_match():
     simulation = warmed(lambda *_: 10, inputs='input { name: "X" dims: [-1, -1] }')
     first, odd, third = (

@@ -14,7 +14,7 @@ import yaml
 
 from trimaran.control.config.place import FieldPath, Place, suggest
 from trimaran.control.config.text import as_windows_1252, stray_line
-from trimaran.model.settings import Count, Milliseconds, ModelSettings
+from trimaran.model.settings import Count, Milliseconds, ModelSettings, PaddingValue
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
 
 FORMAT_VERSION = 1
@@ -25,7 +25,7 @@ _EXPECTATIONS = {
     Count | None: "a whole number, 1 or more",
     Milliseconds | None: "a number of milliseconds above 0, without a unit",
     int | None: "a whole number",
-    int | float: "a number",
+    PaddingValue: "a number",
 }
 
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from trimaran.control.config.backends import is_ensemble
 from trimaran.control.config.place import Place, suggest
 from trimaran.model.datatypes import from_config_name, numpy_dtype
-from trimaran.model.settings import ModelSettings, PaddedInput, PaddedOutput, Padding
+from trimaran.model.settings import ModelSettings, PaddedInput, PaddedOutput, Padding, PaddingValue
 from trimaran.model.tensor import format_shape
 from trimaran.wire.proto.model_config_pb2 import DataType, ModelConfig, ModelInput, ModelOutput
 
@@ -29,7 +29,7 @@ def check_scheduler(settings: ModelSettings, config: ModelConfig, root: Place) -
 
 
 def resolve_settings(settings: ModelSettings, config: ModelConfig, root: Place) -> ModelSettings:
-    """In the result every axis is set, and each padding value is an int or a float as its tensor is."""
+    """In the result every axis is set, and each padding value is of its tensor's kind."""
     check_scheduler(settings, config, root)
     if settings.padding is None:
         return settings
@@ -74,14 +74,17 @@ def _axis(axis: int | None, tensor: ModelInput | ModelOutput, place: Place) -> i
     return axis
 
 
-def _value(value: float, tensor: ModelInput, place: Place) -> int | float:
+def _value(given: PaddingValue, tensor: ModelInput, place: Place) -> PaddingValue:
+    value = float(given) if isinstance(given, str) else given
     type_name = DataType.Name(tensor.data_type)
     datatype = from_config_name(type_name)
     if datatype == "BYTES":
         raise place.error("only numbers can be padded, not TYPE_STRING")
     if datatype.startswith(("FP", "BF")):
+        if abs(value) == math.inf:
+            return "inf" if value > 0 else "-inf"
         largest = float(ml_dtypes.finfo(numpy_dtype(datatype)).max)  # type: ignore[no-untyped-call]
-        if largest < abs(value) < math.inf:
+        if largest < abs(value):
             raise place.error(
                 f"{value} does not fit {type_name}; stay within \u00b1{largest:g}, or write .inf or -.inf"
             )

@@ -27,7 +27,7 @@ class BatchCosts:
     """
 
     def __init__(self) -> None:
-        self.fixed_size = 0.0  # the size that costs as much as running a batch at all
+        self.fixed_size: float = _GUESSED_FIXED_SIZES  # the size that costs as much as running a batch at all
         self._recent: deque[tuple[int, int]] = deque(maxlen=_WINDOW_BATCHES)  # (size, duration)
         self._batches = 0
         self._telling_size = 0.0  # how large a batch must be to say more about the line than is known

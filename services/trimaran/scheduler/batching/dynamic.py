@@ -146,3 +146,8 @@ class PaddingBatcher(DynamicBatcher):
 
     def _candidates(self, key: Hashable) -> Iterable[Job]:
         return self._lengths.pick(self._queue.matching(key), self._costs.fixed_size)
+
+    def _form(self, key: Hashable, otherwise: Reason | None) -> Batch | None:
+        if otherwise is None and self._queue.rows_by_key[key] >= self._most_preferred_rows:
+            otherwise = "no_matching_shape"  # what the delay waits for is here, if in more than one length
+        return super()._form(key, otherwise)
