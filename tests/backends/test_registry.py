@@ -9,7 +9,7 @@ from trimaran.model.errors import ServingError
 
 
 def test_an_unknown_backend_lists_the_known_ones(tmp_path):
-    with pytest.raises(ServingError, match=r"backend 'caffe' of model 'm'.*onnxruntime, python"):
+    with pytest.raises(ServingError, match=r"backend 'caffe' of model 'm'.*onnxruntime, .*python"):
         create_backend("caffe", Model("m", 1, tmp_path), host=None)
 
 

@@ -115,7 +115,7 @@ def test_an_ensemble_needs_no_version_folder(tmp_path):
         ({"model.onnx": ""}, "m", "put model.onnx in a folder named 1"),
         ({"config.pbtxt": PLAIN, "v1/model.py": ""}, "m", "at least one version must be available"),
         ({"1/weights.bin": ""}, "m: backend", "Could not determine backend"),
-        ({"1/model.plan": ""}, "m: backend", "'tensorrt': it is not supported"),
+        ({"1/model.dali": ""}, "m: backend", "'dali': it is not supported"),
         ({"config.pbtxt": PLAIN, "1/Model.py": ""}, "m/config.pbtxt: default_model_filename", "mean 'Model.py'?"),
         ({"1/model.onnx": "version https://git-lfs.github.com/spec/v1\n"}, "m/1/model.onnx", "run `git lfs pull`"),
         ({"config.pbtxt": None, "1/model.py": ""}, "m/config.pbtxt", "cannot be read: Is a directory"),

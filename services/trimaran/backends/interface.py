@@ -27,6 +27,7 @@ class Instance:
     kind: str  # "CPU", "GPU" or "MODEL"
     device_id: int
     threads: int  # this instance's share of the CPUs
+    precision: str | None = None  # from trimaran.yaml: one of the spec's `precisions`, or None for the runtime's own
 
 
 class Host(Protocol):

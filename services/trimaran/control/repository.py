@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
 
-from trimaran.control.config.backends import BY_FILENAME, fill_backend, is_ensemble
+from trimaran.control.config.backends import backends_by_filename, fill_backend, is_ensemble
 from trimaran.control.config.defaults import fill_defaults, settle_instance_groups
 from trimaran.control.config.ensemble_members import check_members, check_members_exist
 from trimaran.control.config.folder import (
@@ -263,7 +263,7 @@ def _read_config(files: ModelFolder, options: ReadOptions, warnings: list[str]) 
 
 
 def _stray_model_file(files: ModelFolder) -> str:
-    return next((name for name in BY_FILENAME if (files.path / name).exists()), "")
+    return next((name for name in backends_by_filename() if (files.path / name).exists()), "")
 
 
 def _choose_versions(config: ModelConfig, files: ModelFolder, root: Place, warnings: list[str]) -> list[int]:

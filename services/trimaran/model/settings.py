@@ -41,6 +41,7 @@ class Padding(Struct, frozen=True):
 
 class ModelSettings(Struct, frozen=True):
     threads: Count | None = None  # for each instance
+    precision: Literal["fp32", "tf32", "fp16", "bf16"] | None = None
     latency_target_ms: Milliseconds | None = None
     queue: QueueSettings = QueueSettings()
     padding: Padding | None = None

@@ -104,7 +104,7 @@ class Worker:
             return LoadFailed(_failure(error).message)
 
     def _load(self, load: Load) -> Loaded | LoadFailed:
-        instance = Instance(load.instance_name, load.kind, load.device_id, load.threads)
+        instance = Instance(load.instance_name, load.kind, load.device_id, load.threads, load.settings.precision)
         try:
             self._backend.load(json.loads(load.config_json), instance)
             warm_up(self._backend, self._host, json.loads(load.config_json))

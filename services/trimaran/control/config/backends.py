@@ -1,45 +1,30 @@
 """Which backend runs a model: from its config, else its files, else its name."""
 
 from collections.abc import Collection
-from typing import NamedTuple
 
+from trimaran.backends.registry import installed_backends
+from trimaran.backends.spec import ModelFile
 from trimaran.control.config.place import Place, suggest
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
 
 ENSEMBLE = "ensemble"
 
-
-class Backend(NamedTuple):
-    name: str
-    platform: str
-    filename: str
-    is_supported: bool = False
-    uses_gpus: bool = True
-    default_cpu_instances: int = 1
-
-
-# When only its files tell a model's backend, the first match wins.
-BACKENDS = (
-    Backend("tensorflow", "tensorflow_savedmodel", "model.savedmodel"),
-    Backend("tensorflow", "tensorflow_graphdef", "model.graphdef"),
-    Backend("tensorrt", "tensorrt_plan", "model.plan"),
-    Backend("onnxruntime", "onnxruntime_onnx", "model.onnx", True, uses_gpus=False, default_cpu_instances=2),
-    Backend("openvino", "", "model.xml"),
-    Backend("pytorch", "pytorch_libtorch", "model.pt"),
-    Backend("python", "", "model.py", True),
-    Backend("vllm", "", "model.json"),
-    Backend("dali", "", "model.dali"),
-    Backend("fil", "", "xgboost.json"),
-    Backend("tensorrtllm", "", ""),
-)
-BY_NAME = {backend.name: backend for backend in BACKENDS}
-BY_PLATFORM = {backend.platform: backend for backend in BACKENDS if backend.platform}
-BY_FILENAME = {backend.filename: backend for backend in BACKENDS if backend.filename}
-_SUPPORTED = [backend.name for backend in BACKENDS if backend.is_supported]
+# Triton's backends that are not here, each with the file that marks its models.
+_NOT_YET = {"vllm": "model.json", "dali": "model.dali", "tensorrtllm": ""}
 
 
 def is_ensemble(config: ModelConfig) -> bool:
     return config.platform == ENSEMBLE
+
+
+def backends_by_filename() -> dict[str, str]:
+    """The files that tell a model's backend, in order of precedence."""
+    found: dict[str, str] = {}
+    for name, spec in installed_backends().items():
+        for file in spec.files:
+            if file.identifies:
+                found.setdefault(file.name, name)
+    return found | {filename: name for name, filename in _NOT_YET.items() if filename and filename not in found}
 
 
 def fill_backend(config: ModelConfig, filenames: Collection[str], root: Place) -> None:
@@ -58,49 +43,64 @@ def fill_backend(config: ModelConfig, filenames: Collection[str], root: Place) -
         )
 
     backend = _named(config, root) or _inferred(config, filenames, root)
-    if not backend.is_supported:
-        raise root.at("platform" if config.platform and not config.backend else "backend").error(
-            f"unable to find backend library for backend '{backend.name}': it is not supported yet; "
-            f"the backends are {', '.join(_SUPPORTED)}"
+    if backend not in installed_backends():
+        raise root.at("backend").error(
+            f"unable to find backend library for backend '{backend}': it is not supported yet; "
+            f"the backends are {', '.join(sorted(installed_backends()))}"
         )
-    if backend.platform and config.platform not in ("", backend.platform):
-        raise root.at("platform").error(
-            f"unexpected 'platform' and 'backend' pair, got:{config.platform}, {backend.name}; "
-            f"write '{backend.platform}' or remove this field"
-        )
-    config.backend = backend.name
-    config.platform = config.platform or backend.platform
-    config.default_model_filename = config.default_model_filename or backend.filename
+    config.backend = backend
+    if file := _model_file(config, filenames, root):
+        config.platform = config.platform or file.platform
+        config.default_model_filename = config.default_model_filename or file.name
 
 
-def _named(config: ModelConfig, root: Place) -> Backend | None:
+def _backends_by_platform() -> dict[str, str]:
+    return {file.platform: name for name, spec in installed_backends().items() for file in spec.files if file.platform}
+
+
+def _named(config: ModelConfig, root: Place) -> str | None:
+    backends, by_platform = installed_backends(), _backends_by_platform()
     if config.backend:
-        if config.backend in BY_NAME:
-            return BY_NAME[config.backend]
-        fix = suggest(config.backend, _SUPPORTED)
-        if config.backend in BY_PLATFORM:
+        if config.backend in backends or config.backend in _NOT_YET:
+            return config.backend
+        fix = suggest(config.backend, backends)
+        if config.backend in by_platform:
             fix = f'write platform: "{config.backend}"'
         elif config.backend.lower() in ("onnx", "ort"):
             fix = "did you mean 'onnxruntime'?"
         raise root.at("backend").error(f"unable to find backend library for backend '{config.backend}'; {fix}")
-    if config.platform and config.platform not in BY_PLATFORM:
-        fix = suggest(config.platform, [*BY_PLATFORM, ENSEMBLE])
-        if config.platform in BY_NAME:
+    if config.platform and config.platform not in by_platform:
+        fix = suggest(config.platform, [*by_platform, ENSEMBLE])
+        if config.platform in backends:
             fix = f'write backend: "{config.platform}"'
         raise root.at("platform").error(f"unexpected platform type '{config.platform}'; {fix}")
-    return BY_PLATFORM.get(config.platform)
+    return by_platform.get(config.platform)
 
 
-def _inferred(config: ModelConfig, filenames: Collection[str], root: Place) -> Backend:
+def _inferred(config: ModelConfig, filenames: Collection[str], root: Place) -> str:
     candidates = [config.default_model_filename] if config.default_model_filename else filenames
-    for filename, backend in BY_FILENAME.items():
+    for filename, backend in backends_by_filename().items():
         if filename in candidates:
             return backend
     _, dot, suffix = config.name.rpartition(".")
-    if dot and suffix in BY_NAME:
-        return BY_NAME[suffix]
-    usual = " or ".join(BY_NAME[name].filename for name in _SUPPORTED)
+    if dot and (suffix in installed_backends() or suffix in _NOT_YET):
+        return suffix
     raise root.at("backend").error(
-        f"Could not determine backend for model '{config.name}'; "
-        f"set backend to one of {', '.join(_SUPPORTED)}, or put {usual} in a version folder"
+        f"Could not determine backend for model '{config.name}'; set backend to one of "
+        f"{', '.join(sorted(installed_backends()))}, or put a file such as model.onnx or model.py in a version folder"
     )
+
+
+def _model_file(config: ModelConfig, filenames: Collection[str], root: Place) -> ModelFile | None:
+    """Of the forms that the platform allows, the one that is named, else the first that is there, else the first."""
+    files = installed_backends()[config.backend].files
+    platforms = [file.platform for file in files if file.platform]
+    if config.platform and platforms:
+        if config.platform not in platforms:
+            raise root.at("platform").error(
+                f"unexpected 'platform' and 'backend' pair, got:{config.platform}, {config.backend}; "
+                f"write {' or '.join(map(repr, platforms))} or remove this field"
+            )
+        files = tuple(file for file in files if file.platform == config.platform)
+    candidates = [config.default_model_filename] if config.default_model_filename else filenames
+    return next((file for file in files if file.name in candidates), files[0] if files else None)

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from trimaran.control.config.backends import BY_NAME, is_ensemble
+from trimaran.backends.registry import installed_backends
+from trimaran.control.config.backends import is_ensemble
 from trimaran.control.config.place import Place
 from trimaran.control.config.review import Review
 from trimaran.wire.proto.model_config_pb2 import ModelConfig, ModelInstanceGroup
@@ -34,8 +35,8 @@ def settle_instance_groups(review: Review, gpu_ids: Sequence[int], gpu_models_on
     config = review.config
     if is_ensemble(config):
         return
-    backend = BY_NAME[config.backend]
-    usable_gpus = gpu_ids if backend.uses_gpus else ()
+    backend = installed_backends()[config.backend]
+    usable_gpus = gpu_ids if backend.runs_on_gpu else ()
     if not config.instance_group:
         config.instance_group.add(name=config.name)
 
@@ -45,7 +46,7 @@ def settle_instance_groups(review: Review, gpu_ids: Sequence[int], gpu_models_on
         subject = f"instance group {group.name} of model {config.name}"
         wants_gpu = group.kind == group.KIND_GPU or (group.kind == group.KIND_AUTO and bool(group.gpus))
         if wants_gpu and not usable_gpus:
-            lack = f"the {backend.name} backend runs on the CPU only" if gpu_ids else "no GPUs are available"
+            lack = f"the {config.backend} backend runs on the CPU only" if gpu_ids else "no GPUs are available"
             if not gpu_models_on_cpu:
                 raise place.at("kind").error(
                     f"{subject} has kind KIND_GPU but {lack}; "

@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 from msgspec.structs import replace
 
+from trimaran.backends.registry import installed_backends
 from trimaran.control.config.backends import is_ensemble
 from trimaran.control.config.place import Place, suggest
 from trimaran.model.datatypes import from_config_name, numpy_dtype
@@ -19,6 +20,8 @@ _Tensor = TypeVar("_Tensor", ModelInput, ModelOutput)
 
 
 def check_scheduler(settings: ModelSettings, config: ModelConfig, root: Place) -> None:
+    if settings.precision:
+        _check_precision(settings.precision, config, root.at("precision"))
     for key in ("threads", "latency_target_ms", "padding"):
         if getattr(settings, key) is None:
             continue
@@ -26,6 +29,15 @@ def check_scheduler(settings: ModelSettings, config: ModelConfig, root: Place) -
             raise root.at(key).error("an ensemble runs nothing itself; set this for its steps' models")
         if key != "threads" and config.HasField("sequence_batching"):
             raise root.at(key).error("this cannot be used with sequence_batching; remove it")
+
+
+def _check_precision(precision: str, config: ModelConfig, place: Place) -> None:
+    if is_ensemble(config):
+        raise place.error("an ensemble runs nothing itself; set this for its steps' models")
+    choices = installed_backends()[config.backend].precisions
+    if precision not in choices:
+        fix = f"write {' or '.join(choices)}" if choices else "remove this key"
+        raise place.error(f"the {config.backend} backend cannot be set to run in {precision}; {fix}")
 
 
 def resolve_settings(settings: ModelSettings, config: ModelConfig, root: Place) -> ModelSettings:

@@ -1,0 +1,77 @@
+"""The backends that come with Trimaran. pyproject.toml gives each its name."""
+
+from trimaran.backends.spec import BackendSpec, ModelFile
+
+
+def _extra(extra: str, *modules: str) -> dict[str, str]:
+    return dict.fromkeys(modules, f'`pip install ".[{extra}]"` in a checkout of Trimaran')
+
+
+TENSORFLOW = BackendSpec(
+    implementation="trimaran.backends.tensorflow:TensorFlowBackend",
+    files=(ModelFile("model.savedmodel", "tensorflow_savedmodel"), ModelFile("model.graphdef", "tensorflow_graphdef")),
+    install_commands=_extra("tensorflow", "tensorflow"),
+    runs_on_gpu=True,
+    precedence=10,
+)
+
+TENSORRT = BackendSpec(
+    implementation="trimaran.backends.tensorrt.backend:TensorRtBackend",
+    files=(ModelFile("model.plan", "tensorrt_plan"),),
+    install_commands=_extra("gpu", "tensorrt", "cuda"),
+    runs_on_cpu=False,
+    runs_on_gpu=True,
+    precedence=20,
+)
+
+ONNX = BackendSpec(
+    implementation="trimaran.backends.onnx:OnnxBackend",
+    files=(ModelFile("model.onnx", "onnxruntime_onnx"),),
+    install_commands=_extra("onnx", "onnxruntime"),
+    runs_on_gpu=True,
+    default_cpu_instances=2,
+    precedence=30,
+)
+
+OPENVINO = BackendSpec(
+    implementation="trimaran.backends.openvino:OpenVinoBackend",
+    files=(ModelFile("model.xml"), ModelFile("model.onnx", identifies=False)),
+    install_commands=_extra("openvino", "openvino"),
+    precedence=40,
+)
+
+PYTORCH = BackendSpec(
+    implementation="trimaran.backends.pytorch.backend:PyTorchBackend",
+    files=(
+        ModelFile("model.pt", "pytorch_libtorch"),
+        ModelFile("model.pt2"),
+        ModelFile("model.py", identifies=False),
+    ),
+    install_commands=_extra("pytorch", "torch"),
+    runs_on_gpu=True,
+)
+
+JAX = BackendSpec(
+    implementation="trimaran.backends.jax:JaxBackend",
+    files=(ModelFile("model.jax"),),
+    install_commands=_extra("jax", "jax", "flatbuffers"),
+    runs_on_gpu=True,
+)
+
+FIL = BackendSpec(
+    implementation="trimaran.backends.fil:FilBackend",
+    files=(ModelFile("xgboost.json"),),
+    install_commands=_extra("fil", "treelite"),
+)
+
+NATIVE = BackendSpec(
+    implementation="trimaran.backends.native.backend:NativeBackend",
+    files=(ModelFile("model.so"),),
+)
+
+PYTHON = BackendSpec(
+    implementation="trimaran.backends.python.backend:PythonBackend",
+    files=(ModelFile("model.py"),),
+    runs_on_gpu=True,
+    precedence=100,  # other backends' folders may hold a model.py too
+)
