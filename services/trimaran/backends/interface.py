@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
+from trimaran.model.errors import Code, ServingError
 from trimaran.model.metric import MetricOperation, Series
+from trimaran.model.options import CUDA_POOL_BYTES, PINNED_POOL_BYTES
 from trimaran.model.request import Request, Response
 
 # A model config in Triton's JSON form: defaults written out, integers as numbers and enums as names.
@@ -25,9 +27,19 @@ class Model:
 class Instance:
     name: str  # NAME_GROUP_N
     kind: str  # "CPU", "GPU" or "MODEL"
-    device_id: int
+    device_id: int  # as CUDA counts in this process, so 0 where the instance's GPU is the only one that it sees
     threads: int  # this instance's share of the CPUs
     precision: str | None = None  # from trimaran.yaml: one of the spec's `precisions`, or None for the runtime's own
+    # These two bound the buffers that carry tensors to and from the GPU. Neither limits the model or its runtime.
+    pinned_pool_bytes: int = PINNED_POOL_BYTES  # page-locked host memory; beyond it, copy from ordinary memory
+    cuda_pool_bytes: int = CUDA_POOL_BYTES  # device memory kept between batches; beyond it, allocate for one batch
+
+
+class InstanceBrokenError(ServingError):
+    """From `execute`: this process cannot run another batch. The batch fails, and the instance is replaced."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(Code.INTERNAL, message)
 
 
 class Host(Protocol):
@@ -108,6 +120,11 @@ class Backend(ABC):
 
     def is_ready(self) -> bool:
         return True
+
+    @property
+    def pinned_bytes(self) -> int:
+        """How much of `Instance.pinned_pool_bytes` is in use. Read after `load` and after each batch on a GPU."""
+        return 0
 
     def close(self) -> None:  # noqa: B027 (optional)
         pass

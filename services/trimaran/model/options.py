@@ -10,6 +10,9 @@ EXIT_FATAL = 78
 # The gateway has drained by the time that control stops, so this is for the models' `finalize` alone.
 FINALIZE_PATIENCE_S = 10
 
+PINNED_POOL_BYTES = 256 * 1024 * 1024
+CUDA_POOL_BYTES = 64 * 1024 * 1024
+
 
 class LogOptions(Struct, frozen=True, kw_only=True):
     """The fields are named as in Triton's logging extension."""
@@ -57,6 +60,14 @@ class MetricsOptions(Struct, frozen=True, kw_only=True):
     summary_latencies: bool = False
     summary_quantiles: tuple[float, ...] = (0.5, 0.9, 0.95, 0.99, 0.999)
     cpu: bool = True
+    gpu: bool = True
+
+
+class GpuOptions(Struct, frozen=True, kw_only=True):
+    min_compute_capability: tuple[int, int] = (6, 0)
+    pinned_pool_bytes: int = PINNED_POOL_BYTES
+    cuda_pool_bytes: dict[int, int] = field(default_factory=dict)  # by GPU id; the others have CUDA_POOL_BYTES
+    load_limits: dict[int, float] = field(default_factory=dict)  # by GPU id, as a fraction of its memory
 
 
 class RateLimitOptions(Struct, frozen=True, kw_only=True):
@@ -80,6 +91,7 @@ class ServerOptions(Struct, frozen=True, kw_only=True):
     auto_complete: bool = True
     config_name: str = ""
     gpu_models_on_cpu: bool = False
+    gpu: GpuOptions = field(default_factory=GpuOptions)
     parallel_loads: int = 4
     load_retries: int = 0
     backend_options: dict[str, dict[str, str]] = field(default_factory=dict)  # by backend; "" is every backend
@@ -109,6 +121,15 @@ class ServerOptions(Struct, frozen=True, kw_only=True):
         return Path(self.run_dir, "control.sock")
 
 
+class GpuAccess(Struct, frozen=True, kw_only=True):
+    """Which GPUs a worker sees, and what it may set aside to copy tensors."""
+
+    visible_uuids: tuple[str, ...] = ()  # in the order of their ids; none leaves its environment as it is
+    device_id: int = 0  # its own, among those
+    pinned_pool_bytes: int = PINNED_POOL_BYTES
+    cuda_pool_bytes: int = CUDA_POOL_BYTES
+
+
 class WorkerSpec(Struct, frozen=True, kw_only=True):
     """What a worker is started with. The rest comes on its link."""
 
@@ -121,4 +142,5 @@ class WorkerSpec(Struct, frozen=True, kw_only=True):
     backend_options: dict[str, str]
     threads: int
     log: LogOptions
+    gpu: GpuAccess = GpuAccess()
     config_to_complete: str = ""  # JSON; set for the one worker that inspects a revision

@@ -104,7 +104,16 @@ class Worker:
             return LoadFailed(_failure(error).message)
 
     def _load(self, load: Load) -> Loaded | LoadFailed:
-        instance = Instance(load.instance_name, load.kind, load.device_id, load.threads, load.settings.precision)
+        gpu = self._spec.gpu
+        instance = Instance(
+            name=load.instance_name,
+            kind=load.kind,
+            device_id=gpu.device_id,
+            threads=load.threads,
+            precision=load.settings.precision,
+            pinned_pool_bytes=gpu.pinned_pool_bytes,
+            cuda_pool_bytes=gpu.cuda_pool_bytes,
+        )
         try:
             self._backend.load(json.loads(load.config_json), instance)
             warm_up(self._backend, self._host, json.loads(load.config_json))

@@ -22,6 +22,8 @@ def run(spec_json: str) -> NoReturn:
     spec = msgspec.json.decode(spec_json, type=WorkerSpec)
     for variable in _THREAD_VARIABLES:
         os.environ.setdefault(variable, str(spec.threads))
+    if spec.gpu.visible_uuids:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(spec.gpu.visible_uuids)
     for stream in (sys.stdout, sys.stderr):
         if reconfigure := getattr(stream, "reconfigure", None):
             reconfigure(line_buffering=True, errors="backslashreplace")
