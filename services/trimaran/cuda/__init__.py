@@ -1,0 +1,19 @@
+"""Every call that Trimaran makes to CUDA. Importing this needs neither cuda-python nor a driver; `Device` does."""
+
+from trimaran.cuda.device import Device, device_count
+from trimaran.cuda.driver import CudaError, CudaUnavailableError, OutOfMemoryError
+from trimaran.cuda.memory import IPC_HANDLE_BYTES, DeviceMemory, PinnedMemory
+from trimaran.cuda.stream import Graph, Stream
+
+__all__ = [
+    "IPC_HANDLE_BYTES",
+    "CudaError",
+    "CudaUnavailableError",
+    "Device",
+    "DeviceMemory",
+    "Graph",
+    "OutOfMemoryError",
+    "PinnedMemory",
+    "Stream",
+    "device_count",
+]

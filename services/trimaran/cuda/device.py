@@ -1,0 +1,90 @@
+"""One GPU."""
+
+import ctypes
+import threading
+from typing import Literal
+from uuid import UUID
+
+from trimaran.cuda.driver import Context, CudaUnavailableError, bindings, check
+from trimaran.cuda.memory import DeviceMemory, PinnedMemory
+from trimaran.cuda.stream import HostBuffer, Stream
+
+_NAME_BYTES = 256
+_UUID_BYTES = 16
+
+
+def device_count() -> int:
+    """The GPUs that this process can use: 0 with no driver or no cuda-python."""
+    try:
+        return int(check(bindings().cuDeviceGetCount(), "counting GPUs"))
+    except CudaUnavailableError:
+        return 0
+
+
+class Device:
+    """Any thread may use it. The first for a GPU creates the process's CUDA context there, which is never given up."""
+
+    def __init__(self, ordinal: int) -> None:
+        cu = bindings()
+        if not 0 <= ordinal < device_count():
+            raise CudaUnavailableError(f"there is no GPU {ordinal}: this process sees {device_count()}")
+        handle = check(cu.cuDeviceGet(ordinal), f"finding GPU {ordinal}")
+        major, minor = (
+            check(cu.cuDeviceGetAttribute(attribute, handle), "reading the compute capability")
+            for attribute in (
+                cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+                cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+            )
+        )
+        padded_name: bytes = check(cu.cuDeviceGetName(_NAME_BYTES, handle), "reading the GPU's name")
+        uuid = check(cu.cuDeviceGetUuid(handle), "reading the GPU's UUID")
+        self.ordinal = ordinal
+        self.uuid = f"GPU-{UUID(bytes=ctypes.string_at(uuid.getPtr(), _UUID_BYTES))}"  # as NVML writes it
+        self.name = padded_name.partition(b"\0")[0].decode()
+        self.compute_capability = f"{major}.{minor}"
+        self._context = Context(handle)
+        self._copy_stream = self.stream()
+        self._copy_lock = threading.Lock()
+
+    def select(self) -> None:
+        """Make this the calling thread's GPU, for libraries that use the current one."""
+        self._context.make_current()
+
+    def free_bytes(self) -> int:
+        with self._context as cu:
+            free, _ = check(cu.cuMemGetInfo(), "reading the GPU's free memory")
+        return int(free)
+
+    def allocate(self, size_bytes: int) -> DeviceMemory:
+        return DeviceMemory.allocate(self._context, size_bytes)
+
+    def allocate_pinned(self, size_bytes: int) -> PinnedMemory:
+        return PinnedMemory(self._context, size_bytes)
+
+    def open_ipc(self, handle: bytes) -> DeviceMemory:
+        """Map another process's allocation. Its size is the driver's, which may be more than was asked for."""
+        return DeviceMemory.open_ipc(self._context, handle)
+
+    def stream(self, priority: Literal["default", "min", "max"] = "default") -> Stream:
+        with self._context as cu:
+            least, greatest = check(cu.cuCtxGetStreamPriorityRange(), "reading the stream priorities")
+        return Stream(self._context, {"default": 0, "min": least, "max": greatest}[priority])
+
+    def write(self, address: int, source: HostBuffer) -> None:
+        """Copy to the GPU and wait, so that any process then sees the bytes."""
+        with self._copy_lock:
+            self._copy_stream.upload(address, source)
+            self._copy_stream.synchronize()
+
+    def read(self, address: int, size_bytes: int) -> bytearray:
+        """Copy from the GPU and wait. It does not wait for other streams: see `synchronize`."""
+        data = bytearray(size_bytes)
+        with self._copy_lock:
+            self._copy_stream.download(data, address)
+            self._copy_stream.synchronize()
+        return data
+
+    def synchronize(self) -> None:
+        """Wait for all of this process's work on the GPU, whichever library queued it."""
+        with self._context as cu:
+            check(cu.cuCtxSynchronize(), "running on the GPU")

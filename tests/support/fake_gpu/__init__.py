@@ -1,0 +1,55 @@
+"""Strict fakes of NVIDIA's libraries, for hosts with no GPU. They check how the libraries are called, and no more.
+
+`site/` holds them under their real import names. Queued work runs only when somebody waits for it, new memory holds
+garbage, and misuse that a real driver might let pass raises `Misuse`.
+"""
+
+import os
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+from tests.support.fake_gpu.site.cuda.bindings import driver
+from tests.support.fake_gpu.site.cuda.bindings._machine import Machine, Misuse
+from trimaran.cuda.driver import bindings
+
+__all__ = ["SITE", "Misuse", "environment", "fake_cuda"]
+
+SITE = Path(__file__).with_name("site")
+
+
+def environment(gpus=1, memory_bytes=1 << 28, compute_capability="8.0"):
+    """The variables that give a child process, such as a server, the fakes."""
+    return {
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(SITE), os.environ.get("PYTHONPATH")])),
+        "FAKE_GPU_COUNT": str(gpus),
+        "FAKE_GPU_MEMORY_BYTES": str(memory_bytes),
+        "FAKE_GPU_COMPUTE_CAPABILITY": compute_capability,
+    }
+
+
+@contextmanager
+def imported_as(name, module):
+    real = sys.modules.get(name)
+    sys.modules[name] = module
+    try:
+        yield
+    finally:
+        del sys.modules[name]
+        if real:
+            sys.modules[name] = real
+
+
+@contextmanager
+def fake_cuda(gpus=1, memory_bytes=1 << 28, compute_capability="8.0"):
+    """Gives this process fresh fake GPUs, and yields their `Machine`. Its IPC handles open in a server with fakes."""
+    machine = Machine(gpus, memory_bytes, compute_capability)
+    bindings.cache_clear()
+    try:
+        with imported_as("cuda.bindings.driver", driver), mock.patch.object(driver, "_machine", machine):
+            yield machine
+    finally:
+        bindings.cache_clear()
+        for address in list(machine.allocations):
+            machine.unmap(address)

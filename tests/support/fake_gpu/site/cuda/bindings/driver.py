@@ -1,0 +1,324 @@
+"""A strict fake of cuda.bindings.driver. "Device" memory is host memory behind addresses that the host cannot use."""
+
+import ctypes
+import inspect
+import os
+import struct
+from functools import wraps
+
+from ._machine import ADDRESS_STEP, GARBAGE, Machine, Misuse, Queue, Refusal
+from ._types import (
+    CUcontext,
+    CUdevice,
+    CUdevice_attribute,
+    CUdeviceptr,
+    CUgraph,
+    CUgraphExec,
+    CUipcMem_flags,
+    CUipcMemHandle,
+    CUresult,
+    CUstream,
+    CUstream_flags,
+    CUstreamCaptureMode,
+    CUuuid,
+)
+
+_IPC_HANDLE = struct.Struct("qqq40x")  # process, descriptor, inode
+
+_machine = Machine.from_environment()
+
+
+def _api(returns=0):
+    """Gives the result the bindings' form: the status, then `returns` values, which are None after a failure."""
+
+    def decorate(function):
+        @wraps(function)
+        def call(*arguments, **named):
+            inspect.signature(function).bind(*arguments, **named)
+            try:
+                with _machine.lock:
+                    if not _machine.is_initialised and function.__name__ != "cuInit":
+                        raise Refusal("NOT_INITIALIZED")
+                    result = function(*arguments, **named)
+            except Refusal as refusal:
+                return (refusal.status, *[None] * returns)
+            return (CUresult.CUDA_SUCCESS, *([result] if returns == 1 else result or ()))
+
+        call.returns = returns
+        return call
+
+    return decorate
+
+
+def _expect(value, kind):
+    if not isinstance(value, kind):
+        raise TypeError(f"expected {kind.__name__}, got {type(value).__name__}")
+    return int(value)
+
+
+@_api()
+def cuInit(Flags):
+    if Flags != 0 or not _machine.gpus:
+        raise Refusal("INVALID_VALUE" if Flags else "NO_DEVICE")
+    _machine.is_initialised = True
+
+
+@_api(1)
+def cuDeviceGetCount():
+    return _machine.gpus
+
+
+@_api(1)
+def cuDeviceGet(ordinal):
+    if not 0 <= ordinal < _machine.gpus:
+        raise Refusal("INVALID_DEVICE")
+    return CUdevice(ordinal)
+
+
+@_api(1)
+def cuDeviceGetName(length, dev):
+    _expect(dev, CUdevice)
+    return b"Fake GPU\0".ljust(length, b" ")
+
+
+@_api(1)
+def cuDeviceGetUuid(dev):
+    uuid = CUuuid()
+    uuid._bytes.raw = _expect(dev, CUdevice).to_bytes(16)
+    return uuid
+
+
+@_api(1)
+def cuDeviceGetAttribute(attrib, dev):
+    _expect(dev, CUdevice)
+    major, minor = map(int, _machine.compute_capability.split("."))
+    is_major = _expect(attrib, CUdevice_attribute) == CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
+    return major if is_major else minor
+
+
+@_api(1)
+def cuDevicePrimaryCtxRetain(dev):
+    return CUcontext(_expect(dev, CUdevice))
+
+
+@_api()
+def cuCtxPushCurrent(ctx):
+    _machine.contexts.append(_expect(ctx, CUcontext))
+
+
+@_api(1)
+def cuCtxPopCurrent():
+    if not _machine.contexts:
+        raise Refusal("INVALID_CONTEXT")
+    return CUcontext(_machine.contexts.pop())
+
+
+@_api()
+def cuCtxSetCurrent(ctx):
+    _machine.contexts[-1:] = [_expect(ctx, CUcontext)]
+
+
+@_api()
+def cuCtxSynchronize():
+    device = _machine.current_device()
+    for queue in _machine.streams.values():
+        if queue.device == device:
+            _machine.drain(queue)
+
+
+@_api(2)
+def cuCtxGetStreamPriorityRange():
+    _machine.current_device()
+    return 0, -5
+
+
+@_api(2)
+def cuMemGetInfo():
+    return _machine.free_bytes(), _machine.memory_bytes
+
+
+@_api(1)
+def cuMemAlloc(bytesize):
+    _machine.refuse_while_recording(_machine.streams.values())
+    if not 0 < bytesize <= _machine.free_bytes():
+        raise Refusal("OUT_OF_MEMORY" if bytesize else "INVALID_VALUE")
+    descriptor = os.memfd_create("fake-gpu")
+    os.write(descriptor, bytes([GARBAGE]) * bytesize)
+    return CUdeviceptr(_machine.map(descriptor))
+
+
+@_api()
+def cuMemFree(dptr):
+    _machine.current_device()
+    _machine.refuse_while_recording(_machine.streams.values())
+    if int(dptr) not in _machine.allocations or _machine.allocations[int(dptr)].opened_from:
+        raise Misuse(f"{int(dptr):#x} did not come from cuMemAlloc, or is already freed")
+    _machine.unmap(int(dptr))
+
+
+@_api(2)
+def cuMemGetAddressRange(dptr):
+    _machine.current_device()
+    base = int(dptr) - int(dptr) % ADDRESS_STEP
+    if base not in _machine.allocations:
+        raise Refusal("NOT_FOUND")
+    return CUdeviceptr(base), len(_machine.allocations[base].data)
+
+
+@_api(1)
+def cuMemHostAlloc(bytesize, Flags):
+    _machine.current_device()
+    _machine.refuse_while_recording(_machine.streams.values())
+    if not bytesize or Flags:
+        raise Refusal("INVALID_VALUE")
+    data = ctypes.create_string_buffer(bytes([GARBAGE]) * bytesize, bytesize)
+    _machine.pinned[ctypes.addressof(data)] = data
+    return ctypes.addressof(data)
+
+
+@_api()
+def cuMemFreeHost(p):
+    _machine.current_device()
+    if p not in _machine.pinned:
+        raise Misuse(f"{p:#x} did not come from cuMemHostAlloc, or is already freed")
+    ctypes.memset(p, GARBAGE, len(_machine.pinned[p]))
+    del _machine.pinned[p]
+
+
+def _device_view(address, size_bytes):
+    try:
+        _machine.view(int(address), size_bytes)
+    except Misuse:
+        raise Refusal("INVALID_VALUE") from None
+    return lambda: _machine.view(int(address), size_bytes)
+
+
+def _enqueue_copy(stream, destination, source):
+    def copy():
+        destination()[:] = source()
+
+    _machine.enqueue(stream, copy)
+
+
+@_api()
+def cuMemcpyHtoDAsync(dstDevice, srcHost, ByteCount, hStream):
+    _enqueue_copy(hStream, _device_view(dstDevice, ByteCount), _machine.host_view(srcHost, ByteCount))
+
+
+@_api()
+def cuMemcpyDtoHAsync(dstHost, srcDevice, ByteCount, hStream):
+    _enqueue_copy(hStream, _machine.host_view(dstHost, ByteCount), _device_view(srcDevice, ByteCount))
+
+
+@_api()
+def cuMemcpyDtoDAsync(dstDevice, srcDevice, ByteCount, hStream):
+    _enqueue_copy(hStream, _device_view(dstDevice, ByteCount), _device_view(srcDevice, ByteCount))
+
+
+@_api(1)
+def cuStreamCreateWithPriority(flags, priority):
+    if flags != CUstream_flags.CU_STREAM_NON_BLOCKING:
+        raise Misuse("a blocking stream waits for every other library's default stream")
+    number = 0x1000 + next(_machine.numbers)
+    _machine.streams[number] = Queue(_machine.current_device(), priority)
+    return CUstream(number)
+
+
+@_api()
+def cuStreamSynchronize(hStream):
+    _machine.drain(_machine.queue(hStream))
+
+
+@_api()
+def cuStreamDestroy(hStream):
+    if _machine.queue(hStream).waiting:
+        raise Misuse("a stream is destroyed with work that nobody waited for")
+    del _machine.streams[int(hStream)]
+
+
+@_api()
+def cuStreamBeginCapture(hStream, mode):
+    _expect(mode, CUstreamCaptureMode)
+    queue = _machine.queue(hStream)
+    if queue.recording is not None:
+        raise Refusal("ILLEGAL_STATE")
+    queue.recording, queue.recording_is_spoiled = [], False
+
+
+@_api(1)
+def cuStreamEndCapture(hStream):
+    queue = _machine.queue(hStream)
+    recording, queue.recording = queue.recording, None
+    if recording is None or queue.recording_is_spoiled:
+        raise Refusal("ILLEGAL_STATE" if recording is None else "STREAM_CAPTURE_INVALIDATED")
+    number = next(_machine.numbers)
+    _machine.recordings[number] = recording
+    return CUgraph(number)
+
+
+@_api(1)
+def cuGraphInstantiate(hGraph, flags):
+    _machine.current_device()
+    number = next(_machine.numbers)
+    _machine.graphs[number] = _machine.recordings[_expect(hGraph, CUgraph)]
+    return CUgraphExec(number)
+
+
+@_api()
+def cuGraphDestroy(hGraph):
+    del _machine.recordings[_expect(hGraph, CUgraph)]
+
+
+@_api()
+def cuGraphLaunch(hGraphExec, hStream):
+    for work in _machine.graphs[_expect(hGraphExec, CUgraphExec)]:
+        _machine.enqueue(hStream, work)
+    _machine.graph_launches += 1
+
+
+@_api()
+def cuGraphExecDestroy(hGraphExec):
+    del _machine.graphs[_expect(hGraphExec, CUgraphExec)]
+
+
+@_api(1)
+def cuIpcGetMemHandle(dptr):
+    _machine.current_device()
+    found = _machine.allocations.get(int(dptr))
+    if found is None or found.opened_from:
+        raise Refusal("INVALID_VALUE")
+    handle = CUipcMemHandle()
+    _IPC_HANDLE.pack_into(handle._bytes, 0, os.getpid(), found.descriptor, os.fstat(found.descriptor).st_ino)
+    return handle
+
+
+@_api(1)
+def cuIpcOpenMemHandle(handle, Flags):
+    device, raw = _machine.current_device(), handle._bytes.raw
+    process, descriptor, inode = _IPC_HANDLE.unpack(raw)
+    if Flags != CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS:
+        raise Refusal("INVALID_VALUE")
+    if process == os.getpid():
+        raise Refusal("INVALID_CONTEXT")
+    for address, found in _machine.allocations.items():
+        if (found.opened_from, found.device) == (raw, device):
+            found.references += 1
+            return CUdeviceptr(address)
+    path = f"/proc/{process}/fd/{descriptor}"
+    try:
+        if not os.readlink(path).startswith("/memfd:fake-gpu") or os.stat(path).st_ino != inode:  # noqa: PTH115, PTH116
+            raise Refusal("INVALID_VALUE")
+        return CUdeviceptr(_machine.map(os.open(path, os.O_RDWR), raw))
+    except OSError:
+        raise Refusal("INVALID_VALUE") from None
+
+
+@_api()
+def cuIpcCloseMemHandle(dptr):
+    _machine.current_device()
+    found = _machine.allocations.get(int(dptr))
+    if found is None or not found.opened_from:
+        raise Misuse(f"{int(dptr):#x} did not come from cuIpcOpenMemHandle, or is already closed")
+    found.references -= 1
+    if not found.references:
+        _machine.unmap(int(dptr))
