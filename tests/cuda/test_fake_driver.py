@@ -16,8 +16,8 @@ from trimaran.cuda.driver import FATAL_STATUSES
 def test_a_function_takes_and_returns_what_the_real_one_does(name):
     ours, theirs = getattr(fake, name), getattr(real, name)
     assert list(inspect.signature(ours).parameters) == list(inspect.signature(theirs).parameters)
-    documented_results = re.search(r"Returns\n-+\n(.*?)(See Also|\Z)", inspect.getdoc(theirs), re.DOTALL)[1]
-    assert ours.returns == len(re.findall(r"^\w+ : ", documented_results, re.MULTILINE))
+    documented_results = re.search(r"Returns\s+-+\n(.*?)(See Also|\Z)", theirs.__doc__, re.DOTALL)[1]
+    assert ours.returns == len(re.findall(r"^ *\w+ : ", documented_results, re.MULTILINE))
 
 
 @pytest.mark.parametrize("name", [name for name in vars(fake) if name.startswith("CU")])
