@@ -12,6 +12,7 @@ TENSORFLOW = BackendSpec(
     files=(ModelFile("model.savedmodel", "tensorflow_savedmodel"), ModelFile("model.graphdef", "tensorflow_graphdef")),
     install_commands=_extra("tensorflow", "tensorflow"),
     runs_on_gpu=True,
+    precisions=("fp32", "fp16", "bf16"),
     precedence=10,
 )
 
@@ -37,6 +38,7 @@ OPENVINO = BackendSpec(
     implementation="trimaran.backends.openvino:OpenVinoBackend",
     files=(ModelFile("model.xml"), ModelFile("model.onnx", identifies=False)),
     install_commands=_extra("openvino", "openvino"),
+    precisions=("fp32", "fp16", "bf16"),
     precedence=40,
 )
 
@@ -44,11 +46,12 @@ PYTORCH = BackendSpec(
     implementation="trimaran.backends.pytorch.backend:PyTorchBackend",
     files=(
         ModelFile("model.pt", "pytorch_libtorch"),
-        ModelFile("model.pt2"),
-        ModelFile("model.py", identifies=False),
+        ModelFile("model.pt2", "torch_aoti"),
+        ModelFile("model.py", "pytorch_libtorch", identifies=False),
     ),
     install_commands=_extra("pytorch", "torch"),
     runs_on_gpu=True,
+    precisions=("fp32", "tf32", "fp16", "bf16"),
 )
 
 JAX = BackendSpec(
@@ -56,17 +59,20 @@ JAX = BackendSpec(
     files=(ModelFile("model.jax"),),
     install_commands=_extra("jax", "jax", "flatbuffers"),
     runs_on_gpu=True,
+    precedence=110,  # beside a model.py, the file is that model's data
 )
 
 FIL = BackendSpec(
     implementation="trimaran.backends.fil:FilBackend",
-    files=(ModelFile("xgboost.json"),),
+    files=tuple(map(ModelFile, ("xgboost.json", "xgboost.ubj", "xgboost.model", "model.txt", "checkpoint.tl"))),
     install_commands=_extra("fil", "treelite"),
+    precedence=110,  # beside a model.py, the file is that model's data
 )
 
 NATIVE = BackendSpec(
     implementation="trimaran.backends.native.backend:NativeBackend",
     files=(ModelFile("model.so"),),
+    runs_on_gpu=True,
 )
 
 PYTHON = BackendSpec(
