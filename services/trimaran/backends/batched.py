@@ -8,6 +8,7 @@ import numpy as np
 
 from trimaran.backends.interface import Backend, Config, Instance
 from trimaran.backends.ragged import RaggedLayout
+from trimaran.backends.signature import FileSignature
 from trimaran.model.datatypes import numpy_dtype
 from trimaran.model.errors import internal
 from trimaran.model.request import Request, Response
@@ -26,7 +27,15 @@ class BatchedBackend(Backend):
         self._has_batch_dimension = config["max_batch_size"] > 0
         self._all_outputs = [tensor["name"] for tensor in config["output"]]
         self._ragged = RaggedLayout(config)
+        self._file_scalar_inputs: set[str] = set()
+        self._file_scalar_outputs: set[str] = set()
         self.load_runtime(config, instance)
+
+    def agree_with(self, signature: FileSignature, config: Config) -> None:
+        """For `load_runtime`: refuses a config that disagrees with the file, and lets dims [1] stand for a scalar."""
+        signature.check(config)
+        self._file_scalar_inputs = signature.scalars(config, "input")
+        self._file_scalar_outputs = signature.scalars(config, "output")
 
     def execute(self, requests: list[Request]) -> list[Response]:
         if not self._has_batch_dimension:
@@ -43,8 +52,15 @@ class BatchedBackend(Backend):
 
     def _execute_alone(self, request: Request) -> Response:
         names = request.outputs or self._all_outputs
-        arrays = self.run({tensor.name: _join([tensor]).reshape(tensor.shape) for tensor in request.inputs}, names)
-        return Response(request.call, [from_array(name, array) for name, array in zip(names, arrays, strict=True)])
+        inputs = {
+            tensor.name: _join([tensor]).reshape(() if tensor.name in self._file_scalar_inputs else tensor.shape)
+            for tensor in request.inputs
+        }
+        outputs = [
+            from_array(name, np.atleast_1d(array) if name in self._file_scalar_outputs else array)
+            for name, array in zip(names, self.run(inputs, names), strict=True)
+        ]
+        return Response(request.call, outputs)
 
     def _gather(self, requests: list[Request]) -> dict[str, Array]:
         columns: dict[str, list[Tensor]] = defaultdict(list)

@@ -17,6 +17,7 @@ class Declared(NamedTuple):
     datatype: str
     shape: Shape  # -1 for a variable dimension; empty for a scalar, and when the file does not give the rank
     optional: bool = False
+    has_rank: bool = True  # False where the runtime can tell an unknown rank from a scalar, and it is unknown
 
 
 def model_dims(tensor: TensorConfig) -> list[int]:
@@ -40,12 +41,14 @@ class FileSignature:
 
         config["input"] += [{"name": name} for name in self._missing_inputs(config)]
         if not config["output"]:
-            states = {state["output_name"] for state in _states(config)}
+            states = state_outputs(config)
             config["output"] = [{"name": name} for name in self.outputs if name not in states]
         for role, tensor, declared in self._configured(config):
             if tensor.get("data_type", "TYPE_INVALID") == "TYPE_INVALID":
                 tensor["data_type"] = to_config_name(declared.datatype)
             if not tensor.get("dims"):
+                if not declared.has_rank:
+                    raise self._error(f"the model does not give the rank of {role} '{tensor['name']}': write its dims")
                 self._check_batch_dimension(role, tensor["name"], declared, config["max_batch_size"])
                 dims = list(declared.shape[1:] if config["max_batch_size"] else declared.shape)
                 tensor.update({"dims": dims} if dims else {"dims": [1], "reshape": {"shape": []}})
@@ -54,10 +57,10 @@ class FileSignature:
     def check(self, config: Config) -> None:
         if missing := self._missing_inputs(config):
             raise self._error(f"the model needs input '{missing[0]}': add it to the configuration")
-        for name in _server_inputs(config):
+        for name in server_inputs(config):
             self._declared("input", name)
-        for state in _states(config):
-            self._declared("output", state["output_name"])
+        for name in state_outputs(config):
+            self._declared("output", name)
 
         flat = _flat_tensors(config)
         for role, tensor, declared in self._configured(config):
@@ -74,6 +77,14 @@ class FileSignature:
                     f"but the model expects {format_shape(declared.shape)}"
                 )
 
+    def scalars(self, config: Config, role: str) -> set[str]:
+        """The model's scalars that the config gives dims [1], which is how one without `reshape` writes them."""
+        return {
+            tensor["name"]
+            for found_role, tensor, declared in self._configured(config)
+            if found_role == role and declared.has_rank and not declared.shape and model_dims(tensor) == [1]
+        }
+
     def _can_batch(self, config: Config) -> bool:
         configured = self._configured(config)
         # Dims as long as the model's shape spell the first dimension out, so it is not meant as the batch.
@@ -85,7 +96,7 @@ class FileSignature:
         return all(found.shape[:1] == (-1,) for found in used)
 
     def _missing_inputs(self, config: Config) -> list[str]:
-        given = {tensor["name"] for tensor in config["input"]}.union(_server_inputs(config))
+        given = {tensor["name"] for tensor in config["input"]}.union(server_inputs(config))
         return [name for name, declared in self.inputs.items() if name not in given and not declared.optional]
 
     def _configured(self, config: Config) -> list[tuple[str, TensorConfig, Declared]]:
@@ -138,7 +149,12 @@ def _states(config: Config) -> list[dict[str, Any]]:
     return list(config.get("sequence_batching", {}).get("state", ()))
 
 
-def _server_inputs(config: Config) -> list[str]:
+def state_outputs(config: Config) -> list[str]:
+    """The outputs that the server keeps for a sequence's next request."""
+    return [state["output_name"] for state in _states(config)]
+
+
+def server_inputs(config: Config) -> list[str]:
     """The inputs that the server makes, which clients do not send."""
     return [
         *(control["name"] for control in config.get("sequence_batching", {}).get("control_input", ())),

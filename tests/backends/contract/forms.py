@@ -31,10 +31,11 @@ class Form:
 
 
 FEATURES = 5
+THRESHOLD = 0.9
 
 
-def _features(columns):
-    features = np.random.default_rng(columns).standard_normal((standard.ROWS, columns), np.float32)
+def _features(columns, seed=0):
+    features = np.random.default_rng(seed + 1).standard_normal((standard.ROWS, columns), np.float32)
     features[1, 0] = np.nan  # a missing value
     return {"input__0": features}
 
@@ -50,12 +51,28 @@ def _forest(name, file, **parameters):
         file,
         failure=f"takes {FEATURES} features",
         config=config,
-        samples=lambda form: [_features(FEATURES)],
+        samples=lambda form: [_features(FEATURES, seed) for seed in range(20)],
         refused=lambda form: _features(FEATURES - 1),
     )
 
 
 FORMS = [
+    Form("savedmodel", "tensorflow", "model.savedmodel/saved_model.pb", "Incompatible shapes"),
+    Form(
+        "graphdef",
+        "tensorflow",
+        "model.graphdef",
+        "Incompatible shapes",
+        completes=False,
+        config='platform: "tensorflow_graphdef"',
+    ),
+    Form("openvino_ir", "openvino", "model.xml", "shape", datatypes=types_except("BF16", "BYTES")),
+    Form("openvino_onnx", "openvino", "model.onnx", "shape", datatypes=types_except("BF16", "BYTES")),
+    Form("jax_export", "jax", "model.jax", "dimension size", datatypes=types_except("BYTES")),
+    _forest("xgboost_probabilities", "xgboost.json", model_type="xgboost_json", output_class=True, predict_proba=True),
+    _forest("xgboost_regression", "xgboost.ubj", model_type="xgboost_ubj", is_classifier=False),
+    _forest("lightgbm_threshold", "model.txt", model_type="lightgbm", is_classifier=True, threshold=THRESHOLD),
+    _forest("sklearn_labels", "checkpoint.tl"),
     Form("onnx", "onnxruntime", "model.onnx", "broadcast", datatypes=types_except("BF16")),
     Form("python", "python", "model.py", "broadcast", unreadable="model.py", disagreement=None, completes=False),
 ]

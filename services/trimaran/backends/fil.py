@@ -1,0 +1,120 @@
+"""Forests from XGBoost, LightGBM and scikit-learn, run by Treelite on the CPU under the names of Triton's FIL."""
+
+from pathlib import Path
+
+import numpy as np
+import treelite
+
+from trimaran.backends.batched import BatchedBackend
+from trimaran.backends.interface import Config, Instance
+from trimaran.backends.parameters import Parameters, load_error, model_path
+from trimaran.backends.signature import Declared, FileSignature, model_dims
+from trimaran.model.errors import invalid
+from trimaran.model.tensor import Array, format_shape
+
+_INPUT, _OUTPUT = "input__0", "output__0"
+
+_FILENAMES = {
+    "xgboost_json": "xgboost.json",
+    "xgboost_ubj": "xgboost.ubj",
+    "xgboost": "xgboost.model",
+    "lightgbm": "model.txt",
+    "treelite_checkpoint": "checkpoint.tl",
+}
+_MODEL_TYPES = {Path(filename).suffix: model_type for model_type, filename in _FILENAMES.items()}
+
+_CLASSIFIER_TASKS = (0, 2)  # Treelite's kBinaryClf and kMultiClf
+_PICKLE_STARTS = tuple(bytes([0x80, protocol]) for protocol in range(2, 6))
+_ALL_THREADS = -1
+
+
+class FilBackend(BatchedBackend):
+    def complete_config(self, config: Config) -> Config:
+        return self._open(config).complete(config, Parameters(self.model, config).default_max_batch_size)
+
+    def load_runtime(self, config: Config, instance: Instance) -> None:
+        self.agree_with(self._open(config), config)
+        self._threads = instance.threads
+        try:
+            self._scores(np.zeros((1, self._features), np.float32))
+        except treelite.TreeliteError:  # OpenMP allows fewer threads than that
+            self._threads = _ALL_THREADS
+
+    def run(self, inputs: dict[str, Array], output_names: list[str]) -> list[Array]:
+        features = inputs[_INPUT]
+        if features.shape[1:] != (self._features,):  # Treelite would take the rest as missing, or misread the rows
+            raise invalid(
+                f"model '{self.model.name}' takes {self._features} features in a row, "
+                f"but '{_INPUT}' has shape {format_shape(features.shape)}"
+            )
+        answer = self._answer(self._scores(features))
+        return [answer.reshape(len(features), self._columns).astype(np.float32, copy=False)]
+
+    def _scores(self, features: Array) -> Array:
+        """By row, target and class. A binary classifier may have just one class, the positive one."""
+        scores: Array = treelite.gtil.predict(self._forest, features, nthread=self._threads)
+        return scores
+
+    def _answer(self, scores: Array) -> Array:
+        positive = scores[..., -1]
+        if self._gives_labels:
+            return positive > self._threshold if scores.shape[-1] <= 2 else scores.argmax(axis=-1)
+        if self._columns == scores.shape[1] * scores.shape[2]:
+            return scores
+        return positive if self._columns == 1 else np.hstack([1 - positive, positive])
+
+    def _open(self, config: Config) -> FileSignature:
+        parameters = Parameters(self.model, config)
+        self._forest = self._read(config, parameters)
+        self._features = self._forest.num_feature
+        header = self._forest.get_header_accessor()
+        classes = np.asarray(header.get_field("num_class"))  # for each target
+        was_trained_to_classify = header.get_field("task_type")[0] in _CLASSIFIER_TASKS
+        is_classifier = parameters.switch("is_classifier", parameters.switch("output_class", was_trained_to_classify))
+        self._gives_labels = is_classifier and not parameters.switch("predict_proba", False)
+        self._threshold = parameters.number("threshold", 0.5)
+
+        self._columns = len(classes) * (1 if self._gives_labels else int(classes.max()))
+        if is_classifier and not self._gives_labels and classes.tolist() in ([1], [2]):
+            # Configs differ on whether a binary classifier gives both probabilities or the positive one.
+            for tensor in config["output"]:
+                if model_dims(tensor)[-1:] in ([1], [2]):
+                    self._columns = model_dims(tensor)[-1]
+        return FileSignature(
+            self.model.name,
+            {_INPUT: Declared("FP32", (-1, self._features))},
+            {_OUTPUT: Declared("FP32", (-1, self._columns))},
+        )
+
+    def _read(self, config: Config, parameters: Parameters) -> treelite.Model:
+        model_type = parameters.choice("model_type", _FILENAMES)
+        path = model_path(self.model, config, _FILENAMES[model_type or "xgboost_json"])
+        if model_type and path.name in _FILENAMES.values() and path.with_name(_FILENAMES[model_type]).exists():
+            path = path.with_name(_FILENAMES[model_type])  # the folder holds the forest in several formats
+        with path.open("rb") as file:
+            start = file.read(2)
+        if start in _PICKLE_STARTS:
+            raise load_error(
+                self.model,
+                f"'{path.name}' is a pickle, which could run any code and is never read: save the model in its "
+                "library's own format, or with treelite.sklearn.import_model(forest).serialize('checkpoint.tl')",
+            )
+        model_type = model_type or _MODEL_TYPES.get(path.suffix, "")
+        if not model_type:
+            raise load_error(self.model, f"set the parameter model_type to one of {', '.join(_FILENAMES)}")
+        try:
+            return _parse(path, model_type, start, parameters.switch("xgboost_allow_unknown_field", False))
+        except (treelite.TreeliteError, ValueError) as error:
+            raise load_error(self.model, f"'{path.name}' is not a whole {model_type} model: {error}") from None
+
+
+def _parse(path: Path, model_type: str, start: bytes, allow_unknown_field: bool) -> treelite.Model:
+    if model_type == "treelite_checkpoint":
+        return treelite.Model.deserialize(path)
+    if model_type == "lightgbm":
+        if b"\nend of trees" not in path.read_bytes():  # Treelite would serve the trees that are there
+            raise ValueError("it lacks the line 'end of trees'")
+        return treelite.frontend.load_lightgbm_model(path)
+    if model_type == "xgboost" and not start.startswith(b"{"):  # a recent XGBoost writes UBJSON under any name
+        return treelite.frontend.load_xgboost_model_legacy_binary(path)
+    return treelite.frontend.load_xgboost_model(path, format_choice="inspect", allow_unknown_field=allow_unknown_field)

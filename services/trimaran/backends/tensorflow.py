@@ -1,0 +1,236 @@
+"""TensorFlow's SavedModel and GraphDef. Both run in a session, which holds its own threads and devices."""
+
+import json
+import logging
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trimaran.backends.batched import BatchedBackend
+from trimaran.backends.interface import Config, Instance, Model
+from trimaran.backends.parameters import Parameters, load_error, model_path
+from trimaran.backends.signature import Declared, FileSignature, server_inputs, state_outputs
+from trimaran.model.datatypes import datatype_of
+from trimaran.model.errors import internal, invalid
+from trimaran.model.tensor import Array
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")  # read when the library loads; warnings and errors remain
+
+import tensorflow as tf
+from tensorflow.core.protobuf.rewriter_config_pb2 import RewriterConfig
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+
+_log = logging.getLogger(__name__)
+
+_MIXED_PRECISION = "auto_mixed_precision"
+# The graph rewrite for each kind of instance and precision.
+_REWRITES = {("GPU", "fp16"): _MIXED_PRECISION, ("CPU", "bf16"): "auto_mixed_precision_onednn_bfloat16"}
+
+
+class _Port(NamedTuple):
+    tensor_name: str  # in the graph, such as "dense/BiasAdd:0"
+    dtype: Any
+    shape: Any
+
+
+class _SavedModel:
+    """Reads the signature without loading the weights."""
+
+    def __init__(self, model: Model, config: Config, parameters: Parameters) -> None:
+        path = model_path(model, config, "model.savedmodel", inside_folder="saved_model.pb")
+        self._folder = path.parent
+        self._tags = {tag.strip() for tag in parameters.text("TF_GRAPH_TAG", "serve").split(",")}
+        graphs = _parse(model, path, SavedModel()).meta_graphs
+        graph = next((graph for graph in graphs if set(graph.meta_info_def.tags) == self._tags), None)
+        if graph is None:
+            tags = [",".join(graph.meta_info_def.tags) for graph in graphs]
+            raise load_error(model, f"no graph is tagged '{','.join(self._tags)}': set TF_GRAPH_TAG to one of {tags}")
+
+        names = sorted(name for name in graph.signature_def if not name.startswith("__"))
+        name = parameters.text("TF_SIGNATURE_DEF", names[0] if len(names) == 1 else "serving_default")
+        if name not in names:
+            raise load_error(model, f"it has no signature '{name}': set TF_SIGNATURE_DEF to one of {names}")
+        self.inputs = self._ports(model, graph.signature_def[name].inputs)
+        self.outputs = self._ports(model, graph.signature_def[name].outputs)
+
+    @staticmethod
+    def _ports(model: Model, tensors: Mapping[str, Any]) -> dict[str, _Port]:
+        for name, tensor in tensors.items():
+            if not tensor.name:
+                raise load_error(model, f"'{name}' is sparse or ragged: save a signature of dense tensors")
+        return {
+            name: _Port(tensor.name, tf.as_dtype(tensor.dtype), tf.TensorShape(tensor.tensor_shape))
+            for name, tensor in sorted(tensors.items())
+        }
+
+    def load_into(self, session: Any, clear_devices: bool) -> None:
+        tf.compat.v1.saved_model.load(session, self._tags, str(self._folder), clear_devices=clear_devices)
+
+
+class _GraphDef:
+    """It has no signature: the config names the outputs, and the inputs are what those depend on."""
+
+    def __init__(self, model: Model, config: Config) -> None:
+        path = model_path(model, config, "model.graphdef")
+        self._definition = _parse(model, path, tf.compat.v1.GraphDef())
+        with tf.Graph().as_default() as graph:
+            try:
+                tf.import_graph_def(self._definition, name="")
+            except (ValueError, tf.errors.OpError) as error:
+                raise load_error(model, f"'{path.name}' is not a graph that TensorFlow can run: {error}") from None
+
+        def find(names: Iterable[str]) -> dict[str, Any]:
+            try:
+                return {name: graph.get_tensor_by_name(name if ":" in name else f"{name}:0") for name in names}
+            except (KeyError, ValueError) as error:
+                raise load_error(model, f"the config names a tensor that '{path.name}' lacks: {error}") from None
+
+        outputs = find([*(tensor["name"] for tensor in config["output"]), *state_outputs(config)])
+        if not outputs:
+            raise load_error(model, "a GraphDef does not say what its outputs are: name them in config.pbtxt")
+        inputs = find([*(tensor["name"] for tensor in config["input"]), *server_inputs(config)])
+        inputs |= find(_placeholders(outputs.values(), inputs.values()))
+        self.inputs = {name: _Port(tensor.name, tensor.dtype, tensor.shape) for name, tensor in inputs.items()}
+        self.outputs = {name: _Port(tensor.name, tensor.dtype, tensor.shape) for name, tensor in outputs.items()}
+
+    def load_into(self, session: Any, clear_devices: bool) -> None:
+        if clear_devices:
+            for node in self._definition.node:
+                node.device = ""
+        tf.import_graph_def(self._definition, name="")
+
+
+class TensorFlowBackend(BatchedBackend):
+    def complete_config(self, config: Config) -> Config:
+        parameters = Parameters(self.model, config)
+        return self._signature(self._open(config, parameters)).complete(config, parameters.default_max_batch_size)
+
+    def load_runtime(self, config: Config, instance: Instance) -> None:
+        parameters = Parameters(self.model, config)
+        file = self._open(config, parameters)
+        self.agree_with(self._signature(file), config)
+        options, init_ops = self._session_options(config, parameters, instance), self._init_ops(parameters)
+        if instance.precision == "fp32":
+            tf.config.experimental.enable_tensor_float_32_execution(False)
+        try:
+            with tf.Graph().as_default() as graph:
+                self._session = tf.compat.v1.Session(config=options)
+                if instance.kind == "GPU" and all(found.device_type != "GPU" for found in self._session.list_devices()):
+                    raise load_error(
+                        self.model, 'TensorFlow sees no GPU: run `pip install "tensorflow[and-cuda]"`, or use KIND_CPU'
+                    )
+                file.load_into(self._session, clear_devices=instance.kind != "MODEL")
+                self._session.run(init_ops)
+        except (ValueError, KeyError, OSError, RuntimeError, tf.errors.OpError) as error:
+            raise load_error(self.model, f"TensorFlow cannot load it: {_cause(error)}") from None
+        self._inputs = {name: graph.get_tensor_by_name(port.tensor_name) for name, port in file.inputs.items()}
+        self._outputs = {name: graph.get_tensor_by_name(port.tensor_name) for name, port in file.outputs.items()}
+
+    def run(self, inputs: dict[str, Array], output_names: list[str]) -> list[Array]:
+        try:
+            results = self._session.run(
+                [self._outputs[name] for name in output_names],
+                {self._inputs[name]: array for name, array in inputs.items()},
+            )
+        except (ValueError, tf.errors.OpError) as error:
+            report = invalid if isinstance(error, ValueError | tf.errors.InvalidArgumentError) else internal
+            raise report(f"TensorFlow error in model '{self.model.name}': {_cause(error)}") from None
+        return [np.asarray(result, object if isinstance(result, bytes) else None) for result in results]
+
+    def close(self) -> None:
+        self._session.close()
+
+    def _open(self, config: Config, parameters: Parameters) -> _SavedModel | _GraphDef:
+        for library in config.get("model_operations", {}).get("op_library_filename", ()):
+            try:
+                tf.load_op_library(library)
+            except tf.errors.OpError as error:
+                raise load_error(self.model, f"op library '{library}' cannot be used: {_cause(error)}") from None
+        if config.get("platform") == "tensorflow_graphdef":
+            return _GraphDef(self.model, config)
+        return _SavedModel(self.model, config, parameters)
+
+    def _signature(self, file: _SavedModel | _GraphDef) -> FileSignature:
+        return FileSignature(self.model.name, self._declare(file.inputs), self._declare(file.outputs))
+
+    def _declare(self, ports: Mapping[str, _Port]) -> dict[str, Declared]:
+        tensors = {}
+        for name, (_, dtype, shape) in ports.items():
+            try:
+                datatype = datatype_of(np.dtype(dtype.as_numpy_dtype))
+            except (TypeError, KeyError):
+                raise load_error(self.model, f"'{name}' is {dtype.name}, which the protocol cannot carry") from None
+            sizes = [] if shape.rank is None else [-1 if size is None else size for size in shape.as_list()]
+            tensors[name] = Declared(datatype, tuple(sizes), has_rank=shape.rank is not None)
+        return tensors
+
+    def _session_options(self, config: Config, parameters: Parameters, instance: Instance) -> Any:
+        options = tf.compat.v1.ConfigProto(
+            intra_op_parallelism_threads=parameters.count("TF_NUM_INTRA_THREADS", 0) or instance.threads,
+            inter_op_parallelism_threads=parameters.count("TF_NUM_INTER_THREADS", 0) or instance.threads,
+            allow_soft_placement=parameters.switch("allow-soft-placement", True),
+        )
+        fraction = parameters.number("gpu-memory-fraction", 0, lowest=0, highest=1)
+        options.gpu_options.per_process_gpu_memory_fraction = fraction
+        options.gpu_options.allow_growth = not fraction  # or it takes the whole GPU at once
+        if instance.kind == "GPU":
+            options.gpu_options.visible_device_list = str(instance.device_id)
+        elif instance.kind == "CPU":
+            options.device_count["GPU"] = 0
+
+        optimization = config.get("optimization", {})
+        level = optimization.get("graph", {}).get("level", 0)
+        options.graph_options.optimizer_options.global_jit_level = max(-1, min(level, 2))
+        precision = instance.precision
+        for accelerator in optimization.get("execution_accelerators", {}).get("gpu_execution_accelerator", ()):
+            if accelerator["name"] == _MIXED_PRECISION and instance.kind == "GPU":
+                precision = precision or "fp16"
+            else:
+                _log.warning("model '%s' runs without the accelerator '%s'", self.model.name, accelerator["name"])
+        if precision and precision != "fp32":
+            if (instance.kind, precision) not in _REWRITES:
+                raise load_error(self.model, "TensorFlow has the precision fp16 for KIND_GPU, and bf16 for KIND_CPU")
+            setattr(options.graph_options.rewrite_options, _REWRITES[instance.kind, precision], RewriterConfig.ON)
+        return options
+
+    def _init_ops(self, parameters: Parameters) -> list[str]:
+        if not (name := parameters.text("TF_INIT_OPS_FILE")):
+            return []
+        places = (self.model.folder / str(self.model.version) / name, self.model.folder / name)
+        path = next((place for place in places if place.is_file()), None)
+        if path is None or not path.resolve().is_relative_to(self.model.folder.resolve()):
+            raise load_error(self.model, f"TF_INIT_OPS_FILE '{name}' is not in the model's folder or its version's")
+        try:
+            return list(json.loads(path.read_bytes())["init_ops"])
+        except (ValueError, KeyError, TypeError):
+            raise load_error(self.model, f'\'{name}\' must be JSON such as {{"init_ops": ["init"]}}') from None
+
+
+def _parse(model: Model, path: Path, message: Any) -> Any:
+    try:
+        message.ParseFromString(path.read_bytes())
+    except Exception as error:  # protobuf's own, which a worker does not import
+        raise load_error(model, f"'{path.name}' is not a whole {type(message).__name__}: {error}") from None
+    return message
+
+
+def _placeholders(outputs: Iterable[Any], fed: Iterable[Any]) -> list[str]:
+    """The names of those that the outputs need beyond the tensors that are fed."""
+    seen = {tensor.op for tensor in fed}
+    waiting, names = [tensor.op for tensor in outputs], []
+    while waiting:
+        if (operation := waiting.pop()) not in seen:
+            seen.add(operation)
+            waiting += [*(tensor.op for tensor in operation.inputs), *operation.control_inputs]
+            if operation.type == "Placeholder":
+                names.append(operation.name)
+    return sorted(names)
+
+
+def _cause(error: Exception) -> str:
+    """TensorFlow's message, without the stack of the code that built the graph."""
+    original = error.__context__ if isinstance(error.__context__, tf.errors.OpError) else error
+    return str(getattr(original, "message", original)).strip()
