@@ -43,8 +43,8 @@ class BatchedBackend(Backend):
 
         wanted = [request.outputs or self._all_outputs for request in requests]
         names = list(dict.fromkeys(name for outputs in wanted for name in outputs))
-        arrays = self.run(self._gather(requests), names)
-        parts = {name: self._scatter(name, array, requests) for name, array in zip(names, arrays, strict=True)}
+        arrays = self.run(self.gather(requests), names)
+        parts = {name: self.scatter(name, array, requests) for name, array in zip(names, arrays, strict=True)}
         return [
             Response(request.call, [from_array(name, parts[name][index]) for name in wanted[index]])
             for index, request in enumerate(requests)
@@ -53,7 +53,7 @@ class BatchedBackend(Backend):
     def _execute_alone(self, request: Request) -> Response:
         names = request.outputs or self._all_outputs
         inputs = {
-            tensor.name: _join([tensor]).reshape(() if tensor.name in self._file_scalar_inputs else tensor.shape)
+            tensor.name: self.join([tensor]).reshape(() if tensor.name in self._file_scalar_inputs else tensor.shape)
             for tensor in request.inputs
         }
         outputs = [
@@ -62,7 +62,7 @@ class BatchedBackend(Backend):
         ]
         return Response(request.call, outputs)
 
-    def _gather(self, requests: list[Request]) -> dict[str, Array]:
+    def gather(self, requests: list[Request]) -> dict[str, Array]:
         columns: dict[str, list[Tensor]] = defaultdict(list)
         for request in requests:
             for tensor in request.inputs:
@@ -70,11 +70,11 @@ class BatchedBackend(Backend):
         rows = sum(request.rows for request in requests)
         inputs = self._ragged.batch_inputs(requests)
         for name, tensors in columns.items():
-            flat = _join(tensors)
+            flat = self.join(tensors)
             inputs[name] = flat if name in self._ragged.inputs else flat.reshape(rows, *tensors[0].shape[1:])
         return inputs
 
-    def _scatter(self, name: str, array: Array, requests: list[Request]) -> list[Array]:
+    def scatter(self, name: str, array: Array, requests: list[Request]) -> list[Array]:
         if name in self._ragged.outputs:
             return self._ragged.scatter(name, array, requests)
         bounds = list(accumulate((request.rows for request in requests), initial=0))
@@ -86,11 +86,10 @@ class BatchedBackend(Backend):
             )
         return [array[start:end] for start, end in pairwise(bounds)]
 
-
-def _join(tensors: list[Tensor]) -> Array:
-    """The tensors' elements in one flat array. A lone tensor of numbers is not copied."""
-    first = tensors[0]
-    if first.datatype == "BYTES":
-        return np.array([string for tensor in tensors for string in unpack_strings(tensor.data)], dtype=object)
-    data = first.data if len(tensors) == 1 else b"".join([tensor.data for tensor in tensors])
-    return np.frombuffer(data, numpy_dtype(first.datatype))
+    def join(self, tensors: list[Tensor]) -> Array:
+        """The tensors' elements in one flat array. A lone tensor of numbers is not copied."""
+        first = tensors[0]
+        if first.datatype == "BYTES":
+            return np.array([string for tensor in tensors for string in unpack_strings(tensor.data)], dtype=object)
+        data = first.data if len(tensors) == 1 else b"".join([tensor.data for tensor in tensors])
+        return np.frombuffer(data, numpy_dtype(first.datatype))

@@ -41,8 +41,8 @@ class FileSignature:
 
         config["input"] += [{"name": name} for name in self._missing_inputs(config)]
         if not config["output"]:
-            states = state_outputs(config)
-            config["output"] = [{"name": name} for name in self.outputs if name not in states]
+            kept = state_outputs(config)
+            config["output"] = [{"name": name} for name in self.outputs if name not in kept]
         for role, tensor, declared in self._configured(config):
             if tensor.get("data_type", "TYPE_INVALID") == "TYPE_INVALID":
                 tensor["data_type"] = to_config_name(declared.datatype)
@@ -145,20 +145,20 @@ class FileSignature:
         return invalid(f"unable to load model '{self.model_name}', {problem}")
 
 
-def _states(config: Config) -> list[dict[str, Any]]:
+def states(config: Config) -> list[dict[str, Any]]:
     return list(config.get("sequence_batching", {}).get("state", ()))
 
 
 def state_outputs(config: Config) -> list[str]:
     """The outputs that the server keeps for a sequence's next request."""
-    return [state["output_name"] for state in _states(config)]
+    return [state["output_name"] for state in states(config)]
 
 
 def server_inputs(config: Config) -> list[str]:
     """The inputs that the server makes, which clients do not send."""
     return [
         *(control["name"] for control in config.get("sequence_batching", {}).get("control_input", ())),
-        *(state["input_name"] for state in _states(config)),
+        *(state["input_name"] for state in states(config)),
         *(name for entry in config.get("batch_input", ()) for name in entry["target_name"]),
     ]
 
