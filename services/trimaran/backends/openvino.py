@@ -53,6 +53,7 @@ class OpenVinoBackend(BatchedBackend):
         if precision != properties["INFERENCE_PRECISION_HINT"]:
             _log.warning("model '%s' runs in %s, as this CPU lacks the precision asked for", self.model.name, precision)
         self._request = self._compiled.create_infer_request()
+        self._outputs_are_numbers = all(port.element_type != openvino.Type.string for port in graph.outputs)
         self._has_state = bool(self._request.query_state())
         self._inputs = {name: index for index, name in enumerate(_names(graph.inputs, config["input"]))}
         self._outputs = {name: index for index, name in enumerate(_names(graph.outputs, config["output"]))}
@@ -66,7 +67,7 @@ class OpenVinoBackend(BatchedBackend):
             if self._has_state:  # or one client's request would change another's answer
                 self._request.reset_state()
             self._request.set_input_tensors({self._inputs[name]: _to_tensor(array) for name, array in inputs.items()})
-            self._request.infer(share_outputs=True, decode_strings=False)
+            self._request.infer(share_outputs=self._outputs_are_numbers, decode_strings=False)
         except RuntimeError as error:
             raise internal(f"OpenVINO error in model '{self.model.name}': {_cause(error)}") from None
         arrays = [_from_tensor(self._request.get_output_tensor(self._outputs[name])) for name in output_names]

@@ -2,13 +2,15 @@
 
 import re
 
+import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
 
 from tests.backends.contract.client import Client, assert_same
 from tests.backends.contract.forms import FORMS
-from tests.backends.contract.repository import DAMAGE, Made, dims
-from tests.backends.contract.standard import ROWS
+from tests.backends.contract.repository import DAMAGE, Made, add_chain, dims
+from tests.backends.contract.standard import ROWS, WEIGHT
+from tests.support import bytecode
 from tests.support.server import Server
 from trimaran.backends.registry import installed_backends
 from trimaran.model.datatypes import datatype_of
@@ -26,7 +28,8 @@ def rows(arrays, start, end):
 def forms(request):
     """Those that the selected tests need."""
     calls = [item.callspec for item in request.session.items if item.path == request.path and hasattr(item, "callspec")]
-    return [form for form in FORMS if any(call.params.get("form") is form for call in calls)]
+    needed = [form for call in calls for form in call.params.get("chain") or [call.params["form"]]]
+    return [form for form in FORMS if form in needed]
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +47,7 @@ def client(forms, made, repository):
     for form in forms:
         made.add(repository, form)
     flags = "--model-control-mode=explicit", "--load-model=*"
-    with Server(repository, *flags) as server, Client(server.grpc_url) as client:
+    with Server(repository, *flags, env=bytecode.ENVIRONMENT) as server, Client(server.grpc_url) as client:
         yield client
 
 
@@ -83,6 +86,23 @@ def test_the_config_is_completed_from_the_file(client, made, form):
             for name, array in arrays.items()
         }
     assert client.get_model_config(form.name).config.max_batch_size == ROWS
+
+
+THREE_FRAMEWORKS = [form for form in FORMS if form.name in ("savedmodel", "jax_export", "onnx")]
+
+
+@pytest.mark.parametrize("chain", [THREE_FRAMEWORKS], ids=["-".join(form.name for form in THREE_FRAMEWORKS)])
+def test_an_ensemble_crosses_three_frameworks(client, repository, chain):
+    assert len({form.backend for form in chain}) == 3
+    inputs = {name: array for form in chain for name, array in form.samples(form)[0].items()}
+    add_chain(repository, "chain", chain, inputs)
+    client.load_model("chain")
+    expected = inputs["A"]
+    for _ in chain:
+        expected = np.tanh(expected * WEIGHT + inputs["B"])
+    waits = [client.submit("chain", rows(inputs, row, row + 1)) for row in range(ROWS)]
+    for row, wait in enumerate(waits):
+        assert_same(wait(), {"RESULT": expected[row : row + 1]})
 
 
 def assert_fails_alone(client, made, repository, form, fault, cause):

@@ -1,0 +1,108 @@
+"""What is the FIL backend's own. The contract suite has the rest."""
+
+import pickle
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from tests.backends.driver import Driver
+from tests.support.bytecode import import_framework
+from trimaran.model.errors import ServingError
+
+X = np.random.default_rng(0).standard_normal((200, 3), np.float32)
+IS_POSITIVE = X.sum(axis=1) > 0
+
+
+@pytest.fixture
+def fil(tmp_path):
+    return Driver("fil", tmp_path)
+
+
+def save_sklearn(fil, name, y=IS_POSITIVE):
+    forest = getattr(import_framework("sklearn.ensemble"), name)(n_estimators=5, random_state=0).fit(X, y)
+    import_framework("treelite").sklearn.import_model(forest).serialize(fil.version / "checkpoint.tl")
+    return forest
+
+
+def train_xgboost(y=IS_POSITIVE):
+    return import_framework("xgboost").XGBClassifier(n_estimators=5, n_jobs=1).fit(X, y)
+
+
+def predict(fil, text="", model_type="treelite_checkpoint", **options):
+    return fil.load(text, model_type=model_type, **options).run(input__0=X)["output__0"]
+
+
+@pytest.mark.parametrize("name", ["RandomForestClassifier", "GradientBoostingClassifier"], ids=["two", "one"])
+def test_a_binary_classifier_answers_alike_however_many_scores_it_keeps(fil, name):
+    both = save_sklearn(fil, name).predict_proba(X)
+    assert_allclose(predict(fil, 'output {name: "output__0" dims: 2}', predict_proba=True), both, atol=1e-6)
+    assert_allclose(predict(fil, 'output {name: "output__0" dims: 1}', predict_proba=True), both[:, 1:], atol=1e-6)
+    assert_array_equal(predict(fil), both[:, 1:] > 0.5)
+    assert_array_equal(predict(fil, threshold=0.3), both[:, 1:] > 0.3)
+    assert ((both[:, 1] > 0.3) != (both[:, 1] > 0.5)).any()
+
+
+def test_output_class_off_gives_the_score_of_a_classifier(fil):
+    forest = save_sklearn(fil, "GradientBoostingClassifier")
+    assert_allclose(predict(fil, output_class=False), forest.predict_proba(X)[:, 1:], atol=1e-6)
+
+
+def test_several_targets_are_several_columns(fil):
+    forest = save_sklearn(fil, "ExtraTreesRegressor", X[:, :2] * 3)
+    assert_allclose(predict(fil), forest.predict(X), atol=1e-5)
+    labels = train_xgboost(X > 0)
+    labels.save_model(fil.version / "xgboost.json")
+    assert_array_equal(predict(fil, model_type="xgboost_json"), labels.predict(X))
+
+
+def test_model_type_chooses_among_the_files(fil):
+    forest = save_sklearn(fil, "RandomForestRegressor", X[:, 0])
+    train_xgboost().save_model(fil.version / "xgboost.json")
+    assert_allclose(predict(fil, 'default_model_filename: "xgboost.json"')[:, 0], forest.predict(X), atol=1e-6)
+
+
+def test_a_recent_xgboost_saved_under_the_old_name(fil):
+    forest = train_xgboost()
+    (fil.version / "xgboost.model").write_bytes(forest.get_booster().save_raw("ubj"))
+    assert_array_equal(predict(fil, model_type="xgboost")[:, 0], forest.predict(X))
+
+
+def test_more_threads_than_openmp_allows(fil):
+    forest = save_sklearn(fil, "RandomForestClassifier")
+    assert_array_equal(predict(fil, threads=4096)[:, 0], forest.predict(X))
+
+
+def test_without_batching_and_without_rows(fil):
+    save_sklearn(fil, "RandomForestClassifier")
+    fil.load('input {name: "input__0" dims: [-1, 3]}', model_type="treelite_checkpoint")
+    assert fil.run(input__0=X[:0])["output__0"].shape == (0, 1)
+
+
+def test_a_pickle_is_refused_unread(fil):
+    class Marker:
+        def __reduce__(self):
+            return (fil.version / "unpickled").touch, ()
+
+    (fil.version / "checkpoint.tl").write_bytes(pickle.dumps(Marker()))
+    with pytest.raises(ServingError, match="is a pickle"):
+        predict(fil)
+    assert not (fil.version / "unpickled").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "parameters", "message"),
+    [
+        ("", {"model_type": "catboost"}, "model_type of model 'm' must be one of xgboost_json, "),
+        ("", {"threshold": "half"}, "threshold of model 'm' must be a number, not 'half'"),
+        ("", {"threshold": "nan"}, "threshold of model 'm' must be a number"),
+        ("", {"is_classifier": "maybe"}, "is_classifier of model 'm' must be true or false"),
+        ('input {name: "input__0" dims: 4}', {}, r"the model expects 2 dimensions \(shape \[-1,3\]\)"),
+        ('output {name: "output__0" dims: 2}', {}, r"the model expects 2 dimensions \(shape \[-1,1\]\)"),
+        ('output {name: "treeshap_output"}', {}, "allowed outputs are: output__0"),
+    ],
+)
+def test_mistakes_in_the_config(fil, text, parameters, message):
+    save_sklearn(fil, "RandomForestClassifier")
+    with pytest.raises(ServingError, match=message):
+        predict(fil, text, **parameters)

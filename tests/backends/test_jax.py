@@ -1,0 +1,90 @@
+"""What is the JAX backend's own. The contract suite has the rest."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from tests.backends.driver import Driver
+from tests.support import bytecode
+from trimaran.model.errors import ServingError
+
+X = np.float32([[1, 2], [3, 4]])
+
+
+@pytest.fixture(scope="module")
+def jax():
+    return bytecode.import_framework("jax")
+
+
+@pytest.fixture
+def model(tmp_path):
+    return Driver("jax", tmp_path)
+
+
+@pytest.fixture
+def save(jax, model):
+    def save(function, *args, platforms=("cpu",), **kwargs):
+        with jax.enable_x64(False):  # as most users export
+            exported = jax.export.export(jax.jit(function), platforms=platforms)(*args, **kwargs)
+        (model.version / "model.jax").write_bytes(exported.serialize())
+
+    return save
+
+
+def test_tensors_are_named_by_key_or_else_by_position(jax, model, save):
+    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 2"), np.float32)
+    save(lambda a, more, scale: (a - more["b"], {"parts": [a * scale, a]}), rows, {"b": rows}, scale=rows)
+    outputs = model.load().run(scale=X + 1, b=X * 3, INPUT__0=X)
+    assert list(outputs) == ["OUTPUT__0", "parts.0", "parts.1"]
+    assert_array_equal(list(outputs.values()), [X * -2, X * (X + 1), X])
+
+
+def test_fixed_shapes_and_scalars(model, save):
+    save(lambda x, scale: (x * scale).sum(), X, np.float32(1))
+    assert model.complete()["max_batch_size"] == 0
+    model.load('input {name: "INPUT__1" dims: 1} output {name: "OUTPUT__0" dims: 1}')
+    assert_array_equal(model.run(INPUT__0=X, INPUT__1=np.float32([2]))["OUTPUT__0"], np.float32([20]), strict=True)
+    with pytest.raises(ServingError, match="does not support batching"):
+        model.load("max_batch_size: 4")
+
+
+def test_what_cannot_be_served_is_named(model, save):
+    save(lambda first, second: first["x"] + second["x"], {"x": X}, {"x": X})
+    with pytest.raises(ServingError, match="two inputs are named 'x'"):
+        model.load()
+    save(lambda x: x * 1j, X)
+    with pytest.raises(ServingError, match="'OUTPUT__0' is complex64, which the protocol cannot carry"):
+        model.load()
+
+
+@pytest.mark.parametrize(("platform", "kind"), [("cuda", "CPU"), ("cpu", "GPU")])
+def test_an_export_for_another_device_is_refused(model, save, platform, kind):
+    save(lambda x: x, X, platforms=[platform])
+    with pytest.raises(ServingError, match=f"exported for {platform} and this instance is KIND_{kind}"):
+        model.load(kind=kind)
+
+
+_IN_A_NEW_PROCESS = """
+import pathlib, sys
+from trimaran.backends.interface import Instance, Model
+from trimaran.backends.jax import JaxBackend
+
+backend = JaxBackend(Model("m", 1, pathlib.Path(sys.argv[1])), None)
+config = backend.complete_config({"max_batch_size": 0, "input": [], "output": []})
+backend.load(config, Instance("m_0_0", sys.argv[2], 0, threads=5))
+print(sum("XLAEigen" in name.read_text() for name in pathlib.Path("/proc/self/task").glob("*/comm")), "threads")
+"""
+
+
+@pytest.mark.parametrize(("kind", "printed"), [("CPU", "5 threads"), ("GPU", "JAX cannot use the GPU")])
+def test_the_thread_budget_holds_and_a_gpu_instance_never_runs_on_the_cpu(model, save, kind, printed):
+    """JAX sets its devices up once in a process."""
+    save(lambda x: x, X, platforms=["cpu", "cuda"])
+    command = [sys.executable, "-c", _IN_A_NEW_PROCESS, model.version.parent, kind]
+    environment = os.environ | bytecode.ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert printed in done.stdout + done.stderr

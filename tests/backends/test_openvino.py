@@ -1,0 +1,142 @@
+"""What is the OpenVINO backend's own. The contract suite has the rest."""
+
+import os
+import subprocess
+import sys
+
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from tests.backends.driver import Driver
+from tests.support import bytecode
+from trimaran.model.errors import ServingError
+
+WEIGHTS = np.random.default_rng(0).standard_normal((64, 64), np.float32)
+X = np.random.default_rng(1).standard_normal((3, 64), np.float32)
+
+
+@pytest.fixture(scope="module")
+def ov():
+    return bytecode.import_framework("trimaran.backends.openvino").openvino
+
+
+@pytest.fixture
+def model(tmp_path):
+    return Driver("openvino", tmp_path)
+
+
+@pytest.fixture
+def save(ov, model):
+    def save(shape, compute=lambda x: ov.opset13.matmul(x, WEIGHTS, False, False), element="f32", names=("Y",)):
+        x = ov.opset13.parameter(shape, getattr(ov.Type, element), name="X")
+        graph = ov.Model([ov.opset13.result(compute(x))], [x])
+        graph.output().tensor.set_names(set(names))
+        ov.save_model(graph, model.version / "model.xml", compress_to_fp16=False)
+
+    return save
+
+
+def test_a_fixed_batch_is_made_variable(model, save):
+    save([1, 64])
+    assert model.complete()["max_batch_size"] == 0
+    assert_allclose(model.load("max_batch_size: 4").run(X=X)["Y"], X @ WEIGHTS, atol=1e-4)
+
+
+def test_a_batch_that_must_stay_fixed_is_padded(model, save):
+    save([4, 64])
+    model.load("max_batch_size: 4", SKIP_OV_DYNAMIC_BATCHSIZE="YES", ENABLE_BATCH_PADDING="YES")
+    assert model.backend._compiled.input().shape[0] == 4
+    assert_allclose(model.run(X=X)["Y"], X @ WEIGHTS, atol=1e-4)
+    with pytest.raises(ServingError, match="its batch is fixed at 4"):
+        model.load("max_batch_size: 5", SKIP_OV_DYNAMIC_BATCHSIZE="YES")
+
+
+def test_reshape_io_layers(ov, model, save):
+    save([1, 2], ov.opset13.negative)
+    config = 'input {name: "X" dims: [3, -1]}'
+    with pytest.raises(ServingError, match="the model expects 2 dimensions"):
+        model.load(config)
+    assert_array_equal(model.load(config, RESHAPE_IO_LAYERS="yes").run(X=X)["Y"], -X)
+    save([1, 64])
+    with pytest.raises(ServingError, match="cannot give it the config's shapes"):
+        model.load('input {name: "X" dims: [1, 5]}', RESHAPE_IO_LAYERS="yes")
+
+
+def test_any_name_of_a_tensor_serves(model, save):
+    save([-1, 64], names=("Y", "logits"))
+    assert list(model.load().run(X=X)) == ["Y"]
+    assert list(model.load('output {name: "logits"}').run(X=X)) == ["logits"]
+
+
+@pytest.mark.parametrize(
+    ("element", "values"),
+    [
+        ("bf16", np.array([[1.5, -3e20]], ml_dtypes.bfloat16)),
+        ("string", np.array([["héllo".encode(), b""], [b"\xff", b"a b"]], object)),
+    ],
+)
+def test_types_that_numpy_lacks(model, save, element, values):
+    save([-1, 2], lambda x: x, element, names=["X"])
+    assert_array_equal(model.load().run(X=values)["X"], values, strict=True)
+
+
+def test_a_scalar_may_have_dims_1(ov, model, save):
+    save([], ov.opset13.negative)
+    model.load('input {name: "X" dims: 1} output {name: "Y" dims: 1}')
+    assert_array_equal(model.run(X=np.float32([2]))["Y"], np.float32([-2]), strict=True)
+
+
+def test_a_later_run_leaves_earlier_responses_alone(ov, model, save):
+    save([-1, 20_000], ov.opset13.negative)
+    ones = np.ones((1, 20_000), np.float32)
+    first = model.load().run(X=ones)
+    model.run(X=ones * 5)
+    assert_array_equal(first["Y"], -ones)
+
+
+def test_a_request_does_not_see_the_state_of_the_last(ov, model):
+    x = ov.opset13.parameter([1], ov.Type.f32, name="X")
+    total = ov.opset13.add(ov.opset6.read_value(ov.opset13.constant(np.float32([0])), "total"), x, name="Y")
+    graph = ov.Model([ov.opset13.result(total)], [ov.opset6.assign(total, "total")], [x])
+    ov.save_model(graph, model.version / "model.xml")
+    model.load()
+    assert [list(model.run(X=np.float32([2])).values()) for _ in range(2)] == [[2], [2]]
+
+
+@pytest.mark.parametrize("options", [{"precision": "bf16"}, {"HINT_BF16": "YES"}])
+def test_bfloat16_is_used_only_when_asked_for(ov, model, save, caplog, options):
+    save([-1, 64])
+    assert_allclose(model.load().run(X=X)["Y"], X @ WEIGHTS, atol=1e-4)
+    error = np.abs(model.load(**options).run(X=X)["Y"] - X @ WEIGHTS).max()
+    assert error < 0.5
+    assert (error > 1e-3) != ("this CPU lacks the precision" in caplog.text)
+
+
+def test_threads_follow_the_budget(model, save):
+    save([-1, 64])
+    for options, threads in (({"threads": 1}, 1), ({"threads": 2}, 2), ({"threads": 2, "INFERENCE_NUM_THREADS": 1}, 1)):
+        used = model.load(**options).backend._compiled.get_property("INFERENCE_NUM_THREADS")
+        assert used == min(threads, len(os.sched_getaffinity(0)))
+
+
+def test_another_device_is_refused(model, save):
+    save([-1, 64])
+    with pytest.raises(ServingError, match="TARGET_DEVICE of model 'm' must be one of CPU, not 'GPU'"):
+        model.load(TARGET_DEVICE="GPU")
+
+
+@pytest.mark.parametrize("size_bytes", [None, 100], ids=["missing", "truncated"])
+def test_damaged_weights(model, save, size_bytes):
+    save([-1, 64])
+    weights = model.version / "model.bin"
+    os.truncate(weights, size_bytes) if size_bytes else weights.unlink()
+    with pytest.raises(ServingError, match=r"(?i)cannot read 'model\.xml'.*(weights|bin)"):
+        model.load()
+
+
+def test_the_telemetry_package_is_never_loaded():
+    script = "import sys, trimaran.backends.openvino; print([m for m in sys.modules if 'openvino_telemetry.' in m])"
+    printed = subprocess.check_output([sys.executable, "-c", script], env=os.environ | bytecode.ENVIRONMENT, text=True)
+    assert printed.strip() == "[]"
