@@ -95,6 +95,12 @@ HONOURED = [
     ("--rate-limit=execution_count", "rate_limit.enabled", True),
     ("--cache-config redis,host=h --cache-config redis,port=1", "cache_options", {"redis": {"host": "h", "port": "1"}}),
     ("--allow-cpu-metrics=false", "metrics.cpu", False),
+    ("--allow-gpu-metrics=false", "metrics.gpu", False),
+    ("--min-supported-compute-capability=7.5", "gpu.min_compute_capability", (7, 5)),
+    ("--min-supported-compute-capability=10", "gpu.min_compute_capability", (10, 0)),
+    ("--pinned-memory-pool-byte-size=0", "gpu.pinned_pool_bytes", 0),
+    ("--cuda-memory-pool-byte-size=1:5 --cuda-memory-pool-byte-size=1:6", "gpu.cuda_pool_bytes", {1: 6}),
+    ("--model-load-gpu-limit=0:0.8 --model-load-gpu-limit 2:1", "gpu.load_limits", {0: 0.8, 2: 1}),
     ("--metrics-config counter_latencies=false", "metrics.counter_latencies", False),
     ("--metrics-config histogram_latencies=true", "metrics.histogram_latencies", True),
     ("--metrics-config summary_latencies=on", "metrics.summary_latencies", True),
@@ -181,7 +187,7 @@ def test_an_ignored_flag_warns_once_and_changes_nothing(name):
 
 
 def test_switching_off_what_is_not_supported_is_silent():
-    names = "grpc-use-ssl grpc-use-ssl-mutual allow-sagemaker allow-vertex-ai allow-gpu-metrics model-namespacing"
+    names = "grpc-use-ssl grpc-use-ssl-mutual allow-sagemaker allow-vertex-ai enable-peer-access model-namespacing"
     assert parse(" ".join(f"--{name}=false" for name in names.split())) == parse("")
 
 

@@ -1,4 +1,5 @@
 import math
+from collections import Counter
 from pathlib import Path
 from time import monotonic_ns
 from types import SimpleNamespace
@@ -7,6 +8,7 @@ import pytest
 from google.protobuf import text_format
 
 from tests.support.metrics_page import MetricsPage
+from trimaran.cluster.nvml import Memory, Reading
 from trimaran.model.errors import Code, Failure
 from trimaran.model.options import MetricsOptions, ServerOptions
 from trimaran.model.request import Request
@@ -15,10 +17,16 @@ from trimaran.scheduler.job import Job
 from trimaran.scheduler.metric_families import FAMILIES
 from trimaran.scheduler.metrics import render_metrics
 from trimaran.scheduler.statistics import Statistics
+from trimaran.scheduler.usage import ModelMemory, Usage
 from trimaran.wire.proto.control_pb2 import Revision
 
 DEFAULTS = MetricsOptions()
 EVERYTHING = MetricsOptions(summary_latencies=True, histogram_latencies=True, summary_quantiles=(0.5, 0.99))
+USAGE = Usage(
+    uuids={0: "GPU-a"},
+    readings={0: Reading(Memory(8, 6), 0.5, 70.0, 300.0, 12.0, {})},
+    models={("plain", 1): ModelMemory(5, 0, Counter({0: 2}))},
+)
 
 
 def served(model="m", config="", more="", phase="SERVING", options=DEFAULTS, statistics=None, pending=0, sequences=0):
@@ -30,7 +38,7 @@ def served(model="m", config="", more="", phase="SERVING", options=DEFAULTS, sta
 
 def scrape(*models, options=DEFAULTS):
     server = ServerOptions(metrics=options, cache_options={"local": {"size": "1000"}})
-    return MetricsPage(render_metrics(models, server, open_cache(server)))
+    return MetricsPage(render_metrics(models, server, open_cache(server), USAGE))
 
 
 def models_of_every_kind(options):
@@ -143,6 +151,9 @@ def test_options_choose_the_families():
     assert everything == {family.name for family in FAMILIES}
     assert names(DEFAULTS) == {name for name in everything if "summary" not in name and "histogram" not in name}
     assert names(DEFAULTS) - names(MetricsOptions(cpu=False)) == {name for name in everything if "nv_cpu" in name}
+    assert names(DEFAULTS) - names(MetricsOptions(gpu=False)) == {
+        name for name in everything if "gpu" in name or "energy" in name
+    }
     assert names(DEFAULTS) - names(MetricsOptions(counter_latencies=False)) == {
         name for name in everything if name.endswith(("duration_us", "duration_per_model"))
     }

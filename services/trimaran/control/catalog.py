@@ -3,6 +3,8 @@
 import json
 from collections.abc import Iterable
 
+from msgspec.structs import asdict
+
 from trimaran.control.state import DRAINING, INSPECTING, LOADING, SERVING, Revision, State
 from trimaran.wire.proto import control_pb2
 
@@ -25,7 +27,7 @@ def build_catalog(state: State, loading: Iterable[str], is_stopping: bool) -> co
     for model, absence in state.absences.items():
         catalog.unavailable[model].numbers.extend(absence.versions)
     for name, region in state.regions.items():
-        catalog.regions.add(name=name, key=region.key, offset=region.offset, byte_size=region.byte_size)
+        catalog.regions.add(name=name, **asdict(region))
     for model, settings in state.trace_settings.items():
         for name, values in settings.items():
             catalog.trace_settings[model].settings[name].values.extend(values)

@@ -15,8 +15,10 @@ from time import monotonic
 import msgspec
 from msgspec.structs import replace
 
+from trimaran.cluster.gpus import GpuProbe
 from trimaran.cluster.launcher import Launcher
 from trimaran.control.catalog import build_catalog
+from trimaran.control.gpu_pool import GpuPool
 from trimaran.control.reconciler import Kill, Reconciler, Start
 from trimaran.control.state import INSPECTING, LOADING, State
 from trimaran.model.options import FINALIZE_PATIENCE_S, ServerOptions, WorkerSpec
@@ -45,6 +47,7 @@ class Controller:
         self._state_file = Path(options.run_dir, "control.state")
         self.state = State.restore(self._state_file)
         self.reconciler = Reconciler(self.state, max(options.exit_timeout_s, FINALIZE_PATIENCE_S))
+        self.gpus = GpuPool(GpuProbe(), options.gpu, self.state)
         self.snapshots_dir = Path(options.run_dir, "snapshots")
         self.catalog = control_pb2.Catalog()
         self.followers: set[Follower] = set()
@@ -159,6 +162,7 @@ class Controller:
             backend_options=by_backend.get("", {}) | by_backend.get(config.backend, {}),
             threads=start.slot.threads,
             log=replace(self._options.log, **self.state.log_settings),
+            gpu=self.gpus.access(config.backend, start.slot.place),
             config_to_complete=json.dumps(config_to_dict(config)) if revision.phase == INSPECTING else "",
         )
 

@@ -29,7 +29,7 @@ class Loader:
         self._state = controller.state
         self._options = options
         self._read_options = ReadOptions(
-            options.config_name, options.auto_complete, gpu_models_on_cpu=options.gpu_models_on_cpu
+            options.config_name, options.auto_complete, controller.gpus.ids, options.gpu_models_on_cpu
         )
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._steps_awaited: dict[str, set[str]] = {}  # by the ensembles that are loading

@@ -1,7 +1,7 @@
 """One change to one model: inspect, load, warm, switch. If any step fails, what was served before is served still."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from copy import deepcopy
 from time import monotonic
 
@@ -9,7 +9,8 @@ import msgspec
 
 from trimaran.control.config.backends import is_ensemble
 from trimaran.control.controller import Controller
-from trimaran.control.placement import plan_slots
+from trimaran.control.gpu_pool import instance_bytes
+from trimaran.control.placement import Demand, Wanted, wanted_instances
 from trimaran.control.repository import (
     ModelSource,
     ReadOptions,
@@ -20,7 +21,7 @@ from trimaran.control.repository import (
     read_labels,
 )
 from trimaran.control.snapshot import Snapshot
-from trimaran.control.state import DRAINING, INSPECTING, LOADING, SERVING, Revision, Slot
+from trimaran.control.state import DRAINING, INSPECTING, LOADING, SERVING, Place, Revision, Slot
 from trimaran.model.errors import invalid
 from trimaran.wire.config_json import config_from_dict
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
@@ -41,9 +42,44 @@ class Rollout:
         self._new: list[Revision] = []
         self._kept: dict[Revision, ModelConfig] = {}  # each with the config that it gets at the switch
         self._added: list[tuple[Revision, Slot]] = []
+        self._places: dict[int, list[Place]] = {}  # by version
 
     async def run(self) -> None:
         """Raises ServingError."""
+        source, controller = self._source, self._controller
+        wanted = wanted_instances(source, self._options)
+        settled = {version: self._settled_places(version, wanted) for version in source.versions}
+        demands = [
+            Demand(each.device_ids, instance_bytes(source, version))
+            for version in source.versions
+            for each in wanted
+            if each not in settled[version]
+        ]
+        async with controller.gpus.admit(source.name, demands, lambda: source.name in controller.awaited) as gpu_ids:
+            chosen = iter(gpu_ids)
+            for version, places in settled.items():
+                self._places[version] = [places.get(each) or each.on(next(chosen)) for each in wanted]
+            await self._load(gpu_ids)
+
+    def _settled_places(self, version: int, wanted: list[Wanted]) -> dict[Wanted, Place]:
+        """Of those that take no new GPU memory: they run already, or not on a GPU."""
+        current = self._unchanged(version)
+        running = {slot.place for slot in current.slots if not slot.retiring} if current else set()
+        return {
+            each: place
+            for each in wanted
+            for place in map(each.on, each.device_ids)
+            if place.kind != "GPU" or place in running
+        }
+
+    def _unchanged(self, version: int) -> Revision | None:
+        current, config = self._state.serving(self._source.name).get(version), self._source.config
+        # An ensemble's config also depends on its steps', and it costs nothing to load again.
+        if current and current.digest == self._snapshot.digest(config, version) and not is_ensemble(config):
+            return current
+        return None
+
+    async def _load(self, gpu_ids: Iterable[int]) -> None:
         started_s = monotonic()
         members = self._members()
         try:
@@ -52,6 +88,7 @@ class Rollout:
             for revision in self._inspecting():
                 self._finalize(revision, config_from_dict(json.loads(revision.completed_config_json)), members)
             await self._wait(lambda: all(slot.is_proven for _, slot in self._added))
+            await self._controller.gpus.check_load_limits(gpu_ids)
             await self._controller.applied()  # no gateway may name a revision that its scheduler has not heard of
         except BaseException:
             self._undo()
@@ -69,20 +106,18 @@ class Rollout:
         return members
 
     def _begin(self, members: dict[str, ModelConfig]) -> None:
-        source, serving = self._source, self._state.serving(self._source.name)
+        source = self._source
         for version in source.versions:
-            digest = self._snapshot.digest(source.config, version)
-            current = serving.get(version)
-            # An ensemble's config also depends on its steps', and it costs nothing to load again.
-            if current and current.digest == digest and not is_ensemble(source.config):
+            if current := self._unchanged(version):
                 self._keep(current)
                 continue
+            digest = self._snapshot.digest(source.config, version)
             folder, config_bytes = str(self._snapshot.folder), source.config.SerializeToString()
             revision = Revision(self._state.new_id(), source.name, version, INSPECTING, folder, digest, config_bytes)
             self._state.revisions[revision.id] = revision
             self._new.append(revision)
             if self._options.auto_complete and not is_ensemble(source.config):
-                self._fill(revision, self._plan()[:1])
+                self._fill(revision, self._plan(version)[:1])
             else:
                 self._finalize(revision, source.config, members)
 
@@ -92,7 +127,7 @@ class Rollout:
         config.instance_group.extend(deepcopy(group) for group in wanted.instance_group)
         config.version_policy.CopyFrom(wanted.version_policy)
         self._kept[revision] = finalize_config(self._source, config, self._options)
-        self._fill(revision, self._plan())
+        self._fill(revision, self._plan(revision.version))
 
     def _finalize(self, revision: Revision, completed: ModelConfig, members: dict[str, ModelConfig]) -> None:
         config = finalize_config(self._source, completed, self._options, members=members)
@@ -100,10 +135,12 @@ class Rollout:
         revision.labels = read_labels(self._snapshot.folder, config)
         revision.config_bytes, revision.completed_config_json = config.SerializeToString(), ""
         revision.phase = LOADING
-        self._fill(revision, self._plan())
+        self._fill(revision, self._plan(revision.version))
 
-    def _plan(self) -> list[Slot]:
-        return plan_slots(self._source, self._options, self._cpus)
+    def _plan(self, version: int) -> list[Slot]:
+        """A model's instances share the CPUs equally, unless its trimaran.yaml gives each a number of threads."""
+        places = self._places[version]
+        return [Slot(place, self._source.settings.threads or max(1, self._cpus // len(places))) for place in places]
 
     def _fill(self, revision: Revision, wanted: list[Slot]) -> None:
         filled = {slot.place for slot in revision.slots if not slot.retiring}
@@ -141,8 +178,7 @@ class Rollout:
                 revision.phase = DRAINING
         for revision in self._new:
             revision.phase, revision.load_duration_s = SERVING, duration_s
-        places = {slot.place for slot in self._plan()}
         for revision, config in self._kept.items():
             revision.config_bytes = config.SerializeToString()
             for slot in revision.slots:
-                slot.retiring = slot.retiring or slot.place not in places
+                slot.retiring = slot.retiring or slot.place not in self._places[revision.version]

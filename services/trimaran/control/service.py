@@ -29,6 +29,7 @@ async def serve(options: ServerOptions, logs: Logs) -> None:
     run_dir = Path(options.run_dir)
     launcher: Launcher = RayLauncher(run_dir) if options.launcher == "ray" else ProcessLauncher(run_dir)
     controller = Controller(options, launcher)
+    await controller.gpus.discover()
     loader = Loader(controller, options)
     logs.apply(controller.state.log_settings)
 
@@ -117,12 +118,15 @@ class _ControlApi:
             raise ServingError(
                 Code.ALREADY_EXISTS, f"shared memory region '{region.name}' already in manager; unregister it first"
             )
-        self._state.regions[region.name] = Region(region.key, region.offset, region.byte_size)
+        self._state.regions[region.name] = Region(
+            region.key, region.offset, region.byte_size, region.cuda_handle, region.device_id
+        )
         await self._controller.applied()
 
     async def _unregister_region(self, request: control_pb2.UnregisterRegionRequest) -> None:
-        for name in [request.name] if request.name else list(self._state.regions):
-            self._state.regions.pop(name, None)
+        for name, region in list(self._state.regions.items()):
+            if request.name in ("", name) and request.is_cuda == bool(region.cuda_handle):
+                del self._state.regions[name]
         await self._controller.applied()
 
     async def _update_log_settings(self, update: control_pb2.LogSettingsUpdate) -> None:
@@ -143,7 +147,7 @@ def _unary(name: str, call: Callable[[Any], Awaitable[Any]]) -> "grpc.RpcMethodH
             # A change that has begun runs to its end, even if its caller has gone.
             return await asyncio.shield(call(request)) or control_pb2.Done()
         except ServingError as error:
-            await context.abort(grpc.StatusCode[error.code.name], error.message, [(ERROR_MARK, "1")])
+            await context.abort(grpc.StatusCode[error.code.name], error.message, ((ERROR_MARK, "1"),))
 
     request_type = GetMessageClass(SERVICE.methods_by_name[name].input_type)
     return grpc.unary_unary_rpc_method_handler(handle, request_type.FromString, lambda reply: reply.SerializeToString())

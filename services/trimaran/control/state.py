@@ -80,6 +80,8 @@ class Region(Struct):
     key: str
     offset: int
     byte_size: int
+    cuda_handle: bytes = b""
+    device_id: int = 0
 
 
 class State(Struct):

@@ -1,6 +1,6 @@
 """Every call that Trimaran makes to CUDA. Importing this needs neither cuda-python nor a driver; `Device` does."""
 
-from trimaran.cuda.device import Device, device_count
+from trimaran.cuda.device import Device, context_fault, device_count, device_uuids
 from trimaran.cuda.driver import CudaError, CudaUnavailableError, OutOfMemoryError
 from trimaran.cuda.memory import IPC_HANDLE_BYTES, DeviceMemory, PinnedMemory
 from trimaran.cuda.stream import Graph, Stream
@@ -15,5 +15,7 @@ __all__ = [
     "OutOfMemoryError",
     "PinnedMemory",
     "Stream",
+    "context_fault",
     "device_count",
+    "device_uuids",
 ]

@@ -5,7 +5,7 @@ import threading
 from typing import Literal
 from uuid import UUID
 
-from trimaran.cuda.driver import Context, CudaUnavailableError, bindings, check
+from trimaran.cuda.driver import Context, CudaError, CudaUnavailableError, bindings, check
 from trimaran.cuda.memory import DeviceMemory, PinnedMemory
 from trimaran.cuda.stream import HostBuffer, Stream
 
@@ -19,6 +19,31 @@ def device_count() -> int:
         return int(check(bindings().cuDeviceGetCount(), "counting GPUs"))
     except CudaUnavailableError:
         return 0
+
+
+def device_uuids() -> list[str]:
+    """In CUDA's order, and as NVML writes them. This creates no context."""
+    cu = bindings()
+    return [_uuid(check(cu.cuDeviceGet(ordinal), f"finding GPU {ordinal}")) for ordinal in range(device_count())]
+
+
+def context_fault(ordinal: int) -> CudaError | None:
+    """What has ruined this process's context on a GPU, whichever library ran into it. This creates no context."""
+    try:
+        cu = bindings()
+        handle = check(cu.cuDeviceGet(ordinal), f"finding GPU {ordinal}")
+        _, is_active = check(cu.cuDevicePrimaryCtxGetState(handle), "reading the state of a CUDA context")
+        if is_active:
+            with Context(handle):
+                check(cu.cuCtxSynchronize(), "running on the GPU")
+    except CudaError as error:
+        return error if error.is_fatal else None
+    return None
+
+
+def _uuid(handle: object) -> str:
+    uuid = check(bindings().cuDeviceGetUuid(handle), "reading the GPU's UUID")
+    return f"GPU-{UUID(bytes=ctypes.string_at(uuid.getPtr(), _UUID_BYTES))}"
 
 
 class Device:
@@ -37,9 +62,8 @@ class Device:
             )
         )
         padded_name: bytes = check(cu.cuDeviceGetName(_NAME_BYTES, handle), "reading the GPU's name")
-        uuid = check(cu.cuDeviceGetUuid(handle), "reading the GPU's UUID")
         self.ordinal = ordinal
-        self.uuid = f"GPU-{UUID(bytes=ctypes.string_at(uuid.getPtr(), _UUID_BYTES))}"  # as NVML writes it
+        self.uuid = _uuid(handle)  # as NVML writes it
         self.name = padded_name.partition(b"\0")[0].decode()
         self.compute_capability = f"{major}.{minor}"
         self._context = Context(handle)

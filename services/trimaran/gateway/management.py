@@ -1,11 +1,13 @@
 """Every call but inference, in the messages of the gRPC protocol. HTTP translates to and from them."""
 
+import asyncio
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 from trimaran import __version__
 from trimaran.gateway import settings
 from trimaran.gateway.core import Gateway
+from trimaran.gateway.cuda_memory import CudaRegion
 from trimaran.gateway.models import Model, parse_version
 from trimaran.gateway.shared_memory import Region
 from trimaran.model.errors import Code, ServingError, invalid, unavailable
@@ -140,7 +142,7 @@ class Management:
     ) -> pb.SystemSharedMemoryStatusResponse:
         response = pb.SystemSharedMemoryStatusResponse()
         for region in self._models.catalog.regions:
-            if request.name in ("", region.name):
+            if not region.cuda_handle and request.name in ("", region.name):
                 status = response.regions[region.name]
                 status.name, status.key = region.name, region.key
                 status.offset, status.byte_size = region.offset, region.byte_size
@@ -166,24 +168,36 @@ class Management:
         await self._gateway.control.call("UnregisterRegion", control_pb2.UnregisterRegionRequest(name=request.name))
         return pb.SystemSharedMemoryUnregisterResponse()
 
-    # No CUDA region can be registered, so there are none. Clients list and clear them as a matter of routine.
-
     async def cuda_shared_memory_status(
         self, request: pb.CudaSharedMemoryStatusRequest
     ) -> pb.CudaSharedMemoryStatusResponse:
-        if request.name:
+        response = pb.CudaSharedMemoryStatusResponse()
+        for region in self._models.catalog.regions:
+            if region.cuda_handle and request.name in ("", region.name):
+                status = response.regions[region.name]
+                status.name, status.device_id, status.byte_size = region.name, region.device_id, region.byte_size
+        if request.name and not response.regions:
             raise ServingError(Code.NOT_FOUND, f"Unable to find cuda shared memory region: '{request.name}'")
-        return pb.CudaSharedMemoryStatusResponse()
+        return response
 
-    async def cuda_shared_memory_register(self, request: pb.CudaSharedMemoryRegisterRequest) -> NoReturn:
-        raise invalid(
-            f"failed to register shared memory region '{request.name}': CUDA shared memory is not supported; "
-            "use system shared memory"
+    async def cuda_shared_memory_register(
+        self, request: pb.CudaSharedMemoryRegisterRequest
+    ) -> pb.CudaSharedMemoryRegisterResponse:
+        self._gateway.regions.require_allowed()
+        if not request.name:
+            raise invalid("failed to register shared memory region: it needs a name")
+        spec = control_pb2.Region(
+            name=request.name, cuda_handle=request.raw_handle, device_id=request.device_id, byte_size=request.byte_size
         )
+        region = await asyncio.to_thread(CudaRegion, spec)
+        await self._gateway.control.call("RegisterRegion", region.spec)
+        return pb.CudaSharedMemoryRegisterResponse()
 
     async def cuda_shared_memory_unregister(
-        self, _: pb.CudaSharedMemoryUnregisterRequest
+        self, request: pb.CudaSharedMemoryUnregisterRequest
     ) -> pb.CudaSharedMemoryUnregisterResponse:
+        unregister = control_pb2.UnregisterRegionRequest(name=request.name, is_cuda=True)
+        await self._gateway.control.call("UnregisterRegion", unregister)
         return pb.CudaSharedMemoryUnregisterResponse()
 
     # Settings.

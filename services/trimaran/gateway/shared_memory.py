@@ -1,6 +1,6 @@
-"""Clients' system shared memory.
+"""Clients' shared memory.
 
-Regions are read and written with system calls, not mapped, so one that shrinks gives an error and never a SIGBUS.
+System regions are read and written with system calls, not mapped, so one that shrinks gives an error and no SIGBUS.
 """
 
 import logging
@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from trimaran.gateway.cuda_memory import CudaRegion
 from trimaran.model.errors import Code, ServingError, invalid
 from trimaran.model.tensor import Payload, payload
 from trimaran.wire.proto import control_pb2
@@ -27,34 +28,51 @@ class Region:
         try:
             if "/" in object_name or "\0" in object_name:
                 raise OSError(0, "a key is one name, as given to shm_open")
-            self.descriptor = os.open(f"/dev/shm/{object_name}", os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
+            self._descriptor = os.open(f"/dev/shm/{object_name}", os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
         except OSError as error:
             raise ServingError(
                 Code.INTERNAL,
                 f"Unable to open shared memory region: '{spec.key}': {error.strerror}; "
                 "the client and the server must share /dev/shm",
             ) from None
-        weakref.finalize(self, os.close, self.descriptor)
-        found = os.fstat(self.descriptor)
+        weakref.finalize(self, os.close, self._descriptor)
+        found = os.fstat(self._descriptor)
         if not stat.S_ISREG(found.st_mode) or spec.offset + spec.byte_size > found.st_size:
             raise invalid(
                 f"failed to register shared memory region '{spec.name}': offset {spec.offset} and byte size "
                 f"{spec.byte_size} reach beyond the {found.st_size} bytes of '{spec.key}'"
             )
 
+    def read(self, start: int, size_bytes: int) -> Payload:
+        data = os.pread(self._descriptor, size_bytes, start)
+        if len(data) != size_bytes:
+            raise self._shrunk()
+        return payload(data)
+
+    def write(self, output: str, start: int, data: Payload) -> None:
+        if os.fstat(self._descriptor).st_size < start + len(data):
+            raise self._shrunk()
+        unwritten = memoryview(data)
+        try:
+            while unwritten:
+                unwritten = unwritten[os.pwrite(self._descriptor, unwritten, start + len(data) - len(unwritten)) :]
+        except OSError as error:
+            problem = f"cannot write output '{output}' to shared memory: {error.strerror}; enlarge /dev/shm"
+            raise ServingError(Code.INTERNAL, problem) from None
+
+    def _shrunk(self) -> ServingError:
+        return invalid(f"shared memory region '{self.spec.name}' has shrunk; register it again")
+
 
 class Place(NamedTuple):
     """The part of a region that holds one tensor."""
 
-    region: Region
-    start: int  # in the shared-memory object
+    region: Region | CudaRegion
+    start: int  # in the shared-memory object, or the CUDA allocation
     size_bytes: int
 
     def read(self) -> Payload:
-        data = os.pread(self.region.descriptor, self.size_bytes, self.start)
-        if len(data) != self.size_bytes:
-            raise self._shrunk()
-        return payload(data)
+        return self.region.read(self.start, self.size_bytes)
 
     def write(self, output: str, data: Payload) -> None:
         if len(data) > self.size_bytes:
@@ -63,32 +81,20 @@ class Place(NamedTuple):
                 f"shared memory size specified with the request for output '{output}' ({self.size_bytes} bytes) "
                 f"should be at least {len(data)} bytes to hold the results",
             )
-        descriptor = self.region.descriptor
-        if os.fstat(descriptor).st_size < self.start + len(data):
-            raise self._shrunk()
-        unwritten = memoryview(data)
-        try:
-            while unwritten:
-                unwritten = unwritten[os.pwrite(descriptor, unwritten, self.start + len(data) - len(unwritten)) :]
-        except OSError as error:
-            problem = f"cannot write output '{output}' to shared memory: {error.strerror}; enlarge /dev/shm"
-            raise ServingError(Code.INTERNAL, problem) from None
-
-    def _shrunk(self) -> ServingError:
-        return invalid(f"shared memory region '{self.region.spec.name}' has shrunk; register it again")
+        self.region.write(output, self.start, data)
 
 
 class Regions:
     def __init__(self, is_allowed: bool) -> None:
         self._is_allowed = is_allowed
-        self._regions: dict[str, Region] = {}
+        self._regions: dict[str, Region | CudaRegion] = {}
 
     def apply(self, specs: Iterable[control_pb2.Region]) -> None:
         previous, self._regions = self._regions, {}
         for spec in specs:
-            known = previous.get(spec.name)
+            known, kind = previous.get(spec.name), CudaRegion if spec.cuda_handle else Region
             try:
-                self._regions[spec.name] = known if known and known.spec == spec else Region(spec)
+                self._regions[spec.name] = known if known and known.spec == spec else kind(spec)
             except ServingError as error:
                 logger.warning("%s", error.message)
 

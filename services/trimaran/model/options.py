@@ -124,8 +124,8 @@ class ServerOptions(Struct, frozen=True, kw_only=True):
 class GpuAccess(Struct, frozen=True, kw_only=True):
     """Which GPUs a worker sees, and what it may set aside to copy tensors."""
 
-    visible_uuids: tuple[str, ...] = ()  # in the order of their ids; none leaves its environment as it is
-    device_id: int = 0  # its own, among those
+    only_uuid: str = ""  # empty if it sees all that the server does
+    device_id: int = 0  # its own, among those that it sees
     pinned_pool_bytes: int = PINNED_POOL_BYTES
     cuda_pool_bytes: int = CUDA_POOL_BYTES
 

@@ -16,6 +16,11 @@ class QueueSettings(Struct, frozen=True):
     timeout_ms: Milliseconds | None = None
 
 
+class GpuSettings(Struct, frozen=True):
+    instances: Count | None = None  # for each GPU group in all, in place of its `count` on each GPU
+    memory_bytes: Count | None = None  # what an instance needs free to be placed; it limits nothing
+
+
 class PaddedInput(Struct, frozen=True):
     axis: int | None = None  # an index into the config's `dims`; never None once the model has been validated
     value: PaddingValue = 0
@@ -44,4 +49,5 @@ class ModelSettings(Struct, frozen=True):
     precision: Literal["fp32", "tf32", "fp16", "bf16"] | None = None
     latency_target_ms: Milliseconds | None = None
     queue: QueueSettings = QueueSettings()
+    gpu: GpuSettings = GpuSettings()
     padding: Padding | None = None

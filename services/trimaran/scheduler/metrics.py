@@ -14,13 +14,17 @@ from trimaran.scheduler.cache.response_cache import ResponseCache
 from trimaran.scheduler.cache.store import LocalStore
 from trimaran.scheduler.served import Served
 from trimaran.scheduler.statistics import Statistics, Summaries
+from trimaran.scheduler.usage import Usage
 from trimaran.telemetry.prometheus import NO_LABELS, Labels, Page
 from trimaran.wire.proto.control_pb2 import Revision
 
 _NS_PER_US = 1000
 
 
-def render_metrics(served: Iterable[Served], options: ServerOptions, cache: ResponseCache | None) -> str:
+def render_metrics(
+    served: Iterable[Served], options: ServerOptions, cache: ResponseCache | None, usage: Usage | None = None
+) -> str:
+    usage = usage or Usage()
     by_version: dict[tuple[str, int], list[Served]] = {}
     for one in served:
         by_version.setdefault((one.revision.model, one.revision.version), []).append(one)
@@ -31,10 +35,13 @@ def render_metrics(served: Iterable[Served], options: ServerOptions, cache: Resp
         if live:
             current = max(live, key=lambda one: (one.revision.phase == Revision.PHASE_SERVING, one.revision.id))
             _add_model(page, current, revisions, options.metrics)
+            _add_memory(page, current.revision, usage, options.metrics)
     if cache is not None:
         _add_cache(page, cache)
-    page.add(families.PINNED_TOTAL, NO_LABELS, 0)
-    page.add(families.PINNED_USED, NO_LABELS, 0)
+    page.add(families.PINNED_TOTAL, NO_LABELS, usage.pinned_pool_bytes)
+    page.add(families.PINNED_USED, NO_LABELS, sum(memory.pinned_bytes for memory in usage.models.values()))
+    if options.metrics.gpu:
+        _add_gpus(page, usage)
     if options.metrics.cpu:
         _add_host(page)
     return page.text()
@@ -134,6 +141,29 @@ def _add_cache(page: Page, cache: ResponseCache) -> None:
         page.add(families.CACHE_ENTRIES, NO_LABELS, len(store))
         page.add(families.CACHE_EVICTIONS, NO_LABELS, store.evictions)
         page.add(families.CACHE_UTILIZATION, NO_LABELS, store.size_bytes / store.capacity_bytes)
+
+
+def _add_memory(page: Page, revision: Revision, usage: Usage, options: MetricsOptions) -> None:
+    if memory := usage.models.get((revision.model, revision.version)):
+        labels = _labels(revision)
+        page.add(families.MODEL_MEMORY, labels, memory.resident_bytes)
+        for gpu_id, size_bytes in memory.gpu_bytes.items() if options.gpu else ():
+            page.add(families.MODEL_GPU_MEMORY, labels.plus("gpu_uuid", usage.uuids[gpu_id]), size_bytes)
+
+
+def _add_gpus(page: Page, usage: Usage) -> None:
+    for gpu_id, reading in usage.readings.items():
+        labels, memory = Labels([("gpu_uuid", usage.uuids[gpu_id])]), reading.memory
+        for family, value in (
+            (families.GPU_UTILIZATION, reading.utilization),
+            (families.GPU_MEMORY_TOTAL, memory.total_bytes if memory else None),
+            (families.GPU_MEMORY_USED, memory.used_bytes if memory else None),
+            (families.GPU_POWER, reading.power_w),
+            (families.GPU_POWER_LIMIT, reading.power_limit_w),
+            (families.GPU_ENERGY, reading.energy_j),
+        ):
+            if value is not None:
+                page.add(family, labels, value)
 
 
 def _add_host(page: Page) -> None:

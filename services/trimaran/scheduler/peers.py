@@ -13,6 +13,7 @@ from trimaran.scheduler.job import Job
 from trimaran.scheduler.model_metrics import ModelMetrics
 from trimaran.scheduler.pool import Pool
 from trimaran.scheduler.router import Router
+from trimaran.scheduler.usage import WorkerProcess
 from trimaran.wire import messages
 from trimaran.wire.link import Link
 from trimaran.wire.messages import Answer, AnyQuestion, Cancel, Credit, Executed, Message, Question
@@ -93,9 +94,9 @@ class GatewayPeer(_CallerPeer):
 class WorkerPeer(_CallerPeer):
     """Both links of one worker. Implements `instance.Worker`."""
 
-    def __init__(self, scheduler: Services, worker_id: str, work: Link, side: Link) -> None:
+    def __init__(self, scheduler: Services, hello: messages.Hello, work: Link, side: Link) -> None:
         super().__init__(scheduler, side)
-        self.report = WorkerReport(worker_id=worker_id)
+        self.report = WorkerReport(worker_id=hello.worker_id)
         self.is_connected = True
         self.send_work = work.send_now
         self.send_aside = side.send
@@ -104,6 +105,16 @@ class WorkerPeer(_CallerPeer):
         self._pool: Pool | None = None
         self._instance: Instance | None = None
         self._checks_readiness = False
+        self._pid = hello.pid
+        self._pinned_bytes = 0
+
+    @property
+    def process(self) -> WorkerProcess | None:
+        """None unless it holds a model."""
+        if not (self.is_connected and self._pool and self._instance):
+            return None
+        revision, is_on_gpu = self._pool.revision, self._instance.spec.kind == "GPU"
+        return WorkerProcess(revision.model, revision.version, self._pid, is_on_gpu, self._pinned_bytes)
 
     def load_if_placed(self) -> None:
         """The worker and the catalog that names it may come in either order."""
@@ -157,6 +168,8 @@ class WorkerPeer(_CallerPeer):
                 self._call_model(message)
             case messages.UpdateMetric():
                 self._scheduler.model_metrics.update(message.series, message.operation, message.value)
+            case messages.PinnedMemory():
+                self._pinned_bytes = message.size_bytes
             case messages.Abandon():
                 if job := self._running(message.call):
                     job.cancel(message.failure)

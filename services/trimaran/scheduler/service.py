@@ -7,12 +7,14 @@ from collections import Counter
 from contextlib import suppress
 from typing import Any
 
+from trimaran.cluster.gpus import GpuProbe
 from trimaran.model.errors import ServingError
 from trimaran.model.options import ServerOptions
 from trimaran.scheduler.metrics import render_metrics
 from trimaran.scheduler.model_metrics import ModelMetrics
 from trimaran.scheduler.peers import GatewayPeer, WorkerPeer
 from trimaran.scheduler.router import Router
+from trimaran.scheduler.usage import Usage, UsageMeter
 from trimaran.telemetry.logs import Logs
 from trimaran.wire import messages
 from trimaran.wire.control_client import ControlClient
@@ -37,6 +39,7 @@ class Scheduler:
         self.model_metrics = ModelMetrics()
         self._options = options
         self._logs = logs
+        self._meter = UsageMeter(GpuProbe(), options)
         self._control = ControlClient(options.control_socket)
         self._catalog = control_pb2.Catalog()
         self._catalog_changed = asyncio.Event()
@@ -48,6 +51,7 @@ class Scheduler:
         async with asyncio.TaskGroup() as tasks:
             first_catalog = self._catalog_changed.wait()
             tasks.create_task(self._control.follow(self._apply, self._report))
+            tasks.create_task(self._meter.start())
             await first_catalog
             self._options.scheduler_socket.unlink(missing_ok=True)
             await asyncio.get_running_loop().create_unix_server(
@@ -64,7 +68,7 @@ class Scheduler:
             del self._half_connected[hello.worker_id]
             if replaced := self._workers.get(hello.worker_id):
                 replaced.disconnected()
-            worker = self._workers[hello.worker_id] = WorkerPeer(self, hello.worker_id, links["work"], links["side"])
+            worker = self._workers[hello.worker_id] = WorkerPeer(self, hello, links["work"], links["side"])
             worker.send_aside(messages.ConfigureLogs(self._log_changes()))
             worker.load_if_placed()
             for each in links.values():
@@ -102,13 +106,17 @@ class Scheduler:
                 except ServingError:
                     return False
             case messages.AskStatistics():
+                usage = await self._usage(with_host=False)
                 response = inference_pb2.ModelStatisticsResponse()
-                for served in filter(None, map(revisions.get, question.revisions)):
+                for served in filter(None, map(self.router.revisions.get, question.revisions)):
                     entry = response.model_stats.add(name=served.revision.model, version=str(served.revision.version))
                     served.statistics.write_to(entry)
+                    if memory := usage.models.get((served.revision.model, served.revision.version)):
+                        entry.memory_usage.extend(memory.messages())
                 return response.SerializeToString()
             case messages.AskMetrics():
-                page = render_metrics(revisions.values(), self._options, self.router.cache)
+                usage = await self._usage(with_host=True)
+                page = render_metrics(self.router.revisions.values(), self._options, self.router.cache, usage)
                 return page + self.model_metrics.render()
             case messages.AskMetric():
                 return self.model_metrics.declare(question.series)
@@ -123,6 +131,10 @@ class Scheduler:
                     "Unload", control_pb2.UnloadRequest(model=model, unload_dependents=unload_dependents)
                 )
         return None
+
+    async def _usage(self, with_host: bool) -> Usage:
+        processes = filter(None, (worker.process for worker in self._workers.values()))
+        return await self._meter.measure(processes, with_host=with_host)
 
     def _apply(self, catalog: control_pb2.Catalog) -> None:
         logs_changed = catalog.log_settings_json != self._catalog.log_settings_json

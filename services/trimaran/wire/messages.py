@@ -27,6 +27,7 @@ class Hello(_Message, tag=0):
     version: int
     role: Literal["gateway", "work", "side"]
     worker_id: str = ""
+    pid: int = 0  # a worker's
 
 
 # From whoever sent a Request, towards whoever runs it.
@@ -100,6 +101,12 @@ class Executed(_Message, tag=23):
     responses: list[Response]
     execute_ns: int
     rescheduled: list[int] = []  # noqa: RUF012 (msgspec copies it)
+
+
+class PinnedMemory(_Message, tag=27):
+    """How much its backend holds now."""
+
+    size_bytes: int
 
 
 class Abandon(_Message, tag=26):
@@ -199,6 +206,7 @@ Message: TypeAlias = (
     | Loaded
     | LoadFailed
     | Executed
+    | PinnedMemory
     | Abandon
     | CallModel
     | UpdateMetric

@@ -2,13 +2,15 @@
 
 import json
 import logging
+import os
 import threading
 from pathlib import Path
 from time import monotonic, monotonic_ns, sleep
 
-from trimaran.backends.interface import Backend, Instance, Model
+from trimaran.backends.interface import Backend, Instance, InstanceBrokenError, Model
 from trimaran.backends.registry import create_backend
 from trimaran.cluster.memory import quieten_collector
+from trimaran.cuda import context_fault
 from trimaran.model.errors import Code, Failure, ServingError
 from trimaran.model.options import WorkerSpec
 from trimaran.model.request import Request, Response, failed
@@ -26,6 +28,7 @@ from trimaran.wire.messages import (
     Load,
     Loaded,
     LoadFailed,
+    PinnedMemory,
     Stop,
 )
 from trimaran.worker.host import LinkedHost
@@ -47,6 +50,7 @@ class Worker:
         self._backend: Backend
         # How far loading has come. A scheduler that has restarted is told again.
         self._progress: Inspected | Loaded | LoadFailed | None = None
+        self._is_on_gpu = False
 
     def serve(self) -> None:
         """Returns when told to stop. The model stays loaded while the scheduler restarts."""
@@ -69,8 +73,8 @@ class Worker:
         while True:
             try:
                 return (
-                    BlockingLink(path, Hello(LINK_VERSION, "work", worker_id)),
-                    BlockingLink(path, Hello(LINK_VERSION, "side", worker_id)),
+                    BlockingLink(path, Hello(LINK_VERSION, "work", worker_id, os.getpid())),
+                    BlockingLink(path, Hello(LINK_VERSION, "side", worker_id, os.getpid())),
                 )
             except OSError:
                 if monotonic() > deadline:
@@ -82,6 +86,7 @@ class Worker:
         self._progress = self._progress or self._inspect()
         if isinstance(self._progress, Inspected | LoadFailed):
             link.send(self._progress)
+        pinned_bytes = 0
         while message := link.receive():
             if type(message) is Execute:
                 self._execute(link, message.requests)
@@ -90,8 +95,12 @@ class Worker:
                 if not isinstance(self._progress, Loaded | LoadFailed):
                     self._progress = self._load(message)
                 link.send(self._progress)
+                self._is_on_gpu = message.kind != "CPU" and isinstance(self._progress, Loaded)
             elif type(message) is Stop:
                 return True
+            if self._is_on_gpu and self._backend.pinned_bytes != pinned_bytes:
+                pinned_bytes = self._backend.pinned_bytes
+                link.send(PinnedMemory(pinned_bytes))
         return False
 
     def _inspect(self) -> Inspected | LoadFailed | None:
@@ -135,7 +144,17 @@ class Worker:
             # The scheduler ignores a second ending for a request that the model had already answered.
             failure = _failure(error)
             responses = self._trimmed([failed(request.call, failure) for request in requests])
+            if fault := self._lasting_fault(error):
+                for response in responses:  # without saying that the instance is free, so that it gets no more
+                    link.send(response)
+                raise SystemExit(f"this instance cannot go on: {fault}") from None
             link.send(Executed(responses, monotonic_ns() - started_ns))
+
+    def _lasting_fault(self, error: Exception) -> Exception | None:
+        """After an illegal access or a failed assertion on a GPU, CUDA refuses all further work from the process."""
+        if isinstance(error, InstanceBrokenError):
+            return error
+        return context_fault(self._spec.gpu.device_id) if self._is_on_gpu else None
 
     def _trimmed(self, responses: list[Response]) -> list[Response]:
         padder = self._host.padder

@@ -22,8 +22,8 @@ def run(spec_json: str) -> NoReturn:
     spec = msgspec.json.decode(spec_json, type=WorkerSpec)
     for variable in _THREAD_VARIABLES:
         os.environ.setdefault(variable, str(spec.threads))
-    if spec.gpu.visible_uuids:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(spec.gpu.visible_uuids)
+    if spec.gpu.only_uuid:
+        os.environ["CUDA_VISIBLE_DEVICES"] = spec.gpu.only_uuid
     for stream in (sys.stdout, sys.stderr):
         if reconfigure := getattr(stream, "reconfigure", None):
             reconfigure(line_buffering=True, errors="backslashreplace")
@@ -37,6 +37,8 @@ def run(spec_json: str) -> NoReturn:
 
         Worker(spec, logs).serve()
         status = 0
+    except SystemExit as reason:
+        logger.error("the worker exits: %s", reason)
     except BaseException:
         logger.exception("the worker failed")
     finally:

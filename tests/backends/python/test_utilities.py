@@ -48,7 +48,7 @@ def test_what_dlpack_refuses():
     with pytest.raises(pb.TritonModelException, match="has not been used"):
         pb.Tensor.from_dlpack("A", used)
     on_gpu = np.arange(3).__dlpack__()
-    dlpack._head(on_gpu).device_type = 2  # a faked GPU: only the label says CUDA
+    dlpack._head(on_gpu).device_type = 10  # only the label says ROCm
     with pytest.raises(pb.TritonModelException, match="not in CPU memory"):
         pb.Tensor.from_dlpack("A", on_gpu)
 

@@ -23,6 +23,7 @@ def environment(gpus=1, memory_bytes=1 << 28, compute_capability="8.0"):
     """The variables that give a child process, such as a server, the fakes."""
     return {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(SITE), os.environ.get("PYTHONPATH")])),
+        "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(gpus))),
         "FAKE_GPU_COUNT": str(gpus),
         "FAKE_GPU_MEMORY_BYTES": str(memory_bytes),
         "FAKE_GPU_COMPUTE_CAPABILITY": compute_capability,

@@ -12,6 +12,7 @@ from trimaran.model.tensor import Array
 CPU_DEVICE = (1, 0)
 
 _HOST_DEVICE_TYPES = (1, 3)  # ordinary and pinned memory
+_CUDA_DEVICE_TYPES = (2, 13)  # device and managed memory
 _UINT_CODE = 1
 _BFLOAT_CODE = 4
 # Where the DLTensor begins in what a capsule points to, by the name of a capsule that nobody has consumed.
@@ -60,14 +61,32 @@ def to_capsule(array: Array) -> Any:
     return capsule
 
 
-def to_array(source: Any) -> Array:
-    """Shares the memory of a capsule, or of an object that has `__dlpack__`."""
-    if isinstance(source, np.ndarray):
-        return source
-    capsule = source.__dlpack__() if hasattr(source, "__dlpack__") else source
+def capsule_of(source: Any) -> Any:
+    return source.__dlpack__() if hasattr(source, "__dlpack__") else source
+
+
+def device_of(capsule: object) -> tuple[int, int]:
+    head = _head(capsule)
+    return head.device_type, head.device_id
+
+
+def is_on_gpu(capsule: object) -> bool:
+    return _head(capsule).device_type in _CUDA_DEVICE_TYPES
+
+
+def relabel(capsule: object, device: tuple[int, int]) -> object:
+    head = _head(capsule)
+    head.device_type, head.device_id = device
+    return capsule
+
+
+def to_array(capsule: object) -> Array:
+    """Shares the capsule's memory."""
     head = _head(capsule)
     if head.device_type not in _HOST_DEVICE_TYPES:
-        raise TritonModelException("DLPack tensor is not in CPU memory: copy it there first, as with tensor.cpu()")
+        raise TritonModelException(
+            "DLPack tensor is not in CPU memory or a CUDA GPU's: copy it first, as with tensor.cpu()"
+        )
     is_bfloat = head.type_code == _BFLOAT_CODE
     if is_bfloat:
         head.type_code = _UINT_CODE

@@ -8,6 +8,7 @@ from numpy import ndarray
 
 from trimaran.backends.python import arguments, dlpack
 from trimaran.backends.python.errors import TritonModelException, wrong_type
+from trimaran.backends.python.gpu_array import GpuArray
 from trimaran.model import tensor as wire
 from trimaran.model.datatypes import ELEMENT_BYTES, datatype_of, numpy_dtype
 from trimaran.model.tensor import BULK_BYTES, Array
@@ -55,7 +56,12 @@ class Tensor:
     @staticmethod
     def from_dlpack(name: str, tensor: Any) -> "Tensor":
         """Takes a DLPack capsule or any object with `__dlpack__`, without a copy."""
-        return Tensor(name, dlpack.to_array(tensor))
+        if isinstance(tensor, ndarray):
+            return Tensor(name, tensor)
+        capsule = dlpack.capsule_of(tensor)
+        if dlpack.is_on_gpu(capsule):
+            return GpuTensor(name, GpuArray(capsule))
+        return Tensor(name, dlpack.to_array(capsule))
 
     def to_dlpack(self) -> Any:
         if self.triton_dtype() == TYPE_NUMBERS["BYTES"]:
@@ -103,6 +109,50 @@ class ReceivedTensor(Tensor):
         return super()._to_wire() if self._undecoded is None else self._undecoded
 
 
+class GpuTensor(Tensor):
+    """It stays on the GPU until it is sent, when it is copied to the host."""
+
+    __slots__ = ("_on_gpu",)
+
+    def __init__(self, name: str, array: GpuArray) -> None:
+        self._name = _checked_name(name)
+        _checked_datatype(self._name, array.dtype)
+        self._on_gpu = array
+
+    def as_numpy(self) -> Array:
+        raise TritonModelException(
+            "Tensor is stored in GPU and cannot be converted to NumPy. Use to_dlpack(), and copy it with a framework."
+        )
+
+    def shape(self) -> list[int]:
+        return list(self._on_gpu.shape)
+
+    def triton_dtype(self) -> int:
+        return TYPE_NUMBERS[datatype_of(self._on_gpu.dtype)]
+
+    def is_cpu(self) -> bool:
+        return False
+
+    def to_dlpack(self) -> Any:
+        return self._on_gpu.to_capsule()
+
+    def __dlpack__(self, stream: object = None, *, copy: bool | None = None, **other_options: object) -> Any:
+        if copy or other_options.get("dl_device") not in (None, self._on_gpu.device):
+            raise BufferError("a Tensor on the GPU can be shared, but not copied")
+        if stream != -1:  # by which a consumer says that it will do the waiting
+            self._on_gpu.wait()
+        return self.to_dlpack()
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._on_gpu.device
+
+    def __repr__(self) -> str:
+        return f"Tensor({self._name!r}, <{self._on_gpu.dtype} {self.shape()} on GPU {self._on_gpu.device[1]}>)"
+
+    def _to_wire(self) -> WireTensor:
+        return wire.from_array(self._name, self._on_gpu.to_host())
+
+
 def checked_tensors(what: str, tensors: Any, if_none: str) -> list[Tensor]:
     if not isinstance(tensors, Sequence | ndarray):
         raise wrong_type(what, "a list of Tensor", tensors)
@@ -120,12 +170,16 @@ def _checked_name(name: object) -> str:
     raise TritonModelException("Tensor name cannot be an empty string.")
 
 
+def _checked_datatype(name: str, dtype: np.dtype[Any]) -> str:
+    try:
+        return datatype_of(dtype)
+    except TypeError as error:
+        raise TritonModelException(f"NumPy dtype is not supported. Tensor '{name}': {error}") from None
+
+
 def _checked_array(name: str, array: object) -> Array:
     if not isinstance(array, ndarray):
         raise wrong_type(f"the data of Tensor '{name}'", "a numpy array", array)
-    try:
-        datatype = datatype_of(array.dtype)
-    except TypeError as error:
-        raise TritonModelException(f"NumPy dtype is not supported. Tensor '{name}': {error}") from None
+    datatype = _checked_datatype(name, array.dtype)
     # Triton reads strings and strided views at once, so a model may fill the same array again for its next request.
     return np.array(array, order="C") if datatype == "BYTES" else np.asarray(array, order="C")

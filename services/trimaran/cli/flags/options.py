@@ -42,7 +42,7 @@ def server_options(arguments: argparse.Namespace) -> tuple[ServerOptions, list[s
     given = _Given(arguments.flags)
     _answer_outdated_and_unsupported(given)
     fields = {flag.field: given.last(flag.name) for flag in HONOURED if flag.field and given.all(flag.name)}
-    for part in (_models, _backends, _listeners, _restrictions, _rate_limit, _cache, _metrics, _trace):
+    for part in (_models, _backends, _gpus, _listeners, _restrictions, _rate_limit, _cache, _metrics, _trace):
         fields |= part(given)
     return msgspec.convert(_nested(fields), ServerOptions), list(given.warnings)
 
@@ -136,6 +136,16 @@ def _backends(given: _Given) -> dict[str, Any]:
         elif name == "enable-global-threadpool":
             given.warn(f"--backend-config={name}", "ignored: each instance is a process with threads of its own")
     return {"backend_options": options}
+
+
+def _gpus(given: _Given) -> dict[str, Any]:
+    fields: dict[str, Any] = {
+        "gpu.cuda_pool_bytes": dict(given.all("--cuda-memory-pool-byte-size")),
+        "gpu.load_limits": dict(given.all("--model-load-gpu-limit")),
+    }
+    if capabilities := given.all("--min-supported-compute-capability"):
+        fields["gpu.min_compute_capability"] = capabilities[-1]
+    return fields
 
 
 def _listeners(given: _Given) -> dict[str, Any]:

@@ -53,6 +53,15 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
         Flag("--backend-config", values.SETTING._replace(metavar="[BACKEND,]SETTING=VALUE"),
              "a setting of one backend, or of all; may repeat"),
     ),
+    "GPUs": (
+        Flag("--min-supported-compute-capability", values.CAPABILITY, "leave older GPUs unused", default="6.0"),
+        Flag("--model-load-gpu-limit", values.GPU_FRACTION,
+             "refuse a load that would fill more of this GPU's memory; may repeat"),
+        Flag("--pinned-memory-pool-byte-size", values.BYTES, "the pinned memory that an instance may copy through",
+             "gpu.pinned_pool_bytes"),
+        Flag("--cuda-memory-pool-byte-size", values.GPU_BYTES,
+             "the GPU memory that an instance may keep for copies, which is no limit on its model; may repeat"),
+    ),
     "Server": (
         Flag("--id", text("NAME"), "the name in the server's metadata", "server_id"),
         Flag("--launcher", choice("ray", "process"), "run model instances as Ray actors or as child processes",
@@ -98,6 +107,7 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
     "Metrics": (
         *_listener("metrics", "Prometheus metrics", 8002, address=None),
         Flag("--allow-cpu-metrics", BOOLEAN, "include the host's CPU and memory use", "metrics.cpu"),
+        Flag("--allow-gpu-metrics", BOOLEAN, "include the GPUs' use, memory and power", "metrics.gpu"),
         Flag("--metrics-config", values.SETTING,
              "counter_latencies, histogram_latencies or summary_latencies=BOOL, or "
              "summary_quantiles=QUANTILE:ERROR,...; may repeat"),
@@ -136,8 +146,6 @@ def _refused_if_true(reason: str, *names: str) -> tuple[Unsupported, ...]:
     return tuple(Unsupported(name, reason, BOOLEAN, harmless_values=(False,), is_error=True) for name in names)
 
 
-_NO_GPU = "models run on the CPU only"
-
 UNSUPPORTED = (
     *_refused_if_true(
         "TLS is not supported yet; remove this flag and put a proxy that speaks TLS in front",
@@ -162,16 +170,8 @@ UNSUPPORTED = (
     ),
     *_ignored("repositories are not polled", "--repository-poll-secs"),
     Unsupported("--model-namespacing", "a model's name must be unique across repositories", BOOLEAN, (False,)),
-    Unsupported("--allow-gpu-metrics", _NO_GPU, BOOLEAN, (False,)),
-    Unsupported("--enable-peer-access", _NO_GPU, BOOLEAN, (False,)),
-    *_ignored(
-        _NO_GPU,
-        "--pinned-memory-pool-byte-size",
-        "--cuda-memory-pool-byte-size",
-        "--cuda-virtual-address-size",
-        "--min-supported-compute-capability",
-        "--model-load-gpu-limit",
-    ),
+    Unsupported("--enable-peer-access", "tensors pass between GPUs through host memory", BOOLEAN, (False,)),
+    *_ignored("a sequence's state is kept in host memory", "--cuda-virtual-address-size"),
     *_ignored("instances are not bound to NUMA nodes or cores", "--host-policy"),
     *_ignored(
         "requests run on event loops, with no pools to size",

@@ -140,6 +140,29 @@ def _resource(text: str) -> tuple[str, int, int | None]:
     return name, COUNT.parse(numbers[0]), COUNT.parse(numbers[1]) if numbers[1:] else None
 
 
+def _for_gpu(value: Form) -> Form:
+    def parse(text: str) -> tuple[int, Any]:
+        if text.count(":") != 1:
+            raise ValueError(f"option format is GPU:{value.metavar}, where GPU is its id, not '{text}'")
+        gpu_id, given = text.split(":")
+        return COUNT.parse(gpu_id), value.parse(given)
+
+    return Form(f"GPU:{value.metavar}", parse)
+
+
+def _fraction(text: str) -> float:
+    if not 0 <= _number(text) <= 1:
+        raise ValueError(f"expected a fraction from 0 to 1, such as 0.8, not '{text}'")
+    return float(text)
+
+
+def _capability(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"([0-9]{1,3})(?:\.([0-9])0*)?", text.strip())
+    if not match:
+        raise ValueError(f"expected a compute capability, such as 7.5, not '{text}'")
+    return int(match[1]), int(match[2] or 0)
+
+
 def _quantiles(text: str) -> tuple[float, ...]:
     pairs = [[_number(part) for part in pair.split(":")] for pair in text.split(",")]
     if not all(len(pair) == 2 and all(0 <= number <= 1 for number in pair) for pair in pairs):
@@ -174,6 +197,9 @@ PATTERN = Form("REGEX", _pattern)
 SETTING = Form("SETTING=VALUE", _setting)
 RESTRICTION = Form("APIS:KEY=VALUE", _restriction)
 RESOURCE = Form("NAME:COUNT[:DEVICE]", _resource)
+CAPABILITY = Form("MAJOR.MINOR", _capability)
+GPU_BYTES = _for_gpu(BYTES)
+GPU_FRACTION = _for_gpu(Form("FRACTION", _fraction))
 QUANTILES = Form("QUANTILE:ERROR,...", _quantiles)
 TRACE_LEVEL = Form("LEVEL", _trace_level)
 TRACE_COUNT = integer("COUNT", least=-1)

@@ -94,7 +94,7 @@ def _inferred(config: ModelConfig, filenames: Collection[str], root: Place) -> s
 def _model_file(config: ModelConfig, filenames: Collection[str], root: Place) -> ModelFile | None:
     """Of the forms that the platform allows, the one that is named, else the first that is there, else the first."""
     files = installed_backends()[config.backend].files
-    platforms = [file.platform for file in files if file.platform]
+    platforms = list(dict.fromkeys(file.platform for file in files if file.platform))
     if config.platform and platforms:
         if config.platform not in platforms:
             raise root.at("platform").error(

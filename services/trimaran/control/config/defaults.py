@@ -45,6 +45,8 @@ def settle_instance_groups(review: Review, gpu_ids: Sequence[int], gpu_models_on
         group.name = group.name or f"{config.name}_{index}"
         subject = f"instance group {group.name} of model {config.name}"
         wants_gpu = group.kind == group.KIND_GPU or (group.kind == group.KIND_AUTO and bool(group.gpus))
+        if not backend.runs_on_cpu:
+            _require_gpu(group, subject, config.backend, usable_gpus, place.at("kind"))
         if wants_gpu and not usable_gpus:
             lack = f"the {config.backend} backend runs on the CPU only" if gpu_ids else "no GPUs are available"
             if not gpu_models_on_cpu:
@@ -63,6 +65,20 @@ def settle_instance_groups(review: Review, gpu_ids: Sequence[int], gpu_models_on
         if group.count < 1:
             group.count = backend.default_cpu_instances if group.kind == group.KIND_CPU else 1
         _check_group(group, subject, usable_gpus, place)
+        _check_profiles(group, subject, config.backend, place.at("profile"))
+
+
+def _require_gpu(group: ModelInstanceGroup, subject: str, backend: str, gpu_ids: Sequence[int], place: Place) -> None:
+    if group.kind not in (group.KIND_AUTO, group.KIND_GPU):
+        raise place.error(
+            f"{subject} has kind {ModelInstanceGroup.Kind.Name(group.kind)} but the {backend} backend "
+            "runs on GPUs only; change it to KIND_GPU"
+        )
+    if not gpu_ids:
+        raise place.error(
+            f"the {backend} backend runs on GPUs only, but no GPUs are available for {subject}; "
+            "serve it on a host with an NVIDIA driver and Trimaran's gpu extra"
+        )
 
 
 def _check_group(group: ModelInstanceGroup, subject: str, gpu_ids: Sequence[int], place: Place) -> None:
@@ -74,7 +90,13 @@ def _check_group(group: ModelInstanceGroup, subject: str, gpu_ids: Sequence[int]
             raise place.at("gpus").error(
                 f"{subject} specifies invalid or unsupported gpu id {gpu_id}; the GPUs here are {list(gpu_ids)}"
             )
-    if group.profile:
-        raise place.at("profile").error(
-            f"{subject} specifies profile field which is only supported for TensorRT models; remove it"
-        )
+    if len(set(group.gpus)) < len(group.gpus):
+        raise place.at("gpus").error(f"{subject} lists a GPU twice; list it once, and raise 'count'")
+
+
+def _check_profiles(group: ModelInstanceGroup, subject: str, backend: str, place: Place) -> None:
+    if group.profile and backend != "tensorrt":
+        raise place.error(f"{subject} specifies profile field which is only supported for TensorRT models; remove it")
+    for profile in group.profile:
+        if not (profile.isascii() and profile.isdecimal()):
+            raise place.error(f"{subject} specifies invalid profile '{profile}'; write its index, such as \"0\"")

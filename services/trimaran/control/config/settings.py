@@ -7,7 +7,7 @@ true and `1e3` as text.
 import contextlib
 import math
 import re
-from typing import Any, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 import msgspec
 import yaml
@@ -120,12 +120,17 @@ def _convert(node: yaml.Node, annotation: Any, place: Place, lines: dict[FieldPa
             return msgspec.convert(_number(node), annotation)
         except msgspec.ValidationError:
             raise place.error(f"expected {_EXPECTATIONS[annotation]}, but got {_describe(node)}") from None
+    kind, *_ = get_args(annotation) or [annotation]  # without its "| None"
+    if get_origin(kind) is Literal:
+        word = node.value.strip().lower() if isinstance(node, yaml.ScalarNode) else None
+        if word not in get_args(kind):
+            raise place.error(f"expected one of {', '.join(get_args(kind))}, but got {_describe(node)}")
+        return word
     entries = _entries(node, place, lines)
     if get_origin(annotation) is dict:
         element = get_args(annotation)[1]
         return {key: _convert(value, element, place.at(key), lines) for key, value in entries.items()}
-    struct, *_ = get_args(annotation) or [annotation]  # without its "| None"
-    return _struct(entries, struct, place, lines)
+    return _struct(entries, kind, place, lines)
 
 
 def _number(node: yaml.Node) -> int | float | yaml.Node:

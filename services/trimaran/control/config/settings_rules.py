@@ -12,7 +12,7 @@ from trimaran.backends.registry import installed_backends
 from trimaran.control.config.backends import is_ensemble
 from trimaran.control.config.place import Place, suggest
 from trimaran.model.datatypes import from_config_name, numpy_dtype
-from trimaran.model.settings import ModelSettings, PaddedInput, PaddedOutput, Padding, PaddingValue
+from trimaran.model.settings import GpuSettings, ModelSettings, PaddedInput, PaddedOutput, Padding, PaddingValue
 from trimaran.model.tensor import format_shape
 from trimaran.wire.proto.model_config_pb2 import DataType, ModelConfig, ModelInput, ModelOutput
 
@@ -22,6 +22,8 @@ _Tensor = TypeVar("_Tensor", ModelInput, ModelOutput)
 def check_scheduler(settings: ModelSettings, config: ModelConfig, root: Place) -> None:
     if settings.precision:
         _check_precision(settings.precision, config, root.at("precision"))
+    if settings.gpu != GpuSettings() and is_ensemble(config):
+        raise root.at("gpu").error("an ensemble runs nothing itself; set this for its steps' models")
     for key in ("threads", "latency_target_ms", "padding"):
         if getattr(settings, key) is None:
             continue

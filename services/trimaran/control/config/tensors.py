@@ -70,11 +70,14 @@ def _check_tensor(review: Review, tensor: ModelInput | ModelOutput, subject: str
             f"model input NHWC/NCHW require 3 dims, but '{tensor.name}' has {format_shape(tensor.dims)}; "
             "leave the batch dimension out of 'dims', or remove 'format'"
         )
-    if tensor.is_shape_tensor:
+    is_tensorrt = review.config.backend == "tensorrt"
+    if tensor.is_shape_tensor and not is_tensorrt:
         raise place.at("is_shape_tensor").error("shape tensors are only supported for TensorRT platform; remove it")
     if tensor.is_non_linear_format_io:
         raise place.at("is_non_linear_format_io").error(
-            "Non-linear IO format is only supported for the TensorRT platform; remove it"
+            "Non-linear IO format is not supported; build the engine with linear inputs and outputs, and remove this"
+            if is_tensorrt
+            else "Non-linear IO format is only supported for the TensorRT platform; remove it"
         )
 
 

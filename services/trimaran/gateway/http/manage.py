@@ -4,6 +4,7 @@ import binascii
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
+from msgspec.structs import asdict
 
 from trimaran.gateway import settings
 from trimaran.gateway.core import Gateway
@@ -35,10 +36,21 @@ class _Registration(Struct):
     offset: _Size = 0
 
 
+class _RawHandle(Struct):
+    b64: str
+
+
+class _CudaRegistration(Struct):
+    raw_handle: _RawHandle | None = None
+    device_id: _Size | None = None
+    byte_size: _Size | None = None
+
+
 _read_index = JsonReader(_Index, "ready").read
 _read_load = JsonReader(_Load, "parameters").read
 _read_unload = JsonReader(_Unload, "parameters").read
 _read_registration = JsonReader(_Registration, "key").read
+_read_cuda_registration = JsonReader(_CudaRegistration, "raw_handle").read
 _read_members = JsonReader(dict[str, Any], "the request").read
 _read_trace_settings = JsonReader(dict[str, str | list[str] | None], "the trace settings").read
 
@@ -120,9 +132,19 @@ class HttpManagement:
         return list(message_to_dict(status)["regions"].values())
 
     async def cuda_register(self, http: HttpRequest, name: str) -> None:
-        if "raw_handle" not in _read_members(http.body):
-            raise invalid("Shared memory register request has no 'raw_handle' field")
-        await self._calls.cuda_shared_memory_register(pb.CudaSharedMemoryRegisterRequest(name=name))
+        given = _read_cuda_registration(http.body)
+        if given.raw_handle is None or given.device_id is None or given.byte_size is None:
+            missing = next(field for field, value in asdict(given).items() if value is None)
+            raise invalid(f"Shared memory register request has no '{missing}' field")
+        try:
+            handle = binascii.a2b_base64("".join(given.raw_handle.b64.split()), strict_mode=True)
+        except ValueError as error:
+            raise invalid(f"'raw_handle' must hold a cudaIpcMemHandle_t in base64: {error}") from None
+        await self._calls.cuda_shared_memory_register(
+            pb.CudaSharedMemoryRegisterRequest(
+                name=name, raw_handle=handle, device_id=given.device_id, byte_size=given.byte_size
+            )
+        )
 
     async def cuda_unregister(self, _: HttpRequest, name: str) -> None:
         await self._calls.cuda_shared_memory_unregister(pb.CudaSharedMemoryUnregisterRequest(name=name))

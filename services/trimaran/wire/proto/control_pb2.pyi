@@ -127,16 +127,20 @@ class Instance(_message.Message):
     def __init__(self, worker_id: _Optional[str] = ..., name: _Optional[str] = ..., group: _Optional[int] = ..., kind: _Optional[str] = ..., device_id: _Optional[int] = ..., threads: _Optional[int] = ..., retiring: _Optional[bool] = ...) -> None: ...
 
 class Region(_message.Message):
-    __slots__ = ("name", "key", "offset", "byte_size")
+    __slots__ = ("name", "key", "offset", "byte_size", "cuda_handle", "device_id")
     NAME_FIELD_NUMBER: _ClassVar[int]
     KEY_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
     BYTE_SIZE_FIELD_NUMBER: _ClassVar[int]
+    CUDA_HANDLE_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_ID_FIELD_NUMBER: _ClassVar[int]
     name: str
     key: str
     offset: int
     byte_size: int
-    def __init__(self, name: _Optional[str] = ..., key: _Optional[str] = ..., offset: _Optional[int] = ..., byte_size: _Optional[int] = ...) -> None: ...
+    cuda_handle: bytes
+    device_id: int
+    def __init__(self, name: _Optional[str] = ..., key: _Optional[str] = ..., offset: _Optional[int] = ..., byte_size: _Optional[int] = ..., cuda_handle: _Optional[bytes] = ..., device_id: _Optional[int] = ...) -> None: ...
 
 class TraceSettings(_message.Message):
     __slots__ = ("settings",)
@@ -247,10 +251,12 @@ class UnloadRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ..., unload_dependents: _Optional[bool] = ...) -> None: ...
 
 class UnregisterRegionRequest(_message.Message):
-    __slots__ = ("name",)
+    __slots__ = ("name", "is_cuda")
     NAME_FIELD_NUMBER: _ClassVar[int]
+    IS_CUDA_FIELD_NUMBER: _ClassVar[int]
     name: str
-    def __init__(self, name: _Optional[str] = ...) -> None: ...
+    is_cuda: bool
+    def __init__(self, name: _Optional[str] = ..., is_cuda: _Optional[bool] = ...) -> None: ...
 
 class LogSettingsUpdate(_message.Message):
     __slots__ = ("settings_json",)

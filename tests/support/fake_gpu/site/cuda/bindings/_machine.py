@@ -50,6 +50,7 @@ class Machine:
         self.memory_bytes = memory_bytes  # of each GPU, as each process sees it
         self.compute_capability = compute_capability
         self.is_initialised = False
+        self.active_devices = set()  # those with a context
         self.fault = None  # once set, every call that needs a context fails with it
         self.allocations, self.pinned, self.streams, self.recordings, self.graphs = {}, {}, {}, {}, {}
         self.graph_launches = 0

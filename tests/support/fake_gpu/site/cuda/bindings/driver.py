@@ -98,7 +98,13 @@ def cuDeviceGetAttribute(attrib, dev):
 
 @_api(1)
 def cuDevicePrimaryCtxRetain(dev):
-    return CUcontext(_expect(dev, CUdevice))
+    _machine.active_devices.add(_expect(dev, CUdevice))
+    return CUcontext(int(dev))
+
+
+@_api(2)
+def cuDevicePrimaryCtxGetState(dev):
+    return 0, int(_expect(dev, CUdevice) in _machine.active_devices)
 
 
 @_api()
