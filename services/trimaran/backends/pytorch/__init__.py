@@ -1,0 +1,1 @@
+"""PyTorch: TorchScript, `model.py`, `torch.export` programs and AOTInductor packages."""

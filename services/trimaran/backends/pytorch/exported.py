@@ -1,0 +1,60 @@
+"""A program from `torch.export.save`, which PyTorch interprets."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from trimaran.backends.pytorch.archive import Archive, routes_of
+from trimaran.backends.pytorch.naming import input_ports, output_ports
+from trimaran.backends.pytorch.program import Value
+from trimaran.backends.pytorch.tensors import DATATYPES
+from trimaran.backends.signature import Declared
+
+
+class Exported(Archive):
+    def __init__(self, path: Path) -> None:
+        with path.open("rb") as file:  # given a name, PyTorch minds its suffix
+            self._program = program = torch.export.load(file)
+        examples = {node.name: node.meta.get("val") for node in program.graph.nodes}
+
+        def user_values(specs: Sequence[Any], kind: str) -> list[Any]:
+            """Tensors without data, and the constants that the export has fixed."""
+            arguments = [spec.arg for spec in specs if spec.kind.name == kind]
+            return [each.value if hasattr(each, "value") else examples[each.name] for each in arguments]
+
+        self._arguments = user_values(program.graph_signature.input_specs, "USER_INPUT")
+        self._tensor_slots = [slot for slot, value in enumerate(self._arguments) if torch.is_tensor(value)]
+        tensors = [self._arguments[slot] for slot in self._tensor_slots]
+        self._in_spec = program.call_spec.in_spec
+        routes = routes_of(self._in_spec)
+        argument_names = getattr(program.module_call_graph[0].signature, "forward_arg_names", None) or ()
+
+        self.inputs = input_ports([routes[slot] for slot in self._tensor_slots], argument_names)
+        self.outputs = output_ports(routes_of(program.call_spec.out_spec))
+        self.input_tensors = list(map(_declared, tensors))
+        self.output_tensors = list(map(_declared, user_values(program.graph_signature.output_specs, "USER_OUTPUT")))
+        for size in (size for tensor in tensors for size in tensor.shape[:1] if isinstance(size, torch.SymInt)):
+            if bounds := program.range_constraints.get(size.node.expr):
+                self.most_rows = min(self.most_rows, float(bounds.upper))
+
+    def place(self, device: torch.device | None) -> None:
+        """Call once, before the first run."""
+        from torch.export.passes import move_to_device_pass  # noqa: PLC0415 (slow, and no other form needs it)
+
+        self._module = (move_to_device_pass(self._program, device) if device else self._program).module()
+
+    def __call__(self, inputs: dict[str, Value]) -> Any:
+        arguments = list(self._arguments)
+        for name, slot in zip(self.input_order, self._tensor_slots, strict=True):
+            arguments[slot] = inputs[name]
+        args, kwargs = pytree.tree_unflatten(arguments, self._in_spec)
+        return self._module(*args, **kwargs)
+
+
+def _declared(example: Any) -> Declared | None:
+    if not torch.is_tensor(example) or example.dtype not in DATATYPES:
+        return None
+    return Declared(DATATYPES[example.dtype], tuple(size if isinstance(size, int) else -1 for size in example.shape))

@@ -1,0 +1,56 @@
+import pytest
+
+from trimaran.backends.pytorch.naming import NamingError, Port, input_ports, leaves, match, output_ports
+
+ARGUMENTS = [Port(("x",)), Port(("mask",)), Port(("scale",))]
+
+
+def routes(value):
+    return [route for route, _ in leaves(value)]
+
+
+@pytest.mark.parametrize(
+    ("names", "positions"),
+    [
+        (["scale", "x"], [2, 0]),
+        (["INPUT__2", "anything__0"], [2, 0]),
+        (["first", "second"], [0, 1]),
+        (["mask", "INPUT__0"], [0, 1]),  # mixed conventions fall back on the order, as in Triton
+    ],
+)
+def test_the_first_convention_that_all_names_follow_counts(names, positions):
+    assert match("input", names, ARGUMENTS) == dict(zip(names, positions, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("names", "problem"),
+    [
+        (["INPUT__3"], "unexpected inference input 'INPUT__3', allowed inputs are: x, mask, scale"),
+        (["a", "b", "c", "d"], "unexpected inference input 'd'"),
+        (["a__1", "b__01"], "'a__1' and 'b__01' both mean the model's input 1"),
+        (["ARGS[7]"], r"unexpected inference input 'ARGS\[7\]'"),
+    ],
+)
+def test_a_name_that_fits_nothing_is_refused(names, problem):
+    with pytest.raises(NamingError, match=problem):
+        match("input", names, ARGUMENTS)
+
+
+def test_a_misspelt_key_is_not_taken_for_a_position():
+    with pytest.raises(NamingError, match="'logit', allowed outputs are: loss, logits"):
+        match("output", ["logit"], output_ports(routes({"loss": 0, "logits": 0})))
+
+
+def test_nested_values_have_a_name_an_ordinal_and_a_subscript():
+    call = (0, {"mask": 0}, [0]), {"scale": 0}
+    assert [port.names for port in input_ports(routes(call), ["x", "options", "rest", "scale"])] == [
+        ("x", "INPUT__0", "ARGS[0]"),
+        ("mask", "INPUT__1", "ARGS[1][mask]"),
+        ("INPUT__2", "ARGS[2][0]"),
+        ("scale", "INPUT__3", "KWARGS[scale]"),
+    ]
+    assert [port.names for port in output_ports(routes(0))] == [("OUTPUT__0", "RESULT")]
+    assert [port.names for port in output_ports(routes(({"k": 0}, {"k": ["some", "words"]})))] == [
+        ("OUTPUT__0", "RESULT[0][k]"),  # a key that two values share names neither
+        ("OUTPUT__1", "RESULT[1][k]"),
+    ]
