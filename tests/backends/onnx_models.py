@@ -20,11 +20,12 @@ def node(operator, inputs, output, **attributes):
     return helper.make_node(operator, inputs.split(), [output], **attributes)
 
 
-def save(folder, nodes, inputs, outputs, initializers=(), filename="model.onnx"):
+def save(folder, nodes, inputs, outputs, initializers=(), filename="model.onnx", external_weights=False):
     graph = helper.make_graph(nodes, "graph", inputs, outputs, initializers)
     path = folder / "1" / filename
     path.parent.mkdir(parents=True)
-    onnx.save(helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 19)]), path)
+    model = helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 19)])
+    onnx.save(model, path, save_as_external_data=external_weights, location="weights.bin", size_threshold=0)
 
 
 def save_add_sub(folder, shape=("batch", 2), **options):
@@ -32,14 +33,23 @@ def save_add_sub(folder, shape=("batch", 2), **options):
     save(folder, nodes, [tensor(n, shape) for n in "AB"], [tensor(n, shape) for n in ("SUM", "DIFFERENCE")], **options)
 
 
+def parameters(**values):
+    return " ".join(f'parameters {{key: "{key}" value {{string_value: "{value}"}}}}' for key, value in values.items())
+
+
+def accelerator(name, **values):
+    given = " ".join(f'parameters {{ key: "{key}" value: "{value}" }}' for key, value in values.items())
+    return f'optimization {{ execution_accelerators {{ gpu_execution_accelerator {{ name: "{name}" {given} }} }} }}'
+
+
 def complete(folder, config_text="", **backend_options):
     backend = create_backend("onnxruntime", Model("m", 1, folder, backend_options), host=None)
     return backend.complete_config(config_to_dict(text_format.Parse(config_text, ModelConfig())))
 
 
-def load(folder, config_text="", threads=1, kind="CPU"):
+def load(folder, config_text="", threads=1, kind="CPU", device_id=0, **instance):
     backend = create_backend("onnxruntime", Model("m", 1, folder), host=None)
-    backend.load(complete(folder, config_text), Instance("m_0_0", kind, 0, threads))
+    backend.load(complete(folder, config_text), Instance("m_0_0", kind, device_id, threads, **instance))
     return backend
 
 

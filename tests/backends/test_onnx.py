@@ -4,7 +4,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from onnx import TensorProto, numpy_helper
 
-from tests.backends.onnx_models import execute, load, node, save, save_add_sub, tensor
+from tests.backends.onnx_models import execute, load, node, parameters, save, save_add_sub, tensor
 from trimaran.model.errors import Code, ServingError
 
 
@@ -131,10 +131,6 @@ def test_a_failed_run_names_the_cause(tmp_path):
     assert raised.value.code == Code.INVALID_ARGUMENT
 
 
-def parameters(**values):
-    return " ".join(f'parameters {{key: "{key}" value {{string_value: "{value}"}}}}' for key, value in values.items())
-
-
 def test_threads_follow_the_budget_and_do_not_spin(tmp_path):
     save_add_sub(tmp_path)
     options = load(tmp_path, parameters(intra_op_thread_count=0), threads=3)._session.get_session_options()
@@ -182,7 +178,12 @@ def test_a_missing_or_broken_file(tmp_path):
         load(tmp_path)
 
 
-def test_a_gpu_instance_is_refused(tmp_path):
-    save_add_sub(tmp_path)
-    with pytest.raises(ServingError, match="CPU only"):
-        load(tmp_path, kind="GPU")
+@pytest.mark.parametrize("filename", ["model.onnx", "model.onnx/model.onnx"])
+def test_external_weights(tmp_path, filename):
+    weights = [numpy_helper.from_array(floats(1, 2), "W")]
+    x, y = tensor("X", ["n", 2]), tensor("Y", ["n", 2])
+    save(tmp_path, [node("Add", "X W", "Y")], [x], [y], weights, filename, external_weights=True)
+    assert execute(load(tmp_path), {"X": floats([10, 20])})[0]["Y"].tolist() == [[11, 22]]
+    next(tmp_path.rglob("weights.bin")).unlink()
+    with pytest.raises(ServingError, match=r"unable to load model 'm'.*weights\.bin"):
+        load(tmp_path)

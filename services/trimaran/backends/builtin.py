@@ -31,6 +31,7 @@ ONNX = BackendSpec(
     install_commands=_extra("onnx", "onnxruntime"),
     runs_on_gpu=True,
     default_cpu_instances=2,
+    precisions=("fp32", "tf32", "fp16", "bf16"),
     precedence=30,
 )
 

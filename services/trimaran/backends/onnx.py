@@ -1,34 +1,48 @@
-"""ONNX Runtime on the CPU."""
+"""ONNX Runtime, on the CPU or through its CUDA and TensorRT providers."""
 
 import ctypes
-import logging
 import os
-from collections.abc import Mapping
-from pathlib import Path
+from contextlib import suppress
+from importlib import import_module, metadata
 from typing import Any
 
 import numpy as np
 
+from trimaran import cuda
 from trimaran.backends.batched import BatchedBackend
-from trimaran.backends.interface import Config, Instance
-from trimaran.backends.signature import Declared, FileSignature, model_dims
+from trimaran.backends.interface import Config, Instance, InstanceBrokenError
+from trimaran.backends.onnx_providers import CPU, CUDA, TENSORRT, Options, choose_providers
+from trimaran.backends.parameters import Parameters, load_error, model_path
+from trimaran.backends.signature import Declared, FileSignature
+from trimaran.backends.staging import Staging
 from trimaran.model.datatypes import ELEMENT_BYTES, numpy_dtype
-from trimaran.model.errors import internal, invalid
-from trimaran.model.tensor import Array
+from trimaran.model.errors import Code, ServingError, internal, invalid, unavailable
+from trimaran.model.tensor import Array, Tensor
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read when the library loads
 
-import onnxruntime
-from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+_INSTALL_FOR_GPUS = '`pip uninstall onnxruntime onnxruntime-gpu`, then `pip install ".[gpu]"` in a checkout of Trimaran'
 
-_log = logging.getLogger(__name__)
+if all(any(metadata.distributions(name=name)) for name in ("onnxruntime", "onnxruntime-gpu")):
+    raise unavailable(
+        "onnxruntime and onnxruntime-gpu are both installed, and have overwritten each other's files: "
+        f"run {_INSTALL_FOR_GPUS}"
+    )
+
+import onnxruntime  # noqa: E402
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument  # noqa: E402
 
 _DEFAULT_FILENAME = "model.onnx"
-_DEFAULT_MAX_BATCH_SIZE = 4
 _ONNX_BFLOAT16 = 16
 _LOG_ERRORS_ONLY = 3
 _LOG_FATAL_ONLY = 4
 _ARENA_SHRINKAGE = "memory.enable_memory_arena_shrinkage"
+_OUT_OF_MEMORY_PHRASES = ("Failed to allocate memory", "is smaller than requested bytes", "out of memory")
+
+_PROVIDER_NEEDS = {
+    CUDA: "the CUDA and cuDNN libraries, which `pip install 'onnxruntime-gpu[cuda,cudnn]'` brings",
+    TENSORRT: "CUDA, cuDNN and TensorRT 10, not 11: `pip install 'onnxruntime-gpu[cuda,cudnn]' 'tensorrt<11'`",
+}
 
 _DATATYPES = {name.lower(): name for name in ELEMENT_BYTES if "INT" in name} | {
     "bool": "BOOL",
@@ -62,114 +76,104 @@ class OnnxBackend(BatchedBackend):
         options.intra_op_num_threads = 1
         options.log_severity_level = _LOG_ERRORS_ONLY
         options.add_session_config_entry("session.disable_prepacking", "1")
-        default_max_batch_size = self._count(
-            self.model.backend_options, "default-max-batch-size", _DEFAULT_MAX_BATCH_SIZE
-        )
-        return self._signature(self._open(config, options)).complete(config, default_max_batch_size)
+        signature = self._signature(self._open(config, options, {CPU: {}}))
+        return signature.complete(config, Parameters(self.model, config).default_max_batch_size)
 
     def load_runtime(self, config: Config, instance: Instance) -> None:
-        if instance.kind == "GPU":
-            raise invalid(f"the onnxruntime backend runs on the CPU only: give model '{self.model.name}' KIND_CPU")
-        self._warn_of_accelerators(config)
-        settings = {
-            **self.model.backend_options,
-            **{key: value["string_value"] for key, value in config.get("parameters", {}).items()},
-        }
-        self._session = self._open(config, self._session_options(config, settings, instance.threads))
+        parameters = Parameters(self.model, config)
+        try:
+            providers = choose_providers(config, parameters, instance)
+            self._device = _prepare_gpu(providers, instance.device_id) if CUDA in providers else None
+        except (ServingError, cuda.CudaError) as error:
+            raise load_error(self.model, str(error)) from None
+        self._session = self._open(config, _session_options(config, parameters, instance.threads), providers)
         signature = self._signature(self._session)
-        signature.check(config)
+        self.agree_with(signature, config)
 
         self._run_options = onnxruntime.RunOptions()
         self._run_options.log_severity_level = _LOG_FATAL_ONLY  # a failed run is raised, and reported from there
-        if _ARENA_SHRINKAGE in settings:
-            self._run_options.add_run_config_entry(_ARENA_SHRINKAGE, settings[_ARENA_SHRINKAGE])
+        if _ARENA_SHRINKAGE in parameters:
+            shrinkage = parameters.text(_ARENA_SHRINKAGE)
+            self._run_options.add_run_config_entry(_ARENA_SHRINKAGE, _own_arenas(shrinkage, instance))
+        datatypes = {tensor.datatype for tensor in (*signature.inputs.values(), *signature.outputs.values())}
         self._string_inputs = {name for name, tensor in signature.inputs.items() if tensor.datatype == "BYTES"}
-        self._scalar_inputs = {name for name in _one_element(config, "input") if not signature.inputs[name].shape}
-        self._one_element_outputs = _one_element(config, "output")
-        self._uses_bfloat16 = any(
-            tensor.datatype == "BF16" for tensor in (*signature.inputs.values(), *signature.outputs.values())
+        # Only a binding carries bfloat16, and only a plain run carries strings.
+        self._binds = "BYTES" not in datatypes and (self._device is not None or "BF16" in datatypes)
+        pins = config.get("optimization", {}).get("input_pinned_memory", {}).get("enable", True)
+        self._staging = (
+            Staging(self._device, instance.pinned_pool_bytes) if self._device and self._binds and pins else None
         )
+
+    @property
+    def pinned_bytes(self) -> int:
+        return self._staging.size_bytes if self._staging else 0
+
+    def join(self, tensors: list[Tensor]) -> Array:
+        staged = self._staging.join(tensors) if self._staging else None
+        return super().join(tensors) if staged is None else staged
 
     def run(self, inputs: dict[str, Array], output_names: list[str]) -> list[Array]:
         for name in self._string_inputs.intersection(inputs):
             inputs[name] = _as_text(name, inputs[name])
-        for name in self._scalar_inputs.intersection(inputs):
-            inputs[name] = inputs[name].reshape(())
         try:
-            if self._uses_bfloat16:
-                values = {name: _to_value(array) for name, array in inputs.items()}
-                arrays = list(
-                    map(_from_value, self._session.run_with_ort_values(output_names, values, self._run_options))
-                )
-            else:
-                arrays = self._session.run(output_names, inputs, self._run_options)
+            if self._binds:
+                return self._run_bound(inputs, output_names)
+            arrays: list[Array] = self._session.run(output_names, inputs, self._run_options)
+            return arrays[: len(output_names)]  # with no names, every output comes back
         except Exception as error:  # ONNX Runtime's errors share no base class
-            report = invalid if isinstance(error, InvalidArgument) else internal
-            raise report(f"onnx runtime error in model '{self.model.name}': {error}") from None
-        return [
-            array.reshape(1) if name in self._one_element_outputs and not array.ndim else array
-            for name, array in zip(output_names, arrays, strict=False)  # with no names, every output comes back
-        ]
+            raise self._run_error(error) from None
+        finally:
+            if self._staging:
+                self._staging.release()
 
     def close(self) -> None:
         self._session = None
+        if self._staging:
+            self._staging.close()
 
-    def _open(self, config: Config, options: Any) -> Any:
-        path = self._path(config)
+    def _run_bound(self, inputs: dict[str, Array], output_names: list[str]) -> list[Array]:
+        binding = self._session.io_binding()
+        values = {name: _to_value(array) for name, array in inputs.items()}  # these must outlive the run
+        for name, value in values.items():
+            binding.bind_ortvalue_input(name, value)  # copies it to the device of the node that reads it
+        for name in output_names or [self._session.get_outputs()[0].name]:  # a run needs at least one
+            binding.bind_output(name, "cpu")
+        binding.synchronize_inputs()
+        self._session.run_with_iobinding(binding, self._run_options)
+        binding.synchronize_outputs()
+        return [_from_value(value) for value in binding.get_outputs()[: len(output_names)]]
+
+    def _run_error(self, error: Exception) -> ServingError:
+        message = f"onnx runtime error in model '{self.model.name}': {error}"
+        if self._device:
+            try:
+                self._device.synchronize()
+            except cuda.CudaError as fault:
+                if fault.is_fatal:
+                    return InstanceBrokenError(message)
+            if any(phrase in message for phrase in _OUT_OF_MEMORY_PHRASES):
+                return ServingError(Code.RESOURCE_EXHAUSTED, f"{message}; the batch needs more GPU memory than is left")
+        return invalid(message) if isinstance(error, InvalidArgument) else internal(message)
+
+    def _open(self, config: Config, options: Any, providers: dict[str, Options]) -> Any:
+        path = model_path(self.model, config, _DEFAULT_FILENAME, inside_folder=_DEFAULT_FILENAME)
         try:
             for library in config.get("model_operations", {}).get("op_library_filename", ()):
                 options.register_custom_ops_library(library)
-            return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+            # By default, a provider's error as it loads or runs moves the session to the CPU.
+            session = onnxruntime.InferenceSession(path, options, list(providers.items()), enable_fallback=False)
         except Exception as error:
-            raise invalid(f"onnx runtime error: unable to load model '{self.model.name}': {error}") from None
-
-    def _path(self, config: Config) -> Path:
-        path: Path = (
-            self.model.folder / str(self.model.version) / (config.get("default_model_filename") or _DEFAULT_FILENAME)
-        )
-        if path.is_dir():  # a model in several files
-            path /= _DEFAULT_FILENAME
-        if not path.is_file():
-            raise invalid(
-                f"unable to find '{path.relative_to(self.model.folder)}' for model '{self.model.name}': "
-                "add the file, or name another one in default_model_filename"
-            )
-        return path
-
-    def _session_options(self, config: Config, settings: dict[str, str], threads: int) -> Any:
-        options = onnxruntime.SessionOptions()
-        # ONNX Runtime takes 0 to mean every core of the host, whatever the container's limit.
-        options.intra_op_num_threads = self._count(settings, "intra_op_thread_count", 0) or threads
-        options.inter_op_num_threads = self._count(settings, "inter_op_thread_count", 0) or threads
-        if self._switch(settings, "execution_mode", False):
-            options.execution_mode = onnxruntime.ExecutionMode.ORT_PARALLEL
-        options.enable_cpu_mem_arena = self._switch(settings, "enable_mem_arena", True)
-        options.enable_mem_pattern = self._switch(settings, "enable_mem_pattern", True)
-        level = config.get("optimization", {}).get("graph", {}).get("level", 0)
-        options.graph_optimization_level = _OPTIMIZATION_LEVELS.get(
-            level, onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
-        )
-        for key, value in (_SESSION_DEFAULTS | settings).items():
-            if key.startswith("session."):
-                options.add_session_config_entry(key, value)
-        return options
-
-    def _count(self, settings: Mapping[str, str], key: str, default: int) -> int:
-        text = settings.get(key, str(default)).strip()
-        if not text.isdecimal():
-            raise invalid(f"{key} of model '{self.model.name}' must be a whole number, 0 or more, not '{text}'")
-        return int(text)
-
-    def _switch(self, settings: Mapping[str, str], key: str, default: bool) -> bool:
-        text = settings.get(key, str(default)).strip().lower()
-        if text not in ("0", "1", "false", "true"):
-            raise invalid(f"{key} of model '{self.model.name}' must be 0 or 1, not '{text}'")
-        return text in ("1", "true")
-
-    def _warn_of_accelerators(self, config: Config) -> None:
-        accelerators = config.get("optimization", {}).get("execution_accelerators", {})
-        for accelerator in accelerators.get("cpu_execution_accelerator", ()):
-            _log.warning("model '%s' runs without cpu_execution_accelerator '%s'", self.model.name, accelerator["name"])
+            needs = f" Its provider needs {_PROVIDER_NEEDS[TENSORRT]}" if "install TensorRT" in str(error) else ""
+            raise invalid(f"onnx runtime error: unable to load model '{self.model.name}': {error}{needs}") from None
+        session.disable_fallback()  # older releases ignore the argument
+        for provider in providers:
+            if provider not in session.get_providers():  # it failed to start, which is only logged
+                raise load_error(
+                    self.model,
+                    f"{provider} did not start, and the model is not run without it: the server's log has the cause. "
+                    f"It needs {_PROVIDER_NEEDS[provider]}",
+                )
+        return session
 
     def _signature(self, session: Any) -> FileSignature:
         inputs = {}
@@ -197,11 +201,46 @@ def _declared(node: Any, has_default: bool) -> Declared | None:
     )
 
 
-def _one_element(config: Config, role: str) -> set[str]:
-    """The tensors with dims [1] and no batch, which is how a config without `reshape` writes a scalar."""
-    if config["max_batch_size"]:
-        return set()
-    return {tensor["name"] for tensor in config[role] if model_dims(tensor) == [1]}
+def _prepare_gpu(providers: dict[str, Options], device_id: int) -> cuda.Device:
+    for provider in providers:
+        if provider not in onnxruntime.get_available_providers():
+            raise invalid(
+                f"it is placed on a GPU, but the onnxruntime that is installed has no {provider}: "
+                f"give it `instance_group {{ kind: KIND_CPU }}`, or run {_INSTALL_FOR_GPUS}"
+            )
+    device = cuda.Device(device_id)
+    # Libraries that pip installed are on no search path, so they must be in the process before the providers load.
+    onnxruntime.preload_dlls()
+    if TENSORRT in providers:
+        with suppress(ImportError):
+            import_module("tensorrt_libs")
+    return device
+
+
+def _own_arenas(arenas: str, instance: Instance) -> str:
+    """A config numbers GPUs as the host does, but an instance sees only its own, and one on the CPU has none."""
+    own_gpu = f"gpu:{instance.device_id}" if instance.kind == "GPU" else ""
+    own = (own_gpu if arena.startswith("gpu:") else arena for arena in arenas.split(";"))
+    return ";".join(dict.fromkeys(filter(None, own)))
+
+
+def _session_options(config: Config, parameters: Parameters, threads: int) -> Any:
+    options = onnxruntime.SessionOptions()
+    # ONNX Runtime takes 0 to mean every core of the host, whatever the container's limit.
+    options.intra_op_num_threads = parameters.count("intra_op_thread_count", 0) or threads
+    options.inter_op_num_threads = parameters.count("inter_op_thread_count", 0) or threads
+    if parameters.switch("execution_mode", False):
+        options.execution_mode = onnxruntime.ExecutionMode.ORT_PARALLEL
+    options.enable_cpu_mem_arena = parameters.switch("enable_mem_arena", True)
+    options.enable_mem_pattern = parameters.switch("enable_mem_pattern", True)
+    level = config.get("optimization", {}).get("graph", {}).get("level", 0)
+    options.graph_optimization_level = _OPTIMIZATION_LEVELS.get(
+        level, onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+    )
+    for key, value in (_SESSION_DEFAULTS | parameters.values).items():
+        if key.startswith("session."):
+            options.add_session_config_entry(key, value)
+    return options
 
 
 def _as_text(name: str, strings: Array) -> Array:

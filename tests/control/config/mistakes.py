@@ -377,7 +377,8 @@ WARNINGS = {
     "labels in a legacy encoding": Mistake(
         PLAIN + 'output { name: "Z" data_type: TYPE_FP32 dims: [1] @label_filename: "l" }', "output[1].label_filename",
         "is read as Windows-1252", "save it as UTF-8", {"l": b"caf\xe9"}),
-    "CUDA graphs": Mistake(PLAIN + "optimization { @cuda { graphs: true } }", "optimization.cuda", "ignored", "CUDA"),
+    "CUDA graphs": Mistake(
+        PLAIN + "optimization { cuda { @graphs: true } }", "optimization.cuda.graphs", "ignored", "tensorrt backend"),
     "host policy": Mistake(
         PLAIN + 'instance_group {} instance_group { @host_policy: "numa0" }', "instance_group[1].host_policy",
         "ignored", "NUMA"),

@@ -12,28 +12,38 @@ class Unsupported(NamedTuple):
     reason: str
     is_error: bool = False  # ignoring it would change answers or weaken security
     harmless_values: tuple[str, ...] = ()
+    honoured_by: tuple[str, ...] = ()  # the backends that do support it
 
 
-_NO_CUDA = "it tunes CUDA execution, which no backend here uses"
+def _only_for(field: str, *backends: str) -> Unsupported:
+    return Unsupported(field, f"it is only for the {' or '.join(backends)} backend", honoured_by=backends)
+
 
 UNSUPPORTED_FIELDS = (
     Unsupported(
         "runtime",
         "Triton's backend libraries cannot be loaded",
         is_error=True,
-        harmless_values=("libtriton_python.so", "libtriton_onnxruntime.so"),
+        harmless_values=(
+            "model.py",
+            *(f"libtriton_{name}.so" for name in ("onnxruntime", "python", "pytorch", "tensorrt")),
+        ),
     ),
     Unsupported(
         "model_repository_agents.agents",
         "repository agents are not run, and the files that they verify or decrypt must not be served without them",
         is_error=True,
     ),
-    Unsupported("cc_model_filenames", "default_model_filename is used on every device"),
-    Unsupported("optimization.priority", _NO_CUDA),
-    Unsupported("optimization.cuda", _NO_CUDA),
-    Unsupported("optimization.gather_kernel_buffer_threshold", _NO_CUDA),
+    _only_for("cc_model_filenames", "tensorrt"),
+    _only_for("optimization.priority", "tensorrt"),
+    _only_for("optimization.cuda.graphs", "tensorrt"),
+    Unsupported("optimization.cuda.graph_spec.graph_lower_bound", "a batch of other shapes runs without a CUDA graph"),
+    _only_for("optimization.cuda.graph_spec", "tensorrt"),
+    Unsupported("optimization.cuda.busy_wait_events", "the CUDA driver chooses how an instance waits"),
+    Unsupported("optimization.cuda.output_copy_stream", "an instance has one stream; add instances to overlap copies"),
+    Unsupported("optimization.gather_kernel_buffer_threshold", "a batch is gathered on the host, and copied once"),
     Unsupported("optimization.eager_batching", "a batch is formed when an instance is free to run it"),
-    Unsupported("optimization.execution_accelerators.gpu_execution_accelerator", _NO_CUDA),
+    _only_for("optimization.execution_accelerators.gpu_execution_accelerator", "onnxruntime", "tensorflow"),
     Unsupported("optimization.execution_accelerators.cpu_execution_accelerator", "the default CPU provider is used"),
     Unsupported("instance_group.host_policy", "instances are not bound to NUMA nodes or cores"),
     Unsupported("instance_group.secondary_devices", "no backend here uses NVDLA"),
@@ -45,6 +55,8 @@ UNSUPPORTED_FIELDS = (
 
 def check_unsupported(review: Review) -> None:
     for entry in UNSUPPORTED_FIELDS:
+        if review.config.backend in entry.honoured_by:
+            continue
         for value, place in _set_values(review.config, entry.field.split("."), review.root):
             if isinstance(value, str) and value in entry.harmless_values:
                 continue

@@ -1,0 +1,128 @@
+"""The TensorRT backend: from a config to a runner, and from requests to its arrays."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePath
+from typing import Literal
+
+import numpy as np
+from msgspec.structs import replace
+
+from trimaran import cuda
+from trimaran.backends.batched import BatchedBackend
+from trimaran.backends.interface import Config, Instance, InstanceBrokenError
+from trimaran.backends.parameters import Parameters, load_error, model_path
+from trimaran.backends.staging import Staging
+from trimaran.backends.tensorrt import config as rules
+from trimaran.backends.tensorrt.engine import Engine
+from trimaran.backends.tensorrt.profiles import graph_batches, largest_batch
+from trimaran.backends.tensorrt.runner import Runner
+from trimaran.model.errors import Code, ServingError, internal, invalid
+from trimaran.model.request import Request
+from trimaran.model.tensor import Array, Tensor, to_array
+
+_DEFAULT_FILENAME = "model.plan"
+_STREAM_PRIORITIES: dict[str, Literal["min", "max"]] = {"PRIORITY_MIN": "min", "PRIORITY_MAX": "max"}
+
+
+class TensorRtBackend(BatchedBackend):
+    _engine: Engine | None = None
+
+    def complete_config(self, config: Config) -> Config:
+        with self._loading():
+            engine = self._open(config, device_id=0)
+        return rules.complete(self.model, engine, config)
+
+    def load_runtime(self, config: Config, instance: Instance) -> None:
+        if instance.kind != "GPU":
+            raise load_error(self.model, "TensorRT runs only on GPUs: give every instance group KIND_GPU")
+        with self._loading():
+            engine = self._open(config, instance.device_id)
+        group_name = instance.name.rpartition("_")[0]
+        group = next((group for group in config["instance_group"] if group["name"] == group_name), {})
+        profiles = rules.group_profiles(self.model, engine, group)
+        rules.check_shape_tensors(self.model, engine, config)
+        self.agree_with(rules.signature(self.model, engine, config["max_batch_size"] > 0), config)
+        rules.check_batch_size(self.model, engine, config, profiles)
+
+        optimization, batched = config.get("optimization", {}), rules.batched_inputs(engine, config)
+        self._shape_tensors = {
+            name for name, found in (engine.inputs | engine.outputs).items() if found.is_shape_tensor
+        }
+        self._staging = Staging(engine.device, instance.pinned_pool_bytes)
+        self._staged = {
+            name
+            for switch, tensors in (("input_pinned_memory", engine.inputs), ("output_pinned_memory", engine.outputs))
+            if optimization.get(switch, {}).get("enable", True)
+            for name, tensor in tensors.items()
+            if not tensor.is_on_host
+        }
+        with self._loading():
+            stream = engine.device.stream(_STREAM_PRIORITIES.get(optimization.get("priority"), "default"))
+            self._runner = Runner(engine, profiles, stream, self._staging, self._staged)
+            self._runner.reserve([largest_batch(profile, batched, config["max_batch_size"]) for profile in profiles])
+            if optimization.get("cuda", {}).get("graphs"):
+                self._runner.capture(graph_batches(config, profiles, batched))
+
+    @property
+    def pinned_bytes(self) -> int:
+        return self._staging.size_bytes
+
+    def gather(self, requests: list[Request]) -> dict[str, Array]:
+        if not (names := self._shape_tensors):
+            return super().gather(requests)
+        # Requests share a batch only if their shape tensors are equal. The engine takes the batch size before those.
+        inputs = super().gather([replace(r, inputs=[t for t in r.inputs if t.name not in names]) for r in requests])
+        rows = sum(request.rows for request in requests)
+        return inputs | {t.name: np.insert(to_array(t), 0, rows) for t in requests[0].inputs if t.name in names}
+
+    def join(self, tensors: list[Tensor]) -> Array:
+        staged = self._staging.join(tensors) if tensors[0].name in self._staged else None
+        return super().join(tensors) if staged is None else staged
+
+    def scatter(self, name: str, array: Array, requests: list[Request]) -> list[Array]:
+        if name in self._shape_tensors:
+            return [array[1:]] * len(requests)
+        return super().scatter(name, array, requests)
+
+    def run(self, inputs: dict[str, Array], output_names: list[str]) -> list[Array]:
+        try:
+            return self._runner.run(inputs, output_names)
+        except cuda.OutOfMemoryError as error:
+            message = f"the GPU is out of memory for this batch of model '{self.model.name}': {error}"
+            raise ServingError(Code.RESOURCE_EXHAUSTED, message) from None
+        except cuda.CudaError as error:
+            report = InstanceBrokenError if error.is_fatal else internal
+            raise report(f"CUDA error in model '{self.model.name}': {error}") from None
+
+    def close(self) -> None:
+        self._runner.close()
+        self._staging.close()
+
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        try:
+            yield
+        except cuda.OutOfMemoryError as error:
+            fix = "unload a model, run fewer instances or lower max_batch_size"
+            raise load_error(self.model, f"the GPU is out of memory, as {error}: {fix}") from None
+        except (cuda.CudaError, ServingError) as error:
+            raise load_error(self.model, str(error)) from None
+
+    def _open(self, config: Config, device_id: int) -> Engine:
+        """The engine that completed the config is the one that runs."""
+        if self._engine is None or self._engine.device.ordinal != device_id:
+            device = cuda.Device(device_id)
+            options = Parameters(self.model, {})  # only the server's operator may allow an engine's own code
+            plugins = [path.strip() for path in options.text("plugins").split(";") if path.strip()]
+            plugins += config.get("model_operations", {}).get("op_library_filename", ())
+            path = self._path(config, device.compute_capability)
+            self._engine = Engine(path, device, plugins, options.switch("version-compatible", False))
+        return self._engine
+
+    def _path(self, config: Config, compute_capability: str) -> Path:
+        if filename := config.get("cc_model_filenames", {}).get(compute_capability):
+            if PurePath(filename).is_absolute() or ".." in PurePath(filename).parts:
+                raise invalid(f"cc_model_filenames must name files in the version folder, not '{filename}'")
+            config = {"default_model_filename": filename}
+        return model_path(self.model, config, _DEFAULT_FILENAME, inside_folder=_DEFAULT_FILENAME)

@@ -1,0 +1,64 @@
+"""ONNX Runtime's CUDA and TensorRT providers, through a real server."""
+
+from importlib.metadata import version
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from onnx import TensorProto, numpy_helper
+from tritonclient.utils import InferenceServerException
+
+from tests.backends.onnx_models import accelerator, node, parameters, save, tensor
+from tests.backends.tensorrt.served import FLAGS, infer
+from tests.support.server import Server
+
+pytestmark = [pytest.mark.gpu, pytest.mark.timeout(900)]
+
+WEIGHTS = np.random.default_rng(0).random((64, 64), np.float32)
+ON_GPU = "instance_group { kind: KIND_GPU gpus: [0] }"
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, launcher_flag):
+    repository = tmp_path_factory.mktemp("repository")
+    configs = {
+        "cuda": accelerator("cuda", cudnn_conv_algo_search=1, arena_extend_strategy=1),
+        "tensorrt": accelerator("tensorrt", precision_mode="FP16", trt_engine_cache_enable=0),
+        "limited": parameters(gpu_mem_limit=64 << 20),
+    }
+    x, y = tensor("X", ["rows", 64]), tensor("Y", ["rows", 64])
+    for name in ("cuda", "tensorrt"):
+        weights = [numpy_helper.from_array(WEIGHTS, "W")]
+        save(repository / name, [node("MatMul", "X W", "Y")], [x], [y], weights, external_weights=True)
+    grow = [node("Expand", "X SIZE", "GROWN"), node("Neg", "GROWN", "NEGATED"), node("ReduceMax", "NEGATED", "Y")]
+    save(repository / "limited", grow, [tensor("X", [1]), tensor("SIZE", [1], TensorProto.INT64)], [tensor("Y", [1])])
+    for name, config in configs.items():
+        (repository / name / "config.pbtxt").write_text(f'backend: "onnxruntime" {ON_GPU} {config}')
+    (repository / "cuda" / "trimaran.yaml").write_text("precision: fp32")
+    with Server(repository, *FLAGS, launcher_flag) as server:
+        yield server
+
+
+def assert_multiplies(server, model, tolerance):
+    for rows in (4, 1, 3):
+        x = np.random.default_rng(rows).random((rows, 64), np.float32)
+        assert_allclose(infer(server, model, X=x)["Y"], x @ WEIGHTS, rtol=tolerance)
+
+
+def test_the_cuda_provider_at_full_precision(server):
+    assert_multiplies(server, "cuda", 1e-5)
+
+
+def test_the_tensorrt_provider_runs_or_says_what_it_needs(server):
+    if version("tensorrt").startswith("10."):
+        assert_multiplies(server, "tensorrt", 2e-2)
+    else:
+        reasons = {model["name"]: model.get("reason") for model in server.json("/v2/repository/index", {})}
+        assert "TensorRT 10, not 11" in reasons["tensorrt"]
+
+
+def test_a_batch_over_the_memory_limit_fails_alone(server):
+    x = np.array([2], np.float32)
+    with pytest.raises(InferenceServerException, match="needs more GPU memory"):
+        infer(server, "limited", X=x, SIZE=np.array([1 << 26]))
+    assert infer(server, "limited", X=x, SIZE=np.array([8]))["Y"].tolist() == [-2]
