@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --no-compile --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: run test lint proto bench
+.PHONY: run test test-gpu lint proto bench
 
 run: .venv/run.stamp
 	$(BIN)/trimaran examples build/model_repository
@@ -26,6 +26,27 @@ proto: .venv/dev.stamp
 bench: .venv/dev.stamp
 	scripts/install-peers triton h2load
 	$(BIN)/python -m load_tests.compare $(ARGS)
+
+# An environment of its own, since onnxruntime-gpu cannot be installed beside onnxruntime.
+GPU_VENV := build/gpu-venv
+LAUNCHER ?= ray
+TORCH ?= torch
+
+test-gpu: $(GPU_VENV)/stamp
+	$(GPU_VENV)/bin/python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else \
+		f"PyTorch {torch.__version__} finds no GPU: remove $(GPU_VENV), and set TORCH to a CUDA build for this driver")'
+	$(GPU_VENV)/bin/pytest tests/gpu --gpu --launcher=$(LAUNCHER) $(ARGS)
+	$(GPU_VENV)/bin/python -m load_tests.resnet_latency --launcher=$(LAUNCHER)
+
+# A CUDA build of PyTorch pins NVIDIA's packages itself.
+$(GPU_VENV)/stamp: pyproject.toml constraints.txt
+	@nvidia-smi -L || { echo "make test-gpu needs an NVIDIA GPU and its driver" >&2; exit 1; }
+	$(PYTHON) -m venv $(GPU_VENV)
+	grep -Ev '^(torch|cuda-|nvidia-)' constraints.txt > $(GPU_VENV)/constraints.txt
+	$(GPU_VENV)/bin/pip install --constraint $(GPU_VENV)/constraints.txt $(TORCH)
+	$(GPU_VENV)/bin/pip install --constraint $(GPU_VENV)/constraints.txt --editable '.[gpu,pytorch]' \
+		onnx prometheus-client pytest pytest-timeout 'tritonclient[grpc,http]'
+	@touch $@
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Trimaran needs Python 3.11 or later: run make PYTHON=python3.11")'

@@ -130,9 +130,14 @@ def _models(given: _Given) -> dict[str, Any]:
 def _backends(given: _Given) -> dict[str, Any]:
     options: dict[str, dict[str, str]] = defaultdict(dict)
     for backend, name, value in given.all("--backend-config"):
+        from trimaran.backends.registry import installed_backends  # noqa: PLC0415 (it brings numpy)
+
         options[backend][name] = value
-        if backend not in ("", "onnxruntime"):
-            given.warn(f"--backend-config={backend},{name}", "ignored: only the onnxruntime backend has settings")
+        if backend and backend not in installed_backends():
+            fix = suggest(backend, installed_backends())
+            given.warn(f"--backend-config={backend},{name}", f"ignored: there is no such backend; {fix}")
+        elif backend == "python":
+            given.warn(f"--backend-config={backend},{name}", "ignored: the python backend has no settings")
         elif name == "enable-global-threadpool":
             given.warn(f"--backend-config={name}", "ignored: each instance is a process with threads of its own")
     return {"backend_options": options}
