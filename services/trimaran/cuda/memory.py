@@ -64,7 +64,8 @@ class PinnedMemory:
             pointer = check(cu.cuMemHostAlloc(max(size_bytes, 1), 0), f"pinning {size_bytes} bytes of host memory")
         self.address = int(pointer)
         self.size_bytes = size_bytes
-        self.array: NDArray[np.uint8] = np.frombuffer((ctypes.c_char * size_bytes).from_address(self.address), np.uint8)
+        contents = memoryview((ctypes.c_char * size_bytes).from_address(self.address))
+        self.array: NDArray[np.uint8] = np.frombuffer(contents, np.uint8)
         self._context = context
 
     def close(self) -> None:

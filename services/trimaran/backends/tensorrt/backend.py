@@ -39,7 +39,7 @@ class TensorRtBackend(BatchedBackend):
         with self._loading():
             engine = self._open(config, instance.device_id)
         group_name = instance.name.rpartition("_")[0]
-        group = next((group for group in config["instance_group"] if group["name"] == group_name), {})
+        group: Config = next((group for group in config["instance_group"] if group["name"] == group_name), {})
         profiles = rules.group_profiles(self.model, engine, group)
         rules.check_shape_tensors(self.model, engine, config)
         self.agree_with(rules.signature(self.model, engine, config["max_batch_size"] > 0), config)

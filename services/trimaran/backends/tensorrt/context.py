@@ -59,9 +59,11 @@ class Context:
     def set_shapes(self, extents: Extents) -> None:
         self._bound = None
         for name, extent in extents.items():
-            if self._engine.inputs[name].is_shape_tensor:
-                self.host_tensors[name].flat = extent
-            elif not self._context.set_input_shape(name, extent):
+            tensor = self._engine.inputs[name]
+            if tensor.is_shape_tensor:
+                self.host_tensors[name].flat[:] = extent
+                self._set_address(name, self.host_tensors[name].ctypes.data)  # so that TensorRT reads it afresh
+            elif -1 in tensor.shape and not self._context.set_input_shape(name, extent):
                 raise invalid(f"TensorRT refuses the shape of input '{name}': {take_errors()}")
         try:
             self._context.infer_shapes()

@@ -51,7 +51,8 @@ class Runner:
             except (CudaError, ServingError) as error:
                 if isinstance(error, CudaError) and error.is_fatal:
                     raise
-                _log.warning("batches of %s run without a CUDA graph: %s", extents, error)
+                _log.warning("capturing stops at %s, and the rest run without a CUDA graph: %s", extents, error)
+                return
 
     def run(self, inputs: dict[str, Array], output_names: list[str]) -> list[Array]:
         try:
