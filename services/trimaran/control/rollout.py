@@ -64,7 +64,7 @@ class Rollout:
     def _settled_places(self, version: int, wanted: list[Wanted]) -> dict[Wanted, Place]:
         """Of those that take no new GPU memory: they run already, or not on a GPU."""
         current = self._unchanged(version)
-        running = {slot.place for slot in current.slots if not slot.retiring} if current else set()
+        running = {slot.place for slot in current.slots if slot.is_proven and not slot.retiring} if current else set()
         return {
             each: place
             for each in wanted
