@@ -73,6 +73,17 @@ FORMS = [
     _forest("xgboost_regression", "xgboost.ubj", model_type="xgboost_ubj", is_classifier=False),
     _forest("lightgbm_threshold", "model.txt", model_type="lightgbm", is_classifier=True, threshold=THRESHOLD),
     _forest("sklearn_labels", "checkpoint.tl"),
+    Form(
+        "torchscript",
+        "pytorch",
+        "model.pt",
+        "must match the size",
+        disagreement=None,  # it shows at the first run
+        datatypes=types_except("BYTES"),
+        completes=False,
+    ),
+    Form("torch_export", "pytorch", "model.pt2", "Guard failed|Expected input", datatypes=types_except("BYTES")),
+    Form("native_library", "native", "model.so", "same length", disagreement=None, completes=False),
     Form("onnx", "onnxruntime", "model.onnx", "broadcast", datatypes=types_except("BF16")),
     Form("python", "python", "model.py", "broadcast", unreadable="model.py", disagreement=None, completes=False),
 ]

@@ -64,7 +64,8 @@ class PyTorchBackend(BatchedBackend):
             raise
         except Exception as error:
             failure = self._run_error(error)
-        torch.cuda.empty_cache()  # only now has the traceback let go of the run's tensors
+        if failure.code == Code.RESOURCE_EXHAUSTED:
+            torch.cuda.empty_cache()  # for the GPU's other tenants; only now has the traceback let go of the tensors
         raise failure
 
     def run(self, inputs: dict[str, Array], output_names: list[str]) -> list[Array]:

@@ -24,7 +24,7 @@ from trimaran.model.tensor import format_shape
 logger = logging.getLogger(__name__)
 
 _CHECK_FUNCTION = re.compile(r"void check_input_\d+\(.*?ConstantHandle (\w+) =(.*?)\n}", re.DOTALL)
-_VECTOR_EXTENSIONS = ("AVX2", "AVX512")  # each includes those before it
+_CPUS_THAT_RUN = {"AVX2": ("AVX2", "AVX512"), "AVX512": ("AVX512",)}  # by the instructions that a package uses
 
 
 class _Axis(NamedTuple):
@@ -77,9 +77,8 @@ def _checked_device(metadata: dict[str, str], wanted: torch.device | None) -> to
             "compile it again, or change the kind in instance_group"
         )
     needed, found = metadata.get("AOTI_CPU_ISA", "").partition(" ")[0], torch.backends.cpu.get_cpu_capability()
-    if built_for == "cpu" and needed in _VECTOR_EXTENSIONS:
-        if found not in _VECTOR_EXTENSIONS[_VECTOR_EXTENSIONS.index(needed) :]:
-            raise ValueError(f"it was compiled for {needed}, which this CPU lacks: compile it on a host like this one")
+    if built_for == "cpu" and found not in _CPUS_THAT_RUN.get(needed, (found,)):
+        raise ValueError(f"it was compiled for {needed}, which this CPU lacks: compile it on a host like this one")
     return torch.device(built_for)
 
 
