@@ -43,9 +43,9 @@ def repository(tmp_path):
 
 def test_the_repository_is_the_originals_plus_verified_weights(repository):
     for original in ORIGINALS.rglob("*"):
-        if original.is_file() and "__pycache__" not in original.parts:
+        if original.is_file() and "__pycache__" not in original.parts and "resnet50" not in str(original):
             assert (repository / original.relative_to(ORIGINALS)).read_bytes() == original.read_bytes()
-    for name, download in examples.DOWNLOADS.items():
+    for name, download in examples.HUB_EXAMPLES["embed"].downloads.items():
         assert not (repository / name).is_symlink()
         assert hashlib.sha256((repository / name).read_bytes()).hexdigest() == download.sha256
         assert not (ORIGINALS / name).exists()
@@ -103,3 +103,19 @@ def test_a_file_from_an_older_release_is_refreshed(repository):
 def test_weights_are_never_written_among_the_originals():
     with pytest.raises(ServingError, match="name another folder"):
         examples.write_examples(ORIGINALS)
+
+
+def test_an_optional_example_comes_when_asked_for_and_is_then_kept_up_to_date(repository):
+    assert not list(repository.glob("resnet50*"))
+    assert "resnet50" in examples.write_examples(repository, optional=["resnet50"])
+    (repository / "resnet50_labels/1/config.json").unlink()
+    assert "resnet50_labels" in run_offline(repository).stdout
+    assert (repository / "resnet50_labels/1/config.json").exists()
+    assert not list(ORIGINALS.rglob("*.safetensors"))
+
+
+def test_an_example_that_was_asked_for_and_cannot_be_had_is_an_error(repository, tmp_path):
+    with pytest.raises(subprocess.CalledProcessError) as failure:
+        run_offline(repository, "--with", "resnet50", empty_cache=tmp_path / "cache")
+    assert "could not download microsoft/resnet-50" in failure.value.stderr
+    assert models_in(repository) == MODELS

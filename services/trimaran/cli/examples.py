@@ -8,12 +8,12 @@ import os
 import shlex
 import shutil
 import sys
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
 from trimaran.model.errors import ServingError, invalid, unavailable
 
-HUB_MODEL = "Xenova/all-MiniLM-L6-v2"
 MANIFEST_NAME = ".trimaran-examples.json"  # what earlier runs wrote, to tell an outdated file from an edited one
 
 
@@ -22,12 +22,43 @@ class Download(NamedTuple):
     sha256: str
 
 
-DOWNLOADS = {
-    "embed_tokenizer/1/tokenizer.json": Download(
-        "tokenizer.json", "da0e79933b9ed51798a3ae27893d3c5fa4a201126cef75586296df9b4d2c62a0"
+class HubExample(NamedTuple):
+    """An example with files from Hugging Face. The names of its steps begin with its own."""
+
+    hub_model: str
+    downloads: dict[str, Download]  # by their place in the repository
+    extra: str
+    modules: tuple[str, ...]  # what it needs of the extra
+    is_optional: bool = False
+
+
+HUB_EXAMPLES = {
+    "embed": HubExample(
+        "Xenova/all-MiniLM-L6-v2",
+        {
+            "embed_tokenizer/1/tokenizer.json": Download(
+                "tokenizer.json", "da0e79933b9ed51798a3ae27893d3c5fa4a201126cef75586296df9b4d2c62a0"
+            ),
+            "embed_encoder/1/model.onnx": Download(
+                "onnx/model.onnx", "759c3cd2b7fe7e93933ad23c4c9181b7396442a2ed746ec7c1d46192c469c46e"
+            ),
+        },
+        extra="onnx",
+        modules=("onnxruntime", "tokenizers"),
     ),
-    "embed_encoder/1/model.onnx": Download(
-        "onnx/model.onnx", "759c3cd2b7fe7e93933ad23c4c9181b7396442a2ed746ec7c1d46192c469c46e"
+    "resnet50": HubExample(
+        "microsoft/resnet-50",
+        {
+            "resnet50_labels/1/config.json": Download(
+                "config.json", "a1be0f56d516d0b55f9844ce0fbfe5fb359195cba6c6c102d41ae6c202c84d5e"
+            ),
+            "resnet50_network/1/model.safetensors": Download(
+                "model.safetensors", "9c6061af1f450bb0847e529fd742aa5066017be379c71bbf5546b198e5b13a1e"
+            ),
+        },
+        extra="pytorch",
+        modules=("torch", "safetensors", "PIL"),
+        is_optional=True,
     ),
 }
 
@@ -37,23 +68,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "directory", type=Path, help="where to write the repository; running again brings it up to date"
     )
     parser.add_argument("--force", action="store_true", help="also replace example files that you have edited")
+    parser.add_argument(
+        "--with",
+        dest="optional",
+        action="append",
+        default=[],
+        choices=[name for name, example in HUB_EXAMPLES.items() if example.is_optional],
+        help="add an optional example: resnet50 labels photographs, with PyTorch and 100 MB of weights",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
     directory: Path = arguments.directory
     try:
-        models = write_examples(directory, force=arguments.force)
+        models = write_examples(directory, force=arguments.force, optional=arguments.optional)
     except OSError as error:
         raise invalid(f"cannot write the examples to '{directory}': {error}") from error
-    if "embed" in models and not all(map(importlib.util.find_spec, ("onnxruntime", "tokenizers"))):
-        _warn("'embed' needs ONNX Runtime and tokenizers: pip install 'trimaran[onnx]'")
+    for name, example in HUB_EXAMPLES.items():
+        missing = [module for module in example.modules if not importlib.util.find_spec(module)]
+        if name in models and missing:
+            command = f'`pip install ".[{example.extra}]"` in a checkout of Trimaran'
+            _warn(f"'{name}' needs {' and '.join(missing)}: run {command}")
     print(f"Example models in {directory}: {', '.join(models)}")
     print(f"Serve them with: trimaran serve --model-repository={shlex.quote(str(directory))}")
     return 0
 
 
-def write_examples(directory: Path, *, force: bool = False) -> list[str]:
-    """Returns the models' names. `embed` and its steps are left out if their weights cannot be had."""
+def write_examples(directory: Path, *, force: bool = False, optional: Collection[str] = ()) -> list[str]:
+    """Returns the models' names. An example and its steps are left out if their weights cannot be had.
+
+    An optional example is written if it is asked for, or is there already.
+    """
     originals = _originals_dir()
     if directory.resolve().is_relative_to(originals):
         raise invalid(f"'{directory}' holds the examples' originals, which stay free of weights; name another folder")
@@ -75,12 +120,18 @@ def write_examples(directory: Path, *, force: bool = False) -> list[str]:
         for path in sorted(originals.glob("*/**/*"))
         if path.is_file() and "__pycache__" not in path.parts
     }
-    try:
-        sources = {name: _fetch(each) for name, each in DOWNLOADS.items() if needs_writing(name, each.sha256)}
-    except ServingError as error:
-        _warn(f"leaving out the 'embed' model: {error.message}")
-        sources = {}
-        files = {name: path for name, path in files.items() if not name.startswith("embed")}
+    sources: dict[str, Path] = {}
+    for model, example in HUB_EXAMPLES.items():
+        if not example.is_optional or model in optional or (directory / model).is_dir():
+            outdated = {name: each for name, each in example.downloads.items() if needs_writing(name, each.sha256)}
+            try:
+                sources |= {name: _fetch(example.hub_model, each) for name, each in outdated.items()}
+                continue
+            except ServingError as error:
+                if model in optional:
+                    raise
+                _warn(f"leaving out the '{model}' model: {error.message}")
+        files = {name: path for name, path in files.items() if not name.startswith(model)}
     sources |= {name: path for name, path in files.items() if needs_writing(name, _sha256(path))}
 
     for name, source in sources.items():
@@ -108,26 +159,26 @@ def _read_manifest(directory: Path) -> dict[str, str]:
         return {}
 
 
-def _fetch(download: Download) -> Path:
+def _fetch(hub_model: str, download: Download) -> Path:
     """The verified file in Hugging Face's cache. The network is used only if it is not there yet."""
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     import huggingface_hub as hub  # noqa: PLC0415 (it reads the variable above on import, and is slow to load)
 
-    cached = hub.try_to_load_from_cache(HUB_MODEL, download.hub_path)
+    cached = hub.try_to_load_from_cache(hub_model, download.hub_path)
     if isinstance(cached, str) and _sha256(Path(cached)) == download.sha256:
         return Path(cached)
     try:
         # With no network this fails at once, where the download would retry for half a minute.
-        hub.get_hf_file_metadata(hub.hf_hub_url(HUB_MODEL, download.hub_path))
-        print(f"Downloading {download.hub_path} of {HUB_MODEL} from Hugging Face", file=sys.stderr)
-        path = Path(hub.hf_hub_download(HUB_MODEL, download.hub_path, force_download=isinstance(cached, str)))
+        hub.get_hf_file_metadata(hub.hf_hub_url(hub_model, download.hub_path))
+        print(f"Downloading {download.hub_path} of {hub_model} from Hugging Face", file=sys.stderr)
+        path = Path(hub.hf_hub_download(hub_model, download.hub_path, force_download=isinstance(cached, str)))
     except Exception as error:  # the hub lets its HTTP library's errors through
         reason = str(error).partition("\n")[0] or type(error).__name__
         raise unavailable(
-            f"could not download {HUB_MODEL} from Hugging Face ({reason}). Run this again when the network is back."
+            f"could not download {hub_model} from Hugging Face ({reason}). Run this again when the network is back."
         ) from error
     if (found := _sha256(path)) != download.sha256:
-        raise invalid(f"{download.hub_path} of {HUB_MODEL} has SHA-256 {found}, not the expected {download.sha256}.")
+        raise invalid(f"{download.hub_path} of {hub_model} has SHA-256 {found}, not the expected {download.sha256}.")
     return path
 
 
