@@ -28,6 +28,7 @@ class Exchange:
 
     message: bytes
     expected: Array
+    tolerance: float = TOLERANCE
 
     @classmethod
     def of(cls, model: str, question: Question, **parameters: bool | int) -> "Exchange":
@@ -41,7 +42,7 @@ class Exchange:
         if not body[: -self.expected.nbytes].endswith(b"}"):  # the JSON header
             return False
         received = np.frombuffer(body[-self.expected.nbytes :], self.expected.dtype)
-        return bool(np.abs(received - self.expected).max() <= TOLERANCE)
+        return bool(np.abs(received - self.expected).max() <= self.tolerance)
 
 
 class Client:
