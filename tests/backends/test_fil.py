@@ -79,6 +79,15 @@ def test_without_batching_and_without_rows(fil):
     assert fil.run(input__0=X[:0])["output__0"].shape == (0, 1)
 
 
+@pytest.mark.parametrize("lost_bytes", [2, 40])
+def test_a_checkpoint_that_lacks_only_its_end(fil, lost_bytes):
+    save_sklearn(fil, "RandomForestClassifier")
+    path = fil.version / "checkpoint.tl"
+    path.write_bytes(path.read_bytes()[:-lost_bytes])
+    with pytest.raises(ServingError, match="is not a whole treelite_checkpoint model"):
+        predict(fil)
+
+
 def test_a_pickle_is_refused_unread(fil):
     class Marker:
         def __reduce__(self):

@@ -96,6 +96,14 @@ def test_a_later_run_leaves_earlier_responses_alone(ov, model, save):
     assert_array_equal(first["Y"], -ones)
 
 
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_failed_run_never_gives_the_last_runs_answer(ov, model, save, threads):
+    save([-1, -1], lambda x: ov.opset13.add(x, ov.opset13.transpose(x, [1, 0])))
+    assert_array_equal(model.load(threads=threads).run(X=X[:, :3])["Y"], X[:, :3] + X[:, :3].T)
+    with pytest.raises(ServingError, match=r"OpenVINO error in model 'm'.*mismatch"):
+        model.run(X=X[:, :2])
+
+
 def test_a_request_does_not_see_the_state_of_the_last(ov, model):
     x = ov.opset13.parameter([1], ov.Type.f32, name="X")
     total = ov.opset13.add(ov.opset6.read_value(ov.opset13.constant(np.float32([0])), "total"), x, name="Y")

@@ -110,7 +110,7 @@ class FilBackend(BatchedBackend):
 
 def _parse(path: Path, model_type: str, start: bytes, allow_unknown_field: bool) -> treelite.Model:
     if model_type == "treelite_checkpoint":
-        return treelite.Model.deserialize(path)
+        return treelite.Model.deserialize_bytes(path.read_bytes())  # given a path, it reads on past the file's end
     if model_type == "lightgbm":
         if b"\nend of trees" not in path.read_bytes():  # Treelite would serve the trees that are there
             raise ValueError("it lacks the line 'end of trees'")

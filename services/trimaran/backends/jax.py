@@ -31,7 +31,7 @@ class JaxBackend(BatchedBackend):
         self._input_names = list(signature.inputs)
         self._output_positions = {name: position for position, name in enumerate(signature.outputs)}
 
-        def call(*leaves: Any) -> list[Any]:
+        def call(*leaves: Any) -> Any:
             args, kwargs = jax.tree.unflatten(exported.in_tree, leaves)
             return jax.tree.leaves(exported.call(*args, **kwargs))
 
@@ -107,5 +107,5 @@ def _key_name(path: Sequence[Any]) -> str:
     """The path to a leaf from its first keyword or dict key on, such as "boxes.0"; empty if it has none."""
     for start, step in enumerate(path):
         if not isinstance(step, jax.tree_util.SequenceKey):
-            return jax.tree_util.keystr(tuple(path[start:]), simple=True, separator=".")
+            return str(jax.tree_util.keystr(tuple(path[start:]), simple=True, separator="."))
     return ""

@@ -53,7 +53,6 @@ class OpenVinoBackend(BatchedBackend):
         if precision != properties["INFERENCE_PRECISION_HINT"]:
             _log.warning("model '%s' runs in %s, as this CPU lacks the precision asked for", self.model.name, precision)
         self._request = self._compiled.create_infer_request()
-        self._outputs_are_numbers = all(port.element_type != openvino.Type.string for port in graph.outputs)
         self._has_state = bool(self._request.query_state())
         self._inputs = {name: index for index, name in enumerate(_names(graph.inputs, config["input"]))}
         self._outputs = {name: index for index, name in enumerate(_names(graph.outputs, config["output"]))}
@@ -67,7 +66,9 @@ class OpenVinoBackend(BatchedBackend):
             if self._has_state:  # or one client's request would change another's answer
                 self._request.reset_state()
             self._request.set_input_tensors({self._inputs[name]: _to_tensor(array) for name, array in inputs.items()})
-            self._request.infer(share_outputs=self._outputs_are_numbers, decode_strings=False)
+            # Not `infer`: with one thread it swallows a failure, and leaves the last run's outputs in place.
+            self._request.start_async()
+            self._request.wait()
         except RuntimeError as error:
             raise internal(f"OpenVINO error in model '{self.model.name}': {_cause(error)}") from None
         arrays = [_from_tensor(self._request.get_output_tensor(self._outputs[name])) for name in output_names]
