@@ -12,6 +12,7 @@ run: .venv/run.stamp
 # A test whose outside program could not be installed skips and says why.
 test: .venv/dev.stamp
 	-scripts/install-peers
+	-scripts/install-tensorrt-bindings
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile $(ARGS)
 
 lint: .venv/dev.stamp

@@ -9,6 +9,8 @@ from trimaran.control.repository import ReadOptions, read_model
 from trimaran.model.errors import ServingError
 
 MIB = 1 << 20
+ENGINES_BY_GPU = """backend: "tensorrt"
+cc_model_filenames [{ key: "7.5" value: "a.plan" }, { key: "8.0" value: "b.plan" }]"""
 
 
 def room(free_mib, promised_mib=0, load_limit=1):
@@ -79,6 +81,7 @@ def test_the_load_limit_counts_all_that_is_used():
         ({"1/model.plan": b"." * 1000, "1/other.plan": b"." * 500}, CONTEXT_BYTES + 1000),
         ({"1/model.savedmodel/graph": b"." * 10, "1/model.savedmodel/variables/a": b"." * 20}, CONTEXT_BYTES + 30),
         ({"1/model.plan": b".", "trimaran.yaml": "gpu: {memory_bytes: 7}"}, 7),
+        ({"1/a.plan": b"..", "1/b.plan": b"...", "config.pbtxt": ENGINES_BY_GPU}, CONTEXT_BYTES + 2),
         ({"1/model.py": "# a long file"}, 0),
     ],
 )

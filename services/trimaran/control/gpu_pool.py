@@ -5,6 +5,7 @@ import logging
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
+from pathlib import Path
 from time import monotonic
 
 from trimaran.cluster.gpus import GpuProbe
@@ -142,6 +143,11 @@ def instance_bytes(source: ModelSource, version: int) -> int:
         return source.settings.gpu.memory_bytes
     if source.config.backend == "python":
         return 0  # it may never touch the GPU
-    model = source.folder.path / str(version) / source.config.default_model_filename
-    weight_bytes = sum(file.stat().st_size for file in (model, *model.rglob("*")) if file.is_file())
+    names = {source.config.default_model_filename, *source.config.cc_model_filenames.values()}
+    candidates = [path for path in (source.folder.path / str(version)).iterdir() if path.name in names]
+    weight_bytes = min(map(_size_bytes, candidates), default=0)
     return CONTEXT_BYTES + weight_bytes // (2 if source.settings.precision in ("fp16", "bf16") else 1)
+
+
+def _size_bytes(model: Path) -> int:
+    return sum(file.stat().st_size for file in (model, *model.rglob("*")) if file.is_file())

@@ -145,7 +145,8 @@ def read_model(
 
         is_complete = is_ensemble(config) or not options.auto_complete
         _validate(Review(deepcopy(config), root, files, is_complete, warnings), options)
-        if not is_ensemble(config):
+        # An engine's file depends on its GPU, so there it is the backend that looks for it.
+        if not is_ensemble(config) and not (config.backend == "tensorrt" and config.cc_model_filenames):
             missing = "Python model file not found in" if config.backend == "python" else "unable to find"
             place = root.at("default_model_filename")
             for version in versions:
