@@ -12,7 +12,8 @@ from trimaran.cli import examples
 from trimaran.model.errors import ServingError
 
 ORIGINALS = Path(__file__).parents[2] / "model_repository"
-MODELS = ["add_sub", "embed", "embed_encoder", "embed_pooling", "embed_tokenizer"]
+MODELS = ["add_sub", "embed", "embed_encoder", "embed_pooling", "embed_tokenizer", "running_mean"]
+WITHOUT_WEIGHTS = ["add_sub", "running_mean"]
 
 
 def run_offline(directory, *flags, empty_cache=None):
@@ -70,7 +71,7 @@ def test_cached_weights_need_no_network(repository, tmp_path):
 def test_with_no_network_and_no_cache_the_rest_is_written(tmp_path):
     result = run_offline(tmp_path / "models", empty_cache=tmp_path / "cache")
     assert "leaving out the 'embed' model: could not download" in result.stderr
-    assert models_in(tmp_path / "models") == ["add_sub"]
+    assert models_in(tmp_path / "models") == WITHOUT_WEIGHTS
     assert examples.write_examples(tmp_path / "models") == MODELS
 
 
@@ -79,7 +80,7 @@ def test_weights_with_another_hash_are_refused(tmp_path, monkeypatch, capsys):
     corrupt.write_bytes(b"half a download")
     for function in ("try_to_load_from_cache", "get_hf_file_metadata", "hf_hub_download"):
         monkeypatch.setattr(f"huggingface_hub.{function}", lambda *_, **__: str(corrupt))
-    assert examples.write_examples(tmp_path / "models") == models_in(tmp_path / "models") == ["add_sub"]
+    assert examples.write_examples(tmp_path / "models") == models_in(tmp_path / "models") == WITHOUT_WEIGHTS
     assert f"has SHA-256 {hashlib.sha256(corrupt.read_bytes()).hexdigest()}" in capsys.readouterr().err
 
 

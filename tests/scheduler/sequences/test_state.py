@@ -127,13 +127,13 @@ def test_a_request_may_end_between_its_turns(server):
     assert (call.result, worker.batch, worker.pool.pending) == ({"Y": 4}, None, 0)
 
 
-def test_a_cancelled_request_gets_one_more_turn_to_clean_up(server):
+def test_a_cancelled_request_still_gets_a_turn_to_clean_up(server):
     worker, call, number = iterating_between_turns(server)
     call.cancel()
     assert worker.asides == [Cancel(number)]
     worker.finish()
     assert seen(worker) == ["1"]
-    worker.reschedule()
+    worker.finish()
     assert (call.error, worker.batch, server.open_sequences) == ("Request was cancelled", None, 0)
 
 

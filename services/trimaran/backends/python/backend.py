@@ -20,7 +20,7 @@ from trimaran.backends.python.model_file import import_model
 from trimaran.backends.python.request import ServedRequest
 from trimaran.backends.python.response import InferenceResponse
 from trimaran.backends.python.sender import TRITONSERVER_RESPONSE_COMPLETE_FINAL, Outlet
-from trimaran.model.errors import ServingError, internal, invalid
+from trimaran.model.errors import CANCELLED, ServingError, internal, invalid
 from trimaran.model.request import Request, Response
 
 if TYPE_CHECKING:
@@ -85,6 +85,7 @@ class PythonBackend(Backend):
         if self._iterative:
             for request in batch:
                 request.get_response_sender()  # the model may answer through the one it kept from an earlier turn
+                request._is_last_turn = request.is_cancelled()
         token = context.executing.set((self, requests[0].call if len(requests) == 1 else 0))
         try:
             result = self._user_model.execute(batch.copy())  # the model may change its list
@@ -208,6 +209,8 @@ class PythonBackend(Backend):
                 _log.error("model '%s' both sent and returned a response; the sent one counts", self.model.name)
         elif response is not None:
             sender.send(response, TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+        elif request._reschedule and request._is_last_turn:
+            sender._fail(CANCELLED)  # the model has had a whole turn in which to notice, and free what it keeps
         elif request._reschedule:
             sender._rescheduled = True
             self.host.reschedule(request._request.call)

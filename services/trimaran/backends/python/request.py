@@ -170,7 +170,8 @@ class InferenceRequest:
 class ServedRequest(InferenceRequest):
     """A request that is passed to `execute`."""
 
-    __slots__ = ("_answered", "_outlet", "_reschedule", "_sender")
+    __slots__ = ("_answered", "_is_last_turn", "_outlet", "_reschedule", "_sender")
+    _is_last_turn: bool  # set only in an iterative sequence
 
     def __init__(self, request: Request, outlet: Outlet) -> None:
         self._request = request

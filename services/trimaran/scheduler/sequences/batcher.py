@@ -33,7 +33,6 @@ class _Turn:
     request: Request  # as the client sent it; `job.request` is what the model gets
     is_running: bool = False
     has_run: bool = False
-    ran_cancelled: bool = False
 
 
 @dataclass(eq=False, slots=True)
@@ -157,7 +156,6 @@ class SequenceBatcher(Batcher):
             turn = self._sequences[job.request.sequence_id].turn
             assert turn is not None
             turn.is_running = turn.has_run = True
-            turn.ran_cancelled = job.cancelled is not None
             self._count(job, -1)
         return batch
 
@@ -183,19 +181,13 @@ class SequenceBatcher(Batcher):
             if response.final:
                 self._end_turn(sequence, now_ns)
 
-    def reschedule(self, job: Job) -> bool:
-        """Queue a running job for another iteration, before `executed` is called.
-
-        A cancelled job gets just one, in which the model can free what it keeps for it. False means that it has had it.
-        """
+    def reschedule(self, job: Job) -> None:
+        """Queue a running job for another iteration, before `executed`. A cancelled one is its backend's to end."""
         sequence = self._sequences[job.request.sequence_id]
         assert sequence.turn is not None
-        if sequence.turn.ran_cancelled:
-            return False
         sequence.turn.is_running = False
         self._count(job, 1)
         self._offer(sequence, sequence.turn)
-        return True
 
     # Instances.
 

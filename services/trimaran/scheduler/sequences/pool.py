@@ -2,7 +2,7 @@
 
 from time import monotonic_ns
 
-from trimaran.model.errors import CANCELLED, Code, Failure, ServingError
+from trimaran.model.errors import Code, Failure, ServingError
 from trimaran.model.request import Response, failed
 from trimaran.scheduler.batching.interface import Batch
 from trimaran.scheduler.instance import Instance, Worker
@@ -108,8 +108,10 @@ class SequencePool(Pool):
     def executed(self, instance: Instance, executed: Executed) -> None:
         now_ns = monotonic_ns()
         for call in executed.rescheduled:
-            if (job := instance.jobs.get(call)) and (self._refusal or not self._batcher.reschedule(job)):
-                executed.responses.append(failed(call, self._refusal or CANCELLED))
+            if self._refusal:
+                executed.responses.append(failed(call, self._refusal))
+            elif job := instance.jobs.get(call):
+                self._batcher.reschedule(job)
         for response in executed.responses:
             if job := instance.jobs.get(response.call):
                 self._batcher.responded(job, response, now_ns)
