@@ -55,6 +55,8 @@ def _element(field: Any, value: Any) -> Any:
     if field.enum_type:
         named = field.enum_type.values_by_number.get(value)
         return named.name if named else value
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        return int(value)
     if field.type == FieldDescriptor.TYPE_FLOAT:
         return float(str(np.float32(value)))  # 0.1, not 0.10000000149011612
     return str(value) if field.full_name in _SHOWN_AS_STRINGS else value

@@ -122,7 +122,8 @@ class HttpInference:
                 position += size_bytes
             elif entry.data is not UNSET:
                 data, found = pack_elements(name, entry.datatype, entry.data)
-                if found != prod(entry.shape):
+                # Too few strings are left to the signature, which has Triton's words for that.
+                if found > prod(entry.shape) or (found < prod(entry.shape) and entry.datatype != "BYTES"):
                     raise invalid(
                         f"Unable to parse 'data': Shape does not match true shape of 'data' field; input '{name}' "
                         f"has the shape {format_shape(entry.shape)} and {found} elements"
@@ -208,7 +209,7 @@ class _InferCall(HttpCall):
                 entry["data"] = Raw(encode_elements(tensor))
 
         head = encode(document)
-        headers = _BINARY_HEADERS % len(head) if tail else JSON
+        headers = _BINARY_HEADERS % len(head) if size_bytes else JSON
         if self.encoding:
             body = compress(b"".join([head, *tail]), self.encoding)
             self.connection.reply(200, b"%bContent-Encoding: %b\r\n" % (headers, self.encoding), body)
