@@ -25,9 +25,9 @@ def offer(simulation, rate_per_s, duration_ms=2000, start_ms=NOW, lengths=(1,), 
     return [simulation.arrive(at_ms, length=chance.choice(lengths), **fields) for at_ms in arrivals]
 
 
-def noisy(cost_ms):
+def noisy(cost_ms, sigma=0.1):
     chance = random.Random(0)
-    return lambda rows, length: cost_ms(rows, length) * chance.lognormvariate(0, 0.1)
+    return lambda rows, length: cost_ms(rows, length) * chance.lognormvariate(0, sigma)
 
 
 def test_a_lone_request_never_waits_whatever_came_before_and_whatever_the_config_says():
@@ -143,6 +143,15 @@ def test_goodput_stays_level_under_overload(load, target_ms, max_rows, instances
     jobs = offer(simulation, load * capacity_per_s, duration_ms=1000)
     assert len(simulation.run().in_time(jobs, target_ms)) > 0.95 * capacity_per_s
     assert simulation.share(jobs, "expired") < 0.2 * simulation.share(jobs, "refused")
+
+
+def test_erratic_costs_do_not_turn_away_a_burst_that_fits():
+    options = {"max_rows": 32, "instances": 2, "cost_ms": noisy(encoder_cost_ms, 0.3), "padding": PADDED}
+    simulation = Simulation(latency_target_ms=100, **options)
+    jobs = offer(simulation, 50, lengths=range(5, 40))
+    for start_ms in range(NOW + 400, NOW + 2000, 400):
+        jobs += [simulation.arrive(start_ms + 0.05 * step, length=5 + step) for step in range(30)]
+    assert len(simulation.run().in_time(jobs, 100)) > 0.97 * len(jobs)
 
 
 def test_goodput_stays_level_with_padding():

@@ -5,7 +5,7 @@ after it) and Symphony (wait only while arrivals repay the fixed cost of a batch
 """
 
 from bisect import bisect_right
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from itertools import accumulate, islice, takewhile
 
 from trimaran.model.errors import Code, Failure, unavailable
@@ -25,6 +25,8 @@ _PATIENCE_GAPS = 2  # an arrival that has not come in this many usual gaps is no
 _GAP_WEIGHT = 1 / 4  # of the newest arrival in its moving average
 _RATE_WEIGHT = 1 / 64  # the same, in the slower average that gives the load
 _BATCH_WEIGHT = 1 / 8  # of the newest batch
+
+_Price = Callable[[int], int]  # how long a batch of this size takes
 
 
 class LatencyBatcher(QueueBatcher):
@@ -67,7 +69,10 @@ class LatencyBatcher(QueueBatcher):
         self._row_gap_ns += _RATE_WEIGHT * (gap_ns / job.request.rows - self._row_gap_ns)
         is_overloaded = now_ns - self._refused_ns < self._target_ns < now_ns - self._refusing_since_ns
         job.deadline_ns = job.arrived_ns + int(self._target_ns * (1 - (_OVERLOAD_MARGIN if is_overloaded else _MARGIN)))
-        if self._queue.size >= len(self._idle) and self._finish_ns(job, is_overloaded, now_ns) > job.deadline_ns:
+        if (
+            self._queue.size >= len(self._idle)
+            and self._time_needed_ns(job, is_overloaded, now_ns) > job.deadline_ns - now_ns
+        ):
             self._note_refusal(now_ns)
             raise unavailable(self._overloaded)
         super().add(job, now_ns)
@@ -100,17 +105,17 @@ class LatencyBatcher(QueueBatcher):
         idle_instances = len(self._idle) + len(self._yet_to_ask)
         while self._queue.size:
             candidates = self._candidates(self._queue.first().batch_key)
-            jobs = candidates[: self._count_in_time(candidates, now_ns)]
-            if len(jobs) == len(candidates):
-                reason = self._reason_to_send(jobs, now_ns)
-                return self._start(worker_id, jobs, reason, now_ns) if reason else None
-            if not jobs and self._queue.size <= idle_instances:
+            if self._last_start_ns(candidates, self._costs.high_ns) >= now_ns:
+                reason = self._reason_to_send(candidates, now_ns)
+                return self._start(worker_id, candidates, reason, now_ns) if reason else None
+            # A fair chance of being in time is better than being dropped.
+            for price in (self._costs.high_ns, self._costs.typical_ns):
+                jobs = candidates[: self._count_in_time(candidates, price, now_ns)]
+                if jobs and (idle_instances > 1 or not self._holds_others_back(jobs, candidates, price, now_ns)):
+                    return self._start(worker_id, jobs, "full" if _rows(jobs) == self._max_rows else "deadline", now_ns)
+            if self._queue.size <= idle_instances:
                 return self._start(worker_id, candidates[:1], "deadline", now_ns)
-            tightest = min(candidates[: len(jobs) + 1], key=lambda job: job.deadline_ns)
-            left_out = candidates[len(jobs) :]
-            if jobs and (idle_instances > 1 or not self._costs_others_more(tightest, jobs, left_out, now_ns)):
-                return self._start(worker_id, jobs, "deadline", now_ns)
-            self._drop(tightest, now_ns)
+            self._drop(_tightest(candidates[: len(jobs) + 1]), now_ns)
             self._wake_ns = now_ns
         return None
 
@@ -136,25 +141,32 @@ class LatencyBatcher(QueueBatcher):
 
     # Admission.
 
-    def _finish_ns(self, job: Job, is_overloaded: bool, now_ns: int) -> int:
-        """When the job would end: at best, or under overload at the pace that the instances can keep up."""
+    def _time_needed_ns(self, job: Job, is_overloaded: bool, now_ns: int) -> int:
+        """A passing burst gets the benefit of the doubt. Under overload, a doubtful job takes a sure one's place."""
         # An instance that is overdue may be stuck, so it is counted on less the longer that lasts.
         waits_ns = sorted([abs(until_ns - now_ns) for until_ns in self._busy_until_ns.values()] + [0] * len(self._idle))
         if not waits_ns:
-            return now_ns
-        batch_rows = self._steady_rows if is_overloaded else self._max_rows
-        batch_size = round(batch_rows * self._usual_length)
-        batches_ahead, rows_beside = divmod(self._queue.rows_ahead(job.request), batch_rows)
-        turns, instance = divmod(batches_ahead, len(waits_ns))
-        size = round(rows_beside * self._usual_length) + self._size([job])
-        if is_overloaded:  # later arrivals will fill the batch
-            size = max(size, batch_size)
-        start_ns = now_ns + waits_ns[instance] + turns * self._costs.typical_ns(batch_size)
-        return start_ns + self._costs.high_ns(size)
+            return 0
+        rows_ahead, own_size = self._queue.rows_ahead(job.request), self._size([job])
+
+        def in_batches_of(rows: int) -> int:
+            full_size = round(rows * self._usual_length)
+            batches_ahead, rows_beside = divmod(rows_ahead, rows)
+            turns, instance = divmod(batches_ahead, len(waits_ns))
+            wait_ns = waits_ns[instance] + turns * self._costs.typical_ns(full_size)
+            size = round(rows_beside * self._usual_length) + own_size
+            if is_overloaded:  # later arrivals will fill the batch
+                return wait_ns + self._costs.high_ns(max(size, full_size))
+            return wait_ns + self._costs.typical_ns(size)
+
+        steady_ns = in_batches_of(self._steady_rows)
+        if is_overloaded or self._steady_rows == self._max_rows:
+            return steady_ns
+        return min(steady_ns, in_batches_of(self._max_rows))
 
     def _give_up_ns(self, job: Job) -> int:
         """While nothing runs, as behind a rate limit, no estimate may refuse a job: it would never be corrected."""
-        return 1 + (self._last_start_ns([job]) if self._busy_until_ns else job.deadline_ns)
+        return 1 + (self._last_start_ns([job], self._costs.typical_ns) if self._busy_until_ns else job.deadline_ns)
 
     def _note_refusal(self, now_ns: int) -> None:
         if now_ns - self._refused_ns >= self._target_ns:
@@ -176,23 +188,22 @@ class LatencyBatcher(QueueBatcher):
         fitting = takewhile(lambda rows: rows <= self._max_rows, totals)
         return [job for job, _ in zip(self._queue.matching(key), fitting, strict=False)]
 
-    def _count_in_time(self, jobs: list[Job], now_ns: int) -> int:
-        if self._last_start_ns(jobs) >= now_ns:
-            return len(jobs)
-        return bisect_right(range(1, len(jobs)), -now_ns, key=lambda count: -self._last_start_ns(jobs[:count]))
+    def _count_in_time(self, jobs: list[Job], price: _Price, now_ns: int) -> int:
+        counts = range(1, len(jobs) + 1)
+        return bisect_right(counts, -now_ns, key=lambda count: -self._last_start_ns(jobs[:count], price))
 
-    def _costs_others_more(self, tightest: Job, jobs: list[Job], left_out: list[Job], now_ns: int) -> bool:
+    def _holds_others_back(self, jobs: list[Job], candidates: list[Job], price: _Price, now_ns: int) -> bool:
         """Whether a batch that is kept small for one request's sake would make others of its priority late."""
-        if self._queue.level(tightest.request) < self._queue.level(left_out[0].request):
+        left_out, tightest = candidates[len(jobs) :], _tightest(candidates[: len(jobs) + 1])
+        if not left_out or self._queue.level(tightest.request) < self._queue.level(left_out[0].request):
             return False
-        if _rows(jobs) >= self._steady_rows:
-            others = [job for job in jobs + left_out if job is not tightest]
-            if self._count_in_time(others, now_ns) <= len(jobs):
-                return False
+        others = [job for job in candidates if job is not tightest]
+        if _rows(jobs) >= self._steady_rows and self._count_in_time(others, price, now_ns) <= len(jobs):
+            return False
         if self._queue.size - len(jobs) > max(len(left_out), self._steady_rows):
             return True
         next_start_ns = min([now_ns + self._costs.typical_ns(self._size(jobs)), *self._busy_until_ns.values()])
-        return next_start_ns > self._last_start_ns(left_out[: self._steady_rows])
+        return next_start_ns > self._last_start_ns(left_out[: self._steady_rows], price)
 
     def _reason_to_send(self, jobs: list[Job], now_ns: int) -> Reason | None:
         """None to wait for more."""
@@ -207,7 +218,7 @@ class LatencyBatcher(QueueBatcher):
         patience_ends_ns = self._arrived_ns + int(_PATIENCE_GAPS * self._gap_ns)
         if len(jobs) == 1 or len(jobs) * self._gap_ns >= self._costs.typical_ns(0) or now_ns >= patience_ends_ns:
             return "instance_free"
-        last_start_ns = self._last_start_ns([*jobs, jobs[-1]])
+        last_start_ns = self._last_start_ns([*jobs, jobs[-1]], self._costs.high_ns)
         if now_ns >= last_start_ns:
             return "deadline"
         self._wake_ns = min(self._wake_ns, patience_ends_ns, last_start_ns)
@@ -226,8 +237,8 @@ class LatencyBatcher(QueueBatcher):
             self._joinable_rows += _BATCH_WEIGHT * (joinable_rows - self._joinable_rows)
         return self._batch(jobs, rows, reason)
 
-    def _last_start_ns(self, jobs: list[Job]) -> int:
-        return min([job.deadline_ns for job in jobs]) - self._costs.high_ns(self._size(jobs))
+    def _last_start_ns(self, jobs: list[Job], price: _Price) -> int:
+        return min([job.deadline_ns for job in jobs]) - price(self._size(jobs))
 
     def _size(self, jobs: list[Job]) -> int:
         return self._lengths.padded_size(jobs) if self._lengths else _rows(jobs)
@@ -235,3 +246,7 @@ class LatencyBatcher(QueueBatcher):
 
 def _rows(jobs: list[Job]) -> int:
     return sum([job.request.rows for job in jobs])
+
+
+def _tightest(jobs: list[Job]) -> Job:
+    return min(jobs, key=lambda job: job.deadline_ns)
