@@ -111,6 +111,19 @@ def test_small_claims_do_not_starve_a_large_one(server):
     assert large.batch
 
 
+def test_overlapping_calls_do_not_starve_a_large_claim_either(server):
+    callers = load(server, a=needs(S=1), b=needs(T=1))
+    small = server.load("s", ROWS, needs(R=1), needs(R=1))
+    (large,) = load(server, L=needs(R=2))
+    send(server, "ab")
+    callers[0].call("s")
+    send(server, "L")
+    callers[1].call("s")
+    (running,) = [worker for worker in small if worker.batch]
+    running.finish()
+    assert large.batch
+
+
 def test_the_batch_is_formed_when_the_resources_come(server):
     (holder,) = load(server, a=needs(R=1))
     (batching,) = server.load("b", f"{ROWS} dynamic_batching {{}}", needs(R=1))
