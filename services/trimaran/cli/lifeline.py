@@ -2,12 +2,15 @@
 
 The process that the user started stays behind as a guard, and its child does the work in a session of its own. Each
 adopts the orphans below it and kills them all when the other goes, so a kill -9 of either leaves nothing running.
+Should both be killed at once, the services end the session.
 """
 
 import ctypes
 import logging
 import os
+import select
 import signal
+import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
@@ -17,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _PR_SET_CHILD_SUBREAPER = 36
+_SESSION_VARIABLE = "_TRIMARAN_SESSION"
 
 
 def run_guarded(work: Callable[[int], int], clean_up: Callable[[], None], handed_over: Iterable[int]) -> int:
@@ -33,6 +37,7 @@ def run_guarded(work: Callable[[int], int], clean_up: Callable[[], None], handed
         try:
             os.close(guard_end)
             os.setsid()
+            os.environ[_SESSION_VARIABLE] = str(os.getpid())
             _adopt_orphans()
             status = work(lifeline)
         except BaseException:
@@ -53,6 +58,27 @@ def run_guarded(work: Callable[[int], int], clean_up: Callable[[], None], handed
     clean_up()
     status = os.waitstatus_to_exitcode(ended[1])
     return status if status >= 0 else 128 - status
+
+
+def end_with_supervisor(clean_up: Callable[[], None]) -> None:
+    """For a process that `work` started. When that has gone, `clean_up` runs and the whole session is killed."""
+    session = os.getsid(0)
+    if os.environ.pop(_SESSION_VARIABLE, None) != str(session):
+        return  # started by hand, in somebody's own session
+
+    def watch() -> None:
+        with suppress(ProcessLookupError):
+            leader = select.poll()
+            leader.register(os.pidfd_open(session))
+            leader.poll()
+        clean_up()
+        for pid in psutil.pids():
+            with suppress(OSError):
+                if os.getsid(pid) == session and os.getpgid(pid) != session:
+                    os.kill(pid, signal.SIGKILL)
+        os.killpg(session, signal.SIGKILL)  # last and all at once, since the other services are doing the same
+
+    threading.Thread(target=watch, name="trimaran-lifeline", daemon=True).start()
 
 
 def _adopt_orphans() -> None:

@@ -17,6 +17,17 @@ _EXIT_INTERRUPTED = 130
 
 
 def main() -> int:
+    try:
+        arguments = _parser().parse_args()
+        return int(arguments.run(arguments))
+    except ServingError as error:
+        print(f"error: {error.message}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return _EXIT_INTERRUPTED
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="trimaran", description="An inference server for Triton's models and clients."
     )
@@ -28,12 +39,4 @@ def main() -> int:
             command = import_module(f"trimaran.cli.{name}")
             command.add_arguments(command_parser)
             command_parser.set_defaults(run=command.run)
-
-    arguments = parser.parse_args()
-    try:
-        return int(arguments.run(arguments))
-    except ServingError as error:
-        print(f"error: {error.message}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return _EXIT_INTERRUPTED
+    return parser

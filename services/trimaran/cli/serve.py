@@ -5,6 +5,7 @@ import errno
 import logging
 import shutil
 import socket
+import sys
 import tempfile
 from pathlib import Path
 
@@ -38,11 +39,14 @@ def run(arguments: argparse.Namespace) -> int:
     }
     run_dir = _make_run_dir()
     options = replace(options, run_dir=run_dir, **listeners)
-    return run_guarded(
+    status = run_guarded(
         lambda lifeline: Supervisor(options, lifeline).run(),
         clean_up=lambda: shutil.rmtree(run_dir, ignore_errors=True),
         handed_over=options.listening_descriptors,
     )
+    if status and options.log.log_file:
+        print(f"error: the server has stopped; its log is in '{options.log.log_file}'", file=sys.stderr)
+    return status
 
 
 def _start_logging(options: ServerOptions) -> ServerOptions:

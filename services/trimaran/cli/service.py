@@ -3,12 +3,14 @@
 import logging
 import os
 import resource
+import shutil
 import sys
 from importlib import import_module
 from pathlib import Path
 
 import msgspec
 
+from trimaran.cli.lifeline import end_with_supervisor
 from trimaran.cluster.memory import keep_freed_memory, quieten_collector
 from trimaran.model.errors import ServingError
 from trimaran.model.options import EXIT_FATAL, ServerOptions
@@ -19,6 +21,7 @@ logger = logging.getLogger("trimaran")
 
 def main(name: str, options_file: str) -> int:
     options = msgspec.json.decode(Path(options_file).read_bytes(), type=ServerOptions)
+    end_with_supervisor(lambda: shutil.rmtree(options.run_dir, ignore_errors=True))
     if name == "ray":
         import_module("trimaran.cluster.ray_node").run_head(Path(options.run_dir))
         return 0
