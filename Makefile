@@ -10,9 +10,11 @@ run: .venv/run.stamp
 	exec $(BIN)/trimaran serve --model-repository=build/model_repository $(ARGS)
 
 # A test whose outside program could not be installed skips and says why.
+# The downloads come first, so that ISOLATE may name a command that runs the tests with no network.
 test: .venv/dev.stamp
 	-scripts/install-peers
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile $(ARGS)
+	$(BIN)/trimaran examples build/model_repository
+	$(ISOLATE) $(BIN)/pytest --numprocesses=2 --dist=loadfile $(ARGS)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .
