@@ -78,7 +78,9 @@ async def _measure(server: Server, setup: _Setup, questions: list[Question], dur
             costs_us.append((server.cpu_s() - cpu_s) * 1e6 / (loop.answers - answers))
 
             gauge = "trimaran_open_sequences" if setup.has_sequences else "nv_inference_pending_request_count"
-            if (reached := await asyncio.to_thread(server.gauge, gauge)) < depth / 2:
+            # It dips by a batch or two while answers are on their way.
+            reached = max([await asyncio.to_thread(server.gauge, gauge) for _ in range(5)])
+            if reached < depth / 2:
                 raise BenchmarkError(f"{gauge} should be about {depth}, but is {reached:g}")
             progress(f"  {setup.title}, {reached:,.0f}: {costs_us[-1]:.0f} µs")
     return costs_us
