@@ -119,6 +119,7 @@ def test_the_example(server, repository, load, api, sequence_id):
     [
         ("unset", "direct {} " + state(), [0]),
         ("zeros", "oldest { max_candidate_sequences: 5 } " + state(initial("zero_data: true")), [0, 0]),
+        ("from_file", "direct {} " + state(initial('data_file: "start"')), [8, 9]),
         ("in_place", "direct {} " + state("use_same_buffer_for_input_output: true"), [0]),
     ],
 )
@@ -133,6 +134,8 @@ def test_onnx_states_that_grow_stay_apart_with_more_sequences_than_slots(
             assert infer(server, model, sequence_id, sent[-1], flags) == {"SUM": first + sent}
 
     add_onnx(repository, model, sequences)
+    (repository / model / "initial_state").mkdir()
+    np.array([8, 9, 10], np.int32).tofile(repository / model / "initial_state/start")
     load(model)
     with ThreadPoolExecutor(12) as threads:
         list(threads.map(converse, range(1, 13)))

@@ -16,6 +16,9 @@ from trimaran.model.settings import ModelSettings
 # Raise it with any change to these messages other than a new last field with a default.
 LINK_VERSION = 1
 
+# Where a state stays in place, a request's last input is its sequence's slot number, under this name.
+SLOT_INPUT = ""
+
 
 class _Message(Struct, array_like=True, gc=False, omit_defaults=True):
     pass
@@ -88,6 +91,7 @@ class Inspected(_Message, tag=20):
 
 class Loaded(_Message, tag=21):
     checks_readiness: bool
+    initial_states: dict[str, bytes] = {}  # the files that the config names
 
 
 class LoadFailed(_Message, tag=22):

@@ -27,6 +27,7 @@ from trimaran.wire.messages import (
     UpdateMetric,
 )
 from trimaran.worker.padding import Padder
+from trimaran.worker.sequence_state import StatesInPlace
 
 # Waiting on the thread that runs `execute` holds up the instance's other requests too, so such a stream may run much
 # further ahead of its reader, and is ended if the reader stops altogether.
@@ -48,6 +49,7 @@ class LinkedHost:
         # Warm-up requests have negative numbers, and their responses stay in this process.
         self.on_local_response: Callable[[Response], None] = lambda _response: None
         self.padder: Padder | None = None
+        self.states: StatesInPlace | None = None
         self._link: BlockingLink
         self._connected = False
         self._cancelled: set[int] = set()
@@ -97,6 +99,8 @@ class LinkedHost:
     def send(self, response: Response) -> None:
         if self.padder:
             response = self.padder.trim(response)
+        elif self.states:
+            response = self.states.keep(response)
         if response.call < 0:
             self.on_local_response(response)
         elif response.final or self._wait_for_reader(response):

@@ -30,6 +30,7 @@ from trimaran.wire.messages import (
 )
 from trimaran.worker.host import LinkedHost
 from trimaran.worker.padding import Padder
+from trimaran.worker.sequence_state import StatesInPlace, read_initial_states
 from trimaran.worker.warmup import warm_up
 
 logger = logging.getLogger(__name__)
@@ -105,21 +106,26 @@ class Worker:
 
     def _load(self, load: Load) -> Loaded | LoadFailed:
         instance = Instance(load.instance_name, load.kind, load.device_id, load.threads)
+        config = json.loads(load.config_json)
         try:
+            initial_states = read_initial_states(config, self._model.folder)
             self._backend.load(json.loads(load.config_json), instance)
-            warm_up(self._backend, self._host, json.loads(load.config_json))
+            warm_up(self._backend, self._host, config)
         except Exception as error:
             return LoadFailed(_failure(error).message)
         if load.settings.padding:
             self._host.padder = Padder(load.settings.padding)
+        self._host.states = StatesInPlace.if_needed(config)
         quieten_collector()
-        return Loaded(self._backend.checks_readiness)
+        return Loaded(self._backend.checks_readiness, initial_states)
 
     def _execute(self, link: BlockingLink, requests: list[Request]) -> None:
         started_ns = monotonic_ns()
         try:
             if padder := self._host.padder:
                 padder.pad(requests)
+            elif states := self._host.states:
+                states.redeem(requests)
             responses = self._trimmed(self._backend.execute(requests))
             link.send(Executed(responses, monotonic_ns() - started_ns, self._host.take_rescheduled()))
         except Exception as error:
@@ -129,8 +135,9 @@ class Worker:
             link.send(Executed(responses, monotonic_ns() - started_ns))
 
     def _trimmed(self, responses: list[Response]) -> list[Response]:
-        padder = self._host.padder
-        return list(map(padder.trim, responses)) if padder else responses
+        if padder := self._host.padder:
+            return list(map(padder.trim, responses))
+        return list(map(states.keep, responses)) if (states := self._host.states) else responses
 
     def _listen(self, link: BlockingLink) -> None:
         while message := link.receive():

@@ -259,7 +259,7 @@ class SequenceBatcher(Batcher):
         flags = self._controls.flags[start][request.sequence_end]
         job.request = replace(
             request,
-            inputs=[*inputs, *flags, *sequence.id_input, *sequence.state.values()],
+            inputs=[*inputs, *flags, *sequence.id_input, *self.state.inputs(sequence.state, sequence.slot.number)],
             outputs=self.state.outputs_to_ask_for(request.outputs) if self.state.exists else request.outputs,
             sequence_start=start,
         )

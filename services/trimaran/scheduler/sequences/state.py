@@ -1,14 +1,15 @@
 """Implicit state: outputs of one request that come back as inputs of its sequence's next."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from math import prod
 from typing import TypeAlias
 
 from trimaran.model.datatypes import ELEMENT_BYTES, from_config_name
-from trimaran.model.errors import Code, Failure, invalid
+from trimaran.model.errors import Code, Failure
 from trimaran.model.request import Response
 from trimaran.model.tensor import Tensor, format_shape, payload
 from trimaran.scheduler.sequences.controls import zeros
+from trimaran.wire.messages import SLOT_INPUT
 from trimaran.wire.proto.model_config_pb2 import DataType, ModelConfig, ModelSequenceBatching
 
 State: TypeAlias = dict[str, Tensor]  # the next request's inputs, by the name of the output that replaces each
@@ -25,20 +26,22 @@ class ImplicitState:
         self._dims = {name: (*self._batch_dimension, *spec.dims) for name, spec in self._specs.items()}
         self.initial: State = {name: self._zeros(spec) for name, spec in self._specs.items()}
         self.exists = bool(self._specs)
+        self._stays_in_place = any(spec.use_same_buffer_for_input_output for spec in self._specs.values())
         # Whether the scheduler holds all that there is to know of a sequence, so that any instance can carry it on.
-        self.is_portable = self.exists and not any(
-            spec.use_same_buffer_for_input_output for spec in self._specs.values()
-        )
+        self.is_portable = self.exists and not self._stays_in_place
 
     def start_from_files(self, files: Mapping[str, bytes]) -> None:
         """`files` are those of the model's initial_state folder. One may hold more than its state needs."""
         for name, spec in self._specs.items():
-            if not (spec.initial_state and (file_name := spec.initial_state[0].data_file)):
-                continue
-            if file_name not in files:
-                raise invalid(f"the worker did not supply the initial state file '{file_name}'")
-            tensor, data = self.initial[name], files[file_name]
-            tensor.data = payload(_first_elements(data, tensor.datatype, prod(tensor.shape)))
+            if spec.initial_state and (file_name := spec.initial_state[0].data_file):
+                tensor = self.initial[name]
+                tensor.data = payload(_first_elements(files[file_name], tensor.datatype, prod(tensor.shape)))
+
+    def inputs(self, state: State, slot_number: int) -> Iterable[Tensor]:
+        """A state that stays in place may hold only its worker's ticket for the data, which is kept by slot."""
+        if self._stays_in_place:
+            return [*state.values(), Tensor(SLOT_INPUT, "INT32", (1,), slot_number.to_bytes(4, "little"))]
+        return state.values()
 
     def outputs_to_ask_for(self, wanted: list[str]) -> list[str]:
         return list(dict.fromkeys([*(wanted or self._all_outputs), *self._specs]))
