@@ -192,4 +192,4 @@ def test_a_bad_override(tmp_path, config_json, words):
     with pytest.raises(ServingError) as caught:
         read_model(python_model(tmp_path / "m"), ReadOptions(), config_json=config_json)
     assert_says(caught.value.message, "the config override of 'm'", words)
-    assert caught.value.code == Code.INVALID_ARGUMENT
+    assert caught.value.code == (Code.INVALID_ARGUMENT if "dims" in config_json else Code.INTERNAL)  # as in Triton

@@ -52,7 +52,6 @@ SERVING = Setup(
         "report": python(
             "report",
             takes("ASK", "STRING", [1]),
-            takes("SCALAR", "INT32", [1], OPTIONAL + " reshape { shape: [] }"),
             takes("GRID", "INT32", [4], OPTIONAL + " reshape { shape: [2, 2] }"),
             takes("ANY", "INT32", [-1, -1], OPTIONAL),
             returns("REPORT", "STRING", [1]),
@@ -62,6 +61,13 @@ SERVING = Setup(
             warm_up("from a file", 'input_data_file: "question"'),
         )
         | {"warmup/question": "\4\0\0\0warm"},
+        "report_rows": python(
+            "report",
+            "max_batch_size: 2",
+            takes("ASK", "STRING", [1]),
+            takes("SCALAR", "INT32", [1], "reshape { shape: [] }"),
+            returns("REPORT", "STRING", [1]),
+        ),
         "quirks": python(
             "quirks", takes("ASK", "STRING", [1]), returns("Y", "INT32", [-1]), returns("WORDS", "STRING", [-1])
         ),
@@ -128,8 +134,9 @@ def sequences(max_batch_size, strategy, id_type="UINT64", idle_us=FOREVER_US):
         "START": "kind: CONTROL_SEQUENCE_START int32_false_true: [0, 1]",
         "END": "kind: CONTROL_SEQUENCE_END fp32_false_true: [0, 1]",
         "READY": "kind: CONTROL_SEQUENCE_READY bool_false_true: [false, true]",
-        "ID": f"kind: CONTROL_SEQUENCE_CORRID data_type: TYPE_{id_type}",
     }
+    if id_type:
+        controls["ID"] = f"kind: CONTROL_SEQUENCE_CORRID data_type: TYPE_{id_type}"
     inputs = " ".join(f'control_input {{ name: "{name}" control {{ {kind} }} }}' for name, kind in controls.items())
     batching = f"sequence_batching {{ max_sequence_idle_microseconds: {idle_us} {strategy} {inputs} }}"
     return python("accumulate", f"max_batch_size: {max_batch_size}", *SEQUENCE_TENSORS, batching)
@@ -166,7 +173,8 @@ SCHEDULING = Setup(
         "unordered": batches(1, dynamic(), "instance_group { count: 2 kind: KIND_CPU }"),
         "direct": sequences(2, "direct {}"),
         "oldest": sequences(2, "oldest { max_candidate_sequences: 3 }"),
-        "named": sequences(1, "", id_type="STRING"),
+        "named": sequences(1, "", id_type=None),
+        "told_its_name": sequences(1, "", id_type="STRING"),
         "forgetful": sequences(1, "", idle_us=100_000),
         "session": ensemble(
             "max_batch_size: 2",
@@ -236,19 +244,25 @@ INVALID = {
     "control_without_values": python(
         "echo", ONE_INT, 'sequence_batching { control_input { name: "S" control { kind: CONTROL_SEQUENCE_START } } }'
     ),
+    "cached_stream": python("repeat", *X_TO_Y, DECOUPLED, CACHED),
+    "no_backend": {"config.pbtxt": ONE_INT, "1/weights.bin": ""},
+    "unknown_platform": {"config.pbtxt": 'platform: "abacus"\n' + ONE_INT, "1": None},
+    "ensemble_with_backend": ensemble('backend: "python"', *X_TO_Y, steps=[call("double")]),
     "no_steps": ensemble(*X_TO_Y, steps=[]),
     "broken_edge": ensemble(*X_TO_Y, steps=[call("double", x="nowhere")]),
     "unused_input": ensemble(*X_TO_Y, takes("SPARE", "INT32", [1]), steps=[call("double")]),
-    "step_without_version": ensemble(*X_TO_Y, steps=[call("double", version=0)]),
 }
 # Models that fail later, on their way up.
 FAILING = {
     "no_dims": python("echo", echoes("X", "INT32", [])),
     "zero_dim": python("echo", echoes("X", "INT32", [0])),
     "bad_reshape": python("echo", echoes("X", "INT32", [4], "reshape { shape: [3] }")),
+    "scalar_without_batch": python("echo", echoes("X", "INT32", [1], "reshape { shape: [] }")),
     "no_version": python("echo", ONE_INT, versions=()),
     "absent_version": versioned("version_policy { specific { versions: 7 } }"),
     "no_labels": python("echo", *labelled([1])),
+    "unknown_backend": {"config.pbtxt": 'backend: "abacus"\n' + ONE_INT, "1": None},
+    "no_gpu": python("echo", ONE_INT, "instance_group { kind: KIND_GPU }"),
     "syntax_error": program("def"),
     "import_error": program("import a_module_that_is_missing"),
     "failing_start": program(
@@ -258,6 +272,7 @@ FAILING = {
         "quirks", takes("ASK", "STRING", [1]), returns("Y", "INT32", [-1]), warm_up("empty", "zero_data: true")
     ),
     "contradicted": python("completing", takes("X", "FP32", [-1])),
+    "step_without_version": ensemble(*X_TO_Y, steps=[call("double", version=0)]),
     "missing_step": ensemble(*X_TO_Y, steps=[call("absent")]),
     "mistyped_edge": ensemble(takes("X", "FP32", [-1]), returns("Y", "INT32", [-1]), steps=[call("double")]),
 }
@@ -269,9 +284,10 @@ CONTROL = Setup(
         **FAILING,
         "double": python("double", *X_TO_Y),
         "single": ensemble(*X_TO_Y, steps=[call("double")]),
+        "no_program": python("echo", ONE_INT, versions=()) | {"1": None},
         "untouched": python("echo", ONE_INT),
         "plain": python("echo", ONE_INT),
-        "overridden": python("echo", ONE_INT),
+        **dict.fromkeys(["overridden", "overridden_over_http", "overridden_over_grpc"], python("echo", ONE_INT)),
         "part": python("double", *X_TO_Y),
         "whole": ensemble(*X_TO_Y, steps=[call("part")]),
         "all_versions": versioned("version_policy { all {} }", ("1", "2", "03", "draft")),

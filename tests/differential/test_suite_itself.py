@@ -98,6 +98,7 @@ def error(status, message):
         (Step().refused("no"), error(400, "no"), error(404, "no"), False),
         (Step().refused("no"), error(400, "no"), error(400, "other words"), False),
         (Step().refused("no"), error(400, "other words"), error(400, "no"), False),
+        (Step().refused(("no", "way")), error(400, "no way"), error(400, "no"), False),
         (Step().differs("why", invalid("no")), error(500, "no"), error(400, "no"), True),
         (Step().differs("why", invalid("no")), error(500, "no"), error(500, "no"), False),
         (Step().differs("why", invalid("no")), error(400, "no"), error(400, "no"), False),

@@ -1,7 +1,6 @@
 """ONNX Runtime on the CPU."""
 
 import ctypes
-import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,8 +19,6 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read when the library loads
 
 import onnxruntime
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
-
-_log = logging.getLogger(__name__)
 
 _DEFAULT_FILENAME = "model.onnx"
 _DEFAULT_MAX_BATCH_SIZE = 4
@@ -70,7 +67,6 @@ class OnnxBackend(BatchedBackend):
     def load_runtime(self, config: Config, instance: Instance) -> None:
         if instance.kind == "GPU":
             raise invalid(f"the onnxruntime backend runs on the CPU only: give model '{self.model.name}' KIND_CPU")
-        self._warn_of_accelerators(config)
         settings = {
             **self.model.backend_options,
             **{key: value["string_value"] for key, value in config.get("parameters", {}).items()},
@@ -165,11 +161,6 @@ class OnnxBackend(BatchedBackend):
         if text not in ("0", "1", "false", "true"):
             raise invalid(f"{key} of model '{self.model.name}' must be 0 or 1, not '{text}'")
         return text in ("1", "true")
-
-    def _warn_of_accelerators(self, config: Config) -> None:
-        accelerators = config.get("optimization", {}).get("execution_accelerators", {})
-        for accelerator in accelerators.get("cpu_execution_accelerator", ()):
-            _log.warning("model '%s' runs without cpu_execution_accelerator '%s'", self.model.name, accelerator["name"])
 
     def _signature(self, session: Any) -> FileSignature:
         inputs = {}

@@ -52,7 +52,7 @@ class Controller:
         self.awaited: set[str] = set()
         self._folders_in_use = {revision.folder for revision in self.state.revisions.values()}
         self._can_launch = False
-        self._is_stopping = False
+        self.is_stopping = False
         self._wake: asyncio.Handle | None = None
         self._progress = asyncio.Event()
         for revision in self.state.revisions.values():
@@ -104,7 +104,7 @@ class Controller:
         self.changed()
 
     async def stop(self) -> None:
-        self._is_stopping = True
+        self.is_stopping = True
         for revision in self.state.revisions.values():
             self.reconciler.abandon(revision)
         self.changed()
@@ -134,7 +134,7 @@ class Controller:
             else:
                 self._launcher.start(action.slot.worker_id, msgspec.json.encode(self._worker_spec(action)).decode())
 
-        catalog = build_catalog(self.state, self.loading, self._is_stopping)
+        catalog = build_catalog(self.state, self.loading, self.is_stopping)
         catalog.number = self.catalog.number
         if catalog != self.catalog:
             catalog.number += 1

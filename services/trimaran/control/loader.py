@@ -9,18 +9,18 @@ from pathlib import Path
 from types import MappingProxyType
 
 from trimaran.cluster.cpus import usable_cpus
+from trimaran.control.config.place import unreadable
 from trimaran.control.controller import Controller
 from trimaran.control.repository import ModelSource, ReadOptions, find_models, is_litter, read_model, version_folders
 from trimaran.control.rollout import Rollout
 from trimaran.control.snapshot import Snapshot
 from trimaran.control.state import DRAINING, Absence
-from trimaran.model.errors import ServingError, internal, invalid
+from trimaran.model.errors import Code, ServingError, internal, invalid, unavailable
 from trimaran.model.options import ServerOptions
 
 logger = logging.getLogger(__name__)
 
 _NO_FILES: Mapping[str, bytes] = MappingProxyType({})
-_UNREADABLE = "failed to poll from model repository"
 
 
 class Loader:
@@ -91,15 +91,23 @@ class Loader:
                 if config_json:
                     self._state.overridden.add(model)
         except ServingError as error:
-            message = f"failed to load '{model}', {error.message}"
+            self._refuse_if_stopping(model)  # which is then why its workers went
+            # Clients match on both of Triton's wordings.
+            if error.code == Code.INTERNAL:
+                message = f"failed to load '{model}', failed to poll from model repository: {error.message}"
+            else:
+                message = f"load failed for model '{model}': {error.message}"
             logger.error("%s", message)
             if not self._state.serving(model) and (source or self._folders_of(model)):
-                reason = error.message.removeprefix(f"{_UNREADABLE}: ")
-                self._state.absences[model] = Absence(reason, source.versions if source else [])
+                self._state.absences[model] = Absence(error.message, source.versions if source else [])
             raise ServingError(error.code, message) from None
         finally:
             self._controller.loading -= Counter([model])
             self._controller.changed()
+
+    def _refuse_if_stopping(self, model: str) -> None:
+        if self._controller.is_stopping:
+            raise unavailable(f"Server is stopping, and does not load '{model}'")
 
     @asynccontextmanager
     async def _snapshot(self, model: str) -> AsyncIterator[Snapshot]:
@@ -119,15 +127,14 @@ class Loader:
             raise internal(
                 f"cannot copy its files to {self._options.run_dir} (set TMPDIR to move it): {error}"
             ) from None
-        except ServingError as error:
-            raise ServingError(error.code, f"{_UNREADABLE}: {error.message}") from None
 
     def _take(self, snapshot: Snapshot, config_json: str, files: Mapping[str, bytes]) -> ModelSource:
         model = snapshot.folder.name
         if files:
             if not config_json:
                 raise internal("files can be sent only together with a 'config' parameter")
-            snapshot.write(files)
+            with unreadable():
+                snapshot.write(files)
             return read_model(snapshot.folder, self._read_options, config_json=config_json, shown_as=Path(model))
 
         folders = self._folders_of(model)
@@ -189,11 +196,12 @@ class Loader:
         self._rollouts += 1
         try:
             for retries_left in range(self._options.load_retries, -1, -1):
+                self._refuse_if_stopping(source.name)
                 try:
                     await Rollout(self._controller, source, snapshot, self._read_options, usable_cpus()).run()
                     break
                 except ServingError as error:
-                    if not retries_left:
+                    if not retries_left or self._controller.is_stopping:
                         raise
                     logger.warning("loading '%s' again, after: %s", source.name, error.message)
         finally:

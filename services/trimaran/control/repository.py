@@ -23,7 +23,7 @@ from trimaran.control.config.folder import (
     version_folders,
 )
 from trimaran.control.config.pbtxt import parse_config
-from trimaran.control.config.place import Place
+from trimaran.control.config.place import Place, unreadable
 from trimaran.control.config.review import Review
 from trimaran.control.config.rules import check_config
 from trimaran.control.config.settings import parse_settings
@@ -127,18 +127,12 @@ def read_model(
     files = ModelFolder(folder, shown_as or folder)
     with _reading(files):
         warnings = files.misnamed_files()
-        if config_json:
-            config, root = _parse_override(config_json, folder.name)
-        else:
-            config, root = _read_config(files, options, warnings)
-        if config.name not in ("", folder.name):
-            raise root.at("name").error(
-                f"unexpected directory name '{folder.name}' for model '{config.name}', "
-                "directory name must equal model name; rename either, or remove this field"
-            )
-        if has_undecoded_bytes(folder.name):
-            raise files.place().error("a model's name must be UTF-8; rename this folder")
-        config.name = folder.name
+        with unreadable():
+            if config_json:
+                config, root = _parse_override(config_json, folder.name)
+            else:
+                config, root = _read_config(files, options, warnings)
+            _settle_name(config, files, root)
         versions = _choose_versions(config, files, root, warnings)
         newest = folder / str(versions[-1])
         fill_backend(config, {entry.name for entry in newest.iterdir()} if newest.is_dir() else (), root)
@@ -260,6 +254,18 @@ def _read_config(files: ModelFolder, options: ReadOptions, warnings: list[str]) 
             f"{CANNOT_READ}: with auto-complete disabled, every model needs this file; {rename or 'add it'}"
         )
     return ModelConfig(), files.place()
+
+
+def _settle_name(config: ModelConfig, files: ModelFolder, root: Place) -> None:
+    name = files.path.name
+    if config.name not in ("", name):
+        raise root.at("name").error(
+            f"unexpected directory name '{name}' for model '{config.name}', "
+            "directory name must equal model name; rename either, or remove this field"
+        )
+    if has_undecoded_bytes(name):
+        raise files.place().error("a model's name must be UTF-8; rename this folder")
+    config.name = name
 
 
 def _stray_model_file(files: ModelFolder) -> str:

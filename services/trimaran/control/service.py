@@ -143,7 +143,7 @@ def _unary(name: str, call: Callable[[Any], Awaitable[Any]]) -> "grpc.RpcMethodH
             # A change that has begun runs to its end, even if its caller has gone.
             return await asyncio.shield(call(request)) or control_pb2.Done()
         except ServingError as error:
-            await context.abort(grpc.StatusCode[error.code.name], error.message, [(ERROR_MARK, "1")])
+            await context.abort(grpc.StatusCode[error.code.name], error.message, ((ERROR_MARK, "1"),))
 
     request_type = GetMessageClass(SERVICE.methods_by_name[name].input_type)
     return grpc.unary_unary_rpc_method_handler(handle, request_type.FromString, lambda reply: reply.SerializeToString())

@@ -27,6 +27,8 @@ async def start_up(controller: Controller, loader: Loader, options: ServerOption
 
     wanted = options.startup_models if options.explicit_control and "*" not in options.startup_models else list(found)
     await loader.load_at_startup(dict.fromkeys(wanted))
+    if controller.is_stopping:
+        return
     if state.missing and options.exit_on_error:
         reasons = [
             f"'{model}': {state.absences[model].reason if model in state.absences else 'it is in no repository'}"

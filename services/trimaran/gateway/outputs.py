@@ -48,5 +48,6 @@ def classify(tensor: Tensor, classes: Classes) -> Tensor:
     for indexes, values in zip(order.tolist(), np.take_along_axis(rows, order, 1).tolist(), strict=True):
         for index, value in zip(indexes, values, strict=True):
             text = f"{value}:{index}" if is_integer else f"{value:f}:{index}"
-            strings.append((f"{text}:{classes.labels[index]}" if index < len(classes.labels) else text).encode())
+            label = classes.labels[index] if index < len(classes.labels) else ""
+            strings.append((f"{text}:{label}" if label else text).encode())
     return Tensor(tensor.name, "BYTES", order.shape if is_batched else order.shape[1:], payload(pack_strings(strings)))

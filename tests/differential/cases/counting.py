@@ -1,6 +1,6 @@
 """Statistics, metrics and the response cache. Counts are compared as the change that a case makes."""
 
-from tests.differential.harness.answers import Success
+from tests.differential.harness.answers import Refusal, Success
 from tests.differential.harness.grpc_calls import GRPC, stream
 from tests.differential.harness.http_calls import HTTP
 from tests.differential.harness.observations import Metric, counted
@@ -97,13 +97,16 @@ def response_cache(api):
     def hits(count, *steps, model="cached"):
         return counted(api, model, *steps).holds({"cache_hit": count, "cache_miss": len(steps) - count})
 
-    unlucky = api.infer("cached", int32([13])).refused("unlucky")
+    unlucky = api.infer("cached", int32([first + 13, 13]))
+    kept = "Triton 2.51 keeps a failure as a success with no outputs"
     return {
         "a repeat hits": hits(2, double(0), double(0), double(0)),
         "other values miss": hits(1, double(1), double(2), double(1)),
         "a hit has its own id": hits(1, double(3, id="first"), double(3, id="second")),
         "an ensemble": hits(1, *[double(4, "cached_chain", 4)] * 2, model="cached_chain"),
-        "errors are not kept": counted(api, "cached", unlucky, unlucky).holds({"fail": 2, "executions": 2}),
+        "errors are not kept": counted(
+            api, "cached", unlucky.refused("unlucky"), unlucky.differs(kept, Refusal(("unlucky",), "INTERNAL"))
+        ).differs(kept, Success(body={"fail": 2, "executions": 2})),
     }
 
 

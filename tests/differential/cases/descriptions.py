@@ -1,5 +1,6 @@
 """Health, metadata and the configs that each server completes."""
 
+from tests.differential.harness.answers import Success
 from tests.differential.harness.grpc_calls import GRPC
 from tests.differential.harness.http_calls import HTTP
 from tests.differential.harness.steps import table
@@ -8,6 +9,20 @@ from tests.differential.setups import COUNTING, SCHEDULING, SERVING
 
 def without_identity(metadata):
     return metadata | {"name": bool(metadata["name"]), "version": bool(metadata["version"])}
+
+
+def ensemble_config(api, model):
+    """JSON shows fields that are unset, among them one that is newer than Triton 2.51. All the rest must be equal."""
+
+    def without_newer_field(config):
+        config["ensemble_scheduling"].pop("max_inflight_requests", None)
+        return config
+
+    call = api.config(model)
+    if api is GRPC:
+        return call
+    newer_field = Success(body={"ensemble_scheduling": {"max_inflight_requests": 0}})
+    return [call.viewed(without_newer_field), call.differs("Triton 2.51 lacks this field", newer_field)]
 
 
 @table(SERVING, HTTP, GRPC)
@@ -21,18 +36,16 @@ def descriptions(api):
         "metadata of a version": api.metadata("add_sub", "3"),
         "config of a version": api.config("add_sub", "3"),
         **{f"metadata of {model}": api.metadata(model) for model in ("types", "reshaped", "repeat", "batched")},
-        **{
-            f"config of {model}": api.config(model)
-            for model in ("types", "rows", "reshaped", "report", "repeat", "diamond", "shifted", "streamed")
-        },
+        **{f"config of {model}": api.config(model) for model in ("types", "rows", "reshaped", "report", "repeat")},
+        **{f"config of {model}": ensemble_config(api, model) for model in ("diamond", "shifted", "streamed")},
         "the index": api.index(*SERVING.models),
     }
 
 
 @table(SCHEDULING, HTTP, GRPC)
 def scheduler_configs(api):
-    models = ("patient", "policed", "unordered", "direct", "oldest", "named", "session")
-    return {model: api.config(model) for model in models}
+    models = ("patient", "policed", "unordered", "direct", "oldest", "told_its_name")
+    return {model: api.config(model) for model in models} | {"session": ensemble_config(api, "session")}
 
 
 @table(COUNTING, HTTP, GRPC)

@@ -55,6 +55,10 @@ def generating_badly():
         "cut short": malformed(post("/v2/models/text/generate", b"{"), "failed to parse the request JSON buffer"),
         "a model refuses": generate("double", X=-1).refused("negative number"),
         "a model raises": generate("double", X=13).refused("unlucky number"),
+        "a model finds nothing": generate("quirks", ASK="NOT_FOUND").refused("it went wrong", status=400),
+        "a model is unavailable": generate("quirks", ASK="UNAVAILABLE").differs(
+            "Triton answers 400, which no client retries", Refusal(("it went wrong",), 503)
+        ),
         "two responses": generate("repeat", X=[1, 2]).differs(
             "a failure needs an error status, and Triton 2.51 answers 200", Refusal((EXACTLY_ONE,), 400)
         ),
@@ -62,5 +66,6 @@ def generating_badly():
         "events of an unknown model": events("absent").refused("Request for unknown model"),
         "events with a missing input": events("repeat").refused("expected 1 inputs but got 0 inputs"),
         "an error as the first event": events("repeat", X=-1).refused("negative element", status=400),
+        "an exception as the first event": events("double", X=13).refused("unlucky number", status=400),
         "an error as a later event": events("repeat", X=[1, -1]).refused("negative element", status=200),
     }

@@ -88,7 +88,7 @@ def streams():
         "decoupled, twice": stream(call("repeat", 1, 2), call("repeat", 3, id="r2")).gives(Y=[1, 2, 3]),
         "the last response is final": stream(call("repeat", 1, 2, flag_last=True)).holds(finals(False, True)),
         "an empty final response": stream(call("repeat", 1, **EMPTY_FINAL)).holds(finals(False, True)),
-        "a decoupled step": stream(call("streamed", 1, 2, 3)).gives(Y=[2, 4, 6]),
+        "a decoupled step": stream(call("streamed", 1, 2, 3, flag_last=True)).gives(Y=[2, 4, 6]),
         "forwarded headers": stream(GRPC.infer("report", text(["parameters"], "ASK")), **{"x-forward-a": "b"}).gives(
             REPORT=['{"x-forward-a": "b"}']
         ),

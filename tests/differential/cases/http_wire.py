@@ -4,7 +4,7 @@ import json
 import struct
 
 from tests.differential.cases.inference import A, B, X, ask, echo, sees
-from tests.differential.harness.answers import Success, invalid
+from tests.differential.harness.answers import Refusal, Success, invalid
 from tests.differential.harness.http_calls import HTTP, HTTP_BINARY, JSON_LENGTH, Http, get, post
 from tests.differential.harness.steps import table
 from tests.differential.harness.tensors import Tensor, fp32, text
@@ -61,6 +61,9 @@ def routing():
             for method, paths in wrong_methods.items()
             for path in paths
         },
+        "an error's content type": HTTP.infer("absent", X).differs(
+            "Triton calls this JSON text/plain", Refusal(("unknown model",), 404, "application/json")
+        ),
         "a query string": get("/v2/health/live?probe=1"),
     }
 
@@ -102,6 +105,7 @@ def odd_json():
         "a list as a parameter": with_members(parameters={"p": [1]}).refused("parameter 'p' has invalid type"),
         "null as a parameter": with_members(parameters={"p": None}).refused("parameter 'p' has invalid type"),
         "a shape beyond memory": with_input(shape=[2**62]).ours_only("Triton 2.51 crashes", invalid("")),
+        "too many strings": HTTP.infer("text", text(["a", "b"], shape=[1])).refused(""),
         "no body": post(INFER).differs("Triton takes it for an empty raw tensor", invalid("")),
     }
 

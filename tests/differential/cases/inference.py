@@ -75,8 +75,10 @@ def requests(api):
         "a full batch": api.infer("rows", fp32([[1, 2]] * 4)).gives(X=[1, 2] * 4),
         "reshaped in and out": api.infer("reshaped", four, int32([[1], [2]], "SCALAR")),
         "the model sees reshaped inputs": sees(
-            ask(api, "values", int32([7], "SCALAR"), int32([1, 2, 3, 4], "GRID")),
-            {"SCALAR": 7, "GRID": [[1, 2], [3, 4]]},
+            ask(api, "values", int32([1, 2, 3, 4], "GRID")), {"GRID": [[1, 2], [3, 4]]}
+        ),
+        "the model sees a scalar for each row": sees(
+            api.infer("report_rows", text([["values"]], "ASK"), int32([[7]], "SCALAR")), {"SCALAR": [7]}
         ),
         "an optional input given": api.infer("double", int32([1]), int32([10], "OFFSET")).gives(Y=[12]),
         "an optional input left out": api.infer("double", int32([1])).gives(Y=[2]),
@@ -106,7 +108,10 @@ def bad_requests(api):
         "missing input": api.infer("add_sub", A).refused("expected 2 inputs but got 1 inputs for model 'add_sub'"),
         "missing input is named": api.infer("add_sub", A).refused("missing required input(s) ['B']"),
         "no inputs": api.infer("vector").refused("expected 1 inputs but got 0 inputs"),
-        "only the optional input": api.infer("double", int32([1], "OFFSET")).refused("missing required input(s) ['X']"),
+        "only the optional input": api.infer("double", int32([1], "OFFSET")).differs(
+            "Triton only counts the inputs, and runs the model without the required one",
+            invalid("missing required input(s) ['X']"),
+        ),
         "surplus input": api.infer("vector", X, fp32([1], "Z")).refused("expected 1 inputs but got 2 inputs"),
         "repeated input": api.infer("vector", X, X).refused("input 'X' already exists in request"),
         "wrong datatype": api.infer("vector", int32([1])).refused(
@@ -153,11 +158,14 @@ def classification(api):
 
 @table(SERVING, HTTP, GRPC, edges=True)
 def odd_classification(api):
+    no_classes = classify(api, "vector", X, 0)
     return {
         "more classes than values": classify(api, "vector", X, 9),
         "blank, accented and missing labels": classify(api, "vector", fp32([0, 1, 2, 3, 4]), 5),
         "ties": classify(api, "vector", fp32([1, 1, 1]), 2),
-        "zero classes": classify(api, "vector", X, 0).gives(X=[1, 2]),
+        "zero classes": no_classes.gives(X=[1, 2])
+        if api is HTTP
+        else no_classes.differs("Triton refuses 0 as not '>= 0', though only over gRPC", Success({"X": [1, 2]})),
         "labels of an ensemble's step": api.infer(
             "batched", fp32([[1, 2]]), outputs={"Y": {"classification": 1}}
         ).gives(Y=["2.000000:1:bee wasp"]),

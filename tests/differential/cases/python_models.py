@@ -1,6 +1,7 @@
 """What a model.py sees, what it may return, how it fails, and its calls to other models."""
 
 from tests.differential.cases.inference import ask, sees
+from tests.differential.harness.answers import Refusal, Success, invalid
 from tests.differential.harness.grpc_calls import GRPC
 from tests.differential.harness.http_calls import HTTP
 from tests.differential.harness.steps import table
@@ -46,7 +47,10 @@ def a_model_returns(api):
         "outputs in its own order": quirk(api, "other order").holds({"outputs": [{"name": "WORDS"}, {"name": "Y"}]}),
         "str objects": quirk(api, "str objects").gives(WORDS=["é", ""]),
         "fixed-width bytes": quirk(api, "fixed-width bytes").gives(WORDS=["a", "bcd"]),
-        "a DLPack tensor": quirk(api, "dlpack").gives(Y=[0, 1, 2, 3, 4, 5]),
+        "a DLPack capsule": quirk(api, "dlpack capsule").gives(Y=[0, 1, 2, 3, 4, 5]),
+        "an array through DLPack": quirk(api, "dlpack array").ours_only(
+            "the model's process dies in Triton 2.51", Success({"Y": [0, 1, 2, 3, 4, 5]})
+        ),
     }
 
 
@@ -84,17 +88,20 @@ def a_model_calls(api):
 
 @table(SERVING, HTTP, edges=True)
 def a_model_miscalls(api):
+    def fails(call, phrase, status="INVALID_ARGUMENT"):
+        return call.differs("Triton 2.51 turns the code of a call's error into INTERNAL", Refusal((phrase,), status))
+
     return {
-        "an unknown model": through(api, "absent", [1]).refused("Model 'absent' is not ready"),
-        "an unknown version": through(api, "double", [1], version=9).refused("Model 'double' is not ready"),
-        "with the wrong datatype": through(api, "vector", [1], output="X").refused("data-type is 'INT32'"),
-        "for an unknown output": through(api, "double", [1], output="Z").refused("unexpected inference output 'Z'"),
-        "a model that refuses": through(api, "double", [-1]).refused("negative number"),
+        "an unknown model": fails(through(api, "absent", [1]), "Model 'absent' is not ready", "NOT_FOUND"),
+        "an unknown version": fails(through(api, "double", [1], version=9), "Model 'double' is not ready", "NOT_FOUND"),
+        "with the wrong datatype": fails(through(api, "vector", [1], output="X"), "data-type is 'INT32'"),
+        "for an unknown output": fails(through(api, "double", [1], output="Z"), "unexpected inference output 'Z'"),
+        "a model that refuses": fails(through(api, "double", [-1]), "negative number"),
         "a model that raises": through(api, "double", [13]).refused("unlucky number"),
-        "a decoupled model as an ordinary one": through(api, "repeat", [1]).refused("decoupled"),
+        "a decoupled model as an ordinary one": fails(through(api, "repeat", [1]), "decoupled"),
         "an ordinary model as a decoupled one": through(api, "double", [1], how="decoupled").gives(Y=[2]),
         "a decoupled model that stays silent": through(api, "repeat", [], how="decoupled").gives(Y=[]),
-        "a decoupled model that fails midway": through(api, "repeat", [1, -1], how="decoupled").refused(
-            "negative element"
+        "a decoupled model that fails midway": through(api, "repeat", [1, -1], how="decoupled").ours_only(
+            "Triton 2.51 never answers", invalid("negative element")
         ),
     }

@@ -1,13 +1,14 @@
 """Loading and unloading: overrides, dependents, version policies, auto-completion and models that cannot load."""
 
 from tests.differential.cases.http_wire import malformed
+from tests.differential.harness.answers import Success, invalid
 from tests.differential.harness.grpc_calls import GRPC, rpc
 from tests.differential.harness.http_calls import HTTP, post
 from tests.differential.harness.observations import eventually
 from tests.differential.harness.repository import source
 from tests.differential.harness.steps import table
 from tests.differential.harness.tensors import int32
-from tests.differential.setups import CONTROL, INVALID
+from tests.differential.setups import CONTROL, FAILING, INVALID
 
 ONE = int32([1])
 UNREADABLE = "failed to poll from model repository"
@@ -28,7 +29,7 @@ def is_ready(api, model, *versions):
 
 @table(CONTROL, HTTP, GRPC)
 def loading(api):
-    uploaded = f"uploaded_over_{api.name}"
+    uploaded, overridden = f"uploaded_over_{api.name}", f"overridden_over_{api.name}"
     return {
         "at start-up, with an ensemble's steps": [
             api.ready(),
@@ -51,16 +52,19 @@ def loading(api):
             api.statistics("plain").refused("requested model 'plain' is not available"),
         ],
         "a config override lasts until the next load": [
-            api.load("overridden", config([2])),
-            api.config("overridden"),
-            api.infer("overridden", int32([1, 2])).gives(X=[1, 2]),
-            api.load("overridden"),
-            api.infer("overridden", ONE).gives(X=[1]),
+            api.load(overridden, config([2])),
+            api.config(overridden),
+            api.infer(overridden, int32([1, 2])).gives(X=[1, 2]),
+            api.load(overridden),
+            api.infer(overridden, ONE).gives(X=[1]),
         ],
         "a model from uploaded files": [
             api.load(uploaded, config([1], "Y"), {"3/model.py": source("double").encode()}),
             api.infer(uploaded, ONE).gives(Y=[2]),
-            is_ready(api, uploaded, "3"),
+            api.model_ready(uploaded, "3"),
+            api.index(uploaded).differs(
+                "Triton's index leaves out a model that it serves", Success(body=[{"version": "3", "state": "READY"}])
+            ),
         ],
         "an ensemble brings its steps, and may take them along": [
             api.load("whole"),
@@ -89,6 +93,15 @@ def loading_more(api):
         "half a config": completes("half_config"),
         "another file name": [*completes("renamed_file"), api.infer("renamed_file", ONE).gives(X=[1])],
         "two instance groups": completes("two_groups"),
+        "overriding a loaded model lasts until the next load too": [
+            api.load("overridden"),
+            api.load("overridden", config([2])),
+            api.load("overridden"),
+            api.infer("overridden", ONE).differs(
+                "Triton keeps this override until a file changes, but not one that first loaded the model",
+                Success({"X": [1]}),
+            ),
+        ],
         "an ensemble leaves its steps by default": [
             api.load("whole"),
             api.unload("whole"),
@@ -139,19 +152,25 @@ def broken_models(api):
         "no_dims": "must specify 'dims'",
         "zero_dim": "dimension must be integer >= 1",
         "bad_reshape": "has different size for dims and reshape",
+        "scalar_without_batch": "cannot have empty reshape for non-batching model",
         "no_version": "at least one version must be available",
         "absent_version": "at least one version must be available",
         "no_labels": "labels.txt",
+        "unknown_backend": "'abacus'",
+        "no_gpu": "has kind KIND_GPU but no GPUs are available",
         "syntax_error": "SyntaxError",
         "import_error": "No module named 'a_module_that_is_missing'",
         "failing_start": "ValueError: no weights",
         "failing_warm_up": "warmup",
-        "contradicted": "conflicting",
+        "contradicted": "configuration expects datatype TYPE_FP32 for input 'X', model provides TYPE_INT32",
+        "step_without_version": "depends on 'double' whose required version 0 is not loaded",
         "missing_step": "absent",
         "mistyped_edge": "inconsistent data type",
     }
-    phrases = {model: f"failed to load '{model}'" for model in INVALID} | causes
+    assert causes.keys() == FAILING.keys()
+    phrases = {model: f"failed to load '{model}', {UNREADABLE}" for model in INVALID}
+    phrases |= {model: (f"load failed for model '{model}': ", cause) for model, cause in causes.items()}
     return {
         model: [api.load(model).refused(phrase), api.model_unready(model), api.unload(model)]
         for model, phrase in phrases.items()
-    }
+    } | {"no_program": api.load("no_program").ours_only("Triton 2.51 never answers", invalid("model file not found"))}

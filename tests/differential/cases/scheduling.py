@@ -5,7 +5,7 @@ from tests.differential.harness.gates import GATE, OPEN_GATE, Race, behind, queu
 from tests.differential.harness.grpc_calls import GRPC, stream
 from tests.differential.harness.http_calls import HTTP
 from tests.differential.harness.observations import counted
-from tests.differential.harness.steps import PATIENCE_S, table
+from tests.differential.harness.steps import PATIENCE_S, any_order, table
 from tests.differential.harness.tensors import int32
 from tests.differential.setups import SCHEDULING
 
@@ -55,7 +55,12 @@ def dynamic_batching(api):
         "joins ragged shapes": behind_ragged(ragged(1), ran(ragged(2, width=3), "0 | 1 2")),
         "waits for the preferred size": queued("patient", patient(0), patient(1), ran(patient(2), "0 1 2")),
         "sends a preferred size at once": ran(patient(0, rows=3), "0"),
-        "sends the largest size at once": queued("patient", patient(0, rows=2), ran(patient(1, rows=2), "0 1")),
+        "sends the largest size at once": ran(patient(0, rows=4), "0"),
+        "passes a preferred size for the largest": queued(
+            "patient",
+            patient(0, rows=2),
+            patient(1, rows=2).ours_only("Triton holds this request for the whole delay", Success({"RAN": ["0 1"]})),
+        ),
         "sends a lone request after the delay": ran(delayed(0), "0"),
         "counts each batch": counted(api, "eager", behind_eager(eager(1), eager(2, rows=2))).holds(
             {"success": 3, "rows": 4, "executions": 2, "batches of 3": 1}
@@ -128,7 +133,8 @@ def response_order(api):
 def sequencer(api, model):
     def send(sequence, number, *flags, **parameters):
         parameters |= {"sequence_id": sequence} | {f"sequence_{flag}": True for flag in flags}
-        return api.infer(model, int32([[number]]), parameters=parameters)
+        call = api.infer(model, int32([[number]]), parameters=parameters)
+        return any_order(call) if model == "session" else call
 
     return send
 
@@ -152,6 +158,9 @@ def sequences(api):
         "direct": three_steps("direct", 7),
         "oldest": three_steps("oldest", 2**63 - 1),
         "a string id": three_steps("named", "séance"),
+        "a string id as a control input": sequencer(api, "told_its_name")("é", 1, "start", "end").differs(
+            "Triton 2.51 refuses the control input that it made", Success({"SUM": [1], "SEEN": ["é:start:end"]})
+        ),
         "in an ensemble": three_steps("session", 7),
         "one request long": summed(direct(1, 5, "start", "end"), 5, "1:start:end"),
         "direct fills the rows below": [

@@ -40,9 +40,12 @@ def settings(api):
 @table(SERVING, HTTP, GRPC, edges=True)
 def bad_settings(api):
     fixed = "location can not be updated through network protocol"
+    fancy = api.logging(log_format="fancy")
     return {
         "a log file": api.logging(log_file="log").refused(fixed),
-        "an unknown log format": api.logging(log_format="fancy").refused("log_format, got: fancy"),
+        "an unknown log format": malformed(fancy, "log_format, got: fancy")
+        if api is HTTP
+        else fancy.refused("log_format, got: fancy"),
         "an unknown log setting": api.logging(colour=True),
         "a trace file": api.tracing(trace_file="trace").refused(fixed),
         "tracing with no file": api.tracing(trace_level=["TIMESTAMPS"]).refused("trace file name is not given"),

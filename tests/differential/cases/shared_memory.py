@@ -4,9 +4,10 @@ import struct
 
 from tests.differential.cases.http_wire import malformed
 from tests.differential.cases.inference import X
+from tests.differential.harness.answers import Success
 from tests.differential.harness.grpc_calls import GRPC, rpc
 from tests.differential.harness.http_calls import HTTP, post
-from tests.differential.harness.memory import KEY, SIZE_BYTES, Memory
+from tests.differential.harness.memory import ALIAS, KEY, SIZE_BYTES, Memory
 from tests.differential.harness.steps import table
 from tests.differential.harness.tensors import fp32, text
 from tests.differential.setups import SERVING
@@ -37,8 +38,8 @@ def shared_memory(api):
     word = text(["word"]).raw
     return {
         "no regions": api.regions(),
-        "status": with_region(api, api.register("s", KEY, 8, PAGE_BYTES), api.regions(), api.regions("s")),
-        "unregister one": with_region(api, api.register("s", KEY, 8), api.unregister("r"), api.regions()),
+        "status": with_region(api, api.register("s", ALIAS, 8, PAGE_BYTES), api.regions(), api.regions("s")),
+        "unregister one": with_region(api, api.register("s", ALIAS, 8), api.unregister("r"), api.regions()),
         "unregister all": [with_region(api), api.regions()],
         "an input": with_region(api, read(api, at(0)).gives(X=[5, 6])),
         "an input at an offset": with_region(api, read(api, at(8)).gives(X=[7, 8])),
@@ -48,8 +49,11 @@ def shared_memory(api):
             api, api.infer("text", text(None, shape=[1], parameters=at(0)), outputs={"X": at(8, 32)}), content=word
         ).leaves(word * 2),
         "a region at an offset": with_region(
-            api, api.register("s", KEY, 8, PAGE_BYTES), write(api, at(0, region="s")), content=b""
-        ).leaves(bytes(PAGE_BYTES) + X.raw),
+            api, api.register("s", ALIAS, 8, PAGE_BYTES), write(api, at(0, region="s")), content=b""
+        ).ours_only(
+            "Triton 2.51 adds the offset twice, and writes outside the region",
+            Success(body=(bytes(PAGE_BYTES) + X.raw).hex()),
+        ),
         "no CUDA regions": api.regions(kind="cuda"),
         "unregister all CUDA regions": api.unregister(kind="cuda"),
     }
@@ -61,8 +65,9 @@ def bad_shared_memory(api):
     unknown = "Unable to find shared memory region: 'z'"
     steps = {
         "a name in use": api.register("r", KEY, 8).refused("shared memory region 'r' already in manager"),
+        "a key in use": api.register("s", KEY, 8).differs("Triton 2.51 takes one region for each key", Success()),
         "an unknown key": api.register("s", KEY + "-absent", 8).refused("Unable to open shared memory region"),
-        "more than exists": api.register("s", KEY, SIZE_BYTES + 1).refused(
+        "more than exists": api.register("s", ALIAS, SIZE_BYTES + 1).refused(
             "failed to register shared memory region 's'"
         ),
         "status of an unknown region": api.regions("z").refused("Unable to find system shared memory region: 'z'"),

@@ -17,6 +17,7 @@ class Answer:
     headers: dict = field(default_factory=dict)
     outputs: dict = field(default_factory=dict)  # flat values by name; a stream's are joined in order
     errors: list = field(default_factory=list)
+    error_type: str = ""  # an HTTP error's content type. Not compared: on some routes Triton calls its JSON text/plain
 
     def __post_init__(self):
         self.body = self._scrub(self.body)
@@ -61,17 +62,23 @@ class Success:
 
 @dataclass(frozen=True)
 class Refusal:
-    """One error for each key phrase, in order. With no phrase the status alone refuses, as in a health check."""
+    """One error for each key phrase, in order; a tuple stands for several phrases of one error."""
 
     phrases: tuple = ()
     status: int | str | None = None
+    content_type: str | None = None
 
     def met_by(self, answer):
         return (
             (self.status is None or answer.has_status(self.status))
+            and self.content_type in (None, answer.error_type)
             and len(answer.errors) == len(self.phrases)
-            and all(phrase in error for phrase, error in zip(self.phrases, answer.errors, strict=True))
+            and all(map(_says, answer.errors, self.phrases))
         )
+
+
+def _says(error, phrases):
+    return phrases in error if isinstance(phrases, str) else all(phrase in error for phrase in phrases)
 
 
 def invalid(phrase):

@@ -64,9 +64,9 @@ class Http(Step):
             body = [json.loads(event.removeprefix("data: ")) for event in document.split("\n\n") if event]
         else:
             body = json.loads(document)
-        if response.status != 200:
-            return Answer(response.status, body)
         headers = {name: response.getheader(name) for name in ("Content-Type", "Content-Encoding")}
+        if response.status != 200:
+            return Answer(response.status, body, error_type=headers.pop("Content-Type"), headers=headers)
         outputs = _outputs(body, binary) if self.path.endswith("/infer") else {}
         return Answer(200, self.view(body) if self.view else body, headers, outputs)
 

@@ -1,7 +1,7 @@
 """A case is a list of steps, played on each server in turn and then judged."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from tests.differential.harness.answers import Refusal, Success
 
@@ -12,7 +12,7 @@ PATIENCE_S = 30  # only a broken server uses it up
 class Step:
     """Unless a step says otherwise, both servers must succeed, with equal answers."""
 
-    expected: Success | Refusal = Success()
+    expected: Success | Refusal = field(default_factory=Success)
     difference: str = ""  # why Trimaran answers unlike Triton
     for_triton: bool = True
     view: Callable | None = None  # narrows a successful body to the part that the case is about
@@ -49,6 +49,16 @@ class Step:
         yield self
         for step in self.inner:
             yield from step.walk()
+
+
+def any_order(call):
+    """Compares a response's outputs by name, as Triton gives an ensemble's in no particular order."""
+
+    def sort_outputs(body):
+        order = sorted(range(len(body["outputs"])), key=lambda index: body["outputs"][index]["name"])
+        return body | {key: [body[key][i] for i in order] for key in ("outputs", "raw_output_contents") if key in body}
+
+    return call.viewed(sort_outputs)
 
 
 @dataclass(frozen=True, eq=False)

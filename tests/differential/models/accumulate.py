@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+
 import triton_python_backend_utils as pb_utils
 
 
@@ -13,10 +14,15 @@ def value(request, name):
     return item.decode() if isinstance(item, bytes) else item
 
 
+def sequence_id(request):
+    has_control = pb_utils.get_input_tensor_by_name(request, "ID") is not None
+    return value(request, "ID") if has_control else request.correlation_id()
+
+
 def controls(request):
     if not value(request, "READY"):
         return "idle"
-    return ":".join([str(value(request, "ID")), *(name.lower() for name in ("START", "END") if value(request, name))])
+    return ":".join([str(sequence_id(request)), *(name.lower() for name in ("START", "END") if value(request, name))])
 
 
 class TritonPythonModel:
@@ -37,6 +43,6 @@ class TritonPythonModel:
             Path(gate + ".reached").touch()
             while not Path(gate + ".open").exists():
                 time.sleep(0.005)
-        sequence = value(request, "ID")
+        sequence = sequence_id(request)
         self.sums[sequence] = value(request, "X") + (0 if value(request, "START") else self.sums[sequence])
         return np.array([[self.sums[sequence]]], np.int32)

@@ -1,6 +1,7 @@
 """Does the odd thing that the ASK input names, or fails with the error code that it names."""
 
 import numpy as np
+
 import triton_python_backend_utils as pb_utils
 
 NUMBERS = np.arange(6, dtype=np.int32)
@@ -8,6 +9,10 @@ NUMBERS = np.arange(6, dtype=np.int32)
 
 def answer(**outputs):
     return [pb_utils.InferenceResponse([pb_utils.Tensor(name, array) for name, array in outputs.items()])]
+
+
+def from_dlpack(source):
+    return [pb_utils.InferenceResponse([pb_utils.Tensor.from_dlpack("Y", source)])]
 
 
 def fail(*arguments):
@@ -28,7 +33,8 @@ QUIRKS = {
     "other order": lambda: answer(WORDS=np.array([b"a"], object), Y=NUMBERS),
     "str objects": lambda: answer(WORDS=np.array(["é", ""], object)),
     "fixed-width bytes": lambda: answer(WORDS=np.array([b"a", b"bcd"])),
-    "dlpack": lambda: [pb_utils.InferenceResponse([pb_utils.Tensor.from_dlpack("Y", NUMBERS)])],
+    "dlpack capsule": lambda: from_dlpack(pb_utils.Tensor("Y", NUMBERS).to_dlpack()),
+    "dlpack array": lambda: from_dlpack(NUMBERS),
     "parameters": lambda: [pb_utils.InferenceResponse([], parameters={"count": 1, "word": "a", "flag": True})],
     "error": lambda: fail("it went wrong"),
     "error in many scripts": lambda: fail('100% "échec" 失败\nnext line'),

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from trimaran.control.config.place import Place, suggest
+from trimaran.model.errors import Code
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
 
 ENSEMBLE = "ensemble"
@@ -48,13 +49,15 @@ def fill_backend(config: ModelConfig, filenames: Collection[str], root: Place) -
         if config.backend:
             raise root.at("backend").error(
                 f"Ensemble model '{config.name}' must have platform type 'ensemble' and empty backend type; "
-                "remove this field"
+                "remove this field",
+                Code.INTERNAL,
             )
         return
     if config.HasField("ensemble_scheduling") or config.backend == ENSEMBLE:
         raise root.at("backend" if config.backend else "ensemble_scheduling").error(
             f"ensemble scheduling cannot be set for model '{config.name}' whose platform is not ensemble; "
-            'write platform: "ensemble" and no backend'
+            'write platform: "ensemble" and no backend',
+            Code.INTERNAL,
         )
 
     backend = _named(config, root) or _inferred(config, filenames, root)
@@ -66,7 +69,8 @@ def fill_backend(config: ModelConfig, filenames: Collection[str], root: Place) -
     if backend.platform and config.platform not in ("", backend.platform):
         raise root.at("platform").error(
             f"unexpected 'platform' and 'backend' pair, got:{config.platform}, {backend.name}; "
-            f"write '{backend.platform}' or remove this field"
+            f"write '{backend.platform}' or remove this field",
+            Code.INTERNAL,
         )
     config.backend = backend.name
     config.platform = config.platform or backend.platform
@@ -87,7 +91,7 @@ def _named(config: ModelConfig, root: Place) -> Backend | None:
         fix = suggest(config.platform, [*BY_PLATFORM, ENSEMBLE])
         if config.platform in BY_NAME:
             fix = f'write backend: "{config.platform}"'
-        raise root.at("platform").error(f"unexpected platform type '{config.platform}'; {fix}")
+        raise root.at("platform").error(f"unexpected platform type '{config.platform}'; {fix}", Code.INTERNAL)
     return BY_PLATFORM.get(config.platform)
 
 
@@ -102,5 +106,6 @@ def _inferred(config: ModelConfig, filenames: Collection[str], root: Place) -> B
     usual = " or ".join(BY_NAME[name].filename for name in _SUPPORTED)
     raise root.at("backend").error(
         f"Could not determine backend for model '{config.name}'; "
-        f"set backend to one of {', '.join(_SUPPORTED)}, or put {usual} in a version folder"
+        f"set backend to one of {', '.join(_SUPPORTED)}, or put {usual} in a version folder",
+        Code.INTERNAL,
     )

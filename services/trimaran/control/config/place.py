@@ -1,7 +1,8 @@
 """Where in a file a message points, and how it is worded."""
 
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
@@ -38,6 +39,15 @@ class Place:
 
     def error(self, message: str, code: Code = Code.INVALID_ARGUMENT) -> ServingError:
         return ServingError(code, self.say(message))
+
+
+@contextmanager
+def unreadable() -> Iterator[None]:
+    """For the faults that Triton finds as it reads a repository, before it loads anything. Those are INTERNAL."""
+    try:
+        yield
+    except ServingError as error:
+        raise ServingError(Code.INTERNAL, error.message) from None
 
 
 def printable(text: str) -> str:

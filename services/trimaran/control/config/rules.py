@@ -9,27 +9,29 @@ from google.protobuf.message import Message
 from trimaran.control.config.backends import is_ensemble
 from trimaran.control.config.batching import check_dynamic_batching, check_sequence_batching
 from trimaran.control.config.ensemble_graph import check_graph
-from trimaran.control.config.place import Place
+from trimaran.control.config.place import Place, unreadable
 from trimaran.control.config.review import Review
 from trimaran.control.config.samples import check_warmup
 from trimaran.control.config.tensors import check_tensors
 from trimaran.control.config.unsupported import check_unsupported
+from trimaran.model.errors import Code
 
 
 def check_config(review: Review) -> None:
     _check_enum_numbers(review.config, review.root)
     if review.config.max_batch_size < 0:
         raise review.root.at("max_batch_size").error(
-            "'max_batch_size' must be non-negative value; 0 means that the model does not batch"
+            "'max_batch_size' must be non-negative value; 0 means that the model does not batch", Code.INTERNAL
         )
     check_unsupported(review)
     check_tensors(review)
-    if is_ensemble(review.config):
-        check_graph(review)
-    check_dynamic_batching(review)
-    check_sequence_batching(review)
+    with unreadable():
+        if is_ensemble(review.config):
+            check_graph(review)
+        check_dynamic_batching(review)
+        check_sequence_batching(review)
+        _check_response_cache(review)
     check_warmup(review)
-    _check_response_cache(review)
     _check_resources(review)
     _check_metrics(review)
 

@@ -10,12 +10,13 @@ from trimaran.gateway.http.connection import JSON, HttpConnection, HttpRequest
 from trimaran.gateway.http.infer import HttpCall, HttpInference
 from trimaran.gateway.http.json_codec import JsonReader, encode, encode_elements, pack_elements
 from trimaran.gateway.models import Model
-from trimaran.model.errors import invalid
+from trimaran.model.errors import Code, Failure, invalid
 from trimaran.model.request import Request, Response
 from trimaran.model.signature import TensorSpec
 from trimaran.model.tensor import Tensor, format_shape
 
 _EVENT_HEADERS = b"Content-Type: text/event-stream; charset=utf-8\r\nCache-Control: no-cache\r\n"
+_EVENT = b"data: %b\n\n"
 _read_members = JsonReader(dict[str, Any], "the request").read
 
 
@@ -61,6 +62,16 @@ def _encode(envelope: dict[str, Any], response: Response) -> bytes:
     return encode(document)
 
 
+def _refuse(connection: HttpConnection, failure: Failure, *, streamed: bool) -> None:
+    """As in Triton, a model's error is a 400 whatever its code. Overload keeps its 503, so that clients retry."""
+    if failure.code == Code.UNAVAILABLE:
+        connection.fail(failure)
+    elif streamed:
+        connection.reply(400, _EVENT_HEADERS, _EVENT % encode({"error": failure.message}))
+    else:
+        connection.reply_error(400, failure.message)
+
+
 class _GenerateCall(HttpCall):
     __slots__ = ("_answer",)
 
@@ -71,7 +82,7 @@ class _GenerateCall(HttpCall):
     def respond(self, response: Response) -> None:
         if response.failure:
             self.abandon()
-            self.connection.fail(response.failure)
+            _refuse(self.connection, response.failure, streamed=False)
             return
         has_outputs = response.outputs is not None
         if has_outputs == bool(self._answer) and (has_outputs or response.final):
@@ -96,7 +107,7 @@ class _EventsCall(HttpCall):
         connection = self.connection
         if response.failure and not self._has_begun:
             self.abandon()
-            connection.fail(response.failure)
+            _refuse(connection, response.failure, streamed=True)
             return
         if response.failure:
             event = encode({"error": response.failure.message})
@@ -106,7 +117,7 @@ class _EventsCall(HttpCall):
             self._has_begun = True
             connection.begin_chunks(_EVENT_HEADERS)
         if event:
-            connection.send_chunk(b"data: %b\n\n" % event)
+            connection.send_chunk(_EVENT % event)
         if response.final:
             connection.send_chunk(b"")
         else:
