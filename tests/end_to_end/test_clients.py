@@ -182,7 +182,7 @@ def test_the_asyncio_streaming_client(server, embeddings):
     check_embeddings(sorted(asyncio.run(converse()), key=lambda result: int(result.get_response().id)), embeddings)
 
 
-def test_sentences_of_any_length_share_batches_without_changing_their_embeddings(server, embeddings):
+def test_concurrent_sentences_are_batched_without_changing_their_embeddings(server, embeddings):
     def metric(name, model):
         return MetricsPage(server.metrics()).value(name, model=model)
 
@@ -193,6 +193,7 @@ def test_sentences_of_any_length_share_batches_without_changing_their_embeddings
 
     counters = ("nv_inference_count", "nv_inference_exec_count")
     before = np.array([metric(name, "embed_encoder") for name in counters])
+    tokenized_before = metric("nv_inference_count", "embed_tokenizer")
     encoders = [each for each in workers_of(server) if any("onnxruntime" in part.path for part in each.memory_maps())]
     calls = [(protocol, each) for protocol in (tritonclient.http, tritonclient.grpc) for each in SENTENCES]
     with ThreadPoolExecutor(len(calls)) as threads:
@@ -200,7 +201,7 @@ def test_sentences_of_any_length_share_batches_without_changing_their_embeddings
             for encoder in encoders:  # so that a queue builds up, however fast the machine is
                 encoder.suspend()
             futures = [threads.submit(embed, *call) for call in calls]
-            wait_until(lambda: metric("nv_inference_pending_request_count", "embed_encoder") >= len(calls) // 2)
+            wait_until(lambda: metric("nv_inference_count", "embed_tokenizer") == tokenized_before + len(calls))
         finally:
             for encoder in encoders:
                 encoder.resume()
@@ -208,7 +209,7 @@ def test_sentences_of_any_length_share_batches_without_changing_their_embeddings
 
     rows, executions = [metric(name, "embed_encoder") for name in counters] - before
     assert rows == len(calls)
-    assert executions < rows
+    assert executions <= len(encoders) + len(SENTENCES)  # after each one's first, at least the twins go together
 
 
 def test_trimaran_infer(server, embeddings):

@@ -25,6 +25,7 @@ class Gate:
 
     @contextmanager
     def closed(self):
+        """Also forgets earlier visitors."""
         self._visits.unlink(missing_ok=True)
         self._bar.touch()
         try:
