@@ -21,7 +21,7 @@ from trimaran.control.repository import (
 )
 from trimaran.control.snapshot import Snapshot
 from trimaran.control.state import DRAINING, INSPECTING, LOADING, SERVING, Revision, Slot
-from trimaran.model.errors import invalid
+from trimaran.model.errors import invalid, unavailable
 from trimaran.wire.config_json import config_from_dict
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
 
@@ -53,6 +53,7 @@ class Rollout:
                 self._finalize(revision, config_from_dict(json.loads(revision.completed_config_json)), members)
             await self._wait(lambda: all(slot.is_proven for _, slot in self._added))
             await self._controller.applied()  # no gateway may name a revision that its scheduler has not heard of
+            self._raise_if_abandoned()
         except BaseException:
             self._undo()
             raise
@@ -92,6 +93,8 @@ class Rollout:
         config.instance_group.extend(deepcopy(group) for group in wanted.instance_group)
         config.version_policy.CopyFrom(wanted.version_policy)
         self._kept[revision] = finalize_config(self._source, config, self._options)
+        for slot in revision.slots:
+            slot.retiring |= not slot.is_proven  # left by a load that ended with the previous control
         self._fill(revision, self._plan())
 
     def _finalize(self, revision: Revision, completed: ModelConfig, members: dict[str, ModelConfig]) -> None:
@@ -124,9 +127,17 @@ class Rollout:
             ]
 
         self._controller.changed()
-        await self._controller.until(lambda: failures() or condition())
+        await self._controller.until(lambda: self._is_abandoned() or failures() or condition())
+        self._raise_if_abandoned()
         if problems := failures():
             raise invalid(problems[0])
+
+    def _is_abandoned(self) -> bool:
+        return any(revision.phase == DRAINING for revision in (*self._new, *self._kept))
+
+    def _raise_if_abandoned(self) -> None:
+        if self._is_abandoned():
+            raise unavailable("the server is stopping")
 
     def _undo(self) -> None:
         for _, slot in self._added:

@@ -1,5 +1,6 @@
 """An immutable copy of a model's folder, so that a replacement worker loads exactly what the first one did."""
 
+import errno
 import hashlib
 import os
 import shutil
@@ -8,11 +9,12 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
-from trimaran.control.config.folder import CONFIG_FILE
+from trimaran.control.config.folder import CONFIG_FILE, version_folders
 from trimaran.model.errors import invalid
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
 
 _CHUNK_BYTES = 1024 * 1024
+_BAD_NAME_ERRORS = (errno.EEXIST, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG)
 
 
 @dataclass
@@ -42,15 +44,22 @@ class Snapshot:
             relative = PurePosixPath(name)
             if relative.is_absolute() or ".." in relative.parts or not relative.parts or "\0" in name:
                 raise invalid(f"the file name '{name}' leads out of the model's folder; use one like '1/model.onnx'")
-            (self.folder / relative).parent.mkdir(parents=True, exist_ok=True)
-            (self.folder / relative).write_bytes(content)
+            try:
+                (self.folder / relative).parent.mkdir(parents=True, exist_ok=True)
+                (self.folder / relative).write_bytes(content)
+            except OSError as error:
+                if error.errno not in _BAD_NAME_ERRORS:
+                    raise
+                raise invalid(
+                    f"the file name '{name}' is too long, or makes one name both a file and a folder; rename it"
+                ) from None
             self.manifest[relative] = hashlib.sha256(content).digest()
 
     def link_neighbours(self, original: Path) -> None:
         """Python models reach files elsewhere in their repository by paths that start with `..`."""
         for entry in original.parent.iterdir():
             if entry.name != original.name:
-                (self.folder.parent / entry.name).symlink_to(entry)
+                (self.folder.parent / entry.name).symlink_to(entry.absolute())
 
     def digest(self, config: ModelConfig, version: int) -> str:
         """Covers what decides one version's answers: not other versions, nor how many instances run."""
@@ -58,9 +67,9 @@ class Snapshot:
         essence.ClearField("instance_group")
         essence.ClearField("version_policy")
         digest = hashlib.sha256(b"%d\0" % version + essence.SerializeToString(deterministic=True))
+        left_out = {CONFIG_FILE, "configs", *(str(other) for other in version_folders(self.folder) if other != version)}
         for path, file_hash in sorted(self.manifest.items()):
-            top = path.parts[0]
-            if top not in (CONFIG_FILE, "configs") and (top == str(version) or not top.isdecimal()):
+            if path.parts[0] not in left_out:
                 digest.update(os.fsencode(path) + b"\0" + file_hash)
         return digest.hexdigest()
 

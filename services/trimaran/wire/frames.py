@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Sequence
 
 import numpy as np
-from msgspec import msgpack
+from msgspec import DecodeError, msgpack
 
 from trimaran.wire.messages import Message
 
@@ -88,8 +88,13 @@ class FrameReader:
             self._buffer[: self._filled] = buffer[start:filled]
         return complete
 
-    def _allocate(self, _code: int, size: memoryview) -> object:
-        array = np.empty(_BULK_SIZE.unpack(size)[0], np.uint8)
+    def _allocate(self, code: int, size: memoryview) -> object:
+        if code != _BULK_EXTENSION:
+            raise DecodeError(f"unknown extension type {code}")
+        try:
+            array = np.empty(_BULK_SIZE.unpack(size)[0], np.uint8)
+        except (struct.error, ValueError, MemoryError) as error:
+            raise DecodeError(f"a bulk payload has an impossible size: {error}") from None
         if len(array):
             self._unfilled_bulk.append(array.data)
         return array
