@@ -127,6 +127,14 @@ def level(number, policy):
 
 
 SEQUENCE_TENSORS = takes("X", "INT32", [1]), returns("SUM", "INT32", [1]), returns("SEEN", "STRING", [1])
+KEPT_STATE = f"""sequence_batching {{
+  max_sequence_idle_microseconds: {FOREVER_US}
+  oldest {{ max_candidate_sequences: 2 }}
+  state {{
+    input_name: "BEFORE" output_name: "AFTER" data_type: TYPE_INT32 dims: 1
+    initial_state {{ name: "zero" data_type: TYPE_INT32 dims: 1 zero_data: true }}
+  }}
+}}"""
 
 
 def sequences(max_batch_size, strategy, id_type="UINT64", idle_us=FOREVER_US):
@@ -176,6 +184,7 @@ SCHEDULING = Setup(
         "named": sequences(1, "", id_type=None),
         "told_its_name": sequences(1, "", id_type="STRING"),
         "forgetful": sequences(1, "", idle_us=100_000),
+        "stateful": python("running_sum", "max_batch_size: 2", *SEQUENCE_TENSORS[:2], KEPT_STATE),
         "session": ensemble(
             "max_batch_size: 2",
             *SEQUENCE_TENSORS,
@@ -203,10 +212,19 @@ COUNTING = Setup(
     newer_flags=("--metrics-config=histogram_latencies=true",),
 )
 
+
+def limited(resource):
+    """Two instances, each of which needs one of the resource."""
+    limiter = f'rate_limiter {{ resources {{ name: "{resource}" count: 1 }} }}'
+    return batches(1, f"instance_group {{ count: 2 kind: KIND_CPU {limiter} }}")
+
+
 RESTRICTED = Setup(
     "restricted",
     {
         "plain": python("echo", ONE_INT) | {"configs/wide.pbtxt": 'backend: "python"\n' + echoes("X", "INT32", [2])},
+        "rationed": limited("scarce"),
+        "supplied": limited("ample"),
         "unversioned": python("echo", ONE_INT, versions=()),
     },
     (
@@ -216,6 +234,9 @@ RESTRICTED = Setup(
         "--model-config-name=wide",
         "--metrics-config=counter_latencies=false",
         "--allow-cpu-metrics=false",
+        "--rate-limit=execution_count",
+        "--rate-limit-resource=scarce:1",
+        "--rate-limit-resource=ample:2",
         "--http-restricted-api=statistics,logging:admin-key=sesame",
         "--grpc-restricted-protocol=statistics,logging:admin-key=sesame",
     ),
@@ -285,6 +306,7 @@ CONTROL = Setup(
         "double": python("double", *X_TO_Y),
         "single": ensemble(*X_TO_Y, steps=[call("double")]),
         "no_program": python("echo", ONE_INT, versions=()) | {"1": None},
+        "annotated": ensemble(*X_TO_Y, steps=[call("double")]),
         "untouched": python("echo", ONE_INT),
         "plain": python("echo", ONE_INT),
         **dict.fromkeys(["overridden", "overridden_over_http", "overridden_over_grpc"], python("echo", ONE_INT)),

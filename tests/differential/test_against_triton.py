@@ -4,19 +4,14 @@ Statuses, bodies and content types must be equal. An error message must hold the
 A deliberate difference is declared on its step, with `differs` or `ours_only`. Pick cases with `-k`.
 """
 
-import os
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.differential.cases import CASES
-from tests.differential.harness.fleet import TRITON, Fleet
+from tests.differential.harness.fleet import TRANSPORTS, Fleet
 from tests.differential.harness.grpc_calls import Rpc
-from tests.differential.harness.steps import mismatch
-
-TRITONSERVER = Path(os.environ.get("PEERS") or "~/.cache/trimaran/peers").expanduser() / "bin" / "tritonserver"
-TRANSPORTS = ("ngh2", "grpcio")
-SHOWN_CHARACTERS = 3000
+from tests.support.server import peer
 
 
 def runs():
@@ -31,15 +26,13 @@ def runs():
 
 @pytest.fixture(scope="module")
 def fleet_for(tmp_path_factory):
-    """Keeps one setup's servers running at a time: the cases come sorted by setup."""
-    if not TRITONSERVER.exists():
-        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        give_up(f"Triton is not at {TRITONSERVER}: run scripts/install-peers, or set PEERS")
-    running = {}
+    """The cases come sorted by setup, so one setup's servers stop while those of the next start."""
+    peer("tritonserver")
+    running, stopping = {}, []
 
     def stop():
         while running:
-            running.popitem()[1].close()
+            stopping.append(threads.submit(running.popitem()[1].close))
 
     def fleet_for(setup):
         if setup not in running:
@@ -47,23 +40,14 @@ def fleet_for(tmp_path_factory):
             running[setup] = Fleet(setup, tmp_path_factory.mktemp(setup.name))
         return running[setup]
 
-    yield fleet_for
-    stop()
+    with ThreadPoolExecutor() as threads:
+        yield fleet_for
+        stop()
+    for stopped in stopping:
+        stopped.result()
 
 
 @pytest.mark.parametrize(("case", "transport"), list(runs()))
 def test_case(fleet_for, case, transport):
-    fleet = fleet_for(case.setup)
-    ours = fleet.play(case, transport)
-    theirs = fleet.play(case, TRITON) if case.for_triton else [(step, None) for step, _ in ours]
-    reports = [
-        f"step {number}: {problem}\n  Triton:   {shown(triton)}\n  Trimaran: {shown(trimaran)}"
-        for number, ((step, trimaran), (_, triton)) in enumerate(zip(ours, theirs, strict=True), 1)
-        if (problem := mismatch(step, triton, trimaran))
-    ]
-    if reports:
+    if reports := fleet_for(case.setup).compare(case, transport):
         pytest.fail("\n".join(reports), pytrace=False)
-
-
-def shown(answer):
-    return str(answer or "not asked")[:SHOWN_CHARACTERS]

@@ -11,7 +11,15 @@ from types import MappingProxyType
 from trimaran.cluster.cpus import usable_cpus
 from trimaran.control.config.place import unreadable
 from trimaran.control.controller import Controller
-from trimaran.control.repository import ModelSource, ReadOptions, find_models, is_litter, read_model, version_folders
+from trimaran.control.repository import (
+    ModelSource,
+    ReadOptions,
+    check_step_versions,
+    find_models,
+    is_litter,
+    read_model,
+    version_folders,
+)
 from trimaran.control.rollout import Rollout
 from trimaran.control.snapshot import Snapshot
 from trimaran.control.state import DRAINING, Absence
@@ -141,7 +149,7 @@ class Loader:
         if not folders:
             raise internal(f"there is no folder named '{model}' in {', '.join(self._options.repositories)}")
         if len(folders) > 1:
-            raise internal(f"the model is in more than one repository: {', '.join(map(str, folders))}; remove one")
+            raise internal(f"model appears in two or more repositories: '{folders[0]}' and '{folders[1]}'; rename one")
         original = read_model(folders[0], self._read_options, config_json=config_json)
         snapshot.copy(folders[0], {str(each) for each in version_folders(folders[0]) if each not in original.versions})
         if original.config.backend == "python":
@@ -155,11 +163,11 @@ class Loader:
         return []
 
     async def _load_steps(self, source: ModelSource) -> None:
-        """A step that is in no repository is left for the ensemble's own check, which names its line."""
+        place = source.config_place.at("ensemble_scheduling")
         steps = self._steps_awaited[source.name] = {step.model_name for step in source.config.ensemble_scheduling.step}
         try:
             if self._leads_to(steps, source.name):
-                raise invalid("circular dependency between ensembles: its steps lead back to it")
+                raise place.error("circular dependency between ensembles: its steps lead back to it")
             loads = {step: self._load_step(step) for step in sorted(steps) if self._folders_of(step)}
             outcomes = await asyncio.gather(*loads.values(), return_exceptions=True)
         finally:
@@ -169,6 +177,9 @@ class Loader:
                 raise invalid(f"ensemble '{source.name}' depends on '{step}': {outcome.message}")
             if outcome is not None and not isinstance(outcome, ServingError):
                 raise outcome
+        if steps.difference(loads):  # the error can suggest a model that is not loaded
+            known = {*await self.in_repositories(), *filter(self._state.serving, steps)}
+            check_step_versions(source, {model: self._state.serving(model) for model in sorted(known)})
 
     async def _load_step(self, model: str) -> None:
         if startup_load := self._startup_loads.get(model):

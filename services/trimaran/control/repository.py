@@ -31,6 +31,7 @@ from trimaran.control.config.settings_rules import check_scheduler, resolve_sett
 from trimaran.control.config.tensors import CANNOT_READ
 from trimaran.control.config.text import as_windows_1252, has_undecoded_bytes
 from trimaran.model.errors import ServingError, invalid
+from trimaran.model.json_fault import json_fault
 from trimaran.model.settings import ModelSettings
 from trimaran.wire.config_json import config_from_dict
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
@@ -229,9 +230,9 @@ def _validate(review: Review, options: ReadOptions) -> None:
 def _parse_override(config_json: str, model: str) -> tuple[ModelConfig, Place]:
     root = Place(f"the config override of '{model}'")
     try:
-        return config_from_dict(json.loads(config_json)), root
+        return config_from_dict(json.loads(config_json.removeprefix("\ufeff"))), root
     except (ValueError, RecursionError) as error:
-        raise root.error(f"invalid JSON: {error}") from None
+        raise root.error(f"invalid JSON: {json_fault(error)}") from None
     except ServingError as error:
         raise root.error(error.message) from None
 

@@ -44,7 +44,7 @@ def descriptions(api):
 
 @table(SCHEDULING, HTTP, GRPC)
 def scheduler_configs(api):
-    models = ("patient", "policed", "unordered", "direct", "oldest", "told_its_name")
+    models = ("patient", "policed", "unordered", "direct", "oldest", "told_its_name", "stateful")
     return {model: api.config(model) for model in models} | {"session": ensemble_config(api, "session")}
 
 

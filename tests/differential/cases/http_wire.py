@@ -105,7 +105,9 @@ def odd_json():
         "a list as a parameter": with_members(parameters={"p": [1]}).refused("parameter 'p' has invalid type"),
         "null as a parameter": with_members(parameters={"p": None}).refused("parameter 'p' has invalid type"),
         "a shape beyond memory": with_input(shape=[2**62]).ours_only("Triton 2.51 crashes", invalid("")),
-        "too many strings": HTTP.infer("text", text(["a", "b"], shape=[1])).refused(""),
+        "too many strings": HTTP.infer("text", text(["a", "b"], shape=[1])).refused(
+            "unexpected number of string elements 2"
+        ),
         "no body": post(INFER).differs("Triton takes it for an empty raw tensor", invalid("")),
     }
 

@@ -138,6 +138,15 @@ def bad_repository_messages():
     path = "/v2/repository/models/untouched/load"
     return {
         "a config that is not JSON": post(path, {"parameters": {"config": "{"}}).refused("failed to load 'untouched'"),
+        "a config as an object": malformed(post(path, {"parameters": {"config": {}}}), "Unable to parse 'config'"),
+        "a file as a number": malformed(post(path, {"parameters": {"file:1/a": 1}}), "Unable to parse 'file:1/a'"),
+        "unload_dependents as a string": malformed(
+            HTTP.unload("untouched", unload_dependents="true"), "Unable to parse 'unload_dependents'"
+        ),
+        "an unknown parameter, over HTTP": malformed(
+            post(path, {"parameters": {"other": "a"}}), "unrecognized load parameter 'other'"
+        ),
+        "an unknown parameter of an unload": HTTP.unload("untouched", other=1),
         "a load cut short": malformed(post(path, b"{"), "failed to parse the request JSON buffer"),
         "an index cut short": malformed(post("/v2/repository/index", b"{"), "failed to parse the request JSON buffer"),
         "a config that is a number": load(config={"int64_param": 1}).refused("invalid value type for load parameter"),

@@ -1,4 +1,4 @@
-"""Dynamic and sequence batching. Gates fix the order of arrival, and the models report the batches they were given."""
+"""Batching, sequences and rate limits. Gates fix the order of arrival, and models report the batches they ran."""
 
 from tests.differential.harness.answers import Success
 from tests.differential.harness.gates import GATE, OPEN_GATE, Race, behind, queued
@@ -7,7 +7,7 @@ from tests.differential.harness.http_calls import HTTP
 from tests.differential.harness.observations import counted
 from tests.differential.harness.steps import PATIENCE_S, any_order, table
 from tests.differential.harness.tensors import int32
-from tests.differential.setups import SCHEDULING
+from tests.differential.setups import RESTRICTED, SCHEDULING
 
 EXPIRED = "Request timeout expired"
 SHORT_US = 200_000
@@ -118,12 +118,22 @@ def deadlines():
     }
 
 
-@table(SCHEDULING, HTTP)
-def response_order(api):
-    def race(model, patience_s):
-        request, _ = requester(api, model)
-        return Race(patience_s, inner=(request(0, **GATE), request(0, **OPEN_GATE)))
+def race(model, patience_s, **options):
+    request, _ = requester(HTTP, model)
+    return Race(patience_s, inner=(request(0, **GATE), request(0, **OPEN_GATE)), **options)
 
+
+@table(RESTRICTED)
+def rate_limiter():
+    return {
+        "holds an instance back": race("rationed", LONGER_S, both_run=False).holds({"overtakes": False}),
+        "runs as many as the resource allows": race("supplied", PATIENCE_S).holds({"overtakes": True}),
+        "is in the config": HTTP.config("rationed"),
+    }
+
+
+@table(SCHEDULING)
+def response_order():
     return {
         "is free by default": race("unordered", PATIENCE_S).holds({"overtakes": True}),
         "is kept on request": race("ordered", LONGER_S).holds({"overtakes": False}),
@@ -153,8 +163,16 @@ def sequences(api):
             summed(send(sequence, 3, "end"), 6, f"{sequence}:end"),
         ]
 
-    direct, oldest = sequencer(api, "direct"), sequencer(api, "oldest")
+    direct, oldest, stateful = (sequencer(api, model) for model in ("direct", "oldest", "stateful"))
+    stateless = "Triton 2.51 never updates the state of a Python model"
     return {
+        "the server keeps each one's state": [
+            stateful(1, 1, "start").gives(SUM=[1]),
+            stateful(2, 10, "start").gives(SUM=[10]),
+            stateful(1, 2, "end").differs(stateless, Success({"SUM": [3]})),
+            stateful(2, 20, "end").differs(stateless, Success({"SUM": [30]})),
+            stateful(1, 5, "start", "end").gives(SUM=[5]),
+        ],
         "direct": three_steps("direct", 7),
         "oldest": three_steps("oldest", 2**63 - 1),
         "a string id": three_steps("named", "séance"),

@@ -1,13 +1,19 @@
 """The servers of one setup: Triton, and Trimaran once for each gRPC transport."""
 
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 
 import grpc
 
+from tests.differential.harness.steps import mismatch
 from tests.support.server import Server
 
-TRITON = "triton"
+TRANSPORTS = ("ngh2", "grpcio")
+TRITON_RESTARTS = 2  # for each setup
+SHOWN_CHARACTERS = 3000
 
 
 @dataclass(frozen=True)
@@ -19,34 +25,71 @@ class Target:
     channel: grpc.Channel
 
 
-class Fleet(ExitStack):
-    """Starts each server when a case first needs it, and plays a case once at most on each."""
+class Player(ExitStack):
+    """Starts its server when a case first needs it, and plays each case once at most."""
 
-    def __init__(self, setup, repository):
+    def __init__(self, make_server):
         super().__init__()
-        self._setup = setup
-        self._repository = repository
-        self._targets = {}
+        self._make_server = make_server
+        self._target = None
         self._played = {}
+
+    def play(self, case):
+        if case not in self._played:
+            self._target = self._target or self._start()
+            self._played[case] = case.play(self._target)
+        return self._played[case]
+
+    def _start(self):
+        make_server, self._make_server = self._make_server, None
+        assert make_server, "the server did not start: see the first failure"
+        server = self.enter_context(make_server())
+        channel = self.enter_context(grpc.insecure_channel(server.grpc_url))
+        return Target(server.http_port, server.metrics_port, channel)
+
+
+class Fleet:
+    def __init__(self, setup, repository):
         setup.write(repository)
+        make_ours = partial(Server, repository, *setup.flags, *setup.newer_flags)
+        self._ours = {name: Player(partial(make_ours, f"--grpc-transport={name}")) for name in TRANSPORTS}
+        self._make_triton = partial(Server.triton, repository, *setup.flags)
+        self._triton = Player(self._make_triton)
+        self._restarts_left = TRITON_RESTARTS
 
-    def play(self, case, server):
-        """`server` is TRITON or one of Trimaran's transports."""
-        if (case, server) not in self._played:
-            self._played[case, server] = case.play(self._target(server))
-        return self._played[case, server]
+    def compare(self, case, transport):
+        """Returns a report for each step that is wrong.
 
-    def _target(self, name):
-        if name not in self._targets:
-            self._targets[name] = None  # so that a server that cannot start is tried once, not for every case
-            server = self.enter_context(self._server(name))
-            channel = self.enter_context(grpc.insecure_channel(f"127.0.0.1:{server.grpc_port}"))
-            self._targets[name] = Target(server.http_port, server.metrics_port, channel)
-        assert self._targets[name], f"the {name} server did not start: see the first failure"
-        return self._targets[name]
+        Triton 2.51 now and then hangs or crashes on a busy machine, so a fresh one may get another try. Trimaran never.
+        """
+        if not case.for_triton:
+            ours = self._ours[transport].play(case)
+            return _reports(ours, [(step, None) for step, _ in ours])
+        with ThreadPoolExecutor(1 if case.shares_files else 2) as threads:
+            our_play = threads.submit(self._ours[transport].play, case)
+            their_play = threads.submit(self._triton.play, case)
+        ours = our_play.result()
+        trouble = their_play.exception() or _reports(ours, their_play.result())
+        if trouble and self._restarts_left and all(step.expected.met_by(answer) for step, answer in ours):
+            warnings.warn(f"asking a fresh Triton, after: {trouble!r}", stacklevel=1)
+            self._restarts_left -= 1
+            self._triton.close()
+            self._triton = Player(self._make_triton)
+            return _reports(ours, self._triton.play(case))
+        return _reports(ours, their_play.result())
 
-    def _server(self, name):
-        setup = self._setup
-        if name == TRITON:
-            return Server.triton(self._repository, *setup.flags)
-        return Server(self._repository, *setup.flags, *setup.newer_flags, f"--grpc-transport={name}")
+    def close(self):
+        with ThreadPoolExecutor() as threads:
+            list(threads.map(Player.close, [self._triton, *self._ours.values()]))
+
+
+def _reports(ours, theirs):
+    return [
+        f"step {number}: {problem}\n  Triton:   {_shown(triton)}\n  Trimaran: {_shown(trimaran)}"
+        for number, ((step, trimaran), (_, triton)) in enumerate(zip(ours, theirs, strict=True), 1)
+        if (problem := mismatch(step, triton, trimaran))
+    ]
+
+
+def _shown(answer):
+    return str(answer or "not asked")[:SHOWN_CHARACTERS]

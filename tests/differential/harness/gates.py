@@ -46,6 +46,7 @@ class Queued(Step):
     model: str
     has_blocker: bool
     hold_s: float  # the least time that the gate stays shut after the last call
+    shares_files = True
 
     def play(self, target):
         with _gates() as threads:
@@ -83,13 +84,17 @@ class Race(Step):
     """The first call carries GATE and the second OPEN_GATE. Answers whether the second one's response overtakes."""
 
     patience_s: float
+    both_run: bool = True  # false if the second call cannot reach the model while the first holds it
+    shares_files = True
 
     def play(self, target):
         with _gates() as threads:
-            calls = []
-            for step, gate in zip(self.inner, (GATE, OPEN_GATE), strict=True):
-                calls.append(threads.submit(step.send, target))
-                _await_arrival(gate, calls[-1])
+            first, second = self.inner
+            calls = [threads.submit(first.send, target)]
+            _await_arrival(GATE, calls[0])
+            calls.append(threads.submit(second.send, target))
+            if self.both_run:
+                _await_arrival(OPEN_GATE, calls[1])
             overtakes = bool(wait(calls[1:], self.patience_s).done)
         yield from zip(self.inner, [call.result() for call in calls], strict=True)
         yield self, Answer(body={"overtakes": overtakes})

@@ -18,6 +18,7 @@ class Memory(Step):
     """Plays the inner steps while the region exists, and answers with what it holds afterwards."""
 
     content: bytes
+    shares_files = True
 
     def play(self, target):
         FILE.write_bytes(self.content.ljust(SIZE_BYTES, b"\0"))

@@ -57,7 +57,7 @@ class Metric(Step):
     is_exported: bool = True
 
     def send(self, target):
-        samples = poll(lambda: self._samples(target), lambda found: bool(found) == self.is_exported, patience_s=3)
+        samples = poll(lambda: self._samples(target), lambda found: bool(found) == self.is_exported)
         if bool(samples) != self.is_exported:
             return Answer("MISSING" if self.is_exported else "EXPORTED")
         series = {
@@ -91,7 +91,7 @@ class Counted(Step):
             return Answer(body=dict(self._counts(target) - before))
 
         time.sleep(SETTLE_S)
-        poll(read, self.expected.met_by, patience_s=1)
+        poll(read, self.expected.met_by, patience_s=1 if self.difference else PATIENCE_S)
         yield self, read()
 
     def _counts(self, target):
@@ -119,7 +119,7 @@ class Eventually(Step):
 
     def play(self, target):
         (step,) = self.inner
-        yield step, poll(lambda: step.send(target), step.expected.met_by, patience_s=5)
+        yield step, poll(lambda: step.send(target), step.expected.met_by)
 
 
 def eventually(step):

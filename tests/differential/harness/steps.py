@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import ClassVar
 
 from tests.differential.harness.answers import Refusal, Success
 
@@ -17,6 +18,7 @@ class Step:
     for_triton: bool = True
     view: Callable | None = None  # narrows a successful body to the part that the case is about
     inner: tuple = ()
+    shares_files: ClassVar = False  # if so, it cannot be played on two servers at once
 
     def send(self, target):
         raise NotImplementedError
@@ -25,14 +27,17 @@ class Step:
         """Yields a (step, answer) pair for everything that is to be judged."""
         yield self, self.send(target)
 
+    def expects(self, expected):
+        return replace(self, expected=expected)
+
     def gives(self, **outputs):
-        return replace(self, expected=Success(outputs=outputs))
+        return self.expects(Success(outputs=outputs))
 
     def holds(self, body):
-        return replace(self, expected=Success(body=body))
+        return self.expects(Success(body=body))
 
     def refused(self, *phrases, status=None):
-        return replace(self, expected=Refusal(phrases, status))
+        return self.expects(Refusal(phrases, status))
 
     def viewed(self, view):
         return replace(self, view=view)
@@ -74,6 +79,10 @@ class Case:
     @property
     def for_triton(self):
         return all(step.for_triton for step in self.walk())
+
+    @property
+    def shares_files(self):
+        return any(step.shares_files for step in self.walk())
 
     def play(self, target):
         return [played for step in self.steps for played in step.play(target)]

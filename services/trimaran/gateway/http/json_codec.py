@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from trimaran.model.errors import ServingError, invalid
+from trimaran.model.json_fault import json_fault
 from trimaran.model.tensor import Payload, Tensor, pack_strings, payload, unpack_strings
 
 T = TypeVar("T")
@@ -49,7 +50,7 @@ class JsonReader(Generic[T]):
         try:
             document = json.loads(text.decode(json.detect_encoding(text), "surrogateescape"), strict=False)
         except (ValueError, RecursionError) as error:
-            raise invalid(f"failed to parse the request JSON buffer: {error if text else 'it is empty'}") from None
+            raise invalid(f"failed to parse the request JSON buffer: {json_fault(error)}") from None
         try:
             return msgspec.convert(document, self._type)
         except (msgspec.ValidationError, UnicodeError) as error:

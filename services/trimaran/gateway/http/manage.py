@@ -21,12 +21,8 @@ class _Index(Struct):
     ready: bool = False
 
 
-class _Load(Struct):
-    parameters: dict[str, str] = {}
-
-
-class _Unload(Struct):
-    parameters: dict[str, bool] = {}
+class _Parameters(Struct):
+    parameters: dict[str, Any] = {}
 
 
 class _Registration(Struct):
@@ -36,8 +32,7 @@ class _Registration(Struct):
 
 
 _read_index = JsonReader(_Index, "ready").read
-_read_load = JsonReader(_Load, "parameters").read
-_read_unload = JsonReader(_Unload, "parameters").read
+_read_parameters = JsonReader(_Parameters, "parameters").read
 _read_registration = JsonReader(_Registration, "key").read
 _read_members = JsonReader(dict[str, Any], "the request").read
 _read_trace_settings = JsonReader(dict[str, str | list[str] | None], "the trace settings").read
@@ -80,20 +75,21 @@ class HttpManagement:
 
     async def load(self, http: HttpRequest, name: str) -> None:
         request = pb.RepositoryModelLoadRequest(model_name=name)
-        for key, value in _read_load(http.body or b"{}").parameters.items():
-            if key == "config":
-                request.parameters[key].string_param = value
-            elif key.startswith(FILE_PREFIX):
-                try:
-                    request.parameters[key].bytes_param = binascii.a2b_base64("".join(value.split()), strict_mode=True)
-                except ValueError as error:
-                    raise invalid(f"failed to load '{name}': '{key}' must be in base64: {error}") from None
+        for key, value in _read_parameters(http.body or b"{}").parameters.items():
+            if key.startswith(FILE_PREFIX):
+                request.parameters[key].bytes_param = _file_content(key, value)
+            elif key == "config" and not isinstance(value, str):
+                raise invalid("Unable to parse 'config': it must be a string that holds the config as JSON")
+            else:
+                request.parameters[key].string_param = str(value)
         await self._calls.repository_model_load(request)
 
     async def unload(self, http: HttpRequest, name: str) -> None:
+        dependents_too = _read_parameters(http.body or b"{}").parameters.get("unload_dependents", False)
+        if not isinstance(dependents_too, bool):
+            raise invalid("Unable to parse 'unload_dependents': it must be true or false")
         request = pb.RepositoryModelUnloadRequest(model_name=name)
-        for key, value in _read_unload(http.body or b"{}").parameters.items():
-            request.parameters[key].bool_param = value
+        request.parameters["unload_dependents"].bool_param = dependents_too
         await self._calls.repository_model_unload(request)
 
     async def regions(self, _: HttpRequest, name: str) -> Any:
@@ -135,6 +131,16 @@ class HttpManagement:
         wanted = {key: [value] if isinstance(value, str) else value or [] for key, value in given.items()}
         current = await settings.update_trace_settings(self._gateway, name, wanted)
         return {key: values if key == "trace_level" else values[0] for key, values in current.items()}
+
+
+def _file_content(key: str, value: Any) -> bytes:
+    problem = f"Unable to parse '{key}': it must be a string in base64"
+    if not isinstance(value, str):
+        raise invalid(problem)
+    try:
+        return binascii.a2b_base64("".join(value.split()), strict_mode=True)
+    except ValueError as error:
+        raise invalid(f"{problem}: {error}") from None
 
 
 def _is_post(http: HttpRequest) -> bool:
