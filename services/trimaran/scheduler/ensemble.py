@@ -238,7 +238,7 @@ class _Run:
         if wanted := self._job.request.outputs:
             outputs = [tensor for tensor in outputs if tensor.name in wanted]
         self._ensemble.signature.fit_output_batch_dimension(outputs)
-        if self._ensemble.signature.decoupled:
+        if self._ensemble.signature.decoupled and (any(self._open.values()) or any(self._unsent.values())):
             response = Response(0, outputs, final=False)
             self._unread_bytes += response.credit_bytes
             self._ensemble.stream(self._job, response)
