@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 
-from tests.scheduler.sequences.stateful import IDLE_MS, NO_START, config, seen
+from tests.scheduler.sequences.stateful import IDLE_MS, ITERATIVE, NO_START, config, seen
 from tests.scheduler.simulation import TENSORS, row
 from trimaran.model.errors import Code
 from trimaran.model.request import Response
@@ -249,16 +249,48 @@ def test_nothing_follows_the_end_even_before_it_has_run(server):
     assert NO_START in server.step(1).error
 
 
-@pytest.mark.parametrize("limit", ['"max_requests": 6', '"max_bytes": 24'])
+@pytest.mark.parametrize("limit", ['"max_requests": 4', '"max_bytes": 16'])
 def test_a_full_backlog_or_one_greedy_sequence_leaves_room_for_the_others(server, limit):
-    (worker,) = server.serve(settings=f'{{"queue": {{{limit}}}}}')
-    server.open(worker, 1, 2)
-    assert [server.step(number, flags="start").has_ended for number in (3, 4, 5)] == [False] * 3
+    (worker,) = server.serve(rows=3, settings=f'{{"queue": {{{limit}}}}}')
+    server.open(worker, 1, 2, 3)
+    assert [server.step(number, flags="start").has_ended for number in (4, 5)] == [False] * 2
     refused = server.step(6, flags="start")
     assert "Exceeds maximum queue size" in refused.error and refused.responses[0].failure.code == Code.UNAVAILABLE
-    assert [server.step(1).has_ended for _ in range(5)] == [False] * 4 + [True]  # one runs, and three more fit
+    assert [server.step(1).has_ended for _ in range(3)] == [False, False, True]  # one runs, and one more fits
     assert not server.step(2).has_ended
+    assert "Exceeds maximum queue size" in server.step(3).error and worker.pool.pending == 4
+    worker.finish()
+    assert not server.step(3).has_ended
     assert server.open_sequences == 5
+
+
+TIMEOUT = '{"queue": {"timeout_ms": 10}}'
+
+
+@strategies
+def test_a_timeout_fires_on_time_and_ends_only_its_own_sequence(server, strategy):
+    (worker,) = server.serve(strategy.replace("4", "2"), settings=TIMEOUT)
+    server.open(worker, 1, 2)
+    running, queued, in_backlog = server.step(1), server.step(1), server.step(3, flags="start")
+    server.advance(5)
+    behind, other = server.step(1), server.step(2)
+    server.advance(4.9)
+    assert not queued.has_ended
+    server.advance(0.1)
+    assert all(call.error.startswith("Request timeout expired") for call in (queued, behind, in_backlog))
+    assert "one of its requests timed out" in server.step(1).error
+    worker.finish()
+    worker.finish()
+    assert running.result == other.result == {"Y": 0} and server.open_sequences == 1
+
+
+def test_a_request_does_not_time_out_between_its_iterations(server):
+    (worker,) = server.serve(ITERATIVE, settings=TIMEOUT)
+    call = server.send("model", 0)
+    server.advance(20)
+    worker.reschedule()
+    worker.finish()
+    assert call.result == {"Y": 0}
 
 
 @pytest.mark.parametrize("strategy", ["direct {}", "oldest { max_candidate_sequences: 100000 }"])

@@ -44,7 +44,8 @@ class Scenario:
 
     def reload(self):
         text = config(self.strategy, self.kind, rows=self.rows)
-        self.serving = self.server.load("model", text, LIMITED, LIMITED)
+        settings = "{}" if self.is_calm else self.random.choice(["{}", '{"queue": {"timeout_ms": 4}}'])
+        self.serving = self.server.load("model", text, LIMITED, LIMITED, settings=settings)
         self.workers += self.serving
 
     def send(self, sequence_id=None, end=None):
@@ -147,7 +148,7 @@ def test_every_request_ends_once_with_its_own_rows_in_order_on_its_instance(monk
         if is_calm or not call.responses[-1].failure:
             assert call.result == {"Y": number}
         else:
-            assert any(phrase in call.error for phrase in (NO_START, "cancelled", "died"))
+            assert any(phrase in call.error for phrase in (NO_START, "cancelled", "died", "timeout expired"))
     assert scenario.server.open_sequences == 0
     assert not any(pool.holds or pool.pending for pool in scenario.server.router.revisions.values())
     assert [worker for worker in scenario.workers if not worker.is_stopped] == sorted(

@@ -6,23 +6,25 @@ from typing import TypeAlias
 
 from msgspec.structs import replace
 
-from trimaran.model.errors import Failure, ServingError, invalid, unavailable
+from trimaran.model.errors import Failure, ServingError, invalid
 from trimaran.model.request import Request, Response
 from trimaran.model.settings import QueueSettings
 from trimaran.model.tensor import Tensor
 from trimaran.scheduler.batching.interface import NEVER, Batch, Batcher
-from trimaran.scheduler.batching.queue import DEFAULT_MAX_BYTES, DEFAULT_MAX_REQUESTS
+from trimaran.scheduler.batching.queue import TIMED_OUT
 from trimaran.scheduler.job import Job
 from trimaran.scheduler.sequences.controls import Controls
 from trimaran.scheduler.sequences.slots import Slot, Slots
 from trimaran.scheduler.sequences.state import ImplicitState, State
 from trimaran.scheduler.sequences.strategies import create_strategy, slots_per_instance
+from trimaran.scheduler.sequences.waiting import WaitingRoom
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
 
 SequenceId: TypeAlias = int | str
 
 _REMEMBERED_DROPS = 16_384
 _LAST_MADE_UP_ID = 2**31 - 1  # it fits every type of control input
+_TIMED_OUT = Failure(TIMED_OUT.code, f"{TIMED_OUT.message}; its sequence is dropped, so start it again")
 
 
 @dataclass(eq=False, slots=True)
@@ -58,8 +60,7 @@ class SequenceBatcher(Batcher):
         self._controls = Controls(config)
         self._is_iterative = batching.iterative_sequence
         self._idle_ns = batching.max_sequence_idle_microseconds * 1000
-        self._max_requests = limits.max_requests or DEFAULT_MAX_REQUESTS
-        self._max_bytes = limits.max_bytes or DEFAULT_MAX_BYTES
+        self._room = WaitingRoom(limits)
         # Inputs that the config also lists for clients. The server's values replace theirs.
         own_inputs = {tensor.name for tensor in (*self._controls.not_ready, *self.state.initial.values())}
         self._replaced_inputs = own_inputs.intersection(spec.name for spec in config.input)
@@ -69,12 +70,11 @@ class SequenceBatcher(Batcher):
         self._strategies: dict[str, Batcher] = {}  # by worker
         self._idle: OrderedDict[_Sequence, int] = OrderedDict()  # each with the time at which it is dropped
         self._drop_causes: OrderedDict[SequenceId, str] = OrderedDict()
-        self._size = self._size_bytes = 0
         self._made_up_id = 0
         self._delay_ends_ns = NEVER
 
     def __len__(self) -> int:
-        return self._size
+        return self._room.size
 
     @property
     def open_sequences(self) -> int:
@@ -100,7 +100,7 @@ class SequenceBatcher(Batcher):
             self._drop_causes.pop(sequence.id, None)
         sequence.is_open = not (request.sequence_end or self._is_iterative)
         sequence.waiting.append(job)
-        self._count(job, 1)
+        self._room.enter(job)
         self._idle.pop(sequence, None)
         self._proceed(sequence)
 
@@ -110,7 +110,7 @@ class SequenceBatcher(Batcher):
         if sequence.turn and sequence.turn.job is job:
             self._withdraw_turn(sequence)
         sequence.waiting.remove(job)
-        self._count(job, -1)
+        self._room.leave(job)
         self._proceed(sequence)
 
     def clear(self) -> list[Job]:
@@ -137,11 +137,16 @@ class SequenceBatcher(Batcher):
     # Turns.
 
     def expire(self, now_ns: int) -> list[tuple[Job, Failure]]:
+        """A timeout ends the whole sequence, since the requests that follow must not run without the one that went."""
         self._delay_ends_ns = NEVER
         while self._next_reaping_ns() <= now_ns:
             cause = f"it was idle for longer than max_sequence_idle_microseconds, {self._idle_ns // 1000}"
             self._drop(next(iter(self._idle)), cause)
-        return []
+        expired = []
+        while self._room.next_timeout_ns() <= now_ns:
+            sequence = self._sequences[self._room.next_to_time_out().request.sequence_id]
+            expired += [(job, _TIMED_OUT) for job in self._drop(sequence, "one of its requests timed out in the queue")]
+        return expired
 
     def take(self, worker_id: str, now_ns: int) -> Batch | None:
         strategy = self._strategies[worker_id]
@@ -156,14 +161,14 @@ class SequenceBatcher(Batcher):
             turn = self._sequences[job.request.sequence_id].turn
             assert turn is not None
             turn.is_running = turn.has_run = True
-            self._count(job, -1)
+            self._room.leave(job)
         return batch
 
     def has_work_for(self, worker_id: str) -> bool:
         return bool(self._strategies[worker_id])
 
     def wake_ns(self) -> int:
-        return min(self._delay_ends_ns, self._next_reaping_ns())
+        return min(self._delay_ends_ns, self._next_reaping_ns(), self._room.next_timeout_ns())
 
     def executed(self, worker_id: str, batch: Batch, duration_ns: int, now_ns: int) -> None:
         """A job that has yet to end keeps its turn only if it was rescheduled, or its response brings the state."""
@@ -186,7 +191,7 @@ class SequenceBatcher(Batcher):
         sequence = self._sequences[job.request.sequence_id]
         assert sequence.turn is not None
         sequence.turn.is_running = False
-        self._count(job, 1)
+        self._room.enter(job)
         self._offer(sequence, sequence.turn)
 
     # Instances.
@@ -289,7 +294,7 @@ class SequenceBatcher(Batcher):
         assert turn is not None
         if not turn.is_running:  # it was waiting for another iteration
             self._withdraw_turn(sequence)
-            self._count(sequence.waiting.popleft(), -1)
+            self._room.leave(sequence.waiting.popleft())
         sequence.turn = None
         return turn
 
@@ -309,7 +314,7 @@ class SequenceBatcher(Batcher):
         orphans = []
         while sequence.waiting and not sequence.waiting[0].request.sequence_start:
             job = sequence.waiting.popleft()
-            self._count(job, -1)
+            self._room.leave(job)
             orphans.append((job, self._no_start(sequence.id, cause).failure))
         if not sequence.waiting:
             self._cut_short(sequence, cause)
@@ -321,7 +326,7 @@ class SequenceBatcher(Batcher):
         jobs = [job for job in sequence.waiting if job is not spared]
         sequence.waiting = deque(job for job in sequence.waiting if job is spared)
         for job in jobs:
-            self._count(job, -1)
+            self._room.leave(job)
         self._cut_short(sequence, cause)
         self._proceed(sequence)
         return jobs
@@ -334,7 +339,7 @@ class SequenceBatcher(Batcher):
             if len(self._drop_causes) > _REMEMBERED_DROPS:
                 self._drop_causes.popitem(last=False)
 
-    # Admission and accounts.
+    # Admission.
 
     def _check(self, request: Request, sequence: _Sequence | None) -> None:
         model = self._config.name
@@ -350,16 +355,8 @@ class SequenceBatcher(Batcher):
             )
         if not (request.sequence_start or (sequence and sequence.is_open)):
             raise self._no_start(request.sequence_id, self._drop_causes.get(request.sequence_id, ""))
-
-        # The backlog leaves half of the room to sequences that run, and each of those can always queue one request.
         has_slot = sequence.slot is not None if sequence else self._slots.has_vacancy()
-        if not self._size or (has_slot and not (sequence and sequence.waiting)):
-            return
-        share = 1 if has_slot else 2
-        max_requests, max_bytes = self._max_requests // share, self._max_bytes // share
-        if self._size >= max_requests or self._size_bytes + request.size_bytes > max_bytes:
-            fix = "wait for earlier responses" if has_slot else "every slot is taken, so retry later or add instances"
-            raise unavailable(f"Exceeds maximum queue size of {max_requests} requests or {max_bytes} bytes; {fix}")
+        self._room.check(request, has_slot, follows_another=bool(sequence and sequence.waiting))
 
     def _no_start(self, sequence_id: SequenceId, cause: str) -> ServingError:
         fix = f"it was dropped because {cause}, so start it again" if cause else "set the sequence_start parameter"
@@ -382,7 +379,3 @@ class SequenceBatcher(Batcher):
 
     def _next_reaping_ns(self) -> int:
         return next(iter(self._idle.values()), NEVER)
-
-    def _count(self, job: Job, sign: int) -> None:
-        self._size += sign
-        self._size_bytes += sign * job.request.size_bytes
