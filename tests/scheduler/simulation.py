@@ -130,7 +130,7 @@ class Worker:
 
 
 class Simulation:
-    def __init__(self, monkeypatch, resources=None):
+    def __init__(self, monkeypatch, resources=None, **options):
         """`resources` turns the rate limiter on."""
         self.now_ns = 1000 * MS
         self.on_batch = lambda worker: None
@@ -143,7 +143,7 @@ class Simulation:
         for module in (pool, sequence_pool, served, ensemble):
             monkeypatch.setattr(module, "monotonic_ns", lambda: self.now_ns)
         rate_limit = RateLimitOptions(enabled=resources is not None, resources=resources or [])
-        self.router = router.Router(ServerOptions(rate_limit=rate_limit))
+        self.router = router.Router(ServerOptions(rate_limit=rate_limit, **options))
 
     def call_at(self, due_ns, callback):
         self._alarms[callback] = due_ns
@@ -201,10 +201,12 @@ class Simulation:
             spec.retiring |= spec.worker_id == worker.id
         self.publish()
 
-    def send(self, model, x, *, version=-1, outputs=(), settle=True, **fields):
+    def send(self, model, x, *, version=-1, outputs=(), settle=True, parent=None, **fields):
         """`x` is a number, a row of them, or the input tensors."""
         inputs = [row("X", x)] if isinstance(x, int) else [row("X", *x)] if isinstance(x, tuple) else x
         call = Call(Request(inputs, list(outputs), **fields), self.now_ns)
+        if parent:
+            parent.job.adopt(call.job)
         self.router.submit_by_name(call.job, model, version)
         if settle:
             self.settle()

@@ -1,6 +1,6 @@
 """A request while the scheduler holds it."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any, Protocol
 
 from msgspec import Struct
@@ -69,6 +69,12 @@ class Job(Struct, eq=False, gc=False):
         if self.children is None:
             self.children = set()
         self.children.add(child)
+
+    def ancestors(self) -> Iterator["Job"]:
+        ancestor = self.parent
+        while ancestor is not None:
+            yield ancestor
+            ancestor = ancestor.parent
 
     def leave_parent(self) -> None:
         if self.parent is not None and self.parent.children:

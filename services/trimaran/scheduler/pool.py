@@ -12,7 +12,6 @@ from trimaran.scheduler.batching.choose import choose_batcher
 from trimaran.scheduler.batching.interface import NEVER, Batch, Batcher
 from trimaran.scheduler.instance import Instance, Worker
 from trimaran.scheduler.job import Job
-from trimaran.scheduler.ordering import InOrder
 from trimaran.scheduler.rate_limiter import Claim, RateLimiter
 from trimaran.scheduler.served import FIRST_CALL, Served
 from trimaran.scheduler.statistics import Statistics
@@ -31,9 +30,6 @@ class Pool(Served):
         self._limiter = limiter
         self._call_soon = asyncio.get_running_loop().call_soon
         self._batcher = self._create_batcher()
-        config = revision.config
-        keeps_order = config.dynamic_batching.preserve_ordering or config.sequence_batching.oldest.preserve_ordering
-        self._in_order = InOrder(super()._deliver) if keeps_order else None
         self.instances: dict[str, Instance] = {}
         self._free: list[Instance] = []  # the one that ran last is at the end, and goes first: its caches are warm
         self._dispatch_is_due = False
@@ -201,12 +197,6 @@ class Pool(Served):
                     instance.worker.send_aside(Forget(response.call))
                 self.finish(job, response, now_ns, compute)
 
-    def _deliver(self, job: Job, response: Response) -> None:
-        if self._in_order is None:
-            Served._deliver(self, job, response)
-        else:
-            self._in_order.deliver(job, response)
-
     # Dispatch.
 
     def _dispatch_soon(self) -> None:
@@ -269,8 +259,6 @@ class Pool(Served):
             job.worker_id, job.started_ns = instance.id, now_ns
             instance.jobs[job.request.call] = job
         self.statistics.batch_reasons[batch.reason] += 1
-        if self._in_order is not None:
-            self._in_order.expect(batch.jobs)
 
     def _stop_idle_instances(self) -> None:
         if self.draining and not self.holds and not self.open_sequences:

@@ -10,12 +10,14 @@ from trimaran.scheduler.alarm import Alarms
 from trimaran.scheduler.cache.response_cache import open_cache
 from trimaran.scheduler.ensemble import Ensemble
 from trimaran.scheduler.job import Job
+from trimaran.scheduler.ordering import OrderedPool, OrderedSequencePool
 from trimaran.scheduler.pool import Pool
 from trimaran.scheduler.rate_limiter import RateLimiter
 from trimaran.scheduler.sequences.pool import SequencePool
 from trimaran.scheduler.served import Served
 from trimaran.scheduler.statistics import Statistics
 from trimaran.wire.proto import control_pb2
+from trimaran.wire.proto.model_config_pb2 import ModelConfig
 
 _REMEMBERED_REVISIONS = 4096
 
@@ -98,8 +100,7 @@ class Router:
         statistics[key].configure(revision.config)
         if revision.config.HasField("ensemble_scheduling"):
             return Ensemble(revision, statistics[key], self.find)
-        kind = SequencePool if revision.config.HasField("sequence_batching") else Pool
-        return kind(revision, statistics[key], self._alarms, self._limiter)
+        return _kind_of_pool(revision.config)(revision, statistics[key], self._alarms, self._limiter)
 
     def _introduce_sequence_pools(self) -> None:
         by_model = defaultdict(list)
@@ -109,3 +110,9 @@ class Router:
         for pools in by_model.values():
             for pool in pools:
                 pool.meet(pools)
+
+
+def _kind_of_pool(config: ModelConfig) -> type[Pool]:
+    if config.HasField("sequence_batching"):
+        return OrderedSequencePool if config.sequence_batching.oldest.preserve_ordering else SequencePool
+    return OrderedPool if config.dynamic_batching.preserve_ordering else Pool
