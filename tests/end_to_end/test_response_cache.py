@@ -25,14 +25,19 @@ class TritonPythonModel:
     def execute(self, requests):
         return [pb.InferenceResponse([pb.Tensor("y", each.inputs()[0].as_numpy() * {factor})]) for each in requests]
 """
+# From a thread of its own, so the server cannot tell which request a call serves.
 CALLER = """
+from concurrent.futures import ThreadPoolExecutor
+
 import triton_python_backend_utils as pb
 
 class TritonPythonModel:
     def execute(self, requests):
         calls = [pb.InferenceRequest(model_name="scale", requested_output_names=["y"], inputs=each.inputs())
                  for each in requests]
-        return [pb.InferenceResponse(call.exec().output_tensors()) for call in calls]
+        with ThreadPoolExecutor() as threads:
+            answers = threads.map(pb.InferenceRequest.exec, calls)
+        return [pb.InferenceResponse(answer.output_tensors()) for answer in answers]
 """
 MODELS = ("scale", "pipeline", "caller")
 

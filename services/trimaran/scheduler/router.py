@@ -83,8 +83,6 @@ class Router:
             job.refuse(unavailable("the model was unloaded before the request could run").failure)
 
     def submit_by_name(self, job: Job, model: str, version: int) -> None:
-        if self.cache is not None and job.parent is not None:
-            self.cache.note_call(job.parent, model)
         try:
             served = self.find(model, version)
             served.signature.check(job.request)

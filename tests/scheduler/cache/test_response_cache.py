@@ -210,7 +210,7 @@ def calling(repo, name, callee):
     model = repo.model(name, config=CACHED)
 
     def execute(x):
-        repo.cache.note_call(model.jobs[0], callee)
+        repo.cache.callees.add(name, callee)
         return Call(repo.find(callee, -1), x=x).result
 
     model.at_once = execute

@@ -50,11 +50,6 @@ class ResponseCache:
                 scope = hashlib.sha256(self._runtime + f"{revision.digest}/{revision.model}".encode()).digest()
                 served.cache = _RevisionCache(self, served, scope)
 
-    def note_call(self, caller: Job, model: str) -> None:
-        """The model that runs `caller` is calling another."""
-        if isinstance(caller.owner, Served):
-            self.callees.add(caller.owner.revision.model, model)
-
 
 class _Miss(Struct, gc=False):
     key: bytes
