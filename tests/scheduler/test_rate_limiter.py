@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from tests.scheduler.simulation import Simulation
+from tests.scheduler.simulation import MS, Simulation
 from trimaran.model.errors import ServingError
 
 ROWS = "max_batch_size: 4"
@@ -150,6 +150,62 @@ def test_a_timeout_fires_while_the_resources_are_taken(server):
     _, late = send(server, "ab")
     server.advance(5)
     assert "timeout expired" in late.error
+
+
+def with_target(server, model, target_ms, *groups, cost_ms):
+    """It has learned what its batches cost."""
+    workers = server.load(model, ROWS, *groups, settings=f'{{"latency_target_ms": {target_ms}}}')
+    for _ in range(5):
+        server.send(model, 0)
+        server.advance(cost_ms)
+        next(worker for worker in workers if worker.batch).finish()
+        server.advance(1000)
+    return workers
+
+
+@pytest.mark.parametrize("target_ms", [5, 30])
+def test_a_latency_target_refuses_nothing_that_an_idle_instance_can_start(monkeypatch, target_ms):
+    server = Simulation(monkeypatch, [("R", 2, None)])
+    workers = with_target(server, "m", target_ms, needs(R=1), needs(R=1), cost_ms=20)
+    *started, refused = send(server, "mmm")
+    assert busy(*workers) == [True, True] and not any(call.has_ended for call in started)
+    assert "too busy" in refused.error
+
+
+def test_a_latency_target_ends_a_wait_for_resources_at_the_deadline(server):
+    (worker,) = with_target(server, "m", 50, needs(R=1), cost_ms=10)
+    (holder,) = load(server, h=needs(R=1))
+    _, late = send(server, "hm")
+    server.advance(30)
+    in_time = server.send("m", 1)
+    server.advance(20)
+    assert "could no longer meet its latency target" in late.error
+    holder.finish()
+    worker.finish()
+    assert in_time.result == {"Y": 1}
+
+
+@pytest.mark.parametrize(("models", "instances"), [("a", 2), ("ab", 1)])
+def test_latency_targets_keep_a_shared_resource_well_used_under_overload(server, models, instances):
+    """A batch costs 8 ms and 0.25 ms a row, so the resource can serve 1,333 rows a second."""
+    ends_ns, chance = {}, random.Random(0)
+
+    def on_batch(worker):
+        ends_ns[worker] = server.now_ns + (8 + len(worker.batch) / 4) * MS
+
+    server.on_batch = on_batch
+    for model in models:
+        server.load(model, "max_batch_size: 16", *[needs(R=1)] * instances, settings='{"latency_target_ms": 50}')
+    calls, in_time = [], 0
+    for _ in range(5000):
+        calls.append(server.send(chance.choice(models), 0))
+        server.advance(0.4)
+        for worker in [worker for worker, end_ns in ends_ns.items() if end_ns <= server.now_ns]:
+            del ends_ns[worker]
+            in_time += sum(server.now_ns - job.arrived_ns <= 50 * MS for job in worker.instance.batch.jobs)
+            worker.finish()
+    assert in_time > 0.85 * 2 * 1333
+    assert all(call.has_ended for call in calls[:-200])
 
 
 def test_a_dead_workers_resources_come_back(server):

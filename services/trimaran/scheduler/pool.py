@@ -221,14 +221,15 @@ class Pool(Served):
         for instance in self._free[::-1]:
             if instance.runs_unasked and (batch := batcher.take(instance.id, now_ns)):
                 self._send(instance, batch, now_ns)
-        if (wake_ns := batcher.wake_ns()) < self._alarm_ns:
-            self._wake_at(wake_ns)
         if expired:
             self._fail_unqueued(expired)
         if self._is_shrinking:
             self._stop_idle_instances()
         if self._limiter is not None:
             self._consult(self._limiter)
+            self._stand_by(now_ns)
+        if (wake_ns := batcher.wake_ns()) < self._alarm_ns:
+            self._wake_at(wake_ns)
 
     def _consult(self, limiter: RateLimiter) -> None:
         """Also for a model that needs nothing: a call to it can change who waits for whom."""
@@ -239,12 +240,20 @@ class Pool(Served):
 
     def _start_granted(self, instance: Instance) -> bool:
         now_ns = monotonic_ns()
-        expired = self._batcher.expire(now_ns)
+        expired = self._batcher.expire(now_ns) if self._alarm_ns <= now_ns else []
         if batch := self._batcher.take(instance.id, now_ns):
             self._send(instance, batch, now_ns)
+            self._stand_by(now_ns)
         self._wake_at(self._batcher.wake_ns())
         self._fail_unqueued(expired)
         return batch is not None
+
+    def _stand_by(self, now_ns: int) -> None:
+        """A batcher knows that an instance is idle by its asking, and asking an empty one needs no resources."""
+        if not self._batcher:
+            for instance in self._free:
+                if instance.takes_work:
+                    self._batcher.take(instance.id, now_ns)
 
     def _wake_at(self, wake_ns: int) -> None:
         if wake_ns < self._alarm_ns:

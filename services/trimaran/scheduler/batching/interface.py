@@ -43,7 +43,7 @@ class Batcher(ABC):
 
     @abstractmethod
     def expire(self, now_ns: int) -> list[tuple[Job, Failure]]:
-        """Remove the jobs that must fail by now. Called before `take`, and also while no instance is free."""
+        """Remove the jobs that must fail by now. Called after each change and at `wake_ns`, before any `take`."""
 
     @abstractmethod
     def take(self, worker_id: str, now_ns: int) -> Batch | None:
