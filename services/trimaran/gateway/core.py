@@ -33,10 +33,15 @@ class Gateway:
     def submit(self, model: Model, request: Request, call: Call) -> int:
         """Validate a request and send it on. See `SchedulerLink.submit`."""
         model.signature.check(request)
-        if self.is_stopping and request.sequence_start:
+        if self.is_stopping and _starts_sequence(model, request):
             raise unavailable("Server is stopping, and starts no new sequence; send it to another server")
         request.revision = model.revision_id
         return self.scheduler.submit(request, call)
+
+
+def _starts_sequence(model: Model, request: Request) -> bool:
+    is_iterative = model.revision.config.sequence_batching.iterative_sequence
+    return request.sequence_start or (is_iterative and not request.sequence_id)
 
 
 class HeaderRules:
