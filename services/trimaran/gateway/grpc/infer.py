@@ -15,6 +15,7 @@ from trimaran.model.tensor import Payload
 from trimaran.wire.proto.inference_pb2 import ModelInferRequest, ModelInferResponse, ModelStreamInferResponse
 
 _MOST_OPEN_CALLS = 10_000  # on one stream; beyond that we stop reading it
+_STOPPING = unavailable("Server is stopping; open the stream again").failure
 _FINAL_FLAGS = {is_final: encode_parameters({"triton_final_response": is_final}) for is_final in (False, True)}
 
 
@@ -93,6 +94,8 @@ class StreamInfer(Rpc):
         call = _StreamCall(self, request)
         self._open.add(call)
         try:
+            if self._is_ending:  # or a busy stream would stay open until the server gives up on it
+                raise _STOPPING.error()
             model = self._inference.gateway.models.find(request.model_name, request.model_version)
             call.number = self._inference.submit(request, model, self._stream, call, call.treatments)
         except ServingError as error:
@@ -110,7 +113,7 @@ class StreamInfer(Rpc):
 
     def shut_down(self) -> None:
         if not self._is_ending:
-            self._is_ending, self._status = True, unavailable("Server is stopping; open the stream again").failure
+            self._is_ending, self._status = True, _STOPPING
             self._regulate()
 
     def cancelled(self) -> None:
