@@ -1,22 +1,20 @@
 """What both gRPC transports owe a client: deadlines, cancellation, flow control, limits and keepalive."""
 
 import queue
-import socket
 import threading
-from contextlib import contextmanager
 
 import grpc
 import ngh2
 import numpy as np
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from tritonclient.grpc import service_pb2, service_pb2_grpc
+from tritonclient.grpc import service_pb2_grpc
 
+from tests.gateway.grpc_client import MODEL_INFER, BareClient, request, values
 from tests.gateway.watching import MODELS, settled, settled_tally, wait_for_mark, wait_for_queue
-from tests.support.server import HOST, PATIENCE_S, Server, wait_until
+from tests.support.server import Server, wait_until
 
 MAX_MESSAGE_BYTES = 20_000_000
-MODEL_INFER = "/inference.GRPCInferenceService/ModelInfer"
 # With a fixed window, what a client takes in without reading it stays small.
 CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.http2.bdp_probe", 0)]
 
@@ -50,20 +48,6 @@ def channel(server):
 @pytest.fixture
 def stub(channel):
     return service_pb2_grpc.GRPCInferenceServiceStub(channel)
-
-
-def request(model, data, **parameters):
-    array = np.array(data, np.int32)
-    return service_pb2.ModelInferRequest(
-        model_name=model,
-        inputs=[{"name": "X", "datatype": "INT32", "shape": array.shape}],
-        raw_input_contents=[array.tobytes()],
-        parameters={name: {"string_param": str(value)} for name, value in parameters.items()},
-    )
-
-
-def values(response):
-    return np.frombuffer(response.raw_output_contents[0], np.int32)
 
 
 def firsts(responses):
@@ -180,47 +164,26 @@ def test_health_can_be_watched(channel):
     watch.cancel()
 
 
-@contextmanager
-def bare_call(server, message, *headers):
-    """A client that has no timers of its own. Gives a function that reads up to an event, and returns all so far."""
-    h2, seen = ngh2.Connection(ngh2.Role.CLIENT), []
-    h2.initiate_connection()
-    target = [(b":method", b"POST"), (b":scheme", b"http"), (b":path", MODEL_INFER.encode()), (b":authority", b"test")]
-    stream_id = h2.send_request([*target, (b"content-type", b"application/grpc"), (b"te", b"trailers"), *headers])
-    h2.send_data(stream_id, b"\0" + message.ByteSize().to_bytes(4) + message.SerializeToString(), end_stream=True)
-
-    def read_until(kind):
-        while not any(isinstance(event, kind) for event in seen):
-            data = connection.recv(65_536)
-            assert data, f"closed before {kind.__name__}"
-            h2.receive_data(data)
-            connection.sendall(h2.data_to_send())
-            seen.extend(h2.events())
-        return seen
-
-    with socket.create_connection((HOST, server.grpc_port), PATIENCE_S) as connection:
-        connection.sendall(h2.data_to_send())
-        yield read_until
-
-
 def test_the_server_keeps_a_deadline_itself(server, tmp_path):
-    with bare_call(server, request("gated", [1], gate=tmp_path / "gate"), (b"grpc-timeout", b"2S")) as read_until:
-        read_until(ngh2.StreamClosed)
+    with BareClient(server) as client:
+        client.infer(request("gated", [1], gate=tmp_path / "gate"), (b"grpc-timeout", b"2S"))
+        client.read_until(ngh2.StreamClosed)
         wait_for_mark(tmp_path / "gate", "cancelled")
 
 
 def test_a_client_that_answers_no_ping_is_dropped_and_its_call_cancelled(tuned_server, tmp_path):
-    with bare_call(tuned_server, request("gated", [1], gate=tmp_path / "gate")) as read_until:
-        read_until(ngh2.SettingsAcknowledged)
+    with BareClient(tuned_server) as client:
+        client.infer(request("gated", [1], gate=tmp_path / "gate"))
+        client.read_until(ngh2.SettingsAcknowledged)
         wait_for_mark(tmp_path / "gate", "cancelled")
 
 
 def test_an_old_connection_is_sent_away_but_finishes_its_call(tuned_server, tmp_path):
-    with bare_call(tuned_server, request("gated", [1], gate=tmp_path / "gate")) as read_until:
-        read_until(ngh2.GoAwayReceived)
+    with BareClient(tuned_server) as client:
+        client.infer(request("gated", [1], gate=tmp_path / "gate"))
+        client.read_until(ngh2.GoAwayReceived)
         (tmp_path / "gate").touch()
-        (trailers,) = [each for each in read_until(ngh2.StreamClosed) if isinstance(each, ngh2.TrailersReceived)]
-    assert dict(trailers.headers)[b"grpc-status"] == b"0"
+        assert client.status() == b"0"
 
 
 def test_ageing_connections_lose_no_call(tuned_server):
@@ -240,8 +203,9 @@ def test_ageing_connections_lose_no_call(tuned_server):
 
 
 def test_responses_are_compressed_when_asked(tuned_server):
-    with bare_call(tuned_server, request("echo", np.zeros(5000)), (b"grpc-accept-encoding", b"gzip")) as read_until:
-        body = b"".join(each.data for each in read_until(ngh2.StreamClosed) if isinstance(each, ngh2.DataReceived))
+    with BareClient(tuned_server) as client:
+        client.infer(request("echo", np.zeros(5000)), (b"grpc-accept-encoding", b"gzip"))
+        body = client.body()
     assert (body[0], len(body) < 1000) == (1, True)
     with grpc.insecure_channel(tuned_server.grpc_url) as plain:
         assert (

@@ -158,10 +158,15 @@ def test_a_closed_connection_cancels_what_runs_and_drops_what_is_queued(server, 
     assert not queued.with_suffix(".started").exists()
 
 
-def flood(count, width, tally):
-    return post(
-        json.dumps({"X": [count, width], "tally": str(tally)}).encode(), path="/v2/models/flood/generate_stream"
-    )
+def test_a_closed_connection_is_noticed_behind_pipelined_requests(server, tmp_path):
+    with Client(server, post(document(1, gate=str(tmp_path / "gate")), path="/v2/models/gated/infer") * 3):
+        wait_for_mark(tmp_path / "gate", "started")
+    wait_for_mark(tmp_path / "gate", "cancelled")
+
+
+def flood(count, width, tally, *fields, **options):
+    body = json.dumps({"X": [count, width], "tally": str(tally)}).encode()
+    return post(body, *fields, path="/v2/models/flood/generate_stream", **options)
 
 
 def firsts_of_events(client):
@@ -177,6 +182,14 @@ def test_unread_events_hold_back_only_their_own_stream(server, tmp_path):
         with Client(server, flood(50, 16_384, tmp_path / "quick")) as quick:
             assert firsts_of_events(quick) == list(range(50))
         assert firsts_of_events(slow) == list(range(count))
+
+
+@pytest.mark.parametrize("fields", [[], ["Connection: keep-alive"]])
+def test_an_old_client_gets_events_without_chunks(server, tmp_path, fields):
+    with Client(server, flood(3, 2, tmp_path / "tally", *fields, version="1.0")) as client:
+        status, headers = client.head()
+        assert (status, headers["Transfer-Encoding"], headers["Connection"]) == (200, None, "close")
+        assert [json.loads(event)["X"][0] for event in client.stream.read().split(b"data: ")[1:]] == [0, 1, 2]
 
 
 def test_leaving_an_event_stream_cancels_it(server, tmp_path):

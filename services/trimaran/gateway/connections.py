@@ -3,9 +3,14 @@
 import asyncio
 import socket
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Protocol
 
 from trimaran.model.options import Listener
+
+# Closing a socket that the client still writes to resets it, and the client would lose our last answer. So we close our
+# direction, and give the client this long to close its own.
+LINGER_S = 5
 
 
 class Connection(Protocol):
@@ -17,11 +22,16 @@ class Connections:
     def __init__(self) -> None:
         self._open: set[Connection] = set()
         self._is_draining = False
-        self._drained = asyncio.Event()
+        self._one_closed = asyncio.Event()
 
     async def listen(self, listener: Listener, accept: Callable[[], asyncio.Protocol]) -> None:
-        listening = socket.socket(fileno=listener.descriptor)
-        self._server = await asyncio.get_running_loop().create_server(accept, sock=listening, backlog=socket.SOMAXCONN)
+        self._accept = accept
+        self._listening = socket.socket(fileno=listener.descriptor)
+        self._listening.setblocking(False)
+        # Accepted sockets inherit this. Without it, the connection of a client whose host vanished stays for ever.
+        self._listening.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        loop = asyncio.get_running_loop()
+        self._server = await loop.create_server(accept, sock=self._listening.dup(), backlog=socket.SOMAXCONN)
 
     def add(self, connection: Connection) -> None:
         self._open.add(connection)
@@ -30,13 +40,26 @@ class Connections:
 
     def remove(self, connection: Connection) -> None:
         self._open.discard(connection)
-        if self._is_draining and not self._open:
-            self._drained.set()
+        self._one_closed.set()
 
     async def drain(self) -> None:
-        self._server.close()
+        latecomers = self._stop_listening()
         self._is_draining = True
         for connection in list(self._open):
             connection.shut_down()
-        if self._open:
-            await self._drained.wait()
+        loop = asyncio.get_running_loop()
+        adoptions = (loop.connect_accepted_socket(self._accept, each) for each in latecomers)
+        # The sleep is for one that was accepted in this turn, and is added in the next.
+        await asyncio.gather(asyncio.sleep(0), *adoptions, return_exceptions=True)
+        while self._open:
+            self._one_closed.clear()
+            await self._one_closed.wait()
+
+    def _stop_listening(self) -> list[socket.socket]:
+        """Returns the connections in the kernel's queue, which closing would reset."""
+        self._server.close()
+        queued = []
+        with self._listening, suppress(OSError):
+            for _ in range(socket.SOMAXCONN):
+                queued.append(self._listening.accept()[0])
+        return queued

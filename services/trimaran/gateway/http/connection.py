@@ -10,7 +10,7 @@ import httptools
 import msgspec
 from msgspec import Struct
 
-from trimaran.gateway.connections import Connections
+from trimaran.gateway.connections import LINGER_S, Connections
 from trimaran.gateway.scheduler_link import as_serving_error
 from trimaran.model.errors import Code, Failure
 from trimaran.model.options import Listener
@@ -27,8 +27,10 @@ _STATUSES = {
     Code.UNAVAILABLE: 503,
 }
 _MOST_HEAD_BYTES = 64 * 1024
-# Closing a socket with unread data resets it, and a client that is still sending would lose our answer.
-_LINGER_S = 5
+# Reading stops at either of these, and no sooner: only a socket that is read tells that its client has gone.
+_MOST_PIPELINED, _LARGEST_PIPELINED_BYTES = 16, 1024 * 1024
+# On a connection that looks idle when the server stops, a request may be on its way.
+_IDLE_GRACE_S = 0.5
 
 
 class HttpRequest(Struct, gc=False):
@@ -88,6 +90,7 @@ class HttpConnection(asyncio.Protocol):
         self._current: HttpRequest | None = None
         self._pipelined: deque[HttpRequest] = deque()
         self._rejection: tuple[int, str] | None = None  # the last answer, after those that are owed
+        self._has_chunks = True
         self._is_shutting_down = False
 
     # Answering.
@@ -108,11 +111,17 @@ class HttpConnection(asyncio.Protocol):
         self.reply_error(_STATUSES.get(failure.code, 400), failure.message)
 
     def begin_chunks(self, headers: bytes) -> None:
-        self._write([_STATUS_LINES[200], headers, b"Transfer-Encoding: chunked\r\n\r\n"])
+        """HTTP/1.0, which nginx speaks by default, has no chunks: there the answer ends with the connection."""
+        self._has_chunks = not self._parser or self._parser.get_http_version() != "1.0"
+        if self._has_chunks:
+            headers += b"Transfer-Encoding: chunked\r\n"
+        elif self._current:
+            self._current.keep_alive = False
+        self._write([_STATUS_LINES[200], headers, b"Connection: close\r\n\r\n" if self._is_last() else b"\r\n"])
 
     def send_chunk(self, data: bytes) -> None:
         """An empty chunk ends the answer."""
-        self._write([b"%x\r\n%b\r\n" % (len(data), data)])
+        self._write([b"%x\r\n%b\r\n" % (len(data), data) if self._has_chunks else data])
         if not data:
             self._answered()
 
@@ -162,7 +171,7 @@ class HttpConnection(asyncio.Protocol):
         if self._rejection and not self._transport.is_closing():
             self._rejection = None
             self._transport.write_eof()
-            self._loop.call_later(_LINGER_S, self._transport.close)
+            self._loop.call_later(LINGER_S, self._transport.close)
         else:
             self._transport.close()
 
@@ -207,7 +216,8 @@ class HttpConnection(asyncio.Protocol):
         self._target, self._fields, self._body, self._body_bytes = b"", [], [], 0
         if self._current or self._pipelined or self.is_congested:
             self._pipelined.append(request)
-            self._transport.pause_reading()
+            if len(self._pipelined) >= _MOST_PIPELINED or len(body) > _LARGEST_PIPELINED_BYTES:
+                self._transport.pause_reading()
         else:
             self._handle(request)
 
@@ -263,5 +273,8 @@ class HttpConnection(asyncio.Protocol):
 
     def shut_down(self) -> None:
         self._is_shutting_down = True
+        self._loop.call_later(_IDLE_GRACE_S, self._close_if_idle)
+
+    def _close_if_idle(self) -> None:
         if not (self._current or self._pipelined or self._target):
             self._transport.close()
