@@ -293,19 +293,22 @@ class Pool(Served):
 
     def _refuse_deadlock(self, job: Job) -> None:
         """A model's call cannot be served if the calls that wait for it occupy every instance."""
-        occupied = set()
-        ancestor = job.parent
-        while ancestor is not None:
-            instance = self.instances.get(ancestor.worker_id)
-            if instance and instance.batch and ancestor in instance.batch.jobs:
-                occupied.add(instance.id)
-            ancestor = ancestor.parent
+        occupied = self._occupied_by_callers(job)
         if occupied and all(each.id in occupied for each in self.instances.values() if each.takes_work):
             raise ServingError(
                 Code.INVALID_ARGUMENT,
                 f"the call to model '{self.revision.model}' would deadlock: all {len(occupied)} of its instances "
                 "are waiting for it; raise the count in its instance_group",
             )
+
+    def _occupied_by_callers(self, job: Job) -> set[str]:
+        return {
+            instance.id
+            for ancestor in job.ancestors()
+            if (instance := self.instances.get(ancestor.worker_id))
+            and instance.batch
+            and ancestor in instance.batch.jobs
+        }
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 
-from tests.scheduler.sequences.stateful import IDLE_MS, ITERATIVE, NO_START, config, seen
+from tests.scheduler.sequences.stateful import HELD_STATE, IDLE_MS, ITERATIVE, NO_START, config, seen
 from tests.scheduler.simulation import TENSORS, row
 from trimaran.model.errors import Code
 from trimaran.model.request import Response
@@ -325,3 +325,29 @@ def test_the_work_for_a_request_does_not_grow_with_the_open_sequences(server, st
     with_few = lines_run()
     open_up_to(10_000)
     assert lines_run() <= with_few
+
+
+@pytest.mark.parametrize("callee", ["its own", "a neighbour", "a newcomer", "one in the backlog"])
+def test_a_call_to_a_sequence_that_needs_the_callers_instance_is_refused(server, callee):
+    own, other = server.serve(instances=2)
+    for sequence_id, worker in enumerate([own, other, own, other], 1):
+        server.open(worker, sequence_id)
+    if callee == "a newcomer":
+        server.step(3, flags="end")
+        own.finish()
+    caller = server.step(1)
+    sequence_id = {"its own": 1, "a neighbour": 3}.get(callee, 5)
+    assert "would deadlock" in server.step(sequence_id, flags="start", parent=caller).error
+    elsewhere = server.step(2, parent=caller)
+    other.finish()
+    own.finish()
+    assert elsewhere.result == caller.result == {"Y": 0}
+
+
+def test_a_request_that_still_owes_its_state_cannot_call_its_own_sequence(server):
+    (worker,) = server.serve(HELD_STATE)
+    caller = server.step(1, flags="start")
+    worker.finish([])
+    assert "would deadlock" in server.step(1, parent=caller).error
+    server.step(2, flags="start", parent=caller)
+    assert seen(worker) == ["idle", "2 start"]

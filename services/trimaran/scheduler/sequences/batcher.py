@@ -84,6 +84,14 @@ class SequenceBatcher(Batcher):
         sequence = self._sequences.get(sequence_id)
         return sequence is not None and sequence.is_open
 
+    def slot_for(self, sequence_id: SequenceId) -> Slot | None:
+        """Where a request with this id would run. None if it would wait in the backlog."""
+        sequence = self._sequences.get(sequence_id)
+        return sequence.slot if sequence else self._slots.best_vacancy()
+
+    def has_turn(self, job: Job, sequence_id: SequenceId) -> bool:
+        return job.request.sequence_id == sequence_id and self._served_by(job) is not None
+
     # Jobs.
 
     def add(self, job: Job, now_ns: int) -> None:
@@ -355,7 +363,7 @@ class SequenceBatcher(Batcher):
             )
         if not (request.sequence_start or (sequence and sequence.is_open)):
             raise self._no_start(request.sequence_id, self._drop_causes.get(request.sequence_id, ""))
-        has_slot = sequence.slot is not None if sequence else self._slots.has_vacancy()
+        has_slot = self.slot_for(request.sequence_id) is not None
         self._room.check(request, has_slot, follows_another=bool(sequence and sequence.waiting))
 
     def _no_start(self, sequence_id: SequenceId, cause: str) -> ServingError:

@@ -2,7 +2,7 @@
 
 from time import monotonic_ns
 
-from trimaran.model.errors import Code, Failure, ServingError
+from trimaran.model.errors import Code, Failure, ServingError, invalid
 from trimaran.model.request import Response, failed
 from trimaran.scheduler.batching.interface import Batch
 from trimaran.scheduler.instance import Instance, Worker
@@ -60,6 +60,19 @@ class SequencePool(Pool):
             job.refuse(error.failure)
         else:
             super().submit(job)
+
+    def _refuse_deadlock(self, job: Job) -> None:
+        """Other instances are of no use to a sequence, and one in the backlog may come to any."""
+        batcher, sequence_id = self._batcher, job.request.sequence_id
+        blocked = any(batcher.has_turn(ancestor, sequence_id) for ancestor in job.ancestors())
+        if occupied := self._occupied_by_callers(job):
+            slot = batcher.slot_for(sequence_id)
+            blocked |= slot is None or slot.worker_id in occupied
+        if blocked:
+            raise invalid(
+                f"the call to model '{self.revision.model}' would deadlock: sequence {sequence_id} may have to wait "
+                "for the request that makes the call; move the part that is called into a model of its own"
+            )
 
     def cancel(self, job: Job) -> None:
         """Its sequence ends too: the client cannot know whether the request has changed the state."""

@@ -50,9 +50,6 @@ class Slots(Generic[T]):
     def is_in_use(self, worker_id: str) -> bool:
         return bool(self._instances[worker_id].holders)
 
-    def has_vacancy(self) -> bool:
-        return self._best_vacancy() is not None
-
     def join(self, sequence: T) -> None:
         self._backlog[sequence] = None
 
@@ -66,7 +63,7 @@ class Slots(Generic[T]):
 
     def assign(self) -> Iterator[tuple[T, Slot]]:
         """Give the free slots to the backlog."""
-        while self._backlog and (slot := self._best_vacancy()):
+        while self._backlog and (slot := self.best_vacancy()):
             sequence, _ = self._backlog.popitem(last=False)
             instance = self._instances[slot.worker_id]
             instance.holders[heapq.heappop(instance.free)] = sequence
@@ -74,7 +71,7 @@ class Slots(Generic[T]):
                 instance.free.append(len(instance.holders))
             yield sequence, slot
 
-    def _best_vacancy(self) -> Slot | None:
+    def best_vacancy(self) -> Slot | None:
         best = None
         for worker_id, instance in self._open.items():
             if instance.free and (best is None or instance.free[0] < best.number):
