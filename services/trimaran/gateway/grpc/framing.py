@@ -19,7 +19,7 @@ class MessageReader:
 
     def __init__(self, max_message_bytes: int) -> None:
         self._max_message_bytes = max_message_bytes
-        self._pieces: deque[memoryview] = deque()
+        self._pieces: deque[bytes | memoryview] = deque()
         self._buffered_bytes = 0
         self._prefix: tuple[int, int] | None = None
 
@@ -27,10 +27,12 @@ class MessageReader:
     def is_midway(self) -> bool:
         return bool(self._buffered_bytes or self._prefix)
 
-    def feed(self, data: bytes) -> None:
+    def feed(self, data: bytes) -> bool:
+        """False if `next_message` surely has nothing new."""
         if data:
-            self._pieces.append(memoryview(data))
+            self._pieces.append(data)
             self._buffered_bytes += len(data)
+        return self._prefix is None or self._buffered_bytes >= self._prefix[1]
 
     def next_message(self) -> tuple[int, bytes] | None:
         """Whether it is compressed, and its bytes. Raises ServingError for one that is too large."""
@@ -48,11 +50,14 @@ class MessageReader:
 
     def _take(self, size_bytes: int) -> bytes:
         self._buffered_bytes -= size_bytes
+        if not self._buffered_bytes:
+            everything, self._pieces = self._pieces, deque()
+            return b"".join(everything)
         taken = []
         while size_bytes:
             piece = self._pieces.popleft()
             if len(piece) > size_bytes:
-                self._pieces.appendleft(piece[size_bytes:])
+                self._pieces.appendleft(memoryview(piece)[size_bytes:])
                 piece = piece[:size_bytes]
             taken.append(piece)
             size_bytes -= len(piece)

@@ -30,7 +30,10 @@ _SETTINGS = {
 }
 # Far above a stream's window, so that streams that we have paused leave room for the others.
 _CONNECTION_WINDOW_BYTES = 1024 * _MIB
+_ACKNOWLEDGED_BYTES = _MIB  # at a time, while a large message arrives
 _CONGESTED_BYTES = 256 * 1024
+# Every connection reads into this, as ngh2 copies what it keeps.
+_RECEIVED = memoryview(bytearray(256 * 1024))
 _LEAST_COMPRESSED_BYTES = 256
 _GOAWAY_PING, _KEEPALIVE_PING = b"go away?", b"alive?  "
 _GOAWAY_PATIENCE_S = 1
@@ -51,7 +54,7 @@ async def listen(listener: Listener, servicer: Servicer, options: GrpcOptions) -
     return connections.drain
 
 
-class _Connection(asyncio.Protocol):
+class _Connection(asyncio.BufferedProtocol):
     def __init__(self, connections: Connections, servicer: Servicer, options: GrpcOptions) -> None:
         self.h2 = ngh2.Connection(ngh2.Role.SERVER, _CONFIGURATION)
         self.servicer = servicer
@@ -75,9 +78,12 @@ class _Connection(asyncio.Protocol):
         self._set_timer("age", self.options.max_connection_age_ms, self._retire)
         self._connections.add(self)
 
-    def data_received(self, data: bytes) -> None:
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return _RECEIVED
+
+    def buffer_updated(self, nbytes: int) -> None:
         try:
-            self.h2.receive_data(data)
+            self.h2.receive_data(_RECEIVED[:nbytes])
             self._handle(self.h2.events())
         except ngh2.NGH2Error as error:
             self._abort(error)
@@ -259,8 +265,8 @@ class _Stream:
                 self._deliver_only(self._rpc, data[PREFIX.size :])
                 return
             self._reader = MessageReader(self._connection.options.max_message_bytes)
-        self._reader.feed(data)
-        self._deliver()
+        if self._reader.feed(data) or is_last or self._unacknowledged_bytes >= _ACKNOWLEDGED_BYTES:
+            self._deliver()
 
     def cancel(self) -> None:
         if rpc := self._end():
