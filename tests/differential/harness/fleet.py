@@ -1,10 +1,12 @@
 """The servers of one setup: Triton, and Trimaran once for each gRPC transport."""
 
+import os
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import grpc
 
@@ -53,7 +55,10 @@ class Fleet:
         setup.write(repository)
         make_ours = partial(Server, repository, *setup.flags, *setup.newer_flags)
         self._ours = {name: Player(partial(make_ours, f"--grpc-transport={name}")) for name in TRANSPORTS}
-        self._make_triton = partial(Server.triton, repository, *setup.flags)
+        # Some cases leave Triton with requests that never end. It is not waited for, so its shared memory is left over.
+        self._triton_memory = f"trimaran-differential-{os.getpid()}-{setup.name}-"
+        hurry = ("--exit-timeout-secs=0", f"--backend-config=python,shm-region-prefix-name={self._triton_memory}")
+        self._make_triton = partial(Server.triton, repository, *setup.flags, *hurry)
         self._triton = Player(self._make_triton)
         self._restarts_left = TRITON_RESTARTS
 
@@ -81,6 +86,8 @@ class Fleet:
     def close(self):
         with ThreadPoolExecutor() as threads:
             list(threads.map(Player.close, [self._triton, *self._ours.values()]))
+        for region in Path("/dev/shm").glob(f"{self._triton_memory}*"):
+            region.unlink(missing_ok=True)
 
 
 def _reports(ours, theirs):
