@@ -261,3 +261,13 @@ def test_shutdown_waits_for_an_open_sequence_and_starts_no_other(tmp_path):
         assert infer(server, "summer", 1, 2, api=httpclient)["SUM"] == [7]
         assert infer(server, "summer", 1, 3, "end")["SUM"] == [10]
         assert server.process.wait(PATIENCE_S) == 0
+
+
+def test_a_state_too_large_to_hold_fails_its_own_load_and_no_other_sequence(server, repository, load):
+    add_python(repository, "bystander", state())
+    add_python(repository, "vast", state().replace("-1", "[1000000, 1000000000]"))
+    load("bystander")
+    infer(server, "bystander", 1, 5, "start")
+    status, answer = server.http("/v2/repository/models/vast/load", {})
+    assert status == 400 and b"state 'IN'" in answer
+    assert infer(server, "bystander", 1, 2, "end")["SUM"] == [7]

@@ -23,6 +23,7 @@ class InPlace:
     def __init__(self, more=""):
         model = config("data_type: TYPE_INT32 use_same_buffer_for_input_output: true", more)
         self.scheduler, self.worker = ImplicitState(model), StatesInPlace.if_needed(config_to_dict(model))
+        self.scheduler.fill_initial({})
 
     def start(self):
         return self.scheduler.initial.copy()
@@ -77,5 +78,5 @@ def test_an_initial_state_of_strings_takes_what_it_needs_of_its_file(tmp_path):
     (tmp_path / "initial_state/words").write_bytes(pack_strings([b"one", b"two"]) + b"\xff")
     model = config('data_type: TYPE_STRING initial_state { dims: 2 data_file: "words" }')
     state = ImplicitState(model)
-    state.start_from_files(read_initial_states(config_to_dict(model), tmp_path))
+    state.fill_initial(read_initial_states(config_to_dict(model), tmp_path))
     assert to_array(state.initial["OUT"]).tolist() == [b"one", b"two"]

@@ -86,7 +86,7 @@ class SequencePool(Pool):
     # Instances.
 
     def add_instance(self, worker: Worker, spec: control_pb2.Instance, loaded: Loaded) -> Instance:
-        self._batcher.state.start_from_files(loaded.initial_states)
+        self._batcher.state.fill_initial(loaded.initial_states)
         return super().add_instance(worker, spec, loaded)
 
     def lose_instance(self, instance: Instance) -> None:

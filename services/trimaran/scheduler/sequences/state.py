@@ -5,7 +5,7 @@ from math import prod
 from typing import TypeAlias
 
 from trimaran.model.datatypes import ELEMENT_BYTES, from_config_name
-from trimaran.model.errors import Code, Failure
+from trimaran.model.errors import Code, Failure, invalid
 from trimaran.model.request import Response
 from trimaran.model.tensor import Tensor, format_shape, payload
 from trimaran.scheduler.sequences.controls import zeros
@@ -13,6 +13,8 @@ from trimaran.wire.messages import SLOT_INPUT
 from trimaran.wire.proto.model_config_pb2 import DataType, ModelConfig, ModelSequenceBatching
 
 State: TypeAlias = dict[str, Tensor]  # the next request's inputs, by the name of the output that replaces each
+
+_LARGEST_INITIAL_BYTES = 4 * 1024**3
 
 
 class ImplicitState:
@@ -24,18 +26,25 @@ class ImplicitState:
         self._all_outputs = [spec.name for spec in config.output]
         self._specs = {spec.output_name: spec for spec in config.sequence_batching.state}
         self._dims = {name: (*self._batch_dimension, *spec.dims) for name, spec in self._specs.items()}
-        self.initial: State = {name: self._zeros(spec) for name, spec in self._specs.items()}
+        self.initial: State = {name: self._unfilled(spec) for name, spec in self._specs.items()}
         self.exists = bool(self._specs)
         self._stays_in_place = any(spec.use_same_buffer_for_input_output for spec in self._specs.values())
         # Whether the scheduler holds all that there is to know of a sequence, so that any instance can carry it on.
         self.is_portable = self.exists and not self._stays_in_place
 
-    def start_from_files(self, files: Mapping[str, bytes]) -> None:
-        """`files` are those of the model's initial_state folder. One may hold more than its state needs."""
+    def fill_initial(self, files: Mapping[str, bytes]) -> None:
+        """`files` are those of the model's initial_state folder. Raises ServingError for a state that is too large."""
         for name, spec in self._specs.items():
+            tensor = self.initial[name]
+            if prod(tensor.shape) * (ELEMENT_BYTES[tensor.datatype] or 4) > _LARGEST_INITIAL_BYTES:
+                raise invalid(
+                    f"state '{tensor.name}' of shape {format_shape(tensor.shape)} would take more than "
+                    f"{_LARGEST_INITIAL_BYTES // 1024**3} GiB for each sequence; correct its dims"
+                )
             if spec.initial_state and (file_name := spec.initial_state[0].data_file):
-                tensor = self.initial[name]
                 tensor.data = payload(_first_elements(files[file_name], tensor.datatype, prod(tensor.shape)))
+            else:
+                self.initial[name] = zeros(tensor.name, tensor.datatype, tensor.shape)
 
     def inputs(self, state: State, slot_number: int) -> Iterable[Tensor]:
         """A state that stays in place may hold only its worker's ticket for the data, which is kept by slot."""
@@ -76,9 +85,10 @@ class ImplicitState:
             f"its config says {datatype}{format_shape(dims)}; the sequence keeps the state that it had",
         )
 
-    def _zeros(self, spec: ModelSequenceBatching.State) -> Tensor:
+    def _unfilled(self, spec: ModelSequenceBatching.State) -> Tensor:
         dims = spec.initial_state[0].dims if spec.initial_state else [1 if size < 0 else size for size in spec.dims]
-        return zeros(spec.input_name, from_config_name(DataType.Name(spec.data_type)), (*self._batch_dimension, *dims))
+        datatype = from_config_name(DataType.Name(spec.data_type))
+        return Tensor(spec.input_name, datatype, (*self._batch_dimension, *dims), b"")
 
 
 def _first_elements(data: bytes, datatype: str, count: int) -> bytes:
