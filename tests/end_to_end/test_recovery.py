@@ -1,6 +1,7 @@
 """Whatever dies is replaced, and serving resumes."""
 
 import re
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
@@ -62,6 +63,34 @@ def test_a_crash_fails_its_request_and_the_model_is_unready_until_replaced(serve
     assert is_gone(worker)
     assert re.search(r'Segmentation fault.*probe\.py", line \d+ in answer', server.log, re.DOTALL)
     assert re.search(r"model instance 'probe_0_0' (was killed by SIGSEGV|exited); replacing it", server.log)
+
+
+FORKS = """
+import os, time
+
+for name in "helper", "daemon":
+    if not os.fork():
+        if name == "daemon":
+            os.setsid()
+        Gate(f"{name}-of-{os.getppid()}").arrive()
+        time.sleep(600)
+        os._exit(0)
+"""
+
+
+def test_a_worker_that_has_forked_is_missed_and_takes_its_helpers_along(server, probes):
+    """As with multiprocessing, each child starts with a copy of the worker's sockets."""
+    with (probes.add("forker").repository / "forker/1/model.py").open("a") as model_file:
+        model_file.write(f"from gates import Gate{FORKS}")
+    assert load_status(server, "forker") == 200
+    pid = ask(server, "forker")["pid"]
+    [helper], _ = (wait_until(lambda n=name: probes.gate(f"{n}-of-{pid}").visitors) for name in ("helper", "daemon"))
+    helper = psutil.Process(helper)
+    assert post(server, "forker", "segfault")[0] == 503
+    wait_until(lambda: is_gone(helper))
+    assert ask(server, "forker")["pid"] != pid
+    server.json("/v2/repository/models/forker/unload", {})
+    shutil.rmtree(probes.repository / "forker")
 
 
 def test_a_request_in_the_queue_outlives_the_worker(server, probes, worker):

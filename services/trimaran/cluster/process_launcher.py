@@ -56,6 +56,7 @@ class ProcessLauncher:
         async def report_exit() -> None:
             with closing(handle):
                 await handle.wait()
+                handle.kill_group()
                 exit_code = child.wait() if child else await handle.reaped_exit_code()
                 del self._handles[worker_id], self._watchers[worker_id]
             self._report(worker_id, describe_exit(exit_code))

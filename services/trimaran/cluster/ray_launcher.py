@@ -99,6 +99,7 @@ class RayLauncher:
             return describe_exit(None)
         with closing(process):
             await process.wait()
+            process.kill_group()
             del self._processes[worker_id]
             return describe_exit(await process.reaped_exit_code())
 

@@ -1,15 +1,26 @@
 """A link for a worker, which has threads and no event loop."""
 
+import os
 import socket
 import threading
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
+from weakref import WeakSet
 
-from trimaran.wire.frames import FrameReader, FrameWriter
+from trimaran.wire.frames import SEND_BUFFER_BYTES, FrameReader, FrameWriter
 from trimaran.wire.messages import Hello, Message
 
-_SEND_BUFFER_BYTES = 4 * 1024 * 1024
+_sockets: WeakSet[socket.socket] = WeakSet()
+
+
+def _close_inherited() -> None:
+    """If a model's forked child kept a link open, the scheduler would go on sending work to a worker that has died."""
+    for inherited in _sockets:
+        inherited.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited)
 
 
 class BlockingLink:
@@ -18,6 +29,7 @@ class BlockingLink:
     def __init__(self, path: Path, hello: Hello) -> None:
         """Raises OSError if nothing listens at `path`."""
         self._socket = socket.socket(socket.AF_UNIX)
+        _sockets.add(self._socket)
         self._reader = FrameReader()
         self._writer = FrameWriter()
         self._inbox: deque[Message] = deque()
@@ -27,7 +39,7 @@ class BlockingLink:
         self._sending = False
         try:
             self._socket.settimeout(None)  # a model may have changed the default
-            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER_BYTES)
             self._socket.connect(str(path))
         except OSError:
             self._socket.close()

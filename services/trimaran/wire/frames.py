@@ -13,6 +13,9 @@ from msgspec import DecodeError, msgpack
 
 from trimaran.wire.messages import Message
 
+# Large tensors cross in fewer wake-ups. The kernel caps this at net.core.wmem_max.
+SEND_BUFFER_BYTES = 4 * 1024 * 1024
+
 _LENGTH = struct.Struct("<I")
 _BULK_SIZE = struct.Struct("<Q")
 _BULK_EXTENSION = 0

@@ -4,11 +4,8 @@ import asyncio
 import socket
 from typing import Protocol, cast
 
-from trimaran.wire.frames import FrameReader, FrameWriter
+from trimaran.wire.frames import SEND_BUFFER_BYTES, FrameReader, FrameWriter
 from trimaran.wire.messages import Message
-
-# Large tensors cross in fewer wake-ups. The kernel caps this at net.core.wmem_max.
-SEND_BUFFER_BYTES = 4 * 1024 * 1024
 
 
 class Peer(Protocol):
