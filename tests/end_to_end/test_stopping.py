@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from tests.end_to_end.probes import DECOUPLED, LAUNCHERS, Probes, ask, ask_grpc, post, stream
-from tests.support.server import PATIENCE_S, is_gone, wait_until
+from tests.support.server import PATIENCE_S, TRIMARAN, Server, is_gone, wait_until
 
 NO_DEADLINE = "--exit-timeout-secs=600"  # a server that waited it out would fail the test
 
@@ -147,3 +147,16 @@ def test_nothing_outlives_a_kill_9(probes, launcher, victims):
                 for victim in victims:
                     send(processes[victim])
             assert server.process.wait(PATIENCE_S) != 0
+
+
+def test_a_shells_helper_is_not_taken_for_part_of_the_server(probes, tmp_path):
+    """After an exec it is the server's child, as `tee` is in `trimaran serve 2> >(tee log)`."""
+    script = f'sleep 600 & echo $! >{tmp_path}/pid; exec "$@"'
+    with Server(
+        probes.repository, command=("sh", "-c", script, "sh", TRIMARAN, "serve", "--launcher=process"), env=probes.env
+    ) as server:
+        helper = psutil.Process(int((tmp_path / "pid").read_text()))
+        sigterm(server)
+        assert server.process.wait(PATIENCE_S) == 0
+        assert not is_gone(helper)
+        helper.kill()

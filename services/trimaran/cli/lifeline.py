@@ -11,7 +11,7 @@ import os
 import select
 import signal
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from contextlib import suppress
 
 import psutil
@@ -28,6 +28,7 @@ def run_guarded(work: Callable[[int], int], clean_up: Callable[[], None], handed
 
     The descriptors that are `handed_over` stay open only in the child.
     """
+    strangers = psutil.Process().children()  # of a shell that became us, such as the `tee` that takes our log
     lifeline, guard_end = os.pipe()
     _adopt_orphans()
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # until each side has its handlers
@@ -54,7 +55,7 @@ def run_guarded(work: Callable[[int], int], clean_up: Callable[[], None], handed
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     while (ended := os.wait())[0] != child:
         pass
-    _kill_descendants()
+    _kill_descendants(spared=strangers)
     clean_up()
     status = os.waitstatus_to_exitcode(ended[1])
     return status if status >= 0 else 128 - status
@@ -85,9 +86,9 @@ def _adopt_orphans() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def _kill_descendants() -> None:
+def _kill_descendants(spared: Container[psutil.Process] = ()) -> None:
     """A child's own children become ours as it dies, so this also catches those that were forked meanwhile."""
-    while children := psutil.Process().children():
+    while children := [child for child in psutil.Process().children() if child not in spared]:
         for child in children:
             os.kill(child.pid, signal.SIGKILL)
         for child in children:
