@@ -1,5 +1,6 @@
 """How `trimaran serve` starts, and how it says that it cannot."""
 
+import fcntl
 import http.client
 import os
 import re
@@ -7,14 +8,14 @@ import shutil
 import socket
 import subprocess
 import tempfile
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
 import tritonclient.grpc as grpcclient
 
 from tests.end_to_end.probes import Probes, ask, ask_grpc
-from tests.support.server import HOST, PATIENCE_S, TRIMARAN, wait_until
+from tests.support.server import HOST, PATIENCE_S, TRIMARAN, Server, wait_until
 
 SERVICES = ("http", "grpc", "metrics")
 
@@ -86,6 +87,21 @@ def test_a_protocol_that_is_off_has_no_port(probes):
             server.grpc_port,
             server.metrics_port,
         }
+
+
+def test_it_starts_with_its_input_closed(probes):
+    command = ("sh", "-c", 'exec "$@" <&- >&-', "sh", TRIMARAN, "serve", "--launcher=process")
+    with Server(probes.repository, command=command, env=probes.env) as server:
+        wait_until(lambda: server.http("/v2/health/ready")[0] == 200)
+        assert ask(server, "probe", "say hello")["pid"] == ask_grpc(server, "probe")["pid"]
+
+
+def test_its_folder_is_locked_against_the_cleaner_of_tmp(probes):
+    with probes.server() as server, ExitStack() as held:
+        folder = os.open(Path(server.service("gateway").cmdline()[-1]).parent, os.O_RDONLY)
+        held.callback(os.close, folder)
+        with pytest.raises(BlockingIOError):
+            fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 def test_every_process_writes_to_the_log_file(probes, tmp_path):

@@ -2,11 +2,14 @@
 
 import argparse
 import errno
+import fcntl
 import logging
+import os
 import shutil
 import socket
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -27,6 +30,7 @@ _LONGEST_TEMP_DIR = 16
 
 
 def run(arguments: argparse.Namespace) -> int:
+    _fill_standard_descriptors()
     options, warnings = server_options(arguments)
     options = _start_logging(options)
     for warning in warnings:
@@ -47,6 +51,13 @@ def run(arguments: argparse.Namespace) -> int:
     if status and options.log.log_file:
         print(f"error: the server has stopped; its log is in '{options.log.log_file}'", file=sys.stderr)
     return status
+
+
+def _fill_standard_descriptors() -> None:
+    """If one is closed, a listening socket would take its number."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
 
 
 def _start_logging(options: ServerOptions) -> ServerOptions:
@@ -82,10 +93,16 @@ def _listen(service: str, listener: Listener | None, *, keep: bool = True) -> Li
 
 
 def _make_run_dir() -> str:
-    parents = [tempfile.gettempdir(), "/tmp"]
-    if len(parents[0].encode()) > _LONGEST_TEMP_DIR:
+    parents = [os.path.realpath(os.environ.get("TMPDIR") or "/tmp"), "/tmp"]
+    if len(os.fsencode(parents[0])) > _LONGEST_TEMP_DIR:
         parents.reverse()
-    try:
-        return tempfile.mkdtemp(prefix="trimaran-", dir=parents[0])
-    except OSError:
-        return tempfile.mkdtemp(prefix="trimaran-", dir=parents[1])
+    for parent in (*parents, "/var/tmp"):
+        with suppress(OSError):
+            run_dir = tempfile.mkdtemp(prefix="trimaran-", dir=parent)
+            break
+    else:
+        raise invalid("cannot make a temporary folder; set TMPDIR to a writable one with a short path")
+    # systemd clears old files out of /tmp, except from a folder that is locked. The lock lasts as long as we do.
+    with suppress(OSError):
+        fcntl.flock(os.open(run_dir, os.O_RDONLY), fcntl.LOCK_SH)
+    return run_dir
