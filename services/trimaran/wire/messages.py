@@ -103,7 +103,7 @@ class Executed(_Message, tag=23):
 
     responses: list[Response]
     execute_ns: int
-    rescheduled: list[int] = []  # noqa: RUF012 (msgspec copies it)
+    rescheduled: list[int] = []
 
 
 class Abandon(_Message, tag=26):
