@@ -2,13 +2,16 @@
 
 The process that the user started stays behind as a guard, and its child does the work in a session of its own. Each
 adopts the orphans below it and kills them all when the other goes, so a kill -9 of either leaves nothing running.
+Should both be killed at once, the services end the session.
 """
 
 import ctypes
 import logging
 import os
+import select
 import signal
-from collections.abc import Callable, Iterable
+import threading
+from collections.abc import Callable, Container, Iterable
 from contextlib import suppress
 
 import psutil
@@ -17,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _PR_SET_CHILD_SUBREAPER = 36
+_SESSION_VARIABLE = "_TRIMARAN_SESSION"
 
 
 def run_guarded(work: Callable[[int], int], clean_up: Callable[[], None], handed_over: Iterable[int]) -> int:
@@ -24,6 +28,7 @@ def run_guarded(work: Callable[[int], int], clean_up: Callable[[], None], handed
 
     The descriptors that are `handed_over` stay open only in the child.
     """
+    strangers = psutil.Process().children()  # of a shell that became us, such as the `tee` that takes our log
     lifeline, guard_end = os.pipe()
     _adopt_orphans()
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # until each side has its handlers
@@ -33,6 +38,7 @@ def run_guarded(work: Callable[[int], int], clean_up: Callable[[], None], handed
         try:
             os.close(guard_end)
             os.setsid()
+            os.environ[_SESSION_VARIABLE] = str(os.getpid())
             _adopt_orphans()
             status = work(lifeline)
         except BaseException:
@@ -49,19 +55,40 @@ def run_guarded(work: Callable[[int], int], clean_up: Callable[[], None], handed
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     while (ended := os.wait())[0] != child:
         pass
-    _kill_descendants()
+    _kill_descendants(spared=strangers)
     clean_up()
     status = os.waitstatus_to_exitcode(ended[1])
     return status if status >= 0 else 128 - status
+
+
+def end_with_supervisor(clean_up: Callable[[], None]) -> None:
+    """For a process that `work` started. When that has gone, `clean_up` runs and the whole session is killed."""
+    session = os.getsid(0)
+    if os.environ.pop(_SESSION_VARIABLE, None) != str(session):
+        return  # started by hand, in somebody's own session
+
+    def watch() -> None:
+        with suppress(ProcessLookupError):
+            leader = select.poll()
+            leader.register(os.pidfd_open(session))
+            leader.poll()
+        clean_up()
+        for pid in psutil.pids():
+            with suppress(OSError):
+                if os.getsid(pid) == session and os.getpgid(pid) != session:
+                    os.kill(pid, signal.SIGKILL)
+        os.killpg(session, signal.SIGKILL)  # last and all at once, since the other services are doing the same
+
+    threading.Thread(target=watch, name="trimaran-lifeline", daemon=True).start()
 
 
 def _adopt_orphans() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def _kill_descendants() -> None:
+def _kill_descendants(spared: Container[psutil.Process] = ()) -> None:
     """A child's own children become ours as it dies, so this also catches those that were forked meanwhile."""
-    while children := psutil.Process().children():
+    while children := [child for child in psutil.Process().children() if child not in spared]:
         for child in children:
             os.kill(child.pid, signal.SIGKILL)
         for child in children:

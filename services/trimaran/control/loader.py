@@ -9,18 +9,26 @@ from pathlib import Path
 from types import MappingProxyType
 
 from trimaran.cluster.cpus import usable_cpus
+from trimaran.control.config.place import unreadable
 from trimaran.control.controller import Controller
-from trimaran.control.repository import ModelSource, ReadOptions, find_models, is_litter, read_model, version_folders
+from trimaran.control.repository import (
+    ModelSource,
+    ReadOptions,
+    check_step_versions,
+    find_models,
+    is_litter,
+    read_model,
+    version_folders,
+)
 from trimaran.control.rollout import Rollout
 from trimaran.control.snapshot import Snapshot
 from trimaran.control.state import DRAINING, Absence
-from trimaran.model.errors import ServingError, internal, invalid
+from trimaran.model.errors import Code, ServingError, internal, invalid, unavailable
 from trimaran.model.options import ServerOptions
 
 logger = logging.getLogger(__name__)
 
 _NO_FILES: Mapping[str, bytes] = MappingProxyType({})
-_UNREADABLE = "failed to poll from model repository"
 
 
 class Loader:
@@ -91,15 +99,23 @@ class Loader:
                 if config_json:
                     self._state.overridden.add(model)
         except ServingError as error:
-            message = f"failed to load '{model}', {error.message}"
+            self._refuse_if_stopping(model)  # which is then why its workers went
+            # Clients match on both of Triton's wordings.
+            if error.code == Code.INTERNAL:
+                message = f"failed to load '{model}', failed to poll from model repository: {error.message}"
+            else:
+                message = f"load failed for model '{model}': {error.message}"
             logger.error("%s", message)
             if not self._state.serving(model) and (source or self._folders_of(model)):
-                reason = error.message.removeprefix(f"{_UNREADABLE}: ")
-                self._state.absences[model] = Absence(reason, source.versions if source else [])
+                self._state.absences[model] = Absence(error.message, source.versions if source else [])
             raise ServingError(error.code, message) from None
         finally:
             self._controller.loading -= Counter([model])
             self._controller.changed()
+
+    def _refuse_if_stopping(self, model: str) -> None:
+        if self._controller.is_stopping:
+            raise unavailable(f"Server is stopping, and does not load '{model}'")
 
     @asynccontextmanager
     async def _snapshot(self, model: str) -> AsyncIterator[Snapshot]:
@@ -119,22 +135,21 @@ class Loader:
             raise internal(
                 f"cannot copy its files to {self._options.run_dir} (set TMPDIR to move it): {error}"
             ) from None
-        except ServingError as error:
-            raise ServingError(error.code, f"{_UNREADABLE}: {error.message}") from None
 
     def _take(self, snapshot: Snapshot, config_json: str, files: Mapping[str, bytes]) -> ModelSource:
         model = snapshot.folder.name
         if files:
             if not config_json:
                 raise internal("files can be sent only together with a 'config' parameter")
-            snapshot.write(files)
+            with unreadable():
+                snapshot.write(files)
             return read_model(snapshot.folder, self._read_options, config_json=config_json, shown_as=Path(model))
 
         folders = self._folders_of(model)
         if not folders:
             raise internal(f"there is no folder named '{model}' in {', '.join(self._options.repositories)}")
         if len(folders) > 1:
-            raise internal(f"the model is in more than one repository: {', '.join(map(str, folders))}; remove one")
+            raise internal(f"model appears in two or more repositories: '{folders[0]}' and '{folders[1]}'; rename one")
         original = read_model(folders[0], self._read_options, config_json=config_json)
         snapshot.copy(folders[0], {str(each) for each in version_folders(folders[0]) if each not in original.versions})
         if original.config.backend == "python":
@@ -148,11 +163,11 @@ class Loader:
         return []
 
     async def _load_steps(self, source: ModelSource) -> None:
-        """A step that is in no repository is left for the ensemble's own check, which names its line."""
+        place = source.config_place.at("ensemble_scheduling")
         steps = self._steps_awaited[source.name] = {step.model_name for step in source.config.ensemble_scheduling.step}
         try:
             if self._leads_to(steps, source.name):
-                raise invalid("circular dependency between ensembles: its steps lead back to it")
+                raise place.error("circular dependency between ensembles: its steps lead back to it")
             loads = {step: self._load_step(step) for step in sorted(steps) if self._folders_of(step)}
             outcomes = await asyncio.gather(*loads.values(), return_exceptions=True)
         finally:
@@ -162,6 +177,9 @@ class Loader:
                 raise invalid(f"ensemble '{source.name}' depends on '{step}': {outcome.message}")
             if outcome is not None and not isinstance(outcome, ServingError):
                 raise outcome
+        if steps.difference(loads):  # the error can suggest a model that is not loaded
+            known = {*await self.in_repositories(), *filter(self._state.serving, steps)}
+            check_step_versions(source, {model: self._state.serving(model) for model in sorted(known)})
 
     async def _load_step(self, model: str) -> None:
         if startup_load := self._startup_loads.get(model):
@@ -189,11 +207,12 @@ class Loader:
         self._rollouts += 1
         try:
             for retries_left in range(self._options.load_retries, -1, -1):
+                self._refuse_if_stopping(source.name)
                 try:
                     await Rollout(self._controller, source, snapshot, self._read_options, usable_cpus()).run()
                     break
                 except ServingError as error:
-                    if not retries_left:
+                    if not retries_left or self._controller.is_stopping:
                         raise
                     logger.warning("loading '%s' again, after: %s", source.name, error.message)
         finally:

@@ -23,7 +23,7 @@ from trimaran.control.config.folder import (
     version_folders,
 )
 from trimaran.control.config.pbtxt import parse_config
-from trimaran.control.config.place import Place
+from trimaran.control.config.place import Place, unreadable
 from trimaran.control.config.review import Review
 from trimaran.control.config.rules import check_config
 from trimaran.control.config.settings import parse_settings
@@ -31,6 +31,7 @@ from trimaran.control.config.settings_rules import check_scheduler, resolve_sett
 from trimaran.control.config.tensors import CANNOT_READ
 from trimaran.control.config.text import as_windows_1252, has_undecoded_bytes
 from trimaran.model.errors import ServingError, invalid
+from trimaran.model.json_fault import json_fault
 from trimaran.model.settings import ModelSettings
 from trimaran.wire.config_json import config_from_dict
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
@@ -127,18 +128,12 @@ def read_model(
     files = ModelFolder(folder, shown_as or folder)
     with _reading(files):
         warnings = files.misnamed_files()
-        if config_json:
-            config, root = _parse_override(config_json, folder.name)
-        else:
-            config, root = _read_config(files, options, warnings)
-        if config.name not in ("", folder.name):
-            raise root.at("name").error(
-                f"unexpected directory name '{folder.name}' for model '{config.name}', "
-                "directory name must equal model name; rename either, or remove this field"
-            )
-        if has_undecoded_bytes(folder.name):
-            raise files.place().error("a model's name must be UTF-8; rename this folder")
-        config.name = folder.name
+        with unreadable():
+            if config_json:
+                config, root = _parse_override(config_json, folder.name)
+            else:
+                config, root = _read_config(files, options, warnings)
+            _settle_name(config, files, root)
         versions = _choose_versions(config, files, root, warnings)
         newest = folder / str(versions[-1])
         fill_backend(config, {entry.name for entry in newest.iterdir()} if newest.is_dir() else (), root)
@@ -236,9 +231,9 @@ def _validate(review: Review, options: ReadOptions) -> None:
 def _parse_override(config_json: str, model: str) -> tuple[ModelConfig, Place]:
     root = Place(f"the config override of '{model}'")
     try:
-        return config_from_dict(json.loads(config_json)), root
+        return config_from_dict(json.loads(config_json.removeprefix("\ufeff"))), root
     except (ValueError, RecursionError) as error:
-        raise root.error(f"invalid JSON: {error}") from None
+        raise root.error(f"invalid JSON: {json_fault(error)}") from None
     except ServingError as error:
         raise root.error(error.message) from None
 
@@ -261,6 +256,18 @@ def _read_config(files: ModelFolder, options: ReadOptions, warnings: list[str]) 
             f"{CANNOT_READ}: with auto-complete disabled, every model needs this file; {rename or 'add it'}"
         )
     return ModelConfig(), files.place()
+
+
+def _settle_name(config: ModelConfig, files: ModelFolder, root: Place) -> None:
+    name = files.path.name
+    if config.name not in ("", name):
+        raise root.at("name").error(
+            f"unexpected directory name '{name}' for model '{config.name}', "
+            "directory name must equal model name; rename either, or remove this field"
+        )
+    if has_undecoded_bytes(name):
+        raise files.place().error("a model's name must be UTF-8; rename this folder")
+    config.name = name
 
 
 def _stray_model_file(files: ModelFolder) -> str:

@@ -12,7 +12,6 @@ from trimaran.scheduler.batching.choose import choose_batcher
 from trimaran.scheduler.batching.interface import NEVER, Batch, Batcher
 from trimaran.scheduler.instance import Instance, Worker
 from trimaran.scheduler.job import Job
-from trimaran.scheduler.ordering import InOrder
 from trimaran.scheduler.rate_limiter import Claim, RateLimiter
 from trimaran.scheduler.served import FIRST_CALL, Served
 from trimaran.scheduler.statistics import Statistics
@@ -31,9 +30,6 @@ class Pool(Served):
         self._limiter = limiter
         self._call_soon = asyncio.get_running_loop().call_soon
         self._batcher = self._create_batcher()
-        config = revision.config
-        keeps_order = config.dynamic_batching.preserve_ordering or config.sequence_batching.oldest.preserve_ordering
-        self._in_order = InOrder(super()._deliver) if keeps_order else None
         self.instances: dict[str, Instance] = {}
         self._free: list[Instance] = []  # the one that ran last is at the end, and goes first: its caches are warm
         self._dispatch_is_due = False
@@ -201,12 +197,6 @@ class Pool(Served):
                     instance.worker.send_aside(Forget(response.call))
                 self.finish(job, response, now_ns, compute)
 
-    def _deliver(self, job: Job, response: Response) -> None:
-        if self._in_order is None:
-            Served._deliver(self, job, response)
-        else:
-            self._in_order.deliver(job, response)
-
     # Dispatch.
 
     def _dispatch_soon(self) -> None:
@@ -231,14 +221,15 @@ class Pool(Served):
         for instance in self._free[::-1]:
             if instance.runs_unasked and (batch := batcher.take(instance.id, now_ns)):
                 self._send(instance, batch, now_ns)
-        if (wake_ns := batcher.wake_ns()) < self._alarm_ns:
-            self._wake_at(wake_ns)
         if expired:
             self._fail_unqueued(expired)
         if self._is_shrinking:
             self._stop_idle_instances()
         if self._limiter is not None:
             self._consult(self._limiter)
+            self._stand_by(now_ns)
+        if (wake_ns := batcher.wake_ns()) < self._alarm_ns:
+            self._wake_at(wake_ns)
 
     def _consult(self, limiter: RateLimiter) -> None:
         """Also for a model that needs nothing: a call to it can change who waits for whom."""
@@ -249,12 +240,20 @@ class Pool(Served):
 
     def _start_granted(self, instance: Instance) -> bool:
         now_ns = monotonic_ns()
-        expired = self._batcher.expire(now_ns)
+        expired = self._batcher.expire(now_ns) if self._alarm_ns <= now_ns else []
         if batch := self._batcher.take(instance.id, now_ns):
             self._send(instance, batch, now_ns)
+            self._stand_by(now_ns)
         self._wake_at(self._batcher.wake_ns())
         self._fail_unqueued(expired)
         return batch is not None
+
+    def _stand_by(self, now_ns: int) -> None:
+        """A batcher knows that an instance is idle by its asking, and asking an empty one needs no resources."""
+        if not self._batcher:
+            for instance in self._free:
+                if instance.takes_work:
+                    self._batcher.take(instance.id, now_ns)
 
     def _wake_at(self, wake_ns: int) -> None:
         if wake_ns < self._alarm_ns:
@@ -269,8 +268,6 @@ class Pool(Served):
             job.worker_id, job.started_ns = instance.id, now_ns
             instance.jobs[job.request.call] = job
         self.statistics.batch_reasons[batch.reason] += 1
-        if self._in_order is not None:
-            self._in_order.expect(batch.jobs)
 
     def _stop_idle_instances(self) -> None:
         if self.draining and not self.holds and not self.open_sequences:
@@ -296,19 +293,22 @@ class Pool(Served):
 
     def _refuse_deadlock(self, job: Job) -> None:
         """A model's call cannot be served if the calls that wait for it occupy every instance."""
-        occupied = set()
-        ancestor = job.parent
-        while ancestor is not None:
-            instance = self.instances.get(ancestor.worker_id)
-            if instance and instance.batch and ancestor in instance.batch.jobs:
-                occupied.add(instance.id)
-            ancestor = ancestor.parent
+        occupied = self._occupied_by_callers(job)
         if occupied and all(each.id in occupied for each in self.instances.values() if each.takes_work):
             raise ServingError(
                 Code.INVALID_ARGUMENT,
                 f"the call to model '{self.revision.model}' would deadlock: all {len(occupied)} of its instances "
                 "are waiting for it; raise the count in its instance_group",
             )
+
+    def _occupied_by_callers(self, job: Job) -> set[str]:
+        return {
+            instance.id
+            for ancestor in job.ancestors()
+            if (instance := self.instances.get(ancestor.worker_id))
+            and instance.batch
+            and ancestor in instance.batch.jobs
+        }
 
 
 @dataclass(frozen=True)

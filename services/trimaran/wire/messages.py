@@ -16,6 +16,9 @@ from trimaran.model.settings import ModelSettings
 # Raise it with any change to these messages other than a new last field with a default.
 LINK_VERSION = 1
 
+# Where a state stays in place, a request's last input is its sequence's slot number, under this name.
+SLOT_INPUT = ""
+
 
 class _Message(Struct, array_like=True, gc=False, omit_defaults=True):
     pass
@@ -89,6 +92,7 @@ class Inspected(_Message, tag=20):
 
 class Loaded(_Message, tag=21):
     checks_readiness: bool
+    initial_states: dict[str, bytes] = {}  # the files that the config names
 
 
 class LoadFailed(_Message, tag=22):
@@ -100,7 +104,7 @@ class Executed(_Message, tag=23):
 
     responses: list[Response]
     execute_ns: int
-    rescheduled: list[int] = []  # noqa: RUF012 (msgspec copies it)
+    rescheduled: list[int] = []
 
 
 class PinnedMemory(_Message, tag=27):

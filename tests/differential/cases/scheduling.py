@@ -1,13 +1,13 @@
-"""Dynamic and sequence batching. Gates fix the order of arrival, and the models report the batches they were given."""
+"""Batching, sequences and rate limits. Gates fix the order of arrival, and models report the batches they ran."""
 
 from tests.differential.harness.answers import Success
 from tests.differential.harness.gates import GATE, OPEN_GATE, Race, behind, queued
 from tests.differential.harness.grpc_calls import GRPC, stream
 from tests.differential.harness.http_calls import HTTP
 from tests.differential.harness.observations import counted
-from tests.differential.harness.steps import PATIENCE_S, table
+from tests.differential.harness.steps import PATIENCE_S, any_order, table
 from tests.differential.harness.tensors import int32
-from tests.differential.setups import SCHEDULING
+from tests.differential.setups import RESTRICTED, SCHEDULING
 
 EXPIRED = "Request timeout expired"
 SHORT_US = 200_000
@@ -55,7 +55,12 @@ def dynamic_batching(api):
         "joins ragged shapes": behind_ragged(ragged(1), ran(ragged(2, width=3), "0 | 1 2")),
         "waits for the preferred size": queued("patient", patient(0), patient(1), ran(patient(2), "0 1 2")),
         "sends a preferred size at once": ran(patient(0, rows=3), "0"),
-        "sends the largest size at once": queued("patient", patient(0, rows=2), ran(patient(1, rows=2), "0 1")),
+        "sends the largest size at once": ran(patient(0, rows=4), "0"),
+        "passes a preferred size for the largest": queued(
+            "patient",
+            patient(0, rows=2),
+            patient(1, rows=2).ours_only("Triton holds this request for the whole delay", Success({"RAN": ["0 1"]})),
+        ),
         "sends a lone request after the delay": ran(delayed(0), "0"),
         "counts each batch": counted(api, "eager", behind_eager(eager(1), eager(2, rows=2))).holds(
             {"success": 3, "rows": 4, "executions": 2, "batches of 3": 1}
@@ -113,12 +118,22 @@ def deadlines():
     }
 
 
-@table(SCHEDULING, HTTP)
-def response_order(api):
-    def race(model, patience_s):
-        request, _ = requester(api, model)
-        return Race(patience_s, inner=(request(0, **GATE), request(0, **OPEN_GATE)))
+def race(model, patience_s, **options):
+    request, _ = requester(HTTP, model)
+    return Race(patience_s, inner=(request(0, **GATE), request(0, **OPEN_GATE)), **options)
 
+
+@table(RESTRICTED)
+def rate_limiter():
+    return {
+        "holds an instance back": race("rationed", LONGER_S, both_run=False).holds({"overtakes": False}),
+        "runs as many as the resource allows": race("supplied", PATIENCE_S).holds({"overtakes": True}),
+        "is in the config": HTTP.config("rationed"),
+    }
+
+
+@table(SCHEDULING)
+def response_order():
     return {
         "is free by default": race("unordered", PATIENCE_S).holds({"overtakes": True}),
         "is kept on request": race("ordered", LONGER_S).holds({"overtakes": False}),
@@ -128,7 +143,8 @@ def response_order(api):
 def sequencer(api, model):
     def send(sequence, number, *flags, **parameters):
         parameters |= {"sequence_id": sequence} | {f"sequence_{flag}": True for flag in flags}
-        return api.infer(model, int32([[number]]), parameters=parameters)
+        call = api.infer(model, int32([[number]]), parameters=parameters)
+        return any_order(call) if model == "session" else call
 
     return send
 
@@ -147,11 +163,22 @@ def sequences(api):
             summed(send(sequence, 3, "end"), 6, f"{sequence}:end"),
         ]
 
-    direct, oldest = sequencer(api, "direct"), sequencer(api, "oldest")
+    direct, oldest, stateful = (sequencer(api, model) for model in ("direct", "oldest", "stateful"))
+    stateless = "Triton 2.51 never updates the state of a Python model"
     return {
+        "the server keeps each one's state": [
+            stateful(1, 1, "start").gives(SUM=[1]),
+            stateful(2, 10, "start").gives(SUM=[10]),
+            stateful(1, 2, "end").differs(stateless, Success({"SUM": [3]})),
+            stateful(2, 20, "end").differs(stateless, Success({"SUM": [30]})),
+            stateful(1, 5, "start", "end").gives(SUM=[5]),
+        ],
         "direct": three_steps("direct", 7),
         "oldest": three_steps("oldest", 2**63 - 1),
         "a string id": three_steps("named", "séance"),
+        "a string id as a control input": sequencer(api, "told_its_name")("é", 1, "start", "end").differs(
+            "Triton 2.51 refuses the control input that it made", Success({"SUM": [1], "SEEN": ["é:start:end"]})
+        ),
         "in an ensemble": three_steps("session", 7),
         "one request long": summed(direct(1, 5, "start", "end"), 5, "1:start:end"),
         "direct fills the rows below": [

@@ -1,7 +1,8 @@
 """A case is a list of steps, played on each server in turn and then judged."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import ClassVar
 
 from tests.differential.harness.answers import Refusal, Success
 
@@ -12,11 +13,12 @@ PATIENCE_S = 30  # only a broken server uses it up
 class Step:
     """Unless a step says otherwise, both servers must succeed, with equal answers."""
 
-    expected: Success | Refusal = Success()
+    expected: Success | Refusal = field(default_factory=Success)
     difference: str = ""  # why Trimaran answers unlike Triton
     for_triton: bool = True
     view: Callable | None = None  # narrows a successful body to the part that the case is about
     inner: tuple = ()
+    shares_files: ClassVar = False  # if so, it cannot be played on two servers at once
 
     def send(self, target):
         raise NotImplementedError
@@ -25,14 +27,17 @@ class Step:
         """Yields a (step, answer) pair for everything that is to be judged."""
         yield self, self.send(target)
 
+    def expects(self, expected):
+        return replace(self, expected=expected)
+
     def gives(self, **outputs):
-        return replace(self, expected=Success(outputs=outputs))
+        return self.expects(Success(outputs=outputs))
 
     def holds(self, body):
-        return replace(self, expected=Success(body=body))
+        return self.expects(Success(body=body))
 
     def refused(self, *phrases, status=None):
-        return replace(self, expected=Refusal(phrases, status))
+        return self.expects(Refusal(phrases, status))
 
     def viewed(self, view):
         return replace(self, view=view)
@@ -51,6 +56,16 @@ class Step:
             yield from step.walk()
 
 
+def any_order(call):
+    """Compares a response's outputs by name, as Triton gives an ensemble's in no particular order."""
+
+    def sort_outputs(body):
+        order = sorted(range(len(body["outputs"])), key=lambda index: body["outputs"][index]["name"])
+        return body | {key: [body[key][i] for i in order] for key in ("outputs", "raw_output_contents") if key in body}
+
+    return call.viewed(sort_outputs)
+
+
 @dataclass(frozen=True, eq=False)
 class Case:
     name: str
@@ -64,6 +79,10 @@ class Case:
     @property
     def for_triton(self):
         return all(step.for_triton for step in self.walk())
+
+    @property
+    def shares_files(self):
+        return any(step.shares_files for step in self.walk())
 
     def play(self, target):
         return [played for step in self.steps for played in step.play(target)]

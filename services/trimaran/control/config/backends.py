@@ -5,6 +5,7 @@ from collections.abc import Collection
 from trimaran.backends.registry import installed_backends
 from trimaran.backends.spec import ModelFile
 from trimaran.control.config.place import Place, suggest
+from trimaran.model.errors import Code
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
 
 ENSEMBLE = "ensemble"
@@ -73,7 +74,7 @@ def _named(config: ModelConfig, root: Place) -> str | None:
         fix = suggest(config.platform, [*by_platform, ENSEMBLE])
         if config.platform in backends:
             fix = f'write backend: "{config.platform}"'
-        raise root.at("platform").error(f"unexpected platform type '{config.platform}'; {fix}")
+        raise root.at("platform").error(f"unexpected platform type '{config.platform}'; {fix}", Code.INTERNAL)
     return by_platform.get(config.platform)
 
 
@@ -87,7 +88,8 @@ def _inferred(config: ModelConfig, filenames: Collection[str], root: Place) -> s
         return suffix
     raise root.at("backend").error(
         f"Could not determine backend for model '{config.name}'; set backend to one of "
-        f"{', '.join(sorted(installed_backends()))}, or put a file such as model.onnx or model.py in a version folder"
+        f"{', '.join(sorted(installed_backends()))}, or put a file such as model.onnx or model.py in a version folder",
+        Code.INTERNAL,
     )
 
 
@@ -99,7 +101,8 @@ def _model_file(config: ModelConfig, filenames: Collection[str], root: Place) ->
         if config.platform not in platforms:
             raise root.at("platform").error(
                 f"unexpected 'platform' and 'backend' pair, got:{config.platform}, {config.backend}; "
-                f"write {' or '.join(map(repr, platforms))} or remove this field"
+                f"write {' or '.join(map(repr, platforms))} or remove this field",
+                Code.INTERNAL,
             )
         files = tuple(file for file in files if file.platform == config.platform)
     candidates = [config.default_model_filename] if config.default_model_filename else filenames

@@ -2,7 +2,7 @@
 
 from time import monotonic_ns
 
-from trimaran.model.errors import CANCELLED, Code, Failure, ServingError
+from trimaran.model.errors import Code, Failure, ServingError, invalid
 from trimaran.model.request import Response, failed
 from trimaran.scheduler.batching.interface import Batch
 from trimaran.scheduler.instance import Instance, Worker
@@ -61,6 +61,19 @@ class SequencePool(Pool):
         else:
             super().submit(job)
 
+    def _refuse_deadlock(self, job: Job) -> None:
+        """Other instances are of no use to a sequence, and one in the backlog may come to any."""
+        batcher, sequence_id = self._batcher, job.request.sequence_id
+        blocked = any(batcher.has_turn(ancestor, sequence_id) for ancestor in job.ancestors())
+        if occupied := self._occupied_by_callers(job):
+            slot = batcher.slot_for(sequence_id)
+            blocked |= slot is None or slot.worker_id in occupied
+        if blocked:
+            raise invalid(
+                f"the call to model '{self.revision.model}' would deadlock: sequence {sequence_id} may have to wait "
+                "for the request that makes the call; move the part that is called into a model of its own"
+            )
+
     def cancel(self, job: Job) -> None:
         """Its sequence ends too: the client cannot know whether the request has changed the state."""
         others = self._batcher.cancel_sequence(job)
@@ -73,7 +86,7 @@ class SequencePool(Pool):
     # Instances.
 
     def add_instance(self, worker: Worker, spec: control_pb2.Instance, loaded: Loaded) -> Instance:
-        self._batcher.state.start_from_files({})
+        self._batcher.state.fill_initial(loaded.initial_states)
         return super().add_instance(worker, spec, loaded)
 
     def lose_instance(self, instance: Instance) -> None:
@@ -108,8 +121,10 @@ class SequencePool(Pool):
     def executed(self, instance: Instance, executed: Executed) -> None:
         now_ns = monotonic_ns()
         for call in executed.rescheduled:
-            if (job := instance.jobs.get(call)) and (self._refusal or not self._batcher.reschedule(job)):
-                executed.responses.append(failed(call, self._refusal or CANCELLED))
+            if self._refusal:
+                executed.responses.append(failed(call, self._refusal))
+            elif job := instance.jobs.get(call):
+                self._batcher.reschedule(job)
         for response in executed.responses:
             if job := instance.jobs.get(response.call):
                 self._batcher.responded(job, response, now_ns)
