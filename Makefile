@@ -2,6 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --no-compile --disable-pip-version-check --constraint constraints.txt
+# Packages are compiled as they are first imported, so every process would do that again if this were set.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-gpu lint proto bench
 
