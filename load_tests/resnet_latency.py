@@ -17,7 +17,7 @@ from load_tests.servers import BenchmarkError, Server, serving, trimaran_command
 from trimaran.model.errors import ServingError
 from trimaran.model.tensor import Array
 
-_TOLERANCES = {"fp32": 0.01, "tf32": 0.25, "fp16": 0.25, "bf16": 1.0}  # in a logit, against FP32 on the CPU
+_TOLERANCES = {"fp32": 0.01, "tf32": 0.25, "fp16": 0.25, "bf16": 0.65}  # in a logit, against FP32 on the CPU
 _CONNECTIONS = 128
 
 

@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+
 import triton_python_backend_utils as pb_utils
 
 TOP = 5

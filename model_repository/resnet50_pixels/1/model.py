@@ -1,8 +1,9 @@
 import io
 
 import numpy as np
-import triton_python_backend_utils as pb_utils
 from PIL import Image, ImageOps, UnidentifiedImageError
+
+import triton_python_backend_utils as pb_utils
 
 FORMATS = ("JPEG", "PNG", "WEBP")  # some of Pillow's other readers are not fit for strangers' files
 SIDE, SHORT_SIDE = 224, 256

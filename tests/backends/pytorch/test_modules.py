@@ -35,6 +35,16 @@ def test_tritons_three_naming_conventions(tmp_path, inputs, x, y):
     assert answer(backend, **{x: X * 3, y: X}) == {"OUT__0": [[2, 4]], "OUT__1": [[3, 6]]}
 
 
+def test_a_traced_model_with_tritons_switches(tmp_path):
+    torch.jit.trace(torch.nn.Sequential(torch.nn.ReLU()), torch.ones(1, 2)).save(file_in(tmp_path, "model.pt"))
+    keys = "DISABLE_OPTIMIZED_EXECUTION", "ENABLE_JIT_EXECUTOR", "ENABLE_JIT_PROFILING", "ENABLE_CACHE_CLEANING"
+    backend = load(tmp_path, X_TO_Y + "".join(parameter(key, "true") for key in keys))
+    assert not torch._C._get_graph_executor_optimize()
+    assert answer(backend, x=np.float32([[-1, 2]])) == {"y": [[0, 2]]}
+    with pytest.raises(ServingError, match=r"list its inputs and outputs in config\.pbtxt"):
+        load(tmp_path)
+
+
 def test_an_optional_input_that_is_not_sent_takes_its_default(tmp_path):
     save_script(tmp_path, Difference())
     backend = load(tmp_path, BATCHED + tensors("input", "x y scale") + tensors("output", "OUT__1"))
@@ -173,7 +183,12 @@ def test_damaged_weights_are_never_passed_over(tmp_path, from_source, content):
 
 @pytest.mark.parametrize(
     ("forward", "body"),
-    [("*xs", "xs[0] - xs[1]"), ("**xs", "xs['a__0'] - xs['b__1']"), ("xs: dict", "xs['a__0'] - xs['b__1']")],
+    [
+        ("*xs", "xs[0] - xs[1]"),
+        ("a, b, /", "a - b"),
+        ("**xs", "xs['a__0'] - xs['b__1']"),
+        ("xs: dict", "xs['a__0'] - xs['b__1']"),
+    ],
 )
 def test_a_forward_that_takes_anything(from_source, forward, body):
     backend = from_source(module("M", forward, body), BATCHED + tensors("input", "b__1 a__0") + tensors("output", "y"))

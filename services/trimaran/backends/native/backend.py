@@ -35,14 +35,16 @@ class NativeBackend(BatchedBackend):
         self._input_names = model_inputs(config)
         self._datatypes = {name: from_config_name(tensor["data_type"]) for name, tensor in outputs.items()}
         self._output_positions = {name: position for position, name in enumerate(outputs)}
-        self._inputs = (abi.Tensor * len(self._input_names))(*((name.encode(),) for name in self._input_names))
+        self._inputs = (abi.Tensor * len(self._input_names))(*(abi.Tensor(name.encode()) for name in self._input_names))
         self._outputs = (abi.Tensor * len(outputs))(
-            *((name.encode(), abi.DATATYPE_NUMBERS[datatype]) for name, datatype in self._datatypes.items())
+            *(abi.Tensor(name.encode(), abi.DATATYPE_NUMBERS[datatype]) for name, datatype in self._datatypes.items())
         )
         self._error = ctypes.create_string_buffer(abi.ERROR_BYTES)
         self._state = ctypes.c_void_p()
 
-        parameters = [(key.encode(), value.encode()) for key, value in Parameters(self.model, config).values.items()]
+        parameters = [
+            abi.Parameter(key.encode(), value.encode()) for key, value in Parameters(self.model, config).values.items()
+        ]
         setup = abi.Setup(
             self.model.name.encode(),
             instance.name.encode(),

@@ -36,11 +36,13 @@ _SOURCE, _WEIGHTS = "model.py", "model.pt"
 class PyTorchBackend(BatchedBackend):
     def complete_config(self, config: Config) -> Config:
         self._path = model_path(self.model, config, _WEIGHTS)
-        if format_of(self._path) is not Format.EXPORTED or self._source(config):
-            return config  # no other form records its tensors' types
         with self._loading(config):
-            rows = min(Parameters(self.model, config).default_max_batch_size, self._exported.most_rows)
-            return self._exported.signature(self.model.name, config).complete(config, int(rows))
+            if not self._source(config) and self._format() is Format.EXPORTED:
+                rows = min(Parameters(self.model, config).default_max_batch_size, self._exported.most_rows)
+                return self._exported.signature(self.model.name, config).complete(config, int(rows))
+            if not config["output"]:
+                raise ValueError("it does not describe its tensors: list its inputs and outputs in config.pbtxt")
+        return config
 
     def load_runtime(self, config: Config, instance: Instance) -> None:
         self._path = model_path(self.model, config, _WEIGHTS)
@@ -88,13 +90,20 @@ class PyTorchBackend(BatchedBackend):
         is_wanted = config.get("runtime") == _SOURCE or format_of(self._path) is Format.PICKLED
         return source if is_wanted and source.exists() else None
 
+    def _format(self) -> Format:
+        if found := format_of(self._path):
+            return found
+        raise ValueError(
+            "it is cut short, or is not from torch.jit.save, torch.export.save or aoti_compile_and_package"
+        )
+
     def _open(self, config: Config, instance: Instance) -> Program:
         device = self._settings.device
         if source := self._source(config):
             weights = source.with_name(_WEIGHTS) if source == self._path else self._path
             options = Parameters(self.model, config).text("TORCH_COMPILE_OPTIONAL_PARAMETERS")
             return load_source(source, weights, device, options)
-        match format_of(self._path):
+        match self._format():
             case Format.TORCHSCRIPT:
                 return load_torchscript(self._path, device)
             case Format.EXPORTED:
@@ -111,10 +120,6 @@ class PyTorchBackend(BatchedBackend):
                 raise ValueError(
                     f"it comes from torch.save, which stores no model: put the class in a {_SOURCE} beside it, "
                     "or save with torch.export.save or torch.jit.save"
-                )
-            case None:
-                raise ValueError(
-                    "it is cut short, or is not from torch.jit.save, torch.export.save or aoti_compile_and_package"
                 )
 
     @cached_property

@@ -49,8 +49,8 @@ class _Forward(Program):
         return self._forward(**{self._keywords[name]: value for name, value in inputs.items()})
 
 
-class _Variadic(Program):
-    """A `forward` with *args or **kwargs, as wrappers have."""
+class _Unnamed(Program):
+    """A `forward` whose arguments cannot be passed by their own names, such as *args or **kwargs."""
 
     def __init__(self, forward: Callable[..., Any], *, by_keyword: bool) -> None:
         self._forward = forward
@@ -90,8 +90,10 @@ def load_source(path: Path, weights: Path, device: torch.device | None, compile_
 
     parameters = inspect.signature(module.forward).parameters.values()
     kinds = {parameter.kind for parameter in parameters}
-    if inspect.Parameter.VAR_POSITIONAL in kinds or kinds == {inspect.Parameter.VAR_KEYWORD}:
-        return _Variadic(forward, by_keyword=inspect.Parameter.VAR_POSITIONAL not in kinds)
+    if kinds & {inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.POSITIONAL_ONLY}:
+        return _Unnamed(forward, by_keyword=False)
+    if kinds == {inspect.Parameter.VAR_KEYWORD}:
+        return _Unnamed(forward, by_keyword=True)
     return _Forward(forward, [_argument(each) for each in parameters if each.kind != each.VAR_KEYWORD])
 
 
