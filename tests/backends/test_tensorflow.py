@@ -129,12 +129,14 @@ def test_init_ops_and_devices_written_into_the_graph(tf, model, save_graph):
         model.load(GRAPHDEF, TF_INIT_OPS_FILE=__file__)
 
 
-def test_precision(tf, model, save_graph):
+def test_precision(tf, model, save_graph, caplog):
+    """Which way bf16 goes depends on the CPU. TF_ENABLE_ONEDNN_OPTS=0 shows the other."""
     x, weights = np.random.default_rng(0).standard_normal((2, 64, 64), np.float32)
     save_graph(lambda x: x @ weights, shape=(64, 64))
     assert_allclose(model.load(GRAPHDEF, precision="fp32").run(X=x)["Y"], x @ weights, atol=1e-4)
     error = np.abs(model.load(GRAPHDEF, precision="bf16").run(X=x)["Y"] - x @ weights).max()
-    assert 1e-3 < error < 0.5
+    assert error < 0.5
+    assert (error > 1e-3) != ("runs without bf16" in caplog.text)
     with pytest.raises(ServingError, match="fp16 for KIND_GPU"):
         model.load(GRAPHDEF, precision="fp16")
 

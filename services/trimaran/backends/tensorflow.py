@@ -22,6 +22,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")  # read when the library load
 import tensorflow as tf
 from tensorflow.core.protobuf.rewriter_config_pb2 import RewriterConfig
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+from tensorflow.python.util._pywrap_util_port import IsMklEnabled  # whether oneDNN is on; it has no public name
 
 _log = logging.getLogger(__name__)
 
@@ -194,6 +195,8 @@ class TensorFlowBackend(BatchedBackend):
             if (instance.kind, precision) not in _REWRITES:
                 raise load_error(self.model, "TensorFlow has the precision fp16 for KIND_GPU, and bf16 for KIND_CPU")
             setattr(options.graph_options.rewrite_options, _REWRITES[instance.kind, precision], RewriterConfig.ON)
+            if precision == "bf16" and not IsMklEnabled():  # TensorFlow would skip the rewrite without a word
+                _log.warning("model '%s' runs without bf16, as TensorFlow's oneDNN is off on this CPU", self.model.name)
         return options
 
     def _init_ops(self, parameters: Parameters) -> list[str]:
