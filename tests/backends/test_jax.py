@@ -52,6 +52,12 @@ def test_fixed_shapes_and_scalars(model, save):
         model.load("max_batch_size: 4")
 
 
+def test_an_input_that_only_the_config_calls_optional(model, save):
+    save(lambda x, scale: x * scale, x=X, scale=X)
+    with pytest.raises(ServingError, match="input 'scale' must be sent"):
+        model.load('input {name: "scale" optional: true}').run(x=X)
+
+
 def test_what_cannot_be_served_is_named(model, save):
     save(lambda first, second: first["x"] + second["x"], {"x": X}, {"x": X})
     with pytest.raises(ServingError, match="two inputs are named 'x'"):

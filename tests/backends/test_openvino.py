@@ -104,6 +104,14 @@ def test_a_failed_run_never_gives_the_last_runs_answer(ov, model, save, threads)
         model.run(X=X[:, :2])
 
 
+def test_an_input_that_is_left_out_is_not_taken_from_the_last_request(ov, model):
+    a, b = (ov.opset13.parameter([1], ov.Type.f32, name=name) for name in "AB")
+    ov.save_model(ov.Model([ov.opset13.result(ov.opset13.add(a, b))], [a, b]), model.version / "model.xml")
+    model.load('input {name: "B" optional: true}').run(A=np.float32([1]), B=np.float32([42]))
+    with pytest.raises(ServingError, match="input 'B' must be sent"):
+        model.run(A=np.float32([0]))
+
+
 def test_a_request_does_not_see_the_state_of_the_last(ov, model):
     x = ov.opset13.parameter([1], ov.Type.f32, name="X")
     total = ov.opset13.add(ov.opset6.read_value(ov.opset13.constant(np.float32([0])), "total"), x, name="Y")

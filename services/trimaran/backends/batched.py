@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections import defaultdict
+from collections.abc import Iterable
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -10,9 +11,16 @@ from trimaran.backends.interface import Backend, Config, Instance
 from trimaran.backends.ragged import RaggedLayout
 from trimaran.backends.signature import FileSignature
 from trimaran.model.datatypes import numpy_dtype
-from trimaran.model.errors import internal
+from trimaran.model.errors import internal, invalid
 from trimaran.model.request import Request, Response
 from trimaran.model.tensor import Array, Tensor, format_shape, from_array, unpack_strings
+
+
+def require_inputs(names: Iterable[str], inputs: dict[str, Array]) -> None:
+    """For a runtime that needs every input, whichever of them the config calls optional."""
+    for name in names:
+        if name not in inputs:
+            raise invalid(f"input '{name}' must be sent: the config calls it optional, but the model has no default")
 
 
 class BatchedBackend(Backend):

@@ -8,7 +8,7 @@ import flatbuffers  # noqa: F401 (JAX imports it only once it reads a file, too 
 import jax
 import numpy as np
 
-from trimaran.backends.batched import BatchedBackend
+from trimaran.backends.batched import BatchedBackend, require_inputs
 from trimaran.backends.interface import Config, Instance
 from trimaran.backends.parameters import Parameters, load_error, model_path
 from trimaran.backends.signature import Declared, FileSignature
@@ -39,6 +39,7 @@ class JaxBackend(BatchedBackend):
         self._call = jax.jit(call)
 
     def run(self, inputs: dict[str, Array], output_names: list[str]) -> list[Array]:
+        require_inputs(self._input_names, inputs)
         try:
             with jax.default_device(self._device):
                 outputs = self._call(*[inputs[name] for name in self._input_names])

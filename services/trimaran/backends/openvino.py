@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from trimaran.backends.batched import BatchedBackend
+from trimaran.backends.batched import BatchedBackend, require_inputs
 from trimaran.backends.interface import Config, Instance
 from trimaran.backends.parameters import Parameters, load_error, model_path
 from trimaran.backends.signature import Declared, FileSignature, model_dims
@@ -58,6 +58,7 @@ class OpenVinoBackend(BatchedBackend):
         self._outputs = {name: index for index, name in enumerate(_names(graph.outputs, config["output"]))}
 
     def run(self, inputs: dict[str, Array], output_names: list[str]) -> list[Array]:
+        require_inputs(self._inputs, inputs)  # or OpenVINO uses the last request's
         rows = None
         if self._fixed_rows:
             rows = len(next(iter(inputs.values())))
@@ -86,6 +87,7 @@ class OpenVinoBackend(BatchedBackend):
             "INFERENCE_NUM_THREADS": parameters.count("INFERENCE_NUM_THREADS", 0) or instance.threads,
             "INFERENCE_PRECISION_HINT": _PRECISIONS[precision],
             "PERFORMANCE_HINT": "LATENCY",
+            "ENABLE_HYPER_THREADING": True,  # the budget counts logical CPUs, and OpenVINO would stop at the cores
             "ENABLE_CPU_PINNING": False,  # every instance would choose the same cores
         }
 
