@@ -1,12 +1,13 @@
 from math import prod
 
+import numpy as np
 import pytest
 
 from trimaran.model import signature as signature_module
 from trimaran.model.errors import Code, ServingError
 from trimaran.model.request import Request
 from trimaran.model.signature import Signature
-from trimaran.model.tensor import BULK_BYTES, Tensor, pack_strings, payload
+from trimaran.model.tensor import BULK_BYTES, Tensor, from_array, pack_strings, payload
 
 
 def spec(name, dims, data_type="INT16", **more):
@@ -94,6 +95,21 @@ def test_optional_inputs():
 def test_a_shape_tensor_has_no_batch_dimension():
     model = signature(spec("size", [3], is_shape_tensor=True), spec("b", [-1]), max_batch_size=4)
     assert accepted(model, tensor("size", 3), B) == (2, 26)
+
+
+def test_a_shape_tensor_may_start_with_the_batch_size():
+    def size(*values):
+        return from_array("size", np.array(values, np.int16))
+
+    model = signature(spec("size", [2], is_shape_tensor=True), spec("b", [-1]), max_batch_size=4)
+    request = Request([size(2, 4, 6), B], [])
+    for _ in range(2):  # a request may be checked again
+        model.check(request)
+        assert (request.inputs, request.rows) == ([size(4, 6), B], 2)
+    assert "must be the request's batch size, 2, but is 3" in refusal(model, size(3, 4, 6), B)
+    assert "unexpected shape for input 'size'" in refusal(model, size(2, 4, 6, 8), B)
+    assert "byte size mismatch" in refusal(model, tensor("size", 3, size_bytes=1), B)
+    assert "unexpected shape" in refusal(signature(spec("size", [2], is_shape_tensor=True)), size(1, 4, 6))
 
 
 def test_an_empty_tensor_must_still_have_a_shape_that_an_array_can():

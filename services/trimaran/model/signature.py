@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 from trimaran.model.datatypes import ELEMENT_BYTES, from_config_name
 from trimaran.model.errors import ServingError, invalid
 from trimaran.model.request import Request
-from trimaran.model.tensor import Shape, Tensor, format_shape
+from trimaran.model.tensor import Shape, Tensor, format_shape, from_array, to_array
 
 _Layout: TypeAlias = tuple[tuple[str, str, Shape], ...]  # each input's name, data type and shape
 
@@ -40,14 +40,17 @@ class Signature:
         self.reshapes_inputs = any(spec.shape != spec.model_shape for spec in self.inputs.values())
         self.reshapes_outputs = any(spec.shape != spec.model_shape for spec in self.outputs.values())
         self._output_names = frozenset(self.outputs)
+        self._batches_shape_tensors = self.max_batch_size > 0 and not all(s.is_batched for s in self.inputs.values())
         # Layouts that have passed, with their rows and the size of each input.
         self._layouts: dict[_Layout, tuple[int, list[int]]] = {}
 
     def check(self, request: Request) -> None:
         """Sets the request's `rows` and `size_bytes`, or raises ServingError."""
         inputs = request.inputs
-        layout = tuple([(tensor.name, tensor.datatype, tensor.shape) for tensor in inputs])
         try:
+            if self._batches_shape_tensors:
+                inputs[:] = [self._without_batch_size(tensor, inputs) for tensor in inputs]
+            layout = tuple([(tensor.name, tensor.datatype, tensor.shape) for tensor in inputs])
             request.rows, sizes = self._layouts.get(layout) or self._learn(layout)
             actual_sizes = [len(tensor.data) for tensor in inputs]
             if actual_sizes != sizes:
@@ -91,6 +94,23 @@ class Signature:
         model_shape = (*batch, *entry["reshape"]["shape"]) if "reshape" in entry else shape
         datatype = from_config_name(entry["data_type"])
         return TensorSpec(datatype, shape, model_shape, entry.get("optional", False), bool(batch))
+
+    def _without_batch_size(self, tensor: Tensor, inputs: list[Tensor]) -> Tensor:
+        """A shape tensor may start with its request's batch size, which would keep other sizes out of its batch."""
+        spec = self.inputs.get(tensor.name)
+        if not spec or _VARIES in spec.shape:  # as in every batched input
+            return tensor
+        if (tensor.datatype, tensor.shape) != (spec.datatype, (prod(spec.shape) + 1,)):
+            return tensor
+        check_byte_size(tensor, self.model)
+        batched = (each for each in inputs if each.shape and self.inputs.get(each.name, spec).is_batched)
+        values, rows = to_array(tensor), next((each.shape[0] for each in batched), 1)
+        if values[0] != rows:
+            raise invalid(
+                f"the first value of shape tensor '{tensor.name}' for model '{self.model}' must be the request's "
+                f"batch size, {rows}, but is {values[0]}"
+            )
+        return from_array(tensor.name, values[1:])
 
     def _learn(self, layout: _Layout) -> tuple[int, list[int]]:
         self._check_names([name for name, _, _ in layout])

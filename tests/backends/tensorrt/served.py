@@ -71,10 +71,11 @@ class ServedEngines:
             list(pool.map(lambda shape: assert_adds_and_subtracts(server, "graphs", shape), shapes))
         assert "without a CUDA graph" not in server.log
 
-    def test_shape_tensors(self, server):
+    @pytest.mark.parametrize("sends_batch_size", [True, False])
+    def test_shape_tensors(self, server, sends_batch_size):
         def check(rows, shape):
             x = np.random.default_rng().random((rows, 1, 1), np.float32)
-            outputs = infer(server, "expand", X=x, SHAPE=np.array(shape))
+            outputs = infer(server, "expand", X=x, SHAPE=np.array((rows, *shape) if sends_batch_size else shape))
             assert_array_equal(outputs["Y"], np.broadcast_to(x, (rows, *shape)), strict=True)
 
         with ThreadPoolExecutor(4) as pool:

@@ -138,7 +138,7 @@ def test_scalars_and_empty_tensors(load):
     assert_runs(load(add_sub([(1, 0), (1, 1), (2, 1)])), (1, 0), (1, 0))
 
 
-def test_shape_tensors_gain_and_lose_the_batch_size(load):
+def test_shape_tensors_start_with_the_size_of_the_batch_and_then_of_each_request(load):
     engine = network(
         [node("Expand", "X SHAPE", "Y"), node("Shape", "Y", "Y_SHAPE")],
         [tensor("X", ["rows", 1, 1]), tensor("SHAPE", [3], TensorProto.INT64)],
@@ -150,7 +150,7 @@ def test_shape_tensors_gain_and_lose_the_batch_size(load):
     first, second = execute(backend, {"X": ones(1, 1, 1), "SHAPE": shape}, {"X": ones(2, 1, 1) * 7, "SHAPE": shape})
     assert_array_equal(first["Y"], ones(1, 2, 5), strict=True)
     assert_array_equal(second["Y"], ones(2, 2, 5) * 7, strict=True)
-    assert first["Y_SHAPE"].tolist() == second["Y_SHAPE"].tolist() == [2, 5]
+    assert (first["Y_SHAPE"].tolist(), second["Y_SHAPE"].tolist()) == ([1, 2, 5], [2, 2, 5])
     with pytest.raises(ServingError, match="between 1 and 8 but received 99, for input 'SHAPE'"):
         execute(backend, {"X": ones(1, 1, 1), "SHAPE": np.array([99, 1])})
 

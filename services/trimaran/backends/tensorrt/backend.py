@@ -82,7 +82,7 @@ class TensorRtBackend(BatchedBackend):
 
     def scatter(self, name: str, array: Array, requests: list[Request]) -> list[Array]:
         if name in self._shape_tensors:
-            return [array[1:]] * len(requests)
+            return [np.insert(array[1:], 0, request.rows) for request in requests]
         return super().scatter(name, array, requests)
 
     def run(self, inputs: dict[str, Array], output_names: list[str]) -> list[Array]:
