@@ -24,7 +24,8 @@ def save(folder, nodes, inputs, outputs, initializers=(), filename="model.onnx",
     graph = helper.make_graph(nodes, "graph", inputs, outputs, initializers)
     path = folder / "1" / filename
     path.parent.mkdir(parents=True)
-    model = helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 19)])
+    opsets = {each.domain: 1 for each in nodes} | {"": 19}
+    model = helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid(*it) for it in opsets.items()])
     onnx.save(model, path, save_as_external_data=external_weights, location="weights.bin", size_threshold=0)
 
 
@@ -62,4 +63,7 @@ def execute(backend, *batch, outputs=None):
         requests.append(Request(inputs, outputs[index] if outputs else [], call=index + 1, rows=rows))
     responses = backend.execute(requests)
     assert [response.call for response in responses] == [request.call for request in requests]
+    for response in responses:
+        if response.failure:
+            raise response.failure.error()
     return [{output.name: to_array(output) for output in response.outputs} for response in responses]

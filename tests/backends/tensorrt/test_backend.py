@@ -15,6 +15,8 @@ from tests.support.fake_gpu.site import tensorrt
 from trimaran.backends.interface import Instance, InstanceBrokenError, Model
 from trimaran.backends.registry import create_backend
 from trimaran.model.errors import Code, ServingError
+from trimaran.model.request import Request
+from trimaran.model.tensor import from_array
 from trimaran.wire.config_json import config_to_dict
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
 
@@ -156,6 +158,28 @@ def test_shape_tensors_start_with_the_size_of_the_batch_and_then_of_each_request
 
     [alone] = execute(load(engine), {"X": ones(2, 1, 1), "SHAPE": np.array([2, 1, 3])})
     assert alone["Y_SHAPE"].tolist() == [2, 1, 3]
+
+
+def test_requests_that_fit_a_profile_only_apart_are_run_apart(load):
+    backend = load(ADD_SUB, BOTH_PROFILES)  # of 8 rows, but only 4 at this width
+    assert_runs(backend, (2, 4), (1, 4), (4, 4), (1, 4))
+    requests = [Request([from_array(name, ones(rows, 4)) for name in "AB"], [], rows, rows=rows) for rows in (1, 5)]
+    fitting, too_long = backend.execute(requests)
+    assert (fitting.failure, len(fitting.outputs)) == (None, 2)
+    assert "dimension 0 to be between 1 and 4 but received 5" in too_long.failure.message
+
+
+def test_a_batch_input_of_another_type_is_not_copied_as_raw_bytes(load):
+    engine = network(
+        [node("Add", "X COUNTS", "Y")],
+        [tensor("X", ["rows", 1]), tensor("COUNTS", [1])],
+        [tensor("Y", ["rows", 1])],
+        [{"X": [(1, 1)] * 3}],
+    )
+    config = """max_batch_size: 1
+        batch_input { kind: BATCH_ELEMENT_COUNT target_name: "COUNTS" data_type: TYPE_INT32 source_input: "X" }"""
+    with pytest.raises(ServingError, match="'COUNTS' is INT32, but the engine takes FP32"):
+        execute(load(engine, config), {"X": ones(1, 1)})
 
 
 def test_ragged_batches(load):

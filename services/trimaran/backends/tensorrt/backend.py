@@ -15,10 +15,10 @@ from trimaran.backends.parameters import Parameters, load_error, model_path
 from trimaran.backends.staging import Staging
 from trimaran.backends.tensorrt import config as rules
 from trimaran.backends.tensorrt.engine import Engine
-from trimaran.backends.tensorrt.profiles import graph_batches, largest_batch
+from trimaran.backends.tensorrt.profiles import MisfitError, graph_batches, largest_batch
 from trimaran.backends.tensorrt.runner import Runner
 from trimaran.model.errors import Code, ServingError, internal, invalid
-from trimaran.model.request import Request
+from trimaran.model.request import Request, Response, failed
 from trimaran.model.tensor import Array, Tensor, to_array
 
 _DEFAULT_FILENAME = "model.plan"
@@ -67,6 +67,16 @@ class TensorRtBackend(BatchedBackend):
     @property
     def pinned_bytes(self) -> int:
         return self._staging.size_bytes
+
+    def execute(self, requests: list[Request]) -> list[Response]:
+        try:
+            return super().execute(requests)
+        except MisfitError as error:
+            if len(requests) == 1:
+                return [failed(requests[0].call, error.failure)]
+        # The profile for these shapes may take fewer rows than max_batch_size, which is all that the batcher knows.
+        half = len(requests) // 2
+        return self.execute(requests[:half]) + self.execute(requests[half:])
 
     def gather(self, requests: list[Request]) -> dict[str, Array]:
         if not (names := self._shape_tensors):

@@ -4,13 +4,21 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple, TypeAlias
 
 from trimaran.backends.interface import Config
-from trimaran.model.errors import invalid
+from trimaran.model.errors import Code, ServingError, invalid
 from trimaran.model.tensor import Shape, format_shape
 
 # What a profile bounds, by input: its shape or, for a shape tensor, its values. Either way the batch size is first.
 Extents: TypeAlias = dict[str, Shape]
 
 _GRAPH_BATCH_SIZES = (1, 2, 3, 4, 6, 8, 12, 16)
+
+
+class MisfitError(ServingError):
+    """No profile takes a batch's shapes, so nothing of it has run."""
+
+    def __init__(self, reasons: str) -> None:
+        message = f"no optimization profile that the instance uses fits the batch: {reasons}"
+        super().__init__(Code.INVALID_ARGUMENT, message)
 
 
 class Profile(NamedTuple):
@@ -49,8 +57,7 @@ def choose_profile(profiles: Sequence[Profile], extents: Extents) -> Profile:
     """Of those that fit, the one that was tuned for the nearest shapes."""
     if fitting := [profile for profile in profiles if not profile.misfit(extents)]:
         return min(fitting, key=lambda profile: profile.distance(extents))
-    reasons = "; ".join(f"in profile {profile.number}, {profile.misfit(extents)}" for profile in profiles)
-    raise invalid(f"no optimization profile that the instance uses fits the batch: {reasons}")
+    raise MisfitError("; ".join(f"in profile {profile.number}, {profile.misfit(extents)}" for profile in profiles))
 
 
 def with_batch_size(extents: Extents, batched_inputs: Collection[str], rows: int) -> Extents:

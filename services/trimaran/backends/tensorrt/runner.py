@@ -13,7 +13,7 @@ from trimaran.backends.tensorrt.context import Context
 from trimaran.backends.tensorrt.engine import Engine
 from trimaran.backends.tensorrt.profiles import Extents, Profile, choose_profile
 from trimaran.cuda import CudaError, Stream
-from trimaran.model.datatypes import numpy_dtype
+from trimaran.model.datatypes import datatype_of, numpy_dtype
 from trimaran.model.errors import ServingError, invalid
 from trimaran.model.tensor import Array, Shape
 
@@ -98,6 +98,12 @@ class Runner:
             if name not in inputs:
                 raise invalid(f"input '{name}' must be sent: a TensorRT engine has no optional inputs")
             array = inputs[name]
+            # No config is checked for what the server makes, such as a control input, and the copy is of raw bytes.
+            if array.dtype != numpy_dtype(tensor.datatype):
+                raise invalid(
+                    f"input '{name}' is {datatype_of(array.dtype)}, but the engine takes {tensor.datatype}: "
+                    "correct its type in the model's config"
+                )
             extents[name] = tuple(map(int, array.flat)) if tensor.is_shape_tensor else array.shape
         graph = self._graphs.get(tuple(extents.values()))
         return graph if graph and graph.is_bound(extents, self._buffers) else self._profile_context(extents)
