@@ -12,7 +12,17 @@ import pytest
 from numpy.testing import assert_array_equal
 from onnx import TensorProto
 
-from tests.backends.onnx_models import accelerator, execute, load, node, parameters, save, save_add_sub, tensor
+from tests.backends.onnx_models import (
+    accelerator,
+    complete,
+    execute,
+    load,
+    node,
+    parameters,
+    save,
+    save_add_sub,
+    tensor,
+)
 from tests.support.fake_gpu import fake_cuda
 from trimaran.backends.interface import InstanceBrokenError
 from trimaran.backends.onnx_providers import CPU, CUDA, TENSORRT
@@ -66,6 +76,40 @@ def test_the_real_runtimes_quiet_move_to_the_cpu_is_an_error(machine, tmp_path):
     save_add_sub(tmp_path)
     with pytest.raises(ServingError, match="CUDAExecutionProvider did not start"):
         load(tmp_path, kind="GPU")
+
+
+def test_a_provider_that_is_listed_only_once_its_libraries_are_loaded(on_gpu, monkeypatch):
+    listed = [CPU]
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: listed)
+    monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: listed.append(CUDA))
+    assert list(on_gpu()._session.asked_for) == [CUDA]
+
+
+@pytest.mark.parametrize(
+    ("operator", "domain", "element"),
+    [
+        ("MatMul", "", TensorProto.BFLOAT16),
+        ("BiasSplitGelu", "com.microsoft", TensorProto.FLOAT),
+        ("Plugin", "trt.plugins", TensorProto.FLOAT),
+    ],
+)
+def test_a_model_that_the_cpu_cannot_open_is_completed_on_the_gpu(
+    machine, monkeypatch, tmp_path, operator, domain, element
+):
+    """The CPU's refusal is real. The fake provider opens another file with the same tensors."""
+    inputs, outputs = [tensor("X", [2, 2, 2], element), tensor("B", [2], element)], [tensor("Y", None, element)]
+    save(tmp_path, [node(operator, "X B", "Y", domain=domain)], inputs, outputs)
+    save(tmp_path / "stand_in", [node("Identity", "X", "Y")], inputs, outputs)
+
+    def session(path, options, providers, **others):
+        path = tmp_path / "stand_in/1/model.onnx" if CUDA in dict(providers) else path
+        return SessionOnCpu(path, options, providers, **others)
+
+    monkeypatch.setattr(onnxruntime, "InferenceSession", session)
+    assert complete(tmp_path)["input"][0]["dims"] == [2, 2, 2]
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CPU])
+    with pytest.raises(ServingError, match=operator):
+        complete(tmp_path)
 
 
 def test_a_providers_failure_does_not_move_the_session_to_the_cpu(on_gpu, tmp_path):

@@ -24,6 +24,7 @@ def server(tmp_path_factory, launcher_flag):
     configs = {
         "cuda": accelerator("cuda", cudnn_conv_algo_search=1, arena_extend_strategy=1),
         "tensorrt": accelerator("tensorrt", precision_mode="FP16", trt_engine_cache_enable=0),
+        "bfloat16": "",
         "limited": parameters(gpu_mem_limit=64 << 20),
     }
     x, y = tensor("X", ["rows", 64]), tensor("Y", ["rows", 64])
@@ -32,6 +33,12 @@ def server(tmp_path_factory, launcher_flag):
         save(repository / name, [node("MatMul", "X W", "Y")], [x], [y], weights, external_weights=True)
     grow = [node("Expand", "X SIZE", "GROWN"), node("Neg", "GROWN", "NEGATED"), node("ReduceMax", "NEGATED", "Y")]
     save(repository / "limited", grow, [tensor("X", [1]), tensor("SIZE", [1], TensorProto.INT64)], [tensor("Y", [1])])
+    square = [
+        node("Cast", "X", "NARROW", to=TensorProto.BFLOAT16),
+        node("MatMul", "NARROW NARROW", "SQUARE"),
+        node("Cast", "SQUARE", "Y", to=TensorProto.FLOAT),
+    ]
+    save(repository / "bfloat16", square, [tensor("X", [8, 8])], [tensor("Y", [8, 8])])
     for name, config in configs.items():
         (repository / name / "config.pbtxt").write_text(f'backend: "onnxruntime" {ON_GPU} {config}')
     (repository / "cuda" / "trimaran.yaml").write_text("precision: fp32")
@@ -47,6 +54,13 @@ def assert_multiplies(server, model, tolerance):
 
 def test_the_cuda_provider_at_full_precision(server):
     assert_multiplies(server, "cuda", 1e-5)
+
+
+def test_an_operator_that_only_the_gpu_has(server, real_gpus):
+    if real_gpus[0].compute_capability < (8, 0):
+        pytest.skip("bfloat16 needs compute capability 8.0")
+    x = 3 * np.eye(8, dtype=np.float32)
+    assert_allclose(infer(server, "bfloat16", X=x)["Y"], x @ x)
 
 
 def test_the_tensorrt_provider_runs_or_says_what_it_needs(server):

@@ -38,6 +38,8 @@ _LOG_ERRORS_ONLY = 3
 _LOG_FATAL_ONLY = 4
 _ARENA_SHRINKAGE = "memory.enable_memory_arena_shrinkage"
 _OUT_OF_MEMORY_PHRASES = ("Failed to allocate memory", "is smaller than requested bytes", "out of memory")
+# Some operators and types, such as fused attention or arithmetic in bfloat16, exist only in a GPU's provider.
+_NO_KERNEL_PHRASES = ("NOT_IMPLEMENTED", "is not a registered function/op")
 
 _PROVIDER_NEEDS = {
     CUDA: "the CUDA and cuDNN libraries, which `pip install 'onnxruntime-gpu[cuda,cudnn]'` brings",
@@ -71,21 +73,20 @@ _SESSION_DEFAULTS = {
 
 class OnnxBackend(BatchedBackend):
     def complete_config(self, config: Config) -> Config:
-        options = onnxruntime.SessionOptions()  # enough to read the signature
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.intra_op_num_threads = 1
-        options.log_severity_level = _LOG_ERRORS_ONLY
-        options.add_session_config_entry("session.disable_prepacking", "1")
-        signature = self._signature(self._open(config, options, {CPU: {}}))
-        return signature.complete(config, Parameters(self.model, config).default_max_batch_size)
+        parameters = Parameters(self.model, config)
+        try:
+            session = self._open(config, _inspection_options(), {CPU: {}})
+        except ServingError as error:
+            lacks_kernel = any(phrase in error.message for phrase in _NO_KERNEL_PHRASES)
+            if not (lacks_kernel and cuda.device_count() and _gpu_providers()):
+                raise
+            providers, _ = self._providers(config, parameters, Instance("", "GPU", device_id=0, threads=1))
+            session = self._open(config, _inspection_options(), providers)
+        return self._signature(session).complete(config, parameters.default_max_batch_size)
 
     def load_runtime(self, config: Config, instance: Instance) -> None:
         parameters = Parameters(self.model, config)
-        try:
-            providers = choose_providers(config, parameters, instance)
-            self._device = _prepare_gpu(providers, instance.device_id) if CUDA in providers else None
-        except (ServingError, cuda.CudaError) as error:
-            raise load_error(self.model, str(error)) from None
+        providers, self._device = self._providers(config, parameters, instance)
         self._session = self._open(config, _session_options(config, parameters, instance.threads), providers)
         signature = self._signature(self._session)
         self.agree_with(signature, config)
@@ -155,6 +156,15 @@ class OnnxBackend(BatchedBackend):
                 return ServingError(Code.RESOURCE_EXHAUSTED, f"{message}; the batch needs more GPU memory than is left")
         return invalid(message) if isinstance(error, InvalidArgument) else internal(message)
 
+    def _providers(
+        self, config: Config, parameters: Parameters, instance: Instance
+    ) -> tuple[dict[str, Options], cuda.Device | None]:
+        try:
+            providers = choose_providers(config, parameters, instance)
+            return providers, _prepare_gpu(providers, instance.device_id) if CUDA in providers else None
+        except (ServingError, cuda.CudaError) as error:
+            raise load_error(self.model, str(error)) from None
+
     def _open(self, config: Config, options: Any, providers: dict[str, Options]) -> Any:
         path = model_path(self.model, config, _DEFAULT_FILENAME, inside_folder=_DEFAULT_FILENAME)
         try:
@@ -201,16 +211,22 @@ def _declared(node: Any, has_default: bool) -> Declared | None:
     )
 
 
+def _gpu_providers() -> list[str]:
+    # Libraries that pip installed are on no search path, so they must be in the process before the providers load.
+    # A CUDA provider that is built as a plugin is not even listed until then.
+    onnxruntime.preload_dlls()
+    return [provider for provider in onnxruntime.get_available_providers() if provider in (CUDA, TENSORRT)]
+
+
 def _prepare_gpu(providers: dict[str, Options], device_id: int) -> cuda.Device:
+    available = _gpu_providers()
     for provider in providers:
-        if provider not in onnxruntime.get_available_providers():
+        if provider not in available:
             raise invalid(
                 f"it is placed on a GPU, but the onnxruntime that is installed has no {provider}: "
                 f"give it `instance_group {{ kind: KIND_CPU }}`, or run {_INSTALL_FOR_GPUS}"
             )
     device = cuda.Device(device_id)
-    # Libraries that pip installed are on no search path, so they must be in the process before the providers load.
-    onnxruntime.preload_dlls()
     if TENSORRT in providers:
         with suppress(ImportError):
             import_module("tensorrt_libs")
@@ -222,6 +238,16 @@ def _own_arenas(arenas: str, instance: Instance) -> str:
     own_gpu = f"gpu:{instance.device_id}" if instance.kind == "GPU" else ""
     own = (own_gpu if arena.startswith("gpu:") else arena for arena in arenas.split(";"))
     return ";".join(dict.fromkeys(filter(None, own)))
+
+
+def _inspection_options() -> Any:
+    """Enough to read the signature."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads = 1
+    options.log_severity_level = _LOG_ERRORS_ONLY
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    return options
 
 
 def _session_options(config: Config, parameters: Parameters, threads: int) -> Any:
