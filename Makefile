@@ -39,7 +39,7 @@ TORCH ?= torch
 
 test-gpu: $(GPU_VENV)/stamp
 	$(GPU_VENV)/bin/python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else \
-		f"PyTorch {torch.__version__} finds no GPU: remove $(GPU_VENV), and set TORCH to a CUDA build for this driver")'
+		f"PyTorch {torch.__version__} finds no GPU. It needs driver 580 and a build for CUDA 13: remove $(GPU_VENV), and set TORCH")'
 	$(GPU_VENV)/bin/pytest tests/gpu --gpu --launcher=$(LAUNCHER) $(ARGS)
 	$(GPU_VENV)/bin/python -m load_tests.resnet_latency --launcher=$(LAUNCHER)
 
