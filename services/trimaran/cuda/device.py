@@ -2,6 +2,7 @@
 
 import ctypes
 import threading
+from contextlib import AbstractContextManager
 from typing import Literal
 from uuid import UUID
 
@@ -73,6 +74,10 @@ class Device:
     def select(self) -> None:
         """Make this the calling thread's GPU, for libraries that use the current one."""
         self._context.make_current()
+
+    def selected(self) -> AbstractContextManager[object]:
+        """The same for the length of a block."""
+        return self._context
 
     def free_bytes(self) -> int:
         with self._context as cu:

@@ -69,6 +69,20 @@ def test_a_consumer_finds_the_values_there(machine):
     assert machine.view(produced.address, 4) == np.float32(1).tobytes()
 
 
+def test_a_tensor_is_exported_while_its_own_gpu_is_current(machine):
+    class LikePyTorch(Produced):
+        def __dlpack_device__(self):
+            return CUDA_1
+
+        def __dlpack__(self):
+            assert machine.current_device() == 1
+            return super().__dlpack__()
+
+    cuda.Device(0).select()
+    assert not pb.Tensor.from_dlpack("Y", LikePyTorch(np.ones(1, np.float32))).is_cpu()
+    assert machine.current_device() == 0
+
+
 def test_what_is_refused(machine):
     tensor = pb.Tensor.from_dlpack("Y", Produced(np.ones(2, np.float32)))
     assert repr(tensor) == "Tensor('Y', <float32 [2] on GPU 1>)"

@@ -10,9 +10,9 @@ from trimaran.model.datatypes import numpy_dtype
 from trimaran.model.tensor import Array
 
 CPU_DEVICE = (1, 0)
+CUDA_DEVICE_TYPES = (2, 13)  # device and managed memory
 
 _HOST_DEVICE_TYPES = (1, 3)  # ordinary and pinned memory
-_CUDA_DEVICE_TYPES = (2, 13)  # device and managed memory
 _UINT_CODE = 1
 _BFLOAT_CODE = 4
 # Where the DLTensor begins in what a capsule points to, by the name of a capsule that nobody has consumed.
@@ -61,17 +61,13 @@ def to_capsule(array: Array) -> Any:
     return capsule
 
 
-def capsule_of(source: Any) -> Any:
-    return source.__dlpack__() if hasattr(source, "__dlpack__") else source
-
-
 def device_of(capsule: object) -> tuple[int, int]:
     head = _head(capsule)
     return head.device_type, head.device_id
 
 
 def is_on_gpu(capsule: object) -> bool:
-    return _head(capsule).device_type in _CUDA_DEVICE_TYPES
+    return _head(capsule).device_type in CUDA_DEVICE_TYPES
 
 
 def relabel(capsule: object, device: tuple[int, int]) -> object:

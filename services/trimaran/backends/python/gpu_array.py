@@ -17,6 +17,20 @@ from trimaran.model.tensor import Array, Shape
 _device = cache(cuda.Device)
 
 
+def capsule_of(source: Any) -> Any:
+    """PyTorch exports a tensor only while its GPU is the current one, which a model need not have chosen."""
+    if not hasattr(source, "__dlpack__"):
+        return source
+    device_type, device_id = source.__dlpack_device__() if hasattr(source, "__dlpack_device__") else dlpack.CPU_DEVICE
+    if device_type not in dlpack.CUDA_DEVICE_TYPES:
+        return source.__dlpack__()
+    try:
+        with _device(device_id).selected():
+            return source.__dlpack__()
+    except cuda.CudaError as error:
+        raise TritonModelException(f"a tensor on the GPU cannot be read: {error}") from None
+
+
 class GpuArray:
     def __init__(self, capsule: object) -> None:
         """Consumes the capsule. Its memory lives as long as this, or any capsule made from this."""

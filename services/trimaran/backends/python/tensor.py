@@ -8,7 +8,7 @@ from numpy import ndarray
 
 from trimaran.backends.python import arguments, dlpack
 from trimaran.backends.python.errors import TritonModelException, wrong_type
-from trimaran.backends.python.gpu_array import GpuArray
+from trimaran.backends.python.gpu_array import GpuArray, capsule_of
 from trimaran.model import tensor as wire
 from trimaran.model.datatypes import ELEMENT_BYTES, datatype_of, numpy_dtype
 from trimaran.model.tensor import BULK_BYTES, Array
@@ -58,7 +58,7 @@ class Tensor:
         """Takes a DLPack capsule or any object with `__dlpack__`, without a copy."""
         if isinstance(tensor, ndarray):
             return Tensor(name, tensor)
-        capsule = dlpack.capsule_of(tensor)
+        capsule = capsule_of(tensor)
         if dlpack.is_on_gpu(capsule):
             return GpuTensor(name, GpuArray(capsule))
         return Tensor(name, dlpack.to_array(capsule))
