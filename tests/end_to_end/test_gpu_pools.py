@@ -175,7 +175,12 @@ def test_a_fault_costs_at_most_its_own_instance(host):
     facts, neighbour = host.ask("m"), host.ask("neighbour")
     assert host.ask("m", "take 900") == "out of memory for 900 MiB"
     assert host.ask("m") == facts
-    for order, error in (("abort", "died while it ran"), ("break", "it is broken"), ("fault", "a framework's own")):
+    for order, error in (
+        ("abort", "died while it ran"),
+        ("break", "it is broken"),
+        ("fault", "a framework's own"),
+        ("fault caught", "the model caught it"),
+    ):
         assert error in host.ask("m", order)
         old_pid, facts = facts["pid"], host.ask("m")
         assert (facts["visible"], facts["pid"] == old_pid) == (UUIDS[0], False)

@@ -145,15 +145,14 @@ class Worker:
             elif states := self._host.states:
                 states.redeem(requests)
             responses = self._trimmed(self._backend.execute(requests))
+            if self._is_on_gpu and any(response.failure for response in responses):  # a model may catch its errors
+                _exit_after(context_fault(self._spec.gpu.device_id), link, responses)
             link.send(Executed(responses, monotonic_ns() - started_ns, self._host.take_rescheduled()))
         except Exception as error:
             # The scheduler ignores a second ending for a request that the model had already answered.
             failure = _failure(error)
             responses = self._trimmed([failed(request.call, failure) for request in requests])
-            if fault := self._lasting_fault(error):
-                for response in responses:  # without saying that the instance is free, so that it gets no more
-                    link.send(response)
-                raise SystemExit(f"this instance cannot go on: {fault}") from None
+            _exit_after(self._lasting_fault(error), link, responses)
             link.send(Executed(responses, monotonic_ns() - started_ns))
 
     def _lasting_fault(self, error: Exception) -> Exception | None:
@@ -183,6 +182,14 @@ class Worker:
             self._host.answer(Answer(call, self._backend.is_ready()))
         except Exception as error:
             self._host.answer(Answer(call, failure=_failure(error)))
+
+
+def _exit_after(fault: Exception | None, link: BlockingLink, responses: list[Response]) -> None:
+    """If there is a fault, answers without saying that the instance is free, so that it gets no more batches."""
+    if fault:
+        for response in responses:
+            link.send(response)
+        raise SystemExit(f"this instance cannot go on: {fault}") from None
 
 
 def _failure(error: Exception) -> Failure:

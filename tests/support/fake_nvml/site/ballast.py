@@ -13,7 +13,7 @@ from trimaran import cuda
 from trimaran.backends.interface import Backend, InstanceBrokenError
 from trimaran.backends.spec import BackendSpec, ModelFile
 from trimaran.model.errors import internal
-from trimaran.model.request import Response
+from trimaran.model.request import Response, failed
 from trimaran.model.tensor import Tensor, pack_strings, unpack_strings
 
 SPEC = BackendSpec(implementation="ballast:Ballast", files=(ModelFile("model.ballast"),), runs_on_gpu=True)
@@ -40,9 +40,11 @@ class Ballast(Backend):
                 os.abort()
             case ["break"]:
                 raise InstanceBrokenError("it is broken")
-            case ["fault"]:
+            case ["fault", *caught]:
                 cuda.Device(0)
                 cuda.driver.bindings()._machine.fault = "ILLEGAL_ADDRESS"
+                if caught:
+                    return [failed(request.call, internal("the model caught it").failure)]
                 raise RuntimeError("a framework's own error")
         return [
             Response(request.call, [Tensor("FACTS", "BYTES", (1,), pack_strings([json.dumps(self._facts).encode()]))])
