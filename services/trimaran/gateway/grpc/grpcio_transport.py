@@ -129,8 +129,8 @@ class _Stream:
                 if was_congested and not self.is_congested:
                     rpc.drained()
             return item
-        except grpc.aio.InternalError:  # the client went during a write
-            return None
+        except grpc.aio.InternalError:  # the client went during a write, and grpcio would fail to send it a status
+            raise asyncio.CancelledError from None
         finally:
             reader.cancel()
             if not self._is_over:
