@@ -24,7 +24,7 @@ class Connections:
         self._is_draining = False
         self._one_closed = asyncio.Event()
 
-    async def listen(self, listener: Listener, accept: Callable[[], asyncio.Protocol]) -> None:
+    async def listen(self, listener: Listener, accept: Callable[[], asyncio.BaseProtocol]) -> None:
         self._accept = accept
         self._listening = socket.socket(fileno=listener.descriptor)
         self._listening.setblocking(False)

@@ -1,0 +1,245 @@
+"""One gRPC call on a connection of the ngh2 transport."""
+
+import asyncio
+from typing import Protocol
+
+import ngh2
+
+from trimaran.gateway.compression import WINDOW_BITS, compress, decompress
+from trimaran.gateway.grpc.framing import PREFIX, MessageReader, parse_timeout_s, status_fields, too_large
+from trimaran.gateway.grpc.rpc import Rpc
+from trimaran.gateway.grpc.servicer import Servicer
+from trimaran.gateway.scheduler_link import as_serving_error
+from trimaran.model.errors import Code, Failure, ServingError, invalid
+from trimaran.model.options import GrpcOptions
+from trimaran.model.tensor import Payload
+
+_ACKNOWLEDGED_BYTES = 1024 * 1024  # at a time, while a large message arrives
+_CONGESTED_BYTES = 256 * 1024
+_LEAST_COMPRESSED_BYTES = 256
+
+_HEADERS = [
+    (b":status", b"200"),
+    (b"content-type", b"application/grpc"),
+    (b"grpc-accept-encoding", b"identity,deflate,gzip"),
+]
+_OK = [(b"grpc-status", b"0")]
+_DEADLINE_EXCEEDED = ServingError(Code.DEADLINE_EXCEEDED, "Deadline Exceeded")
+
+
+class _Connection(Protocol):
+    """What a stream needs of its connection."""
+
+    h2: ngh2.Connection
+    servicer: Servicer
+    options: GrpcOptions
+    loop: asyncio.AbstractEventLoop
+    congested: set["Ngh2Stream"]
+
+    def flush_soon(self) -> None: ...
+
+
+class Ngh2Stream:
+    """Implements `rpc.Stream`."""
+
+    __slots__ = (
+        "_connection",
+        "_deadline",
+        "_encoding",
+        "_has_ended",
+        "_id",
+        "_is_paused",
+        "_reader",
+        "_rpc",
+        "_unacknowledged_bytes",
+        "headers",
+    )
+
+    def __init__(self, connection: _Connection, stream_id: int, headers: dict[bytes, bytes]) -> None:
+        self.headers = headers
+        self._connection = connection
+        self._id = stream_id
+        self._rpc: Rpc | None = None  # None once the call is over
+        self._reader: MessageReader | None = None
+        self._deadline: asyncio.TimerHandle | None = None
+        self._encoding: bytes | None = None  # of our messages; None until our headers are sent
+        self._is_paused = False
+        self._has_ended = False  # the client's side has, and the call has not heard yet
+        self._unacknowledged_bytes = 0
+
+    # For the connection.
+
+    @property
+    def is_over(self) -> bool:
+        return self._rpc is None
+
+    def open(self) -> None:
+        headers = self.headers
+        try:
+            if not headers.get(b"content-type", b"").startswith(b"application/grpc"):
+                self._connection.h2.send_response(self._id, [(b":status", b"415")], end_stream=True)
+                return
+            if timeout := headers.get(b"grpc-timeout"):
+                self._deadline = self._connection.loop.call_later(
+                    parse_timeout_s(timeout), self._fail, _DEADLINE_EXCEEDED
+                )
+            self._rpc = self._connection.servicer.open(headers.pop(b":path", b""), self)
+        except ngh2.StreamProtocolError:
+            pass  # the client has reset it already
+        except ServingError as error:
+            self._send_status(error.failure)
+
+    def receive(self, data: bytes, is_last: bool) -> None:
+        self._unacknowledged_bytes += len(data)
+        self._has_ended = is_last
+        if self._rpc is None:
+            self._acknowledge()
+            return
+        if self._reader is None:
+            size_bytes = len(data) - PREFIX.size
+            is_one_plain_message = is_last and size_bytes >= 0 and PREFIX.unpack_from(data) == (0, size_bytes)
+            if is_one_plain_message and size_bytes <= self._connection.options.max_message_bytes:
+                self._deliver_only(self._rpc, data[PREFIX.size :])
+                return
+            self._reader = MessageReader(self._connection.options.max_message_bytes)
+        if self._reader.feed(data) or is_last or self._unacknowledged_bytes >= _ACKNOWLEDGED_BYTES:
+            self._deliver()
+
+    def cancel(self) -> None:
+        if rpc := self._end():
+            rpc.cancelled()
+
+    def shut_down(self) -> None:
+        if self._rpc:
+            self._rpc.shut_down()
+
+    def check_drained(self) -> None:
+        if self._rpc and self._connection.h2.queued_body_size(self._id) < _CONGESTED_BYTES:
+            self._connection.congested.discard(self)
+            self._rpc.drained()
+
+    # For the servicer.
+
+    @property
+    def is_congested(self) -> bool:
+        if (
+            self._rpc is None
+            or self._encoding is None
+            or self._connection.h2.queued_body_size(self._id) < _CONGESTED_BYTES
+        ):
+            return False
+        self._connection.congested.add(self)
+        return True
+
+    def send(self, pieces: list[Payload]) -> None:
+        if self._rpc is None:
+            return
+        connection = self._connection
+        size_bytes = sum(map(len, pieces))
+        try:
+            if self._encoding is None:
+                self._send_headers()
+            if self._encoding and size_bytes >= _LEAST_COMPRESSED_BYTES:
+                compressed = compress(b"".join(pieces), self._encoding)
+                connection.h2.send_data(self._id, PREFIX.pack(1, len(compressed)) + compressed)
+            else:
+                connection.h2.send_data(self._id, b"".join([PREFIX.pack(0, size_bytes), *pieces]))
+        except ngh2.NGH2Error:
+            return  # the stream or the connection is closed, and its event is on the way
+        connection.flush_soon()
+
+    def finish(self, failure: Failure | None = None) -> None:
+        if self._end():
+            self._send_status(failure)
+
+    def pause_reading(self) -> None:
+        self._is_paused = True
+
+    def resume_reading(self) -> None:
+        self._is_paused = False
+        self._connection.loop.call_soon(self._catch_up)
+
+    def _catch_up(self) -> None:
+        self._deliver()
+        self._connection.flush_soon()  # the client may be waiting for the window that this has opened
+
+    def _deliver_only(self, rpc: Rpc, message: bytes) -> None:
+        """The short way, for the usual call."""
+        self._acknowledge()
+        self._has_ended = False
+        try:
+            rpc.receive(message)
+            rpc.half_closed()
+        except Exception as error:
+            self._fail(error)
+
+    def _deliver(self) -> None:
+        reader = self._reader
+        try:
+            while reader and self._rpc and not self._is_paused:
+                if message := reader.next_message():
+                    self._rpc.receive(self._decompress(message[1]) if message[0] else message[1])
+                    continue
+                self._acknowledge()
+                if self._has_ended:
+                    self._has_ended = False
+                    if reader.is_midway:
+                        raise invalid("the request ends in the middle of a message")
+                    self._rpc.half_closed()
+                break
+        except Exception as error:
+            self._fail(error)
+
+    def _decompress(self, message: bytes) -> bytes:
+        encoding, most_bytes = self.headers.get(b"grpc-encoding", b""), self._connection.options.max_message_bytes
+        if encoding not in WINDOW_BITS:
+            problem = f"the message is compressed with '{encoding.decode('latin-1')}'; use gzip or deflate"
+            raise ServingError(Code.UNIMPLEMENTED, problem)
+        plain = decompress(message, encoding, most_bytes)
+        if plain is None:
+            raise too_large(most_bytes)
+        return plain
+
+    def _acknowledge(self) -> None:
+        """Let the client send as much again. Even a closed stream's bytes count against the connection's window."""
+        size_bytes, self._unacknowledged_bytes = self._unacknowledged_bytes, 0
+        if size_bytes:
+            try:
+                self._connection.h2.acknowledge_received_data(size_bytes, self._id)
+            except ngh2.NGH2Error:
+                return  # the connection is closed
+
+    def _send_headers(self) -> None:
+        wants_gzip = self._connection.options.response_compression != "none"
+        self._encoding = b"gzip" if wants_gzip and b"gzip" in self.headers.get(b"grpc-accept-encoding", b"") else b""
+        headers = [*_HEADERS, (b"grpc-encoding", self._encoding)] if self._encoding else _HEADERS
+        self._connection.h2.send_response(self._id, headers)
+
+    def _send_status(self, failure: Failure | None) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+        status = status_fields(failure) if failure else _OK
+        try:
+            if self._encoding is None:
+                self._connection.h2.send_response(self._id, _HEADERS + status, end_stream=True)
+            else:
+                self._connection.h2.send_trailers(self._id, status)
+        except ngh2.NGH2Error:
+            return  # as in `send`
+        self._connection.flush_soon()
+
+    def _fail(self, error: Exception) -> None:
+        if rpc := self._end():
+            self._send_status(as_serving_error(error).failure)
+            rpc.cancelled()
+
+    def _end(self) -> Rpc | None:
+        """Returns the call, unless it was over already."""
+        rpc, self._rpc = self._rpc, None
+        if rpc is not None:
+            if self._deadline:
+                self._deadline.cancel()
+            self._reader = None
+            self._connection.congested.discard(self)
+            self._acknowledge()
+        return rpc

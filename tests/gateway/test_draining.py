@@ -1,0 +1,120 @@
+"""A gateway that is told to stop answers what has reached it, and lets no client keep it running."""
+
+import http.client
+import json
+import shutil
+import signal
+import socket
+import time
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import grpc
+import ngh2
+import numpy as np
+import pytest
+from tritonclient.grpc import service_pb2_grpc
+
+from tests.gateway.grpc_client import MODEL_STREAM_INFER, BareClient, request, values
+from tests.gateway.watching import MODELS, wait_for_mark
+from tests.support.server import HOST, PATIENCE_S, Server, wait_until
+
+NO_DEADLINE = "--exit-timeout-secs=600"  # a server that waited it out would fail the test
+
+
+def has_sigterm_pending(process):
+    status = dict(line.split(":", 1) for line in Path(f"/proc/{process.pid}/status").read_text().splitlines())
+    return int(status["ShdPnd"], 16) >> (signal.SIGTERM - 1) & 1
+
+
+def is_refusing(port):
+    try:
+        socket.create_connection((HOST, port)).close()
+    except ConnectionError:
+        return True
+    return False
+
+
+def test_requests_that_arrive_with_the_signal_are_answered():
+    body = json.dumps({"inputs": [{"name": "X", "datatype": "INT32", "shape": [1], "data": [7]}]}).encode()
+    with Server(MODELS, NO_DEADLINE) as server, ExitStack() as held:
+        gateway = server.service("gateway")
+        gateway.suspend()
+        idle, *clients = [
+            held.enter_context(closing(http.client.HTTPConnection(server.http_url, timeout=PATIENCE_S)))
+            for _ in range(100)
+        ]
+        idle.connect()
+        for client in clients:
+            client.request("POST", "/v2/models/echo/infer", body)
+        server.process.terminate()
+        wait_until(lambda: has_sigterm_pending(gateway))
+        gateway.resume()
+        assert [json.load(client.getresponse())["outputs"][0]["data"] for client in clients] == [[7]] * len(clients)
+        assert server.process.wait(PATIENCE_S) == 0
+
+
+@pytest.mark.parametrize("transport", ["ngh2", "grpcio"])
+def test_a_busy_stream_finishes_its_open_requests_and_takes_no_more(transport, tmp_path):
+    def requests():
+        yield request("gated", [1], gate=tmp_path / "first")
+        wait_for_mark(tmp_path / "first", "started")
+        server.process.terminate()
+        wait_until(lambda: is_refusing(server.grpc_port))
+        yield request("gated", [2], gate=tmp_path / "never")
+        (tmp_path / "first").touch()
+
+    server = Server(MODELS, NO_DEADLINE, f"--grpc-transport={transport}")
+    with server, grpc.insecure_channel(server.grpc_url) as channel:
+        responses = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelStreamInfer(requests(), timeout=PATIENCE_S)
+        assert values(next(responses).infer_response) == [1]
+        try:
+            refusal = next(responses).error_message
+        except grpc.RpcError as error:  # the first answer overtook the second request
+            refusal = error.details()
+        assert "Server is stopping" in refusal
+        assert server.process.wait(PATIENCE_S) == 0
+
+
+def test_a_stream_that_crosses_the_first_goaway_is_ended_too():
+    with Server(MODELS, NO_DEADLINE) as server:
+        with BareClient(server) as client:
+            client.read_until(ngh2.SettingsAcknowledged)
+            server.process.terminate()
+            wait_until(lambda: is_refusing(server.grpc_port))
+            client.open(MODEL_STREAM_INFER)  # it neither sends on it nor ever closes its side
+            while client.socket.recv(65_536):
+                pass
+        assert server.process.wait(PATIENCE_S) == 0
+
+
+def test_the_last_answer_reaches_a_client_that_reads_it_slowly(tmp_path):
+    data = np.arange(250_000, dtype=np.int32)
+    with Server(MODELS, NO_DEADLINE) as server, BareClient(server, window_bytes=2**24) as client:
+        client.read_until(ngh2.SettingsAcknowledged)
+        client.infer(request("gated", data, gate=tmp_path / "gate"))
+        wait_for_mark(tmp_path / "gate", "started")
+        server.process.terminate()
+        wait_until(lambda: is_refusing(server.grpc_port))
+        client.read_until(ngh2.PingReceived)
+        (tmp_path / "gate").touch()
+        time.sleep(0.5)  # the kernel takes the whole answer, so the server has nothing left to do
+        client.h2.ping()  # as clients do when data flows. A closed socket would answer with a reset
+        client.flush()
+        assert client.body().endswith(data.tobytes())
+
+
+def test_an_iterative_request_is_a_new_sequence_though_it_has_no_id(tmp_path):
+    shutil.copytree(MODELS / "gated", tmp_path / "models/gated")
+    with (tmp_path / "models/gated/config.pbtxt").open("a") as config:
+        config.write("sequence_batching { iterative_sequence: true }")
+    with Server(tmp_path / "models", NO_DEADLINE) as server, grpc.insecure_channel(server.grpc_url) as channel:
+        infer = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelInfer
+        running = infer.future(request("gated", [1], gate=tmp_path / "gate"))
+        wait_for_mark(tmp_path / "gate", "started")
+        server.process.terminate()
+        wait_until(lambda: server.http("/v2/health/ready")[0] != 200)
+        with pytest.raises(grpc.RpcError, match="starts no new sequence"):
+            infer(request("gated", [2], gate=tmp_path), timeout=PATIENCE_S)
+        (tmp_path / "gate").touch()
+        assert values(running.result(PATIENCE_S)) == [1]
