@@ -1,12 +1,16 @@
 """Stateful models on a real server, through Triton's clients."""
 
+import json
 import os
 import queue
 import shutil
 import signal
+import socket
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -18,7 +22,7 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from tests.backends.onnx_models import node, save, tensor
 from tests.support.metrics_page import MetricsPage
-from tests.support.server import PATIENCE_S, Server, is_gone, wait_until
+from tests.support.server import HOST, PATIENCE_S, Server, is_gone, wait_until
 
 HERE = Path(__file__).parent
 NO_START = "must specify the START flag"
@@ -139,6 +143,35 @@ def test_onnx_states_that_grow_stay_apart_with_more_sequences_than_slots(
     load(model)
     with ThreadPoolExecutor(12) as threads:
         list(threads.map(converse, range(1, 13)))
+
+
+@pytest.fixture
+def second_gateway(server, tmp_path):
+    """Another gateway process for the same scheduler, with only an HTTP port."""
+    *command, options_file = server.service("gateway").cmdline()
+    options = json.loads(Path(options_file).read_text()) | {"grpc_listener": None, "metrics_listener": None}
+    with socket.create_server((HOST, 0)) as listening:
+        port = listening.getsockname()[1]
+        options["http_listener"] = {"address": HOST, "port": port, "descriptor": listening.fileno()}
+        (tmp_path / "options.json").write_text(json.dumps(options))
+        process = subprocess.Popen([*command, tmp_path / "options.json"], pass_fds=[listening.fileno()])
+    with process:
+        yield SimpleNamespace(http_url=f"{HOST}:{port}", port=port, process=process)
+        process.kill()
+
+
+def test_a_sequence_may_come_through_any_gateway_and_outlives_one(server, repository, load, second_gateway):
+    add_python(repository, "shared", instances=2)
+    load("shared")
+    wait_until(lambda: server.http("/v2/models/shared/ready", port=second_gateway.port)[0] == 200)
+    infer(second_gateway, "shared", 1, 1, "start", httpclient)
+    infer(server, "shared", 2, 100, "start")
+    assert infer(server, "shared", 1, 2)["SUM"] == [3]
+    assert infer(second_gateway, "shared", 2, 200, "end", httpclient)["SUM"] == [300]
+    assert infer(second_gateway, "shared", 1, 3, api=httpclient)["SUM"] == [6]
+    second_gateway.process.kill()
+    second_gateway.process.wait()
+    assert infer(server, "shared", 1, 4, "end")["SUM"] == [10]
 
 
 def test_held_state_outlives_its_worker(server, repository, load):
