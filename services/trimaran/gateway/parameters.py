@@ -28,7 +28,7 @@ class ParameterReader:
         for name, value in parameters.items():
             match name:
                 case "sequence_id":
-                    request.sequence_id = self.text(name, value) if type(value) is str else self.count(name, value)
+                    request.sequence_id = self.text(name, value) if type(value) is str else self._unsigned(name, value)
                 case "sequence_start":
                     request.sequence_start = self.flag(name, value)
                 case "sequence_end":
@@ -36,13 +36,17 @@ class ParameterReader:
                 case "priority":
                     request.priority = self.count(name, value)
                 case "timeout":
-                    request.timeout_us = self.count(name, value)
+                    request.timeout_us = self._unsigned(name, value)
                 case _ if name == EMPTY_FINAL_RESPONSE:
                     self.flag(name, value)
                 case _:
-                    if request.parameters is None:
-                        request.parameters = {}
-                    request.parameters[self.text(name, name)] = self._custom(name, value)
+                    self.pass_on(name, value, request)
+
+    def pass_on(self, name: str, value: Any, request: Request) -> None:
+        """Gives the parameter to the model, whatever it would mean to the scheduler."""
+        if request.parameters is None:
+            request.parameters = {}
+        request.parameters[self.text(name, name)] = self._custom(name, value)
 
     def place(self, parameters: dict[str, Any]) -> Place | None:
         if REGION not in parameters:
@@ -80,6 +84,10 @@ class ParameterReader:
         except UnicodeEncodeError:
             raise _complaint(self._wrong_value, name, "valid UTF-8", value) from None
         return value
+
+    def _unsigned(self, name: str, value: Any) -> int:
+        """Clients send these in a signed field, where those from 2^63 up arrive negative."""
+        return self.count(name, value + 2**64 if type(value) is int and -(2**63) <= value < 0 else value)
 
     def _custom(self, name: str, value: Any) -> bool | int | float | str:
         if name.startswith("triton_"):

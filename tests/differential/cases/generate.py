@@ -23,6 +23,7 @@ def events(model, **members):
 def generating():
     options = {"stream": False, "temperature": 0.5}
     seen = {"REPORT": json.dumps(options, sort_keys=True)}
+    reserved = {"priority": 1, "sequence_id": 7, "timeout": 1.5}
     return {
         "text": generate("text", X='é "a"\n').holds({"X": 'é "a"\n'}),
         "a version and an id": generate("text/versions/1", X="a", id="r1").holds({"id": "r1"}),
@@ -33,6 +34,9 @@ def generating():
         "an ensemble": generate("chain", X=1).holds({"Y": 4}),
         "parameters": generate("report", ASK="parameters", parameters=options).holds(seen),
         "other members as parameters": generate("report", ASK="parameters", **options).holds(seen),
+        "the scheduler's names as parameters": generate("report", ASK="parameters", **reserved).holds(
+            {"REPORT": json.dumps(reserved)}
+        ),
         "a decoupled model's one response": generate("repeat", X=5).holds({"Y": 5}),
         "events": events("repeat", X=[1, 2, 3]).holds([{"Y": 1}, {"Y": 2}, {"Y": 3}]),
         "events of a version": events("repeat/versions/1", X=1, id="r1").holds([{"Y": 1, "id": "r1"}]),
@@ -50,6 +54,7 @@ def generating_badly():
         "a list as a parameter": generate("text", X="a", parameters={"p": [1]}).refused(
             "parameter 'p' has invalid type"
         ),
+        "a nested list": malformed(generate("report", ASK="shapes", ANY=[[1, 2], [3, 4]]), "Shape does not match"),
         "a number as text": malformed(generate("text", X=1), "Unable to parse JSON bytes array"),
         "parameters is a number": malformed(generate("text", X="a", parameters=3), "'parameters'"),
         "cut short": malformed(post("/v2/models/text/generate", b"{"), "failed to parse the request JSON buffer"),

@@ -23,7 +23,7 @@ _read_members = JsonReader(dict[str, Any], "the request").read
 def generate(
     inference: HttpInference, streamed: bool, connection: HttpConnection, http: HttpRequest, name: str, version: str
 ) -> None:
-    """A member that is named after an input is that input, in `parameters` too. Any other is a request parameter."""
+    """A member that is named after an input is that input, in `parameters` too. Any other is the model's parameter."""
     model = inference.gateway.models.find(name, version)
     members = _read_members(http.body)
     specs = model.signature.inputs
@@ -36,13 +36,20 @@ def generate(
             raise invalid(f"Expected JSON object for keyword: 'parameters', got {type(nested).__name__}")
         members |= nested
     request.inputs = [_tensor(key, specs[key], members.pop(key)) for key in list(members) if key in specs]
-    inference.parameters.apply(members, request)
+    for key, value in members.items():
+        inference.parameters.pass_on(key, value, request)
     inference.submit((_EventsCall if streamed else _GenerateCall)(inference.gateway, connection, model), request, http)
 
 
 def _tensor(name: str, spec: TensorSpec, value: Any) -> Tensor:
     """The innermost variable dimension takes up the elements that the fixed ones leave."""
-    data, elements = pack_elements(name, spec.datatype, value if isinstance(value, list) else [value])
+    values = value if isinstance(value, list) else [value]
+    data, elements = pack_elements(name, spec.datatype, values)
+    if elements != len(values):
+        raise invalid(
+            f"Unable to parse 'data': Shape does not match true shape of 'data' field; give input '{name}' "
+            "as a flat list, or use infer, which takes a shape"
+        )
     shape = [abs(size) for size in spec.shape]
     if variable := [axis for axis, size in enumerate(spec.shape) if size < 0]:
         shape[variable[-1]] = elements // prod(shape)
