@@ -34,7 +34,10 @@ def treat(outputs: list[Tensor], treatments: Treatments) -> None:
 def classify(tensor: Tensor, classes: Classes) -> Tensor:
     """The highest values of each row, as "value:index:label". Among equals, the lower index comes first."""
     if tensor.datatype in ("BYTES", "BOOL"):
-        raise invalid(f"class result not available for output '{tensor.name}': it is {tensor.datatype}, not a number")
+        raise invalid(
+            f"class result not available for output due to unsupported type '{tensor.datatype}'; "
+            f"ask for '{tensor.name}' without classification"
+        )
     array = to_array(tensor)
     is_batched = classes.is_batched and bool(array.ndim)
     is_integer = array.dtype.kind in "iu"
@@ -42,7 +45,7 @@ def classify(tensor: Tensor, classes: Classes) -> Tensor:
     rows: Array = (array if is_integer else array.astype(np.float64)).reshape(
         row_count, array.size // max(row_count, 1)
     )
-    order = np.argsort(~rows if is_integer else -rows, kind="stable")[:, : classes.count]
+    order = _lowest(~rows if is_integer else -rows, classes.count)
 
     strings = []
     for indexes, values in zip(order.tolist(), np.take_along_axis(rows, order, 1).tolist(), strict=True):
@@ -51,3 +54,14 @@ def classify(tensor: Tensor, classes: Classes) -> Tensor:
             label = classes.labels[index] if index < len(classes.labels) else ""
             strings.append((f"{text}:{label}" if label else text).encode())
     return Tensor(tensor.name, "BYTES", order.shape if is_batched else order.shape[1:], payload(pack_strings(strings)))
+
+
+def _lowest(rows: Array, count: int) -> Array:
+    """Where each row's lowest values are. Sorting whole rows of a vocabulary's size would hold up every other call."""
+    if rows.shape[1] <= count or not len(rows):
+        return np.argsort(rows, kind="stable")[:, :count]
+    order = []
+    for row in rows:
+        candidates = np.flatnonzero(~(row > np.partition(row, count - 1)[count - 1]))  # unlike <=, this keeps NaN
+        order.append(candidates[np.argsort(row[candidates], kind="stable")[:count]])
+    return np.array(order)

@@ -169,6 +169,10 @@ def odd_classification(api):
         "labels of an ensemble's step": api.infer(
             "batched", fp32([[1, 2]]), outputs={"Y": {"classification": 1}}
         ).gives(Y=["2.000000:1:bee wasp"]),
+        "of booleans": classify(api, "types", Tensor("BOOL", "BOOL", [True]), 1).refused(
+            "class result not available for output due to unsupported type 'BOOL'"
+        ),
+        "of nothing": classify(api, "vector", fp32([]), 1).ours_only("Triton 2.51 crashes", Success({"X": []})),
         "of strings": classify(api, "text", text(["a"]), 1).ours_only("Triton 2.51 crashes", invalid("class")),
     }
 
@@ -185,6 +189,10 @@ def parameters(api):
         "matching headers do": sees(ask(api, "parameters", headers=headers), {"x-forward-user": "ada"}),
         "reach an ensemble's step": sees(ask(api, "parameters", model="relayed", parameters=custom), custom),
         "sequence flags without a sequence batcher": sees(ask(api, "sequence", parameters=sequence), [7, 3]),
+        "a sequence id from 2^63 up": sees(
+            ask(api, "sequence", parameters={"sequence_id": 2**64 - 5 if api is HTTP else -5}), [2**64 - 5, 0]
+        ),
+        "the longest timeout": ask(api, "id", parameters={"timeout": 2**64 - 1 if api is HTTP else -1}),
         "in a response": ask(api, "parameters", model="quirks").differs(
             "Triton 2.51's Python backend has no response parameters",
             Success(
