@@ -64,6 +64,7 @@ def routing():
         "an error's content type": HTTP.infer("absent", X).differs(
             "Triton calls this JSON text/plain", Refusal(("unknown model",), 404, "application/json")
         ),
+        "a whole URL": get("http://127.0.0.1/v2/health/live"),
         "a query string": get("/v2/health/live?probe=1"),
     }
 

@@ -67,6 +67,7 @@ def mistyped_settings():
     return {
         "a log switch, over gRPC": GRPC.logging(log_info=1).refused("expect boolean for 'log_info'"),
         "a log switch, over HTTP": malformed(HTTP.logging(log_info=1), ""),
+        "null for a log switch": HTTP.logging(log_info=None).holds({"log_info": True}),
         "a trace rate": malformed(HTTP.tracing(trace_rate=5), ""),
         "no log settings": malformed(post("/v2/logging"), "failed to parse the request JSON buffer"),
     }

@@ -22,7 +22,7 @@ class _Index(Struct):
 
 
 class _Parameters(Struct):
-    parameters: dict[str, Any] = {}
+    parameters: dict[str, Any] | None = None
 
 
 class _Registration(Struct):
@@ -68,14 +68,14 @@ class HttpManagement:
         request = pb.ModelStatisticsRequest(name=name, version=version)
         return message_to_dict(await self._calls.model_statistics(request))
 
-    async def index(self, http: HttpRequest) -> Any:
+    async def index(self, http: HttpRequest, _repository: str) -> Any:
         request = pb.RepositoryIndexRequest(ready=_read_index(http.body or b"{}").ready)
         entries = (await self._calls.repository_index(request)).models
         return [{key: value for key, value in message_to_dict(entry).items() if value} for entry in entries]
 
-    async def load(self, http: HttpRequest, name: str) -> None:
-        request = pb.RepositoryModelLoadRequest(model_name=name)
-        for key, value in _read_parameters(http.body or b"{}").parameters.items():
+    async def load(self, http: HttpRequest, repository: str, name: str) -> None:
+        request = pb.RepositoryModelLoadRequest(repository_name=repository, model_name=name)
+        for key, value in _parameters(http).items():
             if key.startswith(FILE_PREFIX):
                 request.parameters[key].bytes_param = _file_content(key, value)
             elif key == "config" and not isinstance(value, str):
@@ -84,11 +84,11 @@ class HttpManagement:
                 request.parameters[key].string_param = str(value)
         await self._calls.repository_model_load(request)
 
-    async def unload(self, http: HttpRequest, name: str) -> None:
-        dependents_too = _read_parameters(http.body or b"{}").parameters.get("unload_dependents", False)
+    async def unload(self, http: HttpRequest, repository: str, name: str) -> None:
+        dependents_too = _parameters(http).get("unload_dependents", False)
         if not isinstance(dependents_too, bool):
             raise invalid("Unable to parse 'unload_dependents': it must be true or false")
-        request = pb.RepositoryModelUnloadRequest(model_name=name)
+        request = pb.RepositoryModelUnloadRequest(repository_name=repository, model_name=name)
         request.parameters["unload_dependents"].bool_param = dependents_too
         await self._calls.repository_model_unload(request)
 
@@ -124,13 +124,19 @@ class HttpManagement:
         await self._calls.cuda_shared_memory_unregister(pb.CudaSharedMemoryUnregisterRequest(name=name))
 
     async def log_settings(self, http: HttpRequest) -> Any:
-        return await settings.update_log_settings(self._gateway, _read_members(http.body) if _is_post(http) else {})
+        given = _read_members(http.body) if _is_post(http) else {}
+        wanted = {key: value for key, value in given.items() if value is not None}
+        return await settings.update_log_settings(self._gateway, wanted)
 
     async def trace_settings(self, http: HttpRequest, name: str = "", _version: str = "") -> Any:
         given = _read_trace_settings(http.body) if _is_post(http) else {}
         wanted = {key: [value] if isinstance(value, str) else value or [] for key, value in given.items()}
         current = await settings.update_trace_settings(self._gateway, name, wanted)
         return {key: values if key == "trace_level" else values[0] for key, values in current.items()}
+
+
+def _parameters(http: HttpRequest) -> dict[str, Any]:
+    return _read_parameters(http.body or b"{}").parameters or {}
 
 
 def _file_content(key: str, value: Any) -> bytes:

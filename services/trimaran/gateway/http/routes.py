@@ -20,7 +20,9 @@ from trimaran.wire.tasks import spawn
 
 _GET, _POST = (b"GET",), (b"POST",)
 _MODEL = r"/v2/models/([^/]+)(?:/versions/(\d+))?"
+_REPOSITORY = r"/v2/repository(?:/([^/]+))?"
 _REGION = r"(?:/region/([^/]+))?"
+_ORIGIN = re.compile(r"^https?://[^/]*")  # a proxy may pass on the whole URL
 _PROMETHEUS_TEXT = b"Content-Type: text/plain; charset=utf-8\r\n"
 
 
@@ -47,9 +49,9 @@ def api_routes(gateway: Gateway) -> Handler:
         _Route(_GET, "/v2", "metadata", _json(manage.server_metadata)),
         _Route(_GET, _MODEL, "metadata", _json(manage.model_metadata)),
         _Route(_GET, f"{_MODEL}/config", "model-config", _json(manage.model_config)),
-        _Route(_POST, "/v2/repository/index", "model-repository", _json(manage.index)),
-        _Route(_POST, "/v2/repository/models/([^/]+)/load", "model-repository", _json(manage.load)),
-        _Route(_POST, "/v2/repository/models/([^/]+)/unload", "model-repository", _json(manage.unload)),
+        _Route(_POST, f"{_REPOSITORY}/index", "model-repository", _json(manage.index)),
+        _Route(_POST, f"{_REPOSITORY}/models/([^/]+)/load", "model-repository", _json(manage.load)),
+        _Route(_POST, f"{_REPOSITORY}/models/([^/]+)/unload", "model-repository", _json(manage.unload)),
         _Route(_GET, f"/v2/systemsharedmemory{_REGION}/status", "shared-memory", _json(manage.regions)),
         _Route(_POST, f"/v2/systemsharedmemory{_REGION}/register", "shared-memory", _json(manage.register)),
         _Route(_POST, f"/v2/systemsharedmemory{_REGION}/unregister", "shared-memory", _json(manage.unregister)),
@@ -91,7 +93,7 @@ class _Router:
         route.handle(connection, request, *arguments)
 
     def _search(self, target: bytes) -> tuple[_Route, list[str]]:
-        path = target.partition(b"?")[0].decode(errors="replace")
+        path = _ORIGIN.sub("", target.partition(b"?")[0].decode(errors="replace"))
         for pattern, route in self._routes:
             if match := pattern.fullmatch(path):
                 return route, [unquote(group) for group in match.groups("")]
