@@ -47,7 +47,9 @@ class Management:
         catalog, is_strict = self._models.catalog, self._gateway.options.strict_readiness
         if not catalog.started or (is_strict and catalog.missing):
             return pb.ServerReadyResponse(ready=False)
-        return pb.ServerReadyResponse(ready=await self._are_ready(self._models.all if is_strict else []))
+        # An ensemble's steps answer for it, so unloading one of them on purpose leaves the server ready.
+        models = [model for model in self._models.all if not model.revision.config.HasField("ensemble_scheduling")]
+        return pb.ServerReadyResponse(ready=await self._are_ready(models if is_strict else []))
 
     async def model_ready(self, request: pb.ModelReadyRequest) -> pb.ModelReadyResponse:
         parse_version(request.version)
@@ -153,7 +155,7 @@ class Management:
     ) -> pb.SystemSharedMemoryRegisterResponse:
         self._gateway.regions.require_allowed()
         if not request.name:
-            raise invalid("failed to register shared memory region: it needs a name")
+            raise invalid("'region name' is necessary to register system shared memory region")
         spec = control_pb2.Region(
             name=request.name, key=request.key, offset=request.offset, byte_size=request.byte_size
         )

@@ -92,8 +92,11 @@ def parse_version(version: str) -> int:
     if version in ("", "-1"):
         return LATEST
     if not (version.isascii() and version.isdigit() and len(version) <= 19):
-        raise invalid(
-            f"failed to get model version from specified version string '{version}'; "
-            "give a whole number, or nothing for the latest"
+        is_negative = version[0] == "-" and version[1:].isdigit()
+        problem = (
+            "invalid model version specified"
+            if is_negative
+            else "failed to get model version from specified version string"
         )
+        raise invalid(f"{problem} '{version}'; give a whole number, or nothing for the latest")
     return int(version)

@@ -98,6 +98,9 @@ def bad_shared_memory_messages():
     register = "/v2/systemsharedmemory/region/s/register"
     return {
         "no key": post(register, {"byte_size": 8}).refused("has no 'key' field"),
+        "no name": post("/v2/systemsharedmemory/register", {"key": KEY, "byte_size": 8}).refused(
+            "'region name' is necessary"
+        ),
         "no size": post(register, {"key": KEY}).refused("has no 'byte_size' field"),
         "no body": malformed(post(register), "failed to parse the request JSON buffer"),
         "a region and data": with_region(
