@@ -314,6 +314,7 @@ CONTROL = Setup(
         "whole": ensemble(*X_TO_Y, steps=[call("part")]),
         "all_versions": versioned("version_policy { all {} }", ("1", "2", "03", "draft")),
         "latest_two": versioned("version_policy { latest { num_versions: 2 } }"),
+        "version_zero": versioned("", ("0",)),
         "specific": versioned("version_policy { specific { versions: 2 } }"),
         "no_config": {"1/model.py": source("completing")},
         "half_config": python("completing", "max_batch_size: 2", returns("X", "INT32", [-1])),

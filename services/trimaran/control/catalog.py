@@ -7,6 +7,7 @@ from trimaran.control.state import DRAINING, INSPECTING, LOADING, SERVING, Revis
 from trimaran.wire.proto import control_pb2
 
 _INDEX_STATES: dict[int, str] = {INSPECTING: "LOADING", LOADING: "LOADING", SERVING: "READY", DRAINING: "UNLOADING"}
+_NO_VERSION = -1
 
 
 def build_catalog(state: State, loading: Iterable[str], is_stopping: bool) -> control_pb2.Catalog:
@@ -35,7 +36,7 @@ def build_catalog(state: State, loading: Iterable[str], is_stopping: bool) -> co
 def build_index(state: State, in_repositories: Iterable[str]) -> list[control_pb2.IndexResponse.Entry]:
     versions: dict[str, dict[int, tuple[str, str]]] = {model: {} for model in in_repositories}
     for model, absence in state.absences.items():
-        versions[model] = dict.fromkeys(absence.versions or [0], ("UNAVAILABLE", absence.reason))
+        versions[model] = dict.fromkeys(absence.versions or [_NO_VERSION], ("UNAVAILABLE", absence.reason))
     # Where a version has several revisions, the one that serves speaks for it.
     for revision in sorted(state.revisions.values(), key=lambda each: each.phase == SERVING):
         status = (_INDEX_STATES[revision.phase], "")
@@ -43,12 +44,14 @@ def build_index(state: State, in_repositories: Iterable[str]) -> list[control_pb
             status = ("UNAVAILABLE", reason)
         elif revision.phase == DRAINING and not any(slot.is_proven for slot in revision.slots):
             continue  # the remains of a failed load
-        versions.setdefault(revision.model, {}).pop(0, None)
+        versions.setdefault(revision.model, {}).pop(_NO_VERSION, None)
         versions[revision.model][revision.version] = status
     return [
-        control_pb2.IndexResponse.Entry(name=model, version=str(version or ""), state=name, reason=reason)
+        control_pb2.IndexResponse.Entry(
+            name=model, version="" if version == _NO_VERSION else str(version), state=name, reason=reason
+        )
         for model in sorted(versions)
-        for version, (name, reason) in sorted(versions[model].items()) or [(0, ("", ""))]
+        for version, (name, reason) in sorted(versions[model].items()) or [(_NO_VERSION, ("", ""))]
     ]
 
 

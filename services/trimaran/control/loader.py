@@ -119,7 +119,7 @@ class Loader:
 
     @asynccontextmanager
     async def _snapshot(self, model: str) -> AsyncIterator[Snapshot]:
-        if not model or "/" in model or "\0" in model or is_litter(model):
+        if not _is_name(model):
             raise invalid("that cannot be a model's name, which is the name of one folder and starts with no dot")
         snapshot = Snapshot(self._controller.snapshots_dir / f"{self._state.epoch}.{self._state.new_id()}" / model)
         try:
@@ -159,7 +159,7 @@ class Loader:
     def _folders_of(self, model: str) -> list[Path]:
         repositories = {Path(each).resolve(): Path(each) for each in self._options.repositories}.values()
         with suppress(OSError, ValueError):  # a name that the file system cannot hold
-            return [repository / model for repository in repositories if (repository / model).is_dir()]
+            return [each / model for each in repositories if _is_name(model) and (each / model).is_dir()]
         return []
 
     async def _load_steps(self, source: ModelSource) -> None:
@@ -218,3 +218,7 @@ class Loader:
         finally:
             self._rollouts -= 1
         logger.info("loaded '%s', version %s", source.name, ", ".join(map(str, source.versions)))
+
+
+def _is_name(model: str) -> bool:
+    return bool(model) and "/" not in model and "\0" not in model and not is_litter(model)

@@ -78,6 +78,7 @@ TRIALS = {
     "a decoupled model called as an ordinary one": lambda: "using the decoupled" in request().exec().error().message(),
     "async_exec with no loop": lambda: request().async_exec(),
     "readiness": lambda: [pb.is_model_ready("repeat"), pb.is_model_ready("repeat", "1"), pb.is_model_ready("no")],
+    "readiness of version 0": lambda: pb.is_model_ready("no", "0"),
     "readiness of a numbered version": lambda: pb.is_model_ready("repeat", 1),
     "logging a number": lambda: pb.Logger.log_info(1),
     "logging at a numbered level": lambda: pb.Logger.log("a", 1),

@@ -1,7 +1,9 @@
 """Loading and unloading: overrides, dependents, version policies, auto-completion and models that cannot load."""
 
+from dataclasses import replace
+
 from tests.differential.cases.http_wire import malformed
-from tests.differential.harness.answers import Success, invalid
+from tests.differential.harness.answers import Refusal, Success, invalid
 from tests.differential.harness.grpc_calls import GRPC, rpc
 from tests.differential.harness.http_calls import HTTP, post
 from tests.differential.harness.observations import eventually
@@ -11,6 +13,7 @@ from tests.differential.harness.tensors import int32
 from tests.differential.setups import CONTROL, FAILING, INVALID
 
 ONE = int32([1])
+PATHS = ("..", "plain/1")
 UNREADABLE = "failed to poll from model repository"
 
 
@@ -102,6 +105,26 @@ def loading_more(api):
                 Success({"X": [1]}),
             ),
         ],
+        "the server stays ready without an unloaded step": [
+            api.load("whole"),
+            api.unload("part"),
+            api.ready().ours_only("other cases' failed loads leave Triton unready", Success()),
+            api.unload("whole"),
+        ],
+        "an ensemble waits for a step that is unloaded": [
+            api.load("whole"),
+            api.unload("part"),
+            is_unloaded(api, "part"),
+            api.model_unready("whole"),
+            api.infer("whole", ONE).differs("Triton unloads the ensemble too", Refusal(("'part'",), 503)),
+            api.load("part"),
+            api.infer("whole", ONE).gives(Y=[2]),
+            api.unload("whole"),
+            api.unload("part"),
+            is_unloaded(api, "whole"),
+            is_unloaded(api, "part"),
+        ],
+        "version 0": serves("version_zero", "0"),
         "an ensemble leaves its steps by default": [
             api.load("whole"),
             api.unload("whole"),
@@ -149,8 +172,16 @@ def bad_repository_messages():
         "an unknown parameter of an unload": HTTP.unload("untouched", other=1),
         "a load cut short": malformed(post(path, b"{"), "failed to parse the request JSON buffer"),
         "an index cut short": malformed(post("/v2/repository/index", b"{"), "failed to parse the request JSON buffer"),
+        "a negative version": GRPC.metadata("double", "-2").refused("invalid model version specified '-2'"),
         "a config that is a number": load(config={"int64_param": 1}).refused("invalid value type for load parameter"),
         "an unknown parameter": load(other={"int64_param": 1}).refused("unrecognized load parameter 'other'"),
+        "a path as a name": [
+            *(GRPC.load(name).ours_only("Triton tries to load it", invalid("model's name")) for name in PATHS),
+            HTTP.index(*PATHS).holds([]),
+        ],
+        "null for an unload's parameters": post("/v2/repository/models/untouched/unload", {"parameters": None}),
+        "a repository's name in an index": replace(HTTP.index("double"), path="/v2/repository/a/index"),
+        "a repository's name in a load": post("/v2/repository/a/models/untouched/load").refused("'repository_name'"),
         "a repository's name": rpc("RepositoryIndex", repository_name="a").refused("'repository_name' specification"),
     }
 

@@ -40,7 +40,7 @@ def unload_model(model_name: str, unload_dependents: bool = False) -> None:
 def is_model_ready(model_name: str, model_version: str = "") -> bool:
     """With no version, it asks about the latest."""
     version = arguments.text("model_version", model_version)
-    if version and not (version.isdecimal() and 0 < int(version) < 2**63):
+    if version and not (version.isdecimal() and int(version) < 2**63):
         raise TritonModelException(
             "Failed to check model readiness: failed to get model version from specified version string "
             f"'{version}', version should be an integral value > 0"
