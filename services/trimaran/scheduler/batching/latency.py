@@ -64,7 +64,7 @@ class LatencyBatcher(QueueBatcher):
         return self._queue.size + len(self._dropped)
 
     def add(self, job: Job, now_ns: int) -> None:
-        gap_ns, self._arrived_ns = min(now_ns - self._arrived_ns, self._target_ns), now_ns
+        gap_ns, self._arrived_ns = min(max(0, now_ns - self._arrived_ns), self._target_ns), now_ns
         self._gap_ns += _GAP_WEIGHT * (gap_ns - self._gap_ns)
         self._row_gap_ns += _RATE_WEIGHT * (gap_ns / job.request.rows - self._row_gap_ns)
         is_overloaded = now_ns - self._refused_ns < self._target_ns < now_ns - self._refusing_since_ns
