@@ -52,8 +52,11 @@ class Place(NamedTuple):
 
     def read(self) -> Payload:
         data = os.pread(self.region.descriptor, self.size_bytes, self.start)
-        if len(data) != self.size_bytes:
-            raise self._shrunk()
+        while len(data) < self.size_bytes:  # one read gives less than 2 GiB
+            more = os.pread(self.region.descriptor, self.size_bytes - len(data), self.start + len(data))
+            if not more:
+                raise self._shrunk()
+            data += more
         return payload(data)
 
     def write(self, output: str, data: Payload) -> None:
