@@ -141,6 +141,11 @@ def test_a_body_over_the_limit_is_refused_and_names_the_flag(server, request_byt
     assert (status, "--http-max-input-size" in answer["error"]) == (400, True)
 
 
+def test_a_shape_of_endless_rank_is_refused_before_it_is_multiplied_out(server):
+    status, answer = server.http(INFER, {"inputs": [{"name": "X", "datatype": "INT32", "shape": [9] * 65, "data": []}]})
+    assert (status, b"Unable to parse 'shape'" in answer) == (400, True)
+
+
 def test_endless_headers_are_refused(server):
     with Client(server, b"GET /v2 HTTP/1.1\r\n" + b"a: b\r\n" * 200_000) as client:
         assert client.answer()[0] == 431

@@ -32,6 +32,8 @@ class Gateway:
 
     def submit(self, model: Model, request: Request, call: Call) -> int:
         """Validate a request and send it on. See `SchedulerLink.submit`."""
+        if len(request.outputs) > 1:
+            request.outputs = list(dict.fromkeys(request.outputs))
         model.signature.check(request)
         if self.is_stopping and _starts_sequence(model, request):
             raise unavailable("Server is stopping, and starts no new sequence; send it to another server")

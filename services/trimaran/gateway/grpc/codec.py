@@ -42,27 +42,25 @@ class RequestReader:
             no_scalar="invalid value type for '{}' parameter",
         )
 
-    def read(self, message: ModelInferRequest, model: Model, treatments: Treatments) -> Request:
+    def read(self, message: ModelInferRequest, raw: list[Payload], model: Model, treatments: Treatments) -> Request:
         """Adds to `treatments` what the client wants done with the outputs."""
-        request = Request(self._read_inputs(message, model), [], id=message.id)
+        request = Request(self._read_inputs(message, raw, model), [], id=message.id)
         if message.parameters:
             self._parameters.apply(plain_values(message.parameters), request)
         for output in message.outputs[:]:
             name = output.name
-            if name not in request.outputs:
-                request.outputs.append(name)
+            request.outputs.append(name)
             if output.parameters and (
                 wanted := self._parameters.treatment(model, name, plain_values(output.parameters))
             ):
                 treatments[name] = wanted
         return request
 
-    def _read_inputs(self, message: ModelInferRequest, model: Model) -> list[Tensor]:
-        # A slice of a repeated field is a list, which is much quicker to walk than the field.
-        raw = message.raw_input_contents[::-1]
+    def _read_inputs(self, message: ModelInferRequest, raw: list[Payload], model: Model) -> list[Tensor]:
+        raw.reverse()
         has_raw = bool(raw)
         tensors = []
-        for entry in message.inputs[:]:
+        for entry in message.inputs[:]:  # a slice is a list, which is much quicker to walk than the field
             name, shape = entry.name, tuple(entry.shape[:])
             if entry.parameters and (place := self._parameters.place(plain_values(entry.parameters))):
                 data = place.read()
@@ -74,7 +72,7 @@ class RequestReader:
                     )
                 data = _typed_contents(entry, model)
             elif raw:
-                data = payload(raw.pop())
+                data = raw.pop()
             elif 0 in shape:
                 data = b""
             else:

@@ -3,8 +3,9 @@
 from collections import deque
 
 from trimaran.gateway.core import Gateway, HeaderRules
+from trimaran.gateway.grpc.bulk import parse_request
 from trimaran.gateway.grpc.codec import RequestReader, encode_parameters, encode_response, field_prefix
-from trimaran.gateway.grpc.rpc import Rpc, Stream, not_one_request, parse
+from trimaran.gateway.grpc.rpc import Rpc, Stream, not_one_request
 from trimaran.gateway.models import Model
 from trimaran.gateway.outputs import Treatments, treat
 from trimaran.gateway.parameters import EMPTY_FINAL_RESPONSE
@@ -28,9 +29,15 @@ class GrpcInference:
         self._reader = RequestReader(gateway)
 
     def submit(
-        self, message: ModelInferRequest, model: Model, stream: Stream, call: Call, treatments: Treatments
+        self,
+        message: ModelInferRequest,
+        raw: list[Payload],
+        model: Model,
+        stream: Stream,
+        call: Call,
+        treatments: Treatments,
     ) -> int:
-        request = self._reader.read(message, model, treatments)
+        request = self._reader.read(message, raw, model, treatments)
         if self._rules.forwarded:
             request.parameters = (request.parameters or {}) | self._rules.forward(stream.headers)
         return self.gateway.submit(model, request, call)
@@ -47,7 +54,7 @@ class UnaryInfer(Rpc):
     def receive(self, message: bytes) -> None:
         if self._number:
             raise not_one_request()
-        request = parse(ModelInferRequest, message)
+        request, raw = parse_request(message)
         self._model = model = self._inference.gateway.models.find(request.model_name, request.model_version)
         if model.signature.decoupled:
             raise ServingError(
@@ -56,7 +63,7 @@ class UnaryInfer(Rpc):
             )
         self._id = request.id
         self._treatments: Treatments = {}
-        self._number = self._inference.submit(request, model, self._stream, self, self._treatments)
+        self._number = self._inference.submit(request, raw, model, self._stream, self, self._treatments)
 
     def half_closed(self) -> None:
         if not self._number:
@@ -90,14 +97,14 @@ class StreamInfer(Rpc):
         self._status: Failure | None = None
 
     def receive(self, message: bytes) -> None:
-        request = parse(ModelInferRequest, message)
+        request, raw = parse_request(message)
         call = _StreamCall(self, request)
         self._open.add(call)
         try:
             if self._is_ending:  # or a busy stream would stay open until the server gives up on it
                 raise _STOPPING.error()
             model = self._inference.gateway.models.find(request.model_name, request.model_version)
-            call.number = self._inference.submit(request, model, self._stream, call, call.treatments)
+            call.number = self._inference.submit(request, raw, model, self._stream, call, call.treatments)
         except ServingError as error:
             self._in_order.append(call)
             call.respond(Response(0, None, True, error.failure))

@@ -26,7 +26,7 @@ _BINARY_SIZE = "binary_data_size"
 class _Input(Struct, gc=False):
     name: str
     datatype: str
-    shape: tuple[Annotated[int, Meta(ge=0, le=2**63 - 1)], ...]
+    shape: Annotated[tuple[Annotated[int, Meta(ge=0, le=2**63 - 1)], ...], Meta(max_length=64)]
     parameters: dict[str, Any] | None = None
     data: list[Any] | UnsetType = UNSET
 
@@ -94,8 +94,7 @@ class HttpInference:
             if parameters:
                 self.parameters.apply(parameters, request)
         for output in document.outputs or ():
-            if output.name not in request.outputs:
-                request.outputs.append(output.name)
+            request.outputs.append(output.name)
             if output.parameters:
                 self._read_output_options(self.parameters.text("name", output.name), output.parameters, call)
         return request
@@ -122,8 +121,7 @@ class HttpInference:
                 position += size_bytes
             elif entry.data is not UNSET:
                 data, found = pack_elements(name, entry.datatype, entry.data)
-                # Too few strings are left to the signature, which has Triton's words for that.
-                if found > prod(entry.shape) or (found < prod(entry.shape) and entry.datatype != "BYTES"):
+                if found != prod(entry.shape) and entry.datatype != "BYTES":  # the signature counts strings
                     raise invalid(
                         f"Unable to parse 'data': Shape does not match true shape of 'data' field; input '{name}' "
                         f"has the shape {format_shape(entry.shape)} and {found} elements"
