@@ -2,11 +2,12 @@
 
 import asyncio
 import logging
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from types import MappingProxyType
+from weakref import WeakValueDictionary
 
 from trimaran.cluster.cpus import usable_cpus
 from trimaran.control.config.place import unreadable
@@ -39,7 +40,7 @@ class Loader:
         self._read_options = ReadOptions(
             options.config_name, options.auto_complete, gpu_models_on_cpu=options.gpu_models_on_cpu
         )
-        self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._steps_awaited: dict[str, set[str]] = {}  # by the ensembles that are loading
         self._startup_loads: dict[str, asyncio.Task[None]] = {}
         self._rollouts = 0
@@ -67,7 +68,7 @@ class Loader:
         await self._controller.applied()
 
     async def unload(self, model: str, unload_dependents: bool) -> None:
-        async with self._locks[model]:
+        async with self._lock(model):
             serving = self._state.serving(model)
             steps = self._steps_of(model)
             self._state.requested.discard(model)
@@ -83,11 +84,14 @@ class Loader:
                 await self.unload(step, unload_dependents)
         await self._controller.applied()
 
+    def _lock(self, model: str) -> asyncio.Lock:
+        return self._locks.setdefault(model, asyncio.Lock())
+
     async def _load(self, model: str, config_json: str, files: Mapping[str, bytes]) -> None:
         source = None
         self._controller.loading[model] += 1
         try:
-            async with self._locks[model], self._snapshot(model) as snapshot:
+            async with self._lock(model), self._snapshot(model) as snapshot:
                 source = await self._read(snapshot, config_json, files)
                 for warning in source.warnings:
                     logger.warning("%s", warning)
