@@ -61,7 +61,7 @@ class MetricsOptions(Struct, frozen=True, kw_only=True):
 
 class RateLimitOptions(Struct, frozen=True, kw_only=True):
     enabled: bool = False
-    resources: list[tuple[str, int, int | None]] = []  # noqa: RUF012 (name, count, device or None for every one)
+    resources: list[tuple[str, int, int | None]] = []
 
 
 class ServerOptions(Struct, frozen=True, kw_only=True):
