@@ -13,7 +13,8 @@ from tests.end_to_end.probes import DECOUPLED, Probes, ask, ask_grpc, grpc_input
 from tests.support.metrics_page import MetricsPage
 from tests.support.server import PATIENCE_S, wait_until
 
-LOADED = ("a_warmed_caller", "caller", "async_caller", "streamer", "pipeline", "deep_pipeline", "probe")
+PAIRS = "max_batch_size: 2 dynamic_batching { max_queue_delay_microseconds: 60000000 }"
+LOADED = ("a_warmed_caller", "caller", "async_caller", "batch_caller", "streamer", "pipeline", "deep_pipeline", "probe")
 WARM_UP = """
 model_warmup {
   name: "calls another model" batch_size: 1
@@ -27,6 +28,7 @@ def probes(tmp_path_factory):
     probes = Probes(tmp_path_factory.mktemp("python_api"))
     probes.add("probe", instances=2).add("spare").add("streamer", DECOUPLED, source="streamer")
     probes.add("caller", source="caller").add("async_caller", source="caller", model_class="AsyncModel")
+    probes.add("batch_caller", PAIRS, source="caller", model_class="BatchModel")
     probes.add_ensemble("pipeline", "probe").add_ensemble("deep_pipeline", "caller")
 
     samples = probes.add("a_warmed_caller", WARM_UP, source="caller").repository / "a_warmed_caller/warmup"
@@ -94,6 +96,13 @@ def test_a_call_that_cannot_be_served_fails_with_the_reason(server, callee, phra
     status, message = post(server, "caller", f"exec {callee} exec probe hello")
     assert status != 200
     assert phrase in message
+
+
+def test_a_batch_that_calls_its_own_model_is_told_of_the_deadlock(server):
+    body = {"inputs": [{"name": "TEXT", "datatype": "BYTES", "shape": [1, 1], "data": ["batch_caller"]}]}
+    with ThreadPoolExecutor() as threads:
+        answers = threads.map(lambda _: server.http("/v2/models/batch_caller/infer", body), range(2))
+        assert [b"would deadlock" in message for _, message in answers] == [True, True]
 
 
 @pytest.mark.parametrize(

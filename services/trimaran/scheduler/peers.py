@@ -189,6 +189,8 @@ class WorkerPeer(_CallerPeer):
         job = self._jobs[call.request.call] = Job(call.request, self, call.request.call, monotonic_ns())
         if parent := self._running(call.parent_call):
             parent.adopt(job)
+        elif call.holds_instance and self._instance and self._instance.batch:
+            job.parent = self._instance.batch.jobs[0]  # to find deadlocks; it serves the batch, so nobody cancels it
         if self._pool and (cache := self._scheduler.router.cache):
             cache.callees.add(self._pool.revision.model, call.model)
         if self._instance is None:

@@ -120,6 +120,7 @@ class CallModel(_Message, tag=24):
     version: int
     request: Request
     parent_call: int
+    holds_instance: bool = False  # it was made on the thread that runs `execute`
 
 
 class UpdateMetric(_Message, tag=25):

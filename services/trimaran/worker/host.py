@@ -120,7 +120,8 @@ class LinkedHost:
     ) -> int:
         call = request.call = next(self._own_calls)
         self._listeners[call] = on_response
-        self._send_own_call(CallModel(name, version, request, parent_call))
+        holds_instance = threading.current_thread() is threading.main_thread()
+        self._send_own_call(CallModel(name, version, request, parent_call, holds_instance))
         return call
 
     def acknowledge(self, response: Response) -> None:

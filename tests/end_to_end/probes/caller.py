@@ -25,6 +25,17 @@ class TritonPythonModel:
         return [answer(pb_utils.is_model_ready(model))]
 
 
+class BatchModel:
+    """Makes one call for a whole batch, to the model that TEXT names."""
+
+    def execute(self, requests):
+        [text] = requests[0].inputs()
+        name = text.as_numpy().item().decode()
+        return [pb_utils.InferenceRequest(model_name=name, inputs=[text], requested_output_names=[]).exec()] * len(
+            requests
+        )
+
+
 class AsyncModel:
     """Calls the model with each of the texts between commas, all at once."""
 
