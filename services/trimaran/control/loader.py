@@ -2,11 +2,12 @@
 
 import asyncio
 import logging
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from types import MappingProxyType
+from weakref import WeakValueDictionary
 
 from trimaran.cluster.cpus import usable_cpus
 from trimaran.control.config.place import unreadable
@@ -39,7 +40,7 @@ class Loader:
         self._read_options = ReadOptions(
             options.config_name, options.auto_complete, controller.gpus.ids, options.gpu_models_on_cpu
         )
-        self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._steps_awaited: dict[str, set[str]] = {}  # by the ensembles that are loading
         self._startup_loads: dict[str, asyncio.Task[None]] = {}
         self._rollouts = 0
@@ -67,7 +68,7 @@ class Loader:
         await self._controller.applied()
 
     async def unload(self, model: str, unload_dependents: bool) -> None:
-        async with self._locks[model]:
+        async with self._lock(model):
             serving = self._state.serving(model)
             steps = self._steps_of(model)
             self._state.requested.discard(model)
@@ -83,11 +84,14 @@ class Loader:
                 await self.unload(step, unload_dependents)
         await self._controller.applied()
 
+    def _lock(self, model: str) -> asyncio.Lock:
+        return self._locks.setdefault(model, asyncio.Lock())
+
     async def _load(self, model: str, config_json: str, files: Mapping[str, bytes]) -> None:
         source = None
         self._controller.loading[model] += 1
         try:
-            async with self._locks[model], self._snapshot(model) as snapshot:
+            async with self._lock(model), self._snapshot(model) as snapshot:
                 source = await self._read(snapshot, config_json, files)
                 for warning in source.warnings:
                     logger.warning("%s", warning)
@@ -119,7 +123,7 @@ class Loader:
 
     @asynccontextmanager
     async def _snapshot(self, model: str) -> AsyncIterator[Snapshot]:
-        if not model or "/" in model or "\0" in model or is_litter(model):
+        if not _is_name(model):
             raise invalid("that cannot be a model's name, which is the name of one folder and starts with no dot")
         snapshot = Snapshot(self._controller.snapshots_dir / f"{self._state.epoch}.{self._state.new_id()}" / model)
         try:
@@ -159,7 +163,7 @@ class Loader:
     def _folders_of(self, model: str) -> list[Path]:
         repositories = {Path(each).resolve(): Path(each) for each in self._options.repositories}.values()
         with suppress(OSError, ValueError):  # a name that the file system cannot hold
-            return [repository / model for repository in repositories if (repository / model).is_dir()]
+            return [each / model for each in repositories if _is_name(model) and (each / model).is_dir()]
         return []
 
     async def _load_steps(self, source: ModelSource) -> None:
@@ -218,3 +222,7 @@ class Loader:
         finally:
             self._rollouts -= 1
         logger.info("loaded '%s', version %s", source.name, ", ".join(map(str, source.versions)))
+
+
+def _is_name(model: str) -> bool:
+    return bool(model) and "/" not in model and "\0" not in model and not is_litter(model)

@@ -45,8 +45,11 @@ class Region:
 
     def read(self, start: int, size_bytes: int) -> Payload:
         data = os.pread(self._descriptor, size_bytes, start)
-        if len(data) != size_bytes:
-            raise self._shrunk()
+        while len(data) < size_bytes:  # one read gives less than 2 GiB
+            more = os.pread(self._descriptor, size_bytes - len(data), start + len(data))
+            if not more:
+                raise self._shrunk()
+            data += more
         return payload(data)
 
     def write(self, output: str, start: int, data: Payload) -> None:
