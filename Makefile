@@ -5,7 +5,7 @@ INSTALL := $(BIN)/pip install --quiet --no-compile --disable-pip-version-check -
 # Packages are compiled as they are first imported, so every process would do that again if this were set.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-gpu lint proto bench
+.PHONY: run test test-gpu lint proto bench bench-scheduling
 
 run: .venv/run.stamp
 	$(BIN)/trimaran examples build/model_repository
@@ -16,7 +16,7 @@ run: .venv/run.stamp
 test: .venv/dev.stamp
 	-scripts/install-peers
 	-scripts/install-tensorrt-bindings
-	$(BIN)/trimaran examples build/model_repository
+	$(BIN)/trimaran examples build/test_models --with resnet50
 	$(ISOLATE) $(BIN)/pytest --numprocesses=2 --dist=loadfile $(ARGS)
 
 lint: .venv/dev.stamp
@@ -31,6 +31,10 @@ proto: .venv/dev.stamp
 bench: .venv/dev.stamp
 	scripts/install-peers triton h2load
 	$(BIN)/python -m load_tests.compare $(ARGS)
+
+bench-scheduling: .venv/dev.stamp
+	scripts/install-peers triton
+	$(BIN)/python -m load_tests.scheduling $(ARGS)
 
 # An environment of its own, since onnxruntime-gpu cannot be installed beside onnxruntime.
 GPU_VENV := build/gpu-venv
