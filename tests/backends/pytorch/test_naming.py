@@ -36,6 +36,15 @@ def test_a_name_that_fits_nothing_is_refused(names, problem):
         match("input", names, ARGUMENTS)
 
 
+@pytest.mark.parametrize(
+    ("names", "warns"),
+    [(["mask", "typo"], True), (["x", "START__2", "END__1"], True), (["x", "START__1"], False), (["a", "b"], False)],
+)
+def test_an_order_that_goes_against_a_name_gets_a_warning(caplog, names, warns):
+    match("input", names, ARGUMENTS)
+    assert ("by the config's order" in caplog.text) == warns
+
+
 def test_a_misspelt_key_is_not_taken_for_a_position():
     with pytest.raises(NamingError, match="'logit', allowed outputs are: loss, logits"):
         match("output", ["logit"], output_ports(routes({"loss": 0, "logits": 0})))

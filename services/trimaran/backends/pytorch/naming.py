@@ -1,9 +1,12 @@
 """Which of a model's arguments and results each name in a config means."""
 
+import logging
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
+
+logger = logging.getLogger(__name__)
 
 Route: TypeAlias = tuple[int | str, ...]  # the indices and keys that lead to a tensor inside tuples and dicts
 
@@ -78,6 +81,11 @@ def match(role: str, names: Sequence[str], ports: Sequence[Port]) -> dict[str, i
         if position >= len(ports) if is_indexed or is_ordered else name not in by_name:
             allowed = ", ".join(port.names[0] for port in ports)
             raise NamingError(f"unexpected inference {role} '{name}', allowed {role}s are: {allowed}")
+        if not is_indexed and by_name.get(name, indexed.get(name, position)) != position:
+            logger.warning(
+                "%s '%s' is taken as the model's %s %d, by the config's order, as the names follow no one convention",
+                *(role, name, role, position),
+            )
     return _distinct(role, positions)
 
 
