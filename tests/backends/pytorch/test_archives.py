@@ -1,5 +1,6 @@
 """torch.export programs and AOTInductor packages. Compiling is slow, so one package serves every test."""
 
+import re
 import shutil
 import zipfile
 
@@ -61,6 +62,16 @@ def folders(tmp_path_factory):
     return repository
 
 
+def save_edited(folders, folder, pattern, replacement):
+    """The real package, with its description edited."""
+    with (
+        zipfile.ZipFile(folders / "compiled/1/model.pt2") as real,
+        zipfile.ZipFile(file_in(folder, "model.pt2"), "w") as edited,
+    ):
+        for name in real.namelist():
+            edited.writestr(name, re.sub(pattern, replacement, real.read(name)))
+
+
 both_forms = pytest.mark.parametrize("form", ["exported", "compiled"])
 
 
@@ -92,6 +103,13 @@ def test_tritons_names_at_every_size(folders, form, inputs, outputs):
 def test_a_config_that_disagrees_is_refused(folders, form, changes, problem):
     with pytest.raises(ServingError, match=problem):
         load(folders / form, config(**changes))
+
+
+@both_forms
+def test_an_input_that_only_the_config_calls_optional(folders, form):
+    backend = load(folders / form, config().replace('"INPUT__2"', '"INPUT__2" optional: true'))
+    with pytest.raises(ServingError, match="input 'INPUT__2' must be sent"):
+        execute(backend, named("INPUT__0 INPUT__1", sample(1, 3)[0][:2]))
 
 
 def test_an_export_completes_its_config(folders):
@@ -130,16 +148,32 @@ def test_precision_applies_to_an_export_and_not_to_a_package(folders, tmp_path):
     ],
 )
 def test_a_package_that_would_crash_or_mislead_is_refused(folders, tmp_path, monkeypatch, old, new, problem):
-    """The real package, with its description edited."""
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
-    with (
-        zipfile.ZipFile(folders / "compiled/1/model.pt2") as real,
-        zipfile.ZipFile(file_in(tmp_path, "model.pt2"), "w") as edited,
-    ):
-        for name in real.namelist():
-            edited.writestr(name, real.read(name).replace(old, new))
+    save_edited(folders, tmp_path, re.escape(old), new)
     with pytest.raises(ServingError, match=problem):
         load(tmp_path, config())
+
+
+@pytest.mark.parametrize(
+    ("written", "right", "wrong"),
+    [
+        (rb"1L + \2", 4, {3: "be 4, to suit"}),
+        (rb"2L*\2", 6, {4: "be 6, to suit", 7: r"be 2 \* n \+0"}),
+        (rb"(-1L) + 2L*\2", 5, {3: "be 5, to suit", 4: r"be 2 \* n -1"}),
+    ],
+)
+def test_a_dimension_derived_from_another_is_checked(folders, tmp_path, written, right, wrong):
+    """These are how the compiler writes length + 1, 2 * length and 2 * length - 1."""
+    save_edited(folders, tmp_path, rb"(assert_size_stride\(arg2_1, {s\d+, )(s\d+)", rb"\g<1>" + written)
+    backend, ((x, _, count), _) = load(tmp_path, config()), sample(1, 3)
+
+    def run(length):
+        return execute(backend, named("INPUT__0 INPUT__1 INPUT__2", (x, np.zeros((1, length), np.float32), count)))[0]
+
+    assert run(right)["OUTPUT__0"].tolist() == (x / 2).tolist()
+    for length, need in wrong.items():
+        with pytest.raises(ServingError, match=need):
+            run(length)
 
 
 def test_a_served_package_gets_no_input_that_it_would_read_beyond(folders, tmp_path):

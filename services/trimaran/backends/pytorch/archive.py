@@ -24,7 +24,7 @@ class Archive(Program):
 
     def bind(self, names: Sequence[str], datatypes: Mapping[str, str]) -> None:
         positions = match_inputs(names, self.inputs, range(len(self.inputs)))
-        self.input_order = sorted(positions, key=positions.__getitem__)
+        self.required_inputs = self.input_order = sorted(positions, key=positions.__getitem__)
 
     def signature(self, model_name: str, config: Config) -> FileSignature:
         """Under the names that the config has for the tensors. Where the file is silent, the config is believed."""

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from trimaran.backends.batched import BatchedBackend
+from trimaran.backends.batched import BatchedBackend, require_inputs
 from trimaran.backends.interface import Config, Instance, InstanceBrokenError
 from trimaran.backends.parameters import Parameters, load_error, model_path
 from trimaran.backends.pytorch.archive import Archive
@@ -71,6 +71,7 @@ class PyTorchBackend(BatchedBackend):
         raise failure
 
     def run(self, inputs: dict[str, Array], output_names: list[str]) -> list[Array]:
+        require_inputs(self._program.required_inputs, inputs)
         with self._settings.running():
             result = self._program({name: to_torch(name, array, self._input_device) for name, array in inputs.items()})
             found = dict(leaves(result))

@@ -24,13 +24,16 @@ from trimaran.model.tensor import format_shape
 logger = logging.getLogger(__name__)
 
 _CHECK_FUNCTION = re.compile(r"void check_input_\d+\(.*?ConstantHandle (\w+) =(.*?)\n}", re.DOTALL)
+_LINEAR_SIZE = re.compile(r"(?:\(?(-?\d+)L\)? \+ )?(?:(\d+)L\*)?(s\d+)")  # s7, or a Dim such as (-1L) + 2L*s7
 _CPUS_THAT_RUN = {"AVX2": ("AVX2", "AVX512"), "AVX512": ("AVX512",)}  # by the instructions that a package uses
 
 
 class _Axis(NamedTuple):
     lowest: int
     highest: float
-    symbol: str  # axes with the same one must be of the same size
+    symbol: str = ""  # if there is one, the size is factor * symbol + offset
+    factor: int = 1
+    offset: int = 0
 
 
 class _Expected(NamedTuple):
@@ -85,10 +88,13 @@ def _checked_device(metadata: dict[str, str], wanted: torch.device | None) -> to
 def _check_shape(name: str, shape: torch.Size, axes: list[_Axis], sizes: dict[str, int]) -> None:
     """`sizes` holds what the earlier inputs have made of each symbol."""
     for number, (size, axis) in enumerate(zip(shape, axes, strict=True)):
+        value, remainder = divmod(size - axis.offset, axis.factor)
         if not axis.lowest <= size <= axis.highest:
             need = f"at least {axis.lowest}" if size < axis.lowest else f"at most {axis.highest:.0f}"
-        elif axis.symbol and sizes.setdefault(axis.symbol, size) != size:
-            need = f"{sizes[axis.symbol]}, like another dimension of its inputs"
+        elif remainder:
+            need = f"{axis.factor} * n {axis.offset:+}, for a whole number n"
+        elif axis.symbol and sizes.setdefault(axis.symbol, value) != value:
+            need = f"{axis.factor * sizes[axis.symbol] + axis.offset}, to suit another dimension of its inputs"
         else:
             continue
         raise invalid(
@@ -119,10 +125,19 @@ def _expectation(variable: str, checks: str, source: str) -> _Expected:
     asserted = re.search(rf"assert_size_stride\({variable}, {{(.*?)}}", source)
     symbols = dict(enumerate(asserted[1].split(", "))) if asserted else {}
     axes = [
-        _Axis(fixed[axis], fixed[axis], "")
+        _Axis(fixed[axis], fixed[axis])
         if axis in fixed
         # A lower bound of 2 is the compiler's working assumption, and the code holds for 1 as well.
-        else _Axis(lowest[axis] if lowest.get(axis, 0) > 2 else 1, highest.get(axis, math.inf), symbols.get(axis, ""))
+        else _variable_axis(
+            lowest[axis] if lowest.get(axis, 0) > 2 else 1, highest.get(axis, math.inf), symbols.get(axis, "")
+        )
         for axis in range(rank)
     ]
     return _Expected(getattr(torch, re.findall(r"aoti_torch_dtype_(\w+)\(", checks)[0]), axes)
+
+
+def _variable_axis(lowest: int, highest: float, expression: str) -> _Axis:
+    if linear := _LINEAR_SIZE.fullmatch(expression):
+        offset, factor, symbol = linear.groups()
+        return _Axis(lowest, highest, symbol, int(factor or 1), int(offset or 0))
+    return _Axis(lowest, highest, expression)

@@ -39,6 +39,8 @@ def format_of(path: Path) -> Format | None:
 
 
 class Program(ABC):
+    required_inputs: Sequence[str] = ()  # after `bind`: those whose absence the model would not report itself
+
     @abstractmethod
     def bind(self, names: Sequence[str], datatypes: Mapping[str, str]) -> None:
         """Take the config's inputs. Raises NamingError if they do not fit. Only clients' inputs have a datatype."""
