@@ -1,13 +1,13 @@
 """What is the FIL backend's own. The contract suite has the rest."""
 
 import pickle
+from importlib import import_module
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from tests.backends.driver import Driver
-from tests.support.bytecode import import_framework
 from trimaran.model.errors import ServingError
 
 X = np.random.default_rng(0).standard_normal((200, 3), np.float32)
@@ -20,13 +20,13 @@ def fil(tmp_path):
 
 
 def save_sklearn(fil, name, y=IS_POSITIVE):
-    forest = getattr(import_framework("sklearn.ensemble"), name)(n_estimators=5, random_state=0).fit(X, y)
-    import_framework("treelite").sklearn.import_model(forest).serialize(fil.version / "checkpoint.tl")
+    forest = getattr(import_module("sklearn.ensemble"), name)(n_estimators=5, random_state=0).fit(X, y)
+    import_module("treelite").sklearn.import_model(forest).serialize(fil.version / "checkpoint.tl")
     return forest
 
 
 def train_xgboost(y=IS_POSITIVE):
-    return import_framework("xgboost").XGBClassifier(n_estimators=5, n_jobs=1).fit(X, y)
+    return import_module("xgboost").XGBClassifier(n_estimators=5, n_jobs=1).fit(X, y)
 
 
 def predict(fil, text="", model_type="treelite_checkpoint", **options):

@@ -3,13 +3,13 @@
 import os
 import subprocess
 import sys
+from importlib import import_module
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 from tests.backends.driver import Driver
-from tests.support import bytecode
 from trimaran.model.errors import ServingError
 
 X = np.float32([[1, 2], [3, 4]])
@@ -17,7 +17,7 @@ X = np.float32([[1, 2], [3, 4]])
 
 @pytest.fixture(scope="module")
 def jax():
-    return bytecode.import_framework("jax")
+    return import_module("jax")
 
 
 @pytest.fixture
@@ -91,6 +91,6 @@ def test_the_thread_budget_holds_and_a_gpu_instance_never_runs_on_the_cpu(model,
     """JAX sets its devices up once in a process."""
     save(lambda x: x, X, platforms=["cpu", "cuda"])
     command = [sys.executable, "-c", _IN_A_NEW_PROCESS, model.version.parent, kind]
-    environment = os.environ | bytecode.ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": ""}
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert printed in done.stdout + done.stderr

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from importlib import import_module
 
 import ml_dtypes
 import numpy as np
@@ -10,7 +11,6 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from tests.backends.driver import Driver
-from tests.support import bytecode
 from trimaran.model.errors import ServingError
 
 WEIGHTS = np.random.default_rng(0).standard_normal((64, 64), np.float32)
@@ -19,7 +19,7 @@ X = np.random.default_rng(1).standard_normal((3, 64), np.float32)
 
 @pytest.fixture(scope="module")
 def ov():
-    return bytecode.import_framework("trimaran.backends.openvino").openvino
+    return import_module("trimaran.backends.openvino").openvino
 
 
 @pytest.fixture
@@ -154,5 +154,5 @@ def test_damaged_weights(model, save, size_bytes):
 
 def test_the_telemetry_package_is_never_loaded():
     script = "import sys, trimaran.backends.openvino; print([m for m in sys.modules if 'openvino_telemetry.' in m])"
-    printed = subprocess.check_output([sys.executable, "-c", script], env=os.environ | bytecode.ENVIRONMENT, text=True)
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert printed.strip() == "[]"

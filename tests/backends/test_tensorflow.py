@@ -1,13 +1,13 @@
 """What is the TensorFlow backend's own. The contract suite has the rest."""
 
 import os
+from importlib import import_module
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from tests.backends.driver import Driver
-from tests.support.bytecode import caching, import_framework
 from trimaran.backends.interface import Instance
 from trimaran.backends.parameters import Parameters
 from trimaran.model.errors import Code, ServingError
@@ -18,7 +18,7 @@ GRAPHDEF = 'platform: "tensorflow_graphdef" output {name: "Y"} '
 
 @pytest.fixture(scope="module")
 def tf():
-    return import_framework("trimaran.backends.tensorflow").tf
+    return import_module("trimaran.backends.tensorflow").tf
 
 
 @pytest.fixture
@@ -47,10 +47,9 @@ def save_graph(tf, model):
 
 
 def test_a_keras_export(model):
-    keras = import_framework("keras")
+    keras = import_module("keras")
     network = keras.Sequential([keras.Input([2], name="X"), keras.layers.Dense(3), keras.layers.BatchNormalization()])
-    with caching():
-        network.export(model.version / "model.savedmodel", verbose=False)
+    network.export(model.version / "model.savedmodel", verbose=False)
     [result] = model.load().run(X=X).values()
     assert_allclose(result, network(X), rtol=1e-5)
 

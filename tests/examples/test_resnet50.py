@@ -10,7 +10,6 @@ from PIL import ExifTags, Image
 from tritonclient.utils import InferenceServerException
 
 from tests.backends.contract.client import Client
-from tests.support import bytecode
 from tests.support.server import Server
 from trimaran.cli.examples import write_examples
 
@@ -35,7 +34,7 @@ def classify(tmp_path_factory):
     repository = tmp_path_factory.mktemp("repository")
     write_examples(repository, optional=["resnet50"])
     flags = "--model-control-mode=explicit", "--load-model=resnet50"
-    with Server(repository, *flags, env=bytecode.ENVIRONMENT) as server, Client(server.grpc_url) as client:
+    with Server(repository, *flags) as server, Client(server.grpc_url) as client:
         yield lambda *files: client.run("resnet50", {"IMAGE": np.array([[file] for file in files], object)})
 
 

@@ -12,7 +12,6 @@ from tritonclient.utils import InferenceServerException
 
 from tests.backends.contract.client import Client
 from tests.backends.pytorch.torch_models import file_in, parameter, save_compiled, save_export, save_script, tensors
-from tests.support import bytecode
 from tests.support.server import Server, wait_until
 
 pytestmark = pytest.mark.gpu
@@ -72,7 +71,7 @@ def repository(tmp_path_factory):
 def serve(repository, launcher_flag):
     """Loads the model in a folder, and gives a function that runs it."""
     flags = launcher_flag, "--model-control-mode=explicit"
-    with Server(repository, *flags, env=bytecode.ENVIRONMENT) as server, Client(server.grpc_url) as client:
+    with Server(repository, *flags) as server, Client(server.grpc_url) as client:
 
         def load(folder, config, settings=""):
             (folder / "config.pbtxt").write_text('backend: "pytorch"\n' + X_TO_Y + config)

@@ -9,7 +9,6 @@ from tritonclient.utils import InferenceServerException
 from tests.backends.contract.client import Client, assert_same
 from tests.backends.contract.forms import FORMS
 from tests.backends.contract.repository import Made
-from tests.support import bytecode
 from tests.support.server import Server
 
 pytestmark = pytest.mark.gpu
@@ -36,7 +35,7 @@ def test_a_gpu_instance_gives_the_cpus_answers_and_leaves_room_for_others(form, 
     made.add(tmp_path / "repository", form, kind="GPU")
     before = used_shares()
     with (
-        Server(tmp_path / "repository", launcher_flag, env=bytecode.ENVIRONMENT) as server,
+        Server(tmp_path / "repository", launcher_flag) as server,
         Client(server.grpc_url) as client,
     ):
         with pytest.raises(InferenceServerException):

@@ -12,7 +12,6 @@ from pathlib import Path
 import numpy as np
 
 from tests.backends.contract.standard import ROWS
-from tests.support import bytecode
 from trimaran.control.config.backends import backends_by_filename
 from trimaran.model.datatypes import datatype_of, to_config_name
 
@@ -44,7 +43,7 @@ class Made:
 
     def _make(self, backend):
         command = [sys.executable, "-m", "tests.backends.contract.make", backend, self._folder]
-        environment = os.environ | bytecode.ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": ""}
+        environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
         done = subprocess.run(command, cwd=_ROOT, env=environment, capture_output=True, text=True, check=False)
         assert done.returncode == 0, done.stderr
 

@@ -10,7 +10,6 @@ from tests.backends.contract.client import Client, assert_same
 from tests.backends.contract.forms import FORMS
 from tests.backends.contract.repository import DAMAGE, Made, add_chain, dims
 from tests.backends.contract.standard import ROWS, WEIGHT
-from tests.support import bytecode
 from tests.support.server import Server
 from trimaran.backends.registry import installed_backends
 from trimaran.model.datatypes import datatype_of
@@ -47,7 +46,7 @@ def client(forms, made, repository):
     for form in forms:
         made.add(repository, form)
     flags = "--model-control-mode=explicit", "--load-model=*"
-    with Server(repository, *flags, env=bytecode.ENVIRONMENT) as server, Client(server.grpc_url) as client:
+    with Server(repository, *flags) as server, Client(server.grpc_url) as client:
         yield client
 
 

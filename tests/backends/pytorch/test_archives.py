@@ -12,7 +12,6 @@ from tritonclient.utils import InferenceServerException
 from tests.backends.contract.client import Client, assert_same
 from tests.backends.onnx_models import execute
 from tests.backends.pytorch.torch_models import complete, file_in, load, save_compiled, save_export, tensors
-from tests.support import bytecode
 from tests.support.server import Server
 from trimaran.backends import ServingError
 
@@ -183,7 +182,7 @@ def test_a_served_package_gets_no_input_that_it_would_read_beyond(folders, tmp_p
     )
     (x, shift, count), expected = sample(1, 50)
     names = "INPUT__0 INPUT__1 INPUT__2"
-    with Server(tmp_path, env=bytecode.ENVIRONMENT) as server, Client(server.grpc_url) as client:
+    with Server(tmp_path) as server, Client(server.grpc_url) as client:
         for arrays, problem in [
             ((x, shift[:, :2], count), r"'INPUT__1' has shape \[1,2\], .* dimension 1 to be 50"),
             ((x, shift, count[:, :1]), r"'INPUT__2' has shape \[1,1\], .* at least 3"),
