@@ -34,7 +34,8 @@ def fill_backend(config: ModelConfig, filenames: Collection[str], root: Place) -
         if config.backend:
             raise root.at("backend").error(
                 f"Ensemble model '{config.name}' must have platform type 'ensemble' and empty backend type; "
-                "remove this field"
+                "remove this field",
+                Code.INTERNAL,
             )
         return
     if config.HasField("ensemble_scheduling") or config.backend == ENSEMBLE:
