@@ -41,7 +41,8 @@ def fill_backend(config: ModelConfig, filenames: Collection[str], root: Place) -
     if config.HasField("ensemble_scheduling") or config.backend == ENSEMBLE:
         raise root.at("backend" if config.backend else "ensemble_scheduling").error(
             f"ensemble scheduling cannot be set for model '{config.name}' whose platform is not ensemble; "
-            'write platform: "ensemble" and no backend'
+            'write platform: "ensemble" and no backend',
+            Code.INTERNAL,
         )
 
     backend = _named(config, root) or _inferred(config, filenames, root)
