@@ -42,7 +42,8 @@ def main() -> int:
     parser.add_argument(
         "--batch-sizes", type=int, nargs="+", default=[1, 2, 4, 8, 16], help="those that the loop tries"
     )
-    parser.add_argument("--seconds", type=float, default=5, help="of each run; a batch size is tried for 40%% of it")
+    # A served run ends with one instance idle while another finishes, which weighs on a short one.
+    parser.add_argument("--seconds", type=float, default=12, help="of each run; a batch size is tried for 40%% of it")
     parser.add_argument("--runs", type=int, default=3, help="of each side, taking turns")
     arguments = parser.parse_args()
 
