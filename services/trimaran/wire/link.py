@@ -7,6 +7,9 @@ from typing import Protocol, cast
 from trimaran.wire.frames import SEND_BUFFER_BYTES, FrameReader, FrameWriter
 from trimaran.wire.messages import Message
 
+# A frame this full leaves at once, so that the peer works on it while the rest of a burst is made ready.
+FRAME_MESSAGES = 12
+
 
 class Peer(Protocol):
     """What stands for the other end of a link."""
@@ -17,7 +20,7 @@ class Peer(Protocol):
 
 
 class Link(asyncio.BufferedProtocol):
-    """Everything sent in one turn of the event loop leaves in one frame. Sending on a closed link does nothing."""
+    """What is sent in one turn of the event loop leaves together, by its end. Sending on a closed link does nothing."""
 
     def __init__(self, peer: Peer) -> None:
         self.peer = peer
@@ -32,6 +35,8 @@ class Link(asyncio.BufferedProtocol):
         if not self._outbox:
             self._call_soon(self.flush)
         self._outbox.append(message)
+        if len(self._outbox) >= FRAME_MESSAGES:
+            self.flush()
 
     def send_now(self, message: Message) -> None:
         self._outbox.append(message)
