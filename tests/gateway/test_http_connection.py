@@ -5,6 +5,7 @@ import http.client
 import json
 import random
 import socket
+import struct
 
 import pytest
 
@@ -144,6 +145,19 @@ def test_a_body_over_the_limit_is_refused_and_names_the_flag(server, request_byt
 def test_a_shape_of_endless_rank_is_refused_before_it_is_multiplied_out(server):
     status, answer = server.http(INFER, {"inputs": [{"name": "X", "datatype": "INT32", "shape": [9] * 65, "data": []}]})
     assert (status, b"Unable to parse 'shape'" in answer) == (400, True)
+
+
+def test_a_repeated_binary_header_is_read_against_each_body(server):
+    def send(*values, **parameters):
+        inputs = [{"name": "X", "datatype": "INT32", "shape": [2], "parameters": {"binary_data_size": 8}}]
+        header = json.dumps({"inputs": inputs, "parameters": {"binary_data_output": True, **parameters}}).encode()
+        body = header + struct.pack(f"<{len(values)}i", *values)
+        return server.http(INFER, body, {"Inference-Header-Content-Length": len(header)})
+
+    for values in [(1, 2), (3, 4), (5, 6)]:
+        assert send(*values)[1].endswith(struct.pack("<2i", *values))
+        assert (send(1)[0], send(1, 2, 3)[0]) == (400, 400)
+        assert send(*values, error="as asked") == (500, b'{"error":"as asked"}')
 
 
 def test_endless_headers_are_refused(server):

@@ -1,5 +1,6 @@
 """POST /v2/models/NAME/infer: JSON, with or without binary tensors after it."""
 
+from itertools import accumulate
 from math import prod
 from typing import Annotated, Any
 
@@ -16,11 +17,13 @@ from trimaran.gateway.shared_memory import Place
 from trimaran.model.datatypes import ELEMENT_BYTES
 from trimaran.model.errors import Code, ServingError, invalid
 from trimaran.model.request import Request, Response
-from trimaran.model.tensor import Payload, Tensor, format_shape, pack_strings, payload, payload_slice
+from trimaran.model.tensor import Payload, Shape, Tensor, format_shape, pack_strings, payload, payload_slice
 
 _JSON_LENGTH = b"inference-header-content-length"
 _BINARY_HEADERS = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
 _BINARY_SIZE = "binary_data_size"
+_KEPT_PLANS = 1024
+_LARGEST_PLANNED_BYTES = 2048
 
 
 class _Input(Struct, gc=False):
@@ -43,6 +46,15 @@ class _Document(Struct, gc=False):
     parameters: dict[str, Any] | None = None
 
 
+class _Plan(Struct, gc=False):
+    """All that a JSON header says, when it only describes binary tensors. Clients send the same one time after time."""
+
+    inputs: list[tuple[str, str, Shape, int, int]]  # each with its start and its size
+    outputs: list[str]
+    is_binary: bool
+    is_binary_by_name: dict[str, bool]
+
+
 _read_document = JsonReader(_Document, "inputs").read
 
 
@@ -58,6 +70,7 @@ class HttpInference:
             no_scalar="parameter '{}' has invalid type",
         )
         self._rules = rules
+        self._plans: dict[tuple[bytes, int], _Plan] = {}  # by the JSON and the size of the whole body
 
     def infer(self, connection: HttpConnection, http: HttpRequest, name: str, version: str) -> None:
         model = self.gateway.models.find(name, version)
@@ -85,7 +98,35 @@ class HttpInference:
         call.connection.exchange = call
 
     def _read(self, body: bytes, json_bytes: int, call: "_InferCall") -> Request:
-        document = _read_document(body[:json_bytes])
+        text = body[:json_bytes]
+        may_have_plan = json_bytes < len(body) and json_bytes <= _LARGEST_PLANNED_BYTES
+        if may_have_plan and (plan := self._plans.get((text, len(body)))):
+            call.is_binary, call.is_binary_by_name = plan.is_binary, plan.is_binary_by_name
+            inputs = [
+                Tensor(name, datatype, shape, payload_slice(body, start, size_bytes))
+                for name, datatype, shape, start, size_bytes in plan.inputs
+            ]
+            return Request(inputs, plan.outputs)
+
+        document = _read_document(text)
+        request = self._read_request(document, body, json_bytes, call)
+        # What is left of the parameters is for the scheduler or the model.
+        is_plain = may_have_plan and not (document.id or document.parameters or call.treatments)
+        if is_plain and all(_BINARY_SIZE in (entry.parameters or ()) for entry in document.inputs):
+            self._remember_plan(text, len(body), request, call)
+        return request
+
+    def _remember_plan(self, text: bytes, body_bytes: int, request: Request, call: "_InferCall") -> None:
+        starts = accumulate((len(tensor.data) for tensor in request.inputs), initial=len(text))
+        inputs = [
+            (tensor.name, tensor.datatype, tensor.shape, start, len(tensor.data))
+            for tensor, start in zip(request.inputs, starts, strict=False)
+        ]
+        if len(self._plans) >= _KEPT_PLANS:
+            self._plans.clear()
+        self._plans[text, body_bytes] = _Plan(inputs, request.outputs, call.is_binary, call.is_binary_by_name)
+
+    def _read_request(self, document: _Document, body: bytes, json_bytes: int, call: "_InferCall") -> Request:
         request = Request(self._read_inputs(document.inputs, body, json_bytes, call.model), [])
         if document.id:
             request.id = self.parameters.text("id", document.id)
