@@ -164,7 +164,7 @@ def main() -> int:
     parser.add_argument("--protocols", nargs="+", choices=PROTOCOLS, default=PROTOCOLS, help="default: both")
     parser.add_argument("--launcher", choices=IDLE_GOALS_MB, default="ray", help="default: %(default)s")
     parser.add_argument("--duration", type=float, default=3, metavar="SECONDS", help="of a run (default: %(default)s)")
-    parser.add_argument("--rounds", type=int, default=3, help="default: %(default)s")
+    parser.add_argument("--rounds", type=int, default=5, help="default: %(default)s")
     parser.add_argument("--instances", type=int, help="give both servers this many, and skip the search for the best")
     arguments = parser.parse_args()
     if not all(value is None or value > 0 for value in (arguments.duration, arguments.rounds, arguments.instances)):
