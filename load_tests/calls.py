@@ -10,9 +10,9 @@ from tritonclient.grpc import service_pb2  # type: ignore[import-untyped]
 
 from load_tests.models import Question
 from load_tests.servers import HOST, BenchmarkError, Server
+from trimaran.cli.binary_http import HEADER_LENGTH, http_outputs, http_request
 from trimaran.model.tensor import Tensor, from_array, to_array
 
-_HEADER_LENGTH = "Inference-Header-Content-Length"
 _GRPC_PATH = "/inference.GRPCInferenceService/ModelInfer"
 _GRPC_PREFIX = struct.Struct(">BI")
 TOLERANCE = 1e-4
@@ -41,23 +41,6 @@ def checked_call(server: Server, protocol: str, model: str, question: Question) 
     return call
 
 
-def http_request(inputs: list[Tensor], **parameters: bool | int) -> tuple[dict[str, str], bytes]:
-    """The headers and the body, with tensors in binary both ways."""
-    described = [
-        {
-            "name": each.name,
-            "shape": each.shape,
-            "datatype": each.datatype,
-            "parameters": {"binary_data_size": len(each.data)},
-        }
-        for each in inputs
-    ]
-    parameters["binary_data_output"] = True
-    header = json.dumps({"inputs": described, "parameters": parameters}, separators=(",", ":"))
-    body = b"".join([header.encode(), *(bytes(each.data) for each in inputs)])
-    return {"Content-Type": "application/octet-stream", _HEADER_LENGTH: str(len(header))}, body
-
-
 def _call_http(server: Server, model: str, inputs: list[Tensor]) -> tuple[Call, list[Tensor]]:
     headers, body = http_request(inputs)
     path = f"/v2/models/{model}/infer"
@@ -65,11 +48,8 @@ def _call_http(server: Server, model: str, inputs: list[Tensor]) -> tuple[Call, 
     response, answer = server.http(path, body, headers)
     if response.status != 200:
         raise BenchmarkError(f"{model} over http failed with status {response.status}: {answer!r}")
-    end = int(response.getheader(_HEADER_LENGTH, len(answer)))
-    outputs = []
-    for output in json.loads(answer[:end])["outputs"]:
-        start, end = end, end + output.get("parameters", {}).get("binary_data_size", 0)
-        outputs.append(Tensor(output["name"], output["datatype"], tuple(output["shape"]), answer[start:end]))
+    end = int(response.getheader(HEADER_LENGTH, len(answer)))
+    outputs = http_outputs(json.loads(answer[:end]), answer[end:])
     return Call(f"http://{HOST}:{server.ports['http']}{path}", False, headers, body, len(answer)), outputs
 
 

@@ -10,11 +10,11 @@ from urllib.parse import quote, urlsplit
 import msgspec
 import numpy as np
 
+from trimaran.cli.binary_http import HEADER_LENGTH, http_outputs, http_request
 from trimaran.cli.infer_inputs import TensorSpec, parse_inputs
 from trimaran.model.errors import Code, ServingError, invalid, unavailable
 from trimaran.model.tensor import Array, Tensor, format_shape, to_array
 
-_HEADER_LENGTH = "Inference-Header-Content-Length"
 _ROW_PREVIEW_VALUES = 32
 
 _EXAMPLES = """examples:
@@ -83,25 +83,8 @@ class _Server:
 
     def infer(self, model_path: str, inputs: list[Tensor]) -> list[Tensor]:
         """Tensors travel as bytes, since JSON cannot carry every data type."""
-        described = [
-            {
-                "name": tensor.name,
-                "datatype": tensor.datatype,
-                "shape": tensor.shape,
-                "parameters": {"binary_data_size": len(tensor.data)},
-            }
-            for tensor in inputs
-        ]
-        header = json.dumps({"inputs": described, "parameters": {"binary_data_output": True}}).encode()
-        body = b"".join([header, *(bytes(tensor.data) for tensor in inputs)])
-        document, data = self._call("POST", f"{model_path}/infer", body, {_HEADER_LENGTH: str(len(header))})
-
-        outputs = []
-        end = 0
-        for output in document.get("outputs", []):
-            start, end = end, end + output.get("parameters", {}).get("binary_data_size", 0)
-            outputs.append(Tensor(output["name"], output["datatype"], tuple(output["shape"]), data[start:end]))
-        return outputs
+        headers, body = http_request(inputs)
+        return http_outputs(*self._call("POST", f"{model_path}/infer", body, headers))
 
     def _call(
         self, method: str, path: str, body: bytes | None = None, headers: dict[str, str] | None = None
@@ -111,7 +94,7 @@ class _Server:
             self._connection.request(method, self._prefix + path, body, headers or {})
             response = self._connection.getresponse()
             answer = response.read()
-            json_bytes = int(response.getheader(_HEADER_LENGTH, len(answer)))
+            json_bytes = int(response.getheader(HEADER_LENGTH, len(answer)))
             document = dict(json.loads(answer[:json_bytes]))
         except TimeoutError as error:
             raise unavailable(f"{self._url} did not answer in time; raise --timeout to wait longer") from error
