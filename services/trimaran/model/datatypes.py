@@ -25,6 +25,21 @@ _DATATYPES = {dtype: name for name, dtype in _NUMPY_DTYPES.items()}
 # BYTES elements vary in size, which is written as 0.
 ELEMENT_BYTES = {name: dtype.itemsize for name, dtype in _NUMPY_DTYPES.items()} | {"BYTES": 0, "BF16": 2}
 
+# The `array` module's type code for each type that JSON and typed contents carry as numbers.
+ARRAY_CODES = {
+    "BOOL": "B",
+    "UINT8": "B",
+    "UINT16": "H",
+    "UINT32": "I",
+    "UINT64": "Q",
+    "INT8": "b",
+    "INT16": "h",
+    "INT32": "i",
+    "INT64": "q",
+    "FP32": "f",
+    "FP64": "d",
+}
+
 
 @cache
 def numpy_dtype(datatype: str) -> np.dtype[Any]:

@@ -9,25 +9,26 @@ from trimaran.gateway.management import plain_values
 from trimaran.gateway.models import Model
 from trimaran.gateway.outputs import Treatments
 from trimaran.gateway.parameters import ParameterReader
+from trimaran.model.datatypes import ARRAY_CODES
 from trimaran.model.errors import invalid
 from trimaran.model.request import Parameters, Request
 from trimaran.model.tensor import Payload, Tensor, pack_strings, payload
 from trimaran.wire.proto.inference_pb2 import ModelInferRequest, ModelInferResponse
 
-# The field of InferTensorContents for each data type, and the `array` module's type code.
+# The field of InferTensorContents for each data type.
 _TYPED_CONTENTS = {
-    "BOOL": ("bool_contents", "B"),
-    "UINT8": ("uint_contents", "B"),
-    "UINT16": ("uint_contents", "H"),
-    "UINT32": ("uint_contents", "I"),
-    "UINT64": ("uint64_contents", "Q"),
-    "INT8": ("int_contents", "b"),
-    "INT16": ("int_contents", "h"),
-    "INT32": ("int_contents", "i"),
-    "INT64": ("int64_contents", "q"),
-    "FP32": ("fp32_contents", "f"),
-    "FP64": ("fp64_contents", "d"),
-    "BYTES": ("bytes_contents", ""),
+    "BOOL": "bool_contents",
+    "UINT8": "uint_contents",
+    "UINT16": "uint_contents",
+    "UINT32": "uint_contents",
+    "UINT64": "uint64_contents",
+    "INT8": "int_contents",
+    "INT16": "int_contents",
+    "INT32": "int_contents",
+    "INT64": "int64_contents",
+    "FP32": "fp32_contents",
+    "FP64": "fp64_contents",
+    "BYTES": "bytes_contents",
 }
 _RAW_OUTPUT_CONTENTS = ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
 _PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
@@ -84,7 +85,7 @@ class RequestReader:
 
 
 def _typed_contents(entry: ModelInferRequest.InferInputTensor, model: Model) -> Payload:
-    field, code = _TYPED_CONTENTS.get(entry.datatype, ("raw_input_contents", ""))
+    field, code = _TYPED_CONTENTS.get(entry.datatype, "raw_input_contents"), ARRAY_CODES.get(entry.datatype)
     elements: list[Any] = []
     for descriptor, values in entry.contents.ListFields():
         if descriptor.name != field:

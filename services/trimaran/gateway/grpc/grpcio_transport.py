@@ -8,14 +8,13 @@ from typing import Any
 import grpc
 
 from trimaran.gateway.grpc.framing import shorten
-from trimaran.gateway.grpc.rpc import Rpc
+from trimaran.gateway.grpc.rpc import CONGESTED_BYTES, Rpc
 from trimaran.gateway.grpc.servicer import Servicer
 from trimaran.gateway.scheduler_link import as_serving_error
 from trimaran.model.errors import Failure, invalid
 from trimaran.model.options import GrpcOptions, Listener
 from trimaran.model.tensor import Payload
 
-_CONGESTED_BYTES = 256 * 1024
 _LARGEST_OPTION = 2**31 - 1
 
 
@@ -100,7 +99,7 @@ class _Stream:
 
     @property
     def is_congested(self) -> bool:
-        return self._unsent_bytes >= _CONGESTED_BYTES
+        return self._unsent_bytes >= CONGESTED_BYTES
 
     def send(self, pieces: list[Payload]) -> None:
         if not self._is_over:

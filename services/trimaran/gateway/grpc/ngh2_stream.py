@@ -7,7 +7,7 @@ import ngh2
 
 from trimaran.gateway.compression import WINDOW_BITS, compress, decompress
 from trimaran.gateway.grpc.framing import PREFIX, MessageReader, parse_timeout_s, status_fields, too_large
-from trimaran.gateway.grpc.rpc import Rpc
+from trimaran.gateway.grpc.rpc import CONGESTED_BYTES, Rpc
 from trimaran.gateway.grpc.servicer import Servicer
 from trimaran.gateway.scheduler_link import as_serving_error
 from trimaran.model.errors import Code, Failure, ServingError, invalid
@@ -15,7 +15,6 @@ from trimaran.model.options import GrpcOptions
 from trimaran.model.tensor import Payload
 
 _ACKNOWLEDGED_BYTES = 1024 * 1024  # at a time, while a large message arrives
-_CONGESTED_BYTES = 256 * 1024
 _LEAST_COMPRESSED_BYTES = 256
 
 _HEADERS = [
@@ -114,7 +113,7 @@ class Ngh2Stream:
             self._rpc.shut_down()
 
     def check_drained(self) -> None:
-        if self._rpc and self._connection.h2.queued_body_size(self._id) < _CONGESTED_BYTES:
+        if self._rpc and self._connection.h2.queued_body_size(self._id) < CONGESTED_BYTES:
             self._connection.congested.discard(self)
             self._rpc.drained()
 
@@ -125,7 +124,7 @@ class Ngh2Stream:
         if (
             self._rpc is None
             or self._encoding is None
-            or self._connection.h2.queued_body_size(self._id) < _CONGESTED_BYTES
+            or self._connection.h2.queued_body_size(self._id) < CONGESTED_BYTES
         ):
             return False
         self._connection.congested.add(self)

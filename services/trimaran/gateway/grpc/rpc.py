@@ -7,6 +7,8 @@ from google.protobuf.message import DecodeError, Message
 from trimaran.model.errors import Failure, invalid
 from trimaran.model.tensor import Payload
 
+CONGESTED_BYTES = 256 * 1024  # a stream is congested while this much waits to be sent
+
 M = TypeVar("M", bound=Message)
 
 

@@ -8,7 +8,7 @@ from msgspec import Raw
 from trimaran.gateway.core import Gateway
 from trimaran.gateway.http.connection import JSON, HttpConnection, HttpRequest
 from trimaran.gateway.http.infer import HttpCall, HttpInference
-from trimaran.gateway.http.json_codec import JsonReader, encode, encode_elements, pack_elements
+from trimaran.gateway.http.json_codec import encode, encode_elements, pack_elements, read_members
 from trimaran.gateway.models import Model
 from trimaran.model.errors import Code, Failure, invalid
 from trimaran.model.request import Request, Response
@@ -17,7 +17,6 @@ from trimaran.model.tensor import Tensor, format_shape
 
 _EVENT_HEADERS = b"Content-Type: text/event-stream; charset=utf-8\r\nCache-Control: no-cache\r\n"
 _EVENT = b"data: %b\n\n"
-_read_members = JsonReader(dict[str, Any], "the request").read
 
 
 def generate(
@@ -25,7 +24,7 @@ def generate(
 ) -> None:
     """A member that is named after an input is that input, in `parameters` too. Any other is the model's parameter."""
     model = inference.gateway.models.find(name, version)
-    members = _read_members(http.body)
+    members = read_members(http.body)
     specs = model.signature.inputs
     request = Request([], [])
     if "id" in members and "id" not in specs:

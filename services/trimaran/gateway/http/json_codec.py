@@ -8,26 +8,15 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
+from trimaran.model.datatypes import ARRAY_CODES
 from trimaran.model.errors import ServingError, invalid
 from trimaran.model.json_fault import json_fault
 from trimaran.model.tensor import Payload, Tensor, pack_strings, payload, unpack_strings
 
 T = TypeVar("T")
 
-# The `array` module's type code, and the type of the list that holds such elements.
-_NUMBERS: dict[str, tuple[Any, Any]] = {
-    "BOOL": ("B", list[bool]),
-    "UINT8": ("B", list[int]),
-    "UINT16": ("H", list[int]),
-    "UINT32": ("I", list[int]),
-    "UINT64": ("Q", list[int]),
-    "INT8": ("b", list[int]),
-    "INT16": ("h", list[int]),
-    "INT32": ("i", list[int]),
-    "INT64": ("q", list[int]),
-    "FP32": ("f", list[float]),
-    "FP64": ("d", list[float]),
-}
+_LIST_TYPES: dict[str, Any] = {"BOOL": list[bool], "FP32": list[float], "FP64": list[float]}  # the rest hold integers
+_INTEGERS = list[int]
 _FAULTY_MEMBER = re.compile(r"missing required field `(\w+)`|\.(\w+)[^.]*`$")
 encode = msgspec.json.Encoder().encode
 
@@ -58,9 +47,12 @@ class JsonReader(Generic[T]):
             raise invalid(f"Unable to parse '{match[1] or match[2] if match else self._subject}': {error}") from None
 
 
+read_members = JsonReader(dict[str, Any], "the request").read
+
+
 def pack_elements(name: str, datatype: str, elements: list[Any]) -> tuple[Payload, int]:
     """The bytes of a flat or nested list, and how many elements it has."""
-    if datatype != "BYTES" and datatype not in _NUMBERS:
+    if datatype != "BYTES" and datatype not in ARRAY_CODES:
         raise invalid(f"receiving {datatype} data via JSON is not supported; send input '{name}' as binary data")
     try:
         try:
@@ -75,8 +67,8 @@ def _pack_flat(datatype: str, elements: list[Any]) -> tuple[Payload, int]:
     if datatype == "BYTES":
         strings = msgspec.convert(elements, list[str])
         return payload(pack_strings([string.encode(errors="surrogateescape") for string in strings])), len(strings)
-    code, list_type = _NUMBERS[datatype]
-    return payload(array(code, msgspec.convert(elements, list_type)).tobytes()), len(elements)
+    numbers = msgspec.convert(elements, _LIST_TYPES.get(datatype, _INTEGERS))
+    return payload(array(ARRAY_CODES[datatype], numbers).tobytes()), len(elements)
 
 
 def _flatten(elements: list[Any]) -> Iterator[Any]:
@@ -101,11 +93,11 @@ def encode_elements(tensor: Tensor) -> bytes:
             return encode(strings)
         except UnicodeEncodeError:
             return json.dumps(strings, ensure_ascii=False, separators=(",", ":")).encode(errors="surrogateescape")
-    if tensor.datatype not in _NUMBERS:
+    if tensor.datatype not in ARRAY_CODES:
         raise invalid(
             f"sending {tensor.datatype} data via JSON is not supported; ask for output '{tensor.name}' as binary data"
         )
-    code: Any = "?" if tensor.datatype == "BOOL" else _NUMBERS[tensor.datatype][0]
+    code: Any = "?" if tensor.datatype == "BOOL" else ARRAY_CODES[tensor.datatype]
     numbers = memoryview(tensor.data).cast(code).tolist() if len(tensor.data) else []
     encoded = encode(numbers)
     return json.dumps(numbers, separators=(",", ":")).encode() if b"null" in encoded else encoded

@@ -9,7 +9,7 @@ from msgspec.structs import asdict
 from trimaran.gateway import settings
 from trimaran.gateway.core import Gateway
 from trimaran.gateway.http.connection import HttpRequest
-from trimaran.gateway.http.json_codec import JsonReader
+from trimaran.gateway.http.json_codec import JsonReader, read_members
 from trimaran.gateway.management import FILE_PREFIX, Management
 from trimaran.model.errors import invalid
 from trimaran.wire.config_json import message_to_dict
@@ -46,7 +46,6 @@ _read_index = JsonReader(_Index, "ready").read
 _read_parameters = JsonReader(_Parameters, "parameters").read
 _read_registration = JsonReader(_Registration, "key").read
 _read_cuda_registration = JsonReader(_CudaRegistration, "raw_handle").read
-_read_members = JsonReader(dict[str, Any], "the request").read
 _read_trace_settings = JsonReader(dict[str, str | list[str] | None], "the trace settings").read
 
 
@@ -146,7 +145,7 @@ class HttpManagement:
         await self._calls.cuda_shared_memory_unregister(pb.CudaSharedMemoryUnregisterRequest(name=name))
 
     async def log_settings(self, http: HttpRequest) -> Any:
-        given = _read_members(http.body) if _is_post(http) else {}
+        given = read_members(http.body) if _is_post(http) else {}
         wanted = {key: value for key, value in given.items() if value is not None}
         return await settings.update_log_settings(self._gateway, wanted)
 
