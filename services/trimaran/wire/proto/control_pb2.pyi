@@ -14,7 +14,7 @@ class Done(_message.Message):
     def __init__(self) -> None: ...
 
 class Catalog(_message.Message):
-    __slots__ = ("epoch", "number", "revisions", "loading", "started", "missing", "unavailable", "regions", "log_settings_json", "trace_settings")
+    __slots__ = ("epoch", "number", "revisions", "loading", "started", "missing", "unavailable", "regions", "log_settings_json", "trace_settings", "schedulers")
     class UnavailableEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -39,6 +39,7 @@ class Catalog(_message.Message):
     REGIONS_FIELD_NUMBER: _ClassVar[int]
     LOG_SETTINGS_JSON_FIELD_NUMBER: _ClassVar[int]
     TRACE_SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    SCHEDULERS_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     number: int
     revisions: _containers.RepeatedCompositeFieldContainer[Revision]
@@ -49,10 +50,19 @@ class Catalog(_message.Message):
     regions: _containers.RepeatedCompositeFieldContainer[Region]
     log_settings_json: str
     trace_settings: _containers.MessageMap[str, TraceSettings]
-    def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., revisions: _Optional[_Iterable[_Union[Revision, _Mapping]]] = ..., loading: _Optional[_Iterable[str]] = ..., started: _Optional[bool] = ..., missing: _Optional[_Iterable[str]] = ..., unavailable: _Optional[_Mapping[str, Versions]] = ..., regions: _Optional[_Iterable[_Union[Region, _Mapping]]] = ..., log_settings_json: _Optional[str] = ..., trace_settings: _Optional[_Mapping[str, TraceSettings]] = ...) -> None: ...
+    schedulers: _containers.RepeatedCompositeFieldContainer[Scheduler]
+    def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., revisions: _Optional[_Iterable[_Union[Revision, _Mapping]]] = ..., loading: _Optional[_Iterable[str]] = ..., started: _Optional[bool] = ..., missing: _Optional[_Iterable[str]] = ..., unavailable: _Optional[_Mapping[str, Versions]] = ..., regions: _Optional[_Iterable[_Union[Region, _Mapping]]] = ..., log_settings_json: _Optional[str] = ..., trace_settings: _Optional[_Mapping[str, TraceSettings]] = ..., schedulers: _Optional[_Iterable[_Union[Scheduler, _Mapping]]] = ...) -> None: ...
+
+class Scheduler(_message.Message):
+    __slots__ = ("id", "address")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    address: str
+    def __init__(self, id: _Optional[str] = ..., address: _Optional[str] = ...) -> None: ...
 
 class Revision(_message.Message):
-    __slots__ = ("id", "model", "version", "phase", "config", "settings_json", "labels", "instances", "digest", "unready_reason", "failing", "load_duration_s")
+    __slots__ = ("id", "model", "version", "phase", "config", "settings_json", "labels", "instances", "digest", "unready_reason", "failing", "load_duration_s", "scheduler_id")
     class Phase(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         PHASE_INSPECTING: _ClassVar[Revision.Phase]
@@ -82,6 +92,7 @@ class Revision(_message.Message):
     UNREADY_REASON_FIELD_NUMBER: _ClassVar[int]
     FAILING_FIELD_NUMBER: _ClassVar[int]
     LOAD_DURATION_S_FIELD_NUMBER: _ClassVar[int]
+    SCHEDULER_ID_FIELD_NUMBER: _ClassVar[int]
     id: int
     model: str
     version: int
@@ -94,7 +105,8 @@ class Revision(_message.Message):
     unready_reason: str
     failing: bool
     load_duration_s: float
-    def __init__(self, id: _Optional[int] = ..., model: _Optional[str] = ..., version: _Optional[int] = ..., phase: _Optional[_Union[Revision.Phase, str]] = ..., config: _Optional[_Union[_model_config_pb2.ModelConfig, _Mapping]] = ..., settings_json: _Optional[str] = ..., labels: _Optional[_Mapping[str, Labels]] = ..., instances: _Optional[_Iterable[_Union[Instance, _Mapping]]] = ..., digest: _Optional[str] = ..., unready_reason: _Optional[str] = ..., failing: _Optional[bool] = ..., load_duration_s: _Optional[float] = ...) -> None: ...
+    scheduler_id: str
+    def __init__(self, id: _Optional[int] = ..., model: _Optional[str] = ..., version: _Optional[int] = ..., phase: _Optional[_Union[Revision.Phase, str]] = ..., config: _Optional[_Union[_model_config_pb2.ModelConfig, _Mapping]] = ..., settings_json: _Optional[str] = ..., labels: _Optional[_Mapping[str, Labels]] = ..., instances: _Optional[_Iterable[_Union[Instance, _Mapping]]] = ..., digest: _Optional[str] = ..., unready_reason: _Optional[str] = ..., failing: _Optional[bool] = ..., load_duration_s: _Optional[float] = ..., scheduler_id: _Optional[str] = ...) -> None: ...
 
 class Versions(_message.Message):
     __slots__ = ("numbers",)
@@ -109,7 +121,7 @@ class Labels(_message.Message):
     def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Instance(_message.Message):
-    __slots__ = ("worker_id", "name", "group", "kind", "device_id", "threads", "retiring")
+    __slots__ = ("worker_id", "name", "group", "kind", "device_id", "threads", "retiring", "node")
     WORKER_ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
@@ -117,6 +129,7 @@ class Instance(_message.Message):
     DEVICE_ID_FIELD_NUMBER: _ClassVar[int]
     THREADS_FIELD_NUMBER: _ClassVar[int]
     RETIRING_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
     worker_id: str
     name: str
     group: int
@@ -124,7 +137,8 @@ class Instance(_message.Message):
     device_id: int
     threads: int
     retiring: bool
-    def __init__(self, worker_id: _Optional[str] = ..., name: _Optional[str] = ..., group: _Optional[int] = ..., kind: _Optional[str] = ..., device_id: _Optional[int] = ..., threads: _Optional[int] = ..., retiring: _Optional[bool] = ...) -> None: ...
+    node: str
+    def __init__(self, worker_id: _Optional[str] = ..., name: _Optional[str] = ..., group: _Optional[int] = ..., kind: _Optional[str] = ..., device_id: _Optional[int] = ..., threads: _Optional[int] = ..., retiring: _Optional[bool] = ..., node: _Optional[str] = ...) -> None: ...
 
 class Region(_message.Message):
     __slots__ = ("name", "key", "offset", "byte_size", "cuda_handle", "device_id")
@@ -201,6 +215,42 @@ class WorkerReport(_message.Message):
     state: WorkerReport.State
     detail: str
     def __init__(self, worker_id: _Optional[str] = ..., state: _Optional[_Union[WorkerReport.State, str]] = ..., detail: _Optional[str] = ...) -> None: ...
+
+class ActivityReport(_message.Message):
+    __slots__ = ("scheduler_id", "duration_s", "revisions")
+    SCHEDULER_ID_FIELD_NUMBER: _ClassVar[int]
+    DURATION_S_FIELD_NUMBER: _ClassVar[int]
+    REVISIONS_FIELD_NUMBER: _ClassVar[int]
+    scheduler_id: str
+    duration_s: float
+    revisions: _containers.RepeatedCompositeFieldContainer[Activity]
+    def __init__(self, scheduler_id: _Optional[str] = ..., duration_s: _Optional[float] = ..., revisions: _Optional[_Iterable[_Union[Activity, _Mapping]]] = ...) -> None: ...
+
+class Activity(_message.Message):
+    __slots__ = ("revision", "successes", "failures", "rejections", "queue_s", "busy_s", "latency_counts", "queued", "open_requests", "open_sequences", "last_error")
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    SUCCESSES_FIELD_NUMBER: _ClassVar[int]
+    FAILURES_FIELD_NUMBER: _ClassVar[int]
+    REJECTIONS_FIELD_NUMBER: _ClassVar[int]
+    QUEUE_S_FIELD_NUMBER: _ClassVar[int]
+    BUSY_S_FIELD_NUMBER: _ClassVar[int]
+    LATENCY_COUNTS_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_FIELD_NUMBER: _ClassVar[int]
+    OPEN_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    OPEN_SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    LAST_ERROR_FIELD_NUMBER: _ClassVar[int]
+    revision: int
+    successes: int
+    failures: int
+    rejections: int
+    queue_s: float
+    busy_s: float
+    latency_counts: _containers.RepeatedScalarFieldContainer[int]
+    queued: int
+    open_requests: int
+    open_sequences: int
+    last_error: str
+    def __init__(self, revision: _Optional[int] = ..., successes: _Optional[int] = ..., failures: _Optional[int] = ..., rejections: _Optional[int] = ..., queue_s: _Optional[float] = ..., busy_s: _Optional[float] = ..., latency_counts: _Optional[_Iterable[int]] = ..., queued: _Optional[int] = ..., open_requests: _Optional[int] = ..., open_sequences: _Optional[int] = ..., last_error: _Optional[str] = ...) -> None: ...
 
 class IndexRequest(_message.Message):
     __slots__ = ("ready_only",)
