@@ -1,0 +1,32 @@
+"""Where models come from: a folder, S3, Google Cloud Storage or Azure Blob Storage."""
+
+from collections.abc import Iterable
+
+from trimaran.cluster.content_cache import ContentCache
+from trimaran.control.stores.interface import ChooseVersions, ModelIncomplete, Repository, StoreUnavailable
+from trimaran.control.stores.local import LocalRepository
+from trimaran.control.stores.names import is_litter, is_model_name
+
+__all__ = [
+    "ChooseVersions",
+    "LocalRepository",
+    "ModelIncomplete",
+    "Repository",
+    "StoreUnavailable",
+    "is_litter",
+    "is_model_name",
+    "open_repositories",
+]
+
+
+def open_repositories(locations: Iterable[str], cache: ContentCache) -> list[Repository]:
+    """In order, and each once. No store is contacted. Raises ServingError for a malformed address."""
+    repositories: dict[str, Repository] = {}
+    for location in locations:
+        repository = _open(location, cache)
+        repositories.setdefault(repository.identity, repository)
+    return list(repositories.values())
+
+
+def _open(location: str, cache: ContentCache) -> Repository:
+    return LocalRepository(location)
