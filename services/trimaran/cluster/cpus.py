@@ -1,4 +1,4 @@
-"""How many CPUs this process may really use. In a container, `os.cpu_count()` gives the host's."""
+"""How many CPUs and how much memory this process may really use. In a container, `os.cpu_count()` gives the host's."""
 
 import math
 import os
@@ -14,19 +14,30 @@ def usable_cpus() -> int:
 def quota_cpus(proc_dir: Path = Path("/proc/self")) -> float:
     """The tightest CPU quota on the process's cgroup or an ancestor, or infinity."""
     try:
-        return min(map(_quota_cpus_of, _cgroup_dirs(proc_dir)), default=math.inf)
+        return min(map(_quota_cpus_of, _cgroup_dirs(proc_dir, "cpu")), default=math.inf)
     except OSError:
         return math.inf
 
 
-def _cgroup_dirs(proc_dir: Path) -> Iterator[Path]:
-    """The process's cgroup and its visible ancestors, in each hierarchy that may hold the CPU controller."""
+def memory_limit_bytes(proc_dir: Path = Path("/proc/self")) -> float:
+    """The tightest memory limit on the process's cgroup or an ancestor, or infinity."""
+    try:
+        folders = list(_cgroup_dirs(proc_dir, "memory"))
+        files = (folder / name for folder in folders for name in ("memory.max", "memory.limit_in_bytes"))
+        limits = (file.read_text().strip() for file in files if file.exists())
+        return min((int(limit) for limit in limits if limit != "max"), default=math.inf)
+    except OSError:
+        return math.inf
+
+
+def _cgroup_dirs(proc_dir: Path, controller: str) -> Iterator[Path]:
+    """The process's cgroup and its visible ancestors, in each hierarchy that may hold the controller."""
     groups = {}  # by file system type
     for line in (proc_dir / "cgroup").read_text(errors="surrogateescape").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers:
             groups["cgroup2"] = Path(path)
-        elif "cpu" in controllers.split(","):
+        elif controller in controllers.split(","):
             groups["cgroup"] = Path(path)
 
     for line in (proc_dir / "mountinfo").read_text(errors="surrogateescape").splitlines():

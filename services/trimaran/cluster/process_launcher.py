@@ -3,27 +3,34 @@
 import asyncio
 import subprocess
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
 from pathlib import Path
 from urllib.parse import quote
 
 from trimaran.cluster.launcher import OnExit
+from trimaran.cluster.nodes import LOCAL_NODE_ID, Node, ThisMachine
+from trimaran.cluster.nvml import Memory
 from trimaran.cluster.processes import ProcessHandle, describe_exit, record_process
+from trimaran.model.options import GpuOptions
 
 
 class ProcessLauncher:
-    def __init__(self, run_dir: Path, *, entry: str = "trimaran.worker") -> None:
+    def __init__(self, run_dir: Path, gpu: GpuOptions | None = None, *, entry: str = "trimaran.worker") -> None:
+        self.nodes: dict[str, Node] = {}
+        self._machine = ThisMachine(gpu or GpuOptions())
         self._workers_dir = run_dir / "workers"
         self._entry = entry
         self._handles: dict[str, ProcessHandle] = {}
         self._watchers: dict[str, asyncio.Task[None]] = {}
 
-    async def connect(self, on_exit: OnExit) -> None:
+    async def connect(self, on_exit: OnExit, on_nodes_changed: Callable[[], None] = lambda: None) -> None:
         self._on_exit = on_exit
+        self.nodes[LOCAL_NODE_ID] = await self._machine.describe()
+        on_nodes_changed()
         self._workers_dir.mkdir(mode=0o700, exist_ok=True)
 
-    def start(self, worker_id: str, spec_json: str) -> None:
+    def start(self, worker_id: str, spec_json: str, node_id: str = LOCAL_NODE_ID) -> None:
         spec_file = self._file(worker_id, "json")
         child = None
         try:
@@ -51,6 +58,9 @@ class ProcessLauncher:
     def kill(self, worker_id: str) -> None:
         if handle := self._handles.get(worker_id):
             handle.kill()
+
+    async def gpu_memories(self, node_id: str) -> dict[int, Memory]:
+        return await self._machine.gpu_memories()
 
     def _watch(self, worker_id: str, handle: ProcessHandle, child: subprocess.Popen[bytes] | None) -> None:
         async def report_exit() -> None:

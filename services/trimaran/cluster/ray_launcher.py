@@ -10,8 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from trimaran.cluster.launcher import OnExit
+from trimaran.cluster.nodes import LOCAL_NODE_ID, Node, ThisMachine
+from trimaran.cluster.nvml import Memory
 from trimaran.cluster.processes import ProcessHandle, describe_exit
 from trimaran.cluster.ray_files import RayFiles
+from trimaran.model.options import GpuOptions
 
 if TYPE_CHECKING:
     from trimaran.cluster.ray_driver import Actor, RayDriver
@@ -26,7 +29,9 @@ class RayLauncher:
 
     _driver: "RayDriver"
 
-    def __init__(self, run_dir: Path, *, entry: str = "trimaran.worker") -> None:
+    def __init__(self, run_dir: Path, gpu: GpuOptions | None = None, *, entry: str = "trimaran.worker") -> None:
+        self.nodes: dict[str, Node] = {}
+        self._machine = ThisMachine(gpu or GpuOptions())
         self._files = RayFiles(run_dir)
         self._entry = entry
         # Worker ids are never reused, and one thread keeps the calls in order, so a kill hits the worker it meant.
@@ -34,8 +39,10 @@ class RayLauncher:
         self._watchers: dict[str, asyncio.Task[None]] = {}
         self._processes: dict[str, ProcessHandle] = {}
 
-    async def connect(self, on_exit: OnExit) -> None:
+    async def connect(self, on_exit: OnExit, on_nodes_changed: Callable[[], None] = lambda: None) -> None:
         self._on_exit = on_exit
+        self.nodes[LOCAL_NODE_ID] = await self._machine.describe()
+        on_nodes_changed()
         self._files.configure_environment()
         driver_class = await self._call(_import_driver)
         while not (head := ProcessHandle.from_record(self._files.head_record)):
@@ -43,7 +50,7 @@ class RayLauncher:
         self._head_watcher = asyncio.create_task(_exit_with(head))
         self._driver = await self._call(driver_class, self._files.address.read_text())
 
-    def start(self, worker_id: str, spec_json: str) -> None:
+    def start(self, worker_id: str, spec_json: str, node_id: str = LOCAL_NODE_ID) -> None:
         self._watch(worker_id, self._run(worker_id, self._call(self._driver.create, worker_id), spec_json))
 
     def adopt(self, worker_ids: Iterable[str]) -> None:
@@ -55,6 +62,9 @@ class RayLauncher:
         if process := self._processes.get(worker_id):
             process.kill()  # unlike Ray's kill, this needs no help from the process
         self._ray_thread.submit(self._driver.kill, worker_id)
+
+    async def gpu_memories(self, node_id: str) -> dict[int, Memory]:
+        return await self._machine.gpu_memories()
 
     def _watch(self, worker_id: str, life: Coroutine[Any, Any, str]) -> None:
         async def report_exit() -> None:

@@ -1,0 +1,61 @@
+"""The machines that workers run on."""
+
+import logging
+import socket
+
+import psutil
+from msgspec import Struct, field
+
+from trimaran.cluster.cpus import memory_limit_bytes, usable_cpus
+from trimaran.cluster.gpus import GpuProbe
+from trimaran.cluster.nvml import Device, Memory
+from trimaran.model.options import GpuOptions
+
+logger = logging.getLogger(__name__)
+
+LOCAL_NODE_ID = "local"
+DEFAULT_POOL = "default"
+NVML_PATIENCE_S = 30
+
+
+class Node(Struct, frozen=True, kw_only=True):
+    id: str  # outlives a restart of control; a node that rejoins has a new one
+    name: str  # for people: the host's or the pod's
+    pool: str = DEFAULT_POOL
+    cpus: int = 1
+    memory_bytes: int = 0
+    gpus: dict[int, Device] = field(default_factory=dict)  # by id, as that node's CUDA numbers them
+    is_draining: bool = False  # it is about to leave, so its instances should move
+
+
+class ThisMachine:
+    def __init__(self, options: GpuOptions) -> None:
+        self.gpus = GpuProbe()
+        self._options = options
+
+    async def describe(self, node_id: str = LOCAL_NODE_ID, name: str = "", pool: str = DEFAULT_POOL) -> Node:
+        """Finds the GPUs, and logs them. Call it once."""
+        await self.gpus.discover(self._options.min_compute_capability)
+        inventory = self.gpus.inventory
+        for warning in inventory.warnings:
+            logger.warning("%s", warning)
+        for gpu_id, gpu in inventory.gpus.items():
+            logger.info("GPU %d is %s, %s", gpu_id, gpu.name, gpu.uuid)
+        for flag, by_gpu in (
+            ("--cuda-memory-pool-byte-size", self._options.cuda_pool_bytes),
+            ("--model-load-gpu-limit", self._options.load_limits),
+        ):
+            for gpu_id in sorted(by_gpu.keys() - inventory.gpus.keys()):
+                logger.warning("%s: there is no GPU %d; the GPUs here are %s", flag, gpu_id, list(inventory.gpus))
+        return Node(
+            id=node_id,
+            name=name or socket.gethostname(),
+            pool=pool,
+            cpus=usable_cpus(),
+            memory_bytes=int(min(psutil.virtual_memory().total, memory_limit_bytes())),
+            gpus=inventory.gpus,
+        )
+
+    async def gpu_memories(self) -> dict[int, Memory]:
+        """Raises TimeoutError."""
+        return await self.gpus.memories(NVML_PATIENCE_S)
