@@ -1,0 +1,144 @@
+"""What the revisions have done lately, by their schedulers' reports. It is no part of the state, and is never saved."""
+
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from itertools import takewhile
+from time import monotonic
+from typing import NamedTuple
+
+from trimaran.telemetry import latency
+from trimaran.wire.proto import control_pb2
+
+WINDOW_S = 60
+# What a report says of queues and open requests holds this long. Reports come every second.
+FRESH_S = 3.0
+_KEPT_REPORTS = 4 * WINDOW_S  # for each revision
+
+
+@dataclass
+class Window:
+    """What was done in a stretch of time. `queued` and the open counts are as they stand at its end."""
+
+    duration_s: float = 0
+    successes: int = 0
+    failures: int = 0
+    rejections: int = 0
+    queue_s: float = 0
+    busy_s: float = 0
+    latency_counts: list[int] = field(default_factory=list)
+    queued: int = 0
+    open_requests: int = 0
+    open_sequences: int = 0
+
+    @property
+    def requests_per_s(self) -> float:
+        return (self.successes + self.failures + self.rejections) / self.duration_s if self.duration_s else 0
+
+    @property
+    def error_rate(self) -> float:
+        """The share of the requests that ran and failed."""
+        return self.failures / (self.successes + self.failures) if self.failures else 0
+
+    @property
+    def is_idle(self) -> bool:
+        done = self.successes or self.failures or self.rejections or self.busy_s
+        return not (done or self.open_requests or self.open_sequences)
+
+    def latency_s(self, fraction: float) -> float | None:
+        """A quantile of the successes' latency, if there were any."""
+        return latency.quantile_s(self.latency_counts, fraction)
+
+    def since(self, earlier: "Window") -> "Window":
+        """The counts that have been added since an earlier `RecentActivity.total`."""
+        return Window(
+            successes=self.successes - earlier.successes,
+            failures=self.failures - earlier.failures,
+            rejections=self.rejections - earlier.rejections,
+            queue_s=self.queue_s - earlier.queue_s,
+            busy_s=self.busy_s - earlier.busy_s,
+            latency_counts=latency.add_counts((self.latency_counts, [-count for count in earlier.latency_counts])),
+        )
+
+    def add(self, activity: control_pb2.Activity) -> None:
+        self.successes += activity.successes
+        self.failures += activity.failures
+        self.rejections += activity.rejections
+        self.queue_s += activity.queue_s
+        self.busy_s += activity.busy_s
+        self.latency_counts = latency.add_counts((self.latency_counts, activity.latency_counts))
+
+
+class _Entry(NamedTuple):
+    heard_s: float
+    scheduler_id: str
+    activity: control_pb2.Activity
+
+
+@dataclass
+class _History:
+    entries: deque[_Entry] = field(default_factory=lambda: deque(maxlen=_KEPT_REPORTS))  # oldest first
+    total: Window = field(default_factory=Window)
+    last_error: str = ""
+
+
+class RecentActivity:
+    """Everything is by revision id. Times are on control's own clock."""
+
+    def __init__(self, exists: Callable[[int], bool], clock: Callable[[], float] = monotonic) -> None:
+        """A revision's history goes once it no longer `exists`."""
+        self.calls = {"ReportActivity": self._report}
+        self._exists = exists
+        self._clock = clock
+        self._started_s = clock()
+        self._histories: dict[int, _History] = {}
+        self._heard_s: dict[str, float] = {}  # by scheduler
+
+    def hear(self, report: control_pb2.ActivityReport) -> None:
+        now_s = self._clock()
+        self._heard_s = {each: at_s for each, at_s in self._heard_s.items() if now_s - at_s < FRESH_S}
+        self._heard_s[report.scheduler_id] = now_s
+        for activity in report.revisions:
+            if activity.revision not in self._histories:
+                self._histories[activity.revision] = _History()
+            history = self._histories[activity.revision]
+            history.entries.append(_Entry(now_s, report.scheduler_id, activity))
+            history.total.add(activity)
+            history.last_error = activity.last_error or history.last_error
+            while now_s - history.entries[0].heard_s > WINDOW_S:
+                history.entries.popleft()
+        for revision in [each for each in self._histories if not self._exists(each)]:
+            del self._histories[revision]
+
+    @property
+    def is_current(self) -> bool:
+        """False while no scheduler reports, when silence does not mean that the models are idle."""
+        return any(self._clock() - at_s < FRESH_S for at_s in self._heard_s.values())
+
+    def window(self, revisions: Iterable[int], span_s: float) -> Window:
+        """Of these revisions together, over the last `span_s`, which is WINDOW_S at most."""
+        now_s = self._clock()
+        window = Window(duration_s=min(span_s, WINDOW_S, now_s - self._started_s))
+        for history in filter(None, map(self._histories.get, revisions)):
+            for entry in takewhile(lambda each: now_s - each.heard_s < span_s, reversed(history.entries)):
+                window.add(entry.activity)
+            last = history.entries[-1]
+            if last.heard_s == self._heard_s.get(last.scheduler_id) and now_s - last.heard_s < FRESH_S:
+                window.queued += last.activity.queued
+                window.open_requests += last.activity.open_requests
+                window.open_sequences += last.activity.open_sequences
+        return window
+
+    def total(self, revision: int) -> Window:
+        """All that this control has heard of it. Only the counts are filled in."""
+        return Window(**vars(history.total)) if (history := self._histories.get(revision)) else Window()
+
+    def last_active_s(self, revisions: Iterable[int]) -> float | None:
+        histories = filter(None, map(self._histories.get, revisions))
+        return max((history.entries[-1].heard_s for history in histories), default=None)
+
+    def last_error(self, revision: int) -> str:
+        return history.last_error if (history := self._histories.get(revision)) else ""
+
+    async def _report(self, report: control_pb2.ActivityReport) -> None:
+        self.hear(report)
