@@ -67,6 +67,11 @@ class Loader:
         self._state.requested.add(model)
         await self._controller.applied()
 
+    async def load_on_demand(self, model: str) -> None:
+        """Loads a model that a request has named, unless it serves already. Raises ServingError."""
+        if not self._state.serving(model):
+            await self.load(model)
+
     async def unload(self, model: str, unload_dependents: bool) -> None:
         async with self._lock(model):
             serving = self._state.serving(model)

@@ -1,0 +1,178 @@
+"""The wanted state: what operators have asked for, kept in --state-dir. docs/model-control.md promises its format."""
+
+import asyncio
+import fcntl
+import os
+import shutil
+import time
+import uuid
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from trimaran.control.config.text import decode
+from trimaran.model.errors import Code, ServingError, invalid
+from trimaran.model.options import ServerOptions
+
+FORMAT = 1
+_FILE = "wanted.json"
+_DRAFT = ".wanted.json.next"
+# Set aside in the draft, so that a model can still be unloaded once the disk is full.
+_SPARE_BYTES = 64 * 1024
+# Where control is a part of its own, the one that it replaces may still be stopping.
+_HANDOVER_PATIENCE_S = 60
+
+
+class WantedModel(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    loaded: bool | None = None  # what the last load or unload call asked for
+    config: dict[str, Any] | None = None  # that load's override
+    upload: Annotated[str, Meta(pattern="^[0-9a-f]*$")] = ""  # the folder in uploads/ that has that load's files
+    instances: Annotated[int, Meta(ge=0)] | None = None  # from `trimaran scale`
+
+
+class _Format(Struct):
+    format: Annotated[int, Meta(ge=1)]
+
+
+class _Document(_Format, forbid_unknown_fields=True):
+    models: dict[str, WantedModel] = {}
+
+
+_NOTHING = WantedModel()
+
+
+class Saved:
+    """Without --state-dir it is kept in the server's private folder, and so outlives only control."""
+
+    def __init__(self, options: ServerOptions) -> None:
+        """Takes the folder for as long as this process lives. Raises ServingError."""
+        self.is_durable = bool(options.state_dir)
+        self._folder = Path(options.state_dir or options.run_dir)
+        self._uploads = self._folder / "uploads"
+        self._writing = asyncio.Lock()
+        try:
+            if self.is_durable:
+                self._take_folder(_HANDOVER_PATIENCE_S if options.work_dir else 0)
+            self.models: Mapping[str, WantedModel] = self._read()
+            if self.is_durable:
+                self._write(self.models)
+                self._remove_stray_uploads()
+        except OSError as error:
+            raise invalid(
+                f"--state-dir: cannot use '{self._folder}': {error.strerror}; name a writable folder"
+            ) from None
+
+    def of(self, model: str) -> WantedModel:
+        return self.models.get(model, _NOTHING)
+
+    async def update(self, model: str, **changes: Any) -> None:
+        """Returns once the changed fields are on the disk. If it raises ServingError, nothing has changed."""
+        async with self._writing:
+            before = self.of(model)
+            after = replace(before, **changes)
+            if after == before:
+                return
+            models = {name: wanted for name, wanted in {**self.models, model: after}.items() if wanted != _NOTHING}
+            try:
+                await asyncio.to_thread(self._write, models)
+            except OSError as error:
+                raise self._cannot_save(error) from None
+            self.models = models
+        if before.upload not in ("", after.upload):
+            await asyncio.to_thread(shutil.rmtree, self.upload_folder(before.upload), ignore_errors=True)
+
+    def upload_folder(self, upload: str) -> Path:
+        return self._uploads / upload
+
+    @asynccontextmanager
+    async def keeping_upload(self, model: str, files: Path) -> AsyncIterator[str]:
+        """Yields the name of a lasting copy of `files`, which goes again unless `update` is given it meanwhile."""
+        upload = uuid.uuid4().hex
+        try:
+            try:
+                await asyncio.to_thread(self._copy_upload, files, self.upload_folder(upload))
+            except OSError as error:
+                raise self._cannot_save(error) from None
+            yield upload
+        finally:
+            if self.of(model).upload != upload:
+                await asyncio.to_thread(shutil.rmtree, self.upload_folder(upload), ignore_errors=True)
+
+    def _take_folder(self, patience_s: float) -> None:
+        self._folder.mkdir(0o700, parents=True, exist_ok=True)
+        # The folder itself may be a volume that belongs to somebody else, so all that is in it is private too.
+        self._uploads.mkdir(0o700, exist_ok=True)
+        lock = os.open(self._folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+        deadline_s = time.monotonic() + patience_s
+        while True:
+            with suppress(BlockingIOError):
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return
+            if time.monotonic() >= deadline_s:
+                os.close(lock)
+                raise invalid(f"--state-dir: another server uses '{self._folder}'; stop it, or give each its own")
+            time.sleep(0.1)
+
+    def _read(self) -> dict[str, WantedModel]:
+        file = self._folder / _FILE
+        try:
+            text = decode(file.read_bytes())
+            if (found := msgspec.json.decode(text, type=_Format).format) > FORMAT:
+                raise invalid(
+                    f"--state-dir: '{file}' has format {found}, and this release reads up to {FORMAT}; "
+                    "run the newer release that wrote it, or name another folder"
+                )
+            return msgspec.json.decode(text, type=_Document).models
+        except FileNotFoundError:
+            return {}
+        except (msgspec.DecodeError, UnicodeError) as error:
+            raise invalid(
+                f"--state-dir: cannot read '{file}': {error}; correct it, or remove it to start afresh"
+            ) from None
+
+    def _write(self, models: Mapping[str, WantedModel]) -> None:
+        content = msgspec.json.format(msgspec.json.encode(_Document(FORMAT, dict(sorted(models.items()))))) + b"\n"
+        draft = self._folder / _DRAFT
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as stream:  # over the space set aside
+            stream.write(content)
+            stream.truncate()
+        self._sync(draft)
+        draft.replace(self._folder / _FILE)
+        self._sync(self._folder)
+        with suppress(OSError), open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as stream:
+            os.posix_fallocate(stream.fileno(), 0, len(content) + _SPARE_BYTES)
+
+    def _copy_upload(self, files: Path, target: Path) -> None:
+        target.mkdir(0o700, parents=True)
+        for path in sorted(files.rglob("*")):
+            if path.is_dir():
+                (target / path.relative_to(files)).mkdir()
+            else:
+                shutil.copyfile(path, target / path.relative_to(files))
+        for path in (*target.rglob("*"), target, self._uploads):
+            self._sync(path)
+
+    def _remove_stray_uploads(self) -> None:
+        """Those of loads that a crash cut short."""
+        wanted = {model.upload for model in self.models.values()}
+        for folder in self._uploads.glob("[0-9a-f]" * 32):
+            if folder.name not in wanted:
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def _sync(self, path: Path) -> None:
+        if self.is_durable:
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+    def _cannot_save(self, error: OSError) -> ServingError:
+        return ServingError(
+            Code.UNAVAILABLE, f"cannot save to '{self._folder}': {error.strerror}; make room there, and try again"
+        )
