@@ -10,6 +10,9 @@ EXIT_FATAL = 78
 # The gateway has drained by the time that control stops, so this is for the models' `finalize` alone.
 FINALIZE_PATIENCE_S = 10
 
+# The longest that a request waits for its model to be loaded, or to get an instance again.
+WAKE_PATIENCE_S = 300
+
 PINNED_POOL_BYTES = 256 * 1024 * 1024
 CUDA_POOL_BYTES = 64 * 1024 * 1024
 
@@ -94,6 +97,8 @@ class ServerOptions(Struct, frozen=True, kw_only=True):
     gpu: GpuOptions = field(default_factory=GpuOptions)
     parallel_loads: int = 4
     load_retries: int = 0
+    load_on_demand: bool = False
+    model_memory_budget_bytes: int = 0  # 0 is no budget
     backend_options: dict[str, dict[str, str]] = field(default_factory=dict)  # by backend; "" is every backend
 
     http_listener: Listener | None = None

@@ -6,6 +6,9 @@ from msgspec import Meta, Struct
 
 Count = Annotated[int, Meta(ge=1, le=2**63 - 1)]
 Milliseconds = Annotated[float, Meta(gt=0, le=1e12)]
+CountOrZero = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Duration = Annotated[float, Meta(ge=1, le=1e9)]  # in seconds
+Utilization = Annotated[float, Meta(gt=0, le=1)]
 # Settings travel as JSON, which has no number for infinity, so validation turns it into text.
 PaddingValue = int | float | Literal["inf", "-inf"]
 
@@ -19,6 +22,14 @@ class QueueSettings(Struct, frozen=True):
 class GpuSettings(Struct, frozen=True):
     instances: Count | None = None  # for each GPU group in all, in place of its `count` on each GPU
     memory_bytes: Count | None = None  # what an instance needs free to be placed; it limits nothing
+
+
+class ScalingSettings(Struct, frozen=True):
+    max_instances: Count
+    min_instances: CountOrZero = 1
+    target_queue_ms: Milliseconds = 20
+    target_busy: Utilization = 0.7
+    scale_down_after_s: Duration = 60
 
 
 class PaddedInput(Struct, frozen=True):
@@ -51,3 +62,5 @@ class ModelSettings(Struct, frozen=True):
     queue: QueueSettings = QueueSettings()
     gpu: GpuSettings = GpuSettings()
     padding: Padding | None = None
+    scaling: ScalingSettings | None = None
+    pinned: bool = False  # never evicted

@@ -117,6 +117,8 @@ def _models(given: _Given) -> dict[str, Any]:
         raise _error("--model-control-mode", "poll is not supported yet; use explicit, and load changes by the API")
     if models and mode != "explicit":
         raise invalid("Use of '--load-model' requires setting '--model-control-mode=explicit' as well")
+    if given.all("--load-on-demand")[-1:] == [True] and mode != "explicit":
+        raise _error("--load-on-demand", "this mode loads every model at start-up; add --model-control-mode=explicit")
     if "*" in models and len(models) > 1:
         raise _error("--load-model", "Wildcard model name '*' must be the ONLY startup model; remove it or the others")
     return {

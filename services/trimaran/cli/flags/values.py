@@ -177,6 +177,16 @@ def _number(text: str) -> float:
         return math.nan
 
 
+def _size(text: str) -> int:
+    match = re.fullmatch(r"([0-9]{1,19}(?:\.[0-9]+)?) ?(?:([kmgt])(i?))?b?", text.strip().lower())
+    if match:
+        number, prefix, is_binary = match.groups()
+        size_bytes = int(float(number) * (1024 if is_binary else 1000) ** " kmgt".index(prefix or " "))
+        if size_bytes < 2**63:
+            return size_bytes
+    raise ValueError(f"expected a number of bytes, or a size such as 500MB or 8GiB, but got '{text}'")
+
+
 def _trace_level(text: str) -> str:
     return str(choice("OFF", "TIMESTAMPS", "TENSORS").parse(_TRACE_LEVEL_SYNONYMS.get(text.lower(), text)))
 
@@ -186,6 +196,7 @@ SWITCH = Form("BOOL", _boolean, nargs="?")
 BARE = Form("", _boolean, nargs=0)
 COUNT = integer("COUNT")
 BYTES = integer("BYTES", most=2**63 - 1)
+SIZE = Form("SIZE", _size)
 MILLISECONDS = integer("MS")
 PORT = integer("PORT", most=65535)
 VERBOSITY = Form("LEVEL", _verbosity)

@@ -14,17 +14,23 @@ import yaml
 
 from trimaran.control.config.place import FieldPath, Place, suggest
 from trimaran.control.config.text import as_windows_1252, stray_line
-from trimaran.model.settings import Count, Milliseconds, ModelSettings, PaddingValue
+from trimaran.model.settings import Count, CountOrZero, Duration, Milliseconds, ModelSettings, PaddingValue, Utilization
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
 
 FORMAT_VERSION = 1
 
 _CONFIG_FIELDS = frozenset(ModelConfig.DESCRIPTOR.fields_by_name)
 _NULLS = ("", "~", "null", "Null", "NULL")
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _EXPECTATIONS = {
     Count | None: "a whole number, 1 or more",
     Milliseconds | None: "a number of milliseconds above 0, without a unit",
     int | None: "a whole number",
+    Count: "a whole number, 1 or more",
+    CountOrZero: "a whole number, 0 or more",
+    Milliseconds: "a number of milliseconds above 0, without a unit",
+    Duration: "a number of seconds, 1 or more, without a unit",
+    Utilization: "a share above 0 and up to 1, such as 0.7",
     PaddingValue: "a number",
 }
 
@@ -120,6 +126,10 @@ def _convert(node: yaml.Node, annotation: Any, place: Place, lines: dict[FieldPa
             return msgspec.convert(_number(node), annotation)
         except msgspec.ValidationError:
             raise place.error(f"expected {_EXPECTATIONS[annotation]}, but got {_describe(node)}") from None
+    if annotation is bool:
+        if not isinstance(node, yaml.ScalarNode) or node.value.strip().lower() not in _BOOLEANS:
+            raise place.error(f"expected true or false, but got {_describe(node)}")
+        return _BOOLEANS[node.value.strip().lower()]
     kind, *_ = get_args(annotation) or [annotation]  # without its "| None"
     if get_origin(kind) is Literal:
         word = node.value.strip().lower() if isinstance(node, yaml.ScalarNode) else None

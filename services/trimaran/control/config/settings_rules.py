@@ -24,6 +24,7 @@ def check_scheduler(settings: ModelSettings, config: ModelConfig, root: Place) -
         _check_precision(settings.precision, config, root.at("precision"))
     if settings.gpu != GpuSettings() and is_ensemble(config):
         raise root.at("gpu").error("an ensemble runs nothing itself; set this for its steps' models")
+    _check_scaling(settings, config, root)
     for key in ("threads", "latency_target_ms", "padding"):
         if getattr(settings, key) is None:
             continue
@@ -31,6 +32,16 @@ def check_scheduler(settings: ModelSettings, config: ModelConfig, root: Place) -
             raise root.at(key).error("an ensemble runs nothing itself; set this for its steps' models")
         if key != "threads" and config.HasField("sequence_batching"):
             raise root.at(key).error("this cannot be used with sequence_batching; remove it")
+
+
+def _check_scaling(settings: ModelSettings, config: ModelConfig, root: Place) -> None:
+    for key in ("scaling", "pinned"):
+        if getattr(settings, key) and is_ensemble(config):
+            raise root.at(key).error("an ensemble runs nothing itself; set this for its steps' models")
+    if (scaling := settings.scaling) and scaling.min_instances > scaling.max_instances:
+        raise root.at("scaling", "min_instances").error(
+            f"this is more than max_instances, which is {scaling.max_instances}; lower it, or raise that"
+        )
 
 
 def _check_precision(precision: str, config: ModelConfig, place: Place) -> None:

@@ -217,14 +217,23 @@ class WorkerReport(_message.Message):
     def __init__(self, worker_id: _Optional[str] = ..., state: _Optional[_Union[WorkerReport.State, str]] = ..., detail: _Optional[str] = ...) -> None: ...
 
 class ActivityReport(_message.Message):
-    __slots__ = ("scheduler_id", "duration_s", "revisions")
+    __slots__ = ("scheduler_id", "duration_s", "revisions", "worker_bytes")
+    class WorkerBytesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     SCHEDULER_ID_FIELD_NUMBER: _ClassVar[int]
     DURATION_S_FIELD_NUMBER: _ClassVar[int]
     REVISIONS_FIELD_NUMBER: _ClassVar[int]
+    WORKER_BYTES_FIELD_NUMBER: _ClassVar[int]
     scheduler_id: str
     duration_s: float
     revisions: _containers.RepeatedCompositeFieldContainer[Activity]
-    def __init__(self, scheduler_id: _Optional[str] = ..., duration_s: _Optional[float] = ..., revisions: _Optional[_Iterable[_Union[Activity, _Mapping]]] = ...) -> None: ...
+    worker_bytes: _containers.ScalarMap[str, int]
+    def __init__(self, scheduler_id: _Optional[str] = ..., duration_s: _Optional[float] = ..., revisions: _Optional[_Iterable[_Union[Activity, _Mapping]]] = ..., worker_bytes: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class Activity(_message.Message):
     __slots__ = ("revision", "successes", "failures", "rejections", "queue_s", "busy_s", "latency_counts", "queued", "open_requests", "open_sequences", "last_error")
@@ -251,6 +260,28 @@ class Activity(_message.Message):
     open_sequences: int
     last_error: str
     def __init__(self, revision: _Optional[int] = ..., successes: _Optional[int] = ..., failures: _Optional[int] = ..., rejections: _Optional[int] = ..., queue_s: _Optional[float] = ..., busy_s: _Optional[float] = ..., latency_counts: _Optional[_Iterable[int]] = ..., queued: _Optional[int] = ..., open_requests: _Optional[int] = ..., open_sequences: _Optional[int] = ..., last_error: _Optional[str] = ...) -> None: ...
+
+class WakeRequest(_message.Message):
+    __slots__ = ("model",)
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    def __init__(self, model: _Optional[str] = ...) -> None: ...
+
+class ScaleRequest(_message.Message):
+    __slots__ = ("model", "instances")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    INSTANCES_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    instances: int
+    def __init__(self, model: _Optional[str] = ..., instances: _Optional[int] = ...) -> None: ...
+
+class ScaleResponse(_message.Message):
+    __slots__ = ("instances", "is_autoscaled")
+    INSTANCES_FIELD_NUMBER: _ClassVar[int]
+    IS_AUTOSCALED_FIELD_NUMBER: _ClassVar[int]
+    instances: int
+    is_autoscaled: bool
+    def __init__(self, instances: _Optional[int] = ..., is_autoscaled: _Optional[bool] = ...) -> None: ...
 
 class IndexRequest(_message.Message):
     __slots__ = ("ready_only",)
