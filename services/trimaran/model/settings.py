@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 Count = Annotated[int, Meta(ge=1, le=2**63 - 1)]
+PoolName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][\w.-]{0,62}\Z")]
 Milliseconds = Annotated[float, Meta(gt=0, le=1e12)]
 CountOrZero = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Duration = Annotated[float, Meta(ge=1, le=1e9)]  # in seconds
@@ -56,6 +57,8 @@ class Padding(Struct, frozen=True):
 
 
 class ModelSettings(Struct, frozen=True):
+    instances: Count | None = None  # in all, in place of each group's `count` on each node and GPU
+    pool: PoolName | None = None
     threads: Count | None = None  # for each instance
     precision: Literal["fp32", "tf32", "fp16", "bf16"] | None = None
     latency_target_ms: Milliseconds | None = None

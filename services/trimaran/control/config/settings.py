@@ -14,7 +14,16 @@ import yaml
 
 from trimaran.control.config.place import FieldPath, Place, suggest
 from trimaran.control.config.text import as_windows_1252, stray_line
-from trimaran.model.settings import Count, CountOrZero, Duration, Milliseconds, ModelSettings, PaddingValue, Utilization
+from trimaran.model.settings import (
+    Count,
+    CountOrZero,
+    Duration,
+    Milliseconds,
+    ModelSettings,
+    PaddingValue,
+    PoolName,
+    Utilization,
+)
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
 
 FORMAT_VERSION = 1
@@ -121,6 +130,11 @@ def _struct(entries: dict[str, yaml.Node], struct: Any, place: Place, lines: dic
 
 
 def _convert(node: yaml.Node, annotation: Any, place: Place, lines: dict[FieldPath, int]) -> Any:
+    if annotation == PoolName | None:
+        try:
+            return msgspec.convert(node.value, PoolName)
+        except msgspec.ValidationError:
+            raise place.error(f"expected the name of one pool, such as gpu-large, but got {_describe(node)}") from None
     if annotation in _EXPECTATIONS:
         try:
             return msgspec.convert(_number(node), annotation)

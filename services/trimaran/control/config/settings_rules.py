@@ -22,6 +22,9 @@ _Tensor = TypeVar("_Tensor", ModelInput, ModelOutput)
 def check_scheduler(settings: ModelSettings, config: ModelConfig, root: Place) -> None:
     if settings.precision:
         _check_precision(settings.precision, config, root.at("precision"))
+    for key in ("instances", "pool"):
+        if getattr(settings, key) and is_ensemble(config):
+            raise root.at(key).error("an ensemble runs nothing itself; set this for its steps' models")
     if settings.gpu != GpuSettings() and is_ensemble(config):
         raise root.at("gpu").error("an ensemble runs nothing itself; set this for its steps' models")
     _check_scaling(settings, config, root)
