@@ -78,13 +78,33 @@ class RateLimitOptions(Struct, frozen=True, kw_only=True):
     resources: list[tuple[str, int, int | None]] = []
 
 
+class NodeOptions(Struct, frozen=True, kw_only=True):
+    """What only `trimaran node` is told."""
+
+    is_head: bool = False
+    redis_address: str = ""
+    pool: str = "default"
+    name: str = ""
+
+
 class ServerOptions(Struct, frozen=True, kw_only=True):
     run_dir: str = ""  # private to this server and removed with it: sockets, revisions and control's state
     server_id: str = "trimaran"
     launcher: Literal["ray", "process"] = "ray"
     exit_timeout_s: float = 30
+    drain_delay_s: float = 0
     log: LogOptions = LogOptions()
     trace_settings: dict[str, list[str]] = field(default_factory=dict)
+
+    part: Literal["", "gateway", "scheduler", "control", "node"] = ""  # empty under `trimaran serve`
+    gateways: int = 1
+    schedulers: int = 1
+    replica: int = 0  # which of this machine's gateways or schedulers the process is
+    control_address: str = ""  # HOST:PORT; empty if control has only its Unix socket
+    advertise_address: str = ""  # this host, as the others reach it; set whenever control_address is
+    ray_address: str = ""  # HOST:PORT; empty for the embedded node
+    ray_node_port: int = 6380
+    node: NodeOptions = NodeOptions()
 
     repositories: list[str] = field(default_factory=list)
     explicit_control: bool = False

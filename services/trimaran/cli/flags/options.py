@@ -35,12 +35,14 @@ _TRACE_SETTINGS = {
 }
 
 
-def server_options(arguments: argparse.Namespace) -> tuple[ServerOptions, list[str]]:
+def server_options(arguments: argparse.Namespace, *, needs_models: bool = True) -> tuple[ServerOptions, list[str]]:
     """The options, and warnings to log. Raises ServingError for a flag that is wrong, or unsafe to ignore."""
     if arguments.unknown_arguments:
         raise _unknown(arguments.unknown_arguments[0])
     given = _Given(arguments.flags)
     _answer_outdated_and_unsupported(given)
+    if needs_models and not given.all("--model-repository") + given.all("--model-store"):
+        raise invalid("--model-repository must be specified; `trimaran examples DIR` writes one to start from")
     fields = {flag.field: given.last(flag.name) for flag in HONOURED if flag.field and given.all(flag.name)}
     for part in (_models, _backends, _gpus, _listeners, _restrictions, _rate_limit, _cache, _metrics, _trace):
         fields |= part(given)
@@ -110,8 +112,6 @@ def _nested(fields: dict[str, Any]) -> dict[str, Any]:
 
 def _models(given: _Given) -> dict[str, Any]:
     repositories = list(dict.fromkeys(given.all("--model-repository") + given.all("--model-store")))
-    if not repositories:
-        raise invalid("--model-repository must be specified; `trimaran examples DIR` writes one to start from")
     mode, models = given.last("--model-control-mode"), list(dict.fromkeys(given.all("--load-model")))
     if mode == "poll":
         raise _error("--model-control-mode", "poll is not supported yet; use explicit, and load changes by the API")

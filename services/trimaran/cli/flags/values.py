@@ -96,6 +96,13 @@ def _address(text: str) -> str:
     return address
 
 
+def _host_and_port(text: str) -> str:
+    found = re.fullmatch(r"(?:[\w.-]+|\[[0-9a-fA-F:.]+\]):([0-9]{1,5})", text, re.ASCII)
+    if not found or not 0 < int(found[1]) <= 65535:
+        raise ValueError(f"expected HOST:PORT with no scheme, such as 10.0.0.5:8004, not '{text}'")
+    return text
+
+
 def _repository(text: str) -> str:
     if scheme := re.match(r"[a-zA-Z][a-zA-Z0-9]*://", text):
         raise ValueError(f"{scheme[0]} repositories are not supported yet; copy or mount it, and give its folder")
@@ -203,6 +210,7 @@ VERBOSITY = Form("LEVEL", _verbosity)
 NAME = Form("NAME", _word)
 CONFIG_NAME = Form("NAME", _config_name)
 ADDRESS = Form("ADDRESS", _address)
+HOST_AND_PORT = Form("HOST:PORT", _host_and_port)
 REPOSITORY = Form("DIR", _repository)
 PATTERN = Form("REGEX", _pattern)
 SETTING = Form("SETTING=VALUE", _setting)

@@ -299,6 +299,118 @@ class ScaleResponse(_message.Message):
     is_autoscaled: bool
     def __init__(self, instances: _Optional[int] = ..., is_autoscaled: _Optional[bool] = ...) -> None: ...
 
+class NodeReport(_message.Message):
+    __slots__ = ("id", "name", "pool", "cpus", "memory_bytes", "gpus", "is_draining", "is_leaving", "run_dir", "worker_ids", "exits", "reading", "started_by", "output")
+    class Gpu(_message.Message):
+        __slots__ = ("uuid", "name", "compute_capability", "total_bytes", "free_bytes")
+        UUID_FIELD_NUMBER: _ClassVar[int]
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        COMPUTE_CAPABILITY_FIELD_NUMBER: _ClassVar[int]
+        TOTAL_BYTES_FIELD_NUMBER: _ClassVar[int]
+        FREE_BYTES_FIELD_NUMBER: _ClassVar[int]
+        uuid: str
+        name: str
+        compute_capability: _containers.RepeatedScalarFieldContainer[int]
+        total_bytes: int
+        free_bytes: int
+        def __init__(self, uuid: _Optional[str] = ..., name: _Optional[str] = ..., compute_capability: _Optional[_Iterable[int]] = ..., total_bytes: _Optional[int] = ..., free_bytes: _Optional[int] = ...) -> None: ...
+    class GpusEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: NodeReport.Gpu
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[NodeReport.Gpu, _Mapping]] = ...) -> None: ...
+    class ExitsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    POOL_FIELD_NUMBER: _ClassVar[int]
+    CPUS_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    GPUS_FIELD_NUMBER: _ClassVar[int]
+    IS_DRAINING_FIELD_NUMBER: _ClassVar[int]
+    IS_LEAVING_FIELD_NUMBER: _ClassVar[int]
+    RUN_DIR_FIELD_NUMBER: _ClassVar[int]
+    WORKER_IDS_FIELD_NUMBER: _ClassVar[int]
+    EXITS_FIELD_NUMBER: _ClassVar[int]
+    READING_FIELD_NUMBER: _ClassVar[int]
+    STARTED_BY_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    name: str
+    pool: str
+    cpus: int
+    memory_bytes: int
+    gpus: _containers.MessageMap[int, NodeReport.Gpu]
+    is_draining: bool
+    is_leaving: bool
+    run_dir: str
+    worker_ids: _containers.RepeatedScalarFieldContainer[str]
+    exits: _containers.ScalarMap[str, str]
+    reading: int
+    started_by: str
+    output: bytes
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., pool: _Optional[str] = ..., cpus: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., gpus: _Optional[_Mapping[int, NodeReport.Gpu]] = ..., is_draining: _Optional[bool] = ..., is_leaving: _Optional[bool] = ..., run_dir: _Optional[str] = ..., worker_ids: _Optional[_Iterable[str]] = ..., exits: _Optional[_Mapping[str, str]] = ..., reading: _Optional[int] = ..., started_by: _Optional[str] = ..., output: _Optional[bytes] = ...) -> None: ...
+
+class NodeOrder(_message.Message):
+    __slots__ = ("is_accepted", "may_leave", "kill", "reading")
+    IS_ACCEPTED_FIELD_NUMBER: _ClassVar[int]
+    MAY_LEAVE_FIELD_NUMBER: _ClassVar[int]
+    KILL_FIELD_NUMBER: _ClassVar[int]
+    READING_FIELD_NUMBER: _ClassVar[int]
+    is_accepted: bool
+    may_leave: bool
+    kill: _containers.RepeatedScalarFieldContainer[str]
+    reading: int
+    def __init__(self, is_accepted: _Optional[bool] = ..., may_leave: _Optional[bool] = ..., kill: _Optional[_Iterable[str]] = ..., reading: _Optional[int] = ...) -> None: ...
+
+class ListFilesRequest(_message.Message):
+    __slots__ = ("folder", "with_neighbours")
+    FOLDER_FIELD_NUMBER: _ClassVar[int]
+    WITH_NEIGHBOURS_FIELD_NUMBER: _ClassVar[int]
+    folder: str
+    with_neighbours: bool
+    def __init__(self, folder: _Optional[str] = ..., with_neighbours: _Optional[bool] = ...) -> None: ...
+
+class FileList(_message.Message):
+    __slots__ = ("entries",)
+    class Entry(_message.Message):
+        __slots__ = ("path", "sha256", "size_bytes", "is_executable")
+        PATH_FIELD_NUMBER: _ClassVar[int]
+        SHA256_FIELD_NUMBER: _ClassVar[int]
+        SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+        IS_EXECUTABLE_FIELD_NUMBER: _ClassVar[int]
+        path: bytes
+        sha256: str
+        size_bytes: int
+        is_executable: bool
+        def __init__(self, path: _Optional[bytes] = ..., sha256: _Optional[str] = ..., size_bytes: _Optional[int] = ..., is_executable: _Optional[bool] = ...) -> None: ...
+    ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    entries: _containers.RepeatedCompositeFieldContainer[FileList.Entry]
+    def __init__(self, entries: _Optional[_Iterable[_Union[FileList.Entry, _Mapping]]] = ...) -> None: ...
+
+class ReadFileRequest(_message.Message):
+    __slots__ = ("folder", "path", "offset")
+    FOLDER_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    folder: str
+    path: bytes
+    offset: int
+    def __init__(self, folder: _Optional[str] = ..., path: _Optional[bytes] = ..., offset: _Optional[int] = ...) -> None: ...
+
+class FileChunk(_message.Message):
+    __slots__ = ("data",)
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    def __init__(self, data: _Optional[bytes] = ...) -> None: ...
+
 class IndexRequest(_message.Message):
     __slots__ = ("ready_only",)
     READY_ONLY_FIELD_NUMBER: _ClassVar[int]
