@@ -107,6 +107,8 @@ class ServerOptions(Struct, frozen=True, kw_only=True):
     node: NodeOptions = NodeOptions()
 
     repositories: list[str] = field(default_factory=list)
+    model_cache_dir: str = ""  # empty for a folder in `run_dir`
+    model_cache_bytes: int = 10 * 1024**3
     explicit_control: bool = False
     startup_models: list[str] = field(default_factory=list)  # under explicit control; "*" is every model
     exit_on_error: bool = True
@@ -155,6 +157,14 @@ class GpuAccess(Struct, frozen=True, kw_only=True):
     cuda_pool_bytes: int = CUDA_POOL_BYTES
 
 
+class EnvironmentSpec(Struct, frozen=True, kw_only=True):
+    """For a model that may have a Python environment of its own."""
+
+    path: str  # EXECUTION_ENV_PATH; empty to look for a requirements.txt
+    cache_dir: str  # on the worker's node
+    cache_bytes: int
+
+
 class WorkerSpec(Struct, frozen=True, kw_only=True):
     """What a worker is started with. The rest comes on its link."""
 
@@ -168,4 +178,5 @@ class WorkerSpec(Struct, frozen=True, kw_only=True):
     threads: int
     log: LogOptions
     gpu: GpuAccess = GpuAccess()
+    environment: EnvironmentSpec | None = None
     config_to_complete: str = ""  # JSON; set for the one worker that inspects a revision

@@ -37,7 +37,11 @@ _FORWARD = "give the headers that match to models, as request parameters"
 # fmt: off
 GROUPS: dict[str, tuple[Flag, ...]] = {
     "Models": (
-        Flag("--model-repository", values.REPOSITORY, "a folder of models; required, and may repeat"),
+        Flag("--model-repository", values.REPOSITORY,
+             "a folder of models, or an s3://, gs:// or as:// address; required, and may repeat"),
+        Flag("--model-cache-dir", values.CACHE_FOLDER,
+             "keep downloaded files and models' environments here, across restarts", "model_cache_dir"),
+        Flag("--model-cache-byte-size", values.BYTES, "the bound on that cache", "model_cache_bytes"),
         Flag("--model-control-mode", choice("none", "explicit", "poll"),
              "none loads every model at start-up; explicit leaves it to the API; poll is not supported yet",
              default="none"),

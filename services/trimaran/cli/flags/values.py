@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trimaran.control.config.place import suggest
+from trimaran.control.stores.address import parse_address
 
 API_CATEGORIES = (
     "health",
@@ -104,8 +105,8 @@ def _host_and_port(text: str) -> str:
 
 
 def _repository(text: str) -> str:
-    if scheme := re.match(r"[a-zA-Z][a-zA-Z0-9]*://", text):
-        raise ValueError(f"{scheme[0]} repositories are not supported yet; copy or mount it, and give its folder")
+    if parse_address(text):
+        return text.rstrip("/")
     return str(Path(_word(text)).absolute())  # not resolved: a symbolic link may be pointed elsewhere later
 
 
@@ -212,6 +213,7 @@ CONFIG_NAME = Form("NAME", _config_name)
 ADDRESS = Form("ADDRESS", _address)
 HOST_AND_PORT = Form("HOST:PORT", _host_and_port)
 REPOSITORY = Form("DIR", _repository)
+CACHE_FOLDER = Form("DIR", lambda text: str(Path(_word(text)).absolute()))
 PATTERN = Form("REGEX", _pattern)
 SETTING = Form("SETTING=VALUE", _setting)
 RESTRICTION = Form("APIS:KEY=VALUE", _restriction)
