@@ -44,6 +44,10 @@ HONOURED = [
     ("--allow-client-shm=true", "allow_client_shm", True),
     ("--model-repository '/a b' --model-store=/c --model-repo=/models/", "repositories", ["/models", "/a b", "/c"]),
     ("--model-control-mode=poll --model-control-mode=EXPLICIT", "explicit_control", True),
+    ("--model-control-mode=poll", "polling", True),
+    ("--model-control-mode=poll --repository-poll-secs=3", "poll_interval_s", 3),
+    ("--model-namespacing=true", "namespacing", True),
+    ("--state-dir=kept", "state_dir", "kept"),
     ("--model-control-mode explicit --load-model a --load-model=b --load-model=a", "startup_models", ["a", "b"]),
     ("--model-control-mode explicit --load-model=*", "startup_models", ["*"]),
     ("--model-config-name=h100", "config_name", "h100"),
@@ -187,7 +191,7 @@ def test_an_ignored_flag_warns_once_and_changes_nothing(name):
 
 
 def test_switching_off_what_is_not_supported_is_silent():
-    names = "grpc-use-ssl grpc-use-ssl-mutual allow-sagemaker allow-vertex-ai enable-peer-access model-namespacing"
+    names = "grpc-use-ssl grpc-use-ssl-mutual allow-sagemaker allow-vertex-ai enable-peer-access"
     assert parse(" ".join(f"--{name}=false" for name in names.split())) == parse("")
 
 
@@ -218,7 +222,6 @@ def test_a_setting_with_no_effect_warns(line, phrase):
         ("--grpc-use-ssl=yes", "use true or false"),
         ("--allow-sagemaker=true", "not supported yet"),
         ("--allow-vertex-ai=true", "not supported yet"),
-        ("--model-control-mode=poll", "use explicit"),
         ("--model-control-mode=manual", "the choices are none, explicit"),
         ("--model-repository=s3://host:9000", "s3://HOST:PORT/BUCKET/PATH"),
         ("--model-store=az://container/models", "an s3://, gs:// or as:// address"),

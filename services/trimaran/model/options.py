@@ -109,7 +109,12 @@ class ServerOptions(Struct, frozen=True, kw_only=True):
     repositories: list[str] = field(default_factory=list)
     model_cache_dir: str = ""  # empty for a folder in `run_dir`
     model_cache_bytes: int = 10 * 1024**3
+    namespacing: bool = False
     explicit_control: bool = False
+    polling: bool = False
+    poll_interval_s: float = 15  # 0 never polls
+    state_dir: str = ""
+    work_dir: str = ""  # in place of run_dir, for a control that is a part of its own: see `control_dir`
     startup_models: list[str] = field(default_factory=list)  # under explicit control; "*" is every model
     exit_on_error: bool = True
     strict_readiness: bool = True
@@ -142,6 +147,11 @@ class ServerOptions(Struct, frozen=True, kw_only=True):
     @property
     def scheduler_socket(self) -> Path:
         return Path(self.run_dir, "scheduler.sock")
+
+    @property
+    def control_dir(self) -> Path:
+        """Control's working state and snapshots. They must last as long as the workers do."""
+        return Path(self.work_dir or self.run_dir)
 
     @property
     def control_socket(self) -> Path:

@@ -113,8 +113,8 @@ def _nested(fields: dict[str, Any]) -> dict[str, Any]:
 def _models(given: _Given) -> dict[str, Any]:
     repositories = list(dict.fromkeys(given.all("--model-repository") + given.all("--model-store")))
     mode, models = given.last("--model-control-mode"), list(dict.fromkeys(given.all("--load-model")))
-    if mode == "poll":
-        raise _error("--model-control-mode", "poll is not supported yet; use explicit, and load changes by the API")
+    if given.all("--repository-poll-secs") and mode != "poll":
+        given.warn("--repository-poll-secs", "ignored: it needs --model-control-mode=poll")
     if models and mode != "explicit":
         raise invalid("Use of '--load-model' requires setting '--model-control-mode=explicit' as well")
     if given.all("--load-on-demand")[-1:] == [True] and mode != "explicit":
@@ -124,6 +124,7 @@ def _models(given: _Given) -> dict[str, Any]:
     return {
         "repositories": repositories,
         "explicit_control": mode == "explicit",
+        "polling": mode == "poll",
         "startup_models": models,
         "auto_complete": not (given.last("--disable-auto-complete-config") or given.last("--strict-model-config")),
     }

@@ -19,10 +19,10 @@ _GIT_LFS_POINTER = b"version https://git-lfs."
 @dataclass(frozen=True)
 class ModelFolder:
     path: Path
-    shown_as: Path  # what messages call it, as `path` may be a private copy
+    shown_as: Path | str  # what messages call it, as `path` may be a private copy; a URL is a string
 
     def place(self, name: str = "") -> Place:
-        return Place(str(self.shown_as / name))
+        return Place(posixpath.join(self.shown_as, name) if name else str(self.shown_as))
 
     def read_text(self, name: str) -> str | None:
         """None if there is no such file. A dangling link is an error, not an absent file."""
@@ -39,7 +39,7 @@ class ModelFolder:
             neighbours = [entry.name for entry in file.parent.iterdir()] if file.parent.is_dir() else []
             similar = closest(file.name, set(neighbours) - {file.name})
             fix = f"did you mean '{similar}'?" if similar else "add the file, or name another"
-            raise place.error(f"{missing} '{self.shown_as / relative}'; {fix}")
+            raise place.error(f"{missing} '{self.place(relative).file}'; {fix}")
         if file.is_file() and _starts_with(file, _GIT_LFS_POINTER):
             raise self.place(relative).error("this is a Git LFS pointer, not the file itself; run `git lfs pull`")
         return file

@@ -434,6 +434,57 @@ class IndexResponse(_message.Message):
     entries: _containers.RepeatedCompositeFieldContainer[IndexResponse.Entry]
     def __init__(self, entries: _Optional[_Iterable[_Union[IndexResponse.Entry, _Mapping]]] = ...) -> None: ...
 
+class StatusRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class StatusResponse(_message.Message):
+    __slots__ = ("versions", "repositories")
+    class Instance(_message.Message):
+        __slots__ = ("name", "node", "device", "ready")
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        NODE_FIELD_NUMBER: _ClassVar[int]
+        DEVICE_FIELD_NUMBER: _ClassVar[int]
+        READY_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        node: str
+        device: str
+        ready: bool
+        def __init__(self, name: _Optional[str] = ..., node: _Optional[str] = ..., device: _Optional[str] = ..., ready: _Optional[bool] = ...) -> None: ...
+    class Version(_message.Message):
+        __slots__ = ("model", "version", "state", "instances", "requests_per_s", "failures_per_s", "p99_ms", "rollout", "last_error")
+        MODEL_FIELD_NUMBER: _ClassVar[int]
+        VERSION_FIELD_NUMBER: _ClassVar[int]
+        STATE_FIELD_NUMBER: _ClassVar[int]
+        INSTANCES_FIELD_NUMBER: _ClassVar[int]
+        REQUESTS_PER_S_FIELD_NUMBER: _ClassVar[int]
+        FAILURES_PER_S_FIELD_NUMBER: _ClassVar[int]
+        P99_MS_FIELD_NUMBER: _ClassVar[int]
+        ROLLOUT_FIELD_NUMBER: _ClassVar[int]
+        LAST_ERROR_FIELD_NUMBER: _ClassVar[int]
+        model: str
+        version: str
+        state: str
+        instances: _containers.RepeatedCompositeFieldContainer[StatusResponse.Instance]
+        requests_per_s: float
+        failures_per_s: float
+        p99_ms: float
+        rollout: str
+        last_error: str
+        def __init__(self, model: _Optional[str] = ..., version: _Optional[str] = ..., state: _Optional[str] = ..., instances: _Optional[_Iterable[_Union[StatusResponse.Instance, _Mapping]]] = ..., requests_per_s: _Optional[float] = ..., failures_per_s: _Optional[float] = ..., p99_ms: _Optional[float] = ..., rollout: _Optional[str] = ..., last_error: _Optional[str] = ...) -> None: ...
+    class Repository(_message.Message):
+        __slots__ = ("location", "error")
+        LOCATION_FIELD_NUMBER: _ClassVar[int]
+        ERROR_FIELD_NUMBER: _ClassVar[int]
+        location: str
+        error: str
+        def __init__(self, location: _Optional[str] = ..., error: _Optional[str] = ...) -> None: ...
+    VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    REPOSITORIES_FIELD_NUMBER: _ClassVar[int]
+    versions: _containers.RepeatedCompositeFieldContainer[StatusResponse.Version]
+    repositories: _containers.RepeatedCompositeFieldContainer[StatusResponse.Repository]
+    def __init__(self, versions: _Optional[_Iterable[_Union[StatusResponse.Version, _Mapping]]] = ..., repositories: _Optional[_Iterable[_Union[StatusResponse.Repository, _Mapping]]] = ...) -> None: ...
+
 class LoadRequest(_message.Message):
     __slots__ = ("model", "config_json", "files")
     class FilesEntry(_message.Message):
