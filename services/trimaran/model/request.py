@@ -25,6 +25,7 @@ class Request(Struct, array_like=True, gc=False, omit_defaults=True, tag=1):
     revision: int = 0
     rows: int = 1  # the batch dimension; 1 for a model without one
     size_bytes: int = 0
+    any_version: bool = False  # the client named none, so another version may take it over
     id: str = ""  # the client's own label
     parameters: Parameters | None = None
     priority: int = 0
@@ -42,6 +43,7 @@ class Response(Struct, array_like=True, gc=False, omit_defaults=True, tag=2):
     final: bool = True
     failure: Failure | None = None
     parameters: Parameters | None = None
+    revision: int = 0  # the one that answered, if it took the request over from the one that was named
 
     @property
     def credit_bytes(self) -> int:

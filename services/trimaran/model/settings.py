@@ -10,6 +10,12 @@ Milliseconds = Annotated[float, Meta(gt=0, le=1e12)]
 CountOrZero = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Duration = Annotated[float, Meta(ge=1, le=1e9)]  # in seconds
 Utilization = Annotated[float, Meta(gt=0, le=1)]
+Period = Annotated[float, Meta(ge=0.01, le=1e9)]  # in seconds
+Proportion = Annotated[float, Meta(ge=0, le=1)]
+Percent = Annotated[float, Meta(gt=0, le=100)]
+Amount = Annotated[float, Meta(ge=0, le=1e12)]
+Factor = Annotated[float, Meta(ge=1, le=1e12)]
+Version = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 # Settings travel as JSON, which has no number for infinity, so validation turns it into text.
 PaddingValue = int | float | Literal["inf", "-inf"]
 
@@ -56,6 +62,40 @@ class Padding(Struct, frozen=True):
         return {name: 1 + (trimmed.axis or 0) for name, trimmed in self.outputs.items()}
 
 
+class Sample(Struct, frozen=True):
+    """A tensor's values stay text, since only the model's config says what type they have."""
+
+    values: list[str]  # flat
+    shape: list[int]
+
+
+class Probe(Struct, frozen=True):
+    inputs: dict[str, Sample]
+    expect: dict[str, Sample] = {}
+    tolerance: Amount = 1e-5
+    max_latency_ms: Milliseconds | None = None
+    every_s: Period = 10
+
+
+class Shadow(Struct, frozen=True):
+    version: Version
+    share: Proportion = 1
+
+
+class Traffic(Struct, frozen=True):
+    weights: dict[Version, Amount] = {}
+    sticky_header: str = ""
+    shadow: Shadow | None = None
+
+
+class Canary(Struct, frozen=True):
+    steps: tuple[Percent, ...] = (5, 25, 50)
+    step_s: Period = 60
+    min_requests: Count | None = 50
+    max_error_rate: Proportion = 0.01
+    max_latency_ratio: Factor = 1.5
+
+
 class ModelSettings(Struct, frozen=True):
     instances: Count | None = None  # in all, in place of each group's `count` on each node and GPU
     pool: PoolName | None = None
@@ -67,3 +107,6 @@ class ModelSettings(Struct, frozen=True):
     padding: Padding | None = None
     scaling: ScalingSettings | None = None
     pinned: bool = False  # never evicted
+    probe: Probe | None = None
+    traffic: Traffic = Traffic()
+    canary: Canary | None = None

@@ -15,20 +15,29 @@ import yaml
 from trimaran.control.config.place import FieldPath, Place, suggest
 from trimaran.control.config.text import as_windows_1252, stray_line
 from trimaran.model.settings import (
+    Amount,
     Count,
     CountOrZero,
     Duration,
+    Factor,
     Milliseconds,
     ModelSettings,
     PaddingValue,
+    Percent,
+    Period,
     PoolName,
+    Proportion,
+    Sample,
     Utilization,
+    Version,
 )
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
 
 FORMAT_VERSION = 1
 
 _CONFIG_FIELDS = frozenset(ModelConfig.DESCRIPTOR.fields_by_name)
+_MOST_LISTED_VALUES = 100_000
+_MOST_DIMENSIONS = 16
 _NULLS = ("", "~", "null", "Null", "NULL")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _EXPECTATIONS = {
@@ -41,6 +50,12 @@ _EXPECTATIONS = {
     Duration: "a number of seconds, 1 or more, without a unit",
     Utilization: "a share above 0 and up to 1, such as 0.7",
     PaddingValue: "a number",
+    Period: "a number of seconds, 0.01 or more, without a unit",
+    Proportion: "a number from 0 to 1",
+    Percent: "a number above 0 and up to 100, without a % sign",
+    Amount: "a number, 0 or more",
+    Factor: "a number, 1 or more",
+    Version: "the number of a version",
 }
 
 
@@ -124,7 +139,7 @@ def _struct(entries: dict[str, yaml.Node], struct: Any, place: Place, lines: dic
         if not _is_null(node):
             values[key] = _convert(node, fields[key].type, place.at(key), lines)
     for field in fields.values():
-        if field.required and not values.get(field.name):
+        if field.required and values.get(field.name) in (None, {}):
             raise place.error(f"must specify '{field.name}'")
     return struct(**values)
 
@@ -144,6 +159,14 @@ def _convert(node: yaml.Node, annotation: Any, place: Place, lines: dict[FieldPa
         if not isinstance(node, yaml.ScalarNode) or node.value.strip().lower() not in _BOOLEANS:
             raise place.error(f"expected true or false, but got {_describe(node)}")
         return _BOOLEANS[node.value.strip().lower()]
+    if annotation is Sample:
+        return _sample(node, place, lines)
+    if annotation is str:
+        if not isinstance(node, yaml.ScalarNode):
+            raise place.error(f"expected a name, but got {_describe(node)}")
+        return node.value.strip()
+    if get_origin(annotation) is tuple:
+        return tuple(_convert(item, get_args(annotation)[0], place, lines) for item in _items(node, place))
     kind, *_ = get_args(annotation) or [annotation]  # without its "| None"
     if get_origin(kind) is Literal:
         word = node.value.strip().lower() if isinstance(node, yaml.ScalarNode) else None
@@ -153,8 +176,41 @@ def _convert(node: yaml.Node, annotation: Any, place: Place, lines: dict[FieldPa
     entries = _entries(node, place, lines)
     if get_origin(annotation) is dict:
         element = get_args(annotation)[1]
-        return {key: _convert(value, element, place.at(key), lines) for key, value in entries.items()}
+        return {
+            _key(key, kind, place.at(key), lines): _convert(value, element, place.at(key), lines)
+            for key, value in entries.items()
+        }
     return _struct(entries, kind, place, lines)
+
+
+def _key(key: str, annotation: Any, place: Place, lines: dict[FieldPath, int]) -> Any:
+    return key if annotation is str else _convert(yaml.ScalarNode("", key), annotation, place, lines)
+
+
+def _items(node: yaml.Node, place: Place) -> list[yaml.Node]:
+    if not isinstance(node, yaml.SequenceNode):
+        raise place.error(f"expected a list, such as [1, 2], but got {_describe(node)}")
+    return list(node.value)
+
+
+def _sample(node: yaml.Node, place: Place, lines: dict[FieldPath, int]) -> Sample:
+    """One value, nested lists, or either of them as `values` beside a `shape`."""
+    if isinstance(node, yaml.MappingNode):
+        entries = _entries(node, place, lines)
+        if set(entries) != {"shape", "values"}:
+            raise place.error("expected a list of values, or the two keys 'shape' and 'values'")
+        shape = _convert(entries["shape"], tuple[Count | None, ...], place.at("shape"), lines)
+        return Sample(_sample(entries["values"], place.at("values"), lines).values, list(shape))
+    shape, level = [], [node]
+    while level and not all(isinstance(item, yaml.ScalarNode) for item in level):
+        rows = [_items(item, place) for item in level]
+        if len({len(row) for row in rows}) > 1:
+            raise place.error("the lists differ in length; a tensor's rows are all as long")
+        if len(rows) * len(rows[0]) > _MOST_LISTED_VALUES or len(shape) > _MOST_DIMENSIONS:
+            raise place.error("this list is too large; write {shape: [...], values: 0} to repeat one value")
+        shape.append(len(rows[0]))
+        level = [item for row in rows for item in row]
+    return Sample([item.value for item in level], shape)
 
 
 def _number(node: yaml.Node) -> int | float | yaml.Node:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from trimaran.backends.registry import installed_backends
 from trimaran.control.config.backends import is_ensemble
 from trimaran.control.config.place import Place, suggest
+from trimaran.control.config.rollout_rules import check_probe, check_traffic
 from trimaran.model.datatypes import from_config_name, numpy_dtype
 from trimaran.model.settings import GpuSettings, ModelSettings, PaddedInput, PaddedOutput, Padding, PaddingValue
 from trimaran.model.tensor import format_shape
@@ -20,6 +21,7 @@ _Tensor = TypeVar("_Tensor", ModelInput, ModelOutput)
 
 
 def check_scheduler(settings: ModelSettings, config: ModelConfig, root: Place) -> None:
+    check_traffic(settings, config, root)
     if settings.precision:
         _check_precision(settings.precision, config, root.at("precision"))
     for key in ("instances", "pool"):
@@ -59,6 +61,8 @@ def _check_precision(precision: str, config: ModelConfig, place: Place) -> None:
 def resolve_settings(settings: ModelSettings, config: ModelConfig, root: Place) -> ModelSettings:
     """In the result every axis is set, and each padding value is of its tensor's kind."""
     check_scheduler(settings, config, root)
+    if settings.probe:
+        check_probe(settings.probe, config, root)
     if settings.padding is None:
         return settings
     place = root.at("padding")

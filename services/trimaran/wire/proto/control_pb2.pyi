@@ -14,7 +14,7 @@ class Done(_message.Message):
     def __init__(self) -> None: ...
 
 class Catalog(_message.Message):
-    __slots__ = ("epoch", "number", "revisions", "loading", "started", "missing", "unavailable", "regions", "log_settings_json", "trace_settings", "schedulers")
+    __slots__ = ("epoch", "number", "revisions", "loading", "started", "missing", "unavailable", "regions", "log_settings_json", "trace_settings", "schedulers", "splits")
     class UnavailableEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -40,6 +40,7 @@ class Catalog(_message.Message):
     LOG_SETTINGS_JSON_FIELD_NUMBER: _ClassVar[int]
     TRACE_SETTINGS_FIELD_NUMBER: _ClassVar[int]
     SCHEDULERS_FIELD_NUMBER: _ClassVar[int]
+    SPLITS_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     number: int
     revisions: _containers.RepeatedCompositeFieldContainer[Revision]
@@ -51,7 +52,8 @@ class Catalog(_message.Message):
     log_settings_json: str
     trace_settings: _containers.MessageMap[str, TraceSettings]
     schedulers: _containers.RepeatedCompositeFieldContainer[Scheduler]
-    def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., revisions: _Optional[_Iterable[_Union[Revision, _Mapping]]] = ..., loading: _Optional[_Iterable[str]] = ..., started: _Optional[bool] = ..., missing: _Optional[_Iterable[str]] = ..., unavailable: _Optional[_Mapping[str, Versions]] = ..., regions: _Optional[_Iterable[_Union[Region, _Mapping]]] = ..., log_settings_json: _Optional[str] = ..., trace_settings: _Optional[_Mapping[str, TraceSettings]] = ..., schedulers: _Optional[_Iterable[_Union[Scheduler, _Mapping]]] = ...) -> None: ...
+    splits: _containers.RepeatedCompositeFieldContainer[Split]
+    def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., revisions: _Optional[_Iterable[_Union[Revision, _Mapping]]] = ..., loading: _Optional[_Iterable[str]] = ..., started: _Optional[bool] = ..., missing: _Optional[_Iterable[str]] = ..., unavailable: _Optional[_Mapping[str, Versions]] = ..., regions: _Optional[_Iterable[_Union[Region, _Mapping]]] = ..., log_settings_json: _Optional[str] = ..., trace_settings: _Optional[_Mapping[str, TraceSettings]] = ..., schedulers: _Optional[_Iterable[_Union[Scheduler, _Mapping]]] = ..., splits: _Optional[_Iterable[_Union[Split, _Mapping]]] = ...) -> None: ...
 
 class Scheduler(_message.Message):
     __slots__ = ("id", "address")
@@ -69,10 +71,12 @@ class Revision(_message.Message):
         PHASE_LOADING: _ClassVar[Revision.Phase]
         PHASE_SERVING: _ClassVar[Revision.Phase]
         PHASE_DRAINING: _ClassVar[Revision.Phase]
+        PHASE_CANDIDATE: _ClassVar[Revision.Phase]
     PHASE_INSPECTING: Revision.Phase
     PHASE_LOADING: Revision.Phase
     PHASE_SERVING: Revision.Phase
     PHASE_DRAINING: Revision.Phase
+    PHASE_CANDIDATE: Revision.Phase
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -531,3 +535,114 @@ class TraceSettingsUpdate(_message.Message):
     model: str
     changes: TraceSettings
     def __init__(self, model: _Optional[str] = ..., changes: _Optional[_Union[TraceSettings, _Mapping]] = ...) -> None: ...
+
+class Split(_message.Message):
+    __slots__ = ("model", "shares", "sticky_header", "shadow")
+    class Share(_message.Message):
+        __slots__ = ("revision", "share")
+        REVISION_FIELD_NUMBER: _ClassVar[int]
+        SHARE_FIELD_NUMBER: _ClassVar[int]
+        revision: int
+        share: float
+        def __init__(self, revision: _Optional[int] = ..., share: _Optional[float] = ...) -> None: ...
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    SHARES_FIELD_NUMBER: _ClassVar[int]
+    STICKY_HEADER_FIELD_NUMBER: _ClassVar[int]
+    SHADOW_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    shares: _containers.RepeatedCompositeFieldContainer[Split.Share]
+    sticky_header: str
+    shadow: Split.Share
+    def __init__(self, model: _Optional[str] = ..., shares: _Optional[_Iterable[_Union[Split.Share, _Mapping]]] = ..., sticky_header: _Optional[str] = ..., shadow: _Optional[_Union[Split.Share, _Mapping]] = ...) -> None: ...
+
+class ProbeReport(_message.Message):
+    __slots__ = ("problems",)
+    class ProblemsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: str
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[str] = ...) -> None: ...
+    PROBLEMS_FIELD_NUMBER: _ClassVar[int]
+    problems: _containers.ScalarMap[int, str]
+    def __init__(self, problems: _Optional[_Mapping[int, str]] = ...) -> None: ...
+
+class HealthRequest(_message.Message):
+    __slots__ = ("model",)
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    def __init__(self, model: _Optional[str] = ...) -> None: ...
+
+class HealthResponse(_message.Message):
+    __slots__ = ("checks",)
+    class Check(_message.Message):
+        __slots__ = ("layer", "subject", "is_healthy", "detail", "revision")
+        LAYER_FIELD_NUMBER: _ClassVar[int]
+        SUBJECT_FIELD_NUMBER: _ClassVar[int]
+        IS_HEALTHY_FIELD_NUMBER: _ClassVar[int]
+        DETAIL_FIELD_NUMBER: _ClassVar[int]
+        REVISION_FIELD_NUMBER: _ClassVar[int]
+        layer: str
+        subject: str
+        is_healthy: bool
+        detail: str
+        revision: int
+        def __init__(self, layer: _Optional[str] = ..., subject: _Optional[str] = ..., is_healthy: _Optional[bool] = ..., detail: _Optional[str] = ..., revision: _Optional[int] = ...) -> None: ...
+    CHECKS_FIELD_NUMBER: _ClassVar[int]
+    checks: _containers.RepeatedCompositeFieldContainer[HealthResponse.Check]
+    def __init__(self, checks: _Optional[_Iterable[_Union[HealthResponse.Check, _Mapping]]] = ...) -> None: ...
+
+class RolloutRequest(_message.Message):
+    __slots__ = ("model", "action", "weights")
+    class Action(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        ACTION_SHOW: _ClassVar[RolloutRequest.Action]
+        ACTION_START: _ClassVar[RolloutRequest.Action]
+        ACTION_PROMOTE: _ClassVar[RolloutRequest.Action]
+        ACTION_ABORT: _ClassVar[RolloutRequest.Action]
+        ACTION_WEIGH: _ClassVar[RolloutRequest.Action]
+    ACTION_SHOW: RolloutRequest.Action
+    ACTION_START: RolloutRequest.Action
+    ACTION_PROMOTE: RolloutRequest.Action
+    ACTION_ABORT: RolloutRequest.Action
+    ACTION_WEIGH: RolloutRequest.Action
+    class WeightsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: float
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[float] = ...) -> None: ...
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    ACTION_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    action: RolloutRequest.Action
+    weights: _containers.ScalarMap[int, float]
+    def __init__(self, model: _Optional[str] = ..., action: _Optional[_Union[RolloutRequest.Action, str]] = ..., weights: _Optional[_Mapping[int, float]] = ...) -> None: ...
+
+class RolloutStatus(_message.Message):
+    __slots__ = ("versions", "state", "detail", "step", "steps", "has_operator_weights")
+    class Version(_message.Message):
+        __slots__ = ("version", "role", "share")
+        VERSION_FIELD_NUMBER: _ClassVar[int]
+        ROLE_FIELD_NUMBER: _ClassVar[int]
+        SHARE_FIELD_NUMBER: _ClassVar[int]
+        version: int
+        role: str
+        share: float
+        def __init__(self, version: _Optional[int] = ..., role: _Optional[str] = ..., share: _Optional[float] = ...) -> None: ...
+    VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    DETAIL_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    HAS_OPERATOR_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    versions: _containers.RepeatedCompositeFieldContainer[RolloutStatus.Version]
+    state: str
+    detail: str
+    step: int
+    steps: int
+    has_operator_weights: bool
+    def __init__(self, versions: _Optional[_Iterable[_Union[RolloutStatus.Version, _Mapping]]] = ..., state: _Optional[str] = ..., detail: _Optional[str] = ..., step: _Optional[int] = ..., steps: _Optional[int] = ..., has_operator_weights: _Optional[bool] = ...) -> None: ...
