@@ -87,6 +87,20 @@ class NodeOptions(Struct, frozen=True, kw_only=True):
     name: str = ""
 
 
+class MeshOptions(Struct, frozen=True, kw_only=True):
+    """How the services find and trust each other. With no `control_address` they share one machine's Unix sockets."""
+
+    control_address: str = ""
+    advertise_address: str = ""  # this host, as the others reach it
+    schedulers_address: str = ""  # where any scheduler answers
+    link_port: int = 8003
+    scheduler_index: int = 0  # tells one machine's schedulers apart
+    secret_file: str = ""
+    tls_cert_file: str = ""
+    tls_key_file: str = ""
+    tls_ca_file: str = ""
+
+
 class ServerOptions(Struct, frozen=True, kw_only=True):
     run_dir: str = ""  # private to this server and removed with it: sockets, revisions and control's state
     server_id: str = "trimaran"
@@ -136,6 +150,7 @@ class ServerOptions(Struct, frozen=True, kw_only=True):
     metrics: MetricsOptions = MetricsOptions()
     allow_client_shm: bool = False
 
+    mesh: MeshOptions = MeshOptions()
     rate_limit: RateLimitOptions = field(default_factory=RateLimitOptions)
     cache_options: dict[str, dict[str, str]] = field(default_factory=dict)  # --cache-config, by cache name
 
@@ -156,6 +171,10 @@ class ServerOptions(Struct, frozen=True, kw_only=True):
     @property
     def control_socket(self) -> Path:
         return Path(self.run_dir, "control.sock")
+
+    @property
+    def control_address(self) -> str:
+        return self.mesh.control_address or f"unix:{self.control_socket}"
 
 
 class GpuAccess(Struct, frozen=True, kw_only=True):
@@ -179,7 +198,9 @@ class WorkerSpec(Struct, frozen=True, kw_only=True):
     """What a worker is started with. The rest comes on its link."""
 
     worker_id: str
-    scheduler_socket: str
+    scheduler_socket: str = ""
+    schedulers: list[str] = []  # addresses; any of them says which one owns the model
+    mesh: MeshOptions = MeshOptions()
     model: str
     version: int
     folder: str

@@ -130,6 +130,18 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
         Flag("--cache-config", values.SETTING._replace(metavar="CACHE,SETTING=VALUE"),
              "turn the response cache on: local,size=BYTES, or redis,host=HOST and redis,port=PORT; may repeat"),
     ),
+    "Links between hosts": (
+        Flag("--cluster-secret-file", text("FILE"), "the secret that every part of a cluster must prove it knows",
+             "mesh.secret_file"),
+        Flag("--link-port", values.PORT, "the port that a scheduler listens on", "mesh.link_port"),
+        Flag("--schedulers-address", text("HOST:PORT"), "where any scheduler answers, for workers that lost theirs",
+             "mesh.schedulers_address"),
+        Flag("--cluster-tls-cert", text("FILE"), "encrypt links and the control API, with this PEM certificate",
+             "mesh.tls_cert_file"),
+        Flag("--cluster-tls-key", text("FILE"), "its private key", "mesh.tls_key_file"),
+        Flag("--cluster-tls-ca", text("FILE"), "the authority that signed it (default: the certificate itself)",
+             "mesh.tls_ca_file"),
+    ),
     "Metrics": (
         *_listener("metrics", "Prometheus metrics", 8002, address=None),
         Flag("--allow-cpu-metrics", BOOLEAN, "include the host's CPU and memory use", "metrics.cpu"),

@@ -195,7 +195,7 @@ class TraceSettings(_message.Message):
     def __init__(self, settings: _Optional[_Mapping[str, TraceSettings.Values]] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("role", "epoch", "number", "workers", "awaited")
+    __slots__ = ("role", "epoch", "number", "workers", "awaited", "address", "leaving")
     class Role(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         ROLE_GATEWAY: _ClassVar[Report.Role]
@@ -207,12 +207,16 @@ class Report(_message.Message):
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     AWAITED_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    LEAVING_FIELD_NUMBER: _ClassVar[int]
     role: Report.Role
     epoch: int
     number: int
     workers: _containers.RepeatedCompositeFieldContainer[WorkerReport]
     awaited: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, role: _Optional[_Union[Report.Role, str]] = ..., epoch: _Optional[int] = ..., number: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[WorkerReport, _Mapping]]] = ..., awaited: _Optional[_Iterable[str]] = ...) -> None: ...
+    address: str
+    leaving: bool
+    def __init__(self, role: _Optional[_Union[Report.Role, str]] = ..., epoch: _Optional[int] = ..., number: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[WorkerReport, _Mapping]]] = ..., awaited: _Optional[_Iterable[str]] = ..., address: _Optional[str] = ..., leaving: _Optional[bool] = ...) -> None: ...
 
 class WorkerReport(_message.Message):
     __slots__ = ("worker_id", "state", "detail")
