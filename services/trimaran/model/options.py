@@ -94,7 +94,6 @@ class MeshOptions(Struct, frozen=True, kw_only=True):
     advertise_address: str = ""  # this host, as the others reach it
     schedulers_address: str = ""  # where any scheduler answers
     link_port: int = 8003
-    scheduler_index: int = 0  # tells one machine's schedulers apart
     secret_file: str = ""
     tls_cert_file: str = ""
     tls_key_file: str = ""
@@ -114,8 +113,6 @@ class ServerOptions(Struct, frozen=True, kw_only=True):
     gateways: int = 1
     schedulers: int = 1
     replica: int = 0  # which of this machine's gateways or schedulers the process is
-    control_address: str = ""  # HOST:PORT; empty if control has only its Unix socket
-    advertise_address: str = ""  # this host, as the others reach it; set whenever control_address is
     ray_address: str = ""  # HOST:PORT; empty for the embedded node
     ray_node_port: int = 6380
     node: NodeOptions = NodeOptions()
