@@ -37,6 +37,9 @@ class Job(Struct, eq=False, gc=False):
     responses: int = 0  # how many it has streamed
     responded_ns: int = 0  # when it last streamed one
     cancelled: Failure | None = None  # how a cancelled job ends
+    is_probe: bool = False  # a health check's, or made for one: it is not cached or counted
+    ancestry: tuple[tuple[str, int], ...] = ()  # the running requests that it serves elsewhere, as (worker, call)
+    is_reshaped: bool = False  # its inputs have the model's shapes, no longer the client's
 
     # The batcher's own notes.
     batch_key: Hashable = None
@@ -66,6 +69,7 @@ class Job(Struct, eq=False, gc=False):
     def adopt(self, child: "Job") -> None:
         child.parent = self
         child.cancelled = self.cancelled
+        child.is_probe = self.is_probe
         if self.children is None:
             self.children = set()
         self.children.add(child)

@@ -58,12 +58,13 @@ class Served(ABC):
         job.owner = self
         job.request.call = next(_calls)
         self.holds += 1
-        if self.signature.reshapes_inputs:
+        if self.signature.reshapes_inputs and not job.is_reshaped:
+            job.is_reshaped = True
             self.signature.reshape_inputs(job.request.inputs)
         try:
             if job.cancelled:
                 raise job.cancelled.error()
-            if self.cache is None:
+            if self.cache is None or job.is_probe:
                 self._start(job)
             else:
                 self.cache.look_up(job)

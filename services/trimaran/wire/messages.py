@@ -1,7 +1,8 @@
 """Every message that crosses a link, grouped by the boundary that it crosses.
 
-A gateway has one link to a scheduler. A worker has two: it writes everything to its work link, and reads batches from
-it on its main thread, with no hand-over; a second thread reads the side link, so that it hears while it works.
+A gateway has one link to each scheduler, and so has each other scheduler.
+A worker has two to its own: it writes everything to its work link, and reads batches from it on its main thread, with
+no hand-over; a second thread reads the side link, so that it hears while it works.
 """
 
 from typing import Any, Literal, TypeAlias
@@ -12,9 +13,10 @@ from trimaran.model.errors import Failure
 from trimaran.model.metric import MetricOperation, Series
 from trimaran.model.request import Request, Response
 from trimaran.model.settings import ModelSettings
+from trimaran.model.tensor import Tensor
 
 # Raise it with any change to these messages other than a new last field with a default.
-LINK_VERSION = 1
+LINK_VERSION = 2
 
 # Where a state stays in place, a request's last input is its sequence's slot number, under this name.
 SLOT_INPUT = ""
@@ -28,9 +30,39 @@ class Hello(_Message, tag=0):
     """The first message on every link, from the side that dialled."""
 
     version: int
-    role: Literal["gateway", "work", "side"]
+    role: Literal["gateway", "scheduler", "work", "side"]
     worker_id: str = ""
     pid: int = 0  # a worker's
+
+
+class Heartbeat(_Message, tag=5):
+    pass
+
+
+class Ownership(_Message, tag=6):
+    """Who owns what, as of a catalog. Peers pass it on, so that they agree even if control told only one of them."""
+
+    epoch: int = 0
+    number: int = 0
+    schedulers: list[str] = []  # by address
+    owners: dict[str, str] = {}  # by model
+
+
+class Forwarded(_Message, tag=7):
+    """From one scheduler to another, in place of a bare Request. The fields are as in `scheduler.job.Job`."""
+
+    request: Request
+    ancestry: tuple[tuple[str, int], ...] = ()
+    is_reshaped: bool = False
+    is_probe: bool = False
+
+
+class OpenSequence(_Message):
+    """What a scheduler knows of a sequence between two of its requests."""
+
+    id: int | str
+    slot: int
+    state: dict[str, Tensor]
 
 
 # From whoever sent a Request, towards whoever runs it.
@@ -70,7 +102,20 @@ class Stop(_Message, tag=12):
     pass
 
 
+class Move(_Message, tag=15):
+    """Dial this scheduler instead, and give it these sequences."""
+
+    address: str
+    sequences: list[OpenSequence] = []
+
+
 # Scheduler to worker, on the side link.
+
+
+class KnownSchedulers(_Message, tag=16):
+    """Whom to ask for the model's owner, should this link close."""
+
+    addresses: list[str]
 
 
 class Forget(_Message, tag=14):
@@ -93,6 +138,7 @@ class Inspected(_Message, tag=20):
 class Loaded(_Message, tag=21):
     checks_readiness: bool
     initial_states: dict[str, bytes] = {}  # the files that the config names
+    sequences: list[OpenSequence] = []  # from its last Move
 
 
 class LoadFailed(_Message, tag=22):
@@ -164,6 +210,20 @@ class AskStatistics(Question, tag=32):
 class AskMetrics(Question, tag=33):
     """Answer: Prometheus text."""
 
+    with_host: bool = True  # the machine's own numbers, which only one of its schedulers should give
+
+
+class AskHealth(Question, tag=40):
+    """Answer: a list of dicts, one for each of these revisions that has a probe."""
+
+    revisions: list[int]
+
+
+class AskSettled(Question, tag=41):
+    """Answered once the requests before it are in their queues, also those that had to be forwarded."""
+
+    is_relayed: bool = False
+
 
 class AskOpenSequences(Question, tag=34):
     """Answer: how many sequences have not ended."""
@@ -194,10 +254,22 @@ class AskMetric(Question, tag=38):
 
 
 AnyQuestion: TypeAlias = (
-    AskReady | AskStatistics | AskMetrics | AskOpenSequences | AskModelReady | AskLoad | AskUnload | AskMetric
+    AskReady
+    | AskStatistics
+    | AskMetrics
+    | AskHealth
+    | AskSettled
+    | AskOpenSequences
+    | AskModelReady
+    | AskLoad
+    | AskUnload
+    | AskMetric
 )
 Message: TypeAlias = (
     Hello
+    | Heartbeat
+    | Ownership
+    | Forwarded
     | Request
     | Response
     | Cancel
@@ -205,6 +277,8 @@ Message: TypeAlias = (
     | Load
     | Execute
     | Stop
+    | Move
+    | KnownSchedulers
     | Forget
     | ConfigureLogs
     | Inspected

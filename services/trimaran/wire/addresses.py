@@ -1,0 +1,23 @@
+"""Where a service listens: "unix:PATH", or "HOST:PORT" with an IPv6 host in brackets."""
+
+from trimaran.model.errors import invalid
+
+UNIX = "unix:"
+
+
+def is_unix(address: str) -> bool:
+    return address.startswith(UNIX)
+
+
+def join(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def split(address: str) -> tuple[str, int]:
+    """Raises ServingError unless it is HOST:PORT."""
+    host, _, port = address.rpartition(":")
+    is_bracketed = host.startswith("[") and host.endswith("]")
+    has_port = port.isascii() and port.isdigit() and len(port) <= 5 and 0 < int(port) < 2**16
+    if not (host and has_port) or (":" in host and not is_bracketed) or "/" in host:
+        raise invalid(f"{address!r} is not an address; write HOST:PORT, as in control:8004 or [::1]:8004")
+    return host[1:-1] if is_bracketed else host, int(port)
