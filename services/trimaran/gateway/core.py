@@ -5,8 +5,9 @@ import re
 from hmac import compare_digest
 
 from trimaran.gateway.models import Model, Models
-from trimaran.gateway.scheduler_link import Call, SchedulerLink
+from trimaran.gateway.scheduler_link import SchedulerLink
 from trimaran.gateway.shared_memory import Regions
+from trimaran.gateway.traffic import ModelCall, Traffic
 from trimaran.model.errors import unavailable
 from trimaran.model.options import ServerOptions
 from trimaran.model.request import Request
@@ -24,13 +25,14 @@ class Gateway:
         self.scheduler = SchedulerLink(options.scheduler_socket)
         self.control = ControlClient(options.control_socket)
         self.is_stopping = False
+        self._traffic = Traffic(self.models, self.scheduler)
 
     def apply(self, catalog: Catalog) -> None:
         self.models.apply(catalog)
         self.regions.apply(catalog.regions)
         self.logs.apply(json.loads(catalog.log_settings_json or "{}"))
 
-    def submit(self, model: Model, request: Request, call: Call) -> int:
+    def submit(self, model: Model, request: Request, call: ModelCall) -> int:
         """Validate a request and send it on. See `SchedulerLink.submit`."""
         if len(request.outputs) > 1:
             request.outputs = list(dict.fromkeys(request.outputs))
@@ -38,6 +40,8 @@ class Gateway:
         if self.is_stopping and _starts_sequence(model, request):
             raise unavailable("Server is stopping, and starts no new sequence; send it to another server")
         request.revision = model.revision_id
+        if model.is_split and request.any_version:
+            return self._traffic.submit(model, request, call)
         return self.scheduler.submit(request, call)
 
 

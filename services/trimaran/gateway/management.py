@@ -50,7 +50,15 @@ class Management:
         if not catalog.started or (is_strict and catalog.missing):
             return pb.ServerReadyResponse(ready=False)
         # An ensemble's steps answer for it, so unloading one of them on purpose leaves the server ready.
-        models = [model for model in self._models.all if not model.revision.config.HasField("ensemble_scheduling")]
+        # A canary or a shadow that fails must not take the server out of service either.
+        shadows = {steering.shadow for steering in self._models.steerings.values()}
+        models = [
+            model
+            for model in self._models.all
+            if not model.revision.config.HasField("ensemble_scheduling")
+            and model.revision.phase == control_pb2.Revision.PHASE_SERVING
+            and model not in shadows
+        ]
         return pb.ServerReadyResponse(ready=await self._are_ready(models if is_strict else []))
 
     async def model_ready(self, request: pb.ModelReadyRequest) -> pb.ModelReadyResponse:

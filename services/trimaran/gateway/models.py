@@ -1,6 +1,7 @@
 """The models of the last catalog, as requests look them up."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from trimaran.model.errors import Code, ServingError, invalid, unavailable
@@ -8,14 +9,17 @@ from trimaran.model.routes import LATEST, Routes
 from trimaran.model.signature import Signature
 from trimaran.wire.config_json import config_to_dict
 from trimaran.wire.proto.control_pb2 import Catalog, Revision
+from trimaran.wire.splits import Choice
 
+ANY_VERSION = ("", "-1")  # how a request names none
 _KEPT_REPLY_HEADS = 1024
+_CALLABLE = (Revision.PHASE_SERVING, Revision.PHASE_CANDIDATE)
 
 
 class Model:
     """One version of a model, in the revision that serves it."""
 
-    __slots__ = ("name", "reply_heads", "revision", "revision_id", "signature", "version")
+    __slots__ = ("is_split", "name", "reply_heads", "revision", "revision_id", "signature", "version")
 
     def __init__(self, revision: Revision) -> None:
         self.revision = revision
@@ -24,6 +28,7 @@ class Model:
         self.version = str(revision.version)
         self.signature = Signature(config_to_dict(revision.config))
         self.reply_heads: dict[Any, Any] = {}  # see `remember`
+        self.is_split = False  # its name has a Steering
 
     def remember(self, key: object, head: Any) -> Any:
         """Keep the encoded part of a reply that depends only on the layout of its outputs."""
@@ -33,29 +38,73 @@ class Model:
         return head
 
 
+@dataclass(frozen=True)
+class Steering:
+    """A model's split, in the gateway's terms."""
+
+    choice: Choice[Model]
+    sticky_header: bytes
+    shadow: Model | None
+    shadow_share: float
+
+
 class Models:
     def __init__(self) -> None:
         self.catalog = Catalog()
         self.all: list[Model] = []  # by name, then version
+        self.by_revision: dict[int, Model] = {}  # canaries too, and those that drain if they were known before
+        self.steerings: dict[str, Steering] = {}
+        self.direct: dict[tuple[str, str], Model] = {}  # by name and version as spelled, where there is no choice
         self._routes: Routes[Model] = Routes(())
-        self._by_spelling: dict[tuple[str, str], Model] = {}
 
     def apply(self, catalog: Catalog) -> None:
-        known = {model.revision_id: model for model in self.all}
-        entries = []
-        for revision in catalog.revisions:
-            if revision.phase == Revision.PHASE_SERVING:
-                model = known.get(revision.id) or Model(revision)
-                model.revision = revision
-                entries.append((revision.model, revision.version, model))
+        known, self.by_revision = self.by_revision, {}
         self.catalog = catalog
-        self._routes = Routes(entries)
+        for revision in catalog.revisions:
+            if revision.phase in _CALLABLE or revision.id in known:
+                model = self.by_revision[revision.id] = known.get(revision.id) or Model(revision)
+                model.revision, model.is_split = revision, False
+        # A canary answers to its number, unless that is also the number of the revision that it may replace.
+        self._routes = Routes(
+            (model.name, model.revision.version, model)
+            for phase in reversed(_CALLABLE)
+            for model in self.by_revision.values()
+            if model.revision.phase == phase
+        )
         self.all = [model for versions in self._routes.models.values() for model in versions.values()]
-        self._by_spelling = {(model.name, spelling): model for model in self.all for spelling in ("", model.version)}
+        self.direct = {(model.name, spelling): model for model in self.all for spelling in ("", model.version)}
+        self.steerings = {
+            split.model: Steering(
+                Choice(split, self.by_revision),
+                split.sticky_header.lower().encode(),
+                self.by_revision.get(split.shadow.revision),
+                split.shadow.share,
+            )
+            for split in catalog.splits
+        }
+        for name, steering in self.steerings.items():
+            targets = steering.choice.targets
+            del self.direct[name, ""]
+            if len({model.version for model in targets}) == 1:
+                del self.direct[name, targets[0].version]
+            for model in targets:
+                model.is_split = True
+
+    def steer(self, name: str, version: str, headers: dict[bytes, bytes], sequence_id: int | str) -> Model:
+        """For an inference request that is not `direct`. Raises ServingError."""
+        if steering := self.steerings.get(name):
+            model = steering.choice.pick(sequence_id or headers.get(steering.sticky_header))
+            if version in ANY_VERSION or all(each.version == version for each in steering.choice.targets):
+                return model
+        return self.find(name, version)
 
     def find(self, name: str, version: str) -> Model:
-        """An empty version is the latest. Raises ServingError."""
-        return self._by_spelling.get((name, version)) or self._find_or_explain(name, parse_version(version))
+        """An empty version is the latest that takes traffic and is no canary. Raises ServingError."""
+        if model := self.direct.get((name, version)):
+            return model
+        if version in ANY_VERSION and (steering := self.steerings.get(name)):
+            return [each for each in steering.choice.targets if each.revision.phase == Revision.PHASE_SERVING][-1]
+        return self._find_or_explain(name, parse_version(version))
 
     def versions(self, name: str) -> list[Model]:
         return list(self._routes.models.get(name, {}).values())
@@ -77,6 +126,11 @@ class Models:
             unknown = f"Request for unknown model: '{name}'"
             if not self.catalog.number:
                 raise unavailable("Server not ready: it is starting; try again shortly") from None
+            if twins := [key for key in self._routes.models if key.endswith(f"::{name}")]:
+                raise invalid(
+                    f"There are {len(twins)} identifiers of model '{name}' in global map, model namespace must be "
+                    "provided to resolve ambiguity; call it through an ensemble in its repository, or rename one"
+                ) from None
             if name in self.catalog.loading and name not in self._routes.models:
                 raise unavailable(f"{unknown} is still loading; try again shortly") from None
             if name in self.catalog.unavailable:
@@ -89,7 +143,7 @@ class Models:
 
 
 def parse_version(version: str) -> int:
-    if version in ("", "-1"):
+    if version in ANY_VERSION:
         return LATEST
     if not (version.isascii() and version.isdigit() and len(version) <= 19):
         is_negative = version[0] == "-" and version[1:].isdigit()

@@ -6,10 +6,10 @@ from trimaran.gateway.core import Gateway, HeaderRules
 from trimaran.gateway.grpc.bulk import parse_request
 from trimaran.gateway.grpc.codec import RequestReader, encode_parameters, encode_response, field_prefix
 from trimaran.gateway.grpc.rpc import Rpc, Stream, not_one_request
-from trimaran.gateway.models import Model
+from trimaran.gateway.models import ANY_VERSION, Model
 from trimaran.gateway.outputs import Treatments, treat
 from trimaran.gateway.parameters import EMPTY_FINAL_RESPONSE
-from trimaran.gateway.scheduler_link import Call
+from trimaran.gateway.traffic import ModelCall
 from trimaran.model.errors import Code, Failure, ServingError, unavailable
 from trimaran.model.request import Response
 from trimaran.model.tensor import Payload
@@ -28,23 +28,28 @@ class GrpcInference:
         self._rules = rules
         self._reader = RequestReader(gateway)
 
+    def choose(self, message: ModelInferRequest, stream: Stream) -> Model:
+        """Raises ServingError."""
+        models, spelling = self.gateway.models, (message.model_name, message.model_version)
+        return models.direct.get(spelling) or models.steer(*spelling, stream.headers, _sequence_id(message))
+
     def submit(
-        self,
-        message: ModelInferRequest,
-        raw: list[Payload],
-        model: Model,
-        stream: Stream,
-        call: Call,
-        treatments: Treatments,
+        self, message: ModelInferRequest, raw: list[Payload], stream: Stream, call: ModelCall, treatments: Treatments
     ) -> int:
-        request = self._reader.read(message, raw, model, treatments)
+        request = self._reader.read(message, raw, call.model, treatments)
+        request.any_version = message.model_version in ANY_VERSION
         if self._rules.forwarded:
             request.parameters = (request.parameters or {}) | self._rules.forward(stream.headers)
-        return self.gateway.submit(model, request, call)
+        return self.gateway.submit(call.model, request, call)
+
+
+def _sequence_id(message: ModelInferRequest) -> int | str:
+    found = message.parameters.get("sequence_id")
+    return (found.int64_param or found.uint64_param or found.string_param) if found else 0
 
 
 class UnaryInfer(Rpc):
-    __slots__ = ("_id", "_inference", "_model", "_number", "_stream", "_treatments")
+    __slots__ = ("_id", "_inference", "_number", "_stream", "_treatments", "model")
 
     def __init__(self, inference: GrpcInference, stream: Stream) -> None:
         self._inference = inference
@@ -55,15 +60,15 @@ class UnaryInfer(Rpc):
         if self._number:
             raise not_one_request()
         request, raw = parse_request(message)
-        self._model = model = self._inference.gateway.models.find(request.model_name, request.model_version)
-        if model.signature.decoupled:
+        self.model = self._inference.choose(request, self._stream)
+        if self.model.signature.decoupled:
             raise ServingError(
                 Code.UNIMPLEMENTED,
                 "ModelInfer RPC doesn't support models with decoupled transaction policy; use ModelStreamInfer",
             )
         self._id = request.id
         self._treatments: Treatments = {}
-        self._number = self._inference.submit(request, raw, model, self._stream, self, self._treatments)
+        self._number = self._inference.submit(request, raw, self._stream, self, self._treatments)
 
     def half_closed(self) -> None:
         if not self._number:
@@ -77,7 +82,7 @@ class UnaryInfer(Rpc):
             outputs = response.outputs or []
             if self._treatments:
                 treat(outputs, self._treatments)
-            self._stream.send(encode_response(self._model, self._id, outputs, response.parameters))
+            self._stream.send(encode_response(self.model, self._id, outputs, response.parameters))
         self._stream.finish(response.failure)
 
 
@@ -103,14 +108,13 @@ class StreamInfer(Rpc):
         try:
             if self._is_ending:  # or a busy stream would stay open until the server gives up on it
                 raise _STOPPING.error()
-            model = self._inference.gateway.models.find(request.model_name, request.model_version)
-            call.number = self._inference.submit(request, raw, model, self._stream, call, call.treatments)
+            call.model = self._inference.choose(request, self._stream)
+            call.number = self._inference.submit(request, raw, self._stream, call, call.treatments)
         except ServingError as error:
             self._in_order.append(call)
             call.respond(Response(0, None, True, error.failure))
             return
-        call.model = model
-        if not model.signature.decoupled:
+        if not call.model.signature.decoupled:
             self._in_order.append(call)
         self._regulate()
 
@@ -136,7 +140,7 @@ class StreamInfer(Rpc):
         self._regulate()
 
     def deliver(self, call: "_StreamCall", response: Response, message: list[Payload] | None) -> None:
-        if call.model and call.model.signature.decoupled:
+        if call.number and call.model.signature.decoupled:
             self._send(call, response, message)
         else:
             call.held = (response, message)
@@ -177,8 +181,8 @@ class _StreamCall:
         self._id = request.id
         parameters = request.parameters
         self._wants_empty_final = EMPTY_FINAL_RESPONSE in parameters and parameters[EMPTY_FINAL_RESPONSE].bool_param
-        self.model: Model | None = None  # stays None for a request that was refused here
-        self.number = 0
+        self.model: Model  # there once it has a number
+        self.number = 0  # stays 0 for a request that was refused here
         self.treatments: Treatments = {}
         self.held: tuple[Response, list[Payload] | None] | None = None
 
@@ -187,7 +191,7 @@ class _StreamCall:
 
     def _encode(self, response: Response) -> list[Payload] | None:
         """The pieces of a ModelStreamInferResponse, or None if the client is not to hear of this response."""
-        if response.outputs is not None and self.model:
+        if response.outputs is not None:
             if self.treatments:
                 treat(response.outputs, self.treatments)
             pieces = encode_response(self.model, self._id, response.outputs, response.parameters)
@@ -196,7 +200,7 @@ class _StreamCall:
         if not response.failure and not (response.final and self._wants_empty_final):
             return None
         bare = ModelInferResponse(id=self._id)
-        if self.model:
+        if self.number:
             bare.model_name = self.model.name
             bare.MergeFromString(_FINAL_FLAGS[response.final])
         error_message = response.failure.message or response.failure.code.name if response.failure else ""

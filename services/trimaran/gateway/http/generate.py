@@ -23,7 +23,8 @@ def generate(
     inference: HttpInference, streamed: bool, connection: HttpConnection, http: HttpRequest, name: str, version: str
 ) -> None:
     """A member that is named after an input is that input, in `parameters` too. Any other is the model's parameter."""
-    model = inference.gateway.models.find(name, version)
+    models = inference.gateway.models
+    model = models.direct.get((name, version)) or models.steer(name, version, http.headers, 0)
     members = read_members(http.body)
     specs = model.signature.inputs
     request = Request([], [])
@@ -37,7 +38,8 @@ def generate(
     request.inputs = [_tensor(key, specs[key], members.pop(key)) for key in list(members) if key in specs]
     for key, value in members.items():
         inference.parameters.pass_on(key, value, request)
-    inference.submit((_EventsCall if streamed else _GenerateCall)(inference.gateway, connection, model), request, http)
+    call = (_EventsCall if streamed else _GenerateCall)(inference.gateway, connection, model)
+    inference.submit(call, request, http, version)
 
 
 def _tensor(name: str, spec: TensorSpec, value: Any) -> Tensor:

@@ -10,7 +10,7 @@ from trimaran.gateway.compression import WINDOW_BITS, compress
 from trimaran.gateway.core import Gateway, HeaderRules
 from trimaran.gateway.http.connection import JSON, HttpConnection, HttpRequest
 from trimaran.gateway.http.json_codec import JsonReader, encode, encode_elements, pack_elements
-from trimaran.gateway.models import Model
+from trimaran.gateway.models import ANY_VERSION, Model
 from trimaran.gateway.outputs import Treatments, treat
 from trimaran.gateway.parameters import REGION, ParameterReader
 from trimaran.gateway.shared_memory import Place
@@ -73,7 +73,10 @@ class HttpInference:
         self._plans: dict[tuple[bytes, int], _Plan] = {}  # by the JSON and the size of the whole body
 
     def infer(self, connection: HttpConnection, http: HttpRequest, name: str, version: str) -> None:
-        model = self.gateway.models.find(name, version)
+        models, json_bytes = self.gateway.models, _json_length(http)
+        model = models.direct.get((name, version)) or models.steer(
+            name, version, http.headers, _sequence_id(http.body[:json_bytes]) if name in models.steerings else 0
+        )
         if model.signature.decoupled:
             raise ServingError(
                 Code.UNIMPLEMENTED,
@@ -81,16 +84,16 @@ class HttpInference:
                 "use generate_stream, or a gRPC stream",
             )
         call = _InferCall(self.gateway, connection, model)
-        json_bytes = _json_length(http)
         if json_bytes == 0 and _JSON_LENGTH in http.headers:
             request, call.is_binary = Request([_raw_input(model, http.body)], []), True
         else:
             request = self._read(http.body, json_bytes, call)
         if accepted := http.headers.get(b"accept-encoding"):
             call.encoding = _choose_encoding(accepted)
-        self.submit(call, request, http)
+        self.submit(call, request, http, version)
 
-    def submit(self, call: "HttpCall", request: Request, http: HttpRequest) -> None:
+    def submit(self, call: "HttpCall", request: Request, http: HttpRequest, version: str) -> None:
+        request.any_version = version in ANY_VERSION
         if self._rules.forwarded:
             request.parameters = (request.parameters or {}) | self._rules.forward(dict(http.fields))
         call.id = request.id
@@ -266,6 +269,12 @@ def _json_length(http: HttpRequest) -> int:
         f"inference header size should be in range (0, {len(http.body)}), got: {stated.decode('latin-1')}; "
         "Inference-Header-Content-Length is the size of the JSON at the start of the body"
     )
+
+
+def _sequence_id(text: bytes) -> int | str:
+    """Read ahead of the rest, since it decides which version reads the rest."""
+    found = (_read_document(text).parameters or {}).get("sequence_id") if b'"sequence_id"' in text else 0
+    return found if isinstance(found, int | str) else 0
 
 
 def _raw_input(model: Model, body: bytes) -> Tensor:

@@ -8,6 +8,7 @@ from urllib.parse import unquote
 
 from trimaran.gateway.compression import WINDOW_BITS, decompress
 from trimaran.gateway.core import Gateway, HeaderRules
+from trimaran.gateway.health import deep_health
 from trimaran.gateway.http.connection import JSON, Handler, HttpConnection, HttpRequest, too_large
 from trimaran.gateway.http.generate import generate
 from trimaran.gateway.http.infer import HttpInference
@@ -43,6 +44,8 @@ def api_routes(gateway: Gateway) -> Handler:
         _Route(_POST, f"{_MODEL}/generate_stream", "inference", partial(generate, inference, True)),
         _Route(_GET, "/v2/health/live", "health", _json(manage.live)),
         _Route(_GET, "/v2/health/ready", "health", _json(manage.ready)),
+        _Route(_GET, "/v2/health/deep", "health", partial(_deep_health, gateway)),
+        _Route(_GET, f"{_MODEL}/health/deep", "health", partial(_deep_health, gateway)),
         _Route(_GET, f"{_MODEL}/ready", "health", _json(manage.model_ready)),
         _Route(_GET, "/v2/models/stats", "statistics", _json(manage.statistics)),
         _Route(_GET, f"{_MODEL}/stats", "statistics", _json(manage.statistics)),
@@ -110,6 +113,20 @@ class _Router:
         if body is None:
             raise invalid(too_large(self._max_body_bytes))
         return body
+
+
+def _deep_health(gateway: Gateway, connection: HttpConnection, _: HttpRequest, *model: str) -> None:
+    """The body is the same report whatever the status."""
+
+    async def answer() -> None:
+        try:
+            report = await deep_health(gateway, *model)
+        except Exception as error:
+            connection.fail(as_serving_error(error).failure)
+        else:
+            connection.reply(503 if report.status == "failing" else 200, JSON, encode(report))
+
+    spawn(answer())
 
 
 def _json(call: Callable[..., Awaitable[Any]]) -> Callable[..., None]:
