@@ -1,4 +1,4 @@
-"""Files kept by what they contain, within a bound. Threads and processes may share the folder, and it may outlive them."""
+"""Files kept by what they contain, within a bound. Processes may share the folder, and it may outlive them."""
 
 import fcntl
 import hashlib

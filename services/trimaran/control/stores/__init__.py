@@ -3,9 +3,11 @@
 from collections.abc import Iterable
 
 from trimaran.cluster.content_cache import ContentCache
+from trimaran.control.stores.address import parse_address
 from trimaran.control.stores.interface import ChooseVersions, ModelIncomplete, Repository, StoreUnavailable
 from trimaran.control.stores.local import LocalRepository
 from trimaran.control.stores.names import is_litter, is_model_name
+from trimaran.model.errors import invalid
 
 __all__ = [
     "ChooseVersions",
@@ -29,4 +31,12 @@ def open_repositories(locations: Iterable[str], cache: ContentCache) -> list[Rep
 
 
 def _open(location: str, cache: ContentCache) -> Repository:
-    return LocalRepository(location)
+    try:
+        address = parse_address(location)
+    except ValueError as error:
+        raise invalid(str(error)) from None
+    if address is None:
+        return LocalRepository(location)
+    from trimaran.control.stores.remote import RemoteRepository  # noqa: PLC0415 (it brings obstore in)
+
+    return RemoteRepository(location, address, cache)

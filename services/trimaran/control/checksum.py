@@ -1,0 +1,62 @@
+"""Triton's `checksum` repository agent: a model loads only if its files have the digests that its config gives."""
+
+import hashlib
+import posixpath
+import re
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+from trimaran.control.config.place import Place, suggest
+from trimaran.control.repository import ModelSource
+from trimaran.wire.proto.model_config_pb2 import ModelConfig
+
+_ALGORITHMS = ("MD5", "SHA256", "SHA512")  # Triton has only the first
+
+
+class Checksum(NamedTuple):
+    algorithm: str
+    file: str
+    digest: str
+    place: Place
+
+
+def verify_checksums(source: ModelSource) -> None:
+    """Blocks. The files of a version that is not served are not checked, as they are not copied."""
+    for algorithm, name, expected, place in list(_checksums(source.config, source.config_place)):
+        top, is_folder, _ = posixpath.normpath(name).partition("/")
+        if is_folder and re.fullmatch(r"0|[1-9][0-9]{0,17}", top) and int(top) not in source.versions:
+            continue
+        try:
+            with source.folder.require("", name, place, "cannot verify the missing file").open("rb") as file:
+                found = hashlib.file_digest(file, partial(_new_hash, algorithm)).hexdigest()
+        except OSError as error:
+            raise place.error(f"'{name}' cannot be read: {error.strerror}") from None
+        if found != expected:
+            raise place.error(
+                f"Mismatched {algorithm} hash for file '{name}': expected {expected}, got {found}; "
+                "upload the file again, or correct the checksum"
+            )
+
+
+def _checksums(config: ModelConfig, root: Place) -> Iterator[Checksum]:
+    for index, agent in enumerate(config.model_repository_agents.agents):
+        agent_place = root.at("model_repository_agents", "agents", index)
+        if agent.name != "checksum":
+            continue
+        for key, value in sorted(agent.parameters.items()):
+            place = agent_place.at("parameters", key)
+            algorithm, _, name = key.partition(":")
+            algorithm, digest = algorithm.upper(), value.strip().lower()
+            if not name:
+                raise place.error("a key is an algorithm and a file, as in 'MD5:1/model.onnx'")
+            if algorithm not in _ALGORITHMS:
+                raise place.error(f"unsupported checksum algorithm '{algorithm}'; {suggest(algorithm, _ALGORITHMS)}")
+            digits = _new_hash(algorithm).digest_size * 2
+            if not re.fullmatch(rf"[0-9a-f]{{{digits}}}", digest):
+                raise place.error(f"expected the {digits} hexadecimal digits that `{algorithm.lower()}sum` prints")
+            yield Checksum(algorithm, name, digest, place)
+
+
+def _new_hash(algorithm: str) -> "hashlib._Hash":
+    return hashlib.new(algorithm.lower(), usedforsecurity=False)  # or a system in FIPS mode would refuse MD5
