@@ -118,7 +118,7 @@ class _Examination:
             if not (finding.config.input or finding.config.output):
                 advice = "this model has no inputs or outputs; declare them in config.pbtxt"
                 finding.warnings.append(source.config_place.say(advice))
-        if finding.is_complete or _declares_padded_tensors(source):
+        if finding.is_complete or _declares_padded_tensors(source) or _declares_probed_tensors(source):
             finalize_settings(source, finding.config)
 
     def _check_steps(self, source: ModelSource, chain: tuple[str, ...]) -> dict[str, ModelConfig]:
@@ -174,6 +174,14 @@ def _declares_padded_tensors(source: ModelSource) -> bool:
     inputs = {tensor.name for tensor in config.input if tensor.data_type and tensor.dims}
     outputs = {tensor.name for tensor in config.output if tensor.dims}
     return bool(padding and config.max_batch_size and inputs >= set(padding.inputs) and outputs >= set(padding.outputs))
+
+
+def _declares_probed_tensors(source: ModelSource) -> bool:
+    """Whether a probe can be judged before auto-complete, which may also turn batching on."""
+    config, settings = source.config, source.settings
+    tensors = [*config.input, *config.output]
+    is_declared = config.input and config.output and all(tensor.data_type and tensor.dims for tensor in tensors)
+    return bool(settings.probe and not settings.padding and config.max_batch_size and is_declared)
 
 
 def _gpu_count(text: str) -> int:

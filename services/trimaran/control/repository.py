@@ -25,11 +25,13 @@ from trimaran.control.config.folder import (
 from trimaran.control.config.pbtxt import parse_config
 from trimaran.control.config.place import Place, unreadable
 from trimaran.control.config.review import Review
+from trimaran.control.config.rollout_rules import check_versions
 from trimaran.control.config.rules import check_config
 from trimaran.control.config.settings import parse_settings
 from trimaran.control.config.settings_rules import check_scheduler, resolve_settings
 from trimaran.control.config.tensors import CANNOT_READ
 from trimaran.control.config.text import as_windows_1252, has_undecoded_bytes
+from trimaran.control.stores import is_litter
 from trimaran.model.errors import ServingError, invalid
 from trimaran.model.json_fault import json_fault
 from trimaran.model.settings import ModelSettings
@@ -49,10 +51,8 @@ __all__ = [
     "read_labels",
     "read_model",
     "version_folders",
+    "wanted_versions",
 ]
-
-# What Python, file systems, archivers and network drives leave behind.
-_LITTER = {"__pycache__", "lost+found", "__MACOSX", "$RECYCLE.BIN", "System Volume Information", "@eaDir", "#recycle"}
 
 
 @dataclass(frozen=True)
@@ -74,11 +74,6 @@ class ModelSource:
     folder: ModelFolder
     config_place: Place
     settings_place: Place
-
-
-def is_litter(name: str) -> bool:
-    """Whether an entry of a repository is never a model. A ConfigMap's `..data` is among the dot-folders."""
-    return name.startswith(".") or name in _LITTER
 
 
 def find_models(repositories: Sequence[Path]) -> dict[str, list[Path]]:
@@ -118,7 +113,7 @@ def layout_hint(repository: Path) -> str:
 
 
 def read_model(
-    folder: Path, options: ReadOptions, *, config_json: str = "", shown_as: Path | None = None
+    folder: Path, options: ReadOptions, *, config_json: str = "", shown_as: Path | str | None = None
 ) -> ModelSource:
     """Checks all that can be checked before the backend completes the config.
 
@@ -128,12 +123,7 @@ def read_model(
     files = ModelFolder(folder, shown_as or folder)
     with _reading(files):
         warnings = files.misnamed_files()
-        with unreadable():
-            if config_json:
-                config, root = _parse_override(config_json, folder.name)
-            else:
-                config, root = _read_config(files, options, warnings)
-            _settle_name(config, files, root)
+        config, root = _written_config(files, options, config_json, warnings)
         versions = _choose_versions(config, files, root, warnings)
         newest = folder / str(versions[-1])
         fill_backend(config, {entry.name for entry in newest.iterdir()} if newest.is_dir() else (), root)
@@ -149,7 +139,16 @@ def read_model(
 
         settings, settings_root = parse_settings(files.read_text(SETTINGS_FILE) or "", files.place(SETTINGS_FILE).file)
         check_scheduler(settings, config, settings_root)
+        check_versions(settings, versions, settings_root)
     return ModelSource(folder.name, config, versions, settings, warnings, files, root, settings_root)
+
+
+def wanted_versions(folder: Path, options: ReadOptions, *, config_json: str, shown_as: str) -> list[int]:
+    """Those that `read_model` will choose. The version folders may still be empty."""
+    files = ModelFolder(folder, shown_as)
+    with _reading(files):
+        config, root = _written_config(files, options, config_json, [])
+        return _choose_versions(config, files, root, [])
 
 
 def finalize_config(
@@ -226,6 +225,18 @@ def _reading(files: ModelFolder) -> Iterator[None]:
 def _validate(review: Review, options: ReadOptions) -> None:
     check_config(review)
     settle_instance_groups(review, options.gpu_ids, options.gpu_models_on_cpu)
+
+
+def _written_config(
+    files: ModelFolder, options: ReadOptions, config_json: str, warnings: list[str]
+) -> tuple[ModelConfig, Place]:
+    with unreadable():
+        if config_json:
+            config, root = _parse_override(config_json, files.path.name)
+        else:
+            config, root = _read_config(files, options, warnings)
+        _settle_name(config, files, root)
+    return config, root
 
 
 def _parse_override(config_json: str, model: str) -> tuple[ModelConfig, Place]:

@@ -9,14 +9,16 @@ import uuid
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from trimaran.control.config.place import unreadable
 from trimaran.control.config.text import decode
-from trimaran.model.errors import Code, ServingError, invalid
+from trimaran.control.snapshot import Snapshot
+from trimaran.model.errors import ServingError, invalid, unavailable
 from trimaran.model.options import ServerOptions
 
 FORMAT = 1
@@ -28,11 +30,23 @@ _SPARE_BYTES = 64 * 1024
 _HANDOVER_PATIENCE_S = 60
 
 
+class WantedCanary(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A model's last canary."""
+
+    version: int
+    digest: str  # of its files and config
+    state: Literal["running", "promoted", "rolled back"]
+    step: Annotated[int, Meta(ge=0)] = 0
+    reason: str = ""
+
+
 class WantedModel(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
     loaded: bool | None = None  # what the last load or unload call asked for
-    config: dict[str, Any] | None = None  # that load's override
+    config: str = ""  # that load's override, as the JSON that was sent
     upload: Annotated[str, Meta(pattern="^[0-9a-f]*$")] = ""  # the folder in uploads/ that has that load's files
     instances: Annotated[int, Meta(ge=0)] | None = None  # from `trimaran scale`
+    weights: dict[int, Annotated[float, Meta(ge=0)]] | None = None  # by version, from `trimaran rollout`
+    canary: WantedCanary | None = None
 
 
 class _Format(Struct):
@@ -57,7 +71,7 @@ class Saved:
         self._writing = asyncio.Lock()
         try:
             if self.is_durable:
-                self._take_folder(_HANDOVER_PATIENCE_S if options.work_dir else 0)
+                self._take_folder(options.work_dir)
             self.models: Mapping[str, WantedModel] = self._read()
             if self.is_durable:
                 self._write(self.models)
@@ -84,31 +98,44 @@ class Saved:
                 raise self._cannot_save(error) from None
             self.models = models
         if before.upload not in ("", after.upload):
-            await asyncio.to_thread(shutil.rmtree, self.upload_folder(before.upload), ignore_errors=True)
+            await asyncio.to_thread(shutil.rmtree, self._uploads / before.upload, ignore_errors=True)
 
-    def upload_folder(self, upload: str) -> Path:
-        return self._uploads / upload
+    def uploaded_files(self, model: str) -> dict[str, bytes]:
+        """Blocks. Raises ServingError."""
+        if not (upload := self.of(model).upload):
+            return {}
+        folder = self._uploads / upload
+        with suppress(OSError):
+            paths = (path for path in folder.rglob("*") if path.is_file())
+            if files := {str(path.relative_to(folder)): path.read_bytes() for path in paths}:
+                return files
+        raise invalid(f"cannot read the files that were sent for '{model}' in '{folder}'; send them again")
 
     @asynccontextmanager
-    async def keeping_upload(self, model: str, files: Path) -> AsyncIterator[str]:
+    async def keeping_upload(self, model: str, files: Mapping[str, bytes]) -> AsyncIterator[str]:
         """Yields the name of a lasting copy of `files`, which goes again unless `update` is given it meanwhile."""
+        if not (files and self.is_durable):
+            yield ""
+            return
         upload = uuid.uuid4().hex
         try:
             try:
-                await asyncio.to_thread(self._copy_upload, files, self.upload_folder(upload))
+                await asyncio.to_thread(self._write_upload, files, self._uploads / upload)
             except OSError as error:
                 raise self._cannot_save(error) from None
             yield upload
         finally:
             if self.of(model).upload != upload:
-                await asyncio.to_thread(shutil.rmtree, self.upload_folder(upload), ignore_errors=True)
+                await asyncio.to_thread(shutil.rmtree, self._uploads / upload, ignore_errors=True)
 
-    def _take_folder(self, patience_s: float) -> None:
+    def _take_folder(self, work_dir: str) -> None:
         self._folder.mkdir(0o700, parents=True, exist_ok=True)
         # The folder itself may be a volume that belongs to somebody else, so all that is in it is private too.
         self._uploads.mkdir(0o700, exist_ok=True)
+        if work_dir:
+            Path(work_dir).mkdir(0o700, exist_ok=True)
         lock = os.open(self._folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
-        deadline_s = time.monotonic() + patience_s
+        deadline_s = time.monotonic() + (_HANDOVER_PATIENCE_S if work_dir else 0)
         while True:
             with suppress(BlockingIOError):
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -147,13 +174,9 @@ class Saved:
         with suppress(OSError), open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as stream:
             os.posix_fallocate(stream.fileno(), 0, len(content) + _SPARE_BYTES)
 
-    def _copy_upload(self, files: Path, target: Path) -> None:
-        target.mkdir(0o700, parents=True)
-        for path in sorted(files.rglob("*")):
-            if path.is_dir():
-                (target / path.relative_to(files)).mkdir()
-            else:
-                shutil.copyfile(path, target / path.relative_to(files))
+    def _write_upload(self, files: Mapping[str, bytes], target: Path) -> None:
+        with unreadable():
+            Snapshot(target).write(files)
         for path in (*target.rglob("*"), target, self._uploads):
             self._sync(path)
 
@@ -173,6 +196,4 @@ class Saved:
                 os.close(descriptor)
 
     def _cannot_save(self, error: OSError) -> ServingError:
-        return ServingError(
-            Code.UNAVAILABLE, f"cannot save to '{self._folder}': {error.strerror}; make room there, and try again"
-        )
+        return unavailable(f"cannot save to '{self._folder}': {error.strerror}; make room there, and try again")
