@@ -10,8 +10,11 @@ from typing import Any
 
 from google.protobuf.message import Message
 
+from trimaran.control.config.text import has_undecoded_bytes
 from trimaran.model.errors import invalid, unavailable
+from trimaran.model.options import MeshOptions
 from trimaran.wire.control_client import ControlClient
+from trimaran.wire.credentials import Credentials
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +31,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="the cluster's secret, which HOST:PORT asks for (default: $TRIMARAN_CLUSTER_SECRET_FILE)",
     )
+    parser.add_argument(
+        "--cluster-tls-ca",
+        default=os.environ.get("TRIMARAN_CLUSTER_TLS_CA", ""),
+        metavar="FILE",
+        help="speak TLS to control, and trust this authority (default: $TRIMARAN_CLUSTER_TLS_CA)",
+    )
+
+
+def model_name(text: str) -> str:
+    """The `type` of an argument."""
+    if has_undecoded_bytes(text):
+        raise argparse.ArgumentTypeError("a model's name must be UTF-8")
+    return text
 
 
 def call(arguments: argparse.Namespace, method: str, request: Message) -> Any:
@@ -46,7 +62,8 @@ def call(arguments: argparse.Namespace, method: str, request: Message) -> Any:
 def connect(arguments: argparse.Namespace) -> ControlClient:
     """For several calls on one event loop. The caller closes it."""
     address = arguments.control_address or local_address([os.environ.get("TMPDIR") or "/tmp", "/tmp", "/var/tmp"])
-    return ControlClient(Path(address.removeprefix("unix:")))
+    mesh = MeshOptions(secret_file=arguments.cluster_secret_file, tls_ca_file=arguments.cluster_tls_ca)
+    return ControlClient(address, Credentials.read(mesh))
 
 
 def local_address(temp_dirs: Iterable[str]) -> str:

@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from trimaran.control.config.place import unreadable
 from trimaran.control.config.text import decode
@@ -99,6 +99,10 @@ class Saved:
             self.models = models
         if before.upload not in ("", after.upload):
             await asyncio.to_thread(shutil.rmtree, self._uploads / before.upload, ignore_errors=True)
+
+    async def forget(self, model: str, *, loaded: bool | None = None) -> None:
+        """As `update`, for a model that is unloaded."""
+        await self.update(model, **asdict(WantedModel(loaded=loaded)))
 
     def uploaded_files(self, model: str) -> dict[str, bytes]:
         """Blocks. Raises ServingError."""

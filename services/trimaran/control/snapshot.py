@@ -74,6 +74,11 @@ class Snapshot:
         return digest.hexdigest()
 
 
+def model_files(folder: Path) -> list[PurePosixPath]:
+    """Those that a copy would hold."""
+    return [each for each in _walk(folder, PurePosixPath(), {folder.resolve()}, ()) if (folder / each).is_file()]
+
+
 def _walk(
     root: Path, relative: PurePosixPath, ancestors: set[Path], leave_out: Collection[str]
 ) -> Iterator[PurePosixPath]:

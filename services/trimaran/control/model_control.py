@@ -1,0 +1,200 @@
+"""The three control modes: what start-up loads, what polls change, and the calls that load and unload."""
+
+import asyncio
+import logging
+import shutil
+from pathlib import Path
+from time import monotonic
+from weakref import WeakValueDictionary
+
+from trimaran.control.catalog import build_index
+from trimaran.control.controller import Controller
+from trimaran.control.loader import Loader, load_failure
+from trimaran.control.polling import Listings, Watch
+from trimaran.control.saved import Saved
+from trimaran.control.startup import announce, check_repositories, require_all_loaded
+from trimaran.model.errors import Code, ServingError, unavailable
+from trimaran.model.options import ServerOptions
+from trimaran.wire.proto import control_pb2
+from trimaran.wire.tasks import spawn
+
+logger = logging.getLogger(__name__)
+
+# Failures that are no fault of the model's files.
+_PASSING = (Code.UNAVAILABLE, Code.RESOURCE_EXHAUSTED)
+
+
+class ModelControl:
+    def __init__(self, controller: Controller, loader: Loader, saved: Saved, options: ServerOptions) -> None:
+        self.calls = {"Index": self._index, "Load": self._load, "Unload": self._unload}
+        self._controller = controller
+        self._state = controller.state
+        self._loader = loader
+        self._sources = loader.sources
+        self._saved = saved
+        self._options = options
+        self._watch = Watch(options.poll_interval_s)
+        self._call_order: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._unfinished: dict[asyncio.Task[None], str] = {}  # the loads of start-up and of polls
+        self._away: set[str] = set()
+        in_use = {Path(revision.folder).parent for revision in self._state.revisions.values()}
+        self._stray_snapshots = set(controller.snapshots_dir.glob("*")) - in_use  # of loads that a crash cut short
+        for model, wanted in saved.models.items():
+            if wanted.instances is not None and not self._state.serving(model):
+                self._state.totals[model] = wanted.instances
+
+    async def run(self) -> None:
+        """Raises ServingError if the server should exit."""
+        for folder in self._stray_snapshots:
+            await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
+        if not self._state.started:
+            await self._start_up()
+        elif self._options.work_dir:
+            await self._catch_up()
+        if self._options.polling and self._options.poll_interval_s:
+            self._watch.adopt(map(self._sources.name_of, self._state.models()), self._sources.errors)
+            while not self._controller.is_stopping:
+                await asyncio.sleep(self._options.poll_interval_s)
+                await self._poll()
+
+    async def _start_up(self) -> None:
+        named = await self._named_by_flags()
+        check_repositories(self._sources, self._options)
+        for model in dict.fromkeys([*named, *self._loaded_by_calls()]):
+            self._begin(model, is_required=model in named)
+        # A pool may have no node for a long time, and the other models should not wait for it.
+        waiting, may_wait = self._controller.waiting, self._loader.awaiting_pool
+        await self._controller.until(
+            lambda: all(model in may_wait and model in waiting for model in self._unfinished.values())
+        )
+        if not self._controller.is_stopping:
+            require_all_loaded(self._state, self._options)
+            await announce(self._controller, self._options)
+
+    async def _catch_up(self) -> None:
+        """A control of its own has restarted, perhaps with other flags. Restarting it is how mode `none` reloads."""
+        if self._options.polling:
+            return
+        named = await self._named_by_flags()
+        if not self._options.explicit_control and not any(self._sources.errors.values()) and named:
+            for model in {*map(self._sources.name_of, self._state.models()), *self._state.missing} - set(named):
+                await self._loader.unload(model, False)
+        for model in dict.fromkeys([*named, *self._loaded_by_calls()]):
+            if not (self._options.explicit_control and self._loader.is_served(model)):
+                self._begin(model, is_required=False)
+
+    async def _named_by_flags(self) -> list[str]:
+        if self._options.polling:
+            return self._watch.assume_loading(await self._list())
+        found = await self._loader.in_repositories()
+        if not self._options.explicit_control:
+            return found
+        named = found if "*" in self._options.startup_models else self._options.startup_models
+        return [model for model in named if self._saved.of(model).loaded is not False]
+
+    def _loaded_by_calls(self) -> list[str]:
+        is_heeded = self._options.explicit_control
+        return [model for model, wanted in self._saved.models.items() if wanted.loaded and is_heeded]
+
+    def _begin(self, model: str, *, is_required: bool) -> None:
+        """The server is not ready without a model that `is_required`."""
+
+        async def finish(load: "asyncio.Task[None]") -> None:
+            try:
+                await load
+                for ensemble, steps in self._loader.steps_needed.items():
+                    if ensemble in self._loader.failures and model in map(self._sources.name_of, steps):
+                        self._watch.retry_soon(self._sources.name_of(ensemble))
+            except ServingError as error:
+                if is_required and self._saved.of(model).loaded is not False:
+                    self._state.missing.add(model)
+                if error.code in _PASSING or not self._loader.is_served(model):
+                    self._watch.retry_later(model, monotonic())
+            finally:
+                del self._unfinished[load]
+                self._controller.changed()
+
+        load = self._loader.begin(model, self._load_as_saved(model))
+        self._unfinished[load] = model
+        spawn(finish(load))
+
+    async def _load_as_saved(self, model: str) -> None:
+        if not self._options.explicit_control:
+            return await self._loader.load(model)
+        async with self._in_order(model):
+            try:
+                files = await self._loader.read(self._saved.uploaded_files, model)
+            except ServingError as error:
+                raise load_failure(model, error) from None
+            await self._loader.load(model, self._saved.of(model).config, files)
+
+    async def _poll(self) -> None:
+        listings = await self._list()
+        busy = set(self._unfinished.values()).difference(self._controller.waiting)
+        changes = self._watch.poll(listings, busy, monotonic())
+        for model in changes.load:
+            self._begin(model, is_required=False)
+        for model in changes.unload:
+            spawn(self._remove(model))
+
+    async def _list(self) -> Listings:
+        repositories = self._sources.repositories
+        found = await asyncio.gather(*(self._loader.read(self._sources.fingerprints, each) for each in repositories))
+        listings = {repository.location: each for repository, each in zip(repositories, found, strict=True)}
+        away = {location for location, listing in listings.items() if listing is None}
+        for location in away - self._away:
+            logger.warning("%s; its models stay as they are meanwhile", self._sources.errors[location])
+        for location in self._away - away:
+            logger.info("the model repository '%s' is back", location)
+        self._away = away
+        return listings
+
+    async def _remove(self, model: str) -> None:
+        await self._loader.unload(model, False)
+        await self._saved.forget(model)
+
+    async def _index(self, request: control_pb2.IndexRequest) -> control_pb2.IndexResponse:
+        names = await self._loader.in_repositories()
+        entries = build_index(self._state, names)
+        shared = {self._sources.name_of(entry.name) for entry in entries if entry.name not in names}
+        response = control_pb2.IndexResponse()
+        for entry in entries:
+            if entry.state == "READY" or not (request.ready_only or (entry.name in shared and not entry.state)):
+                entry.name = self._sources.name_of(entry.name)
+                response.entries.append(entry)
+        return response
+
+    async def _load(self, request: control_pb2.LoadRequest) -> None:
+        self._require_explicit_control()
+        model, config_json, files = request.model, request.config_json, dict(request.files)
+        self._loader.stop_waiting(model)
+        async with self._in_order(model), self._saved.keeping_upload(model, files) as upload:
+            await self._loader.load(model, config_json, files)
+            try:
+                await self._saved.update(model, loaded=True, config=config_json, upload=upload)
+            except ServingError as error:
+                raise unavailable(f"'{model}' is loaded, but a restart would forget it: {error.message}") from None
+
+    async def _unload(self, request: control_pb2.UnloadRequest) -> None:
+        self._require_explicit_control()
+        model = request.model
+        with self._loader.cancelling_loads(model):
+            async with self._in_order(model):
+                await self._saved.forget(model, loaded=False if self._starts_by_flag(model) else None)
+                await self._loader.unload(model, request.unload_dependents)
+
+    def _starts_by_flag(self, model: str) -> bool:
+        """Only such a model needs a record of having been unloaded."""
+        flagged = self._options.startup_models
+        return model in flagged or ("*" in flagged and self._sources.has_seen(model))
+
+    def _in_order(self, model: str) -> asyncio.Lock:
+        """So that what is saved last is what was done last."""
+        return self._call_order.setdefault(model, asyncio.Lock())
+
+    def _require_explicit_control(self) -> None:
+        if not self._options.explicit_control:
+            raise unavailable(
+                "explicit model load / unload is not allowed if polling is enabled or model control is off; "
+                "start the server with --model-control-mode=explicit"
+            )

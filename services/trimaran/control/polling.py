@@ -1,0 +1,83 @@
+"""Decides what each poll of the repositories should load and unload. It does no I/O: it is given listings and the time."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from math import inf
+from typing import NamedTuple, TypeAlias
+
+LONGEST_BACK_OFF_S = 600.0
+
+# A fingerprint for each repository that holds the model, by location. It is empty for a model that has gone.
+Files: TypeAlias = dict[str, str]
+# Each repository's fingerprints by model, or None while it is away.
+Listings: TypeAlias = Mapping[str, Mapping[str, str] | None]
+
+
+class Changes(NamedTuple):
+    load: list[str]
+    unload: list[str]
+
+
+@dataclass
+class _Watched:
+    seen: Files  # by the last poll
+    tried: Files | None = None  # by the last load
+    back_off_s: float = 0
+    retry_at_s: float = inf
+
+
+class Watch:
+    """Acts only on what two polls in a row have found, so a model that is still being copied is left alone."""
+
+    def __init__(self, interval_s: float) -> None:
+        self._interval_s = interval_s
+        self._models: dict[str, _Watched] = {}
+
+    def assume_loading(self, listings: Listings) -> list[str]:
+        """The models that start-up loads without waiting for a second poll."""
+        self._models = {model: _Watched(files, files) for model, files in _by_model(listings).items()}
+        return sorted(self._models)
+
+    def adopt(self, served: Iterable[str], locations: Iterable[str]) -> None:
+        """Models that an earlier control loaded, from any of these repositories."""
+        anywhere = dict.fromkeys(locations, "")
+        self._models = {model: _Watched(anywhere) for model in served} | self._models
+
+    def poll(self, listings: Listings, busy: Collection[str], now_s: float) -> Changes:
+        """The models in `busy` are loading, so a newer load has to wait for a later poll."""
+        found, changes = _by_model(listings), Changes([], [])
+        for model in sorted({*found, *self._models}):
+            watched = self._models.setdefault(model, _Watched({}))
+            if any(listings[location] is None for location in watched.seen):
+                continue
+            files = found.get(model, {})
+            is_settled, watched.seen = files == watched.seen, files
+            if not is_settled:
+                continue
+            if not files:
+                del self._models[model]
+                changes.unload.append(model)
+            elif model not in busy and (files != watched.tried or now_s >= watched.retry_at_s):
+                if files != watched.tried:
+                    watched.back_off_s = 0
+                watched.tried, watched.retry_at_s = files, inf
+                changes.load.append(model)
+        return changes
+
+    def retry_later(self, model: str, now_s: float) -> None:
+        """Without this, a model whose load failed is left until its files change."""
+        if watched := self._models.get(model):
+            watched.back_off_s = min(2 * (watched.back_off_s or self._interval_s), LONGEST_BACK_OFF_S)
+            watched.retry_at_s = now_s + watched.back_off_s
+
+    def retry_soon(self, model: str) -> None:
+        if watched := self._models.get(model):
+            watched.retry_at_s = 0
+
+
+def _by_model(listings: Listings) -> dict[str, Files]:
+    models: dict[str, Files] = {}
+    for location, fingerprints in listings.items():
+        for model, fingerprint in (fingerprints or {}).items():
+            models.setdefault(model, {})[location] = fingerprint
+    return models

@@ -1,0 +1,76 @@
+"""The Status call, which is behind `trimaran status`."""
+
+from collections.abc import Callable
+
+from trimaran.control.activity import RecentActivity
+from trimaran.control.catalog import build_index
+from trimaran.control.controller import Controller
+from trimaran.control.loader import Loader
+from trimaran.control.state import DRAINING, SERVING, Revision, Slot
+from trimaran.wire.proto.control_pb2 import IndexResponse, StatusRequest, StatusResponse
+
+_RATE_SPAN_S = 10
+
+
+class Status:
+    def __init__(
+        self,
+        controller: Controller,
+        loader: Loader,
+        activity: RecentActivity,
+        describe_rollout: Callable[[Revision], str],
+    ) -> None:
+        self.calls = {"Status": self._status}
+        self._controller = controller
+        self._loader = loader
+        self._activity = activity
+        self._describe_rollout = describe_rollout
+
+    async def _status(self, _: StatusRequest) -> StatusResponse:
+        """Asks no repository, so it answers at once when one is away."""
+        loading, sources = self._controller.loading, self._loader.sources
+        entries = build_index(self._controller.state, loading)
+        return StatusResponse(
+            versions=[self._version(entry) for entry in entries if entry.state or entry.name in loading],
+            repositories=[
+                StatusResponse.Repository(location=location, error=error) for location, error in sources.errors.items()
+            ],
+        )
+
+    def _version(self, entry: IndexResponse.Entry) -> StatusResponse.Version:
+        model = entry.name
+        revisions = [each for each in self._controller.state.of(model) if str(each.version) == entry.version]
+        serving = [each for each in revisions if each.phase == SERVING]
+        staying = [each for each in revisions if each.phase != DRAINING]
+        window = self._activity.window([each.id for each in revisions], _RATE_SPAN_S)
+        p99_s = window.latency_s(0.99)
+        is_loading = model in self._controller.loading
+        errors = [
+            self._controller.waiting.get(model, ""),
+            *(each.status_reason for each in serving),
+            self._loader.failures.get(model, ""),
+            "" if entry.reason == "unloaded" else entry.reason,
+            *(self._activity.last_error(each.id) or each.last_death for each in serving),
+        ]
+        rollout = ", ".join(filter(None, map(self._describe_rollout, serving)))
+        return StatusResponse.Version(
+            model=model,
+            version=entry.version,
+            state="LOADING" if is_loading and not staying else entry.state,
+            instances=[self._instance(slot) for each in serving or staying for slot in each.instances],
+            requests_per_s=window.requests_per_s,
+            failures_per_s=(window.failures + window.rejections) / window.duration_s if window.duration_s else 0,
+            p99_ms=None if p99_s is None else 1000 * p99_s,
+            rollout=rollout or ("reloading" if is_loading and serving else ""),
+            last_error=next(filter(None, errors), ""),
+        )
+
+    def _instance(self, slot: Slot) -> StatusResponse.Instance:
+        place = slot.place
+        node = self._controller.placer.nodes.get(place.node)
+        return StatusResponse.Instance(
+            name=place.name,
+            node=node.name if node else place.node,
+            device=f"GPU {place.device_id}" if place.kind == "GPU" else place.kind,
+            ready=slot.is_ready,
+        )
