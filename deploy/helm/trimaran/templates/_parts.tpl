@@ -1,0 +1,150 @@
+{{/*
+A part is a gateway, a scheduler, control, the head or a pool. "trimaran.parts" gives them all as YAML, by the end of
+their objects' names. Each is its values, with the defaults filled in, and these:
+
+  name, component, selector    who it is
+  command                      the arguments of `trimaran`, before extraArgs
+  ports                        those besides metrics, by name
+  graceSeconds                 how long it may take to stop
+*/}}
+{{- define "trimaran.parts" -}}
+{{- $values := .Values }}
+{{- $fullname := include "trimaran.fullname" . }}
+{{- $image := merge (deepCopy $values.image) (dict "tag" .Chart.AppVersion) }}
+{{- $defaults := merge (dict "image" $image "extraArgs" $values.extraArgs) $values.defaults }}
+{{- $identity := list "--cluster-secret-file=/etc/trimaran/token" "--advertise-address=$(POD_IP)" }}
+{{- $shared := concat $identity (include "trimaran.sharedFlags" . | fromYamlArray) }}
+{{- $parts := dict }}
+
+{{- range $component := list "gateway" "scheduler" }}
+{{- $part := include "trimaran.overlay" (list $defaults (get $values $component)) | fromYaml }}
+{{- $command := concat (list $component) $shared (list
+  (printf "--drain-delay-secs=%d" (int $part.drainDelaySeconds))
+  (printf "--exit-timeout-secs=%d" (int $part.exitTimeoutSeconds))) }}
+{{- $ports := dict "link" 8003 }}
+{{- if eq $component "gateway" }}
+{{- $command = append $command (printf "--grpc-max-connection-age=%d" (mul $part.maxConnectionAgeSeconds 1000)) }}
+{{- $ports = dict "http" 8000 "grpc" 8001 }}
+{{- end }}
+{{- $_ := set $parts $component (merge $part (dict "component" $component "command" $command "ports" $ports
+  "graceSeconds" (add $part.drainDelaySeconds $part.exitTimeoutSeconds 5))) }}
+{{- end }}
+
+{{- $own := include "trimaran.controlSettings" . | fromYaml }}
+{{- $control := include "trimaran.overlay" (list $defaults $own $values.control) | fromYaml }}
+{{- $_ := set $control "command" (concat (list "control") $shared (list
+  "--state-dir=/var/lib/trimaran/state" "--model-cache-dir=/var/lib/trimaran/cache")) }}
+{{- $_ := set $parts "control" $control }}
+
+{{- $own := include "trimaran.headSettings" . | fromYaml }}
+{{- $lasting := omit $defaults "extraArgs" "env" "envFrom" "volumes" "volumeMounts" }}
+{{- $head := include "trimaran.overlay" (list $lasting $own $values.head) | fromYaml }}
+{{- $_ := set $head "command" (concat $head.command $identity) }}
+{{- $_ := set $parts "head" $head }}
+
+{{- range $name, $settings := $values.pools }}
+{{- if not (kindIs "invalid" $settings) }}
+{{- $pool := include "trimaran.overlay" (list $defaults $values.poolDefaults $settings) | fromYaml }}
+{{- $own := include "trimaran.poolSettings" (merge (dict "pool" $name) $pool) | fromYaml }}
+{{- $pool = include "trimaran.overlay" (list $pool $own) | fromYaml }}
+{{- $_ := set $pool "command" (concat (list "node") $shared $pool.command) }}
+{{- $_ := set $parts (printf "pool-%s" $name) $pool }}
+{{- end }}
+{{- end }}
+
+{{- range $suffix, $part := $parts }}
+{{- $selector := include "trimaran.releaseLabels" $ | fromYaml }}
+{{- $_ := set $selector "app.kubernetes.io/component" $part.component }}
+{{- with $part.pool }}{{ $_ := set $selector "trimaran/pool" . }}{{ end }}
+{{- $_ := merge $part (dict "name" (printf "%s-%s" $fullname $suffix) "selector" $selector) }}
+{{- end }}
+{{- toYaml $parts }}
+{{- end }}
+
+{{/* Takes a list of settings. A later one wins, but adds to the lists at the top level. */}}
+{{- define "trimaran.overlay" -}}
+{{- $result := dict }}
+{{- range $settings := . }}
+{{- range $key, $value := deepCopy $settings }}
+{{- if kindIs "slice" $value }}
+{{- $_ := set $result $key (concat (get $result $key | default list) $value) }}
+{{- else if and (kindIs "map" $value) (get $result $key) (not (and $value (eq $key "cacheVolume"))) }}
+{{- $_ := mergeOverwrite (get $result $key) $value }}
+{{- else }}
+{{- $_ := set $result $key $value }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- toYaml $result }}
+{{- end }}
+
+{{- define "trimaran.sharedFlags" -}}
+{{- $fullname := include "trimaran.fullname" . -}}
+- --control-address={{ $fullname }}-control:8004
+- --schedulers-address={{ $fullname }}-scheduler:8003
+- --ray-address={{ $fullname }}-head:6379
+{{- $repository := .Values.repository }}
+{{- range $repository.paths | default (list (ternary "/opt/trimaran/examples" "/models" (empty $repository.volume))) }}
+- {{ printf "--model-repository=%s" . | quote }}
+{{- end }}
+{{- /* One faulty model must neither take every gateway out of the Service nor put control in a crash loop. */}}
+- --strict-readiness=false
+- --exit-on-error=false
+{{- end }}
+
+{{- define "trimaran.controlSettings" -}}
+component: control
+ports: {control: 8004}
+graceSeconds: 10
+volumeMounts:
+  - {name: state, mountPath: /var/lib/trimaran}
+  {{- if .Values.repository.volume }}
+  - {name: repository, mountPath: /models, readOnly: true}
+  {{- end }}
+volumes:
+  - name: state
+    {{- if .Values.control.persistence.enabled }}
+    persistentVolumeClaim:
+      claimName: {{ .Values.control.persistence.existingClaim | default (printf "%s-control" (include "trimaran.fullname" .)) | quote }}
+    {{- else }}
+    emptyDir: {}
+    {{- end }}
+  {{- with .Values.repository.volume }}
+  - name: repository
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
+{{- end }}
+
+{{- define "trimaran.headSettings" -}}
+component: head
+ports: {gcs-server: 6379}
+graceSeconds: 10
+podAnnotations: {trimaran/ray-version: {{ .Values.ray.version | quote }}}
+command:
+  - node
+  - --head
+  {{- with .Values.head.redis.address }}
+  - {{ printf "--redis-address=%s" . | quote }}
+  {{- end }}
+{{- with .Values.head.redis.passwordSecret }}
+env:
+  - name: REDIS_PASSWORD
+    valueFrom: {secretKeyRef: {{ toJson . }}}
+{{- end }}
+{{- end }}
+
+{{/* Takes a pool's values, and its name as `pool`. */}}
+{{- define "trimaran.poolSettings" -}}
+component: worker
+pool: {{ .pool | quote }}
+graceSeconds: {{ add .exitTimeoutSeconds 5 }}
+command:
+  - --pool={{ .pool }}
+  - --model-cache-dir=/var/cache/trimaran
+  - --exit-timeout-secs={{ int .exitTimeoutSeconds }}
+volumeMounts:
+  - {name: cache, mountPath: /var/cache/trimaran}
+volumes:
+  - name: cache
+    {{- .cacheVolume | default (dict "emptyDir" dict) | toYaml | nindent 4 }}
+{{- end }}
