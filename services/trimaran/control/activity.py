@@ -40,11 +40,6 @@ class Window:
         """The share of the requests that ran and failed."""
         return self.failures / (self.successes + self.failures) if self.failures else 0
 
-    @property
-    def is_idle(self) -> bool:
-        done = self.successes or self.failures or self.rejections or self.busy_s
-        return not (done or self.open_requests or self.open_sequences)
-
     def latency_s(self, fraction: float) -> float | None:
         """A quantile of the successes' latency, if there were any."""
         return latency.quantile_s(self.latency_counts, fraction)
@@ -75,6 +70,11 @@ class _Entry(NamedTuple):
     activity: control_pb2.Activity
 
 
+class _Heard(NamedTuple):
+    at_s: float
+    duration_s: float
+
+
 @dataclass
 class _History:
     entries: deque[_Entry] = field(default_factory=lambda: deque(maxlen=_KEPT_REPORTS))  # oldest first
@@ -90,14 +90,19 @@ class RecentActivity:
         self.calls = {"ReportActivity": self._report}
         self._exists = exists
         self._clock = clock
-        self._started_s = clock()
+        self.worker_bytes: dict[str, int] = {}  # under a memory budget, by worker id
         self._histories: dict[int, _History] = {}
-        self._heard_s: dict[str, float] = {}  # by scheduler
+        self._reports: dict[str, deque[_Heard]] = {}  # by scheduler, oldest first
+        self._weighed: dict[str, dict[str, int]] = {}  # likewise, its last `worker_bytes`
 
     def hear(self, report: control_pb2.ActivityReport) -> None:
         now_s = self._clock()
-        self._heard_s = {each: at_s for each, at_s in self._heard_s.items() if now_s - at_s < FRESH_S}
-        self._heard_s[report.scheduler_id] = now_s
+        for scheduler_id in [each for each, heard in self._reports.items() if now_s - heard[-1].at_s > WINDOW_S]:
+            del self._reports[scheduler_id], self._weighed[scheduler_id]
+        heard = self._reports.setdefault(report.scheduler_id, deque(maxlen=_KEPT_REPORTS))
+        heard.append(_Heard(now_s, report.duration_s))
+        self._weighed[report.scheduler_id] = dict(report.worker_bytes)
+        self.worker_bytes = {worker: size for each in self._weighed.values() for worker, size in each.items()}
         for activity in report.revisions:
             if activity.revision not in self._histories:
                 self._histories[activity.revision] = _History()
@@ -113,20 +118,25 @@ class RecentActivity:
     @property
     def is_current(self) -> bool:
         """False while no scheduler reports, when silence does not mean that the models are idle."""
-        return any(self._clock() - at_s < FRESH_S for at_s in self._heard_s.values())
+        return any(self._clock() - heard[-1].at_s < FRESH_S for heard in self._reports.values())
 
     def window(self, revisions: Iterable[int], span_s: float) -> Window:
         """Of these revisions together, over the last `span_s`, which is WINDOW_S at most."""
-        now_s = self._clock()
-        window = Window(duration_s=min(span_s, WINDOW_S, now_s - self._started_s))
+        now_s, span_s = self._clock(), min(span_s, WINDOW_S)
+        window = Window()
         for history in filter(None, map(self._histories.get, revisions)):
             for entry in takewhile(lambda each: now_s - each.heard_s < span_s, reversed(history.entries)):
                 window.add(entry.activity)
             last = history.entries[-1]
-            if last.heard_s == self._heard_s.get(last.scheduler_id) and now_s - last.heard_s < FRESH_S:
+            heard = self._reports.get(last.scheduler_id, ())
+            # The time that those reports cover, which a span that ends between two of them is not.
+            covered_s = sum(each.duration_s for each in heard if now_s - each.at_s < span_s)
+            window.duration_s = max(window.duration_s, covered_s)
+            if heard and last.heard_s == heard[-1].at_s and now_s - last.heard_s < FRESH_S:
                 window.queued += last.activity.queued
                 window.open_requests += last.activity.open_requests
                 window.open_sequences += last.activity.open_sequences
+        window.duration_s = window.duration_s or span_s
         return window
 
     def total(self, revision: int) -> Window:
