@@ -10,6 +10,9 @@ from trimaran.model.errors import ServingError
 _COMMANDS = {
     "serve": "serve a model repository; takes tritonserver's flags",
     "check": "find the faults in a model repository, without loading it",
+    "status": "show what a running server serves, and how that is going",
+    "load": "load a model on a running server, or reload it",
+    "unload": "unload a model from a running server",
     "infer": "send one request to a running server",
     "examples": "write a repository of example models",
 }
@@ -21,10 +24,15 @@ def main() -> int:
         arguments = _parser().parse_args()
         return int(arguments.run(arguments))
     except ServingError as error:
-        print(f"error: {error.message}", file=sys.stderr)
+        print(f"error: {_as_text(error.message)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return _EXIT_INTERRUPTED
+
+
+def _as_text(message: str) -> str:
+    """A message may quote a model, which must not be able to act on the terminal."""
+    return "".join(each if each.isprintable() or each in "\n\t" else ascii(each)[1:-1] for each in message)
 
 
 def _parser() -> argparse.ArgumentParser:
