@@ -37,6 +37,10 @@ class Gateway:
         if len(request.outputs) > 1:
             request.outputs = list(dict.fromkeys(request.outputs))
         model.signature.check(request)
+        return self.submit_checked(model, request, call)
+
+    def submit_checked(self, model: Model, request: Request, call: ModelCall) -> int:
+        """The same, for a request that has passed the model's signature."""
         if self.is_stopping and _starts_sequence(model, request):
             raise unavailable("Server is stopping, and starts no new sequence; send it to another server")
         request.revision = model.revision_id
