@@ -41,6 +41,8 @@ class Signature:
         self.reshapes_outputs = any(spec.shape != spec.model_shape for spec in self.outputs.values())
         self._output_names = frozenset(self.outputs)
         self._batches_shape_tensors = self.max_batch_size > 0 and not all(s.is_batched for s in self.inputs.values())
+        # Otherwise a request's layout and sizes alone decide whether it passes.
+        self.checks_values = self._batches_shape_tensors or any(s.datatype == "BYTES" for s in self.inputs.values())
         # Layouts that have passed, with their rows and the size of each input.
         self._layouts: dict[_Layout, tuple[int, list[int]]] = {}
 

@@ -14,14 +14,15 @@ def parse_request(message: bytes) -> tuple[ModelInferRequest, list[Payload]]:
     if len(message) < BULK_BYTES:
         request = parse(ModelInferRequest, message)
         return request, request.raw_input_contents[:]
-    if parts := _split(message):
-        return parse(ModelInferRequest, parts[0]), parts[1]
+    if parts := split(message):
+        others, spans = parts
+        return parse(ModelInferRequest, others), [payload_slice(message, start, end - start) for start, end in spans]
     request = parse(ModelInferRequest, message)
     return request, list(map(payload, request.raw_input_contents))
 
 
-def _split(message: bytes) -> tuple[bytes, list[Payload]] | None:
-    """The other fields, and the raw contents. None for anything unusual, which protobuf then judges."""
+def split(message: bytes) -> tuple[bytes, list[tuple[int, int]]] | None:
+    """The other fields, and where raw contents start and end. None for anything unusual, which protobuf then judges."""
     others, raw = [], []
     start = 0
     for _ in range(_MOST_FIELDS):
@@ -40,7 +41,7 @@ def _split(message: bytes) -> tuple[bytes, list[Payload]] | None:
         if end > len(message):
             return None
         if tag == _RAW_CONTENTS_TAG:
-            raw.append(payload_slice(message, position, size_bytes))
+            raw.append((position, end))
         else:
             others.append(message[start:end])
         if end == len(message):

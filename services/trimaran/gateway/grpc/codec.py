@@ -108,15 +108,18 @@ def encode_response(
     model: Model, request_id: str, outputs: list[Tensor], parameters: Parameters | None
 ) -> list[Payload]:
     """The pieces of a ModelInferResponse."""
-    layout = tuple([(tensor.name, tensor.datatype, tensor.shape) for tensor in outputs])
-    pieces: list[Payload] = [model.reply_heads.get(layout) or model.remember(layout, _encode_head(model, outputs))]
+    layout: list[object] = []
+    pieces: list[Payload] = [b""]
+    for tensor in outputs:
+        layout += (tensor.name, tensor.datatype, tensor.shape)
+        pieces += (field_prefix(_RAW_OUTPUT_CONTENTS, len(tensor.data)), tensor.data)
+    key = tuple(layout)
+    pieces[0] = model.reply_heads.get(key) or model.remember(key, _encode_head(model, outputs))
     if request_id:
         encoded_id = request_id.encode()
-        pieces += (field_prefix(ModelInferResponse.ID_FIELD_NUMBER, len(encoded_id)), encoded_id)
+        pieces[0] += field_prefix(ModelInferResponse.ID_FIELD_NUMBER, len(encoded_id)) + encoded_id
     if parameters:
-        pieces.append(encode_parameters(parameters))
-    for tensor in outputs:
-        pieces += (field_prefix(_RAW_OUTPUT_CONTENTS, len(tensor.data)), tensor.data)
+        pieces[0] += encode_parameters(parameters)
     return pieces
 
 

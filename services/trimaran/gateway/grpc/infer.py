@@ -5,11 +5,11 @@ from collections import deque
 from trimaran.gateway.core import Gateway, HeaderRules
 from trimaran.gateway.grpc.bulk import parse_request
 from trimaran.gateway.grpc.codec import RequestReader, encode_parameters, encode_response, field_prefix
+from trimaran.gateway.grpc.plans import GrpcPlans
 from trimaran.gateway.grpc.rpc import Rpc, Stream, not_one_request
 from trimaran.gateway.models import ANY_VERSION, Model
 from trimaran.gateway.outputs import Treatments, treat
 from trimaran.gateway.parameters import EMPTY_FINAL_RESPONSE
-from trimaran.gateway.traffic import ModelCall
 from trimaran.model.errors import Code, Failure, ServingError, unavailable
 from trimaran.model.request import Response
 from trimaran.model.tensor import Payload
@@ -17,6 +17,7 @@ from trimaran.wire.proto.inference_pb2 import ModelInferRequest, ModelInferRespo
 
 _MOST_OPEN_CALLS = 10_000  # on one stream; beyond that we stop reading it
 _STOPPING = unavailable("Server is stopping; open the stream again").failure
+_UNTREATED: Treatments = {}
 _FINAL_FLAGS = {is_final: encode_parameters({"triton_final_response": is_final}) for is_final in (False, True)}
 
 
@@ -27,6 +28,7 @@ class GrpcInference:
         self.gateway = gateway
         self._rules = rules
         self._reader = RequestReader(gateway)
+        self.plans = GrpcPlans()
 
     def choose(self, message: ModelInferRequest, stream: Stream) -> Model:
         """Raises ServingError."""
@@ -34,12 +36,20 @@ class GrpcInference:
         return models.direct.get(spelling) or models.steer(*spelling, stream.headers, _sequence_id(message))
 
     def submit(
-        self, message: ModelInferRequest, raw: list[Payload], stream: Stream, call: ModelCall, treatments: Treatments
+        self,
+        message: bytes,
+        parsed: ModelInferRequest,
+        raw: list[Payload],
+        stream: Stream,
+        call: "UnaryInfer | _StreamCall",
     ) -> int:
-        request = self._reader.read(message, raw, call.model, treatments)
-        request.any_version = message.model_version in ANY_VERSION
+        call.treatments = {}
+        request = self._reader.read(parsed, raw, call.model, call.treatments)
+        request.any_version = parsed.model_version in ANY_VERSION
         if self._rules.forwarded:
             request.parameters = (request.parameters or {}) | self._rules.forward(stream.headers)
+        elif not (parsed.id or parsed.parameters or call.treatments) and type(call) is UnaryInfer:
+            self.plans.learn(message, parsed, request)
         return self.gateway.submit(call.model, request, call)
 
 
@@ -49,7 +59,7 @@ def _sequence_id(message: ModelInferRequest) -> int | str:
 
 
 class UnaryInfer(Rpc):
-    __slots__ = ("_id", "_inference", "_number", "_stream", "_treatments", "model")
+    __slots__ = ("_id", "_inference", "_number", "_stream", "model", "treatments")
 
     def __init__(self, inference: GrpcInference, stream: Stream) -> None:
         self._inference = inference
@@ -59,16 +69,23 @@ class UnaryInfer(Rpc):
     def receive(self, message: bytes) -> None:
         if self._number:
             raise not_one_request()
-        request, raw = parse_request(message)
-        self.model = self._inference.choose(request, self._stream)
+        inference, gateway = self._inference, self._inference.gateway
+        known = inference.plans.find(message)
+        if known and (model := gateway.models.direct.get(known.spelling)) and not model.signature.decoupled:
+            self.model, self._id, self.treatments = model, "", _UNTREATED
+            request = known.plan.fill(message, model.signature)
+            request.any_version = known.spelling[1] in ANY_VERSION
+            self._number = gateway.submit_checked(model, request, self)
+            return
+        parsed, raw = parse_request(message)
+        self.model = inference.choose(parsed, self._stream)
         if self.model.signature.decoupled:
             raise ServingError(
                 Code.UNIMPLEMENTED,
                 "ModelInfer RPC doesn't support models with decoupled transaction policy; use ModelStreamInfer",
             )
-        self._id = request.id
-        self._treatments: Treatments = {}
-        self._number = self._inference.submit(request, raw, self._stream, self, self._treatments)
+        self._id = parsed.id
+        self._number = inference.submit(message, parsed, raw, self._stream, self)
 
     def half_closed(self) -> None:
         if not self._number:
@@ -78,12 +95,14 @@ class UnaryInfer(Rpc):
         self._inference.gateway.scheduler.cancel(self._number)
 
     def respond(self, response: Response) -> None:
-        if response.failure is None:
-            outputs = response.outputs or []
-            if self._treatments:
-                treat(outputs, self._treatments)
-            self._stream.send(encode_response(self.model, self._id, outputs, response.parameters))
-        self._stream.finish(response.failure)
+        if response.failure:
+            self._stream.finish(response.failure)
+            return
+        outputs = response.outputs or []
+        if self.treatments:
+            treat(outputs, self.treatments)
+        self._stream.send(encode_response(self.model, self._id, outputs, response.parameters))
+        self._stream.finish()
 
 
 class StreamInfer(Rpc):
@@ -109,7 +128,7 @@ class StreamInfer(Rpc):
             if self._is_ending:  # or a busy stream would stay open until the server gives up on it
                 raise _STOPPING.error()
             call.model = self._inference.choose(request, self._stream)
-            call.number = self._inference.submit(request, raw, self._stream, call, call.treatments)
+            call.number = self._inference.submit(message, request, raw, self._stream, call)
         except ServingError as error:
             self._in_order.append(call)
             call.respond(Response(0, None, True, error.failure))

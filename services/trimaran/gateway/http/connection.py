@@ -11,14 +11,17 @@ import msgspec
 from msgspec import Struct
 
 from trimaran.gateway.connections import LINGER_S, Connections
+from trimaran.gateway.plans import LARGEST_KEPT_HEAD_BYTES, Memo
 from trimaran.gateway.scheduler_link import as_serving_error
 from trimaran.model.errors import Code, Failure
 from trimaran.model.options import Listener
-from trimaran.model.tensor import Payload
+from trimaran.model.tensor import BULK_BYTES, Payload
 
 JSON = b"Content-Type: application/json\r\n"
 
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
+_USUAL_HEAD = b"HTTP/1.1 200 OK\r\n%bContent-Length: %d\r\n\r\n%b"
+_KEPT_ALIVE_HEAD = b"HTTP/1.1 200 OK\r\n%bConnection: keep-alive\r\nContent-Length: %d\r\n\r\n%b"
 _STATUSES = {
     Code.NOT_FOUND: 404,
     Code.PERMISSION_DENIED: 403,
@@ -26,6 +29,7 @@ _STATUSES = {
     Code.UNIMPLEMENTED: 501,
     Code.UNAVAILABLE: 503,
 }
+_UNUSUAL_HEADERS = frozenset([b"expect", b"transfer-encoding", b"upgrade"])
 _MOST_HEAD_BYTES = 64 * 1024
 # Reading stops at either of these, and no sooner: only a socket that is read tells that its client has gone.
 _MOST_PIPELINED, _LARGEST_PIPELINED_BYTES = 16, 1024 * 1024
@@ -34,12 +38,18 @@ _IDLE_GRACE_S = 0.5
 
 
 class HttpRequest(Struct, gc=False):
+    """Requests with the same head share their `headers` and `fields`, so nobody may change those."""
+
     method: bytes
     target: bytes
     headers: dict[bytes, bytes]  # by lower-case name
     fields: list[tuple[bytes, bytes]]  # as they came
     body: bytes = b""
     keep_alive: bool = True
+
+
+# By a request's head and its whole size: what the parser made of that head.
+_Heads = Memo[tuple[bytes, int], tuple[bytes, bytes, dict[bytes, bytes], list[tuple[bytes, bytes]]]]
 
 
 class Exchange(Protocol):
@@ -58,8 +68,8 @@ Handler = Callable[["HttpConnection", HttpRequest], None]
 
 async def listen(listener: Listener, handler: Handler, max_body_bytes: int) -> Callable[[], Awaitable[None]]:
     """Returns the function that drains the port."""
-    connections = Connections()
-    await connections.listen(listener, lambda: HttpConnection(connections, handler, max_body_bytes))
+    connections, heads = Connections(), _Heads()
+    await connections.listen(listener, lambda: HttpConnection(connections, heads, handler, max_body_bytes))
     return connections.drain
 
 
@@ -71,15 +81,18 @@ def too_large(max_body_bytes: int) -> str:
 
 
 class HttpConnection(asyncio.Protocol):
-    def __init__(self, connections: Connections, handler: Handler, max_body_bytes: int) -> None:
+    def __init__(self, connections: Connections, heads: _Heads, handler: Handler, max_body_bytes: int) -> None:
         self.exchange: Exchange | None = None  # set by a handler that wants to hear of the connection
         self.is_congested = False
         self._connections = connections
+        self._heads = heads
         self._handler = handler
         self._max_body_bytes = max_body_bytes
         self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
 
         # The request that is arriving.
+        self._is_midway = False
+        self._key: tuple[bytes, int] | None = None  # in `_heads`, if it is all in the data that is being parsed
         self._target = b""
         self._fields: list[tuple[bytes, bytes]] = []
         self._headers: dict[bytes, bytes] = {}
@@ -101,8 +114,16 @@ class HttpConnection(asyncio.Protocol):
         self._answered()
 
     def reply_in_pieces(self, headers: bytes, pieces: list[Payload], size_bytes: int) -> None:
-        self._write([self._head(200, headers, size_bytes), *pieces])
-        self._answered()
+        request = self._current
+        is_usual = request and request.keep_alive and not (self._is_shutting_down or self._pipelined or self._rejection)
+        if not (request and is_usual and size_bytes < BULK_BYTES):
+            self._write([self._head(200, headers, size_bytes), *pieces])
+            self._answered()
+            return
+        head = _KEPT_ALIVE_HEAD if b"connection" in request.headers else _USUAL_HEAD
+        self._current = self.exchange = None
+        if not self._transport.is_closing():
+            self._transport.write(head % (headers, size_bytes, b"".join(pieces)))
 
     def reply_error(self, status: int, message: str) -> None:
         self.reply(status, JSON, msgspec.json.encode({"error": message}))
@@ -183,6 +204,9 @@ class HttpConnection(asyncio.Protocol):
 
     # httptools calls these.
 
+    def on_message_begin(self) -> None:
+        self._is_midway = True
+
     def on_url(self, piece: bytes) -> None:
         self._target += piece
 
@@ -213,6 +237,10 @@ class HttpConnection(asyncio.Protocol):
         request = HttpRequest(
             parser.get_method(), self._target, self._headers, self._fields, body, parser.should_keep_alive()
         )
+        key, self._key, self._is_midway = self._key, None, False
+        is_plain = request.keep_alive and _UNUSUAL_HEADERS.isdisjoint(self._headers)
+        if key and is_plain and len(key[0]) + len(body) == key[1]:
+            self._heads.keep(key, (request.method, request.target, request.headers, request.fields))
         self._target, self._fields, self._body, self._body_bytes = b"", [], [], 0
         if self._current or self._pipelined or self.is_congested:
             self._pipelined.append(request)
@@ -232,6 +260,13 @@ class HttpConnection(asyncio.Protocol):
         parser = self._parser
         if parser is None:
             return
+        if not (self._is_midway or self._current or self._pipelined or self.is_congested):
+            head_bytes = data.find(b"\r\n\r\n", 0, LARGEST_KEPT_HEAD_BYTES) + 4
+            key = (data[:head_bytes], len(data))
+            if known := self._heads.get(key):
+                self._handle(HttpRequest(*known, data[head_bytes:]))
+                return
+            self._key = key
         self._head_bytes += len(data)
         try:
             parser.feed_data(data)
@@ -241,6 +276,7 @@ class HttpConnection(asyncio.Protocol):
             self._reject(
                 400, f"the request is not valid HTTP/1.1 ({error}); gRPC has a port of its own, and TLS is off"
             )
+        self._key = None
         if self._head_bytes > _MOST_HEAD_BYTES:
             self._reject(431, f"the request's headers are larger than {_MOST_HEAD_BYTES} bytes")
 
@@ -252,7 +288,7 @@ class HttpConnection(asyncio.Protocol):
             return
         fields = [b"%b: %b\r\n" % field for field in self._fields if field[0].lower() != b"upgrade"]
         head = b"%b %b HTTP/1.1\r\n%b\r\n" % (parser.get_method(), self._target, b"".join(fields))
-        self._parser, self._target, self._fields = httptools.HttpRequestParser(self), b"", []
+        self._parser, self._target, self._fields, self._key = httptools.HttpRequestParser(self), b"", [], None
         self.data_received(head + rest)
 
     def pause_writing(self) -> None:
@@ -276,5 +312,5 @@ class HttpConnection(asyncio.Protocol):
         self._loop.call_later(_IDLE_GRACE_S, self._close_if_idle)
 
     def _close_if_idle(self) -> None:
-        if not (self._current or self._pipelined or self._target):
+        if not (self._current or self._pipelined or self._is_midway):
             self._transport.close()

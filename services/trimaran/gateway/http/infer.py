@@ -1,5 +1,6 @@
 """POST /v2/models/NAME/infer: JSON, with or without binary tensors after it."""
 
+from functools import lru_cache
 from itertools import accumulate
 from math import prod
 from typing import Annotated, Any
@@ -13,17 +14,16 @@ from trimaran.gateway.http.json_codec import JsonReader, encode, encode_elements
 from trimaran.gateway.models import ANY_VERSION, Model
 from trimaran.gateway.outputs import Treatments, treat
 from trimaran.gateway.parameters import REGION, ParameterReader
+from trimaran.gateway.plans import LARGEST_KEPT_HEAD_BYTES, Memo, Plan
 from trimaran.gateway.shared_memory import Place
 from trimaran.model.datatypes import ELEMENT_BYTES
 from trimaran.model.errors import Code, ServingError, invalid
 from trimaran.model.request import Request, Response
-from trimaran.model.tensor import Payload, Shape, Tensor, format_shape, pack_strings, payload, payload_slice
+from trimaran.model.tensor import Payload, Tensor, format_shape, pack_strings, payload, payload_slice
 
 _JSON_LENGTH = b"inference-header-content-length"
 _BINARY_HEADERS = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
 _BINARY_SIZE = "binary_data_size"
-_KEPT_PLANS = 1024
-_LARGEST_PLANNED_BYTES = 2048
 
 
 class _Input(Struct, gc=False):
@@ -46,15 +46,14 @@ class _Document(Struct, gc=False):
     parameters: dict[str, Any] | None = None
 
 
-class _Plan(Struct, gc=False):
-    """All that a JSON header says, when it only describes binary tensors. Clients send the same one time after time."""
+class _Forms(Struct, frozen=True, gc=False):
+    """Which outputs are wanted as binary data."""
 
-    inputs: list[tuple[str, str, Shape, int, int]]  # each with its start and its size
-    outputs: list[str]
-    is_binary: bool
-    is_binary_by_name: dict[str, bool]
+    by_default: bool = False
+    exceptions: frozenset[str] = frozenset()
 
 
+_ALL_JSON, _ALL_BINARY = _Forms(False), _Forms(True)
 _read_document = JsonReader(_Document, "inputs").read
 
 
@@ -70,7 +69,8 @@ class HttpInference:
             no_scalar="parameter '{}' has invalid type",
         )
         self._rules = rules
-        self._plans: dict[tuple[bytes, int], _Plan] = {}  # by the JSON and the size of the whole body
+        # For a JSON header that only describes binary tensors, by it and the size of the whole body.
+        self._plans: Memo[tuple[bytes, int], tuple[Plan, _Forms]] = Memo()
 
     def infer(self, connection: HttpConnection, http: HttpRequest, name: str, version: str) -> None:
         models, json_bytes = self.gateway.models, _json_length(http)
@@ -84,13 +84,21 @@ class HttpInference:
                 "use generate_stream, or a gRPC stream",
             )
         call = _InferCall(self.gateway, connection, model)
-        if json_bytes == 0 and _JSON_LENGTH in http.headers:
-            request, call.is_binary = Request([_raw_input(model, http.body)], []), True
-        else:
-            request = self._read(http.body, json_bytes, call)
+        body = http.body
         if accepted := http.headers.get(b"accept-encoding"):
             call.encoding = _choose_encoding(accepted)
-        self.submit(call, request, http, version)
+        key = (body[:json_bytes], len(body))
+        if json_bytes <= LARGEST_KEPT_HEAD_BYTES and (known := self._plans.get(key)) and not self._rules.forwarded:
+            plan, call.forms = known
+            request = plan.fill(body, model.signature)
+            request.any_version = version in ANY_VERSION
+            call.number = self.gateway.submit_checked(model, request, call)
+            connection.exchange = call
+        elif json_bytes == 0 and _JSON_LENGTH in http.headers:
+            call.forms = _ALL_BINARY
+            self.submit(call, Request([_raw_input(model, body)], []), http, version)
+        else:
+            self.submit(call, self._read(key[0], body, call), http, version)
 
     def submit(self, call: "HttpCall", request: Request, http: HttpRequest, version: str) -> None:
         request.any_version = version in ANY_VERSION
@@ -100,47 +108,30 @@ class HttpInference:
         call.number = self.gateway.submit(call.model, request, call)
         call.connection.exchange = call
 
-    def _read(self, body: bytes, json_bytes: int, call: "_InferCall") -> Request:
-        text = body[:json_bytes]
-        may_have_plan = json_bytes < len(body) and json_bytes <= _LARGEST_PLANNED_BYTES
-        if may_have_plan and (plan := self._plans.get((text, len(body)))):
-            call.is_binary, call.is_binary_by_name = plan.is_binary, plan.is_binary_by_name
-            inputs = [
-                Tensor(name, datatype, shape, payload_slice(body, start, size_bytes))
-                for name, datatype, shape, start, size_bytes in plan.inputs
-            ]
-            return Request(inputs, plan.outputs)
-
+    def _read(self, text: bytes, body: bytes, call: "_InferCall") -> Request:
         document = _read_document(text)
-        request = self._read_request(document, body, json_bytes, call)
+        request = self._read_request(document, body, len(text), call)
+        if len(text) == len(body) or len(text) > LARGEST_KEPT_HEAD_BYTES:
+            return request
         # What is left of the parameters is for the scheduler or the model.
-        is_plain = may_have_plan and not (document.id or document.parameters or call.treatments)
+        is_plain = not (document.id or document.parameters or call.treatments)
         if is_plain and all(_BINARY_SIZE in (entry.parameters or ()) for entry in document.inputs):
-            self._remember_plan(text, len(body), request, call)
+            *starts, _ = accumulate((len(tensor.data) for tensor in request.inputs), initial=len(text))
+            self._plans.keep((text, len(body)), (Plan(request, starts), call.forms))
         return request
-
-    def _remember_plan(self, text: bytes, body_bytes: int, request: Request, call: "_InferCall") -> None:
-        starts = accumulate((len(tensor.data) for tensor in request.inputs), initial=len(text))
-        inputs = [
-            (tensor.name, tensor.datatype, tensor.shape, start, len(tensor.data))
-            for tensor, start in zip(request.inputs, starts, strict=False)
-        ]
-        if len(self._plans) >= _KEPT_PLANS:
-            self._plans.clear()
-        self._plans[text, body_bytes] = _Plan(inputs, request.outputs, call.is_binary, call.is_binary_by_name)
 
     def _read_request(self, document: _Document, body: bytes, json_bytes: int, call: "_InferCall") -> Request:
         request = Request(self._read_inputs(document.inputs, body, json_bytes, call.model), [])
         if document.id:
             request.id = self.parameters.text("id", document.id)
         if parameters := document.parameters:
-            call.is_binary = self.parameters.flag("binary_data_output", parameters.pop("binary_data_output", False))
+            if self.parameters.flag("binary_data_output", parameters.pop("binary_data_output", False)):
+                call.forms = _ALL_BINARY
             if parameters:
                 self.parameters.apply(parameters, request)
-        for output in document.outputs or ():
-            request.outputs.append(output.name)
-            if output.parameters:
-                self._read_output_options(self.parameters.text("name", output.name), output.parameters, call)
+        if document.outputs:
+            request.outputs = [output.name for output in document.outputs]
+            self._read_outputs(document.outputs, call)
         return request
 
     def _read_inputs(self, inputs: list[_Input], body: bytes, position: int, model: Model) -> list[Tensor]:
@@ -180,13 +171,20 @@ class HttpInference:
             )
         return tensors
 
-    def _read_output_options(self, name: str, options: dict[str, Any], call: "_InferCall") -> None:
-        if "binary_data" in options:
-            call.is_binary_by_name[name] = self.parameters.flag("binary_data", options.pop("binary_data"))
-            if call.is_binary_by_name[name] and REGION in options:
-                raise invalid(f"Output can't set both '{REGION}' and 'binary_data'; remove one from '{name}'")
-        if options and (treatment := self.parameters.treatment(call.model, name, options)):
-            call.treatments[name] = treatment
+    def _read_outputs(self, outputs: list[_Output], call: "_InferCall") -> None:
+        is_binary_by_name = {}
+        for output in outputs:
+            if not (options := output.parameters):
+                continue
+            name = self.parameters.text("name", output.name)
+            if "binary_data" in options:
+                is_binary_by_name[name] = self.parameters.flag("binary_data", options.pop("binary_data"))
+                if is_binary_by_name[name] and REGION in options:
+                    raise invalid(f"Output can't set both '{REGION}' and 'binary_data'; remove one from '{name}'")
+            if options and (treatment := self.parameters.treatment(call.model, name, options)):
+                call.treatments = call.treatments | {name: treatment}
+        by_default = call.forms.by_default
+        call.forms = _Forms(by_default, frozenset(key for key, each in is_binary_by_name.items() if each != by_default))
 
 
 class HttpCall:
@@ -216,14 +214,10 @@ class HttpCall:
 
 
 class _InferCall(HttpCall):
-    __slots__ = ("encoding", "is_binary", "is_binary_by_name", "treatments")
-
-    def __init__(self, gateway: Gateway, connection: HttpConnection, model: Model) -> None:
-        super().__init__(gateway, connection, model)
-        self.encoding = b""
-        self.is_binary = False
-        self.is_binary_by_name: dict[str, bool] = {}
-        self.treatments: Treatments = {}
+    # Few requests change these, so they are not set for each.
+    encoding = b""
+    forms = _ALL_JSON
+    treatments: Treatments = {}  # noqa: RUF012 (replaced, never changed)
 
     def respond(self, response: Response) -> None:
         if response.failure:
@@ -232,31 +226,54 @@ class _InferCall(HttpCall):
         outputs = response.outputs or []
         if self.treatments:
             treat(outputs, self.treatments)
-        document = self._envelope()
-        if response.parameters:
-            document["parameters"] = response.parameters
-        document["outputs"] = entries = []
-        tail: list[Payload] = []
-        size_bytes = 0
-        for tensor in outputs:
+            template = self._template(outputs)
+        else:
+            layout: list[object] = [self.forms]
+            for tensor in outputs:
+                layout += (tensor.name, tensor.datatype, tensor.shape, len(tensor.data))
+            key = tuple(layout)
+            template = self.model.reply_heads.get(key) or self.model.remember(key, self._template(outputs))
+
+        head, in_json, in_tail, size_bytes = template
+        if in_json:
+            head %= tuple([encode_elements(outputs[index]) for index in in_json])
+        if self.id or response.parameters:
+            head = self._with_id_and_parameters(head, response)
+        pieces: list[Payload] = [head]
+        for index in in_tail:
+            data = outputs[index].data
+            pieces.append(data if type(data) is bytes else data.data)
+        headers = _BINARY_HEADERS % len(head) if size_bytes else JSON
+        if self.encoding:
+            body = compress(b"".join(pieces), self.encoding)
+            self.connection.reply(200, b"%bContent-Encoding: %b\r\n" % (headers, self.encoding), body)
+        else:
+            self.connection.reply_in_pieces(headers, pieces, len(head) + size_bytes)
+
+    def _template(self, outputs: list[Tensor]) -> tuple[bytes, list[int], list[int], int]:
+        """The JSON, with %b for each output's elements; which outputs those are, which follow it, and their size."""
+        entries, in_json, in_tail = [], [], []
+        for index, tensor in enumerate(outputs):
             entry: dict[str, Any] = {"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.shape}
             entries.append(entry)
             if type(self.treatments.get(tensor.name)) is Place:
                 continue
-            if self.is_binary_by_name.get(tensor.name, self.is_binary):
+            if self.forms.by_default != (tensor.name in self.forms.exceptions):
                 entry["parameters"] = {_BINARY_SIZE: len(tensor.data)}
-                tail.append(tensor.data if type(tensor.data) is bytes else tensor.data.data)
-                size_bytes += len(tensor.data)
+                in_tail.append(index)
             else:
-                entry["data"] = Raw(encode_elements(tensor))
+                entry["data"] = Raw(b"\0")  # which JSON holds nowhere else
+                in_json.append(index)
+        head = encode({"model_name": self.model.name, "model_version": self.model.version, "outputs": entries})
+        if in_json:
+            head = head.replace(b"%", b"%%").replace(b"\0", b"%b")
+        return head, in_json, in_tail, sum(len(outputs[index].data) for index in in_tail)
 
-        head = encode(document)
-        headers = _BINARY_HEADERS % len(head) if size_bytes else JSON
-        if self.encoding:
-            body = compress(b"".join([head, *tail]), self.encoding)
-            self.connection.reply(200, b"%bContent-Encoding: %b\r\n" % (headers, self.encoding), body)
-        else:
-            self.connection.reply_in_pieces(headers, [head, *tail], len(head) + size_bytes)
+    def _with_id_and_parameters(self, head: bytes, response: Response) -> bytes:
+        envelope = self._envelope()
+        if response.parameters:
+            envelope["parameters"] = response.parameters
+        return encode(envelope)[:-1] + head[head.index(b',"outputs":') :]
 
 
 def _json_length(http: HttpRequest) -> int:
@@ -292,6 +309,7 @@ def _raw_input(model: Model, body: bytes) -> Tensor:
     return Tensor(name, spec.datatype, (*batch, *(variable_size if size < 0 else size for size in dims)), payload(body))
 
 
+@lru_cache(maxsize=64)
 def _choose_encoding(accepted: bytes) -> bytes:
     """The first of those with the highest weight."""
     chosen, best = b"", 0.0

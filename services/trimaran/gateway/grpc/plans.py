@@ -1,0 +1,51 @@
+"""Recognises a ModelInferRequest that differs from an earlier one only in its raw contents."""
+
+from typing import NamedTuple
+
+from trimaran.gateway.grpc.bulk import split
+from trimaran.gateway.plans import LARGEST_KEPT_HEAD_BYTES, Memo, Plan
+from trimaran.model.request import Request
+from trimaran.wire.proto.inference_pb2 import ModelInferRequest
+
+
+class Known(NamedTuple):
+    spelling: tuple[str, str]  # the model's name and version
+    plan: Plan
+    gaps: list[tuple[bytes, int]]  # what follows each content, and where
+
+
+class GrpcPlans:
+    """The head of a message is all that comes before its first content."""
+
+    def __init__(self) -> None:
+        self._head_sizes: Memo[int, int] = Memo()  # by the message's size
+        self._known: Memo[tuple[bytes, int], Known] = Memo()  # by the head and that size
+
+    def find(self, message: bytes) -> Known | None:
+        size_bytes = len(message)
+        known = self._known.get((message[: self._head_sizes.get(size_bytes, 0)], size_bytes))
+        if known:
+            for gap, start in known.gaps:
+                if not message.startswith(gap, start):
+                    return None
+        return known
+
+    def learn(self, message: bytes, parsed: ModelInferRequest, request: Request) -> None:
+        """`request` is what was read from the message, which has no id and no parameters."""
+        if not request.inputs or any(tensor.datatype == "BYTES" for tensor in request.inputs):
+            return  # text seldom has the same length twice
+        _, spans = split(message) or (b"", [])
+        sizes = [end - start for start, end in spans]
+        if (
+            sizes != [len(tensor.data) for tensor in request.inputs]
+            or len(message) - sum(sizes) > LARGEST_KEPT_HEAD_BYTES
+        ):
+            return
+        if any(entry.parameters or entry.HasField("contents") for entry in parsed.inputs):
+            return
+        starts = [start for start, _ in spans]
+        following = zip(spans, [*starts[1:], len(message)], strict=True)
+        gaps = [(message[end:next_start], end) for (_, end), next_start in following if next_start > end]
+        known = Known((parsed.model_name, parsed.model_version), Plan(request, starts), gaps)
+        self._head_sizes.keep(len(message), starts[0])
+        self._known.keep((message[: starts[0]], len(message)), known)
