@@ -5,7 +5,7 @@ INSTALL := $(BIN)/pip install --quiet --no-compile --disable-pip-version-check -
 # Packages are compiled as they are first imported, so every process would do that again if this were set.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-gpu lint proto bench bench-scheduling
+.PHONY: run test test-gpu test-k8s lint proto bench bench-scheduling bench-k8s
 
 run: .venv/run.stamp
 	$(BIN)/trimaran examples build/model_repository
@@ -35,6 +35,15 @@ bench: .venv/dev.stamp
 bench-scheduling: .venv/dev.stamp
 	scripts/install-peers triton
 	$(BIN)/python -m load_tests.scheduling $(ARGS)
+
+# These two use the cluster that KUBECONFIG names. The test also needs the image as $(IMAGE)-next, to upgrade to.
+NEEDED_IMAGE = $(or $(IMAGE),$(error name an image that the cluster can get: make $@ IMAGE=NAME:TAG))
+
+test-k8s: .venv/dev.stamp
+	TRIMARAN_TEST_IMAGE=$(NEEDED_IMAGE) $(BIN)/pytest tests/kubernetes/test_release.py $(ARGS)
+
+bench-k8s: .venv/dev.stamp
+	$(BIN)/python -m load_tests.kubernetes $(NEEDED_IMAGE) $(ARGS)
 
 # An environment of its own, since onnxruntime-gpu cannot be installed beside onnxruntime.
 GPU_VENV := build/gpu-venv
