@@ -5,6 +5,7 @@ import re
 from hmac import compare_digest
 
 from trimaran.gateway.models import Model, Models
+from trimaran.gateway.on_demand import OnDemand
 from trimaran.gateway.scheduler_link import SchedulerLink
 from trimaran.gateway.shared_memory import Regions
 from trimaran.gateway.traffic import ModelCall, Traffic
@@ -24,6 +25,7 @@ class Gateway:
         self.regions = Regions(options.allow_client_shm)
         self.scheduler = SchedulerLink(options.scheduler_socket)
         self.control = ControlClient(options.control_socket)
+        self.on_demand = OnDemand(self.models, self.control) if options.load_on_demand else None
         self.is_stopping = False
         self._traffic = Traffic(self.models, self.scheduler)
 
@@ -31,6 +33,8 @@ class Gateway:
         self.models.apply(catalog)
         self.regions.apply(catalog.regions)
         self.logs.apply(json.loads(catalog.log_settings_json or "{}"))
+        if self.on_demand:
+            self.on_demand.catalog_applied()
 
     def submit(self, model: Model, request: Request, call: ModelCall) -> int:
         """Validate a request and send it on. See `SchedulerLink.submit`."""

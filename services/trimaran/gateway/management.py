@@ -81,7 +81,7 @@ class Management:
         return pb.ServerMetadataResponse(name=name, version=__version__, extensions=_EXTENSIONS)
 
     async def model_metadata(self, request: pb.ModelMetadataRequest) -> pb.ModelMetadataResponse:
-        model = self._models.find(request.name, request.version)
+        model = await self._find_or_load(request.name, request.version)
         versions = [model] if request.version else self._models.versions(model.name)
         config = model.revision.config
         response = pb.ModelMetadataResponse(
@@ -96,7 +96,14 @@ class Management:
         return response
 
     async def model_config(self, request: pb.ModelConfigRequest) -> pb.ModelConfigResponse:
-        return pb.ModelConfigResponse(config=self._models.find(request.name, request.version).revision.config)
+        model = await self._find_or_load(request.name, request.version)
+        return pb.ModelConfigResponse(config=model.revision.config)
+
+    async def _find_or_load(self, name: str, version: str) -> Model:
+        """Many clients ask what a model takes before their first request."""
+        if self._gateway.on_demand:
+            await self._gateway.on_demand.load(name)
+        return self._models.find(name, version)
 
     async def model_statistics(self, request: pb.ModelStatisticsRequest) -> pb.ModelStatisticsResponse:
         version = parse_version(request.version)

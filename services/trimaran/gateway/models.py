@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from trimaran.model.errors import Code, ServingError, invalid, unavailable
+from trimaran.model.errors import Code, Failure, ServingError, invalid, unavailable
 from trimaran.model.routes import LATEST, Routes
 from trimaran.model.signature import Signature
 from trimaran.wire.config_json import config_to_dict
@@ -55,6 +55,7 @@ class Models:
         self.by_revision: dict[int, Model] = {}  # canaries too, and those that drain if they were known before
         self.steerings: dict[str, Steering] = {}
         self.direct: dict[tuple[str, str], Model] = {}  # by name and version as spelled, where there is no choice
+        self.refusals: dict[str, Failure] = {}  # why a load on demand failed, while its requests are being told
         self._routes: Routes[Model] = Routes(())
 
     def apply(self, catalog: Catalog) -> None:
@@ -106,6 +107,9 @@ class Models:
             return [each for each in steering.choice.targets if each.revision.phase == Revision.PHASE_SERVING][-1]
         return self._find_or_explain(name, parse_version(version))
 
+    def serves(self, name: str) -> bool:
+        return name in self._routes.models
+
     def versions(self, name: str) -> list[Model]:
         return list(self._routes.models.get(name, {}).values())
 
@@ -123,6 +127,8 @@ class Models:
         try:
             return self._routes.find(name, version)
         except ServingError:
+            if name in self.refusals and not self.serves(name):
+                raise self.refusals[name].error() from None
             unknown = f"Request for unknown model: '{name}'"
             if not self.catalog.number:
                 raise unavailable("Server not ready: it is starting; try again shortly") from None

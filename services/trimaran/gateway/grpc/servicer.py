@@ -12,6 +12,7 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from trimaran.gateway.core import Gateway, HeaderRules
 from trimaran.gateway.grpc.infer import GrpcInference, StreamInfer, UnaryInfer
+from trimaran.gateway.grpc.on_demand import loading_first
 from trimaran.gateway.grpc.rpc import Rpc, Stream, not_one_request, parse
 from trimaran.gateway.management import Management
 from trimaran.gateway.scheduler_link import as_serving_error
@@ -51,11 +52,13 @@ class Servicer:
             "TraceSetting": ("trace", calls.trace_setting),
             "LogSettings": ("logging", calls.log_settings),
         }
+        infer = loading_first(gateway.on_demand, partial(UnaryInfer, inference))
+        stream_infer = loading_first(gateway.on_demand, partial(StreamInfer, inference))
         reflect = partial(_Reflection, _reflection_servicer())
         # Each method's category, as --grpc-restricted-protocol names it, and how to open it.
         methods: dict[str, tuple[str, Callable[[Stream], Rpc]]] = {
-            f"/{_INFERENCE.full_name}/ModelInfer": ("inference", partial(UnaryInfer, inference)),
-            f"/{_INFERENCE.full_name}/ModelStreamInfer": ("inference", partial(StreamInfer, inference)),
+            f"/{_INFERENCE.full_name}/ModelInfer": ("inference", infer),
+            f"/{_INFERENCE.full_name}/ModelStreamInfer": ("inference", stream_infer),
             f"/{_HEALTH}/Check": ("health", partial(_Unary, health_pb2.HealthCheckRequest, self._check_health)),
             f"/{_HEALTH}/Watch": ("health", partial(_Watch, health_pb2.HealthCheckRequest, self._check_health)),
             "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo": ("", reflect),

@@ -14,6 +14,7 @@ from trimaran.gateway.http.generate import generate
 from trimaran.gateway.http.infer import HttpInference
 from trimaran.gateway.http.json_codec import encode
 from trimaran.gateway.http.manage import HttpManagement
+from trimaran.gateway.http.on_demand import loading_first
 from trimaran.gateway.scheduler_link import as_serving_error
 from trimaran.model.errors import Code, ServingError, invalid
 from trimaran.wire.messages import AskMetrics
@@ -38,10 +39,11 @@ def api_routes(gateway: Gateway) -> Handler:
     options = gateway.options.http
     rules = HeaderRules(options.restricted, options.header_forward_pattern)
     inference, manage = HttpInference(gateway, rules), HttpManagement(gateway)
+    loading = partial(loading_first, gateway.on_demand)
     routes = [
-        _Route(_POST, f"{_MODEL}/infer", "inference", inference.infer),
-        _Route(_POST, f"{_MODEL}/generate", "inference", partial(generate, inference, False)),
-        _Route(_POST, f"{_MODEL}/generate_stream", "inference", partial(generate, inference, True)),
+        _Route(_POST, f"{_MODEL}/infer", "inference", loading(inference.infer)),
+        _Route(_POST, f"{_MODEL}/generate", "inference", loading(partial(generate, inference, False))),
+        _Route(_POST, f"{_MODEL}/generate_stream", "inference", loading(partial(generate, inference, True))),
         _Route(_GET, "/v2/health/live", "health", _json(manage.live)),
         _Route(_GET, "/v2/health/ready", "health", _json(manage.ready)),
         _Route(_GET, "/v2/health/deep", "health", partial(_deep_health, gateway)),
