@@ -6,7 +6,7 @@ from typing import Protocol
 from trimaran.scheduler.batching.interface import Batch
 from trimaran.scheduler.job import Job
 from trimaran.scheduler.rate_limiter import Claim
-from trimaran.wire.messages import Message
+from trimaran.wire.messages import Message, OpenSequence
 from trimaran.wire.proto import control_pb2
 
 
@@ -18,6 +18,9 @@ class Worker(Protocol):
     def send_aside(self, message: Message) -> None: ...
 
     def stop(self) -> None: ...
+
+    def move(self, sequences: list[OpenSequence] | None) -> None:
+        """Send it to its model's owner."""
 
     async def is_ready(self) -> bool: ...
 

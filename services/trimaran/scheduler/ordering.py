@@ -44,6 +44,13 @@ class InOrder:
         else:
             self._held.pop(job, None)
             self._deliver(job, response)
+        self._deliver_due()
+
+    def forget(self, job: Job) -> None:
+        self._held.pop(job, None)
+        self._deliver_due()
+
+    def _deliver_due(self) -> None:
         while self._held:
             first, responses = next(iter(self._held.items()))
             if not responses:
@@ -75,6 +82,10 @@ class _Ordering(Pool):
 
     def _deliver(self, job: Job, response: Response) -> None:
         self._in_order.deliver(job, response)
+
+    def _pass_on(self, job: Job) -> None:
+        self._in_order.forget(job)
+        super()._pass_on(job)
 
 
 class OrderedPool(_Ordering):

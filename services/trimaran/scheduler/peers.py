@@ -1,4 +1,4 @@
-"""The other ends of the scheduler's links: gateways and workers."""
+"""The other ends of the scheduler's links: gateways, other schedulers and workers."""
 
 import asyncio
 import logging
@@ -16,9 +16,10 @@ from trimaran.scheduler.router import Router
 from trimaran.scheduler.usage import WorkerProcess
 from trimaran.wire import messages
 from trimaran.wire.link import Link
-from trimaran.wire.messages import Answer, AnyQuestion, Cancel, Credit, Executed, Message, Question
+from trimaran.wire.messages import Answer, AnyQuestion, Cancel, Credit, Executed, Forwarded, Message, Question
 from trimaran.wire.proto.control_pb2 import WorkerReport
 from trimaran.wire.questions import Questions
+from trimaran.wire.scheduler_links import SchedulerLinks
 from trimaran.wire.tasks import spawn
 
 logger = logging.getLogger(__name__)
@@ -29,17 +30,24 @@ _READINESS_TIMEOUT_S = 5
 class Services(Protocol):
     """What peers need of the scheduler."""
 
+    address: str
     router: Router
+    links: SchedulerLinks
+    callers: dict["CallerPeer", Link]
+    workers: dict[str, "WorkerPeer"]
     model_metrics: ModelMetrics
 
     async def answer(self, question: AnyQuestion) -> Any: ...
 
     async def wait_for_load(self, model: str) -> None: ...
 
+    def owner_of_worker(self, worker_id: str) -> str:
+        """The address of its model's scheduler; this one's if the catalog does not say."""
+
     def worker_changed(self, worker: "WorkerPeer") -> None: ...
 
 
-class _CallerPeer:
+class _Peer:
     """A peer that submits jobs and asks questions. Its jobs are cancelled when it goes."""
 
     def __init__(self, scheduler: Services, replies: Link) -> None:
@@ -79,7 +87,13 @@ class _CallerPeer:
             raise
 
 
-class GatewayPeer(_CallerPeer):
+class CallerPeer(_Peer):
+    """A gateway, or another scheduler."""
+
+    def __init__(self, scheduler: Services, hello: messages.Hello, link: Link) -> None:
+        super().__init__(scheduler, link)
+        self.is_gateway = hello.role == "gateway"
+
     def receive(self, received: list[Message]) -> None:
         now_ns = monotonic_ns()
         router = self._scheduler.router
@@ -87,17 +101,36 @@ class GatewayPeer(_CallerPeer):
             if type(message) is Request:
                 job = self._jobs[message.call] = Job(message, self, message.call, now_ns)
                 router.submit(job)
+            elif type(message) is Forwarded:
+                router.submit(self._forwarded_job(message, now_ns))
+            elif type(message) is messages.Ownership:
+                self._scheduler.links.hear(message)
             else:
                 self._handle(message)
 
+    def disconnected(self) -> None:
+        del self._scheduler.callers[self]
+        super().disconnected()
 
-class WorkerPeer(_CallerPeer):
+    def _forwarded_job(self, message: Forwarded, now_ns: int) -> Job:
+        request, workers = message.request, self._scheduler.workers
+        job = self._jobs[request.call] = Job(request, self, request.call, now_ns)
+        job.ancestry, job.is_reshaped, job.is_probe = message.ancestry, message.is_reshaped, message.is_probe
+        # To find deadlocks. Cancellation comes on the link.
+        running = (workers[worker_id].running(call) for worker_id, call in job.ancestry if worker_id in workers)
+        job.parent = next((each for each in running if each is not None), None)
+        return job
+
+
+class WorkerPeer(_Peer):
     """Both links of one worker. Implements `instance.Worker`."""
 
     def __init__(self, scheduler: Services, hello: messages.Hello, work: Link, side: Link) -> None:
         super().__init__(scheduler, side)
         self.report = WorkerReport(worker_id=hello.worker_id)
         self.is_connected = True
+        self.is_moving = False
+        self.lost_calls: list[int] = []  # what it was running when its links closed
         self.send_work = work.send_now
         self.send_aside = side.send
         self._links = (work, side)
@@ -116,11 +149,20 @@ class WorkerPeer(_CallerPeer):
         revision, is_on_gpu = self._pool.revision, self._instance.spec.kind == "GPU"
         return WorkerProcess(revision.model, revision.version, self._pid, is_on_gpu, self._pinned_bytes)
 
-    def load_if_placed(self) -> None:
-        """The worker and the catalog that names it may come in either order."""
-        if self._pool is None and (placement := self._scheduler.router.placement(self.report.worker_id)):
+    def follow_catalog(self) -> None:
+        """The worker and the catalog that names it may come in either order. An instance moves when its pool says."""
+        worker_id = self.report.worker_id
+        if self.is_moving or self._instance:
+            return
+        if self._scheduler.owner_of_worker(worker_id) != self._scheduler.address:
+            self.move(None)
+        elif self._pool is None and (placement := self._scheduler.router.placement(worker_id)):
             self._pool, spec = placement
             self.send_work(self._pool.load_message(spec))
+
+    def move(self, sequences: list[messages.OpenSequence] | None) -> None:
+        self.is_moving = True
+        self.send_work(messages.Move(self._scheduler.owner_of_worker(self.report.worker_id), sequences))
 
     def stop(self) -> None:
         self.send_work(messages.Stop())
@@ -155,8 +197,9 @@ class WorkerPeer(_CallerPeer):
             return
         self.is_connected = False
         for link in self._links:
-            link.close()
+            link.abort()
         if self._pool and self._instance:
+            self.lost_calls = list(self._instance.jobs)
             self._pool.lose_instance(self._instance)
         self._questions.fail_all(unavailable("the worker is gone"))
         super().disconnected()
@@ -171,14 +214,15 @@ class WorkerPeer(_CallerPeer):
             case messages.PinnedMemory():
                 self._pinned_bytes = message.size_bytes
             case messages.Abandon():
-                if job := self._running(message.call):
+                if job := self.running(message.call):
                     job.cancel(message.failure)
             case messages.Inspected():
                 self._report(WorkerReport.STATE_INSPECTED, message.config_json)
             case messages.LoadFailed():
                 self._report(WorkerReport.STATE_FAILED, message.reason)
             case messages.Loaded():
-                self._join_pool(message)
+                if not self.is_moving:
+                    self._join_pool(message)
             case Answer():
                 self._questions.resolve(message)
             case _:
@@ -195,12 +239,12 @@ class WorkerPeer(_CallerPeer):
             else:
                 self._report(WorkerReport.STATE_READY)
 
-    def _running(self, call: int) -> Job | None:
+    def running(self, call: int) -> Job | None:
         return self._instance.jobs.get(call) if self._instance else None
 
     def _call_model(self, call: messages.CallModel) -> None:
         job = self._jobs[call.request.call] = Job(call.request, self, call.request.call, monotonic_ns())
-        if parent := self._running(call.parent_call):
+        if parent := self.running(call.parent_call):
             parent.adopt(job)
         elif call.holds_instance and self._instance and self._instance.batch:
             job.parent = self._instance.batch.jobs[0]  # to find deadlocks; it serves the batch, so nobody cancels it

@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from time import monotonic_ns
 
-from trimaran.model.errors import Code, Failure, ServingError, unavailable
-from trimaran.model.request import Response
+from trimaran.model.errors import CANCELLED, Code, Failure, ServingError, unavailable
+from trimaran.model.request import Response, failed
 from trimaran.scheduler.alarm import Alarms
+from trimaran.scheduler.arrivals import Arrivals
 from trimaran.scheduler.batching.choose import choose_batcher
 from trimaran.scheduler.batching.interface import NEVER, Batch, Batcher
 from trimaran.scheduler.instance import Instance, Worker
@@ -37,6 +39,8 @@ class Pool(Served):
         self._refusal: Failure | None = None  # why new jobs are turned away
         self._is_shrinking = False
         self._stopped = False
+        self._arrivals: Arrivals | None = None
+        self._resubmit: Callable[[Job], None] | None = None  # set once it has been handed over
 
     def _create_batcher(self) -> Batcher:
         return choose_batcher(self.revision.config, self.settings)
@@ -50,6 +54,8 @@ class Pool(Served):
         return len(self._batcher)
 
     async def is_ready(self) -> bool:
+        if self._arrivals and not self.instances:
+            return not self.revision.unready_reason
         checks = [instance.worker.is_ready() for instance in self.instances.values()]
         return bool(checks) and all(await asyncio.gather(*checks))
 
@@ -59,6 +65,8 @@ class Pool(Served):
             if instance := self.instances.get(spec.worker_id):
                 instance.spec = spec
                 self._configure(instance)
+        if self._arrivals:
+            self._arrivals.keep_only(spec.worker_id for spec in revision.instances)
         self._is_shrinking = self.draining or any(spec.retiring for spec in revision.instances)
         self._refusal = None
         if revision.failing:
@@ -72,9 +80,48 @@ class Pool(Served):
         self._refuse_all(f"model '{self.revision.model}' was unloaded before the request could run")
         self._alarms.cancel(self._ring)
 
+    # Moves between schedulers.
+
+    def expect_workers(self) -> None:
+        """It has come from another scheduler. Even if it is draining, it must see what its workers bring."""
+        if self.revision.instances:
+            self.holds += 1
+            self._arrivals = Arrivals((spec.worker_id for spec in self.revision.instances), self._workers_arrived)
+
+    def _workers_arrived(self) -> None:
+        self._arrivals = None
+        self.release()
+
+    def hand_over(self, resubmit: Callable[[Job], None]) -> None:
+        self._resubmit, self._is_shrinking = resubmit, True
+        for job in self._surrender():
+            self._pass_on(job)
+        if self._arrivals:
+            self._arrivals.end()
+        self._dispatch_soon()
+
+    def _surrender(self) -> list[Job]:
+        return self._batcher.clear()
+
+    def _pass_on(self, job: Job) -> None:
+        """As if this pool had never accepted it."""
+        assert self._resubmit
+        if self.cache is not None:
+            self.cache.keep(job, failed(0, CANCELLED))
+        job.owner, job.request.revision = None, self.revision.id
+        self.release()
+        self._resubmit(job)
+
+    def _let_go(self, instance: Instance) -> None:
+        self._remove(instance)
+        instance.worker.move([])
+
     # Jobs.
 
     def _start(self, job: Job) -> None:
+        if self._resubmit:
+            self._pass_on(job)
+            return
         if self._refusal:
             raise self._refusal.error()
         if job.parent is not None:
@@ -117,8 +164,14 @@ class Pool(Served):
         self.instances[instance.id] = instance
         self._configure(instance)
         self._free.append(instance)
+        self._unpack(instance, loaded)
+        if self._arrivals:
+            self._arrivals.arrived(instance.id)
         self._dispatch_soon()
         return instance
+
+    def _unpack(self, instance: Instance, loaded: Loaded) -> None:
+        """Take what it has brought from its last scheduler."""
 
     def lose_instance(self, instance: Instance) -> None:
         """Its worker is gone. What it was running fails; what is queued waits for the replacement."""
@@ -270,6 +323,10 @@ class Pool(Served):
         self.statistics.batch_reasons[batch.reason] += 1
 
     def _stop_idle_instances(self) -> None:
+        if self._resubmit:
+            for instance in [each for each in self._free if not each.jobs]:
+                self._let_go(instance)
+            return
         if self.draining and not self.holds and not self.open_sequences:
             self._stopped = True
         for instance in self._free[:]:

@@ -1,7 +1,7 @@
 """The revisions that this scheduler serves, kept in step with the catalog."""
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from trimaran.model.errors import ServingError, unavailable
 from trimaran.model.options import ServerOptions
@@ -13,39 +13,51 @@ from trimaran.scheduler.job import Job
 from trimaran.scheduler.ordering import OrderedPool, OrderedSequencePool
 from trimaran.scheduler.pool import Pool
 from trimaran.scheduler.rate_limiter import RateLimiter
+from trimaran.scheduler.remote import Remote
 from trimaran.scheduler.sequences.pool import SequencePool
 from trimaran.scheduler.served import Served
 from trimaran.scheduler.statistics import Statistics
 from trimaran.wire.proto import control_pb2
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
+from trimaran.wire.scheduler_links import SchedulerLinks
 
 _REMEMBERED_REVISIONS = 4096
 
 
 class Router:
-    def __init__(self, options: ServerOptions) -> None:
+    def __init__(self, options: ServerOptions, links: SchedulerLinks | None = None) -> None:
+        """Without `links` it is the only scheduler that there has ever been."""
+        self._links = links
         self._options = options
         self._alarms = Alarms()
         self._limiter = RateLimiter(options.rate_limit) if options.rate_limit.enabled else None
         self.cache = open_cache(options)
-        self.revisions: dict[int, Served] = {}
+        self.revisions: dict[int, Served] = {}  # its own
+        self.reachable: dict[int, Served] = {}  # those, and a Remote for each of the other schedulers'
         self._routes: Routes[Served] = Routes(())
         self._gone: OrderedDict[int, tuple[str, int]] = OrderedDict()  # the model and version of past revisions
         self._placements: dict[str, tuple[Pool, control_pb2.Instance]] = {}
 
-    def apply(self, revisions: Iterable[control_pb2.Revision]) -> None:
-        previous, self.revisions = self.revisions, {}
+    def apply(self, revisions: Iterable[control_pb2.Revision], owns: Callable[[str], bool] = lambda _: True) -> None:
         # A model's numbers carry on across its reloads.
-        statistics = {(old.revision.model, old.revision.version): old.statistics for old in previous.values()}
+        statistics = {(old.revision.model, old.revision.version): old.statistics for old in self.revisions.values()}
+        previous, self.reachable, self.revisions = self.reachable, {}, {}
         for revision in revisions:
-            if revision.phase != control_pb2.Revision.PHASE_INSPECTING:
-                served = previous.pop(revision.id, None) or self._create(revision, statistics)
-                served.update(revision)
+            if revision.phase == control_pb2.Revision.PHASE_INSPECTING:
+                continue
+            is_own = owns(revision.model)
+            if revision.id in previous and isinstance(previous[revision.id], Remote) != is_own:
+                served = previous.pop(revision.id)
+            else:
+                served = self._create(revision, statistics) if is_own else self._create_remote(revision)
+            served.update(revision)
+            self.reachable[revision.id] = served
+            if is_own:
                 self.revisions[revision.id] = served
 
         self._routes = Routes(
             (served.revision.model, served.revision.version, served)
-            for served in self.revisions.values()
+            for served in self.reachable.values()
             if served.revision.phase == control_pb2.Revision.PHASE_SERVING
         )
         self._placements = {
@@ -56,10 +68,13 @@ class Router:
         }
         self._introduce_sequence_pools()
         if self.cache is not None:
-            self.cache.follow(self.revisions.values())
+            self.cache.follow(self.reachable.values())
         for revision_id, served in previous.items():
-            self._gone[revision_id] = (served.revision.model, served.revision.version)
-            served.close()
+            if revision_id in self.reachable:
+                served.hand_over(self.submit)
+            else:
+                self._gone[revision_id] = (served.revision.model, served.revision.version)
+                served.close()
         while len(self._gone) > _REMEMBERED_REVISIONS:
             self._gone.popitem(last=False)
 
@@ -72,7 +87,7 @@ class Router:
 
     def submit(self, job: Job) -> None:
         """A job from a gateway, which has validated it against the revision that it names."""
-        served = self.revisions.get(job.request.revision)
+        served = self.reachable.get(job.request.revision)
         if served is not None and not served.stopped:
             served.submit(job)
         elif served is not None:  # it crossed a reload on its way here
@@ -98,7 +113,14 @@ class Router:
         statistics[key].configure(revision.config)
         if revision.config.HasField("ensemble_scheduling"):
             return Ensemble(revision, statistics[key], self.find)
-        return _kind_of_pool(revision.config)(revision, statistics[key], self._alarms, self._limiter)
+        pool = _kind_of_pool(revision.config)(revision, statistics[key], self._alarms, self._limiter)
+        if self._links and revision.phase != control_pb2.Revision.PHASE_LOADING:
+            pool.expect_workers()
+        return pool
+
+    def _create_remote(self, revision: control_pb2.Revision) -> Remote:
+        assert self._links
+        return Remote(revision, self._links)
 
     def _introduce_sequence_pools(self) -> None:
         by_model = defaultdict(list)

@@ -1,7 +1,8 @@
 """What every served revision does with a job, whether workers run it or an ensemble does."""
 
-import time
+import secrets
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from itertools import count
 from time import monotonic_ns
 from typing import Protocol
@@ -15,10 +16,10 @@ from trimaran.model.signature import Signature
 from trimaran.scheduler.job import Job
 from trimaran.scheduler.statistics import ComputeTimes, Statistics
 from trimaran.wire.config_json import config_to_dict
+from trimaran.wire.messages import CALLS_PER_SCHEDULER
 from trimaran.wire.proto.control_pb2 import Revision
 
-# Numbers keep rising across restarts, so a worker never confuses this scheduler's requests with its predecessor's.
-FIRST_CALL = time.time_ns() // 1000
+FIRST_CALL = 1 + secrets.randbits(18) * CALLS_PER_SCHEDULER
 _calls = count(FIRST_CALL)
 
 
@@ -144,3 +145,7 @@ class Served(ABC):
 
     def close(self) -> None:  # noqa: B027 (optional)
         """The catalog no longer has this revision."""
+
+    def hand_over(self, resubmit: Callable[[Job], None]) -> None:
+        """Another scheduler owns it now. It finishes what it runs, and gives other jobs to `resubmit`."""
+        self.close()

@@ -7,79 +7,134 @@ from collections import Counter
 from contextlib import suppress
 from typing import Any
 
+from msgspec.structs import replace
+
 from trimaran.cluster.gpus import GpuProbe
+from trimaran.cluster.probes import serve_probes
 from trimaran.model.errors import ServingError
 from trimaran.model.options import ServerOptions
+from trimaran.scheduler.greeter import Reception
 from trimaran.scheduler.metrics import render_metrics
 from trimaran.scheduler.model_metrics import ModelMetrics
-from trimaran.scheduler.peers import GatewayPeer, WorkerPeer
+from trimaran.scheduler.peers import CallerPeer, WorkerPeer
 from trimaran.scheduler.router import Router
 from trimaran.scheduler.usage import Usage, UsageMeter
 from trimaran.telemetry.logs import Logs
-from trimaran.wire import messages
+from trimaran.wire import addresses, messages
 from trimaran.wire.control_client import ControlClient
+from trimaran.wire.credentials import Credentials
+from trimaran.wire.dialling import listen
 from trimaran.wire.link import Link
-from trimaran.wire.messages import LINK_VERSION, AnyQuestion, Hello, Message
+from trimaran.wire.messages import AnyQuestion, Hello
 from trimaran.wire.proto import control_pb2, inference_pb2
+from trimaran.wire.scheduler_links import SchedulerLinks
 from trimaran.wire.tasks import until_terminated
 
 logger = logging.getLogger(__name__)
 
 # Ends the wait of models whose warm-ups call each other.
 _LOAD_WAIT_S = 300
+_LEAVING_POLL_S = 0.02
 
 
 async def serve(options: ServerOptions, logs: Logs) -> None:
-    await until_terminated(Scheduler(options, logs).run())
+    scheduler = Scheduler(options, logs)
+
+    async def why_unready() -> str:
+        return "it is handing its models over" if scheduler.is_leaving else ""
+
+    await serve_probes(
+        options, has_started=lambda: scheduler.has_started, why_unready=why_unready, metrics=scheduler.metrics
+    )
+    await until_terminated(scheduler.run())
+    await scheduler.leave()
 
 
 class Scheduler:
     def __init__(self, options: ServerOptions, logs: Logs) -> None:
-        self.router = Router(options)
+        self._credentials = Credentials.read(options.mesh)
+        self.address = addresses.of_scheduler(options, options.replica)
+        self.links = SchedulerLinks("scheduler", self._credentials, self.address)
+        self.links.on_change = self._follow_owners
+        self.router = Router(options, self.links)
         self.model_metrics = ModelMetrics()
+        self.callers: dict[CallerPeer, Link] = {}
+        self.workers: dict[str, WorkerPeer] = {}
+        self.has_started = False
+        self.is_leaving = False
         self._options = options
         self._logs = logs
         self._meter = UsageMeter(GpuProbe(), options)
-        self._control = ControlClient(options.control_socket)
+        self._control = ControlClient(options.control_address, self._credentials)
         self._catalog = control_pb2.Catalog()
         self._catalog_changed = asyncio.Event()
-        self._workers: dict[str, WorkerPeer] = {}
-        self._half_connected: dict[str, dict[str, Link]] = {}  # workers with one link so far, by role
+        self._models_by_worker: dict[str, str] = {}
+        self._told = messages.Ownership()  # what its peers have heard from it
         self._awaited: Counter[str] = Counter()
 
     async def run(self) -> None:
+        # Bind at once, so that a port in use or a bad certificate is an error before control counts on us.
+        reception = Reception(self.address, self._admit)
+        server = await listen(addresses.to_bind(self.address), self._credentials, reception.new_link)
         async with asyncio.TaskGroup() as tasks:
             first_catalog = self._catalog_changed.wait()
             tasks.create_task(self._control.follow(self._apply, self._report))
             tasks.create_task(self._meter.start())
             await first_catalog
-            self._options.scheduler_socket.unlink(missing_ok=True)
-            await asyncio.get_running_loop().create_unix_server(
-                lambda: _Greeter(self).link, self._options.scheduler_socket, backlog=1024
+            await server.start_serving()
+            self.has_started = True
+
+    async def leave(self) -> None:
+        """Go on serving until control has found the models another owner, and all that was here has gone there."""
+        self.is_leaving = True
+        self._control.report_soon()
+        try:
+            async with asyncio.timeout(self._options.exit_timeout_s):
+                while self._is_needed():
+                    await asyncio.sleep(_LEAVING_POLL_S)
+        except TimeoutError:
+            logger.warning(
+                "stopping with work not handed over after %g s (--exit-timeout-secs); "
+                "a hand-over needs control and another scheduler",
+                self._options.exit_timeout_s,
             )
 
-    def connect(self, hello: Hello, link: Link) -> None:
-        if hello.role == "gateway":
-            link.peer = GatewayPeer(self, link)
-            return
-        links = self._half_connected.setdefault(hello.worker_id, {})
-        links[hello.role] = link
-        if len(links) == 2:
-            del self._half_connected[hello.worker_id]
-            if replaced := self._workers.get(hello.worker_id):
-                replaced.disconnected()
-            worker = self._workers[hello.worker_id] = WorkerPeer(self, hello, links["work"], links["side"])
-            worker.send_aside(messages.ConfigureLogs(self._log_changes()))
-            worker.load_if_placed()
-            for each in links.values():
-                early, each.peer = each.peer, worker
-                assert isinstance(early, _Greeter)
-                worker.receive(early.unhandled)
+    def _is_needed(self) -> bool:
+        schedulers = self.links.ownership.schedulers
+        if self.address not in schedulers:  # its peers close their links once their calls have ended
+            return bool(self.callers) or self._has_workers()
+        if self._options.part:  # if it is the only one, a successor may be on its way
+            return bool(self.router.revisions) or len(schedulers) > 1
+        return len(schedulers) > 1 and any(caller.is_gateway for caller in self.callers)
 
-    def drop_half_connected(self, hello: Hello) -> None:
-        self._half_connected.pop(hello.worker_id, None)
+    def _has_workers(self) -> bool:
+        return any(worker.is_connected for worker in self.workers.values())
+
+    def _admit(self, hello: Hello, links: dict[str, Link]) -> None:
+        if not hello.worker_id:
+            link = links[hello.role]
+            link.peer = caller = CallerPeer(self, hello, link)
+            self.callers[caller] = link
+            link.send(self.links.ownership)
+            link.keep_alive()
+            return
+        if replaced := self.workers.get(hello.worker_id):
+            replaced.disconnected()
+        worker = self.workers[hello.worker_id] = WorkerPeer(self, hello, links["work"], links["side"])
+        links["work"].peer = links["side"].peer = worker
+        links["side"].keep_alive(peer_beats=False)
+        worker.send_aside(messages.ConfigureLogs(self._log_changes()))
+        worker.send_aside(messages.KnownSchedulers(self.links.ownership.schedulers))
+        for call in replaced.lost_calls if replaced else ():
+            worker.send_aside(messages.Cancel(call))
+        worker.follow_catalog()
+
+    def owner_of_worker(self, worker_id: str) -> str:
+        return self.links.ownership.owners.get(self._models_by_worker.get(worker_id, "")) or self.address
 
     def worker_changed(self, worker: WorkerPeer) -> None:
+        if worker.is_moving and not worker.is_connected:
+            del self.workers[worker.report.worker_id]
         self._control.report_soon()
 
     async def wait_for_load(self, model: str) -> None:
@@ -94,7 +149,7 @@ class Scheduler:
             self._awaited -= Counter([model])
 
     async def answer(self, question: AnyQuestion) -> Any:
-        revisions = self.router.revisions
+        revisions = self.router.reachable
         match question:
             case messages.AskReady():
                 if not all(revision in revisions for revision in question.revisions):
@@ -115,9 +170,10 @@ class Scheduler:
                         entry.memory_usage.extend(memory.messages())
                 return response.SerializeToString()
             case messages.AskMetrics():
-                usage = await self._usage(with_host=True)
-                page = render_metrics(self.router.revisions.values(), self._options, self.router.cache, usage)
-                return page + self.model_metrics.render()
+                return await self.metrics(with_host=question.with_host)
+            case messages.AskSettled():
+                if not question.is_relayed:
+                    await self.links.settle()
             case messages.AskMetric():
                 return self.model_metrics.declare(question.series)
             case messages.AskOpenSequences():
@@ -132,61 +188,58 @@ class Scheduler:
                 )
         return None
 
+    async def metrics(self, *, with_host: bool = False) -> str:
+        options, usage = self._options, await self._usage(with_host=with_host)
+        if not with_host:
+            options = replace(options, metrics=replace(options.metrics, cpu=False))
+        page = render_metrics(self.router.revisions.values(), options, self.router.cache, usage)
+        return page + self.model_metrics.render()
+
     async def _usage(self, with_host: bool) -> Usage:
-        processes = filter(None, (worker.process for worker in self._workers.values()))
-        return await self._meter.measure(processes, with_host=with_host)
+        processes = filter(None, (worker.process for worker in self.workers.values()))
+        are_local = addresses.is_unix(self.address)
+        return await self._meter.measure(processes if are_local else (), with_host=with_host)
 
     def _apply(self, catalog: control_pb2.Catalog) -> None:
+        if not catalog.schedulers:  # TRANSITION
+            catalog.schedulers.add(id=self.address, address=self.address)
+            for revision in catalog.revisions:
+                revision.scheduler_id = self.address
         logs_changed = catalog.log_settings_json != self._catalog.log_settings_json
         self._catalog = catalog
-        self.router.apply(catalog.revisions)
+        self._models_by_worker = {spec.worker_id: each.model for each in catalog.revisions for spec in each.instances}
+        self.links.apply(catalog)
         if logs_changed:
             self._logs.apply(self._log_changes())
-
-        known = {spec.worker_id for revision in catalog.revisions for spec in revision.instances}
-        for worker_id, worker in list(self._workers.items()):
-            if worker.is_connected:
-                worker.load_if_placed()
-                if logs_changed:
-                    worker.send_aside(messages.ConfigureLogs(self._log_changes()))
-            elif worker_id not in known:
-                del self._workers[worker_id]
-
+            for worker in self.workers.values():
+                worker.send_aside(messages.ConfigureLogs(self._log_changes()))
         self._catalog_changed.set()
         self._catalog_changed = asyncio.Event()
+
+    def _follow_owners(self) -> None:
+        told, ownership = self._told, self.links.ownership
+        self._told = ownership
+        self.router.apply(self._catalog.revisions, lambda model: ownership.owners.get(model) == self.address)
+        if ownership.schedulers != told.schedulers or ownership.moves_since(told):
+            for link in self.callers.values():
+                link.send(ownership)
+        for worker_id, worker in list(self.workers.items()):
+            if worker.is_connected:
+                if ownership.schedulers != told.schedulers:
+                    worker.send_aside(messages.KnownSchedulers(ownership.schedulers))
+                worker.follow_catalog()
+            elif worker_id not in self._models_by_worker or self.owner_of_worker(worker_id) != self.address:
+                del self.workers[worker_id]
 
     def _log_changes(self) -> dict[str, Any]:
         changes: dict[str, Any] = json.loads(self._catalog.log_settings_json or "{}")
         return changes
 
     def _report(self) -> control_pb2.Report:
-        workers = [worker.report for worker in self._workers.values()]
-        return control_pb2.Report(role=control_pb2.Report.ROLE_SCHEDULER, workers=workers, awaited=self._awaited)
-
-
-class _Greeter:
-    """Stands for a peer until it has said who it is and, if it is a worker, opened both its links."""
-
-    def __init__(self, scheduler: Scheduler) -> None:
-        self.link = Link(self)
-        self.unhandled: list[Message] = []
-        self._scheduler = scheduler
-        self._hello: Hello | None = None
-
-    def receive(self, received: list[Message]) -> None:
-        self.unhandled += received
-        if self._hello is not None:
-            return
-        hello = self.unhandled.pop(0)
-        if not isinstance(hello, Hello) or hello.version != LINK_VERSION:
-            logger.error("closing a link from a peer that does not speak version %d", LINK_VERSION)
-            self.link.close()
-            return
-        self._hello = hello
-        self._scheduler.connect(hello, self.link)
-        if hello.role == "gateway":
-            self.link.peer.receive(self.unhandled)
-
-    def disconnected(self) -> None:
-        if self._hello is not None:
-            self._scheduler.drop_half_connected(self._hello)
+        return control_pb2.Report(
+            role=control_pb2.Report.ROLE_SCHEDULER,
+            workers=[worker.report for worker in self.workers.values() if not worker.is_moving],
+            awaited=self._awaited,
+            address=self.address,
+            leaving=self.is_leaving,
+        )

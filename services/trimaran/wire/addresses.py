@@ -1,6 +1,9 @@
 """Where a service listens: "unix:PATH", or "HOST:PORT" with an IPv6 host in brackets."""
 
+from ipaddress import ip_address
+
 from trimaran.model.errors import invalid
+from trimaran.model.options import ServerOptions
 
 UNIX = "unix:"
 
@@ -21,3 +24,22 @@ def split(address: str) -> tuple[str, int]:
     if not (host and has_port) or (":" in host and not is_bracketed) or "/" in host:
         raise invalid(f"{address!r} is not an address; write HOST:PORT, as in control:8004 or [::1]:8004")
     return host[1:-1] if is_bracketed else host, int(port)
+
+
+def of_scheduler(options: ServerOptions, replica: int) -> str:
+    """Where one of this machine's schedulers is reached. It is also that scheduler's id."""
+    if options.mesh.control_address:
+        return join(options.mesh.advertise_address, options.mesh.link_port + replica)
+    return f"{UNIX}{options.run_dir}/scheduler{replica or ''}.sock"
+
+
+def to_bind(address: str) -> str:
+    """Every interface, since a Service or NAT may lead here too, unless the address is loopback."""
+    if is_unix(address):
+        return address
+    host, port = split(address)
+    try:
+        is_loopback = ip_address(host).is_loopback
+    except ValueError:
+        is_loopback = host == "localhost"
+    return address if is_loopback else join("::" if ":" in host else "0.0.0.0", port)

@@ -2,14 +2,20 @@
 
 import os
 import socket
+import struct
 import threading
 from collections import deque
 from contextlib import suppress
-from pathlib import Path
+from typing import Protocol
 from weakref import WeakSet
 
-from trimaran.wire.frames import SEND_BUFFER_BYTES, FrameReader, FrameWriter
+from trimaran.wire import addresses, handshake
+from trimaran.wire.credentials import Credentials
+from trimaran.wire.frames import HEARTBEAT_S, MISSED_HEARTBEATS, SEND_BUFFER_BYTES, FrameReader, FrameWriter
 from trimaran.wire.messages import Hello, Message
+
+# Short, because a scheduler that is gone may leave an address at which nothing even refuses.
+_CONNECT_PATIENCE_S = 2
 
 _sockets: WeakSet[socket.socket] = WeakSet()
 
@@ -23,12 +29,19 @@ def _close_inherited() -> None:
 os.register_at_fork(after_in_child=_close_inherited)
 
 
+class _Stream(Protocol):
+    def sendall(self, data: bytes | bytearray | memoryview, flags: int, /) -> None: ...
+
+    def recv_into(self, buffer: memoryview, /) -> int: ...
+
+
 class BlockingLink:
     """Any thread may send; one thread receives."""
 
-    def __init__(self, path: Path, hello: Hello) -> None:
-        """Raises OSError if nothing listens at `path`."""
-        self._socket = socket.socket(socket.AF_UNIX)
+    def __init__(self, address: str, credentials: Credentials, hello: Hello) -> None:
+        """Raises OSError if no scheduler of this cluster answers there."""
+        self._socket = _connect(address)
+        self._stream: _Stream = self._socket
         _sockets.add(self._socket)
         self._reader = FrameReader()
         self._writer = FrameWriter()
@@ -38,13 +51,17 @@ class BlockingLink:
         self._backlog: deque[Message] = deque()
         self._sending = False
         try:
-            self._socket.settimeout(None)  # a model may have changed the default
-            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER_BYTES)
-            self._socket.connect(str(path))
+            if not addresses.is_unix(address):
+                self._shake_hands(credentials)
+            self._socket.settimeout(None)
         except OSError:
             self._socket.close()
             raise
         self.send(hello)
+
+    def expect_heartbeats(self) -> None:
+        """`receive` then takes silence for a closed link. The kernel times it, so a busy interpreter cannot."""
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", HEARTBEAT_S, 0))
 
     def send(self, message: Message) -> None:
         """Returns once the kernel has the bytes. A broken link is silent here, because `receive` reports it."""
@@ -56,7 +73,7 @@ class BlockingLink:
             try:
                 while self._backlog:
                     for piece in self._writer.encode([self._backlog.popleft()]):
-                        self._socket.sendall(piece, socket.MSG_NOSIGNAL)
+                        self._stream.sendall(piece, socket.MSG_NOSIGNAL)
             except OSError:
                 self._backlog.clear()
             finally:
@@ -64,17 +81,72 @@ class BlockingLink:
 
     def receive(self) -> Message | None:
         """The next message, or None once the link has closed."""
+        silent_beats = 0
         while not self._inbox:
             try:
-                count = self._socket.recv_into(self._reader.buffer())
+                count = self._stream.recv_into(self._reader.buffer())
+            except BlockingIOError:
+                silent_beats += 1
+                if silent_beats > MISSED_HEARTBEATS:
+                    return None
+                continue
             except OSError:
                 return None
             if not count:
                 return None
+            silent_beats = 0
             self._inbox.extend(self._reader.advance(count))
         return self._inbox.popleft()
 
-    def close(self) -> None:
+    def receive_within(self, patience_s: float) -> Message | None:
+        """Only while no other thread uses the link."""
+        self._socket.settimeout(patience_s)
+        message = self.receive()
+        self._socket.settimeout(None)
+        return message
+
+    def shut_down(self) -> None:
+        """Wakes the threads that are in `send` or `receive`."""
         with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)  # wakes a thread that is in `receive`
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.shut_down()
         self._socket.close()
+
+    def _shake_hands(self, credentials: Credentials) -> None:
+        if context := credentials.dialling_tls():
+            from trimaran.wire.blocking_tls import TlsSocket  # noqa: PLC0415 (it imports ssl)
+
+            self._stream = TlsSocket(self._socket, context)
+        steps = handshake.as_dialler(credentials)
+        to_send, to_read = next(steps)
+        with suppress(StopIteration):
+            while True:
+                self._stream.sendall(to_send, socket.MSG_NOSIGNAL)
+                to_send, to_read = steps.send(self._read_exactly(to_read))
+
+    def _read_exactly(self, size_bytes: int) -> bytes:
+        buffer, filled = memoryview(bytearray(size_bytes)), 0
+        while filled < size_bytes:
+            if not (count := self._stream.recv_into(buffer[filled:])):
+                raise ConnectionResetError("it hung up; are the --cluster-tls-* flags the same on both?")
+            filled += count
+        return bytes(buffer)
+
+
+def _connect(address: str) -> socket.socket:
+    if not addresses.is_unix(address):
+        connection = socket.create_connection(addresses.split(address), _CONNECT_PATIENCE_S)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.settimeout(handshake.PATIENCE_S)
+        return connection
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        connection.settimeout(None)  # a model may have changed the default
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER_BYTES)
+        connection.connect(address.removeprefix(addresses.UNIX))
+    except OSError:
+        connection.close()
+        raise
+    return connection

@@ -1,7 +1,7 @@
 """The bytes of a link, with no I/O.
 
 A frame is a 4-byte length, a MessagePack list of messages, and then the raw bytes of each bulk payload. In the list a
-bulk payload stands as an extension value that holds its size.
+bulk payload stands as an extension value that holds its size. A frame with no messages is a heartbeat.
 """
 
 import struct
@@ -15,6 +15,15 @@ from trimaran.wire.messages import Message
 
 # Large tensors cross in fewer wake-ups. The kernel caps this at net.core.wmem_max.
 SEND_BUFFER_BYTES = 4 * 1024 * 1024
+
+HEARTBEAT_S = 2
+# A peer counts as gone after this many heartbeats' worth of silence. Counting them, not the time, forgives a pause of
+# the process that counts.
+MISSED_HEARTBEATS = 3
+
+# A load call's files travel in the list, and gRPC caps them at 2 GiB.
+LARGEST_LIST_BYTES = 3 * 1024**3
+LARGEST_BULK_BYTES = 64 * 1024**3
 
 _LENGTH = struct.Struct("<I")
 _BULK_SIZE = struct.Struct("<Q")
@@ -70,6 +79,12 @@ class FrameReader:
             end = start + _LENGTH.size + _LENGTH.unpack_from(buffer, start)[0]
             if end > filled:
                 needed = end - start
+                if needed > LARGEST_LIST_BYTES:
+                    raise DecodeError(f"a frame claims {needed} bytes, and the limit is {LARGEST_LIST_BYTES}")
+                # Memory follows the bytes that have come, not those that are promised.
+                if len(buffer) >= _LARGEST_KEPT_BUFFER_BYTES and filled - start < len(buffer):
+                    needed = min(needed, len(buffer))
+                needed = min(needed, max(_LARGEST_KEPT_BUFFER_BYTES, 4 * len(buffer)))
                 break
             messages = self._decoder.decode(buffer[start + _LENGTH.size : end])
             start = end
@@ -95,7 +110,9 @@ class FrameReader:
         if code != _BULK_EXTENSION:
             raise DecodeError(f"unknown extension type {code}")
         try:
-            array = np.empty(_BULK_SIZE.unpack(size)[0], np.uint8)
+            if (size_bytes := _BULK_SIZE.unpack(size)[0]) > LARGEST_BULK_BYTES:
+                raise ValueError(f"{size_bytes} bytes")
+            array = np.empty(size_bytes, np.uint8)
         except (struct.error, ValueError, MemoryError) as error:
             raise DecodeError(f"a bulk payload has an impossible size: {error}") from None
         if len(array):

@@ -1,11 +1,14 @@
 """A link for a service that runs an event loop."""
 
 import asyncio
+import logging
 import socket
 from typing import Protocol, cast
 
-from trimaran.wire.frames import SEND_BUFFER_BYTES, FrameReader, FrameWriter
+from trimaran.wire.frames import HEARTBEAT_S, MISSED_HEARTBEATS, SEND_BUFFER_BYTES, FrameReader, FrameWriter
 from trimaran.wire.messages import Message
+
+logger = logging.getLogger(__name__)
 
 # A frame this full leaves at once, so that the peer works on it while the rest of a burst is made ready.
 FRAME_MESSAGES = 12
@@ -29,6 +32,7 @@ class Link(asyncio.BufferedProtocol):
         self._writer = FrameWriter()
         self._outbox: list[Message] = []
         self._transport: asyncio.Transport | None = None
+        self._silent_beats = 0
 
     def send(self, message: Message) -> None:
         """The message must not change until the end of this turn."""
@@ -51,19 +55,50 @@ class Link(asyncio.BufferedProtocol):
     def unsent_bytes(self) -> int:
         return self._transport.get_write_buffer_size() if self._transport else 0
 
+    @property
+    def is_open(self) -> bool:
+        return self._transport is not None and not self._transport.is_closing()
+
+    def keep_alive(self, *, peer_beats: bool = True) -> None:
+        """Send heartbeats from now on, and close the link if the peer falls silent.
+
+        A worker sends none, since its model may hold the GIL for minutes. Its kernel's acknowledgements stand in.
+        """
+        asyncio.get_running_loop().call_later(HEARTBEAT_S, self._beat, peer_beats)
+
     def close(self) -> None:
         self.flush()
         if self._transport is not None:
             self._transport.close()
 
+    def abort(self) -> None:
+        """Close it without waiting for the peer to take what is unsent."""
+        if self._transport is not None:
+            self._transport.abort()
+
+    def _beat(self, peer_beats: bool) -> None:
+        transport = self._transport
+        if transport is None or transport.is_closing():
+            return
+        self._silent_beats = self._silent_beats + 1 if peer_beats or _is_unacknowledged(transport) else 0
+        if self._silent_beats > MISSED_HEARTBEATS:
+            logger.warning("closing a link whose peer is frozen or cut off: %s", transport.get_extra_info("peername"))
+            transport.abort()
+            return
+        transport.writelines(self._writer.encode([]))
+        self.keep_alive(peer_beats=peer_beats)
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER_BYTES)
+        connection = transport.get_extra_info("socket")
+        if connection.family == socket.AF_UNIX:  # TCP sizes its own buffer, and further
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER_BYTES)
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return self._reader.buffer()
 
     def buffer_updated(self, nbytes: int) -> None:
+        self._silent_beats = 0
         # An exception here makes the event loop log it and close the link, which ends the peer's requests.
         if messages := self._reader.advance(nbytes):
             self.peer.receive(messages)
@@ -71,3 +106,12 @@ class Link(asyncio.BufferedProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._transport = None
         self.peer.disconnected()
+
+
+def _is_unacknowledged(transport: asyncio.Transport) -> bool:
+    """Whether the peer's kernel has stopped answering. One whose process merely does not read still answers probes."""
+    connection = transport.get_extra_info("socket")
+    if connection.family == socket.AF_UNIX:
+        return False
+    _state, _congestion, retransmits, probes = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 4)
+    return bool(retransmits or probes > 1)

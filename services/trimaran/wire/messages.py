@@ -18,6 +18,9 @@ from trimaran.model.tensor import Tensor
 # Raise it with any change to these messages other than a new last field with a default.
 LINK_VERSION = 2
 
+# A scheduler numbers its calls within a random range of this size, so a worker never takes one's for another's.
+CALLS_PER_SCHEDULER = 2**44
+
 # Where a state stays in place, a request's last input is its sequence's slot number, under this name.
 SLOT_INPUT = ""
 
@@ -35,10 +38,6 @@ class Hello(_Message, tag=0):
     pid: int = 0  # a worker's
 
 
-class Heartbeat(_Message, tag=5):
-    pass
-
-
 class Ownership(_Message, tag=6):
     """Who owns what, as of a catalog. Peers pass it on, so that they agree even if control told only one of them."""
 
@@ -46,6 +45,14 @@ class Ownership(_Message, tag=6):
     number: int = 0
     schedulers: list[str] = []  # by address
     owners: dict[str, str] = {}  # by model
+
+    def moves_since(self, before: "Ownership") -> dict[str, list[str]]:
+        """The models that have changed hands, by the scheduler that had them."""
+        moved: dict[str, list[str]] = {}
+        for model, address in before.owners.items():
+            if self.owners.get(model, address) != address:
+                moved.setdefault(address, []).append(model)
+        return moved
 
 
 class Forwarded(_Message, tag=7):
@@ -84,6 +91,12 @@ class Credit(_Message, tag=4):
 # Scheduler to worker, on the work link.
 
 
+class Welcome(_Message, tag=17):
+    """The answer to Hello."""
+
+    address: str  # the scheduler's own
+
+
 class Load(_Message, tag=10):
     config_json: str
     settings: ModelSettings
@@ -91,7 +104,7 @@ class Load(_Message, tag=10):
     kind: str
     device_id: int
     threads: int
-    first_call: int  # lower numbers came from a scheduler that has since died
+    first_call: int  # where its range starts
 
 
 class Execute(_Message, tag=11):
@@ -106,7 +119,7 @@ class Move(_Message, tag=15):
     """Dial this scheduler instead, and give it these sequences."""
 
     address: str
-    sequences: list[OpenSequence] = []
+    sequences: list[OpenSequence] | None = None  # None: those that it came with
 
 
 # Scheduler to worker, on the side link.
@@ -267,13 +280,13 @@ AnyQuestion: TypeAlias = (
 )
 Message: TypeAlias = (
     Hello
-    | Heartbeat
     | Ownership
     | Forwarded
     | Request
     | Response
     | Cancel
     | Credit
+    | Welcome
     | Load
     | Execute
     | Stop

@@ -16,6 +16,9 @@ class Questions:
         self._calls = count(1)
         self._open: dict[int, asyncio.Future[Any]] = {}
 
+    def __len__(self) -> int:
+        return len(self._open)
+
     async def ask(self, send: Callable[[Message], None], question: AnyQuestion) -> Any:
         """The answer's value. Its failure is raised."""
         question.call = next(self._calls)

@@ -12,6 +12,7 @@ from trimaran.model.metric import MetricOperation, Series
 from trimaran.model.request import STREAM_WINDOW_BYTES, Request, Response, failed
 from trimaran.wire.blocking_link import BlockingLink
 from trimaran.wire.messages import (
+    CALLS_PER_SCHEDULER,
     Abandon,
     Answer,
     AnyQuestion,
@@ -107,7 +108,7 @@ class LinkedHost:
             self._link.send(response)
 
     def is_cancelled(self, call: int) -> bool:
-        return call in self._cancelled or 0 < call < self.first_call
+        return call in self._cancelled or (call > 0 and not 0 <= call - self.first_call < CALLS_PER_SCHEDULER)
 
     def reschedule(self, call: int) -> None:
         if call < 0:

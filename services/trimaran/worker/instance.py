@@ -2,10 +2,9 @@
 
 import json
 import logging
-import os
 import threading
 from pathlib import Path
-from time import monotonic, monotonic_ns, sleep
+from time import monotonic_ns
 
 from trimaran.backends.interface import Backend, Instance, InstanceBrokenError, Model
 from trimaran.backends.registry import create_backend
@@ -17,29 +16,28 @@ from trimaran.model.request import Request, Response, failed
 from trimaran.telemetry.logs import Logs
 from trimaran.wire.blocking_link import BlockingLink
 from trimaran.wire.messages import (
-    LINK_VERSION,
     Answer,
     AskReady,
     ConfigureLogs,
     Execute,
     Executed,
-    Hello,
     Inspected,
+    KnownSchedulers,
     Load,
     Loaded,
     LoadFailed,
+    Move,
+    OpenSequence,
     PinnedMemory,
     Stop,
 )
+from trimaran.worker.finder import Finder
 from trimaran.worker.host import LinkedHost
 from trimaran.worker.padding import Padder
 from trimaran.worker.sequence_state import StatesInPlace, read_initial_states
 from trimaran.worker.warmup import warm_up
 
 logger = logging.getLogger(__name__)
-
-_DIAL_TIMEOUT_S = 60
-_DIAL_INTERVAL_S = 0.02
 
 
 class Worker:
@@ -52,51 +50,48 @@ class Worker:
         # How far loading has come. A scheduler that has restarted is told again.
         self._progress: Inspected | Loaded | LoadFailed | None = None
         self._is_on_gpu = False
+        self._finder = Finder(spec)
+        self._carried: list[OpenSequence] = []  # from its last scheduler, and true until it runs another batch
 
     def serve(self) -> None:
-        """Returns when told to stop. The model stays loaded while the scheduler restarts."""
+        """Returns when told to stop. The model stays loaded while its scheduler restarts or changes."""
         while True:
-            work, side = self._dial()
+            work, side = self._finder.dial()
             self._host.connect(work)
-            listener = threading.Thread(target=self._listen, args=(side,), name="trimaran-side-link", daemon=True)
+            listener = threading.Thread(target=self._listen, args=(side, work), name="trimaran-side-link", daemon=True)
             listener.start()
             if self._work(work):
                 break
+            side.shut_down()
+            listener.join()
             work.close()
             side.close()
-            listener.join()
         if isinstance(self._progress, Loaded):
             self._backend.close()
 
-    def _dial(self) -> tuple[BlockingLink, BlockingLink]:
-        path, worker_id = Path(self._spec.scheduler_socket), self._spec.worker_id
-        deadline = monotonic() + _DIAL_TIMEOUT_S
-        while True:
-            try:
-                return (
-                    BlockingLink(path, Hello(LINK_VERSION, "work", worker_id, os.getpid())),
-                    BlockingLink(path, Hello(LINK_VERSION, "side", worker_id, os.getpid())),
-                )
-            except OSError:
-                if monotonic() > deadline:
-                    raise
-                sleep(_DIAL_INTERVAL_S)
-
     def _work(self, link: BlockingLink) -> bool:
-        """True when told to stop; False when the link closes."""
+        """True when told to stop; False when told to move, or the link closes."""
         self._progress = self._progress or self._inspect()
         if isinstance(self._progress, Inspected | LoadFailed):
             link.send(self._progress)
         pinned_bytes = 0
         while message := link.receive():
             if type(message) is Execute:
+                self._carried.clear()
                 self._execute(link, message.requests)
             elif type(message) is Load:
                 self._host.first_call = message.first_call
                 if not isinstance(self._progress, Loaded | LoadFailed):
                     self._progress = self._load(message)
+                if isinstance(self._progress, Loaded):
+                    self._progress.sequences = self._carried
                 link.send(self._progress)
                 self._is_on_gpu = message.kind != "CPU" and isinstance(self._progress, Loaded)
+            elif type(message) is Move:
+                self._finder.go_to(message.address)
+                if message.sequences is not None:
+                    self._carried = message.sequences
+                return False
             elif type(message) is Stop:
                 return True
             if self._is_on_gpu and self._backend.pinned_bytes != pinned_bytes:
@@ -166,15 +161,18 @@ class Worker:
             return list(map(padder.trim, responses))
         return list(map(states.keep, responses)) if (states := self._host.states) else responses
 
-    def _listen(self, link: BlockingLink) -> None:
+    def _listen(self, link: BlockingLink, work: BlockingLink) -> None:
         while message := link.receive():
             if type(message) is AskReady:
                 # The check is the model's own code, which may block or call another model.
                 threading.Thread(target=self._check_readiness, args=(message.call,), daemon=True).start()
             elif type(message) is ConfigureLogs:
                 self._logs.apply(message.changes)
+            elif type(message) is KnownSchedulers:
+                self._finder.known = message.addresses
             else:
                 self._host.hear(message)
+        work.shut_down()
         self._host.disconnect()
 
     def _check_readiness(self, call: int) -> None:

@@ -18,6 +18,7 @@ from trimaran.scheduler.sequences.slots import Slot, Slots
 from trimaran.scheduler.sequences.state import ImplicitState, State
 from trimaran.scheduler.sequences.strategies import create_strategy, slots_per_instance
 from trimaran.scheduler.sequences.waiting import WaitingRoom
+from trimaran.wire.messages import OpenSequence
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
 
 SequenceId: TypeAlias = int | str
@@ -228,6 +229,51 @@ class SequenceBatcher(Batcher):
             self._proceed(sequence)
             self._watch_if_idle(sequence, now_ns)
         return orphans
+
+    # Moves between schedulers.
+
+    def surrender(self) -> list[Job]:
+        """Removes and returns the jobs that have not run. Sequences are left as if those had yet to come."""
+        jobs: list[Job] = []
+        self._idle.clear()
+        self._idle_ns = NEVER  # their next requests wait elsewhere
+        for sequence in sorted(self._sequences.values(), key=lambda each: each.slot is not None):  # as in `clear`
+            if sequence.turn and not sequence.turn.has_run:
+                self._withdraw_turn(sequence)
+            if sequence.waiting:
+                sequence.is_open = not sequence.waiting[0].request.sequence_start
+            while sequence.waiting:
+                jobs.append(sequence.waiting.popleft())
+                self._room.leave(jobs[-1])
+            self._proceed(sequence)
+        return jobs
+
+    def pack(self, worker_id: str) -> list[OpenSequence]:
+        """Removes an instance that runs nothing, after `surrender`, and returns its sequences."""
+        packed = []
+        for sequence in self._slots.remove_instance(worker_id):
+            assert sequence.slot is not None
+            packed.append(OpenSequence(sequence.id, sequence.slot.number, sequence.state))
+            self._slots.leave(sequence, None)
+            self._idle.pop(sequence, None)
+            del self._sequences[sequence.id]
+        del self._strategies[worker_id]
+        return packed
+
+    def resume(self, worker_id: str, sequences: list[OpenSequence]) -> None:
+        """They do not count as idle until `watch_idle`."""
+        resumed = {
+            each.slot: _Sequence(
+                each.id, self._controls.identify(each.id), True, Slot(worker_id, each.slot), state=each.state
+            )
+            for each in sequences
+            if each.id not in self._sequences
+        }
+        self._sequences.update((each.id, each) for each in self._slots.restore(worker_id, resumed))
+
+    def watch_idle(self, now_ns: int) -> None:
+        for sequence in self._sequences.values():
+            self._watch_if_idle(sequence, now_ns)
 
     # The steps of a sequence's life.
 

@@ -1,10 +1,13 @@
 """The pool of a model with sequence batching. Its sequences outlast reloads and the retirement of their instances."""
 
+from collections.abc import Callable
+from functools import cached_property
 from time import monotonic_ns
 
-from trimaran.model.errors import Code, Failure, ServingError, invalid
+from trimaran.model.errors import Code, Failure, ServingError, invalid, unavailable
 from trimaran.model.request import Response, failed
 from trimaran.scheduler.batching.interface import Batch
+from trimaran.scheduler.batching.queue import DEFAULT_MAX_REQUESTS
 from trimaran.scheduler.instance import Instance, Worker
 from trimaran.scheduler.job import Job
 from trimaran.scheduler.pool import Pool
@@ -13,6 +16,9 @@ from trimaran.wire.messages import Executed, Loaded
 from trimaran.wire.proto import control_pb2
 
 _CANCELLED_WITH_SEQUENCE = Failure(Code.CANCELLED, "Request was cancelled, along with another of its sequence")
+_TOO_MANY_HELD = unavailable(
+    "Exceeds maximum queue size: the model is moving to another scheduler; retry later"
+).failure
 
 
 class SequencePool(Pool):
@@ -35,11 +41,54 @@ class SequencePool(Pool):
     def _serves(self) -> bool:
         return self.revision.phase == control_pb2.Revision.PHASE_SERVING
 
+    # Moves between schedulers.
+
+    @cached_property
+    def _held(self) -> list[tuple["SequencePool", Job]]:
+        """Jobs whose sequences may still be on their way here, each with the pool that it was submitted to."""
+        return []
+
+    def _unpack(self, instance: Instance, loaded: Loaded) -> None:
+        if loaded.sequences:
+            self._batcher.resume(instance.id, loaded.sequences)
+            self._configure(instance)
+            if not self._arrivals:
+                self._batcher.watch_idle(monotonic_ns())
+
+    def _workers_arrived(self) -> None:
+        super()._workers_arrived()
+        if not self._resubmit:
+            self._batcher.watch_idle(monotonic_ns())
+        held = self._held[:]
+        self._held.clear()
+        for pool, job in held:
+            pool.submit(job)
+        self._dispatch_soon()
+
+    def hand_over(self, resubmit: Callable[[Job], None]) -> None:
+        self._relatives = ()
+        super().hand_over(resubmit)
+
+    def _surrender(self) -> list[Job]:
+        return self._batcher.surrender()
+
+    def _let_go(self, instance: Instance) -> None:
+        sequences = self._batcher.pack(instance.id)
+        self._remove(instance)
+        instance.worker.move(sequences)
+
     # Jobs.
 
     def submit(self, job: Job) -> None:
         """A request goes to the revision that its sequence began on, whichever it names."""
         request = job.request
+        for pool in (self, *self._relatives):
+            if pool._arrivals:
+                if len(pool._held) < DEFAULT_MAX_REQUESTS:
+                    pool._held.append((self, job))
+                else:
+                    job.refuse(_TOO_MANY_HELD)
+                return
         for relative in self._relatives:
             if request.sequence_start:
                 relative._close_sequence(request.sequence_id)

@@ -47,6 +47,15 @@ class Slots(Generic[T]):
             self._backlog.move_to_end(sequence, last=False)
         return displaced
 
+    def restore(self, worker_id: str, holders: dict[int, T]) -> list[T]:
+        """Put sequences back in the slots that they had, where those are free. Returns those that it could."""
+        instance = self._instances[worker_id]
+        restored = {number: each for number, each in holders.items() if number not in instance.holders}
+        instance.holders |= restored
+        numbers = range(min(max(instance.holders, default=-1) + 2, self._per_instance))
+        instance.free = [number for number in numbers if number not in instance.holders]
+        return list(restored.values())
+
     def is_in_use(self, worker_id: str) -> bool:
         return bool(self._instances[worker_id].holders)
 

@@ -1,0 +1,99 @@
+"""Chooses each model's scheduler. It does no I/O: it is given events and the time."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping
+from math import inf
+
+# How long a scheduler that has stopped following keeps its models, in case it is only restarting.
+GRACE_S = 2.0
+# After control's own start, schedulers first have to find it again.
+STARTING_GRACE_S = 15.0
+
+
+class Roster:
+    """The schedulers, by address."""
+
+    def __init__(self, expected: Iterable[str], now_s: float) -> None:
+        self._present: dict[str, bool] = {}  # whether each is leaving
+        self._absent = dict.fromkeys(expected, now_s + STARTING_GRACE_S)  # until when each keeps its models
+
+    def update(self, present: Mapping[str, bool], now_s: float) -> None:
+        """`present` has every scheduler that follows control now, and whether it is leaving."""
+        for address, was_leaving in self._present.items():
+            self._absent[address] = now_s if was_leaving else now_s + GRACE_S
+        self._present = dict(present)
+        self._absent = {
+            address: until_s for address, until_s in self._absent.items() if until_s > now_s and address not in present
+        }
+
+    @property
+    def takers(self) -> list[str]:
+        """Those that can be given a model."""
+        return sorted(address for address, is_leaving in self._present.items() if not is_leaving)
+
+    @property
+    def awaited(self) -> list[str]:
+        """Those that are not here, and keep what they have for now."""
+        return sorted(self._absent)
+
+    def wake_s(self) -> float:
+        return min(self._absent.values(), default=inf)
+
+
+def group(ties: Mapping[str, Iterable[Hashable]]) -> list[list[str]]:
+    """The models that must stay together. A model is tied to other models by name, or to anything else in common."""
+    leaders: dict[Hashable, Hashable] = {}
+
+    def leader(member: Hashable) -> Hashable:
+        while (above := leaders.setdefault(member, member)) != member:
+            leaders[member] = member = leaders[above]
+        return member
+
+    for model, others in ties.items():
+        for other in others:
+            leaders[leader(other)] = leader(model)
+    groups: dict[Hashable, list[str]] = {}
+    for model in sorted(ties):
+        groups.setdefault(leader(model), []).append(model)
+    return list(groups.values())
+
+
+def assign(groups: list[list[str]], before: Mapping[str, str], takers: list[str], awaited: list[str]) -> dict[str, str]:
+    """The owner of each model: as even as the groups allow, with as few moves as that takes.
+
+    With nobody to take it, a model stays where it is, even with a scheduler that is leaving or gone.
+    """
+    held: dict[str, list[list[str]]] = {address: [] for address in (*takers, *awaited)}
+    homeless = []
+    for models in groups:
+        votes = Counter(before[model] for model in models if model in before)
+        home = next((address for address, _ in votes.most_common() if address in held or not takers), None)
+        if home is None:
+            homeless.append(models)
+        else:
+            held.setdefault(home, []).append(models)
+
+    loads = Counter({address: sum(map(len, own)) for address, own in held.items()})
+
+    def give(models: list[str], address: str) -> None:
+        held[address].append(models)
+        loads[address] += len(models)
+
+    if candidates := takers or awaited:
+        for models in sorted(homeless, key=len, reverse=True):
+            give(models, min(candidates, key=loads.__getitem__))
+    while takers:
+        emptiest = min(takers, key=loads.__getitem__)
+        moves = (
+            (address, models)
+            for address in sorted(takers, key=loads.__getitem__, reverse=True)
+            for models in reversed(held[address])
+            if loads[emptiest] + len(models) < loads[address]
+        )
+        if (move := next(moves, None)) is None:
+            break
+        address, models = move
+        held[address].remove(models)
+        loads[address] -= len(models)
+        give(models, emptiest)
+    return {model: address for address, own in held.items() for models in own for model in models}

@@ -1,0 +1,282 @@
+"""A link to every scheduler, and the calls that are open on them. Gateways use it, and schedulers for one another."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import count
+from time import monotonic
+from typing import Any, Literal, NamedTuple, Protocol
+
+from trimaran.model.errors import ServingError, internal, unavailable
+from trimaran.model.request import Request, Response, failed
+from trimaran.model.tensor import BULK_BYTES
+from trimaran.wire.credentials import Credentials
+from trimaran.wire.dialling import dial
+from trimaran.wire.link import Link
+from trimaran.wire.messages import (
+    LINK_VERSION,
+    Answer,
+    AnyQuestion,
+    AskSettled,
+    Cancel,
+    Credit,
+    Forwarded,
+    Hello,
+    Message,
+    Ownership,
+)
+from trimaran.wire.proto.control_pb2 import Catalog
+from trimaran.wire.questions import Questions
+from trimaran.wire.tasks import spawn
+
+logger = logging.getLogger(__name__)
+
+# Long enough for control to notice that a scheduler is frozen or cut off, and to move its models.
+WAITING_PATIENCE_S = 15
+_QUESTION_PATIENCE_S = 1
+_SETTLING_PATIENCE_S = 2
+_COMPLAINT_INTERVAL_S = 10
+_POLL_S = 0.02
+_MOST_UNSENT_BYTES = 2**30
+_MOST_WAITING = 10_000
+
+_AWAY = "Server not ready: the model's scheduler is starting or cannot be reached; try again shortly"
+_OVERLOADED = "the server is overloaded: requests arrive faster than it can queue them; try again"
+
+
+class Call(Protocol):
+    """A request's sender, while a scheduler has it."""
+
+    def respond(self, response: Response) -> None:
+        """Raises ServingError if the response cannot be sent as the client asked. A failure then takes its place."""
+
+
+class _Waiting(NamedTuple):
+    request: Request
+    message: Request | Forwarded
+    call: Call
+    until_s: float
+
+
+class SchedulerLinks:
+    """Sends each request to its model's owner. While there is no link to that one, requests wait here, in order."""
+
+    def __init__(self, role: Literal["gateway", "scheduler"], credentials: Credentials, own_address: str = "") -> None:
+        self.ownership = Ownership()
+        self.on_change: Callable[[], None] = lambda: None  # after each catalog, and each newer ownership
+        self.hello = Hello(LINK_VERSION, role)
+        self.credentials = credentials
+        self.connections: dict[str, Connection] = {}
+        self._own_address = own_address
+        self._models: dict[int, str] = {}  # by revision
+        self._routes: dict[int, Connection] = {}  # by revision; only those that can be used now
+        self._unsettled: Counter[str] = Counter()
+        self._numbers = count(1)
+        self._waiting: dict[int, _Waiting] = {}
+        self._waiting_bytes = 0
+        self._expiry: asyncio.Task[None] | None = None
+
+    def apply(self, catalog: Catalog) -> None:
+        self._models = {revision.id: revision.model for revision in catalog.revisions}
+        if catalog.epoch != self.ownership.epoch or catalog.number > self.ownership.number:
+            owners = {revision.model: revision.scheduler_id for revision in catalog.revisions}
+            self._adopt(Ownership(catalog.epoch, catalog.number, [each.address for each in catalog.schedulers], owners))
+        self.reroute()
+        self.on_change()
+
+    def hear(self, ownership: Ownership) -> None:
+        if (ownership.epoch, ownership.number) > (self.ownership.epoch, self.ownership.number):
+            self._adopt(ownership)
+            self.reroute()
+            self.on_change()
+
+    def submit(self, request: Request, call: Call, envelope: Forwarded | None = None) -> int:
+        """Returns the call's number. Raises ServingError; otherwise the call gets a final response, in a later turn."""
+        request.call = number = next(self._numbers)
+        connection = self._routes.get(request.revision) or self._route(request.revision)
+        if connection is None:
+            self._wait(_Waiting(request, envelope or request, call, monotonic() + WAITING_PATIENCE_S))
+            return number
+        if request.size_bytes >= BULK_BYTES and connection.link.unsent_bytes > _MOST_UNSENT_BYTES:
+            raise unavailable(_OVERLOADED)
+        connection.calls[number] = call
+        connection.link.send(envelope or request)
+        return number
+
+    def cancel(self, number: int) -> None:
+        """The call hears no more. Does nothing if it has ended."""
+        if number in self._waiting:
+            self._stop_waiting(number)
+        for connection in self.connections.values():
+            if connection.calls.pop(number, None) is not None:
+                connection.link.send(Cancel(number))
+
+    def credit(self, number: int, size_bytes: int) -> None:
+        for connection in self.connections.values():
+            if number in connection.calls:
+                connection.link.send(Credit(number, size_bytes))
+
+    def owner(self, revision: int) -> str:
+        """Empty if it has none."""
+        return self.ownership.owners.get(self._models.get(revision, ""), "")
+
+    async def ask_one(self, address: str, question: AnyQuestion) -> Any:
+        """Raises ServingError."""
+        if connection := self.connections.get(address):
+            with suppress(TimeoutError):
+                await asyncio.wait_for(connection.opened.wait(), _QUESTION_PATIENCE_S)
+            if connection.opened.is_set():
+                return await connection.questions.ask(connection.link.send, question)
+        raise unavailable(_AWAY)
+
+    async def settle(self) -> None:
+        """Returns once every request that was submitted before has reached a scheduler."""
+        for number in list(self._waiting):
+            while number in self._waiting:
+                await asyncio.sleep(_POLL_S)
+        busy = [address for address, connection in self.connections.items() if connection.calls]
+        await asyncio.gather(*(self.ask_one(each, AskSettled(True)) for each in busy), return_exceptions=True)
+
+    def reroute(self) -> None:
+        self._routes.clear()
+        for number, waiting in list(self._waiting.items()):
+            if connection := self._route(waiting.request.revision):
+                connection.calls[number] = self._stop_waiting(number).call
+                connection.link.send(waiting.message)
+
+    def _route(self, revision: int) -> "Connection | None":
+        model = self._models.get(revision)
+        if model is None:  # it has been replaced or unloaded, and any scheduler knows which
+            return next((each for each in self.connections.values() if each.is_listed and each.opened.is_set()), None)
+        connection = self.connections.get(self.ownership.owners.get(model, ""))
+        if connection is None or not connection.opened.is_set() or model in self._unsettled:
+            return None
+        self._routes[revision] = connection
+        return connection
+
+    def _adopt(self, ownership: Ownership) -> None:
+        before, self.ownership = self.ownership, ownership
+        moved = ownership.moves_since(before)
+        for address, connection in self.connections.items():
+            if moved or before.schedulers != ownership.schedulers:
+                connection.link.send(ownership)
+                connection.look_again()
+            if address in moved and connection.calls and address != self._own_address:
+                self._unsettled.update(moved[address])
+                spawn(self._switch_when_settled(address, moved[address]))
+        for address in ownership.schedulers:
+            if address not in self.connections:
+                self.connections[address] = Connection(self, address)
+
+    async def _switch_when_settled(self, address: str, models: list[str]) -> None:
+        """Requests that go straight to the new owner must not pass those that the old one forwards."""
+        with suppress(TimeoutError, ServingError):
+            await asyncio.wait_for(self.ask_one(address, AskSettled()), _SETTLING_PATIENCE_S)
+        self._unsettled -= Counter(models)
+        self.reroute()
+
+    def _wait(self, waiting: _Waiting) -> None:
+        if len(self._waiting) >= _MOST_WAITING or self._waiting_bytes > _MOST_UNSENT_BYTES:
+            raise unavailable(_AWAY)
+        self._waiting[waiting.request.call] = waiting
+        self._waiting_bytes += waiting.request.size_bytes
+        if self._expiry is None or self._expiry.done():
+            self._expiry = spawn(self._expire())
+
+    def _stop_waiting(self, number: int) -> _Waiting:
+        waiting = self._waiting.pop(number)
+        self._waiting_bytes -= waiting.request.size_bytes
+        return waiting
+
+    async def _expire(self) -> None:
+        while self._waiting:
+            number, oldest = next(iter(self._waiting.items()))
+            if (left_s := oldest.until_s - monotonic()) > 0:
+                await asyncio.sleep(left_s)
+            else:
+                self._stop_waiting(number).call.respond(failed(number, unavailable(_AWAY).failure))
+
+
+class Connection:
+    """One scheduler's link. It is dialled for as long as the scheduler is listed, and kept until its calls end."""
+
+    def __init__(self, links: SchedulerLinks, address: str) -> None:
+        self.link = Link(self)
+        self.calls: dict[int, Call] = {}
+        self.questions = Questions()
+        self.opened = asyncio.Event()
+        self._links = links
+        self._address = address
+        self._look_again = asyncio.Event()
+        spawn(self._keep_open())
+
+    @property
+    def is_listed(self) -> bool:
+        return self._address in self._links.ownership.schedulers
+
+    def receive(self, messages: list[Message]) -> None:
+        calls = self.calls
+        for message in messages:
+            if type(message) is Response:
+                call = calls.pop(message.call, None) if message.final else calls.get(message.call)
+                if call is not None:
+                    try:
+                        call.respond(message)
+                    except Exception as error:
+                        self._links.cancel(message.call)
+                        call.respond(failed(message.call, as_serving_error(error).failure))
+            elif type(message) is Answer:
+                self.questions.resolve(message)
+            elif type(message) is Ownership:
+                self._links.hear(message)
+
+    def disconnected(self) -> None:
+        self.opened.clear()
+        self.look_again()
+        self._links.reroute()
+        error = unavailable("the scheduler stopped while it held the request, and is being restarted; try again")
+        self.questions.fail_all(error)
+        self.receive([failed(number, error.failure) for number in self.calls])
+
+    def look_again(self) -> None:
+        self._look_again.set()
+
+    async def _keep_open(self) -> None:
+        complain_at_s = monotonic() + _COMPLAINT_INTERVAL_S
+        while self.is_listed or self.calls or self.questions:
+            if self.opened.is_set():
+                if self.is_listed:
+                    self._look_again.clear()
+                    await self._look_again.wait()
+                    complain_at_s = monotonic() + _COMPLAINT_INTERVAL_S
+                    continue
+            elif (error := await self._open()) and monotonic() > complain_at_s:
+                complain_at_s = monotonic() + _COMPLAINT_INTERVAL_S
+                logger.warning("cannot reach the scheduler at %s: %s", self._address, str(error) or "no answer")
+            await asyncio.sleep(_POLL_S)
+        del self._links.connections[self._address]
+        self.link.close()
+
+    async def _open(self) -> OSError | None:
+        link = self.link = Link(self)
+        try:
+            await dial(self._address, self._links.credentials, link)
+        except OSError as error:
+            return error
+        if link.is_open:
+            link.send(self._links.hello)
+            link.send(self._links.ownership)
+            link.keep_alive()
+            self.opened.set()
+            self._links.reroute()
+        return None
+
+
+def as_serving_error(error: Exception) -> ServingError:
+    """A fault of ours is logged, and ends only the call that met it."""
+    if isinstance(error, ServingError):
+        return error
+    logger.error("a call failed unexpectedly", exc_info=error)
+    return internal(f"the server failed with {type(error).__name__}; its log has the details")
