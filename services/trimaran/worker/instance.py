@@ -41,14 +41,15 @@ logger = logging.getLogger(__name__)
 
 
 class Worker:
-    def __init__(self, spec: WorkerSpec, logs: Logs) -> None:
+    def __init__(self, spec: WorkerSpec, logs: Logs, refusal: str = "") -> None:
+        """With a `refusal`, the worker only reports that as the reason why it cannot load."""
         self._spec = spec
         self._logs = logs
         self._host = LinkedHost()
         self._model = Model(spec.model, spec.version, Path(spec.folder), spec.backend_options)
         self._backend: Backend
         # How far loading has come. A scheduler that has restarted is told again.
-        self._progress: Inspected | Loaded | LoadFailed | None = None
+        self._progress: Inspected | Loaded | LoadFailed | None = LoadFailed(refusal) if refusal else None
         self._is_on_gpu = False
         self._finder = Finder(spec)
         self._carried: list[OpenSequence] = []  # from its last scheduler, and true until it runs another batch

@@ -8,7 +8,9 @@ from typing import NoReturn
 
 import msgspec
 
+from trimaran.cluster.environments import move_to_own_environment
 from trimaran.cluster.memory import keep_freed_memory
+from trimaran.model.errors import ServingError
 from trimaran.model.options import WorkerSpec
 from trimaran.telemetry.logs import Logs
 
@@ -33,9 +35,14 @@ def run(spec_json: str) -> NoReturn:
 
     status = 1
     try:
+        refusal = ""
+        try:
+            move_to_own_environment(spec)
+        except ServingError as error:
+            refusal = error.message
         from trimaran.worker.instance import Worker  # noqa: PLC0415 (numpy reads the thread budget on import)
 
-        Worker(spec, logs).serve()
+        Worker(spec, logs, refusal).serve()
         status = 0
     except SystemExit as reason:
         logger.error("the worker exits: %s", reason)
