@@ -69,8 +69,7 @@ scheduler:
   replicas: 2
   resources:
     requests: {cpu: 100m, memory: 128Mi}
-  drainDelaySeconds: 5
-  exitTimeoutSeconds: 30
+  exitTimeoutSeconds: 30 # how long a stopping pod may take to hand its models to another
   disruptionBudget: {enabled: true, maxUnavailable: 1}
 
 control:

@@ -18,16 +18,15 @@ their objects' names. Each is its values, with the defaults filled in, and these
 
 {{- range $component := list "gateway" "scheduler" }}
 {{- $part := include "trimaran.overlay" (list $defaults (get $values $component)) | fromYaml }}
-{{- $command := concat (list $component) $shared (list
-  (printf "--drain-delay-secs=%d" (int $part.drainDelaySeconds))
-  (printf "--exit-timeout-secs=%d" (int $part.exitTimeoutSeconds))) }}
+{{- $command := concat (list $component) $shared (list (printf "--exit-timeout-secs=%d" (int $part.exitTimeoutSeconds))) }}
 {{- $ports := dict "link" 8003 }}
 {{- if eq $component "gateway" }}
+{{- $command = append $command (printf "--drain-delay-secs=%d" (int $part.drainDelaySeconds)) }}
 {{- $command = append $command (printf "--grpc-max-connection-age=%d" (mul $part.maxConnectionAgeSeconds 1000)) }}
 {{- $ports = dict "http" 8000 "grpc" 8001 }}
 {{- end }}
 {{- $_ := set $parts $component (merge $part (dict "component" $component "command" $command "ports" $ports
-  "graceSeconds" (add $part.drainDelaySeconds $part.exitTimeoutSeconds 5))) }}
+  "graceSeconds" (add ($part.drainDelaySeconds | default 0) $part.exitTimeoutSeconds 5))) }}
 {{- end }}
 
 {{- $own := include "trimaran.controlSettings" . | fromYaml }}

@@ -8,7 +8,7 @@
   "--model-store" "set repository.paths"
   "--http-port" "set service.httpPort"
   "--grpc-port" "set service.grpcPort"
-  "--drain-delay-secs" "set the part's drainDelaySeconds"
+  "--drain-delay-secs" "set gateway.drainDelaySeconds"
   "--exit-timeout-secs" "set the part's exitTimeoutSeconds"
   "--grpc-max-connection-age" "set gateway.maxConnectionAgeSeconds"
   "--gateways" "set gateway.replicas"
