@@ -273,3 +273,31 @@ def test_no_odd_member_is_a_server_error(server, path, sound):
         status, answer = server.http(path, body)
         assert status != 500, (body, answer)
     assert server.http(INFER, document(1))[0] == 200
+
+
+def test_a_head_that_was_seen_before_is_followed_by_its_own_body(server):
+    with Client(server) as client:
+        for number in range(4):
+            client.socket.sendall(post(document(number)))
+            assert client.data() == [number]
+        for _ in range(2):
+            client.socket.sendall(post(document(5)) + post(document(6)))
+            assert [client.data(), client.data()] == [[5], [6]]
+
+
+def test_a_body_that_looks_like_a_known_request_stays_a_body(server):
+    inner = post(document(1))
+    with Client(server, inner) as client:
+        assert client.data() == [1]
+        client.socket.sendall(post(inner, "Expect: 100-continue").removesuffix(inner))
+        assert client.head()[0] == 100
+        client.socket.sendall(inner)
+        assert client.answer()[0] == 400
+
+
+def test_text_in_an_answer_is_never_taken_for_a_part_of_its_template(server):
+    request_id = '%b %s \0 ,"outputs":'
+    body = json.dumps(json.loads(document(7)) | {"id": request_id}).encode()
+    with Client(server, post(body)) as client:
+        _, answer = client.answer()
+    assert (answer["id"], answer["outputs"][0]["data"]) == (request_id, [7])
