@@ -1,0 +1,89 @@
+"""Decides how many instances one model needs. It does no I/O: it is given what the model did, and the time."""
+
+from collections import deque
+from math import ceil
+
+from trimaran.control.activity import Window
+from trimaran.model.settings import ScalingSettings
+
+# Decisions look back this far, though never beyond the last change.
+LOOK_BACK_S = 5.0
+# No decision is made on less than this.
+SETTLE_S = 2.0
+# Instances go only if the rest would stay this far below the load that adds one.
+_SLACK = 0.8
+# A queue before instances that idle more than this is a batching delay or a rate limit, which no instance shortens.
+_BUSY_ENOUGH = 0.5
+
+
+class Autoscaler:
+    """It grows at once, to twice the count at most, and shrinks to the most that `scale_down_after_s` has needed.
+
+    A model's *load* is the number of instances that its work keeps busy.
+    """
+
+    def __init__(self, settings: ScalingSettings, now_s: float) -> None:
+        self.settings = settings
+        self._instances = 0
+        self._changed_s = now_s
+        self._needs: deque[tuple[float, int]] = deque()  # (time, count): the counts fall, so the first is the most
+        self._too_few_at: dict[int, float] = {}  # by count, the load under which its queue was too long
+
+    def span_s(self, now_s: float) -> float:
+        """Of the window that `decide` wants."""
+        return min(LOOK_BACK_S, now_s - self._changed_s)
+
+    def decide(self, instances: int, window: Window, idle_s: float, now_s: float) -> int:
+        """Call it about once a second. A model with no instance is woken by a request, not from here."""
+        settings = self.settings
+        if instances != self._instances:
+            self._instances, self._changed_s = instances, now_s
+            self._note_need(instances, now_s)
+        if not instances:
+            return 0
+        allowed = min(max(instances, settings.min_instances), settings.max_instances)
+        if allowed != instances:
+            return allowed
+        if not settings.min_instances and idle_s >= settings.scale_down_after_s:
+            return 0
+        if now_s - self._changed_s < SETTLE_S:
+            return instances
+
+        load = min(window.busy_s / window.duration_s, instances)
+        if (more := self._grown(window, load)) > instances:
+            self._note_need(instances, now_s)
+            return min(more, 2 * instances, settings.max_instances)
+        self._note_need(self._enough_for(load), now_s)
+        return self._needs[0][1]
+
+    def _grown(self, window: Window, load: float) -> int:
+        settings, instances = self.settings, self._instances
+        wanted = ceil(load / settings.target_busy)
+        is_short_of_slots = window.open_sequences and window.queued
+        if load >= _BUSY_ENOUGH * settings.target_busy * instances or is_short_of_slots:
+            excess = _wait_s(window) * 1000 / settings.target_queue_ms
+            if excess > 1:
+                self._too_few_at[instances] = load
+                wanted = max(wanted, ceil(instances * min(excess, 2)))
+        return wanted
+
+    def _enough_for(self, load: float) -> int:
+        """Going back to a count whose queue was too long under much the same load would only start a cycle."""
+        too_few = (count for count, at in self._too_few_at.items() if load > _SLACK * at)
+        needed = max(ceil(load / (_SLACK * self.settings.target_busy)), max(too_few, default=0) + 1)
+        return min(max(needed, self.settings.min_instances), self._instances)
+
+    def _note_need(self, count: int, now_s: float) -> None:
+        needs = self._needs
+        while needs and (needs[-1][1] <= count or needs[0][1] > self._instances):
+            needs.pop()
+        needs.append((now_s, count))
+        while now_s - needs[0][0] >= self.settings.scale_down_after_s:
+            needs.popleft()
+
+
+def _wait_s(window: Window) -> float:
+    """The mean of those that were answered. If none was, those that wait now may have waited throughout."""
+    if window.successes:
+        return window.queue_s / window.successes
+    return window.duration_s if window.queued else 0

@@ -1,0 +1,37 @@
+"""Which models a request may have loaded."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
+from math import inf
+from time import monotonic
+
+from trimaran.control.saved import Saved
+from trimaran.model.errors import Code, ServingError
+
+# Any client can name any model, and that must not list the repositories each time.
+_LISTING_S = 2
+
+
+class Loadable:
+    def __init__(self, list_models: Callable[[], Awaitable[Iterable[str]]], saved: Saved, is_on: bool) -> None:
+        self._list_models = list_models
+        self._saved = saved
+        self._is_on = is_on
+        self._models: set[str] = set()
+        self._listed_s = -inf
+        self._listing = asyncio.Lock()
+
+    async def check(self, model: str) -> None:
+        """Raises ServingError unless it may be loaded."""
+        unknown = f"Request for unknown model: '{model[:200]}'"
+        if not self._is_on or self._saved.of(model).loaded is False:
+            raise ServingError(
+                Code.NOT_FOUND, f"{unknown} has no available versions; it was unloaded, so load it again"
+            )
+        async with self._listing:
+            if monotonic() - self._listed_s > _LISTING_S:
+                self._models, self._listed_s = set(await self._list_models()), monotonic()
+        if model not in self._models:
+            raise ServingError(
+                Code.NOT_FOUND, f"{unknown} is not found; the repository index lists the models and their states"
+            )

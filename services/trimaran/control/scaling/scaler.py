@@ -1,0 +1,206 @@
+"""Carries out every change of a model's count: the operator's, the autoscaler's, an eviction and a waking."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from time import monotonic
+from typing import Any, NoReturn
+from weakref import WeakValueDictionary
+
+from trimaran.control.activity import RecentActivity
+from trimaran.control.controller import Controller
+from trimaran.control.loader import Loader
+from trimaran.control.resize import scale
+from trimaran.control.saved import Saved
+from trimaran.control.scaling.autoscaler import Autoscaler
+from trimaran.control.scaling.budget import Budget
+from trimaran.control.scaling.on_demand import Loadable
+from trimaran.control.state import Revision
+from trimaran.model.errors import Failure, ServingError, unavailable
+from trimaran.model.options import WAKE_PATIENCE_S, ServerOptions
+from trimaran.model.settings import ScalingSettings
+from trimaran.wire.proto.control_pb2 import ScaleRequest, ScaleResponse, WakeRequest
+from trimaran.wire.tasks import spawn
+
+logger = logging.getLogger(__name__)
+
+_TICK_S = 1
+# After a failure, the model is left alone for this long, and requests that would wake it get the same error.
+_BACK_OFF_S = 5
+# For memory under the budget. A request's is shorter than its own patience, so that it hears why.
+_REQUEST_PATIENCE_S = WAKE_PATIENCE_S / 2
+_GROWTH_PATIENCE_S = 5
+
+
+class Scaler:
+    def __init__(
+        self, controller: Controller, loader: Loader, saved: Saved, activity: RecentActivity, options: ServerOptions
+    ) -> None:
+        self.calls = {"Scale": self._scale, "Wake": self._wake}
+        self._controller = controller
+        self._state = controller.state
+        self._loader = loader
+        self._saved = saved
+        self._activity = activity
+        self._loadable = Loadable(loader.in_repositories, saved, options.load_on_demand)
+        size_bytes = options.model_memory_budget_bytes
+        self._budget = Budget(size_bytes, self._state, activity, self._idle_s, self._evict) if size_bytes else None
+        self._autoscalers: dict[str, Autoscaler] = {}
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._changing: Counter[str] = Counter()
+        self._used_s: dict[str, float] = {}  # when each model was last seen in use, or in the middle of a change
+        self._failures: dict[str, tuple[float, Failure]] = {}
+
+    async def run(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(_TICK_S)
+            if not self._controller.is_stopping:
+                self._tick(monotonic())
+
+    def _tick(self, now_s: float) -> None:
+        models = list(self._state.models())
+        # Silence means idleness only while the schedulers report.
+        used_s = self._used_s if self._activity.is_current else {}
+        self._used_s = {each: now_s if each in self._controller.loading else used_s.get(each, now_s) for each in models}
+        self._failures = {each: last for each, last in self._failures.items() if now_s - last[0] < _BACK_OFF_S}
+        self._autoscalers = {model: self._autoscalers[model] for model in models if model in self._autoscalers}
+        if not self._activity.is_current:
+            return
+        for model in models:
+            is_free = model not in self._changing and model not in self._failures
+            if is_free and self._instances(model) and self._saved.of(model).instances is None:
+                self._autoscale(model, now_s)
+        if self._budget:
+            self._budget.enforce()
+
+    def _autoscale(self, model: str, now_s: float) -> None:
+        if (settings := self._scaling(model)) is None:
+            if self._state.totals.get(model):  # the autoscaler's last word, before a reload turned it off
+                self._begin(model, self._resize(model, None, "to its config's count"))
+            return
+        autoscaler = self._autoscalers.get(model)
+        if autoscaler is None or autoscaler.settings != settings:
+            autoscaler = self._autoscalers[model] = Autoscaler(settings, now_s)
+        # All versions have the same count, so the busiest decides.
+        span_s, instances = autoscaler.span_s(now_s), self._instances(model)
+        windows = (self._activity.window([revision.id], span_s) for revision in self._state.serving(model).values())
+        wanted = autoscaler.decide(instances, max(windows, key=lambda each: each.busy_s), self._idle_s(model), now_s)
+        if wanted != instances:
+            self._begin(model, self._resize(model, wanted, f"from {instances} to {wanted} instances"))
+
+    def _evict(self, model: str) -> None:
+        self._begin(model, self._resize(model, 0, "to 0 instances, to stay within --model-memory-budget"))
+
+    def _begin(self, model: str, change: Coroutine[Any, Any, None]) -> None:
+        """The model counts as changing from this moment, not only once the task runs."""
+        self._changing[model] += 1
+        spawn(change).add_done_callback(lambda _: self._end(model))
+
+    def _end(self, model: str) -> None:
+        self._changing[model] -= 1
+        if not self._changing[model]:
+            del self._changing[model]
+
+    async def _resize(self, model: str, instances: int | None, how: str) -> None:
+        async with self._turn(model):
+            logger.info("scaling '%s' %s", model, how)
+            try:
+                await self._set(model, instances, _GROWTH_PATIENCE_S)
+            except ServingError as error:
+                logger.warning("cannot scale '%s': %s", model, error.message)
+                self._failures[model] = (monotonic(), error.failure)
+
+    async def _scale(self, request: ScaleRequest) -> ScaleResponse:
+        model = request.model
+        instances = request.instances if request.HasField("instances") else None
+        async with self._turn(model):
+            before = self._state.totals.get(model)
+            if instances is not None:
+                await self._set(model, instances, _GROWTH_PATIENCE_S)
+            elif not (self._scaling(model) and self._instances(model)):  # the autoscaler goes on from where it is
+                await self._set(model, self._own_count(model), _GROWTH_PATIENCE_S)
+            if instances != 0:  # which lasts only until the next request
+                try:
+                    await self._saved.update(model, instances=instances)
+                except ServingError:
+                    await scale(self._controller, model, before)
+                    raise
+            self._autoscalers.pop(model, None)
+            response = ScaleResponse(instances=self._instances(model), is_autoscaled=bool(self._scaling(model)))
+            logger.info("scaled '%s' to %d instances, as asked", model, response.instances)
+        await self._controller.until(lambda: not self._is_shrinking(model), model)
+        return response
+
+    async def _wake(self, request: WakeRequest) -> None:
+        model = request.model
+        if not self._state.serving(model):
+            await self._loadable.check(model)
+        async with self._turn(model):
+            if self._state.serving(model) and self._state.totals.get(model) != 0:
+                return
+            if model in self._failures:
+                raise self._failures[model][1].error()
+            try:
+                await self._start(model)
+            except ServingError as error:
+                failure = unavailable(f"model '{model}' could not be started: {error.message}").failure
+                logger.warning("%s", failure.message)
+                self._failures[model] = (monotonic(), failure)
+                raise failure.error() from None
+
+    async def _start(self, model: str) -> None:
+        if not self._state.serving(model):
+            async with self._room(model, self._saved.of(model).instances or 1, _REQUEST_PATIENCE_S):
+                await self._loader.load_on_demand(model)
+        if self._state.totals.get(model) == 0:
+            logger.info("starting '%s' again, for a request", model)
+            await self._set(model, self._saved.of(model).instances or self._own_count(model), _REQUEST_PATIENCE_S)
+
+    async def _set(self, model: str, instances: int | None, patience_s: float) -> None:
+        serving = self._state.serving(model).values()
+        total = sum(map(_configured_count, serving)) if instances is None else instances * len(serving)
+        is_growing = total > sum(len(each.instances) for each in serving)
+        async with self._room(model, total, patience_s) if is_growing else nullcontext():
+            await scale(self._controller, model, instances)
+
+    def _room(self, model: str, instances: int, patience_s: float) -> AbstractAsyncContextManager[None]:
+        return self._budget.room_for(model, instances, patience_s) if self._budget else nullcontext()
+
+    @asynccontextmanager
+    async def _turn(self, model: str) -> AsyncIterator[None]:
+        self._changing[model] += 1
+        try:
+            async with self._locks.setdefault(model, asyncio.Lock()):
+                yield
+        finally:
+            self._end(model)
+            if self._state.serving(model):
+                self._used_s[model] = monotonic()
+
+    def _idle_s(self, model: str) -> float:
+        if model in self._changing or model in self._controller.loading or not self._activity.is_current:
+            return 0
+        now_s = monotonic()
+        active_s = self._activity.last_active_s(revision.id for revision in self._state.of(model))
+        return now_s - max(self._used_s.setdefault(model, now_s), active_s or 0)
+
+    def _scaling(self, model: str) -> ScalingSettings | None:
+        return next((revision.settings.scaling for revision in self._state.serving(model).values()), None)
+
+    def _own_count(self, model: str) -> int | None:
+        """What a model starts with. None leaves it to its config."""
+        return max(1, settings.min_instances) if (settings := self._scaling(model)) else None
+
+    def _instances(self, model: str) -> int:
+        return max((len(revision.instances) for revision in self._state.serving(model).values()), default=0)
+
+    def _is_shrinking(self, model: str) -> bool:
+        return any(slot.retiring for revision in self._state.serving(model).values() for slot in revision.slots)
+
+
+def _configured_count(revision: Revision) -> int:
+    """On one node. What more nodes add is measured once it runs."""
+    groups = revision.config.instance_group
+    return revision.settings.instances or sum(group.count * (len(group.gpus) or 1) for group in groups)
