@@ -35,6 +35,14 @@ class SchedulerLink(SchedulerLinks):
             self.owner = lambda _: f"unix:{options}"
             return
         super().__init__("gateway", Credentials.read(options.mesh))
+        self._only = f"unix:{options.scheduler_socket}"
+
+    def apply(self, catalog):  # type: ignore  # TRANSITION
+        if not catalog.schedulers:
+            catalog.schedulers.add(id=self._only, address=self._only)
+            for revision in catalog.revisions:
+                revision.scheduler_id = self._only
+        super().apply(catalog)
 
     async def keep_connected(self) -> None:  # TRANSITION
         pass

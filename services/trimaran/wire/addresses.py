@@ -33,7 +33,7 @@ def of_scheduler(options: ServerOptions, replica: int) -> str:
     return f"{UNIX}{options.run_dir}/scheduler{replica or ''}.sock"
 
 
-def to_bind(address: str) -> str:
+def to_bind(address: str, own_host: str = "") -> str:
     """Every interface, since a Service or NAT may lead here too, unless the address is loopback."""
     if is_unix(address):
         return address
@@ -42,4 +42,4 @@ def to_bind(address: str) -> str:
         is_loopback = ip_address(host).is_loopback
     except ValueError:
         is_loopback = host == "localhost"
-    return address if is_loopback else join("::" if ":" in host else "0.0.0.0", port)
+    return address if is_loopback else join("::" if ":" in host + own_host else "0.0.0.0", port)

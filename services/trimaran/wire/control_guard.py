@@ -14,6 +14,7 @@ from typing import Any
 import grpc
 
 from trimaran.model.errors import Code, ServingError, unavailable
+from trimaran.model.options import ServerOptions
 from trimaran.wire import addresses
 from trimaran.wire.credentials import Credentials
 
@@ -44,6 +45,16 @@ _MOST_CHALLENGES = 65_536
 _REFUSED = "control refuses a caller without the cluster's secret; give both the same --cluster-secret-file"
 
 Metadata = tuple[tuple[str, bytes], ...]
+
+
+async def open_control_ports(
+    handlers: Sequence[grpc.GenericRpcHandler], options: ServerOptions
+) -> list[grpc.aio.Server]:
+    """The private Unix socket, and in a cluster the port of --control-address. Each is open while it is referred to."""
+    wanted = [f"{addresses.UNIX}{options.control_socket}"]
+    if options.mesh.control_address:
+        wanted.append(addresses.to_bind(options.mesh.control_address, options.mesh.advertise_address))
+    return [await open_control_port(handlers, address, Credentials.read(options.mesh)) for address in wanted]
 
 
 async def open_control_port(
