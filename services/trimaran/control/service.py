@@ -20,7 +20,8 @@ from trimaran.control.state import Region
 from trimaran.model.errors import Code, ServingError, unavailable
 from trimaran.model.options import ServerOptions
 from trimaran.telemetry.logs import Logs
-from trimaran.wire.control_client import CHANNEL_OPTIONS, ERROR_MARK, SERVICE
+from trimaran.wire.control_client import SERVICE
+from trimaran.wire.control_guard import ERROR_MARK, open_control_ports
 from trimaran.wire.proto import control_pb2
 from trimaran.wire.tasks import until_terminated
 
@@ -33,9 +34,7 @@ async def serve(options: ServerOptions, logs: Logs) -> None:
     loader = Loader(controller, options)
     logs.apply(controller.state.log_settings)
 
-    server = grpc.aio.server(handlers=[_ControlApi(controller, loader, options, logs).handler], options=CHANNEL_OPTIONS)
-    server.add_insecure_port(f"unix:{options.control_socket}")
-    await server.start()
+    _ports = await open_control_ports([_ControlApi(controller, loader, options, logs).handler], options)
     essential = [controller.connect()]
     if not controller.state.started:
         essential.append(start_up(controller, loader, options))

@@ -23,13 +23,14 @@ class Gateway:
         self.logs = logs
         self.models = Models()
         self.regions = Regions(options.allow_client_shm)
-        self.scheduler = SchedulerLink(options.scheduler_socket)
-        self.control = ControlClient(options.control_socket)
+        self.scheduler = SchedulerLink(options)
+        self.control = ControlClient(options.control_address, self.scheduler.credentials)
         self.on_demand = OnDemand(self.models, self.control) if options.load_on_demand else None
         self.is_stopping = False
         self._traffic = Traffic(self.models, self.scheduler)
 
     def apply(self, catalog: Catalog) -> None:
+        self.scheduler.apply(catalog)
         self.models.apply(catalog)
         self.regions.apply(catalog.regions)
         self.logs.apply(json.loads(catalog.log_settings_json or "{}"))
