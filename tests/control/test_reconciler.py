@@ -2,6 +2,7 @@ from math import inf
 
 from trimaran.control.reconciler import LONGEST_BACK_OFF_S, STABLE_S, Kill, Reconciler, Start
 from trimaran.control.state import DRAINING, INSPECTING, LOADING, SERVING, Place, Revision, Slot, State
+from trimaran.control.state_file import StateFile
 from trimaran.wire.proto.control_pb2 import WorkerReport
 
 GRACE_S = 30
@@ -39,9 +40,11 @@ class World:
 
     def replace(self, slot):
         """Waits for its next worker to be started, and returns how long that took."""
+        if started := self.step():
+            assert started == [Start(self.revision, slot)]
+            return 0
         delay_s = self.reconciler.wake_s() - self.now_s
-        if delay_s:
-            assert self.reconciler.step(self.now_s + delay_s - 0.001) == []
+        assert self.reconciler.step(self.now_s + delay_s - 0.001) == []
         assert self.step(delay_s) == [Start(self.revision, slot)]
         return delay_s
 
@@ -189,8 +192,8 @@ def test_a_restarted_control_carries_on_from_the_saved_state(tmp_path):
         world.step()
         world.exit(slot)
     used_ids = set(world.reports)
-    world.state.save(tmp_path / "state")
-    reconciler = Reconciler(State.restore(tmp_path / "state"), GRACE_S)
+    StateFile(tmp_path / "state").save(world.state, [world.revision], all_fields=True)
+    reconciler = Reconciler(StateFile(tmp_path / "state").restore(), GRACE_S)
     assert reconciler.step(world.now_s + 0.24) == []
     (start,) = reconciler.step(world.now_s + 0.25)
     assert (start.slot.place, start.slot.worker_id in used_ids) == (slot.place, False)

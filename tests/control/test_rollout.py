@@ -6,6 +6,7 @@ from itertools import count
 
 import pytest
 
+from trimaran.cluster.nodes import Node
 from trimaran.control.controller import Controller, Follower
 from trimaran.control.repository import ReadOptions, read_model
 from trimaran.control.rollout import Rollout
@@ -40,13 +41,13 @@ class World:
         self._runner.run(self.controller.connect())
         self.settle()
 
-    async def connect(self, on_exit):
-        self._on_exit = on_exit
+    async def connect(self, on_exit, on_nodes_changed):
+        self._on_exit, self.nodes = on_exit, {"local": Node(id="local", name="here", cpus=8)}
 
     def adopt(self, worker_ids):
         assert set(worker_ids) == set(self.specs)
 
-    def start(self, worker_id, spec_json):
+    def start(self, worker_id, spec_json, node_id):
         self.specs[worker_id] = json.loads(spec_json)
         self.reports[worker_id] = WorkerReport(worker_id=worker_id)
 
@@ -60,7 +61,7 @@ class World:
         snapshot = Snapshot(self._folder / str(next(self._numbers)) / name)
         snapshot.write({"config.pbtxt": text.encode(), "1/model.py": b""} | (files or {}))
         options = ReadOptions(auto_complete=auto_complete)
-        rollout = Rollout(self.controller, read_model(snapshot.folder, options), snapshot, options, cpus=8)
+        rollout = Rollout(self.controller, read_model(snapshot.folder, options), snapshot, options)
         return self.spawn(rollout.run())
 
     def load(self, *arguments, **options):

@@ -1,52 +1,98 @@
 """What control tells others of its state: the catalog, and the repository index."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from msgspec.structs import asdict
 
-from trimaran.control.state import DRAINING, INSPECTING, LOADING, SERVING, Revision, State
+from trimaran.control.state import CANDIDATE, DRAINING, INSPECTING, LOADING, SERVING, Revision, State
 from trimaran.wire.proto import control_pb2
 
-_INDEX_STATES: dict[int, str] = {INSPECTING: "LOADING", LOADING: "LOADING", SERVING: "READY", DRAINING: "UNLOADING"}
+_INDEX_STATES: dict[int, str] = {
+    INSPECTING: "LOADING",
+    LOADING: "LOADING",
+    CANDIDATE: "READY",
+    SERVING: "READY",
+    DRAINING: "UNLOADING",
+}
 _NO_VERSION = -1
+_HEAD = 0  # no revision has this id
 
 
-def build_catalog(state: State, loading: Iterable[str], is_stopping: bool) -> control_pb2.Catalog:
-    catalog = control_pb2.Catalog(
-        epoch=state.epoch,
-        revisions=[
-            _describe(revision, is_stopping)
-            for revision in state.revisions.values()
-            if revision.phase != DRAINING or revision.slots
-        ],
-        loading=sorted(loading),
-        started=state.started,
-        missing=sorted(state.missing),
-        log_settings_json=json.dumps(state.log_settings),
-    )
-    for model, absence in state.absences.items():
-        catalog.unavailable[model].numbers.extend(absence.versions)
-    for name, region in state.regions.items():
-        catalog.regions.add(name=name, **asdict(region))
-    for model, settings in state.trace_settings.items():
-        for name, values in settings.items():
-            catalog.trace_settings[model].settings[name].values.extend(values)
-    return catalog
+class Cataloguer:
+    """Keeps the catalog in encoded parts, which protobuf lets one join, so that a change encodes only its own."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self.describers: list[Callable[[Revision, control_pb2.Revision], None]] = []
+        self.publishers: list[Callable[[control_pb2.Catalog], None]] = []
+        self.number = 0
+        self.schedulers: list[control_pb2.Scheduler] = []
+        self._parts: dict[int, bytes] = {}  # by revision
+        self._joined = control_pb2.Catalog()
+
+    @property
+    def catalog(self) -> control_pb2.Catalog:
+        if self._joined.number != self.number:
+            self._joined = control_pb2.Catalog.FromString(b"".join(map(self._parts.__getitem__, sorted(self._parts))))
+            self._joined.number = self.number
+        return self._joined
+
+    def update_revisions(self, revisions: Iterable[Revision], nodes: Callable[[str], str], is_stopping: bool) -> None:
+        """`nodes` gives a node's name for its id."""
+        for revision in revisions:
+            if revision.phase == DRAINING and not revision.slots:
+                self.number += self._parts.pop(revision.id, None) is not None
+                continue
+            message = _describe(revision, nodes, is_stopping)
+            for describe in self.describers:
+                describe(revision, message)
+            self._put(revision.id, control_pb2.Catalog(revisions=[message]))
+
+    def update_head(self, loading: Iterable[str]) -> None:
+        """All but the revisions."""
+        state = self._state
+        catalog = control_pb2.Catalog(
+            epoch=state.epoch,
+            loading=sorted(loading),
+            started=state.started,
+            missing=sorted(state.missing),
+            log_settings_json=json.dumps(state.log_settings),
+        )
+        for model, absence in state.absences.items():
+            catalog.unavailable[model].numbers.extend(absence.versions)
+        for name, region in state.regions.items():
+            catalog.regions.add(name=name, **asdict(region))
+        for model, settings in state.trace_settings.items():
+            for name, values in settings.items():
+                catalog.trace_settings[model].settings[name].values.extend(values)
+        for publish in self.publishers:
+            publish(catalog)
+        self.schedulers = list(catalog.schedulers)
+        self._put(_HEAD, catalog)
+
+    def _put(self, key: int, part: control_pb2.Catalog) -> None:
+        if (encoded := part.SerializeToString(deterministic=True)) != self._parts.get(key):
+            self._parts[key] = encoded
+            self.number += 1
 
 
 def build_index(state: State, in_repositories: Iterable[str]) -> list[control_pb2.IndexResponse.Entry]:
     versions: dict[str, dict[int, tuple[str, str]]] = {model: {} for model in in_repositories}
     for model, absence in state.absences.items():
         versions[model] = dict.fromkeys(absence.versions or [_NO_VERSION], ("UNAVAILABLE", absence.reason))
+    for model, lacking in state.waiting.items():
+        versions[model] = {_NO_VERSION: ("LOADING", f"it waits for {lacking}")}
     # Where a version has several revisions, the one that serves speaks for it.
-    for revision in sorted(state.revisions.values(), key=lambda each: each.phase == SERVING):
+    for revision in sorted(state.revisions.values(), key=lambda each: (each.phase == SERVING, each.phase == CANDIDATE)):
         status = (_INDEX_STATES[revision.phase], "")
-        if revision.phase == SERVING and (reason := revision.unready_reason or _missing_step(state, revision)):
-            status = ("UNAVAILABLE", reason)
+        if revision.phase in (SERVING, CANDIDATE):
+            reason = revision.unready_reason or _missing_step(state, revision)
+            status = ("UNAVAILABLE", reason) if reason else ("READY", revision.status_reason)
         elif revision.phase == DRAINING and not any(slot.is_proven for slot in revision.slots):
             continue  # the remains of a failed load
-        versions.setdefault(revision.model, {}).pop(_NO_VERSION, None)
+        if revision.model not in state.waiting:
+            versions.setdefault(revision.model, {}).pop(_NO_VERSION, None)
         versions[revision.model][revision.version] = status
     return [
         control_pb2.IndexResponse.Entry(
@@ -65,7 +111,7 @@ def _missing_step(state: State, revision: Revision) -> str:
     return ""
 
 
-def _describe(revision: Revision, is_stopping: bool) -> control_pb2.Revision:
+def _describe(revision: Revision, nodes: Callable[[str], str], is_stopping: bool) -> control_pb2.Revision:
     instances = [
         control_pb2.Instance(
             worker_id=slot.worker_id,
@@ -75,11 +121,11 @@ def _describe(revision: Revision, is_stopping: bool) -> control_pb2.Revision:
             device_id=slot.place.device_id,
             threads=slot.threads,
             retiring=slot.retiring,
+            node=nodes(slot.place.node),
         )
         for slot in revision.slots
         if slot.worker_id
     ]
-    cannot_recover = revision.phase == SERVING and bool(revision.slots) and all(slot.problem for slot in revision.slots)
     return control_pb2.Revision(
         id=revision.id,
         model=revision.model,
@@ -91,6 +137,9 @@ def _describe(revision: Revision, is_stopping: bool) -> control_pb2.Revision:
         instances=instances,
         digest=revision.digest,
         unready_reason="the server is stopping" if is_stopping else revision.unready_reason,
-        failing=is_stopping or cannot_recover,
+        failing=is_stopping or (revision.phase in (SERVING, CANDIDATE) and revision.is_failing),
         load_duration_s=revision.load_duration_s,
+        restarts=revision.restarts,
+        deaths=[control_pb2.Death(**asdict(death)) for death in revision.deaths],
+        crash_looping=revision.is_crash_looping,
     )

@@ -5,9 +5,10 @@ import json
 import logging
 import shutil
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import Enum, auto
 from math import inf
 from pathlib import Path
 from time import monotonic
@@ -15,12 +16,14 @@ from time import monotonic
 import msgspec
 from msgspec.structs import replace
 
-from trimaran.cluster.gpus import GpuProbe
 from trimaran.cluster.launcher import Launcher
-from trimaran.control.catalog import build_catalog
+from trimaran.control.catalog import Cataloguer
+from trimaran.control.environment import environment_spec
 from trimaran.control.gpu_pool import GpuPool
+from trimaran.control.placer import Placer
 from trimaran.control.reconciler import Kill, Reconciler, Start
-from trimaran.control.state import INSPECTING, LOADING, State
+from trimaran.control.state import INSPECTING, LOADING, SERVING, Revision
+from trimaran.control.state_file import StateFile
 from trimaran.model.options import FINALIZE_PATIENCE_S, ServerOptions, WorkerSpec
 from trimaran.wire.config_json import config_to_dict
 from trimaran.wire.proto import control_pb2
@@ -30,144 +33,260 @@ logger = logging.getLogger(__name__)
 
 # A follower that is frozen must not hold up management calls for ever.
 _FOLLOWER_PATIENCE_S = 10
+# A catalog travels whole, so a large one is sent less often, with more changes in it.
+_PAUSE_FOR_EACH_REVISION_S = 0.0002
+
+# Given the revisions that have loaded and those that they would replace. It raises ServingError to refuse them, or
+# says whether they are to be candidates until `promote` or `reject`.
+Gate = Callable[[list[Revision], list[Revision]], Awaitable[bool]]
+
+
+class _Topic(Enum):
+    ANYTHING = auto()
+    NODES = auto()
 
 
 @dataclass(eq=False)
 class Follower:
     role: int
     applied_number: int = 0
+    report: control_pb2.Report = field(default_factory=control_pb2.Report)  # its last
+
+
+async def _open_gate(_new: list[Revision], _replaced: list[Revision]) -> bool:
+    return False
 
 
 class Controller:
-    """Whoever edits `state` calls `changed` or awaits `applied`."""
+    """Whoever edits `state` calls `changed` or awaits `applied`, and names the models whose revisions it edited."""
 
     def __init__(self, options: ServerOptions, launcher: Launcher) -> None:
-        self._options = options
+        self.options = options
+        self.is_cluster = bool(options.ray_address)  # nodes come and go
         self._launcher = launcher
-        self._state_file = Path(options.run_dir, "control.state")
-        self.state = State.restore(self._state_file)
+        self._state_file = StateFile(options.control_dir / "control.state")
+        self.state = self._state_file.restore(may_have_predecessor=self.is_cluster)
         self.reconciler = Reconciler(self.state, max(options.exit_timeout_s, FINALIZE_PATIENCE_S))
-        self.gpus = GpuPool(GpuProbe(), options.gpu, self.state)
-        self.snapshots_dir = Path(options.run_dir, "snapshots")
-        self.catalog = control_pb2.Catalog()
+        self.placer = Placer(self.state)
+        self.gpus = GpuPool(launcher, options.gpu, self.state, self.placer.fleet)
+        self.gpus.is_cluster = self.is_cluster
+        self.snapshots_dir = options.control_dir / "snapshots"
         self.followers: set[Follower] = set()
         self.loading: Counter[str] = Counter()
+        self.waiting = self.state.waiting
         self.awaited: set[str] = set()
-        self._folders_in_use = {revision.folder for revision in self.state.revisions.values()}
-        self._can_launch = False
         self.is_stopping = False
+
+        self._cataloguer = Cataloguer(self.state)
+        self.describers = self._cataloguer.describers  # each adds to a revision's entry, when its model has changed
+        self.publishers = self._cataloguer.publishers  # each adds to the rest of the catalog, after `changed`
+        self.observers: list[Callable[[str], None]] = []  # told of each model that changed, before that is saved
+        self.listeners: list[Callable[[], None]] = []  # told when a scheduler has reported or a follower has gone
+        self.gate: Gate = _open_gate
+
+        self._released_folders = set(self.state.folder_users)
+        self._can_launch = False
+        self._was_edited = True  # by more than news of workers and nodes
         self._wake: asyncio.Handle | None = None
-        self._progress = asyncio.Event()
-        for revision in self.state.revisions.values():
-            if revision.phase in (INSPECTING, LOADING):  # the call that wanted it ended with the previous control
-                self.reconciler.abandon(revision)
+        self._progress: dict[str | _Topic, asyncio.Event] = {}
+        self._take_over()
+
+    @property
+    def catalog(self) -> control_pb2.Catalog:
+        return self._cataloguer.catalog
 
     async def connect(self) -> None:
         """Until this returns, catalogs are published but no worker is started."""
         self.changed()
-        await self._launcher.connect(self._worker_exited)
-        self._launcher.adopt(self._worker_ids())
+        await self._launcher.connect(self._worker_exited, self._nodes_changed)
+        self._launcher.adopt([*self.state.dismissed, *self.reconciler.workers])
         self._can_launch = True
-        self.changed()
+        self._nodes_changed()
+        self.changed(*self.state.models())
 
-    def changed(self) -> None:
-        if self._wake:
-            self._wake.cancel()
-        self._wake = asyncio.get_running_loop().call_soon(self._settle)
+    def changed(self, *models: str) -> None:
+        self.state.touched.update(models)
+        self._was_edited = True
+        self._settle_soon()
 
-    async def until(self, condition: Callable[[], object]) -> None:
-        while not condition():
-            await self._progress.wait()
-
-    async def applied(self) -> None:
+    async def applied(self, *models: str) -> None:
         """Publish the state, and wait until every connected follower has applied it."""
+        self.changed(*(models or (each.model for each in self.state.revisions.values() if each.phase == 3)))
         self._settle()
-        number = self.catalog.number
+        number = self._cataloguer.number
         with suppress(TimeoutError):
             async with asyncio.timeout(_FOLLOWER_PATIENCE_S):
                 await self.until(lambda: all(follower.applied_number >= number for follower in self.followers))
 
+    async def until(self, condition: Callable[[], object], model: str = "") -> None:
+        """The condition is tested whenever that model changes, or without one whenever anything does."""
+        await self._until(condition, model or _Topic.ANYTHING)
+
+    async def until_nodes(self, condition: Callable[[], object]) -> None:
+        await self._until(condition, _Topic.NODES)
+
+    async def catalogs(self) -> AsyncIterator[control_pb2.Catalog]:
+        """For one follower: the newest, again and again."""
+        sent = 0
+        while True:
+            await self.until(lambda: self._cataloguer.number > sent)  # noqa: B023 (called at once)
+            sent, pause_s = self._cataloguer.number, len(self.state.revisions) * _PAUSE_FOR_EACH_REVISION_S
+            yield self.catalog
+            await asyncio.sleep(pause_s)
+
     def hear(self, follower: Follower, report: control_pb2.Report) -> None:
+        follower.report = report
         if report.epoch == self.state.epoch:
             follower.applied_number = report.number
         if report.role == control_pb2.Report.ROLE_SCHEDULER:
-            self.reconciler.reported(report.workers, monotonic())
-            self.awaited = set(report.awaited)
-            self.changed()
+            if not self.listeners:
+                self.reconciler.reported(report.workers, monotonic())
+                self.awaited = set(report.awaited)
+            self._tell_listeners()
+        self.notify()
+
+    def drop(self, follower: Follower) -> None:
+        self.followers.discard(follower)
+        self._tell_listeners()
         self.notify()
 
     def notify(self) -> None:
-        """Have every `until` look again."""
-        self._progress.set()
-        self._progress = asyncio.Event()
+        """Have every `until` that names no model look again."""
+        self._announce([_Topic.ANYTHING])
+
+    def promote(self, model: str) -> None:
+        candidates = self.state.candidates(model)
+        replaced_ids = {revision_id for candidate in candidates for revision_id in candidate.replaces}
+        for revision in self.state.of(model):
+            if revision.id in replaced_ids:
+                self.reconciler.abandon(revision)
+        for candidate in candidates:
+            candidate.phase, candidate.replaces = SERVING, []
+        self.changed(model)
+
+    def reject(self, model: str) -> None:
+        for candidate in self.state.candidates(model):
+            self.reconciler.abandon(candidate)
+        self.changed(model)
+
+    def unload(self, model: str) -> None:
+        for revision in self.state.live(model):
+            self.reconciler.abandon(revision)
+        self.state.totals.pop(model, None)
+        self.changed(model)
 
     def release_snapshot(self, folder: Path) -> None:
         """Its load has ended. It goes once no revision uses it."""
-        self._folders_in_use.add(str(folder))
-        self.changed()
+        self._released_folders.add(str(folder))
+        self._remove_if_unused(str(folder))
 
     async def stop(self) -> None:
         self.is_stopping = True
         for revision in self.state.revisions.values():
             self.reconciler.abandon(revision)
         self.changed()
+        self._announce([_Topic.NODES])
         try:
             async with asyncio.timeout(FINALIZE_PATIENCE_S):
-                await self.until(lambda: not self._can_launch or not self._worker_ids())
+                await self.until(lambda: not self._can_launch or not (self.state.dismissed or self.reconciler.workers))
         except TimeoutError:
             models = sorted({revision.model for revision in self.state.revisions.values() if revision.slots})
             logger.warning("killing the workers of %s, which did not stop in %d s", models, FINALIZE_PATIENCE_S)
 
-    def _worker_ids(self) -> list[str]:
-        return [*self.state.dismissed, *(slot.worker_id for _, slot in self.state.slots() if slot.worker_id)]
+    def _take_over(self) -> None:
+        """The calls that were in progress ended with the previous control."""
+        self.reconciler.resume(monotonic())
+        for revision in self.state.revisions.values():
+            if revision.phase in (INSPECTING, LOADING):
+                self.reconciler.abandon(revision)
+            self.placer.withdraw(revision)
+
+    async def _until(self, condition: Callable[[], object], topic: str | _Topic) -> None:
+        while not condition():
+            await self._progress.setdefault(topic, asyncio.Event()).wait()
+
+    def _announce(self, topics: Iterable[str | _Topic]) -> None:
+        for topic in topics:
+            if event := self._progress.pop(topic, None):
+                event.set()
+
+    def _tell_listeners(self) -> None:
+        for listener in self.listeners:
+            listener()
+        self._settle_soon()
+
+    def _nodes_changed(self) -> None:
+        if self._can_launch or not self.is_cluster:  # a cluster's nodes are all known only once it is connected
+            self.placer.nodes_changed(self._launcher.nodes)
+            self._announce([_Topic.NODES])
+            self._settle_soon()
 
     def _worker_exited(self, worker_id: str, how: str) -> None:
         self.reconciler.exited(worker_id, how, monotonic())
-        self.changed()
+        self._settle_soon()
+
+    def _settle_soon(self) -> None:
+        if self._wake:
+            self._wake.cancel()
+        self._wake = asyncio.get_running_loop().call_soon(self._settle)
 
     def _settle(self) -> None:
-        actions = self.reconciler.step(monotonic()) if self._can_launch else []
-        try:
-            self.state.save(self._state_file)
-        except OSError as error:
-            logger.error("cannot save the state, so a restart of control would forget recent changes: %s", error)
+        state, actions = self.state, []
+        if self._can_launch:
+            self.placer.step()
+            actions = self.reconciler.step(monotonic())
+        for model in sorted(state.touched):
+            for observe in self.observers:
+                observe(model)
+        (models, removed), was_edited, self._was_edited = state.take_changes(), self._was_edited, False
+        revisions = [*removed, *(revision for model in models for revision in state.of(model))]
+
+        self._state_file.save(state, revisions, all_fields=was_edited)
+        self._cataloguer.update_revisions(revisions, self._node_name, self.is_stopping)
+        if was_edited:
+            self._cataloguer.update_head(self.loading)
         for action in actions:
             if isinstance(action, Kill):
                 self._launcher.kill(action.worker_id)
             else:
-                self._launcher.start(action.slot.worker_id, msgspec.json.encode(self._worker_spec(action)).decode())
-
-        catalog = build_catalog(self.state, self.loading, self.is_stopping)
-        catalog.number = self.catalog.number
-        if catalog != self.catalog:
-            catalog.number += 1
-            self.catalog = catalog
-        self._remove_unused_snapshots()
-        self.notify()
+                spec_json = msgspec.json.encode(self._worker_spec(action)).decode()
+                self._launcher.start(action.slot.worker_id, spec_json, action.slot.place.node)
+        for revision in removed:
+            self._remove_if_unused(revision.folder)
+        self._announce([*models, _Topic.ANYTHING])
 
         if self._wake:
             self._wake.cancel()
-        if self._can_launch and (wake_s := self.reconciler.wake_s()) < inf:
+        if state.touched or self._was_edited:  # by a hook
+            self._settle_soon()
+        elif self._can_launch and (wake_s := self.reconciler.wake_s()) < inf:
             self._wake = asyncio.get_running_loop().call_later(max(0.001, wake_s - monotonic()), self._settle)
 
+    def _node_name(self, node_id: str) -> str:
+        return node.name if (node := self.placer.nodes.get(node_id)) else ""
+
     def _worker_spec(self, start: Start) -> WorkerSpec:
-        revision, config, by_backend = start.revision, start.revision.config, self._options.backend_options
+        revision, config, by_backend = start.revision, start.revision.config, self.options.backend_options
+        owner = self.state.owners.get(revision.model, "")
+        others = (scheduler.address for scheduler in self._cataloguer.schedulers)
         return WorkerSpec(
             worker_id=start.slot.worker_id,
-            scheduler_socket=str(self._options.scheduler_socket),
-            model=revision.model,
+            scheduler_socket=str(self.options.scheduler_socket),
+            schedulers=[address for address in dict.fromkeys([owner, *others]) if address],
+            mesh=self.options.mesh,
+            model=config.name,
             version=revision.version,
             folder=revision.folder,
             backend=config.backend,
             backend_options=by_backend.get("", {}) | by_backend.get(config.backend, {}),
             threads=start.slot.threads,
-            log=replace(self._options.log, **self.state.log_settings),
+            log=replace(self.options.log, **self.state.log_settings),
             gpu=self.gpus.access(config.backend, start.slot.place),
+            environment=environment_spec(config, self.options),
             config_to_complete=json.dumps(config_to_dict(config)) if revision.phase == INSPECTING else "",
         )
 
-    def _remove_unused_snapshots(self) -> None:
-        unused = self._folders_in_use - {revision.folder for revision in self.state.revisions.values()}
-        self._folders_in_use -= unused
-        for folder in unused:
+    def _remove_if_unused(self, folder: str) -> None:
+        if folder in self._released_folders and folder not in self.state.folder_users:
+            self._released_folders.remove(folder)
             spawn(asyncio.to_thread(shutil.rmtree, Path(folder).parent, ignore_errors=True))

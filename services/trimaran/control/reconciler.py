@@ -1,11 +1,12 @@
-"""Keeps the workers in step with the wanted state. It does no I/O: it is given events and the time."""
+"""Keeps a worker in each slot. It does no I/O: it is given events and the time."""
 
 import logging
 from collections.abc import Iterable
+from heapq import heappop, heappush
 from math import inf
 from typing import NamedTuple
 
-from trimaran.control.state import DRAINING, INSPECTING, Revision, Slot, State
+from trimaran.control.state import CRASH_LOOP_DEATHS, DRAINING, INSPECTING, Revision, Slot, State
 from trimaran.wire.proto.control_pb2 import WorkerReport
 
 logger = logging.getLogger(__name__)
@@ -14,6 +15,8 @@ FIRST_BACK_OFF_S = 0.25
 LONGEST_BACK_OFF_S = 10.0
 # A worker that was ready for this long had not been crashing in a loop.
 STABLE_S = 10.0
+
+_NOT_CONNECTED = WorkerReport()
 
 
 class Start(NamedTuple):
@@ -30,82 +33,150 @@ class Reconciler:
         self._state = state
         self._stop_grace_s = stop_grace_s
         self._killed: set[str] = set()
+        self.workers = {slot.worker_id: (revision, slot) for revision, slot in state.slots() if slot.worker_id}
+        self._reported = set(self.workers)
+        self._due_s: dict[str, float] = {}  # by model
+        self._alarms: list[tuple[float, str]] = []  # a heap; an entry that `_due_s` does not confirm is stale
+
+    def resume(self, now_s: float) -> None:
+        """The saved times may be of another host's clock."""
+        for _, slot in self._state.slots():
+            slot.start_at_s = min(slot.start_at_s, now_s + LONGEST_BACK_OFF_S)
+            if slot.kill_at_s is not None:
+                slot.kill_at_s = now_s + self._stop_grace_s
+            if slot.ready_since_s is not None:
+                slot.ready_since_s = min(slot.ready_since_s, now_s)
 
     def reported(self, reports: Iterable[WorkerReport], now_s: float) -> None:
-        """The scheduler's whole view. A worker that it leaves out has not connected to it yet."""
+        """The schedulers' whole view. A worker that it leaves out has not connected to one yet."""
         by_worker = {report.worker_id: report for report in reports}
-        for revision, slot in self._state.slots():
-            report = by_worker.get(slot.worker_id, WorkerReport())
-            if report.state == slot.report:
-                continue
-            slot.report, slot.kill_at_s = report.state, None
-            if report.state == WorkerReport.STATE_INSPECTED:
-                revision.completed_config_json = report.detail
-            elif report.state == WorkerReport.STATE_READY:
-                slot.is_proven, slot.problem, slot.ready_since_s = True, "", now_s
-            elif report.state == WorkerReport.STATE_FAILED:
-                slot.problem, slot.kill_at_s = report.detail, now_s
-            elif report.state == WorkerReport.STATE_STOPPING:
-                slot.kill_at_s = now_s + self._stop_grace_s
+        for worker_id in self._reported | by_worker.keys():
+            if worker_id in self.workers:
+                self._hear(*self.workers[worker_id], by_worker.get(worker_id, _NOT_CONNECTED), now_s)
+        self._reported = set(by_worker)
 
     def exited(self, worker_id: str, how: str, now_s: float) -> None:
         was_killed = worker_id in self._killed
         self._killed.discard(worker_id)
         if worker_id in self._state.dismissed:
             self._state.dismissed.remove(worker_id)
-        for revision, slot in self._state.slots():
-            if slot.worker_id == worker_id:
-                self._vacate(revision, slot, how, was_killed, now_s)
+        if found := self.workers.pop(worker_id, None):
+            self._vacate(*found, how, was_killed, now_s)
 
     def abandon(self, revision: Revision) -> None:
-        """A load has failed. Instances that did load stop in good order."""
+        """It takes no more requests. Instances that did load stop in good order."""
         if revision.phase == INSPECTING:
-            self._state.dismissed += [slot.worker_id for slot in revision.slots if slot.worker_id]
+            for slot in revision.slots:
+                if self.workers.pop(slot.worker_id, None):
+                    self._state.dismissed.append(slot.worker_id)
             revision.slots.clear()
-        revision.phase = DRAINING
+        revision.phase, revision.next_needs = DRAINING, None
+        self._state.touched.add(revision.model)
 
     def step(self, now_s: float) -> list[Start | Kill]:
-        actions: list[Start | Kill] = []
+        """Looks at the models that were touched, and touches those whose time has come."""
+        while self.wake_s() <= now_s:
+            _, model = heappop(self._alarms)
+            del self._due_s[model]
+            self._state.touched.add(model)
+        starts: list[Start] = []
         doomed = list(self._state.dismissed)
-        for revision, slot in self._state.slots():
-            is_leaving = slot.retiring or revision.phase == DRAINING
-            if slot.worker_id:
-                holds_nothing = slot.report not in (WorkerReport.STATE_READY, WorkerReport.STATE_STOPPING)
-                if (is_leaving and holds_nothing) or (slot.kill_at_s is not None and slot.kill_at_s <= now_s):
-                    slot.kill_at_s = None
-                    doomed.append(slot.worker_id)
-            elif is_leaving:
-                revision.slots.remove(slot)
-            elif slot.start_at_s <= now_s:
-                slot.worker_id = f"w{self._state.new_id()}"
-                actions.append(Start(revision, slot))
-
-        actions += [Kill(worker_id) for worker_id in doomed if worker_id not in self._killed]
+        for model in sorted(self._state.touched):
+            for revision in self._state.of(model):
+                starts += self._fill(revision, now_s)
+                doomed += self._doomed(revision, now_s)
+                if revision.phase == DRAINING and not revision.slots:
+                    self._state.remove(revision)
+            self._set_alarm(model, now_s)
+        kills = [Kill(worker_id) for worker_id in doomed if worker_id not in self._killed]
         self._killed.update(doomed)
-        for revision in list(self._state.revisions.values()):
-            if revision.phase == DRAINING and not revision.slots:
-                del self._state.revisions[revision.id]
-        return actions
+        return [*starts, *kills]
 
     def wake_s(self) -> float:
         """When `step` next has something to do, if nothing happens before."""
-        times = (slot.kill_at_s if slot.worker_id else slot.start_at_s for _, slot in self._state.slots())
-        return min((time_s for time_s in times if time_s is not None), default=inf)
+        while self._alarms and self._due_s.get(self._alarms[0][1]) != self._alarms[0][0]:
+            heappop(self._alarms)
+        return self._alarms[0][0] if self._alarms else inf
+
+    def _hear(self, revision: Revision, slot: Slot, report: WorkerReport, now_s: float) -> None:
+        if report.state == slot.report:
+            return
+        slot.report, slot.kill_at_s = report.state, None
+        if report.state == WorkerReport.STATE_INSPECTED:
+            revision.completed_config_json = report.detail
+        elif report.state == WorkerReport.STATE_READY:
+            slot.is_proven, slot.problem, slot.ready_since_s = True, "", now_s
+        elif report.state == WorkerReport.STATE_FAILED:
+            slot.problem, slot.kill_at_s = report.detail, now_s
+        elif report.state == WorkerReport.STATE_STOPPING:
+            slot.kill_at_s = now_s + self._stop_grace_s
+        self._state.touched.add(revision.model)
+
+    def _fill(self, revision: Revision, now_s: float) -> list[Start]:
+        revision.slots[:] = [slot for slot in revision.slots if slot.worker_id or not _is_leaving(revision, slot)]
+        starts = []
+        for slot in revision.instances[:1] if revision.phase == INSPECTING else revision.slots:
+            if not slot.worker_id and slot.start_at_s <= now_s:
+                slot.worker_id = f"w{self._state.new_id()}"
+                self.workers[slot.worker_id] = revision, slot
+                starts.append(Start(revision, slot))
+            elif slot.is_ready and _stable_at_s(slot) <= now_s:
+                slot.deaths = 0
+        return starts
+
+    def _doomed(self, revision: Revision, now_s: float) -> list[str]:
+        doomed = []
+        for slot in revision.slots:
+            holds_nothing = slot.report not in (WorkerReport.STATE_READY, WorkerReport.STATE_STOPPING)
+            is_overdue = slot.kill_at_s is not None and slot.kill_at_s <= now_s
+            if is_overdue or (holds_nothing and _is_leaving(revision, slot)):
+                slot.kill_at_s = None
+                doomed.append(slot.worker_id)
+        return doomed
+
+    def _set_alarm(self, model: str, now_s: float) -> None:
+        times = (_due_s(slot) for revision in self._state.of(model) for slot in revision.slots)
+        due_s = min((time_s for time_s in times if time_s > now_s), default=inf)
+        if due_s == inf:
+            self._due_s.pop(model, None)
+        elif due_s != self._due_s.get(model):
+            self._due_s[model] = due_s
+            heappush(self._alarms, (due_s, model))
 
     def _vacate(self, revision: Revision, slot: Slot, how: str, was_killed: bool, now_s: float) -> None:
-        had_loaded = slot.ready_since_s is not None
-        if slot.ready_since_s is not None and now_s - slot.ready_since_s >= STABLE_S:
+        self._state.touched.add(revision.model)
+        worker_id, had_loaded = slot.worker_id, slot.ready_since_s is not None
+        if _stable_at_s(slot) <= now_s:
             slot.deaths = 0
         if not had_loaded and not (was_killed and slot.problem):
             slot.problem = f"the worker {how} while it loaded the model"
         slot.worker_id, slot.report, slot.ready_since_s, slot.kill_at_s = "", WorkerReport.STATE_STARTING, None, None
-        if slot.retiring or revision.phase == DRAINING:
+        if _is_leaving(revision, slot):
             return
-        if not slot.is_proven:
-            slot.start_at_s = inf  # the load that wanted it fails
+        if slot.is_tentative and not slot.is_proven:
+            slot.start_at_s = inf  # the call that wanted it fails
             return
         delay_s = min(FIRST_BACK_OFF_S * 2 ** min(slot.deaths - 1, 16), LONGEST_BACK_OFF_S) if slot.deaths else 0
         slot.deaths += 1
-        slot.start_at_s = now_s + delay_s
+        slot.start_at_s, slot.should_move = now_s + delay_s, not slot.is_proven
         cause = how if had_loaded else f"did not load: {slot.problem}"
+        revision.note_death(worker_id, cause)
         logger.error("model instance '%s' %s; replacing it in %g s", slot.place.name, cause, delay_s)
+        if slot.deaths == CRASH_LOOP_DEATHS:
+            logger.error("'%s' version %d is in a crash loop", revision.model, revision.version)
+
+
+def _is_leaving(revision: Revision, slot: Slot) -> bool:
+    return slot.retiring or revision.phase == DRAINING
+
+
+def _stable_at_s(slot: Slot) -> float:
+    return inf if slot.ready_since_s is None else slot.ready_since_s + STABLE_S
+
+
+def _due_s(slot: Slot) -> float:
+    if not slot.worker_id:
+        return slot.start_at_s
+    if slot.kill_at_s is not None:
+        return slot.kill_at_s
+    return _stable_at_s(slot) if slot.deaths else inf

@@ -1,16 +1,19 @@
 """One change to one model: inspect, load, warm, switch. If any step fails, what was served before is served still."""
 
+import dataclasses
+import hashlib
 import json
-from collections.abc import Callable, Iterable
+import logging
 from copy import deepcopy
 from time import monotonic
 
 import msgspec
+from msgspec.structs import asdict, replace
 
 from trimaran.control.config.backends import is_ensemble
 from trimaran.control.controller import Controller
-from trimaran.control.gpu_pool import instance_bytes
-from trimaran.control.placement import Demand, Wanted, wanted_instances
+from trimaran.control.needs import declared_total, least_needs, read_needs
+from trimaran.control.placement import shortage
 from trimaran.control.repository import (
     ModelSource,
     ReadOptions,
@@ -20,81 +23,101 @@ from trimaran.control.repository import (
     finalize_settings,
     read_labels,
 )
+from trimaran.control.resize import proposing, wait_for_each, wait_for_instances, wait_for_turn
 from trimaran.control.snapshot import Snapshot
-from trimaran.control.state import DRAINING, INSPECTING, LOADING, SERVING, Place, Revision, Slot
-from trimaran.model.errors import invalid, unavailable
+from trimaran.control.state import CANDIDATE, DRAINING, INSPECTING, LOADING, SERVING, Needs, Revision
+from trimaran.model.errors import unavailable
+from trimaran.model.settings import ModelSettings
 from trimaran.wire.config_json import config_from_dict
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
+
+logger = logging.getLogger(__name__)
+
+# No worker or queue depends on these keys of trimaran.yaml, so they change without a new revision.
+_CONTROLS_KEYS = {"instances", "pool", "scaling", "pinned", "probe", "traffic", "canary"}
+
+
+async def wait_for_node(controller: Controller, source: ModelSource) -> None:
+    """For as long as it takes, with the reason in the index. Raises ServingError if the server stops."""
+    model, waiting = source.name, controller.state.waiting
+    needs = least_needs(source, controller.options.gpu_models_on_cpu, _pool(controller, source))
+
+    def is_over() -> bool:
+        if not controller.is_cluster:
+            return bool(controller.placer.nodes)
+        lacking = shortage(needs, controller.placer.fleet)
+        if lacking and waiting.get(model) != lacking:
+            logger.info("'%s' waits for %s", model, lacking)
+            waiting[model] = lacking
+            controller.changed()
+        return not lacking
+
+    try:
+        await controller.until_nodes(lambda: controller.is_stopping or is_over())
+    finally:
+        if waiting.pop(model, ""):
+            controller.changed()
+    if controller.is_stopping:
+        raise unavailable("the server is stopping")
+
+
+def _pool(controller: Controller, source: ModelSource) -> str | None:
+    """One machine is every pool, so that a cluster's repository runs there as it is."""
+    return source.settings.pool if controller.is_cluster else None
 
 
 class Rollout:
     """A version whose digest has not changed keeps its revision, and only gains or loses instances."""
 
     def __init__(
-        self, controller: Controller, source: ModelSource, snapshot: Snapshot, options: ReadOptions, cpus: int
+        self, controller: Controller, source: ModelSource, snapshot: Snapshot, options: ReadOptions, cpus: int = 0
     ) -> None:
         self._controller = controller
         self._state = controller.state
         self._source = source
+        self._model = source.name
         self._snapshot = snapshot
         self._options = options
-        self._cpus = cpus
         self._new: list[Revision] = []
-        self._kept: dict[Revision, ModelConfig] = {}  # each with the config that it gets at the switch
-        self._added: list[tuple[Revision, Slot]] = []
-        self._places: dict[int, list[Place]] = {}  # by version
+        self._kept: dict[Revision, tuple[ModelConfig, ModelSettings]] = {}  # each with what it gets at the switch
 
     async def run(self) -> None:
         """Raises ServingError."""
-        source, controller = self._source, self._controller
-        wanted = wanted_instances(source, self._options)
-        settled = {version: self._settled_places(version, wanted) for version in source.versions}
-        demands = [
-            Demand(each.device_ids, instance_bytes(source, version))
-            for version in source.versions
-            for each in wanted
-            if each not in settled[version]
-        ]
-        async with controller.gpus.admit(source.name, demands, lambda: source.name in controller.awaited) as gpu_ids:
-            chosen = iter(gpu_ids)
-            for version, places in settled.items():
-                self._places[version] = [places.get(each) or each.on(next(chosen)) for each in wanted]
-            await self._load(gpu_ids)
-
-    def _settled_places(self, version: int, wanted: list[Wanted]) -> dict[Wanted, Place]:
-        """Of those that take no new GPU memory: they run already, or not on a GPU."""
-        current = self._unchanged(version)
-        running = {slot.place for slot in current.slots if slot.is_proven and not slot.retiring} if current else set()
-        return {
-            each: place
-            for each in wanted
-            for place in map(each.on, each.device_ids)
-            if place.kind != "GPU" or place in running
-        }
-
-    def _unchanged(self, version: int) -> Revision | None:
-        current, config = self._state.serving(self._source.name).get(version), self._source.config
-        # An ensemble's config also depends on its steps', and it costs nothing to load again.
-        if current and current.digest == self._snapshot.digest(config, version) and not is_ensemble(config):
-            return current
-        return None
-
-    async def _load(self, gpu_ids: Iterable[int]) -> None:
+        controller, model = self._controller, self._model
+        await wait_for_node(controller, self._source)
+        pool = _pool(controller, self._source)
+        self._options = dataclasses.replace(self._options, gpu_ids=controller.placer.fleet.gpu_ids(pool))
         started_s = monotonic()
+        digests = {version: self._digest(version) for version in self._source.versions}
+        await wait_for_turn(controller, model, list(filter(None, map(self._unchanged, digests.values()))))
         members = self._members()
         try:
-            self._begin(members)
-            await self._wait(lambda: all(each.completed_config_json for each in self._inspecting()))
-            for revision in self._inspecting():
-                self._finalize(revision, config_from_dict(json.loads(revision.completed_config_json)), members)
-            await self._wait(lambda: all(slot.is_proven for _, slot in self._added))
-            await self._controller.gpus.check_load_limits(gpu_ids)
-            await self._controller.applied()  # no gateway may name a revision that its scheduler has not heard of
-            self._raise_if_abandoned()
+            wanted = {}
+            for version, digest in digests.items():
+                revision = self._keep(digest) or self._create(version, digest, members)
+                wanted[revision] = self._needs(revision, pool)
+            async with proposing(controller, model, wanted):
+                await self._load(members)
+                duration_s = monotonic() - started_s
+                is_on_trial = await controller.gate(self._new, self._replaced())
+                self._raise_if_abandoned()
         except BaseException:
-            self._undo()
+            for revision in self._new:
+                controller.reconciler.abandon(revision)
+            controller.changed(model)
             raise
-        self._switch(monotonic() - started_s)
+        self._switch(duration_s, is_on_trial)
+
+    def _digest(self, version: int) -> str:
+        source = self._source
+        settings = {key: value for key, value in asdict(source.settings).items() if key not in _CONTROLS_KEYS}
+        of_files = self._snapshot.digest(source.config, version)
+        return hashlib.sha256(of_files.encode() + msgspec.json.encode(settings)).hexdigest()
+
+    def _unchanged(self, digest: str) -> Revision | None:
+        # An ensemble's config also depends on its steps', and it costs nothing to load again.
+        live = [] if is_ensemble(self._source.config) else self._state.live(self._model)
+        return next((revision for revision in live if revision.digest == digest), None)
 
     def _members(self) -> dict[str, ModelConfig]:
         steps = self._source.config.ensemble_scheduling.step
@@ -106,90 +129,75 @@ class Rollout:
         check_ensemble(self._source, members)
         return members
 
-    def _begin(self, members: dict[str, ModelConfig]) -> None:
-        source = self._source
-        for version in source.versions:
-            if current := self._unchanged(version):
-                self._keep(current)
-                continue
-            digest = self._snapshot.digest(source.config, version)
-            folder, config_bytes = str(self._snapshot.folder), source.config.SerializeToString()
-            revision = Revision(self._state.new_id(), source.name, version, INSPECTING, folder, digest, config_bytes)
-            self._state.revisions[revision.id] = revision
-            self._new.append(revision)
-            if self._options.auto_complete and not is_ensemble(source.config):
-                self._fill(revision, self._plan(version)[:1])
-            else:
-                self._finalize(revision, source.config, members)
+    def _keep(self, digest: str) -> Revision | None:
+        if revision := self._unchanged(digest):
+            config, wanted = deepcopy(revision.config), self._source.config
+            del config.instance_group[:]
+            config.instance_group.extend(deepcopy(group) for group in wanted.instance_group)
+            config.version_policy.CopyFrom(wanted.version_policy)
+            config = finalize_config(self._source, config, self._options)
+            self._kept[revision] = config, finalize_settings(self._source, config)
+        return revision
 
-    def _keep(self, revision: Revision) -> None:
-        config, wanted = revision.config, self._source.config
-        del config.instance_group[:]
-        config.instance_group.extend(deepcopy(group) for group in wanted.instance_group)
-        config.version_policy.CopyFrom(wanted.version_policy)
-        self._kept[revision] = finalize_config(self._source, config, self._options)
-        for slot in revision.slots:
-            slot.retiring |= not slot.is_proven  # left by a load that ended with the previous control
-        self._fill(revision, self._plan(revision.version))
+    def _create(self, version: int, digest: str, members: dict[str, ModelConfig]) -> Revision:
+        config, folder = self._source.config, str(self._snapshot.folder)
+        revision = Revision(
+            self._state.new_id(), self._model, version, INSPECTING, folder, digest, config.SerializeToString()
+        )
+        self._state.add(revision)
+        self._new.append(revision)
+        if not self._options.auto_complete or is_ensemble(config):
+            self._finalize(revision, config, members)
+        return revision
+
+    def _needs(self, revision: Revision, pool: str | None) -> Needs:
+        """A new revision proves itself on an instance, even if the model has been scaled to zero."""
+        needs, total = read_needs(self._source, revision.version, self._options, pool), self._total()
+        return replace(needs, total=1 if total == 0 and revision in self._new else total)
+
+    def _total(self) -> int | None:
+        return self._state.totals.get(self._model, declared_total(self._source.settings))
+
+    async def _load(self, members: dict[str, ModelConfig]) -> None:
+        controller, model = self._controller, self._model
+        inspecting = [revision for revision in self._new if revision.phase == INSPECTING]
+        await wait_for_each(controller, model, inspecting, lambda revision: revision.completed_config_json)
+        self._raise_if_abandoned()
+        for revision in inspecting:
+            self._finalize(revision, config_from_dict(json.loads(revision.completed_config_json)), members)
+        await wait_for_instances(controller, model, [*self._new, *self._kept])
+        await controller.applied(model)  # no gateway may name a revision that its scheduler has not heard of
+        self._raise_if_abandoned()
 
     def _finalize(self, revision: Revision, completed: ModelConfig, members: dict[str, ModelConfig]) -> None:
         config = finalize_config(self._source, completed, self._options, members=members)
-        revision.settings_json = msgspec.json.encode(finalize_settings(self._source, config)).decode()
+        revision.configure(config, finalize_settings(self._source, config))
         revision.labels = read_labels(self._snapshot.folder, config)
-        revision.config_bytes, revision.completed_config_json = config.SerializeToString(), ""
-        revision.phase = LOADING
-        self._fill(revision, self._plan(revision.version))
-
-    def _plan(self, version: int) -> list[Slot]:
-        """A model's instances share the CPUs equally, unless its trimaran.yaml gives each a number of threads."""
-        places = self._places[version]
-        return [Slot(place, self._source.settings.threads or max(1, self._cpus // len(places))) for place in places]
-
-    def _fill(self, revision: Revision, wanted: list[Slot]) -> None:
-        filled = {slot.place for slot in revision.slots if not slot.retiring}
-        for slot in wanted:
-            if slot.place not in filled:
-                revision.slots.append(slot)
-                self._added.append((revision, slot))
-
-    def _inspecting(self) -> list[Revision]:
-        return [revision for revision in self._new if revision.phase == INSPECTING]
-
-    async def _wait(self, condition: Callable[[], bool]) -> None:
-        def failures() -> list[str]:
-            return [
-                f"version {revision.version} is at UNAVAILABLE state: {slot.problem}"
-                for revision, slot in self._added
-                if slot.problem and not slot.is_proven
-            ]
-
-        self._controller.changed()
-        await self._controller.until(lambda: self._is_abandoned() or failures() or condition())
-        self._raise_if_abandoned()
-        if problems := failures():
-            raise invalid(problems[0])
-
-    def _is_abandoned(self) -> bool:
-        return any(revision.phase == DRAINING for revision in (*self._new, *self._kept))
+        revision.phase, revision.completed_config_json = LOADING, ""
 
     def _raise_if_abandoned(self) -> None:
-        if self._is_abandoned():
+        if self._controller.is_stopping:
             raise unavailable("the server is stopping")
+        if any(revision.phase == DRAINING for revision in (*self._new, *self._kept)):
+            raise unavailable("a version that it keeps was taken out of service meanwhile; load it again")
 
-    def _undo(self) -> None:
-        for _, slot in self._added:
-            slot.retiring = True
-        for revision in self._new:
-            self._controller.reconciler.abandon(revision)
-        self._controller.changed()
+    def _replaced(self) -> list[Revision]:
+        return [revision for revision in self._state.serving(self._model).values() if revision not in self._kept]
 
-    def _switch(self, duration_s: float) -> None:
-        for revision in self._state.serving(self._source.name).values():
+    def _switch(self, duration_s: float, is_on_trial: bool) -> None:
+        """New revisions that join a kept candidate are candidates too, since a model has one verdict."""
+        for revision in self._state.candidates(self._model):
             if revision not in self._kept:
-                revision.phase = DRAINING
+                self._controller.reconciler.abandon(revision)
+        is_on_trial = (is_on_trial and bool(self._new)) or bool(self._state.candidates(self._model))
+        for revision, (config, settings) in self._kept.items():
+            revision.configure(config, settings)
         for revision in self._new:
-            revision.phase, revision.load_duration_s = SERVING, duration_s
-        for revision, config in self._kept.items():
-            revision.config_bytes = config.SerializeToString()
-            for slot in revision.slots:
-                slot.retiring = slot.retiring or slot.place not in self._places[revision.version]
+            revision.phase, revision.load_duration_s = CANDIDATE if is_on_trial else SERVING, duration_s
+            revision.needs = replace(revision.needs, total=self._total())
+        replaced = [revision for revision in self._state.live(self._model) if revision not in (*self._new, *self._kept)]
+        for revision in self._state.candidates(self._model):
+            revision.replaces = [each.id for each in replaced]
+        for revision in [] if is_on_trial else replaced:
+            self._controller.reconciler.abandon(revision)
+        self._controller.changed(self._model)

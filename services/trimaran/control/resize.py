@@ -1,0 +1,117 @@
+"""Changes a revision's instances for a call that waits: all the new ones become ready, or nothing has changed."""
+
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from contextlib import asynccontextmanager
+
+from msgspec.structs import replace
+
+from trimaran.control.controller import Controller
+from trimaran.control.needs import declared_total
+from trimaran.control.placement import shortage
+from trimaran.control.state import DRAINING, Needs, Revision
+from trimaran.model.errors import Code, ServingError, invalid, unavailable
+
+# Each is a process, so a slip of the finger must not start thousands.
+MOST_INSTANCES_ON_A_NODE = 256
+
+
+async def scale(controller: Controller, model: str, total: int | None) -> None:
+    """Gives each live revision that many instances in all, or with None what its files say. Raises ServingError.
+
+    Returns once the new instances are ready and those that are no longer wanted have begun to drain.
+    """
+    state, done = controller.state, set[Revision]()
+    while revisions := [each for each in state.live(model) if each not in done]:  # a reload may switch meanwhile
+        if not revisions[0].needs.groups:
+            raise invalid(f"'{model}' is an ensemble, which has no instances; scale its steps' models")
+        await wait_for_turn(controller, model, revisions)
+        wanted = {
+            each: replace(each.needs, total=declared_total(each.settings) if total is None else total)
+            for each in revisions
+            if each.phase != DRAINING
+        }
+        for revision, needs in wanted.items():
+            is_growing = total is None or total > len(revision.instances)
+            if is_growing and (lacking := shortage(needs, controller.placer.fleet)):
+                raise unavailable(f"'{model}' needs {lacking}, and there is none; add one, and try again")
+        async with proposing(controller, model, wanted):
+            await wait_for_instances(controller, model, wanted)
+        done.update(revisions)
+    if controller.is_stopping:
+        raise unavailable("the server is stopping")
+    if not state.live(model):
+        raise ServingError(Code.NOT_FOUND, f"'{model}' is not loaded; load it first")
+    if total is None:
+        state.totals.pop(model, None)
+    else:
+        state.totals[model] = total
+    await controller.applied(model)
+
+
+async def wait_for_turn(controller: Controller, model: str, revisions: Collection[Revision]) -> None:
+    """The turn lasts until the caller next awaits, and then for as long as it is `proposing`."""
+    await controller.until(lambda: all(each.next_needs is None for each in revisions), model)
+
+
+@asynccontextmanager
+async def proposing(controller: Controller, model: str, wanted: Mapping[Revision, Needs]) -> AsyncIterator[None]:
+    """Starts the instances that the needs call for. The needs become the revisions' own unless the block raises."""
+    placer = controller.placer
+    for needs in wanted.values():
+        _check_total(needs, placer.fleet.size(needs.pool))
+    for revision in wanted:
+        revision.next_needs = revision.needs
+    try:
+        async with controller.gpus.admit(model, wanted, lambda: model in controller.awaited) as plans:
+            for revision, plan in plans.items():
+                if revision.phase != DRAINING:
+                    placer.propose(revision, wanted[revision], plan)
+            yield
+    except BaseException:
+        for revision in wanted:
+            placer.withdraw(revision)
+        raise
+    else:
+        for revision in wanted:
+            placer.confirm(revision)
+    finally:
+        controller.changed(model)
+
+
+async def wait_for_instances(controller: Controller, model: str, revisions: Collection[Revision]) -> None:
+    """Until every proposed instance has been ready. Raises ServingError."""
+
+    def are_proven(revision: Revision) -> bool:
+        return all(slot.is_proven for slot in revision.instances if slot.is_tentative)
+
+    await wait_for_each(controller, model, revisions, are_proven)
+    sites = [slot.place.site for revision in revisions for slot in revision.instances if slot.is_tentative]
+    await controller.gpus.check_load_limits(sites)
+
+
+async def wait_for_each(
+    controller: Controller, model: str, revisions: Collection[Revision], condition: Callable[[Revision], object]
+) -> None:
+    """Revisions that drain are not waited for. Raises ServingError once a proposed instance has failed."""
+
+    def is_met() -> bool:
+        wanted = [revision for revision in revisions if revision.phase != DRAINING]
+        for revision in wanted:
+            if revision.shortage and not revision.instances and (revision.next_needs or revision.needs).total != 0:
+                raise unavailable(f"the nodes that were loading it have gone, and it needs {revision.shortage}")
+            for slot in revision.instances:
+                has_failed = slot.is_tentative and slot.problem and not slot.is_proven
+                if has_failed and slot.place.node in controller.placer.nodes:
+                    raise invalid(f"version {revision.version} is at UNAVAILABLE state: {slot.problem}")
+        return all(map(condition, wanted))
+
+    controller.changed(model)
+    await controller.until(is_met, model)
+
+
+def _check_total(needs: Needs, nodes: int) -> None:
+    if (needs.total or 0) > (most := MOST_INSTANCES_ON_A_NODE * max(1, nodes)):
+        raise invalid(
+            f"{needs.total} instances are too many, as a node runs at most {MOST_INSTANCES_ON_A_NODE} of a model's; "
+            f"ask for {most} or fewer, or add nodes"
+        )

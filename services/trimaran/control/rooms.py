@@ -1,0 +1,55 @@
+"""The free memory of GPUs, and the words for having too little."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from trimaran.model.errors import ServingError, invalid
+
+
+class Room(NamedTuple):
+    """One GPU's memory."""
+
+    gpu_id: int
+    name: str  # in a cluster, with its node's
+    total_bytes: int
+    free_bytes: int
+    promised_bytes: int = 0  # to loads in progress, which may not have taken it yet
+    load_limit: float = 1
+
+    @property
+    def available_bytes(self) -> int:
+        """Negative if the GPU is over its limit."""
+        return self.free_bytes - self.promised_bytes - round(self.total_bytes * (1 - self.load_limit))
+
+    def __str__(self) -> str:
+        text = f"GPU {self.gpu_id} ({self.name}) has {mebibytes(self.free_bytes)} free of {mebibytes(self.total_bytes)}"
+        if self.promised_bytes:
+            text += f", with {mebibytes(self.promised_bytes)} promised to loads in progress"
+        if self.load_limit < 1:
+            limit = mebibytes(round(self.total_bytes * self.load_limit))
+            text += f", and --model-load-gpu-limit lets loads fill {limit}"
+        return text
+
+    def check_load_limit(self) -> None:
+        if self.available_bytes < 0:
+            raise invalid(f"memory limit set for GPU {self.gpu_id} has exceeded, model loading is rejected: {self}")
+
+
+_LISTED_ROOMS = 8
+
+
+def no_room(instances: int, instance_bytes: int, rooms: Sequence[Room]) -> ServingError:
+    subject = "its new instance needs" if instances == 1 else f"its {instances} new instances need"
+    limited = [room.gpu_id for room in rooms if room.load_limit < 1]
+    cause = f"memory limit set for GPU {limited[0]} has exceeded" if limited else "not enough GPU memory"
+    listed = rooms if len(rooms) <= _LISTED_ROOMS else sorted(rooms, key=lambda room: -room.available_bytes)
+    others = f"; {len(rooms) - _LISTED_ROOMS} other GPUs have no more" if len(rooms) > _LISTED_ROOMS else ""
+    return invalid(
+        f"{cause}: {subject} at least {mebibytes(instances * instance_bytes)}, but "
+        f"{'; '.join(map(str, listed[:_LISTED_ROOMS]))}{others}; "
+        "unload a model, ask for fewer instances, or correct the estimate with gpu.memory_bytes in trimaran.yaml",
+    )
+
+
+def mebibytes(size_bytes: int) -> str:
+    return f"{round(size_bytes / 2**20):,} MiB"
