@@ -2,11 +2,13 @@
 
 import argparse
 import ast
-import sys
+import tempfile
 import warnings
 from dataclasses import dataclass, field
-from pathlib import Path
 
+from trimaran.cli.terminal import print_line
+from trimaran.cluster.content_cache import ContentCache
+from trimaran.control.checksum import verify_checksums
 from trimaran.control.config.backends import is_ensemble
 from trimaran.control.config.ensemble_graph import step_place
 from trimaran.control.config.place import printable
@@ -17,18 +19,20 @@ from trimaran.control.repository import (
     check_step_versions,
     finalize_config,
     finalize_settings,
-    find_models,
     layout_hint,
-    read_model,
 )
+from trimaran.control.sources import Origin, Sources
+from trimaran.control.stores import LocalRepository, open_repositories
 from trimaran.model.errors import ServingError, invalid
+from trimaran.model.options import ServerOptions
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "repositories", nargs="+", type=Path, metavar="DIR", help="a repository; give all that one server would have"
+        "repositories", nargs="+", metavar="DIR", help="a repository, or its URL; give all that one server would have"
     )
+    parser.add_argument("--model-namespacing", action="store_true", help="let repositories share a model's name")
     parser.add_argument(
         "--model-config-name", default="", metavar="NAME", help="prefer each model's configs/NAME.pbtxt"
     )
@@ -42,11 +46,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    for repository in arguments.repositories:
-        if hint := layout_hint(repository):
+    with tempfile.TemporaryDirectory() as downloads:
+        cache = ContentCache.of(ServerOptions(run_dir=downloads))
+        return _check(Sources(open_repositories(arguments.repositories, cache), arguments.model_namespacing), arguments)
+
+
+def _check(sources: Sources, arguments: argparse.Namespace) -> int:
+    for repository in sources.repositories:
+        if isinstance(repository, LocalRepository) and (hint := layout_hint(repository.folder)):
             raise invalid(hint)
-    folders = find_models(arguments.repositories)
-    if not folders:
+    names = sources.names()
+    if error := next(filter(None, sources.errors.values()), ""):
+        raise invalid(error)
+    if not names:
         raise invalid(
             f"there are no models in '{arguments.repositories[0]}'; each needs a folder, as in NAME/1/model.py"
         )
@@ -56,17 +68,17 @@ def run(arguments: argparse.Namespace) -> int:
         gpu_ids=tuple(range(arguments.gpus)),
         gpu_models_on_cpu=arguments.gpu_models_on_cpu,
     )
-    examination = _Examination(folders, options)
-    findings = {name: examination.of(name) for name in folders}
+    examination = _Examination(sources, names, options)
+    findings = {key: examination.of(key) for key in examination.origins}
     for name, finding in findings.items():
-        _print(f"{printable(name)}: {finding.summary}")
+        print_line(f"{printable(name)}: {finding.summary}")
         for warning in finding.warnings:
-            _print(f"  warning: {warning}")
+            print_line(f"  warning: {warning}")
         if finding.error:
-            _print(f"  error: {finding.error}")
+            print_line(f"  error: {finding.error}")
     errors = sum(bool(finding.error) for finding in findings.values())
     warning_count = sum(len(finding.warnings) for finding in findings.values())
-    _print(f"\n{_count(len(findings), 'model')}, {_count(errors, 'error')}, {_count(warning_count, 'warning')}")
+    print_line(f"\n{_count(len(findings), 'model')}, {_count(errors, 'error')}, {_count(warning_count, 'warning')}")
     return 1 if errors else 0
 
 
@@ -90,28 +102,32 @@ class _Finding:
 class _Examination:
     """Examines each model once, and an ensemble after its steps' models."""
 
-    def __init__(self, folders: dict[str, list[Path]], options: ReadOptions) -> None:
-        self._folders = folders
+    def __init__(self, sources: Sources, names: list[str], options: ReadOptions) -> None:
+        self.origins: dict[str, Origin | None] = {}  # by key; None for a model that could not be found
+        self._sources = sources
         self._options = options
         self._findings: dict[str, _Finding] = {}
+        for name in names:
+            try:
+                self.origins |= {origin.key: origin for origin in sources.find(name)}
+            except ServingError as error:
+                self.origins[name], self._findings[name] = None, _Finding(error=error.message)
 
     def of(self, name: str, enclosing: tuple[str, ...] = ()) -> _Finding:
-        if name not in self._findings:
+        if name not in self._findings and (origin := self.origins[name]):
             finding = _Finding()
             try:
-                self._examine(name, finding, enclosing)
+                with self._sources.reading(origin, self._options) as source:
+                    verify_checksums(source)
+                    self._examine(self._sources.in_namespace(source, origin), finding, enclosing)
             except ServingError as error:
                 finding.error = error.message
             self._findings[name] = finding
         return self._findings[name]
 
-    def _examine(self, name: str, finding: _Finding, enclosing: tuple[str, ...]) -> None:
-        folder, *others = self._folders[name]
-        if others:
-            raise invalid(f"model appears in two or more repositories: '{folder}' and '{others[0]}'; rename one")
-        source = read_model(folder, self._options)
+    def _examine(self, source: ModelSource, finding: _Finding, enclosing: tuple[str, ...]) -> None:
         finding.config, finding.versions, finding.warnings = source.config, source.versions, source.warnings
-        members = self._check_steps(source, (*enclosing, name)) if is_ensemble(source.config) else {}
+        members = self._check_steps(source, (*enclosing, source.name)) if is_ensemble(source.config) else {}
         finding.is_complete = not (_completes_config(source) and self._options.auto_complete)
         if finding.is_complete:
             finding.config = finalize_config(source, source.config, self._options, members=members)
@@ -127,11 +143,11 @@ class _Examination:
             name, place = step.model_name, step_place(source.config_place, index).at("model_name")
             if name in chain:
                 raise place.error(f"circular dependency between ensembles: {' -> '.join((*chain, name))}")
-            if name in self._folders:
+            if name in self.origins:
                 members[name] = self.of(name, chain)
                 if members[name].error:
                     raise place.error(f"ensemble '{source.name}' depends on '{name}', which has an error")
-        check_step_versions(source, {name: members.get(name, _Finding()).versions for name in self._folders})
+        check_step_versions(source, {name: members.get(name, _Finding()).versions for name in self.origins})
         configs = {name: member.config for name, member in members.items()}
         check_ensemble(source, configs, incomplete=[name for name in members if not members[name].is_complete])
         return configs
@@ -188,12 +204,6 @@ def _gpu_count(text: str) -> int:
     if not text.isdecimal() or int(text) > 1024:
         raise argparse.ArgumentTypeError(f"expected a number of GPUs, such as 1, not '{text}'")
     return int(text)
-
-
-def _print(line: str) -> None:
-    """Escapes what the terminal's encoding lacks."""
-    encoding = sys.stdout.encoding or "utf-8"
-    print(line.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def _count(number: int, noun: str) -> str:

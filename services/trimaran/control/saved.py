@@ -9,7 +9,7 @@ import uuid
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, BinaryIO, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -169,13 +169,13 @@ class Saved:
     def _write(self, models: Mapping[str, WantedModel]) -> None:
         content = msgspec.json.format(msgspec.json.encode(_Document(FORMAT, dict(sorted(models.items()))))) + b"\n"
         draft = self._folder / _DRAFT
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as stream:  # over the space set aside
+        with _open_private(draft) as stream:  # over the space set aside
             stream.write(content)
             stream.truncate()
         self._sync(draft)
         draft.replace(self._folder / _FILE)
         self._sync(self._folder)
-        with suppress(OSError), open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as stream:
+        with suppress(OSError), _open_private(draft) as stream:
             os.posix_fallocate(stream.fileno(), 0, len(content) + _SPARE_BYTES)
 
     def _write_upload(self, files: Mapping[str, bytes], target: Path) -> None:
@@ -201,3 +201,8 @@ class Saved:
 
     def _cannot_save(self, error: OSError) -> ServingError:
         return unavailable(f"cannot save to '{self._folder}': {error.strerror}; make room there, and try again")
+
+
+def _open_private(file: Path) -> BinaryIO:
+    """For writing, without giving up the space that it has."""
+    return os.fdopen(os.open(file, os.O_WRONLY | os.O_CREAT, 0o600), "wb")
