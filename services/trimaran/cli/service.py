@@ -18,24 +18,18 @@ from trimaran.telemetry.logs import Logs
 
 logger = logging.getLogger("trimaran")
 
+_PACKAGES = {"node": "cluster"}
+
 
 def main(name: str, options_file: str) -> int:
     options = msgspec.json.decode(Path(options_file).read_bytes(), type=ServerOptions)
     end_with_supervisor(lambda: shutil.rmtree(options.run_dir, ignore_errors=True))
-    if name == "ray":
-        import_module("trimaran.cluster.ray_node").run_head(Path(options.run_dir))
-        return 0
-
     logs = Logs(name, options.log)
-    if name != "control":  # whose environment and limits the workers inherit
-        os.environ["OPENBLAS_NUM_THREADS"] = "1"
-        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-        keep_freed_memory()
-    service = import_module(f"trimaran.{name}.service")
-    quieten_collector()
     try:
-        import_module("uvloop").new_event_loop().run_until_complete(service.serve(options, logs))
+        if name == "ray":
+            import_module("trimaran.cluster.ray_node").run_node(options)
+        else:
+            _serve(name, options, logs)
     except ServingError as error:
         logger.error("%s", error.message)
         return EXIT_FATAL
@@ -43,6 +37,17 @@ def main(name: str, options_file: str) -> int:
         logger.exception("the %s service failed", name)
         return 1
     return 0
+
+
+def _serve(name: str, options: ServerOptions, logs: Logs) -> None:
+    if name != "control":  # whose environment and limits the workers inherit
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        keep_freed_memory()
+    service = import_module(f"trimaran.{_PACKAGES.get(name, name)}.service")
+    quieten_collector()
+    import_module("uvloop").new_event_loop().run_until_complete(service.serve(options, logs))
 
 
 if __name__ == "__main__":

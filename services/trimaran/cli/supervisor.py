@@ -5,6 +5,7 @@ import os
 import select
 import signal
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from math import inf
@@ -15,7 +16,7 @@ import msgspec
 
 from trimaran.cli.lifeline import STOP_SIGNALS
 from trimaran.cluster.processes import describe_exit
-from trimaran.model.options import EXIT_FATAL, FINALIZE_PATIENCE_S, ServerOptions
+from trimaran.model.options import EXIT_FATAL, ServerOptions
 
 logger = logging.getLogger(__name__)
 
@@ -27,21 +28,26 @@ _EXIT_SLACK_S = 3
 
 
 @dataclass
-class _Service:
+class Service:
     name: str
+    options: ServerOptions
+    descriptors: Sequence[int] = ()  # the listening sockets that it inherits
+    stop_turn: int = 0  # when it gets SIGTERM, counting from 1; with 0 it runs to the end and is killed
+    stop_patience_s: float = 0
+
     pid: int = 0  # 0 while it is not running
     started_s: float = 0
     due_s: float = 0  # when to start it next
     failures: int = 0  # in a row
+    is_stopping: bool = False
 
 
 class Supervisor:
-    def __init__(self, options: ServerOptions, lifeline: int) -> None:
+    def __init__(self, options: ServerOptions, services: Sequence[Service], lifeline: int) -> None:
         self._options = options
-        self._options_file = Path(options.run_dir, "options.json")
-        self._options_file.write_bytes(msgspec.json.encode(options))
-        names = ["ray"] * (options.launcher == "ray") + ["control", "scheduler", "gateway"]
-        self._services = {name: _Service(name) for name in names}
+        self._services = services
+        self._descriptors = {descriptor for service in services for descriptor in service.descriptors}
+        Path(options.run_dir, "options.json").write_bytes(msgspec.json.encode(options))
         self._exit_status: int | None = None  # set once the server is to stop
         self._is_abandoned = False  # set once it is to stop without draining
 
@@ -55,34 +61,44 @@ class Supervisor:
     def run(self) -> int:
         """Returns the server's exit status. The caller kills whatever is left."""
         while self._exit_status is None:
-            for service in self._services.values():
-                if service.due_s <= monotonic():
-                    self._start(service)
-            self._wait(min(service.due_s for service in self._services.values()))
+            self._wait(self._start_due())
 
-        for descriptor in self._options.listening_descriptors:
+        for descriptor in self._descriptors:
             os.close(descriptor)
-        self._stop("gateway", self._options.exit_timeout_s)
-        self._stop("control", FINALIZE_PATIENCE_S)
+        self._descriptors.clear()
+        for turn in sorted({service.stop_turn for service in self._services} - {0}):
+            self._stop([service for service in self._services if service.stop_turn == turn])
         if not self._exit_status:
             logger.info("Trimaran has stopped")
         return self._exit_status
 
-    def _start(self, service: _Service) -> None:
-        command = [sys.executable, "-P", "-m", "trimaran.cli.service", service.name, str(self._options_file)]
-        for descriptor in self._options.listening_descriptors:
-            os.set_inheritable(descriptor, service.name == "gateway")
+    def _start_due(self) -> float:
+        """Returns when the next is due."""
+        for service in self._services:
+            if service.due_s <= monotonic():
+                self._start(service)
+        return min(service.due_s for service in self._services)
+
+    def _start(self, service: Service) -> None:
+        options_file = Path(self._options.run_dir, f"{service.name}-{service.options.replica}.json")
+        if not service.started_s:
+            options_file.write_bytes(msgspec.json.encode(service.options))
+        command = [sys.executable, "-P", "-m", "trimaran.cli.service", service.name, str(options_file)]
+        for descriptor in self._descriptors:
+            os.set_inheritable(descriptor, descriptor in service.descriptors)
         no_input = (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)
         service.pid = os.posix_spawn(sys.executable, command, os.environ, file_actions=[no_input])
         service.started_s, service.due_s = monotonic(), inf
 
-    def _stop(self, name: str, patience_s: float) -> None:
-        service = self._services[name]
-        if service.pid:
-            os.kill(service.pid, signal.SIGTERM)
-        deadline_s = monotonic() + patience_s + _EXIT_SLACK_S
-        while service.pid and not self._is_abandoned and monotonic() < deadline_s:
-            self._wait(deadline_s)
+    def _stop(self, services: Sequence[Service]) -> None:
+        """The others are kept running meanwhile, since these need them to finish their work."""
+        for service in services:
+            service.is_stopping, service.due_s = True, inf
+            if service.pid:
+                os.kill(service.pid, signal.SIGTERM)
+        deadline_s = monotonic() + max(service.stop_patience_s for service in services) + _EXIT_SLACK_S
+        while any(service.pid for service in services) and not self._is_abandoned and monotonic() < deadline_s:
+            self._wait(min(deadline_s, self._start_due()))
 
     def _wait(self, until_s: float) -> None:
         """Handle whatever happens first."""
@@ -98,7 +114,7 @@ class Supervisor:
             self._begin_stop(0)
         with suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                for service in self._services.values():
+                for service in self._services:
                     if service.pid == ended[0]:
                         self._exited(service, os.waitstatus_to_exitcode(ended[1]))
 
@@ -106,11 +122,11 @@ class Supervisor:
         if self._exit_status is None:
             self._exit_status = exit_status
             if not exit_status:
-                logger.info("stopping; open requests have %g s to finish", self._options.exit_timeout_s)
+                logger.info("stopping; %s", _describe_drain(self._options))
 
-    def _exited(self, service: _Service, exit_code: int) -> None:
+    def _exited(self, service: Service, exit_code: int) -> None:
         service.pid = 0
-        if self._exit_status is not None:
+        if service.is_stopping:
             return
         service.failures = service.failures + 1 if monotonic() - service.started_s < _STEADY_S else 1
         if exit_code == EXIT_FATAL:
@@ -121,3 +137,11 @@ class Supervisor:
         else:
             logger.error("the %s service %s; starting it again", service.name, describe_exit(exit_code))
             service.due_s = monotonic() + min(_FIRST_BACKOFF_S * 2 ** min(service.failures, 16), _LONGEST_BACKOFF_S)
+
+
+def _describe_drain(options: ServerOptions) -> str:
+    if options.part == "control" or options.node.is_head:
+        return "the rest of the cluster goes on serving"
+    if options.part == "node":
+        return f"its instances have {options.exit_timeout_s:g} s to move"
+    return f"open requests have {options.exit_timeout_s:g} s to finish"

@@ -1,14 +1,38 @@
 """The shell that a worker runs in under Ray."""
 
 import importlib
+import json
 import os
 import signal
+import socket
 import sys
+import time
 import traceback
-from typing import NoReturn
+from pathlib import Path
+from typing import Any, NoReturn
+
+AGENT_SOCKET = "agent.sock"
+
+_AGENT_PATIENCE_S = 30
+_AGENT_RETRY_S = 0.1
 
 
 class WorkerActor:
+    """While a cluster is upgraded, control calls the actors of another release: keep these signatures."""
+
+    def run_on_node(self, worker_id: str, spec_json: str, run_dir: str) -> NoReturn:
+        """The node's agent fetches the model's files, and from then on watches this process."""
+        answer = _ask_agent(Path(run_dir, AGENT_SOCKET), {"worker_id": worker_id, "spec_json": spec_json})
+        self.run("trimaran.worker", answer["spec_json"], answer["output_fifo"])
+
+    def run_agent(self, brief_json: str) -> NoReturn:
+        """On a Ray node that `trimaran node` did not start."""
+        try:
+            importlib.import_module("trimaran.cluster.guest_agent").run(brief_json)
+        except Exception as error:
+            raise RuntimeError(f"{type(error).__name__}: {error}") from None
+        _exit(0)
+
     def run(self, entry: str, spec_json: str, output_fifo: str) -> NoReturn:
         """Make this process as much like a plain one as can be, and give it to the worker."""
         output_fd = os.open(output_fifo, os.O_WRONLY)
@@ -29,6 +53,21 @@ class WorkerActor:
             traceback.print_exc()
             _exit(1)
         _exit(0)
+
+
+def _ask_agent(path: Path, question: dict[str, str]) -> Any:
+    """Waits out a restart of the agent. One that cannot help kills this process, and tells control why."""
+    deadline_s = time.monotonic() + _AGENT_PATIENCE_S
+    while True:
+        try:
+            with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as answers:
+                connection.connect(str(path))
+                connection.sendall(json.dumps(question).encode() + b"\n")
+                return json.loads(answers.readline())
+        except (OSError, ValueError):
+            if time.monotonic() > deadline_s:
+                raise
+            time.sleep(_AGENT_RETRY_S)
 
 
 def _exit(status: str | int | None) -> NoReturn:

@@ -1,4 +1,4 @@
-"""The calls that the Ray launcher makes to Ray. All of them block."""
+"""The calls that the Ray launchers make to Ray. All of them block."""
 
 import logging
 from concurrent.futures import Future
@@ -9,16 +9,19 @@ from ray.job_config import JobConfig
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from trimaran.cluster.ray_actor import WorkerActor
+from trimaran.cluster.ray_files import POOL_LABEL, RayFiles
 
 Actor: TypeAlias = Any  # Ray makes a handle's methods at run time
 
 
 class RayDriver:
-    def __init__(self, address: str) -> None:
+    def __init__(self, files: RayFiles) -> None:
         # It prints a paragraph for every actor that ends. The launcher reports exits itself.
         ray._private.worker.listen_error_messages = lambda *_, **__: None
+        # Of the Ray nodes on this host, use our own.
+        ray._private.services.find_node_ids = lambda: {files.node_id.read_text()}
         ray.init(
-            address,
+            files.address.read_text(),
             namespace="trimaran",
             log_to_driver=False,
             logging_level=logging.ERROR,
@@ -27,13 +30,20 @@ class RayDriver:
         self._node_id = ray.get_runtime_context().get_node_id()
         self._actor_class = ray.remote(WorkerActor)
 
-    def create(self, name: str) -> Actor:
+    def labelled_nodes(self) -> dict[str, dict[str, str]]:
+        """The labels of the living nodes that are meant for Trimaran, by id. Blocks while the head is away."""
+        return {
+            each["NodeID"]: each["Labels"] for each in ray.nodes() if each["Alive"] and POOL_LABEL in each["Labels"]
+        }
+
+    def create(self, name: str, node_id: str = "") -> Actor:
+        """On this host, unless a node is named. Raises ValueError if the name is taken."""
         return self._actor_class.options(
             name=name,
             lifetime="detached",
             num_cpus=0,
             max_restarts=0,
-            scheduling_strategy=NodeAffinitySchedulingStrategy(self._node_id, soft=False),
+            scheduling_strategy=NodeAffinitySchedulingStrategy(node_id or self._node_id, soft=False),
         ).remote()
 
     def find(self, name: str) -> Actor | None:
@@ -53,6 +63,22 @@ class RayDriver:
     def run(self, actor: Actor, entry: str, spec_json: str, output_fifo: str) -> Future[Any]:
         """Fails when the actor dies, which is the only way that it ends."""
         return cast(Future[Any], actor.run.remote(entry, spec_json, output_fifo).future())
+
+    def run_on_node(self, worker_id: str, node_id: str, spec_json: str, run_dir: str) -> Future[Any]:
+        """Fails when the actor dies, or is out of reach."""
+        try:
+            actor = self.create(worker_id, node_id)
+        except ValueError:  # left by a control whose state is lost
+            self.kill(worker_id)
+            actor = self.create(worker_id, node_id)
+        return cast(Future[Any], actor.run_on_node.remote(worker_id, spec_json, run_dir).future())
+
+    def run_agent(self, node_id: str, brief_json: str) -> Future[Any] | None:
+        """None if the node has an agent already. Fails when the agent ends."""
+        name = f"agent of {node_id}"
+        if self.find(name):
+            return None
+        return cast(Future[Any], self.create(name, node_id).run_agent.remote(brief_json).future())
 
     def kill(self, name: str) -> None:
         if actor := self.find(name):

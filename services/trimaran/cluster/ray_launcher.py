@@ -21,8 +21,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_HEAD_POLL_S = 0.02
-
 
 class RayLauncher:
     """One per process. A Ray driver cannot move to a new head, so the process exits when the head goes."""
@@ -44,11 +42,9 @@ class RayLauncher:
         self.nodes[LOCAL_NODE_ID] = await self._machine.describe()
         on_nodes_changed()
         self._files.configure_environment()
-        driver_class = await self._call(_import_driver)
-        while not (head := ProcessHandle.from_record(self._files.head_record)):
-            await asyncio.sleep(_HEAD_POLL_S)
-        self._head_watcher = asyncio.create_task(_exit_with(head))
-        self._driver = await self._call(driver_class, self._files.address.read_text())
+        driver_class = await self._call(import_driver)
+        self._node_watcher = asyncio.create_task(exit_with(await self._files.wait_for_node()))
+        self._driver = await self._call(driver_class, self._files)
 
     def start(self, worker_id: str, spec_json: str, node_id: str = LOCAL_NODE_ID) -> None:
         self._watch(worker_id, self._run(worker_id, self._call(self._driver.create, worker_id), spec_json))
@@ -117,14 +113,14 @@ class RayLauncher:
         return asyncio.wrap_future(self._ray_thread.submit(function, *arguments))
 
 
-def _import_driver() -> "type[RayDriver]":
+def import_driver() -> "type[RayDriver]":
     """Importing Ray takes half a second, and must follow `configure_environment`."""
     from trimaran.cluster.ray_driver import RayDriver  # noqa: PLC0415
 
     return RayDriver
 
 
-async def _exit_with(head: ProcessHandle) -> None:
-    await head.wait()
-    print("The Ray node has gone, and its workers with it.", file=sys.stderr, flush=True)
+async def exit_with(ray_node: ProcessHandle) -> None:
+    await ray_node.wait()
+    print("The Ray node has gone, so control starts afresh.", file=sys.stderr, flush=True)
     os._exit(1)  # a Ray driver's own shutdown would wait for the head

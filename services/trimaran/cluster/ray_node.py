@@ -1,63 +1,131 @@
-"""The process that owns the embedded Ray node."""
+"""The process that owns this host's Ray node: the embedded one, a cluster's head, or one that joins a head."""
 
+import logging
 import os
 import secrets
 import select
 import shutil
 import signal
+import socket
 import sys
+import time
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import psutil
 
 from trimaran.cluster.processes import describe_exit, record_process
-from trimaran.cluster.ray_files import RayFiles
+from trimaran.cluster.ray_files import RayFiles, keeps_ray_credentials
+from trimaran.cluster.ray_seat import Seat, seat_of
+from trimaran.model.errors import invalid
+from trimaran.model.options import ServerOptions
+from trimaran.wire import addresses
+from trimaran.wire.credentials import Credentials
+
+if TYPE_CHECKING:
+    from trimaran.cluster.trimmed_ray import TrimmedNode
+
+logger = logging.getLogger(__name__)
 
 _LOG_TAIL_LINES = 10
+_DIAL_PATIENCE_S = 3
+_DIAL_RETRY_S = 0.25
+_DIALS_PER_LOG_LINE = 120
+
+
+def run_node(options: ServerOptions) -> None:
+    """Run Ray until SIGTERM. Exits with status 1 if one of Ray's processes dies.
+
+    Call it on the main thread of a process that has not imported Ray. The node never outlives that process.
+    """
+    if not options.ray_address:
+        run_head(Path(options.run_dir))
+    else:
+        token = None if keeps_ray_credentials(options) else Credentials.read(options.mesh).secret
+        _run(RayFiles(Path(options.run_dir)), seat_of(options), token)
 
 
 def run_head(run_dir: Path) -> None:
-    """Run a one-machine Ray cluster until SIGTERM. Exits with status 1 if one of Ray's processes dies.
+    """As `run_node`, for a cluster of one machine."""
+    _run(RayFiles(run_dir), Seat(), secrets.token_hex(32).encode())
 
-    Call it on the main thread of a process that has not imported Ray. The cluster never outlives that process.
-    """
+
+def _run(files: RayFiles, seat: Seat, token: bytes | None) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    files = RayFiles(run_dir)
     shutil.rmtree(files.root, ignore_errors=True)
     files.root.mkdir(mode=0o700)
     files.token.touch(mode=0o600)
-    files.token.write_text(secrets.token_hex(32))
+    files.token.write_bytes(token or b"")
     os.mkfifo(files.output_fifo, 0o600)
     # Open for writing too, so that it does not end when the last actor goes.
     output_fd = os.open(files.output_fifo, os.O_RDWR | os.O_NONBLOCK)
-    files.configure_environment()
+    files.configure_environment(keep_credentials=token is None)
     # Ray sets this to 1 in an actor that lacks it. The actor removes the empty value again.
     os.environ.setdefault("OMP_NUM_THREADS", "")
 
-    from trimaran.cluster.trimmed_ray import TrimmedHead  # noqa: PLC0415 (after the environment is set)
-
     try:
-        head = TrimmedHead(files.root)
-        files.address.write_text(head.gcs_address)
-        record_process(files.head_record, os.getpid())
+        node = _start(files, seat)
+        files.address.write_text(node.gcs_address)
+        files.node_id.write_text(node.node_id)
+        record_process(files.node_record, os.getpid())
 
-        names = {os.pidfd_open(process.pid): name for name, process in head.processes.items()}
+        names = {os.pidfd_open(process.pid): name for name, process in node.processes.items()}
         poller = select.poll()
         for fd in (output_fd, *names):
             poller.register(fd, select.POLLIN)
         while not (dead := [names[fd] for fd, _ in poller.poll() if fd in names]):
             _copy_to_stderr(output_fd)
-        how = describe_exit(head.processes[dead[0]].wait())
-        sys.exit("\n".join([f"Ray's {dead[0]} {how}", *head.logged_errors(dead[0])[-_LOG_TAIL_LINES:]]))
+        errors = node.logged_errors(dead[0])
+        if seat.head_address and any("GCS" in line for line in errors):
+            logger.error("Ray's head is new, or has given this node up; joining it afresh")
+        else:
+            how = describe_exit(node.processes[dead[0]].wait())
+            print(f"Ray's {dead[0]} {how}", *errors[-_LOG_TAIL_LINES:], sep="\n", file=sys.stderr, flush=True)
+        sys.exit(1)
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        files.head_record.unlink(missing_ok=True)
+        files.node_record.unlink(missing_ok=True)
         # Ray holds nothing worth saving, and its own shutdown takes seconds.
         for process in psutil.Process().children(recursive=True):
             with suppress(psutil.NoSuchProcess):
                 process.kill()
         _copy_to_stderr(output_fd)
+
+
+def _start(files: RayFiles, seat: Seat) -> "TrimmedNode":
+    from ray.exceptions import AuthenticationError  # noqa: PLC0415 (after the environment is set)
+
+    from trimaran.cluster.trimmed_ray import TrimmedNode  # noqa: PLC0415
+
+    if seat.head_address:
+        _wait_for("Ray's head", seat.head_address)
+    if seat.redis_address:
+        _wait_for("Redis", seat.redis_address)
+    try:
+        node = TrimmedNode(files.root, seat)
+    except AuthenticationError:
+        raise invalid(
+            f"Ray's head at {seat.head_address} refuses this host's token; give every part the same "
+            "--cluster-secret-file, or for a Ray cluster of your own set RAY_AUTH_MODE and RAY_AUTH_TOKEN_PATH"
+        ) from None
+    if seat.head_address:
+        logger.info("joined Ray at %s, from %s", seat.head_address, seat.ip_address)
+    elif seat.gcs_port:
+        logger.info("Ray's head is at %s", node.gcs_address)
+    return node
+
+
+def _wait_for(what: str, address: str) -> None:
+    for dials in count():
+        try:
+            socket.create_connection(addresses.split(address), _DIAL_PATIENCE_S).close()
+            return
+        except OSError as error:
+            if dials % _DIALS_PER_LOG_LINE == 0:
+                logger.info("waiting for %s at %s (%s)", what, address, error.strerror or error)
+            time.sleep(_DIAL_RETRY_S)
 
 
 def _copy_to_stderr(fd: int) -> None:

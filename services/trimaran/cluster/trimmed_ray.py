@@ -1,4 +1,4 @@
-"""A Ray head cut down to what placing actors needs: the GCS and the raylet.
+"""A Ray node cut down to what placing actors needs: the raylet, and on the head the GCS.
 
 No supported switch does this, so it leans on Ray's private classes, and Ray is pinned exactly.
 """
@@ -18,8 +18,9 @@ from ray._private.parameter import RayParams
 from ray._private.resource_and_label_spec import ResourceAndLabelSpec
 
 from trimaran.cluster.cpus import usable_cpus
+from trimaran.cluster.ray_files import HEAD_PATIENCE_S
+from trimaran.cluster.ray_seat import LOOPBACK, Seat
 
-_LOOPBACK = "127.0.0.1"
 _NO_PORT = -1
 _RARELY_MS = 60_000
 _NEVER_S = 10**9
@@ -42,10 +43,6 @@ _SYSTEM_CONFIG = {
     "task_events_report_interval_ms": 0,
     "debug_dump_period_milliseconds": 0,
     "automatic_object_spilling_enabled": False,
-    # The head watches the raylet itself, so a machine that stalls must not be taken for dead.
-    "health_check_period_ms": _RARELY_MS,
-    "health_check_timeout_ms": _RARELY_MS,
-    "raylet_liveness_self_check_interval_ms": _RARELY_MS,
     # Timers that wake an idle machine up to ten times a second, for features that are not in use.
     "free_objects_period_milliseconds": _RARELY_MS,
     "gcs_pull_resource_loads_period_milliseconds": _RARELY_MS,
@@ -64,31 +61,51 @@ _SYSTEM_CONFIG = {
     "object_manager_rpc_threads_num": 1,
 }
 
+# Our process watches the one raylet itself, so a machine that stalls must not be taken for dead.
+_EMBEDDED_CONFIG = {
+    "health_check_period_ms": _RARELY_MS,
+    "health_check_timeout_ms": _RARELY_MS,
+    "raylet_liveness_self_check_interval_ms": _RARELY_MS,
+}
+_CLUSTER_CONFIG = {
+    # A node is dead after 4 s of refusals, or about 25 s of silence.
+    "health_check_initial_delay_ms": 1000,
+    "health_check_period_ms": 1000,
+    "health_check_timeout_ms": 5000,
+    "health_check_failure_threshold": 4,
+    # A raylet waits for a head that is away, and ends as soon as one answers that does not know it.
+    "gcs_rpc_server_reconnect_timeout_s": HEAD_PATIENCE_S,
+    "raylet_liveness_self_check_interval_ms": 1000,
+    "maximum_gcs_dead_node_cached_count": 20,
+    "maximum_gcs_destroyed_actor_cached_count": 1000,
+}
+
 # The raylet insists on starting two agents, and dies with them. This stand-in waits for the raylet to close its input.
 _IDLE_AGENT_COMMAND = ["/bin/sh", "-c", "read _"]
 
 
-class TrimmedHead(Node):  # type: ignore[misc]
+class TrimmedNode(Node):  # type: ignore[misc]
     """Started by the constructor. The kernel kills its processes when the thread that made it ends."""
 
-    def __init__(self, temp_dir: Path) -> None:
+    def __init__(self, temp_dir: Path, seat: Seat) -> None:
+        self._seat = seat
         logging.getLogger("ray").setLevel(logging.WARNING)
         services._build_python_executable_command_memory_profileable = lambda *_, **__: _IDLE_AGENT_COMMAND
         utils.get_dashboard_dependency_error = ImportError  # the real check imports the dashboard, which is slow
         # The absent runtime-environment agent must have a real port. Holding it keeps other programs off it.
         self._unserved = socket.socket()
-        self._unserved.bind((_LOOPBACK, 0))
+        self._unserved.bind((LOOPBACK, 0))
         parameters = RayParams(
-            node_ip_address=_LOOPBACK,
+            node_ip_address=seat.ip_address,
             temp_dir=str(temp_dir),
-            session_name=f"s{os.getpid()}",  # short, since it is part of Unix socket paths
             plasma_directory=str(temp_dir),  # /dev/shm is too small in a container
             no_monitor=True,
             include_log_monitor=False,
             runtime_env_agent_port=self._unserved.getsockname()[1],
-            _system_config=dict(_SYSTEM_CONFIG),
+            **_role_parameters(seat),
+            **_port_parameters(seat.first_port),
         )
-        super().__init__(parameters, head=True, shutdown_at_exit=False)
+        super().__init__(parameters, head=not seat.head_address, shutdown_at_exit=False)
 
     @property
     def processes(self) -> dict[str, subprocess.Popen[bytes]]:
@@ -111,7 +128,7 @@ class TrimmedHead(Node):  # type: ignore[misc]
             _raylet.persist_port(self._session_dir, self._node_id, name, _NO_PORT)
         super().start_raylet(*arguments, **options)
         # Ray's own wait, which follows, looks only once a second.
-        while not self.get_gcs_client().get_all_node_info():
+        while _raylet.NodeID.from_hex(self._node_id) not in self.get_gcs_client().get_all_node_info():
             if self.dead_processes():
                 raise RuntimeError("\n".join(["Ray's raylet did not start", *self.logged_errors("raylet")]))
             time.sleep(0.01)
@@ -119,12 +136,35 @@ class TrimmedHead(Node):  # type: ignore[misc]
     def get_resource_and_label_spec(self) -> ResourceAndLabelSpec:
         """Actors claim no resources, so skip Ray's search for accelerators, which may query a metadata address too."""
         spec = ResourceAndLabelSpec(
-            num_cpus=usable_cpus(),  # also the number of actors that may start at once
+            num_cpus=usable_cpus() if self._seat.runs_workers else 0,  # as many actors may start at once
             num_gpus=0,
             memory=0,
             object_store_memory=ray_constants.OBJECT_STORE_MINIMUM_MEMORY_BYTES,
             resources={},
-            labels={},
+            labels=dict(self._seat.labels),
         )
         spec._is_resolved = True
         return spec
+
+
+def _role_parameters(seat: Seat) -> dict[str, Any]:
+    if seat.head_address:
+        return {"gcs_address": seat.head_address}
+    parameters: dict[str, Any] = {
+        "session_name": "s",  # short, as it is in Unix socket paths, and the same for a head that Redis restores
+        "gcs_server_port": seat.gcs_port,
+        "_system_config": _SYSTEM_CONFIG | (_CLUSTER_CONFIG if seat.gcs_port else _EMBEDDED_CONFIG),
+    }
+    if seat.redis_address:
+        parameters |= {
+            "external_addresses": [seat.redis_address] * 2,  # the primary, and its one shard
+            "redis_address": seat.redis_address,
+            "redis_username": os.environ.get("REDIS_USERNAME", ""),
+            "redis_password": os.environ.get("REDIS_PASSWORD", ""),
+        }
+    return parameters
+
+
+def _port_parameters(first_port: int) -> dict[str, int]:
+    offsets = {"node_manager_port": 0, "object_manager_port": 1, "min_worker_port": 20, "max_worker_port": 1019}
+    return {name: first_port + offset for name, offset in offsets.items()} if first_port else {}

@@ -5,16 +5,19 @@ import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
+from trimaran.cluster.probes import serve_probes
 from trimaran.gateway.core import Gateway
 from trimaran.gateway.grpc import grpcio_transport, ngh2_transport
 from trimaran.gateway.grpc.servicer import Servicer
 from trimaran.gateway.http.connection import listen
 from trimaran.gateway.http.routes import api_routes, metrics_routes
+from trimaran.gateway.management import Management
 from trimaran.model.errors import ServingError
 from trimaran.model.options import ServerOptions
 from trimaran.telemetry.logs import Logs
 from trimaran.wire.messages import AskOpenSequences
 from trimaran.wire.proto.control_pb2 import Catalog, Report
+from trimaran.wire.proto.inference_pb2 import ServerReadyRequest
 from trimaran.wire.tasks import until_terminated
 
 logger = logging.getLogger(__name__)
@@ -31,6 +34,8 @@ async def serve(options: ServerOptions, logs: Logs) -> None:
 
     def apply(catalog: Catalog) -> None:
         gateway.apply(catalog)
+        if options.part and not has_catalog.is_set():
+            logger.info("the gateway has control's catalog")
         has_catalog.set()
 
     async def follow() -> None:
@@ -48,15 +53,26 @@ async def serve(options: ServerOptions, logs: Logs) -> None:
             drains.append(await ngh2_transport.listen(options.grpc_listener, Servicer(gateway), options.grpc))
         if options.http_listener:
             drains.append(await listen(options.http_listener, api_routes(gateway), options.http.max_body_bytes))
-        if options.metrics_listener:
+        if options.metrics_listener and not options.part:
             await listen(options.metrics_listener, metrics_routes(gateway), options.http.max_body_bytes)
 
+    async def why_unready() -> str:
+        if gateway.is_stopping:
+            return "draining"
+        is_ready = (await Management(gateway).server_ready(ServerReadyRequest())).ready
+        return "" if is_ready else "a model is not ready, or no scheduler answers; `trimaran status` tells more"
+
+    await serve_probes(options, has_started=has_catalog.is_set, why_unready=why_unready)
+    if options.part:
+        logger.info("waiting for control at %s", options.control_address)
     await until_terminated(gateway.scheduler.keep_connected(), follow(), open_ports())
 
     gateway.is_stopping = True
+    await asyncio.sleep(options.drain_delay_s)  # while load balancers learn that it is unready
     try:
         async with asyncio.timeout(options.exit_timeout_s):
-            await _sequences_ended(gateway)
+            if not options.part:  # in a cluster they go on through another gateway
+                await _sequences_ended(gateway)
             await asyncio.gather(*(drain() for drain in drains))
     except TimeoutError:
         logger.warning("dropping the requests still open after %g s (--exit-timeout-secs)", options.exit_timeout_s)

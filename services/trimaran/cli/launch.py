@@ -1,0 +1,153 @@
+"""Starts the whole mesh, or one part of it, under a supervisor that holds its ports."""
+
+import errno
+import fcntl
+import logging
+import os
+import shutil
+import socket
+import sys
+import tempfile
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import count, islice
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from trimaran.cli.lifeline import run_guarded
+from trimaran.cli.network import settle_addresses, with_secret
+from trimaran.cli.supervisor import Service, Supervisor
+from trimaran.model.errors import invalid
+from trimaran.model.options import FINALIZE_PATIENCE_S, Listener, ServerOptions
+from trimaran.telemetry.logs import Logs
+
+logger = logging.getLogger(__name__)
+
+# The path of a Unix socket holds 107 bytes, and Ray's lie deep.
+_LONGEST_TEMP_DIR = 16
+
+
+def launch(options: ServerOptions, warnings: Iterable[str]) -> int:
+    """Runs the services of `options.part`, or all of them, until they stop. Returns the exit status."""
+    _fill_standard_descriptors()
+    options = _start_logging(options)
+    for warning in warnings:
+        logger.warning("%s", warning)
+    options = settle_addresses(options)
+
+    metrics = _listen("metrics", options.metrics_listener)
+    copies = 1 if options.part else options.gateways
+    has_gateway = options.part in ("", "gateway")
+    http = _listen_for_each("http", options.http_listener if has_gateway else None, copies)
+    grpc = _listen_for_each(
+        "grpc", options.grpc_listener if has_gateway else None, copies, keep=options.grpc.transport != "grpcio"
+    )
+    run_dir = _make_run_dir()
+    options = replace(options, run_dir=run_dir, http_listener=http[0], grpc_listener=grpc[0], metrics_listener=metrics)
+    options = with_secret(options)
+    gateways = [
+        replace(options, replica=index, http_listener=http[index], grpc_listener=grpc[index]) for index in range(copies)
+    ]
+    services = _services(options, gateways)
+    status = run_guarded(
+        lambda lifeline: Supervisor(options, services, lifeline).run(),
+        clean_up=lambda: shutil.rmtree(run_dir, ignore_errors=True),
+        handed_over={descriptor for service in services for descriptor in service.descriptors},
+    )
+    if status and options.log.log_file:
+        print(f"error: the server has stopped; its log is in '{options.log.log_file}'", file=sys.stderr)
+    return status
+
+
+def _services(options: ServerOptions, gateways: list[ServerOptions]) -> list[Service]:
+    ray = [Service("ray", options)] if options.launcher == "ray" else []
+    drain_s = options.drain_delay_s + options.exit_timeout_s
+    match options.part:
+        case "":
+            return [
+                *ray,
+                Service("control", options, stop_turn=2, stop_patience_s=FINALIZE_PATIENCE_S),
+                *(Service("scheduler", _for_scheduler(options, index)) for index in range(options.schedulers)),
+                *(Service("gateway", each, each.listening_descriptors, 1, drain_s) for each in gateways),
+            ]
+        case "control":
+            return [*ray, Service("control", options, options.listening_descriptors, 1, FINALIZE_PATIENCE_S)]
+        case "node":
+            return [Service("ray", options), Service("node", options, options.listening_descriptors, 1, drain_s)]
+        case name:
+            return [Service(name, options, options.listening_descriptors, 1, drain_s)]
+
+
+def _for_scheduler(options: ServerOptions, replica: int) -> ServerOptions:
+    """The ports of further schedulers follow the first's, passing over control's."""
+    taken = options.mesh.control_address.rpartition(":")[2]
+    ports = (port for port in count(options.mesh.link_port) if str(port) != taken)
+    link_port = options.mesh.link_port and next(islice(ports, replica, None))
+    return replace(options, replica=replica, mesh=replace(options.mesh, link_port=link_port))
+
+
+def _fill_standard_descriptors() -> None:
+    """If one is closed, a listening socket would take its number."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+
+
+def _start_logging(options: ServerOptions) -> ServerOptions:
+    if options.log.log_file:
+        options = replace(options, log=replace(options.log, log_file=str(Path(options.log.log_file).absolute())))
+    try:
+        Logs("supervisor", options.log)
+    except OSError as error:
+        raise invalid(f"--log-file: cannot write to '{options.log.log_file}': {error.strerror}") from None
+    return options
+
+
+def _listen_for_each(
+    service: str, listener: Listener | None, copies: int, *, keep: bool = True
+) -> list[Listener | None]:
+    """Several gateways have a socket each, so that the kernel spreads connections over them."""
+    if copies == 1 or listener is None:
+        return [_listen(service, listener, keep=keep)] * copies
+    alone = _listen(service, listener, keep=False)  # fails if another server has the port
+    assert alone
+    return [_listen(service, replace(alone, reuse_port=True), keep=keep) for _ in range(copies)]
+
+
+def _listen(service: str, listener: Listener | None, *, keep: bool = True) -> Listener | None:
+    """While we hold the socket, clients wait out a restart of the gateway. grpcio can only bind one of its own."""
+    if listener is None:
+        return None
+    address = listener.address.strip("[]")
+    is_ipv6 = ":" in address
+    try:
+        with socket.create_server(
+            (address, listener.port),
+            family=socket.AF_INET6 if is_ipv6 else socket.AF_INET,
+            backlog=socket.SOMAXCONN,
+            reuse_port=listener.reuse_port,
+            dualstack_ipv6=is_ipv6 and socket.has_dualstack_ipv6(),
+        ) as bound:
+            port = bound.getsockname()[1]
+            return replace(listener, address=address, port=port, descriptor=bound.detach() if keep else -1)
+    except OSError as error:
+        cause = (error.strerror or str(error)).partition(" (while")[0]
+        flag = "port" if error.errno in (errno.EADDRINUSE, errno.EACCES) else "address"
+        raise invalid(f"cannot listen on {listener}: {cause}; choose another with --{service}-{flag}") from None
+
+
+def _make_run_dir() -> str:
+    parents = [os.path.realpath(os.environ.get("TMPDIR") or "/tmp"), "/tmp"]
+    if len(os.fsencode(parents[0])) > _LONGEST_TEMP_DIR:
+        parents.reverse()
+    for parent in (*parents, "/var/tmp"):
+        with suppress(OSError):
+            run_dir = tempfile.mkdtemp(prefix="trimaran-", dir=parent)
+            break
+    else:
+        raise invalid("cannot make a temporary folder; set TMPDIR to a writable one with a short path")
+    # systemd clears old files out of /tmp, except from a folder that is locked. The lock lasts as long as we do.
+    with suppress(OSError):
+        fcntl.flock(os.open(run_dir, os.O_RDONLY), fcntl.LOCK_SH)
+    return run_dir

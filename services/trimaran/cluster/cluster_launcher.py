@@ -1,0 +1,231 @@
+"""Runs each worker in a named, detached actor, on one of the labelled nodes of a Ray cluster."""
+
+import asyncio
+import logging
+import secrets
+import sys
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+
+from trimaran.cluster.guest_agent import write_brief
+from trimaran.cluster.launcher import OnExit
+from trimaran.cluster.nodes import NVML_PATIENCE_S, Node
+from trimaran.cluster.nvml import Memory
+from trimaran.cluster.ray_files import AGENT_LABEL, POOL_LABEL, RayFiles, keeps_ray_credentials
+from trimaran.cluster.ray_launcher import exit_with, import_driver
+from trimaran.cluster.roster import LOST, Roster
+from trimaran.model.options import ServerOptions
+from trimaran.telemetry.prometheus import Family, Labels, Page
+from trimaran.wire.proto.control_pb2 import NodeOrder, NodeReport
+from trimaran.wire.tasks import spawn
+
+if TYPE_CHECKING:
+    from trimaran.cluster.ray_driver import RayDriver
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+NODES = Family("trimaran_nodes", "gauge", "Nodes that control knows, by pool and by whether they drain")
+
+_TICK_S = 1
+_ROLL_CALL_PATIENCE_S = 15  # at start-up, for the agents of the nodes that Ray knows
+_AGENT_WORD_PATIENCE_S = 2  # an agent can tell how a worker ended, and Ray only that it did
+_AGENT_RETRY_S = 10
+_DISMISSAL_PATIENCE_S = 2
+
+
+class ClusterLauncher:
+    """One per process. A Ray driver cannot move to a new head, so the process exits when its own Ray node does."""
+
+    _driver: "RayDriver"
+
+    def __init__(self, options: ServerOptions) -> None:
+        self._options = options
+        self._files = RayFiles(Path(options.run_dir))
+        self._ray_thread = ThreadPoolExecutor(1, "ray-driver")  # one, so that a kill follows the start that it undoes
+        self._roster = Roster(self._worker_exited, self._nodes_changed)
+        self._on_exit: OnExit = lambda *_: None
+        self._on_nodes_changed: Callable[[], None] = lambda: None
+        self._labelled: dict[str, dict[str, str]] = {}  # as Ray last told
+        self._logged: dict[str, Node] = {}
+        self._readings: dict[str, int] = {}  # the latest that each node was asked for
+        self._last_reading = secrets.randbits(48)  # unlike an earlier control's
+        self._guests: dict[str, asyncio.Task[None]] = {}
+        self._is_closing = False
+        self._progress = asyncio.Event()
+        self.has_joined = False
+        self.calls: dict[str, Callable[[Any], Awaitable[Any]]] = {"ReportNode": self._hear}
+
+    @property
+    def nodes(self) -> Mapping[str, Node]:
+        return self._roster.nodes
+
+    async def connect(self, on_exit: OnExit, on_nodes_changed: Callable[[], None] = lambda: None) -> None:
+        self._files.configure_environment(keep_credentials=keeps_ray_credentials(self._options))
+        driver_class = await self._call(import_driver)
+        spawn(exit_with(await self._files.wait_for_node()))
+        self._driver = await self._call(driver_class, self._files)
+        self._labelled = await self._call(self._driver.labelled_nodes)
+        spawn(self._follow_ray())
+        spawn(self._tick())
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_ROLL_CALL_PATIENCE_S):
+                await self._until(lambda: not any(map(self._roster.is_awaited, self._labelled)))
+        if not self.nodes:
+            logger.info("waiting for a node: run `trimaran node`, or give a Ray node the label %s=POOL", POOL_LABEL)
+        self._on_exit, self._on_nodes_changed, self.has_joined = on_exit, on_nodes_changed, True
+        on_nodes_changed()
+
+    def start(self, worker_id: str, spec_json: str, node_id: str = "") -> None:
+        if node_id not in self.nodes:
+            asyncio.get_running_loop().call_soon(self._on_exit, worker_id, LOST)
+            return
+        self._roster.started(worker_id, node_id)
+        run_dir = self._roster.members[node_id].report.run_dir
+        spawn(self._watch(worker_id, self._call(self._driver.run_on_node, worker_id, node_id, spec_json, run_dir)))
+
+    def adopt(self, worker_ids: Iterable[str]) -> None:
+        for worker_id in self._roster.adopt(worker_ids):
+            asyncio.get_running_loop().call_soon(self._worker_exited, worker_id, "is gone")
+
+    def kill(self, worker_id: str) -> None:
+        self._roster.doom(worker_id)
+        self._ray_thread.submit(self._driver.kill, worker_id)
+        self._notify()
+
+    async def gpu_memories(self, node_id: str) -> dict[int, Memory]:
+        members = self._roster.members
+        if node_id not in self.nodes or not self.nodes[node_id].gpus:
+            return {}
+        self._last_reading += 1
+        asked = self._readings[node_id] = self._last_reading
+        self._notify()
+        async with asyncio.timeout(NVML_PATIENCE_S):
+            await self._until(
+                lambda: node_id not in members or asked <= members[node_id].report.reading <= self._last_reading
+            )
+        gpus = members[node_id].report.gpus.items() if node_id in members else ()
+        return {gpu_id: Memory(gpu.total_bytes, gpu.free_bytes) for gpu_id, gpu in sorted(gpus) if gpu.total_bytes}
+
+    async def dismiss_agents(self) -> None:
+        """Ends the agents that this server started, which would otherwise wait a minute for it to come back."""
+        self._is_closing = True
+        self._notify()
+        members = self._roster.members.values()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_DISMISSAL_PATIENCE_S):
+                await self._until(lambda: not any(member.report.started_by for member in members))
+
+    def metrics(self) -> str:
+        page = Page()
+        counts = Counter((node.pool, "draining" if node.is_draining else "active") for node in self.nodes.values())
+        for (pool, state), count in sorted(counts.items()):
+            page.add(NODES, Labels([("pool", pool), ("state", state)]), count)
+        return page.text()
+
+    async def _hear(self, report: NodeReport) -> NodeOrder:
+        """Answers when the order changes, or after a tick."""
+
+        def order() -> NodeOrder:
+            found = self._roster.order_for(report.id)
+            found.reading = self._readings.get(report.id, 0)
+            found.may_leave |= self._is_closing and bool(report.started_by)
+            return found
+
+        if report.output:
+            sys.stderr.buffer.write(report.output)
+            sys.stderr.buffer.flush()
+        if report.started_by not in ("", self._options.run_dir):  # an earlier server's
+            await asyncio.sleep(_TICK_S)
+            return NodeOrder(may_leave=True)
+        before = order()
+        self._roster.hear(report)
+        self._notify()
+        if not report.is_leaving and before.reading in (0, report.reading):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_TICK_S):
+                    await self._until(lambda: order() != before)
+        elif not report.is_leaving:
+            await asyncio.sleep(_TICK_S / 20)  # it may have the order already, and be waiting for NVML
+        return order()
+
+    async def _watch(self, worker_id: str, launch: "asyncio.Future[Any]") -> None:
+        try:
+            await asyncio.wrap_future(await launch)
+        except Exception as error:
+            await asyncio.sleep(_AGENT_WORD_PATIENCE_S)
+            self._roster.vanished(worker_id, f"was lost by Ray: {_last_line(error)}")
+
+    async def _follow_ray(self) -> NoReturn:
+        """On a thread of its own, since the question has no answer while the head is away."""
+        while True:
+            await asyncio.sleep(_TICK_S)
+            try:
+                self._labelled = await asyncio.to_thread(self._driver.labelled_nodes)
+            except Exception as error:
+                logger.warning("Ray's head does not answer, so no worker can start: %s", _last_line(error))
+
+    async def _tick(self) -> NoReturn:
+        while True:
+            self._roster.tick(self._labelled)
+            for node_id, labels in self._labelled.items():
+                if AGENT_LABEL not in labels and node_id not in self._guests and self._roster.is_awaited(node_id):
+                    self._guests[node_id] = spawn(self._run_guest_agent(node_id, labels[POOL_LABEL]))
+            self._notify()
+            await asyncio.sleep(_TICK_S)
+
+    async def _run_guest_agent(self, node_id: str, pool: str) -> None:
+        try:
+            brief = write_brief(self._options, node_id, pool)
+            if not self._is_closing and (life := await self._call(self._driver.run_agent, node_id, brief)):
+                await asyncio.wrap_future(life)
+        except Exception as error:
+            if not self._is_closing and node_id in self._labelled:
+                logger.error(
+                    "the agent on Ray node %s has ended: %s; check that this version of Trimaran is installed there",
+                    node_id[:8],
+                    _last_line(error),
+                )
+                await asyncio.sleep(_AGENT_RETRY_S)
+        finally:
+            del self._guests[node_id]
+
+    def _worker_exited(self, worker_id: str, how: str) -> None:
+        self._ray_thread.submit(self._driver.kill, worker_id)  # it may never have reached its node's agent
+        self._on_exit(worker_id, how)
+        self._notify()
+
+    def _nodes_changed(self) -> None:
+        for node_id, node in self._logged.items():
+            if node_id not in self.nodes:
+                self._readings.pop(node_id, None)
+                logger.info("node '%s' has left the pool '%s'", node.name, node.pool)
+        for node_id, node in self.nodes.items():
+            if node_id not in self._logged:
+                has = f"{node.cpus} CPUs, {node.memory_bytes / 2**30:.1f} GiB, {len(node.gpus)} GPUs"
+                logger.info("node '%s' has joined the pool '%s' (%s)", node.name, node.pool, has)
+            if node.is_draining and node != self._logged.get(node_id):
+                logger.info("node '%s' is draining", node.name)
+        self._logged = dict(self.nodes)
+        self._on_nodes_changed()
+
+    def _notify(self) -> None:
+        self._progress.set()
+        self._progress = asyncio.Event()
+
+    async def _until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            await self._progress.wait()
+
+    def _call(self, function: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
+        return asyncio.wrap_future(self._ray_thread.submit(function, *arguments))
+
+
+def _last_line(error: Exception) -> str:
+    """Ray's errors hold a traceback."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[-1]

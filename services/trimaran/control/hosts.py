@@ -1,0 +1,55 @@
+"""Where control's workers run: on this machine, or on the nodes of a cluster."""
+
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+from trimaran.cluster.cluster_launcher import ClusterLauncher
+from trimaran.cluster.launcher import Launcher
+from trimaran.cluster.probes import serve_probes
+from trimaran.cluster.process_launcher import ProcessLauncher
+from trimaran.cluster.ray_launcher import RayLauncher
+from trimaran.control.controller import Controller
+from trimaran.control.node_files import NodeFiles
+from trimaran.model.options import ServerOptions
+
+
+class Hosts:
+    def __init__(self, options: ServerOptions) -> None:
+        self._options = options
+        self._cluster = ClusterLauncher(options) if options.ray_address else None
+        local = RayLauncher if options.launcher == "ray" else ProcessLauncher
+        self.launcher: Launcher = self._cluster or local(Path(options.run_dir), options.gpu)
+        self._unready_reason = ""
+
+    def calls(self, controller: Controller) -> dict[str, Callable[[Any], Awaitable[Any]]]:
+        if self._cluster is None:
+            return {}
+        files = NodeFiles(lambda: {revision.folder for revision in controller.state.revisions.values()})
+        return self._cluster.calls | files.calls
+
+    async def open_probes(self) -> None:
+        """Call it once the control API is open."""
+        cluster = self._cluster
+
+        async def why_unready() -> str:
+            return self._unready_reason
+
+        async def metrics() -> str:
+            return cluster.metrics() if cluster else ""
+
+        await serve_probes(
+            self._options,
+            has_started=lambda: cluster is None or cluster.has_joined,
+            why_unready=why_unready,
+            metrics=metrics,
+        )
+
+    async def leave(self, controller: Controller) -> None:
+        """A cluster's workers go on serving, for the next control to adopt. Under `trimaran serve` they stop."""
+        self._unready_reason = "stopping"
+        if self._cluster and self._options.part:
+            return
+        await controller.stop()
+        if self._cluster:
+            await self._cluster.dismiss_agents()

@@ -1,0 +1,126 @@
+"""Hands revisions' folders to the nodes, which share no file system with control."""
+
+import asyncio
+import hashlib
+import logging
+import os
+from collections.abc import Awaitable, Callable, Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from trimaran.control.config.folder import CONFIG_FILE, version_folders
+from trimaran.model.errors import Code, ServingError
+from trimaran.wire.proto.control_pb2 import FileChunk, FileList, ListFilesRequest, ReadFileRequest
+
+logger = logging.getLogger(__name__)
+
+CHUNK_BYTES = 4 * 2**20
+NEIGHBOURS_BYTES = 64 * 2**20
+
+
+class _Listing:
+    """A revision's folder never changes, so it is hashed once. Its neighbours are links into the repository."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._turn = asyncio.Lock()
+        self._own: list[FileList.Entry] | None = None
+        self._neighbours: list[FileList.Entry] | None = None
+        self.files: set[bytes] = set()
+
+    async def entries(self, *, with_neighbours: bool) -> list[FileList.Entry]:
+        async with self._turn:
+            if self._own is None:
+                self._own = await self._describe(_walk(self._folder))
+            if with_neighbours and self._neighbours is None:
+                self._neighbours = await self._describe(_neighbours(self._folder))
+        return self._own + (self._neighbours or [] if with_neighbours else [])
+
+    def forget_neighbours(self) -> None:
+        self._neighbours = None
+
+    async def _describe(self, paths: Iterator[Path]) -> list[FileList.Entry]:
+        entries = await asyncio.to_thread(lambda: [_entry(path, self._folder.parent) for path in paths])
+        self.files.update(entry.path for entry in entries if entry.sha256)
+        return entries
+
+
+class NodeFiles:
+    def __init__(self, folders_in_use: Callable[[], Collection[str]]) -> None:
+        self._folders_in_use = folders_in_use
+        self._listings: dict[str, _Listing] = {}
+        self.calls: dict[str, Callable[[Any], Awaitable[Any]]] = {"ListFiles": self._list, "ReadFile": self._read}
+
+    async def _list(self, request: ListFilesRequest) -> FileList:
+        listing = self._listing(request.folder)
+        listing.forget_neighbours()
+        try:
+            return FileList(entries=await listing.entries(with_neighbours=request.with_neighbours))
+        except OSError as error:
+            raise ServingError(Code.INTERNAL, f"control cannot read the model's files: {error}") from None
+
+    async def _read(self, request: ReadFileRequest) -> FileChunk:
+        def read() -> bytes:
+            with (Path(request.folder).parent / os.fsdecode(request.path)).open("rb") as file:
+                return os.pread(file.fileno(), CHUNK_BYTES, request.offset)
+
+        listing = self._listings.get(request.folder) or self._listing(request.folder)
+        try:
+            if request.path not in listing.files:  # an earlier control may have listed it
+                await listing.entries(with_neighbours=True)
+            if request.path not in listing.files:
+                raise ServingError(Code.NOT_FOUND, f"the model has no file {os.fsdecode(request.path)!r}")
+            return FileChunk(data=await asyncio.to_thread(read))
+        except (OSError, OverflowError) as error:
+            raise ServingError(Code.INTERNAL, f"control cannot read the model's files: {error}") from None
+
+    def _listing(self, folder: str) -> _Listing:
+        in_use = self._folders_in_use()
+        self._listings = {each: listing for each, listing in self._listings.items() if each in in_use}
+        if folder not in in_use:
+            raise ServingError(Code.NOT_FOUND, "the model's revision is no longer loaded")
+        return self._listings.setdefault(folder, _Listing(Path(folder)))
+
+
+def _entry(path: Path, parent: Path) -> FileList.Entry:
+    entry = FileList.Entry(path=os.fsencode(path.relative_to(parent)))
+    if not path.is_dir():
+        with path.open("rb") as file:
+            entry.sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+            entry.size_bytes, entry.is_executable = file.tell(), os.access(path, os.X_OK)
+    return entry
+
+
+def _walk(path: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """Folders come before what they hold. Links are followed, except in a loop."""
+    if path.is_file():
+        yield path
+    elif path.is_dir() and (real_path := path.resolve()) not in ancestors:
+        yield path
+        for inner in sorted(path.iterdir()):
+            if inner.name not in ("__pycache__", ".git") and not inner.name.startswith(".."):
+                yield from _walk(inner, ancestors | {real_path})
+
+
+def _neighbours(folder: Path) -> Iterator[Path]:
+    """What lies beside a Python model in its repository and is not a model, such as a package that models share."""
+    room_bytes = NEIGHBOURS_BYTES
+    for neighbour in sorted(folder.parent.iterdir()):
+        try:
+            if neighbour == folder or neighbour.name.startswith(".") or _is_model(neighbour):
+                continue
+            paths = list(_walk(neighbour))
+            size_bytes = sum(path.stat().st_size for path in paths if path.is_file())
+            if not all(os.access(path, os.R_OK) for path in paths):
+                raise PermissionError("it cannot all be read")
+            if size_bytes > room_bytes:
+                raise OSError(f"what lies beside a model may come to {NEIGHBOURS_BYTES >> 20} MiB")
+        except OSError as error:
+            logger.warning("'%s' is not sent to nodes along with '%s': %s", neighbour.name, folder.name, error)
+            continue
+        room_bytes -= size_bytes
+        yield from paths
+
+
+def _is_model(path: Path) -> bool:
+    return path.is_dir() and ((path / CONFIG_FILE).exists() or bool(version_folders(path)))
