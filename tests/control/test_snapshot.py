@@ -116,7 +116,7 @@ def test_sent_names_that_no_folder_can_hold_are_the_sender_s_mistake(new, names)
         ({"1/model.py": b"changed"}, "", False),
         ({"1/added": b""}, "", False),
         ({"labels.txt": b"dog"}, "", False),
-        ({"trimaran.yaml": b"threads: 1"}, "", False),
+        ({"trimaran.yaml": b"threads: 1"}, "", True),  # a rollout compares its keys
         ({"007/weights": b""}, "", False),  # no version, with its leading zero
         ({"3": b"a file, so no version"}, "", False),
         ({"1/model.py": b"cat", "labels.txt": b"one"}, "", False),

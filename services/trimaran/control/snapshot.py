@@ -9,7 +9,7 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
-from trimaran.control.config.folder import CONFIG_FILE, version_folders
+from trimaran.control.config.folder import CONFIG_FILE, SETTINGS_FILE, version_folders
 from trimaran.model.errors import invalid
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
 
@@ -62,12 +62,16 @@ class Snapshot:
                 (self.folder.parent / entry.name).symlink_to(entry.absolute())
 
     def digest(self, config: ModelConfig, version: int) -> str:
-        """Covers what decides one version's answers: not other versions, nor how many instances run."""
+        """Covers what decides one version's answers: not other versions, nor how many instances run.
+
+        The caller adds those keys of trimaran.yaml that matter.
+        """
         essence = deepcopy(config)
         essence.ClearField("instance_group")
         essence.ClearField("version_policy")
         digest = hashlib.sha256(b"%d\0" % version + essence.SerializeToString(deterministic=True))
-        left_out = {CONFIG_FILE, "configs", *(str(other) for other in version_folders(self.folder) if other != version)}
+        other_versions = (str(other) for other in version_folders(self.folder) if other != version)
+        left_out = {CONFIG_FILE, SETTINGS_FILE, "configs", *other_versions}
         for path, file_hash in sorted(self.manifest.items()):
             if path.parts[0] not in left_out:
                 digest.update(os.fsencode(path) + b"\0" + file_hash)

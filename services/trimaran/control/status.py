@@ -6,7 +6,7 @@ from trimaran.control.activity import RecentActivity
 from trimaran.control.catalog import build_index
 from trimaran.control.controller import Controller
 from trimaran.control.loader import Loader
-from trimaran.control.state import DRAINING, SERVING, Revision, Slot
+from trimaran.control.state import CANDIDATE, DRAINING, SERVING, Revision, Slot
 from trimaran.wire.proto.control_pb2 import IndexResponse, StatusRequest, StatusResponse
 
 _RATE_SPAN_S = 10
@@ -40,7 +40,7 @@ class Status:
     def _version(self, entry: IndexResponse.Entry) -> StatusResponse.Version:
         model = entry.name
         revisions = [each for each in self._controller.state.of(model) if str(each.version) == entry.version]
-        serving = [each for each in revisions if each.phase == SERVING]
+        serving = [each for each in revisions if each.phase in (SERVING, CANDIDATE)]
         staying = [each for each in revisions if each.phase != DRAINING]
         window = self._activity.window([each.id for each in revisions], _RATE_SPAN_S)
         p99_s = window.latency_s(0.99)
