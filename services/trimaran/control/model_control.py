@@ -114,11 +114,12 @@ class ModelControl:
                 del self._unfinished[load]
                 self._controller.changed()
 
-        load = self._loader.begin(model, self._load_as_saved(model))
+        load = self._loader.begin(model, self.reload(model))
         self._unfinished[load] = model
         spawn(finish(load))
 
-    async def _load_as_saved(self, model: str) -> None:
+    async def reload(self, model: str) -> None:
+        """With the config and the files of its last load call, if it had any. Raises ServingError."""
         if not self._options.explicit_control:
             return await self._loader.load(model)
         async with self._in_order(model):
@@ -186,7 +187,8 @@ class ModelControl:
     def _starts_by_flag(self, model: str) -> bool:
         """Only such a model needs a record of having been unloaded."""
         flagged = self._options.startup_models
-        return model in flagged or ("*" in flagged and self._sources.has_seen(model))
+        takes_any = "*" in flagged or self._options.load_on_demand
+        return model in flagged or (takes_any and self._sources.has_seen(model))
 
     def _in_order(self, model: str) -> asyncio.Lock:
         """So that what is saved last is what was done last."""
