@@ -1,233 +1,331 @@
-"""Loads and unloads models by name: finds them, snapshots them, and takes ensembles' steps along."""
+"""Loads and unloads models by name: finds them, snapshots them, and takes ensembles' steps along.
+
+A model is asked for by its name, and served under its key. The two differ only under --model-namespacing.
+"""
 
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Iterable, Mapping
-from contextlib import asynccontextmanager, suppress
-from pathlib import Path
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from types import MappingProxyType
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
-from trimaran.cluster.cpus import usable_cpus
-from trimaran.control.config.place import unreadable
+from trimaran.cluster.content_cache import ContentCache
 from trimaran.control.controller import Controller
-from trimaran.control.repository import (
-    ModelSource,
-    ReadOptions,
-    check_step_versions,
-    find_models,
-    is_litter,
-    read_model,
-    version_folders,
-)
-from trimaran.control.rollout import Rollout
+from trimaran.control.repository import ModelSource, ReadOptions, check_step_versions
+from trimaran.control.rollout import Rollout, wait_for_node
 from trimaran.control.snapshot import Snapshot
-from trimaran.control.state import DRAINING, Absence
+from trimaran.control.sources import Origin, Sources
+from trimaran.control.state import Absence
+from trimaran.control.stores import is_model_name, open_repositories
 from trimaran.model.errors import Code, ServingError, internal, invalid, unavailable
 from trimaran.model.options import ServerOptions
+from trimaran.wire.tasks import spawn
 
 logger = logging.getLogger(__name__)
 
+_Result = TypeVar("_Result")
 _NO_FILES: Mapping[str, bytes] = MappingProxyType({})
+# Copies and downloads have threads of their own, and enough that a few slow ones hold up nothing else.
+_MOST_READERS = 32
 
 
 class Loader:
     def __init__(self, controller: Controller, options: ServerOptions) -> None:
+        self.sources = Sources(open_repositories(options.repositories, ContentCache.of(options)), options.namespacing)
+        self.failures: dict[str, str] = {}  # why each model's last load failed, if it did
+        self.steps_needed: dict[str, set[str]] = {}  # by the ensembles that are loading, or whose last load failed
+        self.awaiting_pool: set[str] = set()
         self._controller = controller
         self._state = controller.state
         self._options = options
-        self._read_options = ReadOptions(
-            options.config_name, options.auto_complete, controller.gpus.ids, options.gpu_models_on_cpu
-        )
+        self._readers = ThreadPoolExecutor(_MOST_READERS, "reader")
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._steps_awaited: dict[str, set[str]] = {}  # by the ensembles that are loading
-        self._startup_loads: dict[str, asyncio.Task[None]] = {}
-        self._rollouts = 0
+        self._shared_loads: dict[str, asyncio.Task[None]] = {}  # see `begin`
+        self._demanded: dict[str, asyncio.Task[None]] = {}
+        self._rollouts: dict[str, asyncio.Task[None]] = {}
+        self._turns: set[str] = set()
+        self._unloading: Counter[str] = Counter()
 
-    async def in_repositories(self) -> dict[str, list[Path]]:
-        return await asyncio.to_thread(find_models, [Path(folder) for folder in self._options.repositories])
+    async def in_repositories(self) -> list[str]:
+        return await self.read(self.sources.names)
 
-    async def load_at_startup(self, models: Iterable[str]) -> None:
-        """Leaves the models that fail in `state.missing`."""
-        loads = self._startup_loads = {model: asyncio.create_task(self.load(model)) for model in models}
-        try:
-            outcomes = await asyncio.gather(*loads.values(), return_exceptions=True)
-        finally:
-            self._startup_loads = {}
-        for model, outcome in zip(loads, outcomes, strict=True):
-            if isinstance(outcome, ServingError):
-                self._state.missing.add(model)
-            elif outcome is not None:
-                raise outcome
+    async def read(self, function: Callable[..., _Result], *arguments: object) -> _Result:
+        """Calls what may wait long for a repository."""
+        return await asyncio.get_running_loop().run_in_executor(self._readers, function, *arguments)
+
+    def is_served(self, model: str) -> bool:
+        return any(map(self._state.serving, self.sources.possible_keys(model)))
+
+    def begin(self, model: str, load: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+        """For the loads of start-up and of polls: they take turns, and an ensemble waits for its steps' loads."""
+        return _tracked(self._shared_loads, model, load)
+
+    async def load_on_demand(self, model: str) -> None:
+        """Does nothing if the model serves. Callers at the same moment share one load. Raises ServingError."""
+        if not self.is_served(model):
+            await asyncio.shield(self._demanded.get(model) or _tracked(self._demanded, model, self.load(model)))
 
     async def load(self, model: str, config_json: str = "", files: Mapping[str, bytes] = _NO_FILES) -> None:
         """Returns once every follower serves the model. Raises ServingError."""
-        await self._load(model, config_json, files)
-        self._state.requested.add(model)
+        self.stop_waiting(model)
+        keys = await self._load(model, config_json, files)
+        self._state.requested.update(keys)
+        if not files and (former := [key for key in self.sources.possible_keys(model) if key not in keys]):
+            retirement = spawn(self._retire(former))
+            if model not in self._shared_loads:  # which its ensembles wait for
+                await retirement
         await self._controller.applied()
-
-    async def load_on_demand(self, model: str) -> None:
-        """Loads a model that a request has named, unless it serves already. Raises ServingError."""
-        if not self._state.serving(model):
-            await self.load(model)
 
     async def unload(self, model: str, unload_dependents: bool) -> None:
-        async with self._lock(model):
-            serving = self._state.serving(model)
-            steps = self._steps_of(model)
-            self._state.requested.discard(model)
-            self._state.missing.discard(model)
-            for revision in serving.values():
-                revision.phase = DRAINING
-            if serving:
-                self._state.absences[model] = Absence("unloaded", list(serving))
-                logger.info("unloading '%s'", model)
-        if unload_dependents:
-            models = {revision.model for revision in self._state.revisions.values()}
-            for step in steps - self._state.requested - {step for other in models for step in self._steps_of(other)}:
-                await self.unload(step, unload_dependents)
+        """Cancels the model's loads that have not ended."""
+        with self.cancelling_loads(model):
+            for key in self.sources.possible_keys(model):
+                await self._unload(key, unload_dependents)
         await self._controller.applied()
 
-    def _lock(self, model: str) -> asyncio.Lock:
-        return self._locks.setdefault(model, asyncio.Lock())
+    def stop_waiting(self, model: str) -> None:
+        """A load that waits for a node gives way to a newer one."""
+        for key in self.sources.possible_keys(model):
+            if key in self._controller.waiting:
+                self._cancel_rollout(key)
 
-    async def _load(self, model: str, config_json: str, files: Mapping[str, bytes]) -> None:
-        source = None
-        self._controller.loading[model] += 1
+    @contextmanager
+    def cancelling_loads(self, model: str) -> Iterator[None]:
+        keys = Counter(self.sources.possible_keys(model))
+        self._unloading += keys
+        for key in keys:
+            self._cancel_rollout(key)
         try:
-            async with self._lock(model), self._snapshot(model) as snapshot:
-                source = await self._read(snapshot, config_json, files)
-                for warning in source.warnings:
-                    logger.warning("%s", warning)
-                await self._load_steps(source)
-                await self._roll_out(source, snapshot)
-                self._state.absences.pop(model, None)
-                self._state.missing.discard(model)
-                self._state.overridden.discard(model)
-                if config_json:
-                    self._state.overridden.add(model)
+            yield
+        finally:
+            self._unloading -= keys
+
+    def _cancel_rollout(self, key: str) -> None:
+        if (rollout := self._rollouts.get(key)) and not rollout.cancelling():
+            rollout.cancel()
+
+    def _lock(self, key: str) -> asyncio.Lock:
+        return self._locks.setdefault(key, asyncio.Lock())
+
+    async def _unload(self, key: str, unload_dependents: bool) -> None:
+        async with self._lock(key):
+            versions, steps = list(self._state.serving(key)), self._steps_of(key)
+            self._state.requested.discard(key)
+            self._forget_last_load(key)
+            self._controller.unload(key)
+            if versions:
+                self._state.absences[key] = Absence("unloaded", versions)
+                logger.info("unloading '%s'", key)
+        if unload_dependents:
+            needed = {step for other in self._state.models() for step in self._steps_of(other)}
+            for step in steps - self._state.requested - needed:
+                await self._unload(step, unload_dependents)
+
+    async def _retire(self, keys: list[str]) -> None:
+        """The keys that a model had before its name came to be shared, or ceased to be. Its ensembles move first."""
+        for key in keys:
+            if self._state.serving(key):
+                users = [other for other in self._state.models() if key in self._steps_of(other)]
+                await _outcomes(self._load(user, "", _NO_FILES) for user in users if user not in self._state.overridden)
+                await self._unload(key, False)
+            self._state.absences.pop(key, None)
+
+    def _forget_last_load(self, key: str) -> None:
+        self._state.missing.discard(self.sources.name_of(key))
+        self._state.overridden.discard(key)
+        self.failures.pop(key, None)
+        self.steps_needed.pop(key, None)
+
+    async def _load(self, model: str, config_json: str, files: Mapping[str, bytes]) -> list[str]:
+        """Returns the keys that the model is served under."""
+        with self._loading(model):
+            try:
+                origins = await self._find(model, is_sent=bool(files))
+                loads = (self._load_key(key, origin, config_json, files) for key, origin in origins.items())
+                if failure := next(filter(None, await _outcomes(loads)), None):
+                    raise failure
+            except ServingError as error:
+                self._refuse_if_stopping(model)  # which is then why its workers went
+                raise load_failure(model, error) from None
+        return list(origins)
+
+    async def _find(self, model: str, is_sent: bool) -> Mapping[str, Origin | None]:
+        if not is_model_name(self.sources.name_of(model)):
+            raise invalid("that cannot be a model's name, which is the name of one folder and starts with no dot")
+        if is_sent:
+            return {model: None}
+        try:
+            origins = await self.read(self.sources.find, model)
         except ServingError as error:
-            self._refuse_if_stopping(model)  # which is then why its workers went
-            # Clients match on both of Triton's wordings.
-            if error.code == Code.INTERNAL:
-                message = f"failed to load '{model}', failed to poll from model repository: {error.message}"
-            else:
-                message = f"load failed for model '{model}': {error.message}"
-            logger.error("%s", message)
-            if not self._state.serving(model) and (source or self._folders_of(model)):
-                self._state.absences[model] = Absence(error.message, source.versions if source else [])
-            raise ServingError(error.code, message) from None
+            if error.code == Code.INTERNAL or self.is_served(model):  # so that the model is known to exist
+                self._note_failure(model, error, [])
+            raise
+        if not origins:
+            raise internal(f"there is no folder named '{model}' in {', '.join(self._options.repositories)}")
+        return {origin.key: origin for origin in origins}
+
+    async def _load_key(self, key: str, origin: Origin | None, config_json: str, files: Mapping[str, bytes]) -> None:
+        with self._loading(key):
+            async with self._lock(key):
+                source = None
+                folder = self._controller.snapshots_dir / f"{self._state.epoch}.{self._state.new_id()}"
+                snapshot = Snapshot(folder / self.sources.name_of(key))
+                try:
+                    source = await self._take(origin or files, snapshot, config_json)
+                    await self._load_steps(source)
+                    await self._roll_out(source, snapshot)
+                except ServingError as error:
+                    if source or origin:
+                        self._note_failure(key, error, source.versions if source else [])
+                    raise
+                finally:
+                    self._controller.release_snapshot(snapshot.folder)
+                self._state.absences.pop(key, None)
+                self._forget_last_load(key)
+                if config_json:
+                    self._state.overridden.add(key)
+
+    @contextmanager
+    def _loading(self, model: str) -> Iterator[None]:
+        self._controller.loading[model] += 1
+        self._controller.changed()
+        try:
+            yield
         finally:
             self._controller.loading -= Counter([model])
             self._controller.changed()
+
+    def _note_failure(self, key: str, error: ServingError, versions: list[int]) -> None:
+        self.failures[key] = error.message
+        if not self._state.serving(key):
+            self._state.absences[key] = Absence(error.message, versions)
 
     def _refuse_if_stopping(self, model: str) -> None:
         if self._controller.is_stopping:
             raise unavailable(f"Server is stopping, and does not load '{model}'")
 
-    @asynccontextmanager
-    async def _snapshot(self, model: str) -> AsyncIterator[Snapshot]:
-        if not _is_name(model):
-            raise invalid("that cannot be a model's name, which is the name of one folder and starts with no dot")
-        snapshot = Snapshot(self._controller.snapshots_dir / f"{self._state.epoch}.{self._state.new_id()}" / model)
+    async def _take(self, origin: Origin | Mapping[str, bytes], snapshot: Snapshot, config_json: str) -> ModelSource:
+        options = self._options
+        take = self.sources.take if isinstance(origin, Origin) else self.sources.take_upload
         try:
-            yield snapshot
-        finally:
-            self._controller.release_snapshot(snapshot.folder)
-
-    async def _read(self, snapshot: Snapshot, config_json: str, files: Mapping[str, bytes]) -> ModelSource:
-        self._controller.changed()
-        try:
-            return await asyncio.to_thread(self._take, snapshot, config_json, files)
+            source = await self.read(take, origin, snapshot, self._read_options, config_json)
         except OSError as error:
-            raise internal(
-                f"cannot copy its files to {self._options.run_dir} (set TMPDIR to move it): {error}"
-            ) from None
-
-    def _take(self, snapshot: Snapshot, config_json: str, files: Mapping[str, bytes]) -> ModelSource:
-        model = snapshot.folder.name
-        if files:
-            if not config_json:
-                raise internal("files can be sent only together with a 'config' parameter")
-            with unreadable():
-                snapshot.write(files)
-            return read_model(snapshot.folder, self._read_options, config_json=config_json, shown_as=Path(model))
-
-        folders = self._folders_of(model)
-        if not folders:
-            raise internal(f"there is no folder named '{model}' in {', '.join(self._options.repositories)}")
-        if len(folders) > 1:
-            raise internal(f"model appears in two or more repositories: '{folders[0]}' and '{folders[1]}'; rename one")
-        original = read_model(folders[0], self._read_options, config_json=config_json)
-        snapshot.copy(folders[0], {str(each) for each in version_folders(folders[0]) if each not in original.versions})
-        if original.config.backend == "python":
-            snapshot.link_neighbours(folders[0])
-        return read_model(snapshot.folder, self._read_options, config_json=config_json, shown_as=folders[0])
-
-    def _folders_of(self, model: str) -> list[Path]:
-        repositories = {Path(each).resolve(): Path(each) for each in self._options.repositories}.values()
-        with suppress(OSError, ValueError):  # a name that the file system cannot hold
-            return [each / model for each in repositories if _is_name(model) and (each / model).is_dir()]
-        return []
+            fix = "enlarge --state-dir" if options.work_dir else "set TMPDIR to move it"
+            raise unavailable(f"cannot copy its files to {options.control_dir} ({fix}): {error}") from None
+        for warning in source.warnings:
+            logger.warning("%s", warning)
+        return source
 
     async def _load_steps(self, source: ModelSource) -> None:
-        place = source.config_place.at("ensemble_scheduling")
-        steps = self._steps_awaited[source.name] = {step.model_name for step in source.config.ensemble_scheduling.step}
-        try:
-            if self._leads_to(steps, source.name):
-                raise place.error("circular dependency between ensembles: its steps lead back to it")
-            loads = {step: self._load_step(step) for step in sorted(steps) if self._folders_of(step)}
-            outcomes = await asyncio.gather(*loads.values(), return_exceptions=True)
-        finally:
-            del self._steps_awaited[source.name]
-        for step, outcome in zip(loads, outcomes, strict=True):
-            if isinstance(outcome, ServingError) and not self._state.serving(step):
-                raise invalid(f"ensemble '{source.name}' depends on '{step}': {outcome.message}")
-            if outcome is not None and not isinstance(outcome, ServingError):
-                raise outcome
-        if steps.difference(loads):  # the error can suggest a model that is not loaded
-            known = {*await self.in_repositories(), *filter(self._state.serving, steps)}
+        if not (steps := {step.model_name for step in source.config.ensemble_scheduling.step}):
+            return
+        self.steps_needed[source.name] = steps
+        if self._leads_to(steps, source.name):
+            place = source.config_place.at("ensemble_scheduling")
+            raise place.error("circular dependency between ensembles: its steps lead back to it")
+        names = await self.in_repositories()
+        stored = sorted(step for step in steps if self.sources.name_of(step) in names)
+        for step, error in zip(stored, await _outcomes(map(self._load_step, stored)), strict=True):
+            if error and not self._state.serving(step):
+                raise invalid(f"ensemble '{source.name}' depends on '{step}': {error.message}")
+        if steps.difference(stored):  # the error can suggest a model that is not loaded
+            await _outcomes(map(self._load_step, steps.difference(stored).intersection(self._shared_loads)))
+            known = {*names, *filter(self._state.serving, steps)}
             check_step_versions(source, {model: self._state.serving(model) for model in sorted(known)})
 
-    async def _load_step(self, model: str) -> None:
-        if startup_load := self._startup_loads.get(model):
-            await asyncio.shield(startup_load)
-        elif not (self._state.serving(model) and model in self._state.overridden):
-            await self._load(model, "", _NO_FILES)
+    async def _load_step(self, key: str) -> None:
+        if shared_load := self._shared_loads.get(self.sources.name_of(key)):
+            await asyncio.shield(shared_load)
+        elif self._options.polling:  # only a poll knows whether the step's files are whole
+            if not self._state.serving(key):
+                raise invalid(self.failures.get(key, "it is not loaded yet"))
+        elif not (self._state.serving(key) and key in self._state.overridden):
+            await self._load(key, "", _NO_FILES)
 
-    def _leads_to(self, models: set[str], target: str) -> bool:
+    def _leads_to(self, keys: set[str], target: str) -> bool:
         seen: set[str] = set()
-        while models := models - seen:
-            seen |= models
-            models = {step for model in models for step in self._steps_awaited.get(model) or self._steps_of(model)}
+        while keys := keys - seen:
+            seen |= keys
+            loading = {key: self.steps_needed.get(key) for key in keys if key in self._controller.loading}
+            keys = {step for key in keys for step in loading.get(key) or self._steps_of(key)}
         return target in seen
 
-    def _steps_of(self, model: str) -> set[str]:
-        revisions = self._state.serving(model).values()
+    def _steps_of(self, key: str) -> set[str]:
+        revisions = self._state.serving(key).values()
         return {step.model_name for revision in revisions for step in revision.config.ensemble_scheduling.step}
 
     async def _roll_out(self, source: ModelSource, snapshot: Snapshot) -> None:
-        if source.name in self._startup_loads:
-            # A model that a loading one has called goes at once, or the two would wait for each other.
-            await self._controller.until(
-                lambda: self._rollouts < self._options.parallel_loads or source.name in self._controller.awaited
-            )
-        self._rollouts += 1
+        if source.name not in self._unloading:
+            rollout = _tracked(self._rollouts, source.name, self._roll_out_in_turn(source, snapshot))
+            await asyncio.wait([rollout])
+            if not rollout.cancelled():
+                return rollout.result()
+        is_unloaded = source.name in self._unloading
+        raise unavailable(
+            "it was unloaded before it had loaded" if is_unloaded else "a newer load has replaced this one"
+        )
+
+    async def _roll_out_in_turn(self, source: ModelSource, snapshot: Snapshot) -> None:
+        key = source.name
         try:
-            for retries_left in range(self._options.load_retries, -1, -1):
-                self._refuse_if_stopping(source.name)
-                try:
-                    await Rollout(self._controller, source, snapshot, self._read_options, usable_cpus()).run()
-                    break
-                except ServingError as error:
-                    if not retries_left or self._controller.is_stopping:
-                        raise
-                    logger.warning("loading '%s' again, after: %s", source.name, error.message)
+            if source.settings.pool:
+                self.awaiting_pool.add(key)
+            await wait_for_node(self._controller, source)
+            self.awaiting_pool.discard(key)
+            if self.sources.name_of(key) in self._shared_loads:
+                await self._controller.until(lambda: self._has_turn(key))
+                self._turns.add(key)
+            await self._roll_out_with_retries(source, snapshot)
         finally:
-            self._rollouts -= 1
-        logger.info("loaded '%s', version %s", source.name, ", ".join(map(str, source.versions)))
+            self.awaiting_pool.discard(key)
+            self._turns.discard(key)
+        logger.info("loaded '%s', version %s", key, ", ".join(map(str, source.versions)))
+
+    def _has_turn(self, key: str) -> bool:
+        # A model that a loading one has called goes at once, or the two would wait for each other.
+        return len(self._turns) < self._options.parallel_loads or key in self._controller.awaited
+
+    async def _roll_out_with_retries(self, source: ModelSource, snapshot: Snapshot) -> None:
+        for retries_left in range(self._options.load_retries, -1, -1):
+            self._refuse_if_stopping(source.name)
+            try:
+                return await Rollout(self._controller, source, snapshot, self._read_options).run()
+            except ServingError as error:
+                if not retries_left or self._controller.is_stopping:
+                    raise
+                logger.warning("loading '%s' again, after: %s", source.name, error.message)
+
+    @property
+    def _read_options(self) -> ReadOptions:
+        options, gpu_ids = self._options, self._controller.gpus.ids
+        return ReadOptions(options.config_name, options.auto_complete, gpu_ids, options.gpu_models_on_cpu)
 
 
-def _is_name(model: str) -> bool:
-    return bool(model) and "/" not in model and "\0" not in model and not is_litter(model)
+def load_failure(model: str, error: ServingError) -> ServingError:
+    """Logs the error, and words it as Triton does: clients match on both of its wordings."""
+    if error.code == Code.INTERNAL:
+        message = f"failed to load '{model}', failed to poll from model repository: {error.message}"
+    else:
+        message = f"load failed for model '{model}': {error.message}"
+    logger.error("%s", message)
+    return ServingError(error.code, message)
+
+
+def _tracked(tasks: dict[str, "asyncio.Task[None]"], key: str, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+    """A task that is in `tasks` until it has ended."""
+    task = tasks[key] = asyncio.create_task(work)
+    task.add_done_callback(lambda _: tasks.get(key) is task and tasks.pop(key))
+    return task
+
+
+async def _outcomes(loads: Iterable[Coroutine[Any, Any, object]]) -> list[ServingError | None]:
+    """Runs them all to their ends, at once."""
+    outcomes = await asyncio.gather(*loads, return_exceptions=True)
+    for outcome in outcomes:
+        if isinstance(outcome, BaseException) and not isinstance(outcome, ServingError):
+            raise outcome
+    return [outcome if isinstance(outcome, ServingError) else None for outcome in outcomes]

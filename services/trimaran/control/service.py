@@ -12,12 +12,14 @@ from google.protobuf.message_factory import GetMessageClass
 from trimaran.cluster.launcher import Launcher
 from trimaran.cluster.process_launcher import ProcessLauncher
 from trimaran.cluster.ray_launcher import RayLauncher
-from trimaran.control.catalog import build_index
+from trimaran.control.activity import RecentActivity
 from trimaran.control.controller import Controller, Follower
 from trimaran.control.loader import Loader
-from trimaran.control.startup import start_up
+from trimaran.control.model_control import ModelControl
+from trimaran.control.saved import Saved
 from trimaran.control.state import Region
-from trimaran.model.errors import Code, ServingError, unavailable
+from trimaran.control.status import Status
+from trimaran.model.errors import Code, ServingError
 from trimaran.model.options import ServerOptions
 from trimaran.telemetry.logs import Logs
 from trimaran.wire.control_client import SERVICE
@@ -25,36 +27,36 @@ from trimaran.wire.control_guard import ERROR_MARK, open_control_ports
 from trimaran.wire.proto import control_pb2
 from trimaran.wire.tasks import until_terminated
 
+_Calls = dict[str, Callable[[Any], Awaitable[Any]]]
+
 
 async def serve(options: ServerOptions, logs: Logs) -> None:
     run_dir = Path(options.run_dir)
     launcher: Launcher = RayLauncher(run_dir) if options.launcher == "ray" else ProcessLauncher(run_dir)
+    saved = Saved(options)  # first, as it locks --state-dir
     controller = Controller(options, launcher)
     await controller.gpus.discover()
     loader = Loader(controller, options)
+    models = ModelControl(controller, loader, saved, options)
+    activity = RecentActivity(lambda revision: revision in controller.state.revisions)
+    status = Status(controller, loader, activity, lambda _: "")
     logs.apply(controller.state.log_settings)
 
-    _ports = await open_control_ports([_ControlApi(controller, loader, options, logs).handler], options)
-    essential = [controller.connect()]
-    if not controller.state.started:
-        essential.append(start_up(controller, loader, options))
+    calls: _Calls = {**models.calls, **activity.calls, **status.calls}
+    _ports = await open_control_ports([_ControlApi(controller, logs, calls).handler], options)
     try:
-        await until_terminated(*essential)
+        await until_terminated(controller.connect(), models.run())
     finally:
         await controller.stop()
 
 
 class _ControlApi:
-    def __init__(self, controller: Controller, loader: Loader, options: ServerOptions, logs: Logs) -> None:
+    def __init__(self, controller: Controller, logs: Logs, features: _Calls) -> None:
         self._controller = controller
         self._state = controller.state
-        self._loader = loader
-        self._options = options
         self._logs = logs
-        calls: dict[str, Callable[[Any], Awaitable[Any]]] = {
-            "Index": self._index,
-            "Load": self._load,
-            "Unload": self._unload,
+        calls: _Calls = {
+            **features,
             "RegisterRegion": self._register_region,
             "UnregisterRegion": self._unregister_region,
             "UpdateLogSettings": self._update_log_settings,
@@ -90,27 +92,6 @@ class _ControlApi:
             listener.cancel()
             controller.followers.discard(follower)
             controller.notify()
-
-    async def _index(self, request: control_pb2.IndexRequest) -> control_pb2.IndexResponse:
-        entries = build_index(self._state, await self._loader.in_repositories())
-        return control_pb2.IndexResponse(
-            entries=[entry for entry in entries if entry.state == "READY" or not request.ready_only]
-        )
-
-    async def _load(self, request: control_pb2.LoadRequest) -> None:
-        self._require_explicit_control()
-        await self._loader.load(request.model, request.config_json, dict(request.files))
-
-    async def _unload(self, request: control_pb2.UnloadRequest) -> None:
-        self._require_explicit_control()
-        await self._loader.unload(request.model, request.unload_dependents)
-
-    def _require_explicit_control(self) -> None:
-        if not self._options.explicit_control:
-            raise unavailable(
-                "explicit model load / unload is not allowed if polling is enabled or model control is off; "
-                "start the server with --model-control-mode=explicit"
-            )
 
     async def _register_region(self, region: control_pb2.Region) -> None:
         if region.name in self._state.regions:

@@ -1,13 +1,13 @@
-"""The loads that a server begins with, and the summary that it prints."""
+"""When a server that is starting gives up, and the summary that it prints when it does not."""
 
 import logging
-from pathlib import Path
 
 from trimaran.control.catalog import build_index
 from trimaran.control.controller import Controller
-from trimaran.control.loader import Loader
 from trimaran.control.repository import layout_hint
+from trimaran.control.sources import Sources
 from trimaran.control.state import State
+from trimaran.control.stores import LocalRepository
 from trimaran.model.errors import invalid
 from trimaran.model.options import ServerOptions
 from trimaran.wire.proto.control_pb2 import Report
@@ -15,38 +15,42 @@ from trimaran.wire.proto.control_pb2 import Report
 logger = logging.getLogger(__name__)
 
 
-async def start_up(controller: Controller, loader: Loader, options: ServerOptions) -> None:
-    """Raises ServingError if the server should exit."""
-    state = controller.state
-    found = await loader.in_repositories()
-    for repository in options.repositories:
-        if hint := layout_hint(Path(repository)):
+def check_repositories(sources: Sources, options: ServerOptions) -> None:
+    """Once they have been listed. Raises ServingError if the server should exit."""
+    for repository in sources.repositories:
+        if error := sources.errors[repository.location]:
+            if options.exit_on_error or not (options.explicit_control or options.polling):
+                raise invalid(error)
+            logger.warning("%s", error)
+        elif isinstance(repository, LocalRepository) and (hint := layout_hint(repository.folder)):
             if options.exit_on_error and not options.explicit_control:
                 raise invalid(hint)
             logger.warning("%s", hint)
 
-    wanted = options.startup_models if options.explicit_control and "*" not in options.startup_models else list(found)
-    await loader.load_at_startup(dict.fromkeys(wanted))
-    if controller.is_stopping:
-        return
-    if state.missing and options.exit_on_error:
-        reasons = [
-            f"'{model}': {state.absences[model].reason if model in state.absences else 'it is in no repository'}"
-            for model in sorted(state.missing)
-        ]
-        logger.info("%s", _table(state))
-        raise invalid(
-            "\n".join(
-                ["failed to load all models; fix these, or pass --exit-on-error=false to serve the rest:", *reasons]
-            )
-        )
 
-    state.started = True
+def require_all_loaded(state: State, options: ServerOptions) -> None:
+    if state.missing and options.exit_on_error:
+        reasons = [f"'{model}': {absence.reason}" for model, absence in sorted(state.absences.items())]
+        explained = {key.rpartition("::")[2] for key in state.absences}.union(state.absences)
+        reasons += [f"'{model}': it is in no repository" for model in sorted(state.missing - explained)]
+        logger.info("%s", _table(state))
+        advice = "failed to load all models; fix these, or pass --exit-on-error=false to serve the rest:"
+        raise invalid("\n".join([advice, *reasons]))
+
+
+async def announce(controller: Controller, options: ServerOptions) -> None:
+    controller.state.started = True
+    controller.changed()
     await controller.until(lambda: any(follower.role == Report.ROLE_GATEWAY for follower in controller.followers))
     await controller.applied()
-    listeners = {"HTTP": options.http_listener, "gRPC": options.grpc_listener, "Metrics": options.metrics_listener}
+    listeners = {
+        "HTTP": options.http_listener,
+        "gRPC": options.grpc_listener,
+        "Metrics": options.metrics_listener,
+        "Control": options.control_address or f"unix:{options.control_socket}",
+    }
     addresses = [f"{name:8} {listener}" for name, listener in listeners.items() if listener]
-    logger.info("%s", "\n".join(["Trimaran has started", "", _table(state), "", *addresses]))
+    logger.info("%s", "\n".join(["Trimaran has started", "", _table(controller.state), "", *addresses]))
 
 
 def _table(state: State) -> str:
