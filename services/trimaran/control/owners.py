@@ -4,10 +4,14 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
 from math import inf
 
+from trimaran.wire.proto.control_pb2 import WorkerReport
+
 # How long a scheduler that has stopped following keeps its models, in case it is only restarting.
 GRACE_S = 2.0
 # After control's own start, schedulers first have to find it again.
 STARTING_GRACE_S = 15.0
+# How long a worker that no scheduler reports is taken to be on its way from one to another.
+MOVING_GRACE_S = 15.0
 
 
 class Roster:
@@ -38,6 +42,33 @@ class Roster:
 
     def wake_s(self) -> float:
         return min(self._absent.values(), default=inf)
+
+
+class WorkerNews:
+    """One view of the workers from many schedulers' reports, in which a move does not show."""
+
+    def __init__(self, known: Iterable[WorkerReport], now_s: float) -> None:
+        self._last = {report.worker_id: report for report in known if report.worker_id}
+        self._missing = dict.fromkeys(self._last, now_s + MOVING_GRACE_S)  # until when each is remembered
+
+    def merge(self, reports: Iterable[WorkerReport], now_s: float) -> list[WorkerReport]:
+        """`reports` are all that the schedulers say now."""
+        current: dict[str, WorkerReport] = {}
+        for report in reports:
+            # A scheduler that has lost a worker calls it stopping, though it may have found another.
+            if report.worker_id not in current or report.state != WorkerReport.STATE_STOPPING:
+                current[report.worker_id] = report
+        self._missing = {
+            worker_id: self._missing.get(worker_id, now_s + MOVING_GRACE_S) for worker_id in self._last.keys() - current
+        }
+        # Every worker is starting, to a scheduler that has just met it.
+        self._last.update((key, each) for key, each in current.items() if each.state != WorkerReport.STATE_STARTING)
+        for worker_id in [worker_id for worker_id, until_s in self._missing.items() if until_s <= now_s]:
+            del self._last[worker_id], self._missing[worker_id]
+        return list(self._last.values())
+
+    def wake_s(self) -> float:
+        return min(self._missing.values(), default=inf)
 
 
 def group(ties: Mapping[str, Iterable[Hashable]]) -> list[list[str]]:

@@ -1,0 +1,101 @@
+"""Control's view of the schedulers: who is there, what each owns, and what they say of the workers."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Hashable
+from math import inf
+from time import monotonic
+
+from trimaran.control.controller import Controller
+from trimaran.control.owners import Roster, WorkerNews, assign, group
+from trimaran.control.state import Revision
+from trimaran.wire import addresses
+from trimaran.wire.proto import control_pb2
+
+logger = logging.getLogger(__name__)
+
+
+class Schedulers:
+    def __init__(self, controller: Controller) -> None:
+        self._controller = controller
+        self._state = state = controller.state
+        options = controller.options
+        # `trimaran serve` starts its own, and starts them again at the same addresses.
+        self._own = [] if options.part else [addresses.of_scheduler(options, n) for n in range(options.schedulers)]
+        self._roster = Roster([*self._own, *state.owners.values()], monotonic())
+        known = (control_pb2.WorkerReport(worker_id=slot.worker_id, state=slot.report) for _, slot in state.slots())  # type: ignore[arg-type]
+        self._news = WorkerNews(known, monotonic())
+        self._ties = {model: self._ties_of(model) for model in state.models()}
+        self._listed: list[str] = []
+        self._timer: asyncio.TimerHandle | None = None
+        controller.listeners.append(self._listen)
+        controller.observers.append(self._observe)
+        controller.describers.append(self._describe)
+        controller.publishers.append(self._publish)
+        self._assign()
+        self._listen()
+
+    async def until_any(self) -> None:
+        """A worker that started sooner would know of nobody to dial."""
+        await self._controller.until(lambda: self._listed)
+
+    def _listen(self) -> None:
+        controller, now_s = self._controller, monotonic()
+        reports = [follower.report for follower in controller.followers if follower.report.address]
+        staying = {report.address for report in reports if not report.leaving}
+        before = (self._roster.takers, self._roster.awaited)
+        self._roster.update({report.address: report.address not in staying for report in reports}, now_s)
+        if before != (self._roster.takers, self._roster.awaited):
+            self._assign()
+
+        workers = self._news.merge((worker for report in reports for worker in report.workers), now_s)
+        controller.reconciler.reported(workers, now_s)
+        controller.awaited = {model for report in reports for model in report.awaited}
+
+        if self._timer:
+            self._timer.cancel()
+        if (wake_s := min(self._roster.wake_s(), self._news.wake_s())) < inf:
+            self._timer = asyncio.get_running_loop().call_later(max(0.001, wake_s - now_s), self._ring)
+
+    def _ring(self) -> None:
+        self._listen()
+        self._controller.changed()
+
+    def _observe(self, model: str) -> None:
+        if not self._state.of(model):
+            if self._ties.pop(model, None) is not None:
+                self._assign()
+        elif (ties := self._ties_of(model)) != self._ties.get(model):
+            self._ties[model] = ties
+            self._assign()
+
+    def _ties_of(self, model: str) -> set[Hashable]:
+        """An ensemble's tensors then stay in one process, and a resource is counted in one place."""
+        ties: set[Hashable] = set()
+        for config in (revision.config for revision in self._state.of(model)):
+            ties.update(step.model_name for step in config.ensemble_scheduling.step)
+            if self._controller.options.rate_limit.enabled:
+                ties.update(("resource", each.name) for g in config.instance_group for each in g.rate_limiter.resources)
+        return ties
+
+    def _assign(self) -> None:
+        state, takers, awaited = self._state, self._roster.takers, self._roster.awaited
+        if not (takers or awaited):
+            awaited = self._own
+        before, owners = state.owners, assign(group(self._ties), state.owners, takers, awaited)
+        listed = sorted({*takers, *awaited, *owners.values()})
+        if (owners, listed) == (before, self._listed):
+            return
+        state.owners, self._listed = owners, listed
+        changed = [model for model, owner in owners.items() if owner != before.get(model)]
+        moves = Counter((before[model], owners[model]) for model in changed if model in before)
+        for (source, target), count in moves.items():
+            logger.info("moving %d model(s) from the scheduler at %s to the one at %s", count, source, target)
+        self._controller.changed(*changed)
+
+    def _describe(self, revision: Revision, message: control_pb2.Revision) -> None:
+        message.scheduler_id = self._state.owners.get(revision.model, "")
+
+    def _publish(self, catalog: control_pb2.Catalog) -> None:
+        catalog.schedulers.extend(control_pb2.Scheduler(id=address, address=address) for address in self._listed)
