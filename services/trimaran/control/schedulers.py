@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Awaitable, Callable, Hashable
 from math import inf
 from time import monotonic
 
@@ -36,9 +36,10 @@ class Schedulers:
         self._assign()
         self._listen()
 
-    async def until_any(self) -> None:
-        """A worker that started sooner would know of nobody to dial."""
+    async def once_any(self, load: Callable[[], Awaitable[None]]) -> None:
+        """A worker that started before the first scheduler would know of nobody to dial."""
         await self._controller.until(lambda: self._listed)
+        await load()
 
     def _listen(self) -> None:
         controller, now_s = self._controller, monotonic()
