@@ -17,6 +17,7 @@ from trimaran.control.controller import Controller, Follower
 from trimaran.control.loader import Loader
 from trimaran.control.model_control import ModelControl
 from trimaran.control.saved import Saved
+from trimaran.control.schedulers import Schedulers
 from trimaran.control.state import Region
 from trimaran.control.status import Status
 from trimaran.model.errors import Code, ServingError
@@ -36,6 +37,7 @@ async def serve(options: ServerOptions, logs: Logs) -> None:
     saved = Saved(options)  # first, as it locks --state-dir
     controller = Controller(options, launcher)
     await controller.gpus.discover()
+    schedulers = Schedulers(controller)
     loader = Loader(controller, options)
     models = ModelControl(controller, loader, saved, options)
     activity = RecentActivity(lambda revision: revision in controller.state.revisions)
@@ -45,7 +47,7 @@ async def serve(options: ServerOptions, logs: Logs) -> None:
     calls: _Calls = {**models.calls, **activity.calls, **status.calls}
     _ports = await open_control_ports([_ControlApi(controller, logs, calls).handler], options)
     try:
-        await until_terminated(controller.connect(), models.run())
+        await until_terminated(controller.connect(), schedulers.once_any(models.run))
     finally:
         await controller.stop()
 
@@ -90,8 +92,7 @@ class _ControlApi:
                 yield controller.catalog
         finally:
             listener.cancel()
-            controller.followers.discard(follower)
-            controller.notify()
+            controller.drop(follower)
 
     async def _register_region(self, region: control_pb2.Region) -> None:
         if region.name in self._state.regions:
