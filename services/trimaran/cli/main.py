@@ -13,6 +13,7 @@ _COMMANDS = {
     "status": "show what a running server serves, and how that is going",
     "load": "load a model on a running server, or reload it",
     "unload": "unload a model from a running server",
+    "scale": "set how many instances of a model run",
     "infer": "send one request to a running server",
     "examples": "write a repository of example models",
 }

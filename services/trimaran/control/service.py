@@ -17,6 +17,7 @@ from trimaran.control.controller import Controller, Follower
 from trimaran.control.loader import Loader
 from trimaran.control.model_control import ModelControl
 from trimaran.control.saved import Saved
+from trimaran.control.scaling.scaler import Scaler
 from trimaran.control.schedulers import Schedulers
 from trimaran.control.state import Region
 from trimaran.control.status import Status
@@ -41,13 +42,14 @@ async def serve(options: ServerOptions, logs: Logs) -> None:
     loader = Loader(controller, options)
     models = ModelControl(controller, loader, saved, options)
     activity = RecentActivity(lambda revision: revision in controller.state.revisions)
+    scaler = Scaler(controller, loader, saved, activity, options)
     status = Status(controller, loader, activity, lambda _: "")
     logs.apply(controller.state.log_settings)
 
-    calls: _Calls = {**models.calls, **activity.calls, **status.calls}
+    calls: _Calls = {**models.calls, **activity.calls, **scaler.calls, **status.calls}
     _ports = await open_control_ports([_ControlApi(controller, logs, calls).handler], options)
     try:
-        await until_terminated(controller.connect(), schedulers.once_any(models.run))
+        await until_terminated(controller.connect(), schedulers.once_any(models.run), scaler.run())
     finally:
         await controller.stop()
 
