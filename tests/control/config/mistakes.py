@@ -91,7 +91,7 @@ MISTAKES = {
         "is outside the model's folder", "move the file into it"),
     "another runtime": Mistake(PLAIN + '@runtime: "libmine.so"', "runtime", "not supported", "remove this field"),
     "repository agent": Mistake(
-        PLAIN + 'model_repository_agents { @agents { name: "checksum" } }', "model_repository_agents.agents",
+        PLAIN + 'model_repository_agents { agents { @name: "decrypt" } }', "model_repository_agents.agents[0].name",
         "not supported", "remove this field"),
 
     # Tensors
@@ -382,8 +382,5 @@ WARNINGS = {
     "host policy": Mistake(
         PLAIN + 'instance_group {} instance_group { @host_policy: "numa0" }', "instance_group[1].host_policy",
         "ignored", "NUMA"),
-    "environment of its own": Mistake(
-        PLAIN + 'parameters { @key: "EXECUTION_ENV_PATH" value { string_value: "env.tar.gz" } }',
-        "parameters.EXECUTION_ENV_PATH", "ignored", "the server's Python environment"),
 }
 # fmt: on
