@@ -3,17 +3,14 @@
 import asyncio
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable
-from pathlib import Path
 from typing import Any
 
 import grpc
 from google.protobuf.message_factory import GetMessageClass
 
-from trimaran.cluster.launcher import Launcher
-from trimaran.cluster.process_launcher import ProcessLauncher
-from trimaran.cluster.ray_launcher import RayLauncher
 from trimaran.control.activity import RecentActivity
 from trimaran.control.controller import Controller, Follower
+from trimaran.control.hosts import Hosts
 from trimaran.control.loader import Loader
 from trimaran.control.model_control import ModelControl
 from trimaran.control.saved import Saved
@@ -33,10 +30,9 @@ _Calls = dict[str, Callable[[Any], Awaitable[Any]]]
 
 
 async def serve(options: ServerOptions, logs: Logs) -> None:
-    run_dir = Path(options.run_dir)
-    launcher: Launcher = RayLauncher(run_dir) if options.launcher == "ray" else ProcessLauncher(run_dir)
     saved = Saved(options)  # first, as it locks --state-dir
-    controller = Controller(options, launcher)
+    hosts = Hosts(options)
+    controller = Controller(options, hosts.launcher)
     await controller.gpus.discover()
     schedulers = Schedulers(controller)
     loader = Loader(controller, options)
@@ -46,12 +42,13 @@ async def serve(options: ServerOptions, logs: Logs) -> None:
     status = Status(controller, loader, activity, lambda _: "")
     logs.apply(controller.state.log_settings)
 
-    calls: _Calls = {**models.calls, **activity.calls, **scaler.calls, **status.calls}
+    calls: _Calls = {**models.calls, **activity.calls, **scaler.calls, **status.calls, **hosts.calls(controller)}
     _ports = await open_control_ports([_ControlApi(controller, logs, calls).handler], options)
+    await hosts.open_probes()
     try:
         await until_terminated(controller.connect(), schedulers.once_any(models.run), scaler.run())
     finally:
-        await controller.stop()
+        await hosts.leave(controller)
 
 
 class _ControlApi:
