@@ -9,6 +9,10 @@ from trimaran.model.errors import ServingError
 
 _COMMANDS = {
     "serve": "serve a model repository; takes tritonserver's flags",
+    "gateway": "run one gateway of a cluster",
+    "scheduler": "run one scheduler of a cluster",
+    "control": "run a cluster's control",
+    "node": "run a cluster's Ray head, or a node for model instances",
     "check": "find the faults in a model repository, without loading it",
     "status": "show what a running server serves, and how that is going",
     "load": "load a model on a running server, or reload it",

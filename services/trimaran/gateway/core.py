@@ -46,7 +46,7 @@ class Gateway:
 
     def submit_checked(self, model: Model, request: Request, call: ModelCall) -> int:
         """The same, for a request that has passed the model's signature."""
-        if self.is_stopping and _starts_sequence(model, request):
+        if self.is_stopping and not self.options.part and _starts_sequence(model, request):
             raise unavailable("Server is stopping, and starts no new sequence; send it to another server")
         request.revision = model.revision_id
         if model.is_split and request.any_version:
