@@ -42,8 +42,8 @@ def verify_checksums(source: ModelSource) -> None:
 def _checksums(config: ModelConfig, root: Place) -> Iterator[Checksum]:
     for index, agent in enumerate(config.model_repository_agents.agents):
         agent_place = root.at("model_repository_agents", "agents", index)
-        if agent.name != "checksum":
-            continue
+        if not agent.name:  # any other name has been refused
+            raise agent_place.error('an agent needs a name; add name: "checksum"')
         for key, value in sorted(agent.parameters.items()):
             place = agent_place.at("parameters", key)
             algorithm, _, name = key.partition(":")

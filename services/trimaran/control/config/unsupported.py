@@ -30,9 +30,10 @@ UNSUPPORTED_FIELDS = (
         ),
     ),
     Unsupported(
-        "model_repository_agents.agents",
-        "repository agents are not run, and the files that they verify or decrypt must not be served without them",
+        "model_repository_agents.agents.name",
+        "only the 'checksum' agent is run, and files that another verifies or decrypts must not be served without it",
         is_error=True,
+        harmless_values=("checksum",),
     ),
     _only_for("cc_model_filenames", "tensorrt"),
     _only_for("optimization.priority", "tensorrt"),
@@ -48,8 +49,8 @@ UNSUPPORTED_FIELDS = (
     Unsupported("instance_group.host_policy", "instances are not bound to NUMA nodes or cores"),
     Unsupported("instance_group.secondary_devices", "no backend here uses NVDLA"),
     Unsupported("sequence_batching.state.use_growable_memory", "it concerns CUDA memory; a state may grow without it"),
-    Unsupported("ensemble_scheduling.step.model_namespace", "all repositories share one namespace"),
-    Unsupported("parameters.EXECUTION_ENV_PATH", "the model runs in the server's Python environment"),
+    Unsupported("ensemble_scheduling.step.model_namespace", "a step is looked for in its ensemble's repository first"),
+    _only_for("parameters.EXECUTION_ENV_PATH", "python"),
 )
 
 

@@ -99,7 +99,9 @@ class Bucket:
                     f"a key under '{self._location}' has '..', '.', '//' or a control character in it, "
                     "and could lead outside its folder; delete that object"
                 ) from None
-            except (BaseError, OSError, ValueError) as error:
+            except BaseException as error:
+                if not _is_from_obstore(error):
+                    raise
                 self._client = None
                 if may_ask_again and is_refusal(error):
                     may_ask_again = False
@@ -113,3 +115,8 @@ class Bucket:
                 self._client = client = connect(self._address, self._location)
                 self._client_expires_s = monotonic() + _CLIENT_LIFE_S
             return client
+
+
+def _is_from_obstore(error: BaseException) -> bool:
+    """It panics on a token that cannot be put in a header, and a panic's class cannot be imported."""
+    return isinstance(error, BaseError | OSError | ValueError) or type(error).__name__ == "PanicException"

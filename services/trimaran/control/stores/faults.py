@@ -19,6 +19,7 @@ _FAULTS = (  # the first that matches
         r"without LOCATION|PermanentRedirect|AuthorizationHeaderMalformed",
         "the bucket is in another region; set AWS_REGION",
     ),
+    (r"InvalidHeaderValue", f"a credential has a line break or a control character in it; {_CHECK_CREDENTIALS}"),
     (r"RequestTimeTooSkewed", "this machine's clock is too far from the store's; set it"),
     (_REFUSAL, f"access was refused; {_CHECK_CREDENTIALS}, and that it may list and read objects"),
     (r"[Cc]ertificate", "its TLS certificate is not trusted; name its authority in SSL_CERT_FILE"),
@@ -29,11 +30,11 @@ _FAULTS = (  # the first that matches
 )
 
 
-def is_refusal(error: Exception) -> bool:
+def is_refusal(error: BaseException) -> bool:
     return bool(re.search(_REFUSAL, str(error)))
 
 
-def explain(error: Exception, scheme: str) -> str:
+def explain(error: BaseException, scheme: str) -> str:
     text = str(error)
     fallback = f"the store's answer or its settings make no sense; check the address, and {_CHECK_CREDENTIALS}"
     advice = next((advice for pattern, advice in _FAULTS if re.search(pattern, text)), fallback)

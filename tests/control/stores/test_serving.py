@@ -1,0 +1,56 @@
+"""A real server on each kind of store."""
+
+import hashlib
+from pathlib import Path
+
+from tests.support.server import Server, wait_until
+
+EXAMPLE = Path(__file__).parents[3] / "model_repository/add_sub"
+CODE, CONFIG = (EXAMPLE / "1/model.py").read_bytes(), (EXAMPLE / "config.pbtxt").read_bytes()
+DOUBLING_CODE = CODE.replace(b"a + b", b"2 * (a + b)")
+
+
+def total(server, model):
+    inputs = [{"name": f"INPUT{n}", "datatype": "FP32", "shape": [1, 16], "data": [n + 1] * 16} for n in (0, 1)]
+    return server.json(f"/v2/models/{model}/infer", {"inputs": inputs})["outputs"][0]["data"][0]
+
+
+def config_vouching_for(code):
+    checksum = b'parameters { key: "MD5:1/model.py" value: "%s" }' % hashlib.md5(code).hexdigest().encode()
+    return CONFIG + b'model_repository_agents { agents { name: "checksum" %s } }' % checksum
+
+
+def test_models_are_served_from_three_clouds_and_the_cache_outlives_the_server(s3, gs, azure, tmp_path):
+    clouds = {"from_s3": s3, "from_gs": gs, "from_azure": azure}
+    for model, cloud in clouds.items():
+        cloud.put({f"{model}/config.pbtxt": CONFIG, f"{model}/1/model.py": CODE})
+    flags = [f"--model-repository={gs.location}", f"--model-repository={azure.location}"]
+    for is_first in (True, False):
+        with Server(s3.location, *flags, f"--model-cache-dir={tmp_path / 'kept'}") as server:
+            assert [total(server, model) for model in clouds] == [3, 3, 3]
+            assert ("downloaded '" in server.log) == is_first
+
+
+def test_polling_serves_the_old_files_until_the_new_match_their_checksum(s3):
+    s3.put({"m/config.pbtxt": config_vouching_for(CODE), "m/1/model.py": CODE})
+    with Server(s3.location, "--model-control-mode=poll", "--repository-poll-secs=1") as server:
+        s3.put({"m/1/model.py": DOUBLING_CODE})
+        wait_until(lambda: "Mismatched MD5 hash for file '1/model.py'" in server.log)
+        assert total(server, "m") == 3
+        s3.put({"m/config.pbtxt": config_vouching_for(DOUBLING_CODE)})
+        wait_until(lambda: total(server, "m") == 6)
+
+        s3.store.remove_bucket(s3.bucket)
+        wait_until(lambda: "NoSuchBucket" in server.log)
+        assert total(server, "m") == 6
+
+
+def test_a_server_with_wrong_credentials_exits_and_says_why(s3):
+    server = Server(s3.location, env={"AWS_SECRET_ACCESS_KEY": "wrong-sesame"}).start()
+    try:
+        assert server.process.wait(90) != 0
+    finally:
+        server.close()
+    assert "access was refused" in server.log
+    assert "sesame" not in server.log
+    assert "Traceback" not in server.log
