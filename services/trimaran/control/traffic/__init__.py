@@ -1,0 +1,1 @@
+"""Which version gets a request: weights, shadows and canaries."""

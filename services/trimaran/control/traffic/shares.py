@@ -1,0 +1,62 @@
+"""A model's split: from its settings, an operator's weights and its canary to a share for each revision."""
+
+from collections.abc import Collection, Mapping
+
+from trimaran.control.state import Revision
+from trimaran.model.settings import Traffic
+from trimaran.model.signature import Signature
+from trimaran.wire.config_json import config_to_dict
+from trimaran.wire.proto.control_pb2 import Split
+
+
+def leading_version(versions: Collection[int], traffic: Traffic) -> int:
+    """The one that takes all the traffic if there are no weights: the latest that is no shadow."""
+    return max(versions, key=lambda version: (not traffic.shadow or version != traffic.shadow.version, version))
+
+
+def plan_split(
+    serving: Mapping[int, Revision], weights: Mapping[int, float] | None, canary: Revision | None, canary_share: float
+) -> Split:
+    """`weights` override the settings'. Those of versions that are not served are passed over."""
+    latest = serving[max(serving)]
+    traffic = latest.settings.traffic
+    usable = _usable(weights or {}, serving) or _usable(traffic.weights, serving)
+    usable = usable or {leading_version(serving, traffic): 1}
+    split = Split(model=latest.model, sticky_header=(canary or latest).settings.traffic.sticky_header)
+    for version, weight in usable.items():
+        split.shares.add(revision=serving[version].id, share=(1 - canary_share) * weight / sum(usable.values()))
+    if canary:
+        split.shares.add(revision=canary.id, share=canary_share)
+    if (shadow := traffic.shadow) and shadow.version in serving and shadow.version not in usable:
+        split.shadow.revision, split.shadow.share = serving[shadow.version].id, shadow.share
+    return split
+
+
+def is_plain(split: Split, serving: Mapping[int, Revision]) -> bool:
+    """Whether it says no more than that the latest version takes everything."""
+    return [each.revision for each in split.shares] == [serving[max(serving)].id] and not split.HasField("shadow")
+
+
+def mismatch(stable: Revision, canary: Revision) -> str:
+    """Why the canary would refuse requests that the stable one takes. The gateway would fail those unseen."""
+    old, new = (Signature(config_to_dict(each.config)) for each in (stable, canary))
+    if new.decoupled != old.decoupled:
+        return "only one of them is decoupled"
+    if new.max_batch_size < old.max_batch_size:
+        return "its max_batch_size is smaller"
+    for name, spec in old.inputs.items():
+        other = new.inputs.get(name)
+        if not other or other.datatype != spec.datatype or not _covers(other.shape, spec.shape):
+            return f"its input '{name}' is missing, or of another type or shape"
+    for name, spec in new.inputs.items():
+        if not spec.optional and (name not in old.inputs or old.inputs[name].optional):
+            return f"it requires the input '{name}'"
+    return next((f"it lacks the output '{name}'" for name in old.outputs if name not in new.outputs), "")
+
+
+def _covers(wide: tuple[int, ...], narrow: tuple[int, ...]) -> bool:
+    return len(wide) == len(narrow) and all(size in (other, -1) for size, other in zip(wide, narrow, strict=True))
+
+
+def _usable(weights: Mapping[int, float], serving: Collection[int]) -> dict[int, float]:
+    return {version: weight for version, weight in sorted(weights.items()) if weight and version in serving}
