@@ -8,7 +8,7 @@ from tests.support.server import PATIENCE_S, TRIMARAN
 
 
 def control_address(server):
-    return re.search(r"^Control +(\S+)$", server.log, re.MULTILINE)[1]
+    return re.search(r"^ *Control +(\S+)$", server.log, re.MULTILINE)[1]
 
 
 def operate(server, *arguments):
