@@ -58,5 +58,5 @@ def test_a_broken_model_is_tried_ever_more_seldom_and_at_once_when_it_changes(wa
 def test_a_restarted_control_catches_up_but_not_while_a_repository_is_away():
     watch = Watch(interval_s=10)
     watch.adopt(["kept", "gone"], ["a", "b"])
-    assert polls(watch, None, None, None) == [NOTHING] * 3
-    assert polls(watch, {"kept": "1"}, {"kept": "1"}) == [NOTHING, (["kept"], ["gone"])]
+    assert polls(watch, None, None, None, {}, {}, {}) == [NOTHING] * 6
+    assert polls(watch, {"kept": "1"}, {"kept": "1"}, b={"new": "1"}) == [NOTHING, (["kept", "new"], ["gone"])]

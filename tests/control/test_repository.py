@@ -19,8 +19,19 @@ from tests.control.config.models import (
     step,
     write,
 )
-from trimaran.control.repository import ReadOptions, finalize_config, find_models, layout_hint, read_model
+from trimaran.control.repository import ReadOptions, finalize_config, layout_hint, read_model
+from trimaran.control.sources import Sources
+from trimaran.control.stores import open_repositories
 from trimaran.model.errors import Code, ServingError
+
+
+def sources_of(folders):
+    return Sources(open_repositories(map(str, folders), cache=None), namespacing=True)
+
+
+def find_models(folders):
+    sources = sources_of(folders)
+    return {name: [Path(origin.location) for origin in sources.find(name)] for name in sources.names()}
 
 
 def test_litter_is_no_model_and_no_version(tmp_path):
@@ -75,7 +86,7 @@ def test_a_repository_that_cannot_be_opened(tmp_path, name, cause):
     write(tmp_path, {"file": ""})
     assert layout_hint(tmp_path / name) == ""
     with pytest.raises(ServingError, match=f"failed to open the model repository '.*/{name}': {cause}"):
-        find_models([tmp_path / name])
+        sources_of([tmp_path / name]).find("m")
 
 
 @pytest.mark.parametrize("given", [".", "models/m", "models/m/1"])

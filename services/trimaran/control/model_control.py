@@ -76,9 +76,13 @@ class ModelControl:
         if self._options.polling:
             return
         named = await self._named_by_flags()
-        if not self._options.explicit_control and not any(self._sources.errors.values()) and named:
-            for model in {*map(self._sources.name_of, self._state.models()), *self._state.missing} - set(named):
-                await self._loader.unload(model, False)
+        unwanted = {*map(self._sources.name_of, self._state.models()), *self._state.missing}
+        if self._options.explicit_control:  # the last control may have died between saving an unload and making it
+            unwanted = {model for model in self._state.requested if self._saved.of(model).loaded is False}
+        elif any(self._sources.errors.values()) or not named:
+            unwanted.clear()
+        for model in unwanted.difference(named):
+            await self._loader.unload(model, False)
         for model in dict.fromkeys([*named, *self._loaded_by_calls()]):
             if not (self._options.explicit_control and self._loader.is_served(model)):
                 self._begin(model, is_required=False)
@@ -152,6 +156,9 @@ class ModelControl:
 
     async def _remove(self, model: str) -> None:
         await self._loader.unload(model, False)
+        if (absence := self._state.absences.get(model)) and absence.reason != "unloaded":
+            del self._state.absences[model]  # a fault in files that have gone
+            self._controller.changed()
         await self._saved.forget(model)
 
     async def _index(self, request: control_pb2.IndexRequest) -> control_pb2.IndexResponse:

@@ -6,6 +6,7 @@ from math import inf
 from typing import NamedTuple, TypeAlias
 
 LONGEST_BACK_OFF_S = 600.0
+_UNKNOWN = ""
 
 # A fingerprint for each repository that holds the model, by location. It is empty for a model that has gone.
 Files: TypeAlias = dict[str, str]
@@ -40,7 +41,7 @@ class Watch:
 
     def adopt(self, served: Iterable[str], locations: Iterable[str]) -> None:
         """Models that an earlier control loaded, from any of these repositories."""
-        anywhere = dict.fromkeys(locations, "")
+        anywhere = dict.fromkeys(locations, _UNKNOWN)
         self._models = {model: _Watched(anywhere) for model in served} | self._models
 
     def poll(self, listings: Listings, busy: Collection[str], now_s: float) -> Changes:
@@ -51,6 +52,8 @@ class Watch:
             if any(listings[location] is None for location in watched.seen):
                 continue
             files = found.get(model, {})
+            if not files and _UNKNOWN in watched.seen.values() and not all(listings.values()):
+                continue  # an empty folder may be a volume that is not mounted yet
             is_settled, watched.seen = files == watched.seen, files
             if not is_settled:
                 continue

@@ -1,11 +1,11 @@
-"""Finds the models in a repository and reads them. The server and `trimaran check` both come through here.
+"""Reads a model's folder. The server and `trimaran check` both come through here.
 
 A model goes `read_model`, its backend's auto-complete, `finalize_config`, `finalize_settings`. Each raises a
 ServingError that gives the file, the line, the field and the fix.
 """
 
 import json
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ from trimaran.control.config.settings_rules import check_scheduler, resolve_sett
 from trimaran.control.config.tensors import CANNOT_READ
 from trimaran.control.config.text import as_windows_1252, has_undecoded_bytes
 from trimaran.control.stores import is_litter
-from trimaran.model.errors import ServingError, invalid
+from trimaran.model.errors import ServingError
 from trimaran.model.json_fault import json_fault
 from trimaran.model.settings import ModelSettings
 from trimaran.wire.config_json import config_from_dict
@@ -45,8 +45,6 @@ __all__ = [
     "check_step_versions",
     "finalize_config",
     "finalize_settings",
-    "find_models",
-    "is_litter",
     "layout_hint",
     "read_labels",
     "read_model",
@@ -74,25 +72,6 @@ class ModelSource:
     folder: ModelFolder
     config_place: Place
     settings_place: Place
-
-
-def find_models(repositories: Sequence[Path]) -> dict[str, list[Path]]:
-    """Each model's folders, by name. There are several if the name is in several repositories."""
-    models: dict[str, list[Path]] = {}
-    visited = set()
-    for repository in repositories:
-        try:
-            folders = _subfolders(repository)
-        except OSError as error:
-            raise invalid(
-                f"failed to open the model repository '{repository}': {error.strerror}; "
-                "name a folder that holds one folder for each model"
-            ) from None
-        if (real_path := repository.resolve()) not in visited:
-            visited.add(real_path)
-            for folder in folders:
-                models.setdefault(folder.name, []).append(folder)
-    return dict(sorted(models.items()))
 
 
 def layout_hint(repository: Path) -> str:

@@ -141,7 +141,9 @@ class Sources:
         if isinstance(repository, LocalRepository):
             mount = _folder_identity(repository.folder)
             if not found and self._last_seen[location] and mount != self._mounts.get(location):
-                raise StoreUnavailable(f"the model repository '{location}' is now another, empty folder; mount it again")
+                raise StoreUnavailable(
+                    f"the model repository '{location}' is now another, empty folder; mount it again"
+                )
             self._mounts[location] = mount
         self._last_seen[location] = found
 
