@@ -21,8 +21,9 @@ class Schedulers:
         self._controller = controller
         self._state = state = controller.state
         options = controller.options
-        # `trimaran serve` starts its own, and starts them again at the same addresses.
-        self._own = [] if options.part else [addresses.of_scheduler(options, n) for n in range(options.schedulers)]
+        # On one machine they are started again at the same addresses.
+        replicas = range(0 if options.mesh.control_address else options.schedulers)
+        self._own = [addresses.scheduler_socket(options, replica) for replica in replicas]
         self._roster = Roster([*self._own, *state.owners.values()], monotonic())
         known = (control_pb2.WorkerReport(worker_id=slot.worker_id, state=slot.report) for _, slot in state.slots())  # type: ignore[arg-type]
         self._news = WorkerNews(known, monotonic())

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Iterable
-from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -17,7 +16,6 @@ from trimaran.wire.messages import (
     AskOpenSequences,
     AskReady,
     AskStatistics,
-    Ownership,
 )
 from trimaran.wire.proto.inference_pb2 import ModelStatisticsResponse
 from trimaran.wire.scheduler_links import Call, SchedulerLinks, as_serving_error
@@ -26,23 +24,10 @@ __all__ = ["Call", "SchedulerLink", "as_serving_error"]
 
 
 class SchedulerLink(SchedulerLinks):
-    def __init__(self, options: ServerOptions | Path) -> None:
+    def __init__(self, options: ServerOptions) -> None:
         self.has_connected = asyncio.Event()  # TRANSITION
         self.has_connected.set()
-        if isinstance(options, Path):
-            super().__init__("gateway", Credentials())
-            self._adopt(Ownership(0, 0, [f"unix:{options}"]))
-            self.owner = lambda _: f"unix:{options}"
-            return
         super().__init__("gateway", Credentials.read(options.mesh))
-        self._only = f"unix:{options.scheduler_socket}"
-
-    def apply(self, catalog):  # type: ignore  # TRANSITION
-        if not catalog.schedulers:
-            catalog.schedulers.add(id=self._only, address=self._only)
-            for revision in catalog.revisions:
-                revision.scheduler_id = self._only
-        super().apply(catalog)
 
     async def keep_connected(self) -> None:  # TRANSITION
         pass

@@ -53,7 +53,7 @@ async def serve(options: ServerOptions, logs: Logs) -> None:
 class Scheduler:
     def __init__(self, options: ServerOptions, logs: Logs) -> None:
         self._credentials = Credentials.read(options.mesh)
-        self.address = addresses.of_scheduler(options, options.replica)
+        self.address = addresses.of_scheduler(options)
         self.links = SchedulerLinks("scheduler", self._credentials, self.address)
         self.links.on_change = self._follow_owners
         self.router = Router(options, self.links)
@@ -201,10 +201,6 @@ class Scheduler:
         return await self._meter.measure(processes if are_local else (), with_host=with_host)
 
     def _apply(self, catalog: control_pb2.Catalog) -> None:
-        if not catalog.schedulers:  # TRANSITION
-            catalog.schedulers.add(id=self.address, address=self.address)
-            for revision in catalog.revisions:
-                revision.scheduler_id = self.address
         logs_changed = catalog.log_settings_json != self._catalog.log_settings_json
         self._catalog = catalog
         self._models_by_worker = {spec.worker_id: each.model for each in catalog.revisions for spec in each.instances}

@@ -1,5 +1,6 @@
 """Where a service listens: "unix:PATH", or "HOST:PORT" with an IPv6 host in brackets."""
 
+import socket
 from ipaddress import ip_address
 
 from trimaran.model.errors import invalid
@@ -26,11 +27,21 @@ def split(address: str) -> tuple[str, int]:
     return host[1:-1] if is_bracketed else host, int(port)
 
 
-def of_scheduler(options: ServerOptions, replica: int) -> str:
-    """Where one of this machine's schedulers is reached. It is also that scheduler's id."""
+def of_scheduler(options: ServerOptions) -> str:
+    """Where the scheduler with these options is reached. It is also that scheduler's id."""
     if options.mesh.control_address:
-        return join(options.mesh.advertise_address, options.mesh.link_port + replica)
-    return f"{UNIX}{options.run_dir}/scheduler{replica or ''}.sock"
+        host = options.mesh.advertise_address
+        return join(host, options.mesh.link_port or _free_port(host))
+    return scheduler_socket(options, options.replica)
+
+
+def scheduler_socket(options: ServerOptions, replica: int) -> str:
+    return f"{UNIX}{options.run_dir}/scheduler-{replica}.sock"
+
+
+def _free_port(host: str) -> int:
+    with socket.create_server(("", 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+        return int(probe.getsockname()[1])
 
 
 def to_bind(address: str, own_host: str = "") -> str:

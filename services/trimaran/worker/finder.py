@@ -17,7 +17,7 @@ _LONGEST_INTERVAL_S = 0.25
 
 class Finder:
     def __init__(self, spec: WorkerSpec) -> None:
-        self.known = spec.schedulers or [f"unix:{spec.scheduler_socket}"]
+        self.known = spec.schedulers
         self._spec = spec
         self._credentials = Credentials.read(spec.mesh)
         self._owner = ""  # as a scheduler has just said
