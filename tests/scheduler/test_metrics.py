@@ -25,7 +25,7 @@ EVERYTHING = MetricsOptions(summary_latencies=True, histogram_latencies=True, su
 USAGE = Usage(
     uuids={0: "GPU-a"},
     readings={0: Reading(Memory(8, 6), 0.5, 70.0, 300.0, 12.0, {})},
-    models={("plain", 1): ModelMemory(5, 0, Counter({0: 2}))},
+    models={("plain", 1): ModelMemory(5, 0, Counter({"GPU-a": 2}))},
 )
 
 

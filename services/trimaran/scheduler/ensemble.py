@@ -70,7 +70,8 @@ class Ensemble(Served):
         self._size_bytes -= job.request.size_bytes
         now_ns = monotonic_ns()
         compute = (0, now_ns - job.started_ns, 0)
-        self.statistics.count_execution(job.request.rows, compute)
+        if not job.is_probe:
+            self.statistics.count_execution(job.request.rows, compute)
         self.finish(job, response, now_ns, compute)
 
     def _start(self, job: Job) -> None:

@@ -147,8 +147,8 @@ def _add_memory(page: Page, revision: Revision, usage: Usage, options: MetricsOp
     if memory := usage.models.get((revision.model, revision.version)):
         labels = _labels(revision)
         page.add(families.MODEL_MEMORY, labels, memory.resident_bytes)
-        for gpu_id, size_bytes in memory.gpu_bytes.items() if options.gpu else ():
-            page.add(families.MODEL_GPU_MEMORY, labels.plus("gpu_uuid", usage.uuids[gpu_id]), size_bytes)
+        for uuid, size_bytes in memory.gpu_bytes.items() if options.gpu else ():
+            page.add(families.MODEL_GPU_MEMORY, labels.plus("gpu_uuid", uuid), size_bytes)
 
 
 def _add_gpus(page: Page, usage: Usage) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Iterable
+from functools import partial
 from time import monotonic_ns
 from typing import Any, Protocol
 
@@ -14,7 +15,8 @@ from trimaran.scheduler.model_metrics import ModelMetrics
 from trimaran.scheduler.pool import Pool
 from trimaran.scheduler.router import Router
 from trimaran.scheduler.usage import WorkerProcess
-from trimaran.wire import messages
+from trimaran.scheduler.waking import Waker
+from trimaran.wire import addresses, messages
 from trimaran.wire.link import Link
 from trimaran.wire.messages import Answer, AnyQuestion, Cancel, Credit, Executed, Forwarded, Message, Question
 from trimaran.wire.proto.control_pb2 import WorkerReport
@@ -32,6 +34,7 @@ class Services(Protocol):
 
     address: str
     router: Router
+    waker: Waker
     links: SchedulerLinks
     callers: dict["CallerPeer", Link]
     workers: dict[str, "WorkerPeer"]
@@ -146,8 +149,19 @@ class WorkerPeer(_Peer):
         """None unless it holds a model."""
         if not (self.is_connected and self._pool and self._instance):
             return None
-        revision, is_on_gpu = self._pool.revision, self._instance.spec.kind == "GPU"
-        return WorkerProcess(revision.model, revision.version, self._pid, is_on_gpu, self._pinned_bytes)
+        revision, spec, ask_memory = self._pool.revision, self._instance.spec, None
+        if not addresses.is_unix(self._scheduler.address):
+            ask_memory = partial(self._questions.ask, self.send_aside, messages.AskMemory())
+        return WorkerProcess(
+            revision.model,
+            revision.version,
+            self._pid,
+            spec.kind == "GPU",
+            self._pinned_bytes,
+            spec.worker_id,
+            spec.device_id,
+            ask_memory,
+        )
 
     def follow_catalog(self) -> None:
         """The worker and the catalog that names it may come in either order. An instance moves when its pool says."""
@@ -250,7 +264,7 @@ class WorkerPeer(_Peer):
             job.parent = self._instance.batch.jobs[0]  # to find deadlocks; it serves the batch, so nobody cancels it
         if self._pool and (cache := self._scheduler.router.cache):
             cache.callees.add(self._pool.revision.model, call.model)
-        if self._instance is None:
+        if self._instance is None or self._scheduler.waker.must_load(call.model):
             spawn(self._call_model_while_loading(job, call))
         else:
             self._scheduler.router.submit_by_name(job, call.model, call.version)
@@ -259,6 +273,11 @@ class WorkerPeer(_Peer):
         """Models load side by side, so the one that a warm-up calls may be a moment behind."""
         if self._pool is None or call.model != self._pool.revision.model:
             await self._scheduler.wait_for_load(call.model)
+            try:
+                await self._scheduler.waker.load(call.model)
+            except ServingError as error:
+                job.refuse(error.failure)
+                return
         self._scheduler.router.submit_by_name(job, call.model, call.version)
 
     def _report(self, state: WorkerReport.State, detail: str = "") -> None:

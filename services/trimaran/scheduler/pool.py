@@ -41,6 +41,9 @@ class Pool(Served):
         self._stopped = False
         self._arrivals: Arrivals | None = None
         self._resubmit: Callable[[Job], None] | None = None  # set once it has been handed over
+        self.is_asleep = False  # scaled to zero, and no instance is on its way
+        self.wake: Callable[[Pool], None] = lambda _: None  # called while it is asleep and jobs wait
+        self._has_slept = False  # and has gained no instance since
 
     def _create_batcher(self) -> Batcher:
         return choose_batcher(self.revision.config, self.settings)
@@ -54,7 +57,7 @@ class Pool(Served):
         return len(self._batcher)
 
     async def is_ready(self) -> bool:
-        if self._arrivals and not self.instances:
+        if (self._arrivals or self._has_slept) and not self.instances:
             return not self.revision.unready_reason
         checks = [instance.worker.is_ready() for instance in self.instances.values()]
         return bool(checks) and all(await asyncio.gather(*checks))
@@ -68,6 +71,9 @@ class Pool(Served):
         if self._arrivals:
             self._arrivals.keep_only(spec.worker_id for spec in revision.instances)
         self._is_shrinking = self.draining or any(spec.retiring for spec in revision.instances)
+        is_out_of_service = self.draining or revision.phase == revision.PHASE_LOADING or bool(revision.unready_reason)
+        self.is_asleep = not is_out_of_service and all(spec.retiring for spec in revision.instances)
+        self._has_slept |= self.is_asleep
         self._refusal = None
         if revision.failing:
             self._refuse_all(f"model '{revision.model}' is not ready: {revision.unready_reason}")
@@ -79,6 +85,19 @@ class Pool(Served):
         self._stopped = True
         self._refuse_all(f"model '{self.revision.model}' was unloaded before the request could run")
         self._alarms.cancel(self._ring)
+
+    # With no instance.
+
+    def fail_waiting(self, failure: Failure) -> None:
+        """It could not be woken."""
+        if not self.instances:
+            self._fail_unqueued([(job, failure) for job in self._batcher.clear()])
+
+    def make_way(self, resubmit: Callable[[Job], None]) -> None:
+        """It has been replaced. If it was still to wake, what waits for it goes to its successor."""
+        if self._has_slept and not self.instances and not self._resubmit:
+            self._stopped = True
+            self.hand_over(resubmit)
 
     # Moves between schedulers.
 
@@ -109,6 +128,7 @@ class Pool(Served):
         if self.cache is not None:
             self.cache.keep(job, failed(0, CANCELLED))
         job.owner, job.request.revision = None, self.revision.id
+        self.open_probes -= job.is_probe
         self.release()
         self._resubmit(job)
 
@@ -124,6 +144,8 @@ class Pool(Served):
             return
         if self._refusal:
             raise self._refusal.error()
+        if self.is_asleep and job.is_probe:
+            raise unavailable(f"model '{self.revision.model}' is scaled to zero")
         if job.parent is not None:
             self._refuse_deadlock(job)
         self._batcher.add(job, job.arrived_ns)
@@ -162,6 +184,7 @@ class Pool(Served):
                 self._limiter.check(self.revision.model, group.rate_limiter, spec.device_id)
             instance.claim = Claim(_Runner(self, instance), self.revision.model)
         self.instances[instance.id] = instance
+        self._has_slept = self.is_asleep
         self._configure(instance)
         self._free.append(instance)
         self._unpack(instance, loaded)
@@ -210,7 +233,9 @@ class Pool(Served):
         # Moving the tensors there and back is timed only as a whole.
         transfer_ns = max(0, duration_ns - executed.execute_ns) // 2
         compute = (transfer_ns, executed.execute_ns, transfer_ns)
-        self.statistics.count_execution(batch.rows, compute)
+        if self.open_probes < len(batch.jobs) or not all(job.is_probe for job in batch.jobs):
+            self.statistics.count_execution(batch.rows, compute)
+            self.tally.busy_ns += duration_ns
         self._end(instance, executed.responses, now_ns, compute)
         if instance.claim and self._limiter:  # after the responses, since a caller that has its answer stops lending
             self._limiter.release(instance.claim)
@@ -278,6 +303,8 @@ class Pool(Served):
             self._fail_unqueued(expired)
         if self._is_shrinking:
             self._stop_idle_instances()
+        if self.is_asleep and batcher:
+            self.wake(self)
         if self._limiter is not None:
             self._consult(self._limiter)
             self._stand_by(now_ns)
@@ -323,7 +350,7 @@ class Pool(Served):
         self.statistics.batch_reasons[batch.reason] += 1
 
     def _stop_idle_instances(self) -> None:
-        if self._resubmit:
+        if self._resubmit and not self._stopped:
             for instance in [each for each in self._free if not each.jobs]:
                 self._let_go(instance)
             return

@@ -34,6 +34,7 @@ class Router:
         self.cache = open_cache(options)
         self.revisions: dict[int, Served] = {}  # its own
         self.reachable: dict[int, Served] = {}  # those, and a Remote for each of the other schedulers'
+        self.wake: Callable[[Pool], None] = lambda _: None  # see `Pool.wake`
         self._routes: Routes[Served] = Routes(())
         self._gone: OrderedDict[int, tuple[str, int]] = OrderedDict()  # the model and version of past revisions
         self._placements: dict[str, tuple[Pool, control_pb2.Instance]] = {}
@@ -74,12 +75,20 @@ class Router:
                 served.hand_over(self.submit)
             else:
                 self._gone[revision_id] = (served.revision.model, served.revision.version)
+                if isinstance(served, Pool):
+                    served.make_way(self.submit)
                 served.close()
+        for served in self.revisions.values():
+            if served.draining and isinstance(served, Pool):
+                served.make_way(self.submit)
         while len(self._gone) > _REMEMBERED_REVISIONS:
             self._gone.popitem(last=False)
 
     def find(self, model: str, version: int) -> Served:
         return self._routes.find(model, version)
+
+    def serves(self, model: str) -> bool:
+        return model in self._routes.models
 
     def placement(self, worker_id: str) -> tuple[Pool, control_pb2.Instance] | None:
         """Where a worker belongs, once its revision's config is final."""
@@ -114,6 +123,7 @@ class Router:
         if revision.config.HasField("ensemble_scheduling"):
             return Ensemble(revision, statistics[key], self.find)
         pool = _kind_of_pool(revision.config)(revision, statistics[key], self._alarms, self._limiter)
+        pool.wake = self.wake
         if self._links and revision.phase != control_pb2.Revision.PHASE_LOADING:
             pool.expect_workers()
         return pool

@@ -15,6 +15,7 @@ from trimaran.model.settings import ModelSettings
 from trimaran.model.signature import Signature
 from trimaran.scheduler.job import Job
 from trimaran.scheduler.statistics import ComputeTimes, Statistics
+from trimaran.scheduler.tally import Tally
 from trimaran.wire.config_json import config_to_dict
 from trimaran.wire.messages import CALLS_PER_SCHEDULER
 from trimaran.wire.proto.control_pb2 import Revision
@@ -39,10 +40,12 @@ class Served(ABC):
         self.settings = msgspec.json.decode(revision.settings_json, type=ModelSettings)
         self.signature = Signature(config_to_dict(revision.config))
         self.statistics = statistics
+        self.tally = Tally()
         self.cache: Cache | None = None
         self.draining = False
         # Open jobs, and ensemble requests that may yet send one. A draining revision stops when there are none.
         self.holds = 0
+        self.open_probes = 0  # among them
 
     def update(self, revision: Revision) -> None:
         """Follow the catalog. Of a revision's config, only its instance groups can change."""
@@ -59,6 +62,8 @@ class Served(ABC):
         job.owner = self
         job.request.call = next(_calls)
         self.holds += 1
+        if job.is_probe:
+            self.open_probes += 1
         if self.signature.reshapes_inputs and not job.is_reshaped:
             job.is_reshaped = True
             self.signature.reshape_inputs(job.request.inputs)
@@ -81,6 +86,7 @@ class Served(ABC):
             self.fail(job, error.failure)
 
     def answer_from_cache(self, job: Job, response: Response) -> None:
+        self.tally.count_success(job, monotonic_ns())
         job.owner = None
         job.leave_parent()
         self._deliver(job, response)
@@ -91,7 +97,8 @@ class Served(ABC):
 
     def stream(self, job: Job, response: Response) -> None:
         """Pass on a response that is not the job's last."""
-        self.statistics.count_response(job, response)
+        if not job.is_probe:
+            self.statistics.count_response(job, response)
         job.responses += 1
         if not job.cancelled:
             self._deliver(job, response)
@@ -99,12 +106,16 @@ class Served(ABC):
     def finish(self, job: Job, response: Response, now_ns: int, compute: ComputeTimes | None = None) -> None:
         if job.cancelled:
             response = failed(response.call, job.cancelled)
-        if self.signature.decoupled:
+        if self.signature.decoupled and not job.is_probe:
             self.statistics.count_response(job, response)
-        if response.failure is None:
+        if job.is_probe:
+            self.open_probes -= 1
+        elif response.failure is None:
             self.statistics.count_success(job, now_ns, compute)
+            self.tally.count_success(job, now_ns)
         else:
             self.statistics.count_failure(job, response.failure, now_ns)
+            self.tally.count_failure(job, response.failure)
         if self.cache is not None:
             self.cache.keep(job, response)
         job.owner = None

@@ -13,12 +13,14 @@ from trimaran.cluster.gpus import GpuProbe
 from trimaran.cluster.probes import serve_probes
 from trimaran.model.errors import ServingError
 from trimaran.model.options import ServerOptions
+from trimaran.scheduler.activity import ActivityReporter
 from trimaran.scheduler.greeter import Reception
 from trimaran.scheduler.metrics import render_metrics
 from trimaran.scheduler.model_metrics import ModelMetrics
 from trimaran.scheduler.peers import CallerPeer, WorkerPeer
 from trimaran.scheduler.router import Router
-from trimaran.scheduler.usage import Usage, UsageMeter
+from trimaran.scheduler.usage import Usage, UsageMeter, WorkerProcess
+from trimaran.scheduler.waking import Waker
 from trimaran.telemetry.logs import Logs
 from trimaran.wire import addresses, messages
 from trimaran.wire.control_client import ControlClient
@@ -66,6 +68,11 @@ class Scheduler:
         self._logs = logs
         self._meter = UsageMeter(GpuProbe(), options)
         self._control = ControlClient(options.control_address, self._credentials)
+        self.waker = Waker(self._control, self.router, options.load_on_demand)
+        self._activity = ActivityReporter(
+            self.router,
+            (lambda: self._meter.weigh(self._processes())) if options.model_memory_budget_bytes else None,
+        )
         self._catalog = control_pb2.Catalog()
         self._catalog_changed = asyncio.Event()
         self._models_by_worker: dict[str, str] = {}
@@ -81,6 +88,7 @@ class Scheduler:
             tasks.create_task(self._control.follow(self._apply, self._report))
             tasks.create_task(self._meter.start())
             await first_catalog
+            tasks.create_task(self._activity.run(self._control, self.address))
             await server.start_serving()
             self.has_started = True
 
@@ -135,6 +143,7 @@ class Scheduler:
     def worker_changed(self, worker: WorkerPeer) -> None:
         if worker.is_moving and not worker.is_connected:
             del self.workers[worker.report.worker_id]
+        self._activity.workers_changed()
         self._control.report_soon()
 
     async def wait_for_load(self, model: str) -> None:
@@ -189,16 +198,17 @@ class Scheduler:
         return None
 
     async def metrics(self, *, with_host: bool = False) -> str:
-        options, usage = self._options, await self._usage(with_host=with_host)
+        options, usage = self._options, await self._usage(with_host=True)
         if not with_host:
             options = replace(options, metrics=replace(options.metrics, cpu=False))
         page = render_metrics(self.router.revisions.values(), options, self.router.cache, usage)
         return page + self.model_metrics.render()
 
     async def _usage(self, with_host: bool) -> Usage:
-        processes = filter(None, (worker.process for worker in self.workers.values()))
-        are_local = addresses.is_unix(self.address)
-        return await self._meter.measure(processes if are_local else (), with_host=with_host)
+        return await self._meter.measure(self._processes(), with_host=with_host)
+
+    def _processes(self) -> list[WorkerProcess]:
+        return [process for worker in self.workers.values() if (process := worker.process)]
 
     def _apply(self, catalog: control_pb2.Catalog) -> None:
         logs_changed = catalog.log_settings_json != self._catalog.log_settings_json

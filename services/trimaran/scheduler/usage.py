@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -12,12 +12,21 @@ import psutil
 
 from trimaran.cluster.gpus import GpuProbe
 from trimaran.cluster.nvml import Reading
+from trimaran.model.errors import ServingError
 from trimaran.model.options import ServerOptions
 from trimaran.wire.proto.inference_pb2 import MemoryUsage
 
 logger = logging.getLogger(__name__)
 
 _NVML_PATIENCE_S = 2
+_WORKER_PATIENCE_S = 1
+
+
+class Held(NamedTuple):
+    """The memory of one worker."""
+
+    resident_bytes: int
+    gpu_bytes: dict[str, int]  # by UUID
 
 
 class WorkerProcess(NamedTuple):
@@ -26,6 +35,10 @@ class WorkerProcess(NamedTuple):
     pid: int
     is_on_gpu: bool
     pinned_bytes: int
+    worker_id: str = ""
+    device_id: int = 0
+    # Set if it may be on another host, where its pid means nothing. The answer has the fields of Held.
+    ask_memory: Callable[[], Awaitable[tuple[int, dict[str, int]]]] | None = None
 
 
 @dataclass
@@ -34,11 +47,15 @@ class ModelMemory:
 
     resident_bytes: int = 0
     pinned_bytes: int = 0
-    gpu_bytes: Counter[int] = field(default_factory=Counter)  # by GPU id
+    gpu_bytes: Counter[str] = field(default_factory=Counter)  # by UUID
+    gpu_ids: dict[str, int] = field(default_factory=dict)  # likewise, each as its own node numbers it
 
     def messages(self) -> list[MemoryUsage]:
         entries = [MemoryUsage(type="CPU_PINNED", byte_size=self.pinned_bytes)] if self.pinned_bytes else []
-        return entries + [MemoryUsage(type="GPU", id=gpu, byte_size=size) for gpu, size in self.gpu_bytes.items()]
+        by_id: Counter[int] = Counter()
+        for uuid, size_bytes in self.gpu_bytes.items():
+            by_id[self.gpu_ids[uuid]] += size_bytes
+        return entries + [MemoryUsage(type="GPU", id=gpu, byte_size=size) for gpu, size in by_id.items()]
 
 
 @dataclass
@@ -54,30 +71,63 @@ class UsageMeter:
         self._probe = probe
         self._options = options
         self._first_energy_j: dict[int, float] = {}
+        self._last_answers: dict[str, Held] = {}  # by worker
 
     async def start(self) -> None:
         await self._probe.discover(self._options.gpu.min_compute_capability)
         await self._readings()
 
     async def measure(self, workers: Iterable[WorkerProcess], *, with_host: bool) -> Usage:
-        """Without the host, `resident_bytes` stays 0."""
+        """Without the host, `resident_bytes` may stay 0."""
         workers = list(workers)
-        resident = await asyncio.to_thread(_resident_bytes, [worker.pid for worker in workers]) if with_host else {}
         readings = await self._readings()
+        uuids = {gpu_id: gpu.uuid for gpu_id, gpu in self._probe.inventory.gpus.items()}
+        own_ids = {uuid: gpu_id for gpu_id, uuid in uuids.items()}
         models: dict[tuple[str, int], ModelMemory] = defaultdict(ModelMemory)
-        for worker in workers:
+        for worker, held in zip(workers, await self._held(workers, readings, with_host), strict=True):
             memory = models[worker.model, worker.version]
-            memory.resident_bytes += resident.get(worker.pid, 0)
+            memory.resident_bytes += held.resident_bytes
             memory.pinned_bytes += worker.pinned_bytes
-            for gpu_id, reading in readings.items():
-                if worker.pid in reading.bytes_by_pid:
-                    memory.gpu_bytes[gpu_id] += reading.bytes_by_pid[worker.pid]
+            memory.gpu_bytes.update(held.gpu_bytes)
+            memory.gpu_ids |= {uuid: own_ids.get(uuid, worker.device_id) for uuid in held.gpu_bytes}
         return Usage(
-            uuids={gpu_id: gpu.uuid for gpu_id, gpu in self._probe.inventory.gpus.items()},
+            uuids=uuids,
             readings=readings,
             models=dict(models),
             pinned_pool_bytes=self._options.gpu.pinned_pool_bytes * sum(worker.is_on_gpu for worker in workers),
         )
+
+    async def weigh(self, workers: Iterable[WorkerProcess]) -> dict[str, int]:
+        """Host and GPU bytes together, by worker id, of those that could be measured."""
+        workers = list(workers)
+        return {
+            worker.worker_id: held.resident_bytes + sum(held.gpu_bytes.values())
+            for worker, held in zip(workers, await self._held(workers, await self._readings(), True), strict=True)
+            if held.resident_bytes
+        }
+
+    async def _held(self, workers: list[WorkerProcess], readings: dict[int, Reading], with_host: bool) -> list[Held]:
+        """A worker of this host is measured from outside, which takes no time from its model."""
+        pids = [worker.pid for worker in workers if with_host and not worker.ask_memory]
+        resident = await asyncio.to_thread(_resident_bytes, pids) if pids else {}
+        await asyncio.gather(
+            *(self._ask(each) for each in workers if each.ask_memory and (with_host or each.is_on_gpu))
+        )
+        ids = {worker.worker_id for worker in workers}
+        answers = self._last_answers = {each: held for each, held in self._last_answers.items() if each in ids}
+
+        def seen(pid: int) -> Held:
+            used = {gpu: reading.bytes_by_pid[pid] for gpu, reading in readings.items() if pid in reading.bytes_by_pid}
+            return Held(resident.get(pid, 0), {self._probe.inventory.gpus[gpu].uuid: used[gpu] for gpu in used})
+
+        return [answers.get(each.worker_id, Held(0, {})) if each.ask_memory else seen(each.pid) for each in workers]
+
+    async def _ask(self, worker: WorkerProcess) -> None:
+        """One whose model holds the interpreter cannot answer, and then its last answer stands."""
+        assert worker.ask_memory
+        with suppress(TimeoutError, ServingError):
+            answer = await asyncio.wait_for(worker.ask_memory(), _WORKER_PATIENCE_S)
+            self._last_answers[worker.worker_id] = Held(*answer)
 
     async def _readings(self) -> dict[int, Reading]:
         try:

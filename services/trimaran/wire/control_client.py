@@ -10,7 +10,7 @@ import grpc
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
-from trimaran.model.errors import Code, ServingError, unavailable
+from trimaran.model.errors import Code, ServingError
 from trimaran.wire import addresses
 from trimaran.wire.control_guard import CHANNEL_OPTIONS, ERROR_MARK, Metadata, obtain_proof
 from trimaran.wire.credentials import Credentials
@@ -32,6 +32,10 @@ _CLIENT_OPTIONS = [
     ("grpc.dns_min_time_between_resolutions_ms", 1000),
     ("grpc.enable_http_proxy", 0),
 ]
+
+
+class ControlAwayError(ServingError):
+    """The call did not reach control, or control ended before it answered."""
 
 
 class ControlClient:
@@ -143,4 +147,4 @@ def _describe(method: str) -> tuple[str, Callable[[Any], bytes], Callable[[bytes
 def _translate(error: grpc.aio.AioRpcError) -> ServingError:
     if any(key == ERROR_MARK for key, _ in error.trailing_metadata() or ()):
         return ServingError(Code(error.code().value[0]), error.details() or "")
-    return unavailable("model control is not running at the moment; try again shortly")
+    return ControlAwayError(Code.UNAVAILABLE, "model control is not running at the moment; try again shortly")

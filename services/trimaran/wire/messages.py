@@ -238,6 +238,10 @@ class AskSettled(Question, tag=41):
     is_relayed: bool = False
 
 
+class AskMemory(Question, tag=47):
+    """A worker is asked. Answer: its resident bytes, and its GPU bytes by UUID."""
+
+
 class AskOpenSequences(Question, tag=34):
     """Answer: how many sequences have not ended."""
 
@@ -272,6 +276,7 @@ AnyQuestion: TypeAlias = (
     | AskMetrics
     | AskHealth
     | AskSettled
+    | AskMemory
     | AskOpenSequences
     | AskModelReady
     | AskLoad

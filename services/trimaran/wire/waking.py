@@ -2,9 +2,9 @@
 
 import asyncio
 
-from trimaran.model.errors import ServingError, unavailable
+from trimaran.model.errors import unavailable
 from trimaran.model.options import WAKE_PATIENCE_S
-from trimaran.wire.control_client import ControlClient
+from trimaran.wire.control_client import ControlAwayError, ControlClient
 from trimaran.wire.proto.control_pb2 import WakeRequest
 
 _RETRY_S = 0.25
@@ -19,9 +19,7 @@ async def wake(control: ControlClient, model: str) -> None:
                 try:
                     await control.call("Wake", WakeRequest(model=model))
                     return
-                except ServingError as error:
-                    if not error.message.startswith("model control is not running"):
-                        raise
+                except ControlAwayError:
                     problem = "model control was not running"
                 await asyncio.sleep(_RETRY_S)
     except TimeoutError:

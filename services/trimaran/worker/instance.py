@@ -17,6 +17,7 @@ from trimaran.telemetry.logs import Logs
 from trimaran.wire.blocking_link import BlockingLink
 from trimaran.wire.messages import (
     Answer,
+    AskMemory,
     AskReady,
     ConfigureLogs,
     Execute,
@@ -167,6 +168,8 @@ class Worker:
             if type(message) is AskReady:
                 # The check is the model's own code, which may block or call another model.
                 threading.Thread(target=self._check_readiness, args=(message.call,), daemon=True).start()
+            elif type(message) is AskMemory:  # NVML may block too
+                threading.Thread(target=self._tell_memory, args=(message.call,), daemon=True).start()
             elif type(message) is ConfigureLogs:
                 self._logs.apply(message.changes)
             elif type(message) is KnownSchedulers:
@@ -175,6 +178,11 @@ class Worker:
                 self._host.hear(message)
         work.shut_down()
         self._host.disconnect()
+
+    def _tell_memory(self, call: int) -> None:
+        from trimaran.worker.memory import own_memory  # noqa: PLC0415 (only a worker in a cluster needs psutil)
+
+        self._host.answer(Answer(call, own_memory()))
 
     def _check_readiness(self, call: int) -> None:
         try:
