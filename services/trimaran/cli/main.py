@@ -18,6 +18,7 @@ _COMMANDS = {
     "load": "load a model on a running server, or reload it",
     "unload": "unload a model from a running server",
     "scale": "set how many instances of a model run",
+    "rollout": "show or steer how a model's traffic is shared between its versions",
     "infer": "send one request to a running server",
     "examples": "write a repository of example models",
 }

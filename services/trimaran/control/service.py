@@ -10,6 +10,7 @@ from google.protobuf.message_factory import GetMessageClass
 
 from trimaran.control.activity import RecentActivity
 from trimaran.control.controller import Controller, Follower
+from trimaran.control.health.layers import Layers
 from trimaran.control.hosts import Hosts
 from trimaran.control.loader import Loader
 from trimaran.control.model_control import ModelControl
@@ -18,6 +19,7 @@ from trimaran.control.scaling.scaler import Scaler
 from trimaran.control.schedulers import Schedulers
 from trimaran.control.state import Region
 from trimaran.control.status import Status
+from trimaran.control.traffic.rollouts import Rollouts
 from trimaran.model.errors import Code, ServingError
 from trimaran.model.options import ServerOptions
 from trimaran.telemetry.logs import Logs
@@ -39,14 +41,16 @@ async def serve(options: ServerOptions, logs: Logs) -> None:
     models = ModelControl(controller, loader, saved, options)
     activity = RecentActivity(lambda revision: revision in controller.state.revisions)
     scaler = Scaler(controller, loader, saved, activity, options)
-    status = Status(controller, loader, activity, lambda _: "")
+    rollouts = Rollouts(controller, saved, activity, models.reload)
+    status = Status(controller, loader, activity, rollouts.describe)
     logs.apply(controller.state.log_settings)
 
     calls: _Calls = {**models.calls, **activity.calls, **scaler.calls, **status.calls, **hosts.calls(controller)}
+    calls |= rollouts.calls | Layers(controller.state, hosts.launcher, loader).calls
     _ports = await open_control_ports([_ControlApi(controller, logs, calls).handler], options)
     await hosts.open_probes()
     try:
-        await until_terminated(controller.connect(), schedulers.once_any(models.run), scaler.run())
+        await until_terminated(controller.connect(), schedulers.once_any(models.run), scaler.run(), rollouts.run())
     finally:
         await hosts.leave(controller)
 
