@@ -39,7 +39,6 @@ async def serve(options: ServerOptions, logs: Logs) -> None:
         has_catalog.set()
 
     async def follow() -> None:
-        await gateway.scheduler.has_connected.wait()
         await is_listening.wait()
         await gateway.control.follow(apply, lambda: Report(role=Report.ROLE_GATEWAY))
 
@@ -65,7 +64,7 @@ async def serve(options: ServerOptions, logs: Logs) -> None:
     await serve_probes(options, has_started=has_catalog.is_set, why_unready=why_unready)
     if options.part:
         logger.info("waiting for control at %s", options.control_address)
-    await until_terminated(gateway.scheduler.keep_connected(), follow(), open_ports())
+    await until_terminated(follow(), open_ports())
 
     gateway.is_stopping = True
     await asyncio.sleep(options.drain_delay_s)  # while load balancers learn that it is unready
