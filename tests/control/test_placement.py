@@ -3,9 +3,13 @@
 import pytest
 
 from tests.control.config.models import PLAIN, X, Y, assert_says, ensemble, load, python_model, refusal, step, write
-from trimaran.control.gpu_pool import CONTEXT_BYTES, instance_bytes
-from trimaran.control.placement import Demand, Room, check_load_limit, choose_gpus, wanted_instances
+from tests.control.made_up_cluster import node
+from trimaran.control.fleet import Fleet
+from trimaran.control.needs import CONTEXT_BYTES, instance_bytes, read_needs
+from trimaran.control.placement import Plan
 from trimaran.control.repository import ReadOptions, read_model
+from trimaran.control.rooms import Room
+from trimaran.control.state import Group, Needs, Site
 from trimaran.model.errors import ServingError
 
 MIB = 1 << 20
@@ -13,66 +17,114 @@ ENGINES_BY_GPU = """backend: "tensorrt"
 cc_model_filenames [{ key: "7.5" value: "a.plan" }, { key: "8.0" value: "b.plan" }]"""
 
 
-def room(free_mib, promised_mib=0, load_limit=1):
-    return Room("T4", 1000 * MIB, free_mib * MIB, promised_mib * MIB, load_limit)
+def room(gpu_id, free_mib, promised_mib=0, load_limit=1):
+    return Room(gpu_id, "T4", 1000 * MIB, free_mib * MIB, promised_mib * MIB, load_limit)
 
 
-def wanted(folder, groups, settings=""):
-    options = ReadOptions(gpu_ids=(0, 2))
+def fleet_of(*nodes):
+    fleet = Fleet()
+    fleet.update({each.id: each for each in nodes})
+    return fleet
+
+
+def wanted(folder, groups, settings="", nodes=None):
+    fleet = fleet_of(*nodes or [node("a", gpus=(0, 2))])
+    options = ReadOptions(gpu_ids=fleet.gpu_ids(None))
     source = read_model(python_model(folder / "m", PLAIN + groups, {"trimaran.yaml": settings}), options)
-    return [(each.name, each.kind, each.device_ids) for each in wanted_instances(source, options)]
+    plan = Plan(read_needs(source, 1, options, source.settings.pool), [], fleet)
+    return sorted((place.name, place.kind, *place.site) for place in plan.added)
+
+
+def chosen(rooms, total=None, count=1, size_bytes=300 * MIB):
+    needs = Needs((Group("m", "GPU", count),), total, gpu_bytes=size_bytes)
+    fleet = fleet_of(node("a", gpus=[each.gpu_id for each in rooms] or [3]))
+    return [place.device_id for place in Plan(needs, [], fleet, {Site("a", each.gpu_id): each for each in rooms}).added]
 
 
 def test_count_is_for_each_gpu(tmp_path):
     groups = "instance_group [{ count: 2 kind: KIND_GPU }, { kind: KIND_CPU }, { gpus: 2 }, { kind: KIND_MODEL }]"
     assert wanted(tmp_path, groups) == [
-        *[(name, "GPU", (gpu,)) for name in ("m_0_0", "m_0_1") for gpu in (0, 2)],
-        ("m_1_0", "CPU", (0,)),
-        ("m_2_0", "GPU", (2,)),
-        ("m_3_0", "MODEL", (0,)),
+        *[(name, "GPU", "a", gpu) for name in ("m_0_0", "m_0_1") for gpu in (0, 2)],
+        ("m_1_0", "CPU", "a", None),
+        ("m_2_0", "GPU", "a", 2),
+        ("m_3_0", "MODEL", "a", None),
     ]
 
 
-def test_a_total_leaves_the_choice_open(tmp_path):
-    found = wanted(tmp_path, "instance_group [{ count: 9 }, { kind: KIND_CPU }]", "gpu: {instances: 3}")
-    assert found == [*[(f"m_0_{number}", "GPU", (0, 2)) for number in range(3)], ("m_1_0", "CPU", (0,))]
+def test_each_node_of_the_pool_gets_the_groups_that_it_has_devices_for(tmp_path):
+    nodes = [node("a", "p", gpus=(0, 1)), node("b", "p", gpus=(0,)), node("c", "p"), node("d", gpus=(0, 1))]
+    found = wanted(tmp_path, "instance_group [{}, { gpus: 1 }, { kind: KIND_CPU }]", "pool: p", nodes)
+    assert [(name, *site) for name, _, *site in found] == [
+        *[("m_0_0", "a", 0), ("m_0_0", "a", 1), ("m_0_0", "b", 0)],
+        ("m_1_0", "a", 1),
+        *[("m_2_0", each, None) for each in "abc"],
+    ]
+
+
+@pytest.mark.parametrize(("total", "on_gpus", "on_cpus"), [(1, 1, 0), (2, 1, 1), (4, 3, 1), (9, 7, 2)])
+def test_groups_share_a_total_in_proportion_to_their_counts(tmp_path, total, on_gpus, on_cpus):
+    found = wanted(tmp_path, "instance_group [{ count: 3 }, { kind: KIND_CPU }]", f"instances: {total}")
+    assert [kind for _, kind, _, _ in found] == ["GPU"] * on_gpus + ["CPU"] * on_cpus
+
+
+def test_a_total_reaches_every_node_before_it_takes_a_second_gpu_of_one(tmp_path):
+    found = wanted(tmp_path, "", "instances: 3", [node(each, gpus=(0, 1, 2, 3)) for each in "abc"])
+    assert sorted(name for _, _, name, _ in found) == ["a", "b", "c"]
 
 
 @pytest.mark.parametrize(
-    ("rooms", "count", "expected"),
+    ("rooms", "total", "expected"),
     [
-        ([room(400), room(900)], 1, [1]),
-        ([room(400), room(900)], 2, [1, 0]),
-        ([room(400), room(900)], 4, [1, 0, 1, 1]),
-        ([room(299), room(600)], 2, [1, 1]),
-        ([room(400), room(900, promised_mib=501)], 1, [0]),
-        ([room(400), room(900, load_limit=0.3)], 1, [0]),
+        ([room(0, 400), room(1, 900)], 1, [1]),
+        ([room(0, 400), room(1, 900)], 2, [1, 0]),
+        ([room(0, 400), room(1, 900)], 4, [1, 0, 1, 1]),
+        ([room(0, 299), room(1, 600)], 2, [1, 1]),
+        ([room(0, 400), room(1, 900, promised_mib=501)], 1, [0]),
+        ([room(0, 400), room(1, 900, load_limit=0.3)], 1, [0]),
     ],
 )
-def test_instances_spread_over_the_gpus_with_room(rooms, count, expected):
-    assert choose_gpus([Demand((0, 1), 300 * MIB)] * count, dict(enumerate(rooms))) == expected
+def test_instances_spread_over_the_gpus_with_room(rooms, total, expected):
+    assert chosen(rooms, total) == expected
 
 
 def test_a_gpu_that_reports_no_memory_takes_anything():
-    assert choose_gpus([Demand((3,), 1 << 50)], {}) == [3]
+    assert chosen([], size_bytes=1 << 50) == [3]
 
 
 def test_a_refusal_has_the_numbers_of_the_gpu_that_is_short():
-    demands = [Demand((gpu,), 300 * MIB) for gpu in (0, 1)] * 3
     with pytest.raises(ServingError) as caught:
-        choose_gpus(demands, {0: room(1000), 1: room(950, promised_mib=100)})
+        chosen([room(0, 1000), room(1, 950, promised_mib=100)], count=3)
     assert caught.value.message.startswith(
         "not enough GPU memory: its 3 new instances need at least 900 MiB, but GPU 1 (T4) has 950 MiB free of "
         "1,000 MiB, with 100 MiB promised to loads in progress; unload a model"
     )
 
 
+def test_a_refusal_lists_only_the_roomiest_of_many_gpus():
+    with pytest.raises(ServingError, match=r"but GPU 19 .*GPU 12 [^;]*; 12 other GPUs have no more; unload"):
+        chosen([room(gpu_id, gpu_id) for gpu_id in range(20)], total=1)
+
+
 def test_the_load_limit_counts_all_that_is_used():
-    check_load_limit(0, room(200, load_limit=0.8))
+    room(0, 200, load_limit=0.8).check_load_limit()
     with pytest.raises(ServingError, match=r"memory limit set for GPU 0 has exceeded.* lets loads fill 800 MiB"):
-        check_load_limit(0, room(199, load_limit=0.8))
+        room(0, 199, load_limit=0.8).check_load_limit()
     with pytest.raises(ServingError, match="memory limit set for GPU 0 has exceeded"):
-        choose_gpus([Demand((0,), 0)], {0: room(199, load_limit=0.8)})
+        chosen([room(0, 199, load_limit=0.8)], size_bytes=0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "key", "phrase"),
+    [
+        ("instances: 0", "instances", "a whole number, 1 or more"),
+        ("instances: many", "instances", "a whole number, 1 or more"),
+        ("pool: [a, b]", "pool", "the name of one pool"),
+        ("pool: gpu large", "pool", "the name of one pool"),
+    ],
+)
+def test_what_the_keys_cannot_be(tmp_path, settings, key, phrase):
+    folder = python_model(tmp_path / "m", PLAIN, {"trimaran.yaml": settings})
+    assert_says(refusal(folder), f"m/trimaran.yaml:1: {key}", phrase)
 
 
 @pytest.mark.parametrize(
@@ -115,6 +167,7 @@ def test_an_engine_has_profiles_and_shape_tensors(tmp_path):
     assert (group.kind, group.gpus, group.profile) == (group.KIND_GPU, [1], ["0", "2"])
 
 
-def test_an_ensemble_has_no_gpu_settings(tmp_path):
-    files = {"config.pbtxt": ensemble(step("a", "X=X", "Y=Y")), "1": None, "trimaran.yaml": "gpu: {instances: 1}"}
-    assert_says(refusal(write(tmp_path / "m", files)), "m/trimaran.yaml:1: gpu", "runs nothing itself")
+@pytest.mark.parametrize(("key", "value"), [("gpu", "{memory_bytes: 1}"), ("instances", "1"), ("pool", "p")])
+def test_an_ensemble_is_not_placed(tmp_path, key, value):
+    files = {"config.pbtxt": ensemble(step("a", "X=X", "Y=Y")), "1": None, "trimaran.yaml": f"{key}: {value}"}
+    assert_says(refusal(write(tmp_path / "m", files)), f"m/trimaran.yaml:1: {key}", "runs nothing itself")

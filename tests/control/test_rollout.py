@@ -2,111 +2,14 @@
 
 import asyncio
 import json
-from itertools import count
 
 import pytest
 
-from trimaran.cluster.nodes import Node
-from trimaran.control.controller import Controller, Follower
-from trimaran.control.repository import ReadOptions, read_model
-from trimaran.control.rollout import Rollout
-from trimaran.control.snapshot import Snapshot
-from trimaran.model.errors import ServingError
-from trimaran.model.options import ServerOptions
-from trimaran.wire.proto.control_pb2 import Report, Revision, WorkerReport
-
-TENSORS = 'input { name: "x" data_type: TYPE_INT32 dims: 1 } output { name: "y" data_type: TYPE_INT32 dims: 1 }'
-ENSEMBLE = """platform: "ensemble" ensemble_scheduling { step {
-    model_name: "m" model_version: -1 input_map { key: "x" value: "x" } output_map { key: "y" value: "y" } } }"""
-ALL_VERSIONS = "version_policy { all {} }"
-
-
-def instances(number):
-    return f"instance_group {{ count: {number} kind: KIND_CPU }}"
-
-
-class World:
-    """The launcher and the scheduler. Each method returns once control has done all that it can."""
-
-    def __init__(self, folder, runner):
-        self.specs, self.reports = {}, {}  # of the workers that are alive
-        self.applies_catalogs = True
-        self._folder, self._runner, self._numbers = folder, runner, count()
-        self.start_control()
-
-    def start_control(self):
-        self.controller = Controller(ServerOptions(run_dir=str(self._folder)), self)
-        self._follower = Follower(Report.ROLE_SCHEDULER)
-        self.controller.followers.add(self._follower)
-        self._runner.run(self.controller.connect())
-        self.settle()
-
-    async def connect(self, on_exit, on_nodes_changed):
-        self._on_exit, self.nodes = on_exit, {"local": Node(id="local", name="here", cpus=8)}
-
-    def adopt(self, worker_ids):
-        assert set(worker_ids) == set(self.specs)
-
-    def start(self, worker_id, spec_json, node_id):
-        self.specs[worker_id] = json.loads(spec_json)
-        self.reports[worker_id] = WorkerReport(worker_id=worker_id)
-
-    def kill(self, worker_id):
-        del self.specs[worker_id], self.reports[worker_id]
-        asyncio.get_running_loop().call_soon(self._on_exit, worker_id, "was killed by SIGKILL")
-
-    def begin(self, config="", files=None, *, name="m", auto_complete=False):
-        is_ensemble = config.startswith("platform")
-        text = f"{TENSORS} {config}" + ("" if is_ensemble else ' backend: "python"')
-        snapshot = Snapshot(self._folder / str(next(self._numbers)) / name)
-        snapshot.write({"config.pbtxt": text.encode(), "1/model.py": b""} | (files or {}))
-        options = ReadOptions(auto_complete=auto_complete)
-        rollout = Rollout(self.controller, read_model(snapshot.folder, options), snapshot, options)
-        return self.spawn(rollout.run())
-
-    def load(self, *arguments, **options):
-        task = self.begin(*arguments, **options)
-        self.tell("READY", *self.starting)
-        task.result()
-
-    def spawn(self, coroutine):
-        task = self._runner.get_loop().create_task(coroutine)
-        self.settle()
-        return task
-
-    def tell(self, state, *worker_ids, detail=""):
-        for worker_id in worker_ids:
-            self.reports[worker_id] = WorkerReport(worker_id=worker_id, state=f"STATE_{state}", detail=detail)
-        self.settle()
-
-    def end(self, *worker_ids):
-        for worker_id in worker_ids:
-            self._runner.get_loop().call_soon(self.kill, worker_id)
-        self.settle()
-
-    def settle(self):
-        async def turns():
-            for _ in range(5):
-                number = self.controller.catalog.number if self.applies_catalogs else 0
-                report = Report(role=Report.ROLE_SCHEDULER, epoch=self.controller.state.epoch, number=number)
-                report.workers.extend(self.reports.values())
-                self.controller.hear(self._follower, report)
-                for _ in range(3):
-                    await asyncio.sleep(0)
-
-        self._runner.run(turns())
-
-    @property
-    def starting(self):
-        return [worker_id for worker_id, report in self.reports.items() if report.state == WorkerReport.STATE_STARTING]
-
-    @property
-    def revisions(self):
-        return list(self.controller.catalog.revisions)
-
-    @property
-    def phases(self):
-        return [Revision.Phase.Name(revision.phase).removeprefix("PHASE_") for revision in self.revisions]
+from tests.control.made_up_cluster import node
+from tests.control.world import ALL_VERSIONS, ENSEMBLE, World, instances
+from trimaran.control.catalog import build_index
+from trimaran.model.errors import ServingError, invalid
+from trimaran.wire.proto.control_pb2 import WorkerReport
 
 
 @pytest.fixture
@@ -262,3 +165,82 @@ def test_an_ensemble_needs_its_steps_and_no_worker_and_follows_their_configs(wor
         world.begin(ENSEMBLE, name="whole", auto_complete=True).result()
         (whole,) = (revision for revision in world.revisions if revision.model == "whole")
         assert (whole.config.model_transaction_policy.decoupled, list(whole.instances)) == (is_decoupled, [])
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    with asyncio.Runner() as runner:
+        yield World(tmp_path, runner, ray_address="made-up")
+
+
+def settings(text):
+    return {"trimaran.yaml": text.encode()}
+
+
+def test_keys_that_only_control_reads_change_without_a_restart_and_others_do_not(world):
+    world.load(files=settings("instances: 1"))
+    (first,) = world.specs
+    world.load(files=settings("instances: 2  # more\npinned: true\npool: elsewhere"))
+    assert (world.counts, world.revisions[0].instances[0].worker_id) == ([2], first)
+    assert json.loads(world.revisions[0].settings_json)["pinned"]
+    world.load(files=settings("instances: 2\nthreads: 1"))
+    assert world.phases == ["DRAINING", "SERVING"]
+
+
+def test_a_load_waits_for_a_node_of_its_pool_and_says_so(cluster):
+    cluster.set_nodes(node("a"))
+    task = cluster.begin("instance_group {}", settings("pool: large"))
+    (entry,) = build_index(cluster.controller.state, ["m"])
+    assert (entry.state, entry.reason, cluster.specs) == ("LOADING", "it waits for a node of pool 'large'", {})
+    cluster.set_nodes(node("a"), node("b", "large"))
+    cluster.tell("READY", *cluster.starting)
+    task.result()
+    assert ([each.node for each in cluster.revisions[0].instances], cluster.controller.waiting) == (["b"], {})
+
+
+@pytest.mark.parametrize("auto_complete", [False, True])
+def test_a_load_goes_on_elsewhere_when_its_node_is_lost(cluster, auto_complete):
+    cluster.set_nodes(node("a"), node("b"))
+    task = cluster.begin(files=settings("instances: 1"), auto_complete=auto_complete)
+    cluster.set_nodes(node("b"))
+    (worker_id,) = cluster.starting
+    if auto_complete:
+        cluster.tell("INSPECTED", worker_id, detail=cluster.specs[worker_id]["config_to_complete"])
+    cluster.tell("READY", worker_id)
+    task.result()
+    assert [each.node for each in cluster.revisions[0].instances] == ["b"]
+
+
+@pytest.mark.parametrize("verdict", ["promote", "reject"])
+def test_a_candidate_runs_beside_what_it_would_replace_until_the_verdict(world, verdict):
+    async def gate(new, replaced):
+        return bool(new and replaced)
+
+    world.controller.gate = gate
+    world.load()
+    world.load(files={"1/model.py": b"# changed"})
+    world.start_control()
+    world.load(instances(2), {"1/model.py": b"# changed"})
+    assert (world.phases, world.counts) == (["SERVING", "CANDIDATE"], [1, 2])
+    world.call(getattr(world.controller, verdict), "m")
+    assert world.phases == (["DRAINING", "SERVING"] if verdict == "promote" else ["SERVING", "DRAINING"])
+
+
+def test_a_gate_that_refuses_leaves_the_old_revision_serving(world):
+    async def gate(new, replaced):
+        raise invalid("the probe failed")
+
+    world.load()
+    world.controller.gate = gate
+    with pytest.raises(ServingError, match="the probe failed"):
+        world.load(files={"1/model.py": b"# changed"})
+    assert world.phases == ["SERVING", "DRAINING"]
+
+
+def test_the_catalog_tells_how_a_worker_died(world):
+    world.load()
+    (worker_id,) = world.specs
+    world.end(worker_id)
+    (revision,) = world.revisions
+    assert [(each.worker_id, each.cause) for each in revision.deaths] == [(worker_id, "was killed by SIGKILL")]
+    assert (revision.restarts, revision.crash_looping) == (1, False)

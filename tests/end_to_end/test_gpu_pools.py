@@ -122,7 +122,7 @@ def test_a_python_model_sees_the_gpus_as_under_triton(host):
 
 def test_a_total_goes_where_there_is_room_and_stays_there(host):
     host.occupy(0, 800)
-    total = {"mib": 300, "settings": f"gpu: {{instances: 2, memory_bytes: {300 * MIB}}}"}
+    total = {"mib": 300, "settings": f"instances: 2\ngpu: {{memory_bytes: {300 * MIB}}}"}
     host.load("m", "{ kind: KIND_GPU }", **total)
     assert host.mib_by_gpu("m") == {1: 600}
     host.occupy(0, 0)

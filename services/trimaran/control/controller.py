@@ -107,7 +107,13 @@ class Controller:
     def changed(self, *models: str) -> None:
         self.state.touched.update(models)
         self._was_edited = True
-        self._settle_soon()
+        self.settle_soon()
+
+    def settle_soon(self) -> None:
+        """Less than `changed`: for news that the reconciler or the placer has been given."""
+        if self._wake:
+            self._wake.cancel()
+        self._wake = asyncio.get_running_loop().call_soon(self._settle)
 
     async def applied(self, *models: str) -> None:
         """Publish the state, and wait until every connected follower has applied it."""
@@ -213,22 +219,17 @@ class Controller:
     def _tell_listeners(self) -> None:
         for listener in self.listeners:
             listener()
-        self._settle_soon()
+        self.settle_soon()
 
     def _nodes_changed(self) -> None:
         if self._can_launch or not self.is_cluster:  # a cluster's nodes are all known only once it is connected
             self.placer.nodes_changed(self._launcher.nodes)
             self._announce([_Topic.NODES])
-            self._settle_soon()
+            self.settle_soon()
 
     def _worker_exited(self, worker_id: str, how: str) -> None:
         self.reconciler.exited(worker_id, how, monotonic())
-        self._settle_soon()
-
-    def _settle_soon(self) -> None:
-        if self._wake:
-            self._wake.cancel()
-        self._wake = asyncio.get_running_loop().call_soon(self._settle)
+        self.settle_soon()
 
     def _settle(self) -> None:
         state, actions = self.state, []
@@ -258,7 +259,7 @@ class Controller:
         if self._wake:
             self._wake.cancel()
         if state.touched or self._was_edited:  # by a hook
-            self._settle_soon()
+            self.settle_soon()
         elif self._can_launch and (wake_s := self.reconciler.wake_s()) < inf:
             self._wake = asyncio.get_running_loop().call_later(max(0.001, wake_s - monotonic()), self._settle)
 

@@ -16,8 +16,6 @@ LONGEST_BACK_OFF_S = 10.0
 # A worker that was ready for this long had not been crashing in a loop.
 STABLE_S = 10.0
 
-_NOT_CONNECTED = WorkerReport()
-
 
 class Start(NamedTuple):
     revision: Revision
@@ -49,15 +47,22 @@ class Reconciler:
 
     def reported(self, reports: Iterable[WorkerReport], now_s: float) -> None:
         """The schedulers' whole view. A worker that it leaves out has not connected to one yet."""
-        by_worker = {report.worker_id: report for report in reports}
-        for worker_id in self._reported | by_worker.keys():
-            if worker_id in self.workers:
-                self._hear(*self.workers[worker_id], by_worker.get(worker_id, _NOT_CONNECTED), now_s)
-        self._reported = set(by_worker)
+        left_out, self._reported = self._reported, set()
+        for report in reports:
+            self.heard(report, now_s)
+        for worker_id in left_out - self._reported:
+            self.heard(WorkerReport(worker_id=worker_id), now_s)
+
+    def heard(self, report: WorkerReport, now_s: float) -> None:
+        if found := self.workers.get(report.worker_id):
+            self._reported.add(report.worker_id)
+            if report.state != found[1].report:
+                self._note(*found, report, now_s)
 
     def exited(self, worker_id: str, how: str, now_s: float) -> None:
         was_killed = worker_id in self._killed
         self._killed.discard(worker_id)
+        self._reported.discard(worker_id)
         if worker_id in self._state.dismissed:
             self._state.dismissed.remove(worker_id)
         if found := self.workers.pop(worker_id, None):
@@ -98,9 +103,7 @@ class Reconciler:
             heappop(self._alarms)
         return self._alarms[0][0] if self._alarms else inf
 
-    def _hear(self, revision: Revision, slot: Slot, report: WorkerReport, now_s: float) -> None:
-        if report.state == slot.report:
-            return
+    def _note(self, revision: Revision, slot: Slot, report: WorkerReport, now_s: float) -> None:
         slot.report, slot.kill_at_s = report.state, None
         if report.state == WorkerReport.STATE_INSPECTED:
             revision.completed_config_json = report.detail

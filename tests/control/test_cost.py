@@ -1,0 +1,57 @@
+"""Control's work, counted in lines run and rows written, on a simulated cluster."""
+
+import asyncio
+import sqlite3
+import sys
+from collections import Counter
+from contextlib import contextmanager
+
+import pytest
+
+from load_tests.settling import INSTANCES, Simulation
+
+
+def simulate(folder, models, nodes):
+    work = Counter()
+    stage = None
+
+    def trace(frame, event, argument):
+        work[stage, "lines"] += 1
+        return trace if "/trimaran/control/" in frame.f_code.co_filename else None
+
+    def connect(*arguments, connect=sqlite3.connect, **options):
+        database = connect(*arguments, **options)
+        database.set_trace_callback(lambda statement: work.update([(stage, "statements")]))
+        return database
+
+    @contextmanager
+    def meter(name):
+        nonlocal stage
+        stage, previous = name, sys.gettrace()
+        sys.settrace(trace)
+        try:
+            yield
+        finally:
+            sys.settrace(previous)
+            stage = None
+
+    simulation = Simulation(folder, models, nodes)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sqlite3, "connect", connect)
+        asyncio.run(simulation.run(meter))
+    return simulation, work
+
+
+def test_a_thousand_models_settle_on_a_hundred_nodes_with_work_in_step_with_size(tmp_path_factory):
+    _, small = simulate(tmp_path_factory.mktemp("small"), 100, 10)
+    simulation, large = simulate(tmp_path_factory.mktemp("large"), 1000, 100)
+
+    assert list(simulation.ready_by_model().values()) == [INSTANCES] * 1000
+    revisions = simulation.controller.catalog.revisions
+    assert [len({instance.node for instance in each.instances}) for each in revisions] == [INSTANCES] * 1000
+    assert set(Counter(simulation.workers.values()).values()) == {20, 21}
+
+    for unit in ("lines", "statements"):
+        assert 9 < large["load all", unit] / small["load all", unit] < 11
+        for fault in ("a worker dies", "a node is lost"):
+            assert large[fault, unit] / small[fault, unit] < 1.3

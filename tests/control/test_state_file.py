@@ -1,0 +1,52 @@
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from trimaran.control.state import SERVING, Absence, Revision
+from trimaran.control.state_file import StateFile
+
+
+def saved(path, models):
+    file = StateFile(path)
+    state = file.restore()
+    for model in models:
+        state.add(Revision(state.new_id(), model, 1, SERVING, "", "", b""))
+    file.save(state, state.revisions.values(), all_fields=True)
+    return file, state
+
+
+def test_the_next_control_gets_what_was_added_edited_and_removed(tmp_path):
+    file, state = saved(tmp_path / "state", "abcdefghijkl")
+    (edited,), (removed,) = state.of("a"), state.of("b")
+    edited.note_death("w1", "exited")
+    state.remove(removed)
+    state.totals["a"], state.absences["b"] = 0, Absence("unloaded", [1])
+    file.save(state, [edited, removed], all_fields=True)
+
+    found = StateFile(tmp_path / "state").restore()
+    assert (found.epoch, found.last_id, "".join(found.models())) == (2, 12, "acdefghijkl")
+    assert (found.of("a")[0].last_death, found.totals, found.absences) == ("exited", state.totals, state.absences)
+
+
+def test_what_could_not_be_written_is_written_with_the_next_change(tmp_path, caplog):
+    file, state = saved(tmp_path / "not-yet" / "state", "a")
+    file.save(state, [], all_fields=False)
+    assert caplog.text.count("cannot save the state") == 1
+    (tmp_path / "not-yet").mkdir()
+    file.save(state, [], all_fields=False)
+    assert list(StateFile(tmp_path / "not-yet" / "state").restore().models()) == ["a"]
+
+
+@pytest.mark.parametrize("damage", ["no database", "another shape"])
+def test_a_state_that_cannot_be_read_gives_a_fresh_one_whose_numbers_are_new(tmp_path, caplog, damage):
+    _, before = saved(path := tmp_path / "state", "ab")
+    if damage == "no database":
+        path.write_bytes(b"\xff" * 5000)
+    else:
+        with closing(sqlite3.connect(path)) as database, database:
+            database.execute("UPDATE state SET value = x'01' WHERE key = 1")
+    _, state = saved(path, "c")
+    assert "cannot be read" in caplog.text
+    assert (state.epoch > before.epoch, min(state.revisions) > before.last_id) == (True, True)
+    assert list(StateFile(path).restore().models()) == ["c"]
