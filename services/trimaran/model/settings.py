@@ -27,7 +27,6 @@ class QueueSettings(Struct, frozen=True):
 
 
 class GpuSettings(Struct, frozen=True):
-    instances: Count | None = None  # for each GPU group in all, in place of its `count` on each GPU
     memory_bytes: Count | None = None  # what an instance needs free to be placed; it limits nothing
 
 
