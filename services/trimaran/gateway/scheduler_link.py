@@ -25,12 +25,7 @@ __all__ = ["Call", "SchedulerLink", "as_serving_error"]
 
 class SchedulerLink(SchedulerLinks):
     def __init__(self, options: ServerOptions) -> None:
-        self.has_connected = asyncio.Event()  # TRANSITION
-        self.has_connected.set()
         super().__init__("gateway", Credentials.read(options.mesh))
-
-    async def keep_connected(self) -> None:  # TRANSITION
-        pass
 
     async def ask(self, question: AskReady | AskStatistics | AskHealth | AskOpenSequences | AskMetrics) -> Any:
         """The answer that one scheduler with every model would give. Raises ServingError."""

@@ -111,9 +111,8 @@ class Scheduler:
         schedulers = self.links.ownership.schedulers
         if self.address not in schedulers:  # its peers close their links once their calls have ended
             return bool(self.callers) or self._has_workers()
-        if self._options.part:  # if it is the only one, a successor may be on its way
-            return bool(self.router.revisions) or len(schedulers) > 1
-        return len(schedulers) > 1 and any(caller.is_gateway for caller in self.callers)
+        may_have_successor = len(schedulers) > 1 or bool(self._options.part)  # in a cluster, one may be on its way
+        return may_have_successor and any(caller.is_gateway for caller in self.callers)
 
     def _has_workers(self) -> bool:
         return any(worker.is_connected for worker in self.workers.values())
