@@ -305,6 +305,7 @@ def test_serve_joins_a_ray_cluster_and_leaves_unlabelled_nodes_alone(repository)
                 with Load(server) as load:
                     load.wait_for_workers(on=["ours"])
                 wait_until(lambda: "printed on ours" in server.log)
-                assert len(actors := actors_on(ours)) == 3  # the workers and their agent
+                actors = actors_on(ours)
+                assert len(actors) == 3  # the workers and their agent
                 assert not actors_on(theirs)
             wait_until(lambda: all(map(is_gone, actors)), patience_s=30)

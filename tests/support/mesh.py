@@ -132,7 +132,9 @@ class Mesh:
     def operate(self, *arguments):
         """Runs a command such as `status` or `scale` against control, and returns what it prints."""
         reach = [f"--control-address={self.control_address}", f"--cluster-secret-file={self.secret_file}"]
-        done = subprocess.run([TRIMARAN, *arguments, *reach], capture_output=True, text=True, timeout=PATIENCE_S)
+        done = subprocess.run(
+            [TRIMARAN, *arguments, *reach], capture_output=True, text=True, timeout=PATIENCE_S, check=False
+        )
         assert done.returncode == 0, done.stderr
         return done.stdout
 

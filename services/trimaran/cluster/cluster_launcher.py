@@ -53,7 +53,7 @@ class ClusterLauncher:
         self._on_nodes_changed: Callable[[], None] = lambda: None
         self._labelled: dict[str, dict[str, str]] = {}  # as Ray last told
         self._logged: dict[str, Node] = {}
-        self._readings: dict[str, int] = {}  # the latest that each node was asked for
+        self._readings: dict[str, int] = {}  # the latest that is awaited of each node
         self._last_reading = secrets.randbits(48)  # unlike an earlier control's
         self._guests: dict[str, asyncio.Task[None]] = {}
         self._is_closing = False
@@ -105,10 +105,15 @@ class ClusterLauncher:
         self._last_reading += 1
         asked = self._readings[node_id] = self._last_reading
         self._notify()
-        async with asyncio.timeout(NVML_PATIENCE_S):
-            await self._until(
-                lambda: node_id not in members or asked <= members[node_id].report.reading <= self._last_reading
-            )
+
+        def has_answered() -> bool:
+            return node_id not in members or asked <= members[node_id].report.reading <= self._last_reading
+
+        try:
+            await asyncio.wait_for(self._until(has_answered), NVML_PATIENCE_S)
+        finally:
+            if self._readings.get(node_id) == asked:
+                del self._readings[node_id]
         gpus = members[node_id].report.gpus.items() if node_id in members else ()
         return {gpu_id: Memory(gpu.total_bytes, gpu.free_bytes) for gpu_id, gpu in sorted(gpus) if gpu.total_bytes}
 
@@ -203,7 +208,6 @@ class ClusterLauncher:
     def _nodes_changed(self) -> None:
         for node_id, node in self._logged.items():
             if node_id not in self.nodes:
-                self._readings.pop(node_id, None)
                 logger.info("node '%s' has left the pool '%s'", node.name, node.pool)
         for node_id, node in self.nodes.items():
             if node_id not in self._logged:
