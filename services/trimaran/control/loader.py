@@ -8,7 +8,8 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from types import MappingProxyType
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
@@ -39,6 +40,7 @@ class Loader:
         self.failures: dict[str, str] = {}  # why each model's last load failed, if it did
         self.steps_needed: dict[str, set[str]] = {}  # by the ensembles that are loading, or whose last load failed
         self.awaiting_pool: set[str] = set()
+        self.rolled_back: Callable[[str], int | None] = lambda _: None  # the version of a model's failed canary
         self._controller = controller
         self._state = controller.state
         self._options = options
@@ -169,13 +171,27 @@ class Loader:
         return {origin.key: origin for origin in origins}
 
     async def _load_key(self, key: str, origin: Origin | None, config_json: str, files: Mapping[str, bytes]) -> None:
+        """A version that was rolled back must not be the first to serve, as it would be after a restart."""
+        if (version := self.rolled_back(key)) is not None and not self._state.serving(key):
+            with suppress(ServingError):
+                await self._load_versions(key, origin, config_json, files, shunned=version)
+            if serving := self._state.serving(key):
+                if version not in serving:
+                    with suppress(ServingError):  # it is a canary again if its files have changed, or else refused
+                        await self._load_versions(key, origin, config_json, files)
+                return
+        await self._load_versions(key, origin, config_json, files)
+
+    async def _load_versions(
+        self, key: str, origin: Origin | None, config_json: str, files: Mapping[str, bytes], shunned: int | None = None
+    ) -> None:
         with self._loading(key):
             async with self._lock(key):
                 source = None
                 folder = self._controller.snapshots_dir / f"{self._state.epoch}.{self._state.new_id()}"
                 snapshot = Snapshot(folder / self.sources.name_of(key))
                 try:
-                    source = await self._take(origin or files, snapshot, config_json)
+                    source = await self._take(origin or files, snapshot, config_json, shunned)
                     await self._load_steps(source)
                     await self._roll_out(source, snapshot)
                 except ServingError as error:
@@ -208,11 +224,13 @@ class Loader:
         if self._controller.is_stopping:
             raise unavailable(f"Server is stopping, and does not load '{model}'")
 
-    async def _take(self, origin: Origin | Mapping[str, bytes], snapshot: Snapshot, config_json: str) -> ModelSource:
-        options = self._options
+    async def _take(
+        self, origin: Origin | Mapping[str, bytes], snapshot: Snapshot, config_json: str, shunned: int | None
+    ) -> ModelSource:
+        options, read_options = self._options, replace(self._read_options, shunned_version=shunned)
         take = self.sources.take if isinstance(origin, Origin) else self.sources.take_upload
         try:
-            source = await self.read(take, origin, snapshot, self._read_options, config_json)
+            source = await self.read(take, origin, snapshot, read_options, config_json)
         except OSError as error:
             fix = "enlarge --state-dir" if options.work_dir else "set TMPDIR to move it"
             raise unavailable(f"cannot copy its files to {options.control_dir} ({fix}): {error}") from None

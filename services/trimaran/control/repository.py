@@ -60,6 +60,7 @@ class ReadOptions:
     gpu_ids: tuple[int, ...] = ()
     gpu_models_on_cpu: bool = False
     default_max_batch_size: int = 4  # for the backend's auto-complete
+    shunned_version: int | None = None  # the version policy passes it over, unless that leaves nothing
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,7 @@ def read_model(
     with _reading(files):
         warnings = files.misnamed_files()
         config, root = _written_config(files, options, config_json, warnings)
-        versions = _choose_versions(config, files, root, warnings)
+        versions = _choose_versions(config, files, root, options, warnings)
         newest = folder / str(versions[-1])
         fill_backend(config, {entry.name for entry in newest.iterdir()} if newest.is_dir() else (), root)
 
@@ -127,7 +128,7 @@ def wanted_versions(folder: Path, options: ReadOptions, *, config_json: str, sho
     files = ModelFolder(folder, shown_as)
     with _reading(files):
         config, root = _written_config(files, options, config_json, [])
-        return _choose_versions(config, files, root, [])
+        return _choose_versions(config, files, root, options, [])
 
 
 def finalize_config(
@@ -264,10 +265,14 @@ def _stray_model_file(files: ModelFolder) -> str:
     return next((name for name in backends_by_filename() if (files.path / name).exists()), "")
 
 
-def _choose_versions(config: ModelConfig, files: ModelFolder, root: Place, warnings: list[str]) -> list[int]:
+def _choose_versions(
+    config: ModelConfig, files: ModelFolder, root: Place, options: ReadOptions, warnings: list[str]
+) -> list[int]:
     # Git and object stores do not keep an ensemble's version folder, which is empty.
     available = version_folders(files.path) or ([1] if is_ensemble(config) else [])
-    versions = apply_version_policy(config.version_policy, available)
+    others = [version for version in available if version != options.shunned_version]
+    policy = config.version_policy
+    versions = apply_version_policy(policy, others) or apply_version_policy(policy, available)
     if not versions:
         problem = f"at least one version must be available under the version policy of model '{config.name}'"
         if available:
