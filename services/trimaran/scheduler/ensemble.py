@@ -2,14 +2,16 @@
 
 import asyncio
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from time import monotonic_ns
+from types import MappingProxyType
 
 from msgspec.structs import replace
 
 from trimaran.model.errors import CANCELLED, Code, Failure, ServingError, unavailable
 from trimaran.model.request import STREAM_WINDOW_BYTES, Response, failed
+from trimaran.model.routes import LATEST
 from trimaran.model.tensor import Tensor
 from trimaran.scheduler.batching.queue import DEFAULT_MAX_BYTES, DEFAULT_MAX_REQUESTS
 from trimaran.scheduler.ensemble_walk import OUTPUTS, Plan, Step, Walk
@@ -17,6 +19,7 @@ from trimaran.scheduler.job import Job
 from trimaran.scheduler.served import Served
 from trimaran.scheduler.statistics import Statistics
 from trimaran.wire.proto.control_pb2 import Revision
+from trimaran.wire.splits import Choice
 
 # How many calls one request may have open on a step that follows a decoupled one, unless the config says.
 _DEFAULT_OPEN_CALLS = 256
@@ -30,13 +33,21 @@ FindModel = Callable[[str, int], Served]
 class _Route:
     plan: Plan
     members: dict[int, Served]  # by step
+    unversioned: frozenset[int]  # the steps that name no version
 
 
 class Ensemble(Served):
-    def __init__(self, revision: Revision, statistics: Statistics, find_model: FindModel) -> None:
+    def __init__(
+        self,
+        revision: Revision,
+        statistics: Statistics,
+        find_model: FindModel,
+        choices: Mapping[str, Choice[Served]] = MappingProxyType({}),
+    ) -> None:
         super().__init__(revision, statistics)
         self._find_model = find_model
-        self._routes: dict[tuple[str, ...], _Route] = {}  # by wanted outputs
+        self._choices = choices
+        self._routes: dict[tuple[str | Served, ...], _Route] = {}  # by wanted outputs, and members if they vary
         self._runs: dict[Job, _Run] = {}
         self._size_bytes = 0
         self._is_closed = False
@@ -53,6 +64,8 @@ class Ensemble(Served):
         self._routes.clear()
 
     async def is_ready(self) -> bool:
+        if self.probe_problem:
+            return False
         try:
             members = set(self._members())
         except ServingError:
@@ -84,7 +97,7 @@ class Ensemble(Served):
                 "retry later, or raise the limits under queue in trimaran.yaml"
             )
         # A stateful step must see every request of its sequence, whichever outputs are wanted.
-        route = self._route(() if job.request.sequence_id else tuple(job.request.outputs))
+        route = self._route(() if job.request.sequence_id else tuple(job.request.outputs), job)
         run = self._runs[job] = _Run(self, job, route)
         self._size_bytes = size_bytes
         job.started_ns = job.arrived_ns
@@ -108,20 +121,31 @@ class Ensemble(Served):
         except ServingError as error:
             raise unavailable(f"in ensemble '{self.revision.model}', {error.message}") from None
 
-    def _route(self, outputs: tuple[str, ...]) -> _Route:
+    def _route(self, outputs: tuple[str, ...], job: Job) -> _Route:
         if route := self._routes.get(outputs):
             return route
         config, members = self.revision.config, self._members()
+        unversioned = {
+            at: step.model_name
+            for at, step in enumerate(config.ensemble_scheduling.step)
+            if step.model_version == LATEST
+        }
+        split = {at: self._choices[model] for at, model in unversioned.items() if model in self._choices}
+        for at, choice in () if job.is_probe else split.items():
+            members[at] = choice.pick(job.request.sequence_id)
+        key = (*outputs, *members) if split else outputs
+        if route := self._routes.get(key):
+            return route
         steps = [
             Step(dict(sorted(step.input_map.items())), dict(step.output_map), member.signature.decoupled)
             for step, member in zip(config.ensemble_scheduling.step, members, strict=True)
         ]
         plan = Plan(steps, [spec.name for spec in config.input], outputs or [spec.name for spec in config.output])
-        route = _Route(plan, {step: members[step] for step in plan.steps if step != OUTPUTS})
+        route = _Route(plan, {step: members[step] for step in plan.steps if step != OUTPUTS}, frozenset(unversioned))
         if len(self._routes) >= _KEPT_ROUTES:
             self._routes.clear()
         if not self._is_closed:
-            self._routes[outputs] = route
+            self._routes[key] = route
         return route
 
 
@@ -133,6 +157,7 @@ class _Run:
         self._job = job
         self._plan = route.plan
         self._members = route.members
+        self._unversioned = route.unversioned
         self._walk = Walk(route.plan)
         # By step. A step's responses are used in the order of its calls, so that streams keep their order.
         self._unsent: defaultdict[int, deque[list[Tensor]]] = defaultdict(deque)
@@ -249,6 +274,7 @@ class _Run:
     def _call(self, step: int, inputs: list[Tensor]) -> None:
         member = self._members[step]
         request = replace(self._job.request, inputs=inputs, outputs=list(self._plan.steps[step].outputs))
+        request.any_version = step in self._unversioned
         try:
             member.signature.fit_batch_dimension(inputs)
             member.signature.check(request)

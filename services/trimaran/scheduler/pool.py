@@ -57,6 +57,8 @@ class Pool(Served):
         return len(self._batcher)
 
     async def is_ready(self) -> bool:
+        if self.probe_problem:
+            return False
         if (self._arrivals or self._has_slept) and not self.instances:
             return not self.revision.unready_reason
         checks = [instance.worker.is_ready() for instance in self.instances.values()]

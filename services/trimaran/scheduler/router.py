@@ -1,11 +1,11 @@
 """The revisions that this scheduler serves, kept in step with the catalog."""
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from trimaran.model.errors import ServingError, unavailable
 from trimaran.model.options import ServerOptions
-from trimaran.model.routes import Routes
+from trimaran.model.routes import LATEST, Routes
 from trimaran.scheduler.alarm import Alarms
 from trimaran.scheduler.cache.response_cache import open_cache
 from trimaran.scheduler.ensemble import Ensemble
@@ -20,6 +20,7 @@ from trimaran.scheduler.statistics import Statistics
 from trimaran.wire.proto import control_pb2
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
 from trimaran.wire.scheduler_links import SchedulerLinks
+from trimaran.wire.splits import Choice
 
 _REMEMBERED_REVISIONS = 4096
 
@@ -36,10 +37,16 @@ class Router:
         self.reachable: dict[int, Served] = {}  # those, and a Remote for each of the other schedulers'
         self.wake: Callable[[Pool], None] = lambda _: None  # see `Pool.wake`
         self._routes: Routes[Served] = Routes(())
+        self._choices: dict[str, Choice[Served]] = {}  # for the models whose traffic is split; ensembles share it
         self._gone: OrderedDict[int, tuple[str, int]] = OrderedDict()  # the model and version of past revisions
         self._placements: dict[str, tuple[Pool, control_pb2.Instance]] = {}
 
-    def apply(self, revisions: Iterable[control_pb2.Revision], owns: Callable[[str], bool] = lambda _: True) -> None:
+    def apply(
+        self,
+        revisions: Iterable[control_pb2.Revision],
+        owns: Callable[[str], bool] = lambda _: True,
+        splits: Collection[control_pb2.Split] = (),
+    ) -> None:
         # A model's numbers carry on across its reloads.
         statistics = {(old.revision.model, old.revision.version): old.statistics for old in self.revisions.values()}
         previous, self.reachable, self.revisions = self.reachable, {}, {}
@@ -61,6 +68,8 @@ class Router:
             for served in self.reachable.values()
             if served.revision.phase == control_pb2.Revision.PHASE_SERVING
         )
+        self._choices.clear()
+        self._choices.update((split.model, Choice(split, self.reachable)) for split in splits)
         self._placements = {
             spec.worker_id: (served, spec)
             for served in self.revisions.values()
@@ -69,7 +78,7 @@ class Router:
         }
         self._introduce_sequence_pools()
         if self.cache is not None:
-            self.cache.follow(self.reachable.values())
+            self.cache.follow(self.reachable.values(), splits)
         for revision_id, served in previous.items():
             if revision_id in self.reachable:
                 served.hand_over(self.submit)
@@ -85,6 +94,9 @@ class Router:
             self._gone.popitem(last=False)
 
     def find(self, model: str, version: int) -> Served:
+        """LATEST is the latest version that takes traffic and is no canary."""
+        if version == LATEST and (choice := self._choices.get(model)):
+            return [each for each in choice.targets if each.revision.phase == control_pb2.Revision.PHASE_SERVING][-1]
         return self._routes.find(model, version)
 
     def serves(self, model: str) -> bool:
@@ -107,8 +119,13 @@ class Router:
             job.refuse(unavailable("the model was unloaded before the request could run").failure)
 
     def submit_by_name(self, job: Job, model: str, version: int) -> None:
+        request = job.request
+        request.any_version |= version == LATEST
         try:
-            served = self.find(model, version)
+            if request.any_version and not job.is_probe and (choice := self._choices.get(model)):
+                served = choice.pick(request.sequence_id)
+            else:
+                served = self.find(model, LATEST if request.any_version else version)
             served.signature.check(job.request)
         except ServingError as error:
             job.refuse(error.failure)
@@ -121,7 +138,7 @@ class Router:
             statistics[key] = Statistics(revision.config, self._options.metrics)
         statistics[key].configure(revision.config)
         if revision.config.HasField("ensemble_scheduling"):
-            return Ensemble(revision, statistics[key], self.find)
+            return Ensemble(revision, statistics[key], self.find, self._choices)
         pool = _kind_of_pool(revision.config)(revision, statistics[key], self._alarms, self._limiter)
         pool.wake = self.wake
         if self._links and revision.phase != control_pb2.Revision.PHASE_LOADING:
@@ -137,9 +154,9 @@ class Router:
         for served in self.revisions.values():
             if isinstance(served, SequencePool):
                 by_model[served.revision.model].append(served)
-        for pools in by_model.values():
+        for model, pools in by_model.items():
             for pool in pools:
-                pool.meet(pools)
+                pool.meet(pools, is_split=model in self._choices)
 
 
 def _kind_of_pool(config: ModelConfig) -> type[Pool]:

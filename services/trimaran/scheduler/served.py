@@ -43,6 +43,7 @@ class Served(ABC):
         self.tally = Tally()
         self.cache: Cache | None = None
         self.draining = False
+        self.probe_problem: str | None = None  # why its last probe failed; empty if it passed, None if none has run
         # Open jobs, and ensemble requests that may yet send one. A draining revision stops when there are none.
         self.holds = 0
         self.open_probes = 0  # among them

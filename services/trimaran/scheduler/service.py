@@ -15,9 +15,11 @@ from trimaran.model.errors import ServingError
 from trimaran.model.options import ServerOptions
 from trimaran.scheduler.activity import ActivityReporter
 from trimaran.scheduler.greeter import Reception
+from trimaran.scheduler.health import findings
 from trimaran.scheduler.metrics import render_metrics
 from trimaran.scheduler.model_metrics import ModelMetrics
 from trimaran.scheduler.peers import CallerPeer, WorkerPeer
+from trimaran.scheduler.probes import Probes
 from trimaran.scheduler.router import Router
 from trimaran.scheduler.usage import Usage, UsageMeter, WorkerProcess
 from trimaran.scheduler.waking import Waker
@@ -73,6 +75,7 @@ class Scheduler:
             self.router,
             (lambda: self._meter.weigh(self._processes())) if options.model_memory_budget_bytes else None,
         )
+        self._probes = Probes(self._control)
         self._catalog = control_pb2.Catalog()
         self._catalog_changed = asyncio.Event()
         self._models_by_worker: dict[str, str] = {}
@@ -87,6 +90,7 @@ class Scheduler:
             first_catalog = self._catalog_changed.wait()
             tasks.create_task(self._control.follow(self._apply, self._report))
             tasks.create_task(self._meter.start())
+            tasks.create_task(self._probes.run())
             await first_catalog
             tasks.create_task(self._activity.run(self._control, self.address))
             await server.start_serving()
@@ -177,6 +181,8 @@ class Scheduler:
                     if memory := usage.models.get((served.revision.model, served.revision.version)):
                         entry.memory_usage.extend(memory.messages())
                 return response.SerializeToString()
+            case messages.AskHealth():
+                return await findings(filter(None, map(self.router.revisions.get, question.revisions)))
             case messages.AskMetrics():
                 return await self.metrics(with_host=question.with_host)
             case messages.AskSettled():
@@ -224,7 +230,9 @@ class Scheduler:
     def _follow_owners(self) -> None:
         told, ownership = self._told, self.links.ownership
         self._told = ownership
-        self.router.apply(self._catalog.revisions, lambda model: ownership.owners.get(model) == self.address)
+        catalog = self._catalog
+        self.router.apply(catalog.revisions, lambda model: ownership.owners.get(model) == self.address, catalog.splits)
+        self._probes.follow(self.router.revisions.values())
         if ownership.schedulers != told.schedulers or ownership.moves_since(told):
             for link in self.callers.values():
                 link.send(ownership)

@@ -227,7 +227,7 @@ class AskMetrics(Question, tag=33):
 
 
 class AskHealth(Question, tag=40):
-    """Answer: a list of dicts, one for each of these revisions that has a probe."""
+    """Answer: a list of `model.health.Finding`s, as dicts."""
 
     revisions: list[int]
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from trimaran.wire.proto.control_pb2 import Revision
+from trimaran.wire.proto.control_pb2 import Revision, Split
 
 _NOT_SERVED = ""
 # A model may take the names that it calls from its requests, so their number needs a bound.
@@ -16,10 +16,11 @@ class Callees:
         self._digests: dict[str, str] = {}  # by model, of all its served versions
         self._direct: defaultdict[str, set[str]] = defaultdict(set)
 
-    def follow(self, revisions: Iterable[Revision]) -> None:
-        digests: dict[str, str] = {}
+    def follow(self, revisions: Iterable[Revision], splits: Iterable[Split] = ()) -> None:
+        """Canaries and shares count too, so that no answer of a version outlives its traffic."""
+        digests = {split.model: str([(each.revision, each.share) for each in split.shares]) for split in splits}
         for revision in sorted(revisions, key=lambda each: each.version):
-            if revision.phase == Revision.PHASE_SERVING:
+            if revision.phase in (Revision.PHASE_SERVING, Revision.PHASE_CANDIDATE):
                 digests[revision.model] = digests.get(revision.model, "") + revision.digest
                 self._direct[revision.model].update(s.model_name for s in revision.config.ensemble_scheduling.step)
         if digests != self._digests:

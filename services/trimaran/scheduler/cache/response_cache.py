@@ -20,6 +20,7 @@ from trimaran.scheduler.cache.redis_settings import RedisSettings
 from trimaran.scheduler.cache.store import LocalStore, Store
 from trimaran.scheduler.job import Job
 from trimaran.scheduler.served import Served
+from trimaran.wire.proto.control_pb2 import Split
 
 
 def open_cache(options: ServerOptions) -> "ResponseCache | None":
@@ -41,9 +42,9 @@ class ResponseCache:
         # Servers that share a store share answers only if they run models in the same way.
         self._runtime = msgpack.encode((__version__, options.backend_options), order="sorted")
 
-    def follow(self, revisions: Collection[Served]) -> None:
+    def follow(self, revisions: Collection[Served], splits: Collection[Split] = ()) -> None:
         """Call it after each change to the catalog. It stands before every revision that asks for a cache."""
-        self.callees.follow(served.revision for served in revisions)
+        self.callees.follow((served.revision for served in revisions), splits)
         for served in revisions:
             revision = served.revision
             if served.cache is None and revision.config.response_cache.enable and not served.signature.decoupled:

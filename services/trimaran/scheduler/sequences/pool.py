@@ -24,6 +24,7 @@ _TOO_MANY_HELD = unavailable(
 class SequencePool(Pool):
     _batcher: SequenceBatcher
     _relatives: tuple["SequencePool", ...] = ()  # revisions that this one replaces, or is replaced by
+    _alternatives: tuple["SequencePool", ...] = ()  # those, and the versions that it shares traffic with
 
     def _create_batcher(self) -> SequenceBatcher:
         return SequenceBatcher(self.revision.config, self.settings.queue)
@@ -32,9 +33,10 @@ class SequencePool(Pool):
     def open_sequences(self) -> int:
         return self._batcher.open_sequences
 
-    def meet(self, pools: list["SequencePool"]) -> None:
+    def meet(self, pools: list["SequencePool"], *, is_split: bool) -> None:
         """Called after `update`, with every such pool of this model."""
         self._relatives = tuple(pool for pool in pools if pool is not self and not (self._serves() and pool._serves()))
+        self._alternatives = tuple(pool for pool in pools if pool is not self) if is_split else self._relatives
         if all(pool.draining for pool in pools):  # unloaded, so no request can reach its sequences
             self._batcher.close_all()
 
@@ -66,7 +68,7 @@ class SequencePool(Pool):
         self._dispatch_soon()
 
     def hand_over(self, resubmit: Callable[[Job], None]) -> None:
-        self._relatives = ()
+        self._relatives = self._alternatives = ()
         super().hand_over(resubmit)
 
     def _surrender(self) -> list[Job]:
@@ -82,20 +84,26 @@ class SequencePool(Pool):
     def submit(self, job: Job) -> None:
         """A request goes to the revision that its sequence began on, whichever it names."""
         request = job.request
-        for pool in (self, *self._relatives):
+        relatives = self._alternatives if request.any_version else self._relatives
+        for pool in (self, *relatives):
             if pool._arrivals:
                 if len(pool._held) < DEFAULT_MAX_REQUESTS:
                     pool._held.append((self, job))
                 else:
                     job.refuse(_TOO_MANY_HELD)
                 return
-        for relative in self._relatives:
+        for relative in relatives:
             if request.sequence_start:
                 relative._close_sequence(request.sequence_id)
             elif relative._batcher.is_open(request.sequence_id):
                 relative._take_over(job)
                 return
         super().submit(job)
+
+    def _deliver(self, job: Job, response: Response) -> None:
+        if job.request.any_version:  # so that the gateway names the right version
+            response.revision = self.revision.id
+        super()._deliver(job, response)
 
     def _close_sequence(self, sequence_id: int | str) -> None:
         if self._batcher.is_open(sequence_id):
