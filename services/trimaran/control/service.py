@@ -88,12 +88,9 @@ class _ControlApi:
                 controller.hear(follower, report)
 
         listener = asyncio.create_task(listen())
-        sent = 0
         try:
-            while True:
-                await controller.until(lambda: controller.catalog.number > sent)  # noqa: B023 (called at once)
-                sent = controller.catalog.number
-                yield controller.catalog
+            async for catalog in controller.catalogs():
+                yield catalog
         finally:
             listener.cancel()
             controller.drop(follower)
