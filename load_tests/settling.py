@@ -14,6 +14,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from load_tests.report import print_table, verdict
@@ -44,7 +45,7 @@ class Simulation:
         self.workers: dict[str, str] = {}  # their nodes
         self.controller = Controller(ServerOptions(run_dir=str(folder), ray_address="made-up"), self)
         self._starting: deque[str] = deque()
-        self._rollouts = deque(self._prepare(folder / "snapshots" / str(each) / f"m{each}") for each in range(models))
+        self._rollouts = deque(self._prepare(folder / "snapshots" / "m", models))
 
     async def run(self, meter: Meter) -> None:
         await self.controller.connect()
@@ -81,10 +82,12 @@ class Simulation:
     async def gpu_memories(self, node_id: str) -> dict[int, Memory]:
         return {}
 
-    def _prepare(self, folder: Path) -> Rollout:
+    def _prepare(self, folder: Path, models: int) -> Iterator[Rollout]:
+        """The models share their files, as reading a repository is not what is measured."""
         snapshot, options = Snapshot(folder), ReadOptions(auto_complete=False)
         snapshot.write({"config.pbtxt": _CONFIG, "1/model.py": b"", "trimaran.yaml": b"instances: %d" % INSTANCES})
-        return Rollout(self.controller, read_model(folder, options), snapshot, options)
+        source = read_model(folder, options)
+        return (Rollout(self.controller, replace(source, name=f"m{each}"), snapshot, options) for each in range(models))
 
     async def _load_some(self) -> None:
         while self._rollouts:

@@ -13,11 +13,15 @@ from load_tests.settling import INSTANCES, Simulation
 
 def simulate(folder, models, nodes):
     work = Counter()
-    stage = None
+    stage, lines = None, 0
 
-    def trace(frame, event, argument):
-        work[stage, "lines"] += 1
-        return trace if "/trimaran/control/" in frame.f_code.co_filename else None
+    def enter(frame, event, argument):
+        return count_line if "/trimaran/control/" in frame.f_code.co_filename else None
+
+    def count_line(frame, event, argument):
+        nonlocal lines
+        lines += 1
+        return count_line
 
     def connect(*arguments, connect=sqlite3.connect, **options):
         database = connect(*arguments, **options)
@@ -26,14 +30,14 @@ def simulate(folder, models, nodes):
 
     @contextmanager
     def meter(name):
-        nonlocal stage
-        stage, previous = name, sys.gettrace()
-        sys.settrace(trace)
+        nonlocal stage, lines
+        stage, lines, previous = name, 0, sys.gettrace()
+        sys.settrace(enter)
         try:
             yield
         finally:
             sys.settrace(previous)
-            stage = None
+            stage, work[name, "lines"] = None, lines
 
     simulation = Simulation(folder, models, nodes)
     with pytest.MonkeyPatch.context() as patch:

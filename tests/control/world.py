@@ -3,6 +3,7 @@
 import asyncio
 import json
 from itertools import count
+from time import monotonic
 
 from trimaran.cluster.nodes import Node
 from trimaran.control.controller import Controller, Follower
@@ -104,6 +105,7 @@ class World:
                 number = self.controller.catalog.number if self.applies_catalogs else 0
                 report = Report(role=Report.ROLE_SCHEDULER, epoch=self.controller.state.epoch, number=number)
                 report.workers.extend(self.reports.values())
+                self.controller.reconciler.reported(report.workers, monotonic())
                 self.controller.hear(self._follower, report)
                 for _ in range(3):
                     await asyncio.sleep(0)

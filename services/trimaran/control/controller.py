@@ -35,6 +35,7 @@ logger = logging.getLogger(__name__)
 _FOLLOWER_PATIENCE_S = 10
 # A catalog travels whole, so a large one is sent less often, with more changes in it.
 _PAUSE_FOR_EACH_REVISION_S = 0.0002
+_ANY_GPU_IDS = tuple(range(64))
 
 # Given the revisions that have loaded and those that they would replace. It raises ServingError to refuse them, or
 # says whether they are to be candidates until `promote` or `reject`.
@@ -74,7 +75,6 @@ class Controller:
         self.followers: set[Follower] = set()
         self.loading: Counter[str] = Counter()
         self.waiting = self.state.waiting
-        self.awaited: set[str] = set()
         self.is_stopping = False
 
         self._cataloguer = Cataloguer(self.state)
@@ -84,6 +84,7 @@ class Controller:
         self.listeners: list[Callable[[], None]] = []  # told when a scheduler has reported or a follower has gone
         self.gate: Gate = _open_gate
 
+        self._awaited: set[str] = set()
         self._released_folders = set(self.state.folder_users)
         self._can_launch = False
         self._was_edited = True  # by more than news of workers and nodes
@@ -94,6 +95,16 @@ class Controller:
     @property
     def catalog(self) -> control_pb2.Catalog:
         return self._cataloguer.catalog
+
+    @property
+    def awaited(self) -> set[str]:
+        """The models that a loading model has called. One that joins them counts as changed, for `until`."""
+        return self._awaited
+
+    @awaited.setter
+    def awaited(self, models: set[str]) -> None:
+        self._announce(models - self._awaited)
+        self._awaited = models
 
     async def connect(self) -> None:
         """Until this returns, catalogs are published but no worker is started."""
@@ -117,7 +128,7 @@ class Controller:
 
     async def applied(self, *models: str) -> None:
         """Publish the state, and wait until every connected follower has applied it."""
-        self.changed(*(models or (each.model for each in self.state.revisions.values() if each.phase == 3)))
+        self.changed(*models)
         self._settle()
         number = self._cataloguer.number
         with suppress(TimeoutError):
@@ -130,6 +141,13 @@ class Controller:
 
     async def until_nodes(self, condition: Callable[[], object]) -> None:
         await self._until(condition, _Topic.NODES)
+
+    async def gpu_ids(self) -> tuple[int, ...]:
+        """Those that a config may name. In a cluster that depends on the model's pool, which its rollout checks."""
+        if self.is_cluster:
+            return _ANY_GPU_IDS
+        await self.until_nodes(lambda: self.placer.nodes)
+        return self.placer.fleet.gpu_ids(None)
 
     async def catalogs(self) -> AsyncIterator[control_pb2.Catalog]:
         """For one follower: the newest, again and again."""
@@ -145,9 +163,6 @@ class Controller:
         if report.epoch == self.state.epoch:
             follower.applied_number = report.number
         if report.role == control_pb2.Report.ROLE_SCHEDULER:
-            if not self.listeners:
-                self.reconciler.reported(report.workers, monotonic())
-                self.awaited = set(report.awaited)
             self._tell_listeners()
         self.notify()
 
@@ -236,11 +251,13 @@ class Controller:
         if self._can_launch:
             self.placer.step()
             actions = self.reconciler.step(monotonic())
-        for model in sorted(state.touched):
+        models, removed = state.take_changes()
+        for model in sorted(models):
             for observe in self.observers:
                 observe(model)
-        (models, removed), was_edited, self._was_edited = state.take_changes(), self._was_edited, False
+        models |= state.touched  # an observer's edits are published with their cause, and reconciled in the next turn
         revisions = [*removed, *(revision for model in models for revision in state.of(model))]
+        was_edited, self._was_edited = self._was_edited, False
 
         self._state_file.save(state, revisions, all_fields=was_edited)
         self._cataloguer.update_revisions(revisions, self._node_name, self.is_stopping)
@@ -258,7 +275,7 @@ class Controller:
 
         if self._wake:
             self._wake.cancel()
-        if state.touched or self._was_edited:  # by a hook
+        if state.touched or self._was_edited:
             self.settle_soon()
         elif self._can_launch and (wake_s := self.reconciler.wake_s()) < inf:
             self._wake = asyncio.get_running_loop().call_later(max(0.001, wake_s - monotonic()), self._settle)

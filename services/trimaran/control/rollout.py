@@ -69,9 +69,7 @@ def _pool(controller: Controller, source: ModelSource) -> str | None:
 class Rollout:
     """A version whose digest has not changed keeps its revision, and only gains or loses instances."""
 
-    def __init__(
-        self, controller: Controller, source: ModelSource, snapshot: Snapshot, options: ReadOptions, cpus: int = 0
-    ) -> None:
+    def __init__(self, controller: Controller, source: ModelSource, snapshot: Snapshot, options: ReadOptions) -> None:
         self._controller = controller
         self._state = controller.state
         self._source = source
