@@ -37,7 +37,6 @@ class Facts(Struct):
     worker_id: str
     pid: int
     model: str
-    version: int
     folder_key: str = ""
 
 
@@ -81,7 +80,7 @@ class NodeWorkers:
             pid = _PEER_CREDENTIALS.unpack(peer)[0]
             question = json.loads(await reader.readline())
             spec = json.loads(question["spec_json"])  # not a WorkerSpec, which would drop what a newer control adds
-            facts = Facts(question["worker_id"], pid, spec["model"], spec["version"])
+            facts = Facts(question["worker_id"], pid, spec["model"])
             worker = self._watch(facts, ProcessHandle(pid))
             try:
                 await self._localise(spec, facts)

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import NoReturn
 
 from trimaran.cluster.agent import Agent
-from trimaran.cluster.node_metrics import NodeMetrics
+from trimaran.cluster.host_metrics import GpuMeter, add_gpus, add_host
 from trimaran.cluster.probes import serve_probes
 from trimaran.cluster.ray_files import RayFiles
 from trimaran.model.options import ServerOptions
 from trimaran.telemetry.logs import Logs
+from trimaran.telemetry.prometheus import Page
 from trimaran.wire.tasks import until_terminated
 
 logger = logging.getLogger(__name__)
@@ -31,17 +32,17 @@ class _WorkerNode:
         self._options = options
         self._files = files
         self._agent = Agent(options)
+        self._meter = GpuMeter(self._agent.machine.gpus)
         self._node_id = ""  # empty until it has joined Ray
         self._is_draining = False
 
     async def serve(self) -> None:
         options, agent = self._options, self._agent
-        metrics = NodeMetrics(agent.machine.gpus, options.metrics)
         await serve_probes(
             options,
             has_started=lambda: bool(self._node_id),
             why_unready=self._why_unready,
-            metrics=lambda: metrics.render(agent.workers.running),
+            metrics=self._metrics,
         )
         await agent.open()
         attending = asyncio.create_task(self._attend())
@@ -67,6 +68,15 @@ class _WorkerNode:
                     await ray_node.wait()
                     reporting.cancel()
             await self._agent.say_farewell(self._node_id)
+
+    async def _metrics(self) -> str:
+        page = Page()
+        if self._options.metrics.gpu:
+            uuids = {gpu_id: gpu.uuid for gpu_id, gpu in self._agent.machine.gpus.inventory.gpus.items()}
+            add_gpus(page, await self._meter.readings(), uuids)
+        if self._options.metrics.cpu:
+            add_host(page)
+        return page.text()
 
     async def _why_unready(self) -> str:
         if self._is_draining:

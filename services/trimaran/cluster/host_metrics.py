@@ -1,17 +1,12 @@
-"""What a host, its GPUs and the workers on it are using."""
+"""What a host and its GPUs are using. A node exports it, or on one machine the first scheduler."""
 
-import asyncio
 import logging
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
-from typing import Protocol
+from collections.abc import Mapping
 
 import psutil
 
 from trimaran.cluster.gpus import GpuProbe
 from trimaran.cluster.nvml import Reading
-from trimaran.model.options import MetricsOptions
 from trimaran.telemetry.prometheus import NO_LABELS, Family, Labels, Page
 
 logger = logging.getLogger(__name__)
@@ -27,44 +22,18 @@ HOST_FAMILIES = (
     GPU_POWER := Family("nv_gpu_power_usage", "gauge", "Watts that the GPU draws"),
     GPU_POWER_LIMIT := Family("nv_gpu_power_limit", "gauge", "Watts that the GPU may draw"),
     GPU_ENERGY := Family("nv_energy_consumption", "counter", "Joules that the GPU has used since the server started"),
-    MODEL_MEMORY := Family("trimaran_model_memory_bytes", "gauge", "Resident host memory of the model's instances"),
-    MODEL_GPU_MEMORY := Family("trimaran_model_gpu_memory_bytes", "gauge", "GPU memory of the model's instances"),
 )
 
 _NVML_PATIENCE_S = 2
 
 
-class WorkerProcess(Protocol):
-    pid: int
-    model: str
-    version: int
-
-
-class NodeMetrics:
-    """The page of a node in a cluster."""
-
-    def __init__(self, probe: GpuProbe, options: MetricsOptions) -> None:
+class GpuMeter:
+    def __init__(self, probe: GpuProbe) -> None:
         self._probe = probe
-        self._options = options
         self._first_energy_j: dict[int, float] = {}
 
-    async def render(self, workers: Sequence[WorkerProcess]) -> str:
-        page = Page()
-        readings = await self._readings() if self._options.gpu else {}
-        uuids = {gpu_id: gpu.uuid for gpu_id, gpu in self._probe.inventory.gpus.items()}
-        for (model, version), size_bytes in (await asyncio.to_thread(_resident_bytes, workers)).items():
-            labels = Labels([("model", model), ("version", str(version))])
-            page.add(MODEL_MEMORY, labels, size_bytes)
-            pids = [worker.pid for worker in workers if (worker.model, worker.version) == (model, version)]
-            for gpu_id, reading in readings.items():
-                if gpu_bytes := sum(reading.bytes_by_pid.get(pid, 0) for pid in pids):
-                    page.add(MODEL_GPU_MEMORY, labels.plus("gpu_uuid", uuids[gpu_id]), gpu_bytes)
-        add_gpus(page, readings, uuids)
-        if self._options.cpu:
-            add_host(page)
-        return page.text()
-
-    async def _readings(self) -> dict[int, Reading]:
+    async def readings(self) -> dict[int, Reading]:
+        """By GPU id. Energy counts from the first call."""
         try:
             readings = await self._probe.readings(_NVML_PATIENCE_S)
         except TimeoutError:
@@ -97,11 +66,3 @@ def add_host(page: Page) -> None:
     page.add(CPU_UTILIZATION, NO_LABELS, round(psutil.cpu_percent() / 100, 3))  # since the last scrape
     page.add(MEMORY_TOTAL, NO_LABELS, memory.total)
     page.add(MEMORY_USED, NO_LABELS, memory.total - memory.available)
-
-
-def _resident_bytes(workers: Iterable[WorkerProcess]) -> Counter[tuple[str, int]]:
-    found = Counter[tuple[str, int]]()
-    for worker in workers:
-        with suppress(psutil.Error):
-            found[worker.model, worker.version] += psutil.Process(worker.pid).memory_info().rss
-    return found
