@@ -28,6 +28,8 @@ class Schedulers:
         known = (control_pb2.WorkerReport(worker_id=slot.worker_id, state=slot.report) for _, slot in state.slots())  # type: ignore[arg-type]
         self._news = WorkerNews(known, monotonic())
         self._ties = {model: self._ties_of(model) for model in state.models()}
+        self._tied: set[Hashable] = set()  # all that some model is tied to
+        self._loads: Counter[str] = Counter()  # models by owner
         self._listed: list[str] = []
         self._timer: asyncio.TimerHandle | None = None
         controller.listeners.append(self._listen)
@@ -69,8 +71,18 @@ class Schedulers:
             if self._ties.pop(model, None) is not None:
                 self._assign()
         elif (ties := self._ties_of(model)) != self._ties.get(model):
+            is_alone = not ties and model not in self._ties and model not in self._tied
             self._ties[model] = ties
-            self._assign()
+            if is_alone and (takers := self._roster.takers):
+                self._give(model, min(takers, key=self._loads.__getitem__))
+            else:
+                self._assign()
+
+    def _give(self, model: str, owner: str) -> None:
+        """A new model that is tied to no other moves none, so the rest need not be looked at."""
+        self._state.owners[model] = owner
+        self._loads[owner] += 1
+        self._controller.changed(model)
 
     def _ties_of(self, model: str) -> set[Hashable]:
         """An ensemble's tensors then stay in one process, and a resource is counted in one place."""
@@ -86,6 +98,7 @@ class Schedulers:
         if not (takers or awaited):
             awaited = self._own
         before, owners = state.owners, assign(group(self._ties), state.owners, takers, awaited)
+        self._loads, self._tied = Counter(owners.values()), set[Hashable]().union(*self._ties.values())
         listed = sorted({*takers, *awaited, *owners.values()})
         if (owners, listed) == (before, self._listed):
             return
