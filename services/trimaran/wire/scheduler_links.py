@@ -259,11 +259,11 @@ class Connection:
         del self._links.connections[self._address]
         self.link.close()
 
-    async def _open(self) -> OSError | None:
+    async def _open(self) -> Exception | None:
         link = self.link = Link(self)
         try:
             await dial(self._address, self._links.credentials, link)
-        except OSError as error:
+        except (OSError, ServingError) as error:
             return error
         if link.is_open:
             link.send(self._links.hello)
