@@ -1,14 +1,19 @@
 """Warm-up, probes and the deep health report on a real server."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.support.fake_nvml import MadeUpGpus
 from tests.support.server import Server, wait_until
 from tests.support.versions import CONFIG, infer, write_model, write_version
 
 PROBE = "probe: {inputs: {X: [-1]}, expect: {Y: [1]}, every_s: 0.02}"
+WARM_UP = """
+model_warmup { name: "w" batch_size: 1 inputs { key: "X" value { data_type: TYPE_INT32 dims: 1 zero_data: true } } }
+"""
 LAYERS = ["process", "repository", "version", "backend", "device", "inference"]
 
 
@@ -42,19 +47,18 @@ def deep(server, model=None):
 
 
 def test_an_instance_takes_traffic_only_after_its_warm_up(server, model, tmp_path):
-    warm_up = 'model_warmup { name: "w" batch_size: 1 inputs { key: "X" value { data_type: TYPE_INT32 dims: 1 zero_data: true } } }'  # noqa: E501
     hold, warming = tmp_path / "hold", tmp_path / "warming"
     behaviour = f"""y = os.getpid()
         while x == 0 and os.path.exists('{hold}'):
             open('{warming}', 'w').close()
             time.sleep(0.01)"""
-    write_model(model, config=warm_up + "instance_group { count: 1 kind: KIND_CPU }")
+    write_model(model, config=WARM_UP + "instance_group { count: 1 kind: KIND_CPU }")
     write_version(model, 1, behaviour)
     assert load(server, model) == ""
     first = infer(server, model.name, 1)
 
     hold.touch()
-    write_model(model, config=warm_up + "instance_group { count: 2 kind: KIND_CPU }")
+    write_model(model, config=WARM_UP + "instance_group { count: 2 kind: KIND_CPU }")
     with ThreadPoolExecutor(8) as pool:
         loading = pool.submit(load, server, model)
         wait_until(warming.exists)
@@ -155,3 +159,19 @@ def test_health_without_control_and_of_absent_models(server, model):
     wait_until(lambda: server.http(f"/v2/repository/models/{model.name}/unload", {})[0] == 200)
     status, _, layers, _ = deep(server, model)
     assert (status, layers["version"]) == (503, "failing")
+
+
+def test_warm_up_runs_on_each_gpu_and_a_lost_gpu_or_repository_shows(tmp_path):
+    """The GPUs are made up."""
+    model, gpus = tmp_path / "models/m", MadeUpGpus(tmp_path / "gpus", {}, {})
+    write_model(model, config=WARM_UP + "instance_group { kind: KIND_GPU gpus: [0, 1] }")
+    write_version(model, 1, f"open('{tmp_path}/warm' + self.args['model_instance_device_id'], 'w').close()")
+    with Server(model.parent, env=gpus.environment()) as server:
+        assert sorted(file.name for file in tmp_path.glob("warm*")) == ["warm0", "warm1"]
+        wait_until(lambda: deep(server)[1] == "ok")
+        gpus.change(1, is_lost=True)
+        model.parent.rename(tmp_path / "elsewhere")
+        wait_until(lambda: deep(server)[2]["repository"] == "degraded")
+        status, overall, layers, body = deep(server)
+        assert (status, overall, layers["device"], layers["backend"]) == (200, "degraded", "degraded", "ok")
+        assert re.search(r"GPU 1 on \S+ does not answer", body)

@@ -35,7 +35,7 @@ def repository(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(repository):
-    with Server(repository, "--model-control-mode=explicit") as server:
+    with Server(repository, "--model-control-mode=explicit", "--allow-client-shm=true", "--schedulers=2") as server:
         yield server
 
 
@@ -113,7 +113,8 @@ def test_steps_and_calls_of_models_follow_the_weights(server, model, repository)
         'input_map { key: "X" value: "X" } output_map { key: "Y" value: "Y" } } }'
     )
     write_model(repository / "caller")
-    call = f"pb_utils.InferenceRequest('{model.name}', ['Y'], request.inputs()).exec()"
+    arguments = f"model_name='{model.name}', requested_output_names=['Y'], inputs=request.inputs()"
+    call = f"pb_utils.InferenceRequest({arguments}).exec()"
     write_version(repository / "caller", 1, f"y = {call}.output_tensors()[0].as_numpy()[0]")
     for name in ("outer", "caller"):
         load(server, repository / name)
@@ -189,6 +190,17 @@ def test_new_files_of_one_version_abort_and_promote(server, model):
     assert set(traffic.outcomes) == {(1, 1), (1, 11)}
 
 
+def test_a_canary_whose_probe_begins_to_fail_is_rolled_back_without_traffic(server, model, tmp_path):
+    serve_one(server, model, ENDLESS + "\nprobe: {inputs: {X: 0}, every_s: 0.05}")
+    write_version(model, 2, f"assert not os.path.exists('{tmp_path}/broken'), 'worn out'")
+    load(server, model)
+    assert infer(server, model.name, version=2) == (2, 2)
+    (tmp_path / "broken").touch()
+    printed = rollout(server, model.name, "--wait").stdout
+    assert "rolled back: version 2, because its probe fails" in printed
+    assert "worn out" in printed
+
+
 def test_a_canary_must_take_the_old_versions_requests(server, model):
     serve_one(server, model, ENDLESS)
     (model / "config.pbtxt").write_text(CONFIG.replace("INT32", "INT64", 1))
@@ -200,7 +212,8 @@ def test_a_failing_canary_is_rolled_back_across_a_restart_and_polls_leave_it_be(
     model, broken = tmp_path / "models/m", tmp_path / "broken"
     write_model(model, ENDLESS)
     write_version(model, 1)
-    with Server(model.parent, "--model-control-mode=poll", "--repository-poll-secs=1") as server:
+    flags = ["--model-control-mode=poll", "--repository-poll-secs=1", f"--state-dir={tmp_path}/state"]
+    with Server(model.parent, *flags) as server:
 
         def canary():
             shown = rollout(server, "m", "--json")
@@ -226,3 +239,6 @@ def test_a_failing_canary_is_rolled_back_across_a_restart_and_polls_leave_it_be(
             server.service("control").kill()  # a new control looks at every model afresh
             wait_until(lambda: "these files of version 2 were rolled back" in server.log)
         assert set(traffic.outcomes) == {(1, 1)}
+
+    with Server(model.parent, *flags) as server:
+        assert {infer(server, "m") for _ in range(20)} == {(1, 1)}

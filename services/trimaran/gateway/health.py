@@ -41,9 +41,10 @@ async def deep_health(gateway: Gateway, name: str = "", version: str = "") -> Re
     """Of one model, or with no name of all. Raises ServingError for a model that the server has never heard of."""
     models = _chosen(gateway, name, version)
     checks: dict[str, list[Check]] = {layer: [] for layer in ("process", "repository", *_VERSION_LAYERS)}
+    question = messages.AskHealth(list(models)) if models else messages.AskReady([])
     (from_control, control_problem), (from_schedulers, scheduler_problem) = await asyncio.gather(
         _patiently(gateway.control.call("Health", HealthRequest(model=name)), _CONTROL_PATIENCE_S),
-        _patiently(gateway.scheduler.ask(messages.AskHealth(list(models))), _SCHEDULER_PATIENCE_S),
+        _patiently(gateway.scheduler.ask(question), _SCHEDULER_PATIENCE_S),
     )
     checks["process"] = [
         _gateway_check(gateway),
@@ -55,26 +56,32 @@ async def deep_health(gateway: Gateway, name: str = "", version: str = "") -> Re
     checks["version"] += _absent(gateway, name)
 
     findings = [_version_finding(model.revision) for model in models.values()]
-    findings += msgspec.convert(from_schedulers or [], list[Finding])
+    findings += msgspec.convert(from_schedulers if models and from_schedulers else [], list[Finding])
     for each in from_control.checks if from_control else ():
         status: Status = "ok" if each.is_healthy else "degraded"
         if each.revision:
             findings.append(Finding(each.revision, each.layer, status, each.detail))
         else:
             checks[each.layer].append(Check(each.subject, status, each.detail))
-    _add_findings(checks, findings, models)
+    _add_findings(checks, findings, models, gateway.models.shadows)
 
     layers = {layer: Layer(_worst([check.status for check in found]), found) for layer, found in checks.items()}
     worst = _worst([layer.status for layer in layers.values()])
     return Report("ok" if worst == "unknown" else worst, layers)
 
 
-def _add_findings(checks: dict[str, list[Check]], findings: list[Finding], models: dict[int, Model]) -> None:
+def _add_findings(
+    checks: dict[str, list[Check]], findings: list[Finding], models: dict[int, Model], shadows: set[Model]
+) -> None:
+    """The trouble of a shadow, or of a canary that will be rolled back, does not fail the server."""
     by_place: dict[tuple[int, str], Finding] = {(each.revision, each.layer): each for each in findings}
     for revision_id, model in models.items():
+        role = " (canary)" if model.revision.phase == Revision.PHASE_CANDIDATE else " (shadow)" * (model in shadows)
         for layer in _VERSION_LAYERS:
             silence = Finding(revision_id, layer, "unknown", "the service that can tell does not answer")
-            checks[layer].append(_check(model, by_place.get((revision_id, layer), silence)))
+            finding = by_place.get((revision_id, layer), silence)
+            status = "degraded" if role and finding.status == "failing" else finding.status
+            checks[layer].append(Check(f"{model.name} version {model.version}{role}", status, finding.detail))
 
 
 def _chosen(gateway: Gateway, name: str, version: str) -> dict[int, Model]:
@@ -129,16 +136,6 @@ def _version_finding(revision: Revision) -> Finding:
     if revision.unready_reason:
         return Finding(revision.id, "version", "failing", revision.unready_reason)
     return Finding(revision.id, "version", "ok", "serving")
-
-
-def _check(model: Model, finding: Finding) -> Check:
-    """A canary's trouble ends with its rollback, so it does not fail the server."""
-    is_excused = finding.status == "failing" and model.revision.phase == Revision.PHASE_CANDIDATE
-    return Check(_subject(model), "degraded" if is_excused else finding.status, finding.detail)
-
-
-def _subject(model: Model) -> str:
-    return f"{model.name} version {model.version}{' (canary)' * (model.revision.phase == Revision.PHASE_CANDIDATE)}"
 
 
 def _worst(statuses: list[Status]) -> Status:

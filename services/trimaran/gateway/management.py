@@ -51,7 +51,7 @@ class Management:
             return pb.ServerReadyResponse(ready=False)
         # An ensemble's steps answer for it, so unloading one of them on purpose leaves the server ready.
         # A canary or a shadow that fails must not take the server out of service either.
-        shadows = {steering.shadow for steering in self._models.steerings.values()}
+        shadows = self._models.shadows
         models = [
             model
             for model in self._models.all

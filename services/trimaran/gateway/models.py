@@ -91,6 +91,10 @@ class Models:
             for model in targets:
                 model.is_split = True
 
+    @property
+    def shadows(self) -> set[Model]:
+        return {steering.shadow for steering in self.steerings.values() if steering.shadow}
+
     def steer(self, name: str, version: str, headers: dict[bytes, bytes], sequence_id: int | str) -> Model:
         """For an inference request that is not `direct`. Raises ServingError."""
         if steering := self.steerings.get(name):

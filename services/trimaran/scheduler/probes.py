@@ -4,13 +4,14 @@ import asyncio
 import logging
 from collections.abc import Iterable
 from functools import lru_cache
+from math import inf
 from random import randrange
 from time import monotonic_ns
 from typing import NoReturn
 
 import msgspec
 
-from trimaran.model.errors import CANCELLED, ServingError
+from trimaran.model.errors import CANCELLED, Code, ServingError
 from trimaran.model.request import Request, Response
 from trimaran.model.samples import difference, sample_tensor
 from trimaran.model.settings import ModelSettings, Probe
@@ -26,7 +27,7 @@ from trimaran.wire.tasks import spawn
 logger = logging.getLogger(__name__)
 
 _ANSWER_PATIENCE_S = 30
-_TRIES_WHEN_SLOW = 3
+_TRIES = 3
 _RETRY_S = 0.05
 _REPORT_RETRY_S = 0.5
 _ASLEEP_PHRASE = "is scaled to zero"
@@ -90,18 +91,20 @@ async def examine(served: Served, probe: Probe) -> str | None:
                 return None
         elif not any(instance.takes_work for instance in served.instances.values()):
             return "" if all(spec.retiring for spec in served.revision.instances) else None
-    for _ in range(_TRIES_WHEN_SLOW):
+    for _ in range(_TRIES):
         attempt = _Attempt(served, probe)
-        if (problem := await attempt.run()) != "" or attempt.latency_ms <= (probe.max_latency_ms or attempt.latency_ms):
-            return problem
-    return f"it took {attempt.latency_ms:.1f} ms, and max_latency_ms is {probe.max_latency_ms:g}"
+        problem = await attempt.run()
+        if not attempt.may_be_chance:
+            break
+    return problem
 
 
 class _Attempt:
     """One probe request. Its wait in the queue is not held against it, or load alone would turn a model unready."""
 
     def __init__(self, served: Served, probe: Probe) -> None:
-        self.latency_ms = 0.0
+        self.may_be_chance = False  # it was slow, or lost its instance
+        self._latency_ms = 0.0
         self._served = served
         self._probe = probe
         self._outputs: dict[str, Tensor] = {}  # of a stream, the first of each name
@@ -116,15 +119,18 @@ class _Attempt:
         try:
             await asyncio.wait([self._final], timeout=patience_s)
             if not self._final.done():
-                is_busy = not job.worker_id and served.statistics.successes > successes
+                is_busy = not job.worker_id and (served.statistics.successes > successes or served.open_sequences > 1)
                 return None if is_busy else f"it had no answer within {patience_s:g} s"
         finally:
             job.cancel(CANCELLED)
         if failure := self._final.result().failure:
             if _ASLEEP_PHRASE in failure.message:
                 return ""
-            return None if any(phrase in failure.message for phrase in _BUSY_PHRASES) else failure.message
-        return next(filter(None, map(self._difference, self._probe.expect)), "")
+            if any(phrase in failure.message for phrase in _BUSY_PHRASES):
+                return None
+            self.may_be_chance = failure.code == Code.UNAVAILABLE
+            return failure.message or failure.code.name
+        return next(filter(None, map(self._difference, self._probe.expect)), "") or self._slowness()
 
     def deliver(self, job: Job, response: Response) -> None:
         self._outputs = {tensor.name: tensor for tensor in response.outputs or ()} | self._outputs
@@ -132,7 +138,7 @@ class _Attempt:
             job.credit(response.credit_bytes)
             return
         if not response.failure:
-            self.latency_ms = (monotonic_ns() - job.started_ns) / 1e6
+            self._latency_ms = (monotonic_ns() - job.started_ns) / 1e6
         self._final.set_result(response)
 
     def _request(self) -> Request:
@@ -144,6 +150,11 @@ class _Attempt:
         signature.check(request)
         request.revision = self._served.revision.id
         return request
+
+    def _slowness(self) -> str:
+        bound_ms = self._probe.max_latency_ms or inf
+        self.may_be_chance = self._latency_ms > bound_ms
+        return f"it took {self._latency_ms:.1f} ms, and max_latency_ms is {bound_ms:g}" if self.may_be_chance else ""
 
     def _difference(self, name: str) -> str:
         if name not in self._outputs:

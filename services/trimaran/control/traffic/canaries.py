@@ -45,6 +45,10 @@ class Canaries:
     def record(self, model: str) -> WantedCanary | None:
         return self._unsaved.get(model) or self._saved.of(model).canary
 
+    def rolled_back(self, model: str) -> int | None:
+        record = self.record(model)
+        return record.version if record and record.state == "rolled back" else None
+
     def candidate(self, model: str) -> Revision | None:
         """The one that is on trial. Others that its load brought wait for the same verdict."""
         record = self.record(model)
@@ -62,16 +66,21 @@ class Canaries:
     async def gate(self, new: list[Revision], replaced: list[Revision]) -> bool:
         """Whether revisions that are loaded and warm must prove themselves as a canary. Raises ServingError."""
         await self._probes.require_passed(new)
-        if not new or not (settings := new[0].settings).canary:
+        if not new:
             return False
+        model, settings = new[0].model, new[0].settings
         by_version = {revision.version: revision for revision in new}
-        candidate = by_version[leading_version(by_version, settings.traffic)]
-        model, stable = candidate.model, self._stable(candidate.model)
+        candidate, stable = by_version[leading_version(by_version, settings.traffic)], self._stable(model)
         record = self.record(model)
         is_known_bad = record and record.state == "rolled back" and record.digest == candidate.digest
+        if not settings.canary:
+            if self.rolled_back(model) in by_version:  # the operator has overruled the verdict
+                await self._saved.update(model, canary=None)
+                self._unsaved.pop(model, None)
+            return False
         if stable is None:
             if is_known_bad:
-                logger.warning("'%s' serves files that were once rolled back, as no others are loaded", model)
+                logger.warning("'%s' serves files that were once rolled back, as it has no other version", model)
             return False
         is_shadow = settings.traffic.shadow and settings.traffic.shadow.version == candidate.version
         is_outranked = stable.version > candidate.version and stable not in replaced
