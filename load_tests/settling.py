@@ -9,6 +9,7 @@ one worker at a time, so this is control's own cost and leaves out what follower
 import argparse
 import asyncio
 import logging
+import sys
 import tempfile
 import time
 from collections import Counter, deque
@@ -21,15 +22,17 @@ from load_tests.report import print_table, verdict
 from trimaran.cluster.launcher import OnExit
 from trimaran.cluster.nodes import Node
 from trimaran.cluster.nvml import Memory
-from trimaran.control.controller import Controller
+from trimaran.control.controller import Controller, Follower
 from trimaran.control.repository import ReadOptions, read_model
 from trimaran.control.rollout import Rollout
+from trimaran.control.schedulers import Schedulers
 from trimaran.control.snapshot import Snapshot
 from trimaran.model.options import ServerOptions
-from trimaran.wire.proto.control_pb2 import WorkerReport
+from trimaran.wire.proto.control_pb2 import Report, WorkerReport
 
 INSTANCES = 2
 _PARALLEL_LOADS = 4
+_SCHEDULERS = 4
 _CONFIG = b"""backend: "python"
 input { name: "x" data_type: TYPE_INT32 dims: 1 } output { name: "y" data_type: TYPE_INT32 dims: 1 }"""
 
@@ -48,19 +51,26 @@ class Simulation:
         self._rollouts = deque(self._prepare(folder / "snapshots" / "m", models))
 
     async def run(self, meter: Meter) -> None:
+        Schedulers(self.controller)
+        for number in range(_SCHEDULERS):
+            follower = Follower(Report.ROLE_SCHEDULER, applied_number=sys.maxsize)
+            self.controller.followers.add(follower)
+            self.controller.hear(follower, Report(role=Report.ROLE_SCHEDULER, address=f"scheduler-{number}:8003"))
         await self.controller.connect()
         with meter("load all"):
-            await self._until_done(asyncio.gather(*(self._load_some() for _ in range(_PARALLEL_LOADS))))
+            loads = asyncio.gather(*(self._load_some() for _ in range(_PARALLEL_LOADS)))
+            await self._until_settled(loads.done)
+            loads.result()
         with meter("a worker dies"):
             self.kill(next(iter(self.workers)))
-            await self._until_done(asyncio.ensure_future(asyncio.sleep(0)))
+            await self._until_settled()
         lost = [worker_id for worker_id, node_id in self.workers.items() if node_id == "n0"]
         with meter("a node is lost"):
             del self.nodes["n0"]
             self._on_nodes_changed()
             for worker_id in lost:
                 self.kill(worker_id)
-            await self._until_done(asyncio.ensure_future(asyncio.sleep(0)))
+            await self._until_settled()
 
     def ready_by_model(self) -> Counter[str]:
         return Counter(revision.model for revision, slot in self.controller.state.slots() if slot.is_ready)
@@ -93,14 +103,13 @@ class Simulation:
         while self._rollouts:
             await self._rollouts.popleft().run()
 
-    async def _until_done(self, work: asyncio.Future[object] | asyncio.Future[list[None]]) -> None:
-        while not work.done() or self._starting or self.controller.state.touched:
+    async def _until_settled(self, is_done: Callable[[], bool] = lambda: True) -> None:
+        while not is_done() or self._starting or self.controller.state.touched:
             if self._starting:
                 report = WorkerReport(worker_id=self._starting.popleft(), state=WorkerReport.STATE_READY)
                 self.controller.reconciler.heard(report, time.monotonic())
                 self.controller.settle_soon()
             await asyncio.sleep(0)
-        work.result()
 
 
 def _time(models: int, nodes: int) -> dict[str, float]:

@@ -53,6 +53,7 @@ def test_a_thousand_models_settle_on_a_hundred_nodes_with_work_in_step_with_size
     assert list(simulation.ready_by_model().values()) == [INSTANCES] * 1000
     revisions = simulation.controller.catalog.revisions
     assert [len({instance.node for instance in each.instances}) for each in revisions] == [INSTANCES] * 1000
+    assert list(Counter(each.scheduler_id for each in revisions).values()) == [250] * 4
     assert set(Counter(simulation.workers.values()).values()) == {20, 21}
 
     for unit in ("lines", "statements"):

@@ -67,13 +67,18 @@ def test_a_draining_node_serves_until_a_replacement_that_comes_later_is_ready(to
     assert (cluster.serving(), len(cluster.retiring())) == ({"new": 1}, 1)
 
 
-def test_a_replacement_that_fails_to_load_is_tried_on_another_node_while_the_old_instance_serves():
+def test_a_replacement_that_fails_to_load_tries_each_node_in_turn_while_the_old_instance_serves():
     cluster = serving("old", total=1)
-    cluster.join(node("bad"), node("good"))
+    cluster.join(node("a", cpus=8), node("b", cpus=4), node("c", cpus=2))
     cluster.drain("old")
-    cluster.report(*cluster.loading(), "FAILED", "no memory")
-    assert (cluster.serving(), cluster.workers[cluster.loading()[0]]) == ({"old": 1}, "good")
-    assert not cluster.revision().is_failing
+    tried = []
+    for _ in range(6):
+        (worker_id,) = cluster.loading()
+        tried.append((cluster.workers[worker_id], cluster.revision().slots[-1].threads))
+        cluster.report(worker_id, "FAILED", "no memory")
+        cluster.wait(LONGEST_BACK_OFF_S)
+        assert (cluster.serving(), cluster.revision().is_failing) == ({"old": 1}, False)
+    assert tried == [("a", 8), ("b", 4), ("c", 2), ("c", 2), ("a", 8), ("b", 4)]
 
 
 def test_a_lost_node_s_instances_are_placed_elsewhere():

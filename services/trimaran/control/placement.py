@@ -1,7 +1,7 @@
 """From a revision's needs to the slots that stay and the places to add. It does no I/O, and changes nothing."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from itertools import count
 from math import inf
 from types import MappingProxyType
@@ -53,10 +53,14 @@ class Plan:
                 counts[crowded] -= 1
                 self._add(next(names), index, site)
 
-    def elsewhere(self, place: Place) -> Place:
-        """The best other site for a kept instance, or its own if there is no other."""
+    def elsewhere(self, place: Place, avoided: Container[Site]) -> Place | None:
+        """Another site for a kept instance."""
         sites = self._fleet.sites(self._needs.pool, self._needs.groups[place.group])
-        site = self._best(each for each in sites if each != place.site) or place.site
+        if (site := self._best(each for each in sites if each not in avoided)) is None:
+            return None
+        self._by_site.update({place.site: -1, site: 1})
+        self._by_node[place.node] -= 1
+        self._by_node[site.node] += 1
         return replace(place, node=site.node, device_id=site.gpu_id or 0)
 
     def _place_everywhere(self, index: int) -> None:

@@ -79,9 +79,11 @@ class Placer:
         if self._newcomers:
             plan.even_out(self._newcomers)
         for slot in plan.kept:
-            if slot.should_move and needs.total:
-                slot.place = plan.elsewhere(slot.place)
-            slot.should_move = False
+            if slot.place.site in slot.failed_sites:
+                if needs.total and (place := plan.elsewhere(slot.place, slot.failed_sites)):
+                    slot.place, slot.threads = place, plan.threads(place)
+                else:
+                    slot.failed_sites.clear()
         self._add(revision, plan)
 
         if (lacking := shortage(needs, self.fleet)) and lacking != revision.shortage:

@@ -161,7 +161,9 @@ class Reconciler:
             return
         delay_s = min(FIRST_BACK_OFF_S * 2 ** min(slot.deaths - 1, 16), LONGEST_BACK_OFF_S) if slot.deaths else 0
         slot.deaths += 1
-        slot.start_at_s, slot.should_move = now_s + delay_s, not slot.is_proven
+        slot.start_at_s = now_s + delay_s
+        if not slot.is_proven:
+            slot.failed_sites.append(slot.place.site)
         cause = how if had_loaded else f"did not load: {slot.problem}"
         revision.note_death(worker_id, cause)
         logger.error("model instance '%s' %s; replacing it in %g s", slot.place.name, cause, delay_s)

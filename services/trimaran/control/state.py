@@ -71,7 +71,7 @@ class Slot(Struct, eq=False):
     retiring: bool = False
     is_tentative: bool = True  # a call waits for it, and fails if its first worker does
     is_proven: bool = False  # a worker has been ready here
-    should_move: bool = False  # a worker has just failed to load here, and none ever did load
+    failed_sites: list[Site] = field(default_factory=list)  # where its workers did not load, while none ever has
     problem: str = ""  # why its last worker did not become ready
     deaths: int = 0  # in quick succession
     ready_since_s: float | None = None
