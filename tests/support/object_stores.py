@@ -13,6 +13,7 @@ import urllib.request
 import uuid
 from contextlib import suppress
 from email.utils import formatdate
+from pathlib import Path
 from urllib.error import HTTPError
 from urllib.parse import quote
 
@@ -32,6 +33,7 @@ def leave_the_clouds(monkeypatch, home):
         if name.startswith(_CLOUD_PREFIXES) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
     for name, value in {
+        "PEERS": os.environ.get("PEERS") or Path("~/.cache/trimaran/peers").expanduser(),  # while ~ is the real one
         "HOME": home,
         "AWS_EC2_METADATA_DISABLED": "true",
         "AWS_EC2_METADATA_SERVICE_ENDPOINT": f"http://{NOBODY}",

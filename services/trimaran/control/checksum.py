@@ -11,7 +11,7 @@ from trimaran.control.config.place import Place, suggest
 from trimaran.control.repository import ModelSource
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
 
-_ALGORITHMS = ("MD5", "SHA256", "SHA512")  # Triton has only the first
+_ALGORITHMS = {"MD5": 32, "SHA256": 64, "SHA512": 128}  # with the digits of a digest; Triton has only the first
 
 
 class Checksum(NamedTuple):
@@ -27,9 +27,10 @@ def verify_checksums(source: ModelSource) -> None:
         top, is_folder, _ = posixpath.normpath(name).partition("/")
         if is_folder and re.fullmatch(r"0|[1-9][0-9]{0,17}", top) and int(top) not in source.versions:
             continue
+        new_hash = partial(hashlib.new, algorithm.lower(), usedforsecurity=False)  # or FIPS mode would refuse MD5
         try:
             with source.folder.require("", name, place, "cannot verify the missing file").open("rb") as file:
-                found = hashlib.file_digest(file, partial(_new_hash, algorithm)).hexdigest()
+                found = hashlib.file_digest(file, new_hash).hexdigest()
         except OSError as error:
             raise place.error(f"'{name}' cannot be read: {error.strerror}") from None
         if found != expected:
@@ -52,11 +53,7 @@ def _checksums(config: ModelConfig, root: Place) -> Iterator[Checksum]:
                 raise place.error("a key is an algorithm and a file, as in 'MD5:1/model.onnx'")
             if algorithm not in _ALGORITHMS:
                 raise place.error(f"unsupported checksum algorithm '{algorithm}'; {suggest(algorithm, _ALGORITHMS)}")
-            digits = _new_hash(algorithm).digest_size * 2
+            digits = _ALGORITHMS[algorithm]
             if not re.fullmatch(rf"[0-9a-f]{{{digits}}}", digest):
                 raise place.error(f"expected the {digits} hexadecimal digits that `{algorithm.lower()}sum` prints")
             yield Checksum(algorithm, name, digest, place)
-
-
-def _new_hash(algorithm: str) -> "hashlib._Hash":
-    return hashlib.new(algorithm.lower(), usedforsecurity=False)  # or a system in FIPS mode would refuse MD5

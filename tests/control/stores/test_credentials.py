@@ -8,6 +8,8 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from tests.support.object_stores import Minio
+from tests.support.server import wait_until
 from trimaran.control.stores import StoreUnavailable, clouds
 
 EMPTY_LISTING = b"<ListBucketResult></ListBucketResult>"
@@ -103,8 +105,9 @@ def test_instance_credentials_are_renewed(keyless, stand_in, monkeypatch):
     assert tokens_seen == [grant["SessionToken"] for grant in grants]
 
 
-def test_a_web_identity(keyless, stand_in, tmp_path, monkeypatch):
+def test_a_web_identity(keyless, stand_in, tmp_path, monkeypatch, caplog):
     keys = temporary_keys(keyless.store)
+    caplog.set_level("DEBUG")
     fields = "".join(f"<{name}>{value}</{name}>" for name, value in keys.items())
 
     def sts(request):
@@ -119,6 +122,7 @@ def test_a_web_identity(keyless, stand_in, tmp_path, monkeypatch):
     monkeypatch.setenv("AWS_WEB_IDENTITY_TOKEN_FILE", str(tmp_path / "token"))
     monkeypatch.setenv("AWS_ROLE_ARN", "arn:aws:iam::123456789012:role/any")
     assert keyless.open().models() == ["m"]
+    assert keys["SecretAccessKey"] not in caplog.text
 
 
 def test_googles_attached_account_is_renewed(gs, stand_in, monkeypatch):
@@ -213,3 +217,22 @@ def test_replaced_credentials_are_used_as_soon_as_the_old_are_refused(keyless, s
 def test_a_faulty_credential_file(keyless, credential_file, text, expected):
     credential_file.write_text(text)
     assert expected in refusal(keyless.open())
+
+
+def test_a_renewal_that_fails_makes_the_store_unavailable(gs, stand_in, monkeypatch):
+    answers = iter([(200, {"access_token": "first", "expires_in": 0})])
+    monkeypatch.setenv("GCE_METADATA_HOST", stand_in(lambda request: next(answers, (500, b"sesame"))))
+    assert "attached service account" in refusal(gs.open())
+
+
+def test_https_with_a_private_authority(s3, tmp_path, monkeypatch):
+    certificates = tmp_path / ".minio/certs"
+    certificates.mkdir(parents=True)
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -keyout private.key -out public.crt -subj /CN=minio"
+    extensions = ["-addext", "subjectAltName=IP:127.0.0.1", "-addext", "basicConstraints=CA:FALSE"]
+    subprocess.run([*command.split(), *extensions], cwd=certificates, capture_output=True, check=True)
+    with Minio(tmp_path) as secure:
+        repository = s3.open(f"s3://https://127.0.0.1:{secure.port}/absent")
+        assert "certificate is not trusted" in refusal(repository)
+        monkeypatch.setenv("AWS_CA_BUNDLE", str(certificates / "public.crt"))
+        wait_until(lambda: "NoSuchBucket" in refusal(repository), 20)

@@ -191,3 +191,17 @@ def test_a_full_disk_is_named_and_nothing_partial_is_kept(s3, monkeypatch):
     assert refusal.value.code == Code.RESOURCE_EXHAUSTED
     assert not [path for path in s3.cache.folder.rglob("*") if path.is_file()]
     assert fetched(s3.open()) == MODEL
+
+
+def test_a_cached_file_that_was_cut_short_is_fetched_again(s3):
+    s3.put(under("m", MODEL))
+    fetched(s3.open())
+    for entry in (s3.cache.folder / "files").iterdir():
+        entry.write_bytes(b"cut")
+    assert fetched(s3.open()) == MODEL
+
+
+def test_a_name_with_characters_that_a_url_escapes(cloud):
+    cloud.put(under(name := "a b+%20#é[1]", MODEL))
+    assert cloud.open().models() == [name]
+    assert fetched(cloud.open(), name) == MODEL

@@ -1,6 +1,7 @@
 """A client for each cloud, with credentials that renew themselves."""
 
 import json
+import logging
 import os
 import urllib.request
 from datetime import UTC, datetime, timedelta
@@ -31,12 +32,15 @@ _METADATA_PATIENCE_S = 3
 def connect(address: Address, location: str) -> Client:
     """Reads the credential settings anew. Raises CredentialError."""
     credentials = credentials_for(address.scheme, location)
-    return {"s3": _s3, "gs": _gcs, "as": _azure}[address.scheme](address, credentials)
+    if address.scheme == "s3":
+        return _s3(address, credentials)
+    return _gcs(address, credentials) if address.scheme == "gs" else _azure(address, credentials)
 
 
 def _s3(address: Address, credentials: dict[str, str]) -> S3Store:
     from botocore.session import Session  # noqa: PLC0415 (only S3 needs it)
 
+    logging.getLogger("botocore").setLevel(logging.ERROR)  # a verbose log would hold the keys that it is handed
     if bool(credentials["key_id"]) != bool(credentials["secret_key"]):
         raise CredentialError("its credential entry needs both key_id and secret_key, or neither")
     session = Session(profile=None if credentials["key_id"] else credentials["profile"] or None)
@@ -68,7 +72,7 @@ def _s3(address: Address, credentials: dict[str, str]) -> S3Store:
             "expires_at": datetime.now(UTC) + _AWS_LEASE,
         }
 
-    settings = _TRANSPORT | ({"credential_provider": current} if chain else {"skip_signature": True})
+    settings: dict[str, Any] = _TRANSPORT | ({"credential_provider": current} if chain else {"skip_signature": True})
     if endpoint:
         settings |= {"endpoint": endpoint, "aws_endpoint_url_s3": endpoint}
     if ca_bundle:
@@ -123,7 +127,7 @@ def _attached_account_token() -> dict[str, Any]:
 
 def _azure(address: Address, credentials: dict[str, str]) -> AzureStore:
     account, is_host_name, _ = address.host.partition(".")
-    settings = _TRANSPORT | ({"endpoint": f"https://{address.host}"} if is_host_name else {})
+    settings: dict[str, Any] = _TRANSPORT | ({"endpoint": f"https://{address.host}"} if is_host_name else {})
     if credentials["client_id"]:
         settings["client_id"] = credentials["client_id"]
     match credentials["auth_type"].lower():

@@ -18,9 +18,7 @@ _PROGRESS_EVERY_S = 5
 
 def download(bucket: Bucket, cache: ContentCache, targets: Mapping[StoredFile, Path], title: str) -> None:
     """The targets share their storage with the cache, and so must not be written to."""
-    missing = {
-        file: path for file, path in targets.items() if not cache.get(bucket.content_key(file), path, share=True)
-    }
+    missing = {file: path for file, path in targets.items() if not _take_from_cache(bucket, cache, file, path)}
     if not missing:
         return
     parts_left = {file: len(range(0, file.size_bytes, PART_BYTES)) for file in missing}
@@ -50,6 +48,13 @@ def download(bucket: Bucket, cache: ContentCache, targets: Mapping[StoredFile, P
     finally:
         threads.shutdown(cancel_futures=True)
     progress.finish(len(missing), len(targets) - len(missing))
+
+
+def _take_from_cache(bucket: Bucket, cache: ContentCache, file: StoredFile, path: Path) -> bool:
+    if cache.get(bucket.content_key(file), path, share=True) and path.stat().st_size == file.size_bytes:
+        return True
+    path.unlink(missing_ok=True)  # a volume that was copied or restored may hold files that were cut short
+    return False
 
 
 class _Progress:

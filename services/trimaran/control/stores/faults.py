@@ -22,7 +22,7 @@ _FAULTS = (  # the first that matches
     (r"InvalidHeaderValue", f"a credential has a line break or a control character in it; {_CHECK_CREDENTIALS}"),
     (r"RequestTimeTooSkewed", "this machine's clock is too far from the store's; set it"),
     (_REFUSAL, f"access was refused; {_CHECK_CREDENTIALS}, and that it may list and read objects"),
-    (r"[Cc]ertificate", "its TLS certificate is not trusted; name its authority in SSL_CERT_FILE"),
+    (r"[Cc]ertificate", "its TLS certificate is not trusted; name its authority in AWS_CA_BUNDLE or SSL_CERT_FILE"),
     (r"status code: (5\d\d|429)", "the store is failing or busy; try again later"),
     (r"status code: \d+", "the store refused the request; check the address, and whether it needs https://"),
     (r"[Tt]imed ?[Oo]ut", "the store does not answer in time; check the address and the network"),
