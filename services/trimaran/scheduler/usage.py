@@ -1,7 +1,6 @@
 """What the GPUs and the workers' processes are using, measured when it is asked for."""
 
 import asyncio
-import logging
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
@@ -11,14 +10,12 @@ from typing import NamedTuple
 import psutil
 
 from trimaran.cluster.gpus import GpuProbe
+from trimaran.cluster.host_metrics import GpuMeter
 from trimaran.cluster.nvml import Reading
 from trimaran.model.errors import ServingError
 from trimaran.model.options import ServerOptions
 from trimaran.wire.proto.inference_pb2 import MemoryUsage
 
-logger = logging.getLogger(__name__)
-
-_NVML_PATIENCE_S = 2
 _WORKER_PATIENCE_S = 1
 
 
@@ -70,17 +67,17 @@ class UsageMeter:
     def __init__(self, probe: GpuProbe, options: ServerOptions) -> None:
         self._probe = probe
         self._options = options
-        self._first_energy_j: dict[int, float] = {}
+        self._gpus = GpuMeter(probe)
         self._last_answers: dict[str, Held] = {}  # by worker
 
     async def start(self) -> None:
         await self._probe.discover(self._options.gpu.min_compute_capability)
-        await self._readings()
+        await self._gpus.readings()
 
     async def measure(self, workers: Iterable[WorkerProcess], *, with_host: bool) -> Usage:
         """Without the host, `resident_bytes` may stay 0."""
         workers = list(workers)
-        readings = await self._readings()
+        readings = await self._gpus.readings()
         uuids = {gpu_id: gpu.uuid for gpu_id, gpu in self._probe.inventory.gpus.items()}
         own_ids = {uuid: gpu_id for gpu_id, uuid in uuids.items()}
         models: dict[tuple[str, int], ModelMemory] = defaultdict(ModelMemory)
@@ -102,7 +99,7 @@ class UsageMeter:
         workers = list(workers)
         return {
             worker.worker_id: held.resident_bytes + sum(held.gpu_bytes.values())
-            for worker, held in zip(workers, await self._held(workers, await self._readings(), True), strict=True)
+            for worker, held in zip(workers, await self._held(workers, await self._gpus.readings(), True), strict=True)
             if held.resident_bytes
         }
 
@@ -128,18 +125,6 @@ class UsageMeter:
         with suppress(TimeoutError, ServingError):
             answer = await asyncio.wait_for(worker.ask_memory(), _WORKER_PATIENCE_S)
             self._last_answers[worker.worker_id] = Held(*answer)
-
-    async def _readings(self) -> dict[int, Reading]:
-        try:
-            readings = await self._probe.readings(_NVML_PATIENCE_S)
-        except TimeoutError:
-            logger.warning("NVML did not answer in %d s, so the GPUs' numbers are left out", _NVML_PATIENCE_S)
-            return {}
-        for gpu_id, reading in readings.items():
-            if reading.energy_j is not None:
-                first_j = self._first_energy_j.setdefault(gpu_id, reading.energy_j)
-                readings[gpu_id] = reading._replace(energy_j=max(0, round(reading.energy_j - first_j, 3)))
-        return readings
 
 
 def _resident_bytes(pids: Iterable[int]) -> dict[int, int]:
