@@ -15,7 +15,7 @@ from trimaran.wire.control_client import ControlClient
 from trimaran.wire.proto.control_pb2 import Activity, ActivityReport
 
 _INTERVAL_S = 1.0
-_SHORTEST_INTERVAL_S = 0.05
+_LOOKS = 10  # in each interval, for news that cannot wait
 _PATIENCE_S = 5
 
 WeighWorkers = Callable[[], Awaitable[dict[str, int]]]
@@ -25,21 +25,16 @@ class ActivityReporter:
     def __init__(self, router: Router, weigh_workers: WeighWorkers | None) -> None:
         self._router = router
         self._weigh_workers = weigh_workers
-        self._is_due = asyncio.Event()
+        self._have_workers_changed = False
         self._reported_ns = monotonic_ns()
-        self._running_ns: dict[int, int] = {}  # by revision: how long its open batches had run at the last report
+        self._running_ns: dict[int, int] = {}  # of each revision in the last report: how long its batches had run
 
     def workers_changed(self) -> None:
-        """Control admits no further model of unknown size until it has heard what the last one holds."""
-        if self._weigh_workers:
-            self._is_due.set()
+        self._have_workers_changed = True
 
     async def run(self, control: ControlClient, scheduler_id: str) -> NoReturn:
         while True:
-            await asyncio.sleep(_SHORTEST_INTERVAL_S)
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._is_due.wait(), _INTERVAL_S - _SHORTEST_INTERVAL_S)
-            self._is_due.clear()
+            await self._until_due()
             worker_bytes = await self._weigh_workers() if self._weigh_workers else {}
             report = self.take(monotonic_ns())
             report.scheduler_id = scheduler_id
@@ -47,14 +42,24 @@ class ActivityReporter:
             with suppress(ServingError, TimeoutError):  # a control that comes back starts with no history anyway
                 await asyncio.wait_for(control.call("ReportActivity", report), _PATIENCE_S)
 
+    async def _until_due(self) -> None:
+        """Under a budget, control must not evict a model that it takes for idle, or guess a size that is known."""
+        if not self._weigh_workers:
+            await asyncio.sleep(_INTERVAL_S)
+            return
+        for _ in range(_LOOKS):
+            await asyncio.sleep(_INTERVAL_S / _LOOKS)
+            idle = (served for number, served in self._router.revisions.items() if number not in self._running_ns)
+            if self._have_workers_changed or any(map(_is_active, idle)):
+                break
+        self._have_workers_changed = False
+
     def take(self, now_ns: int) -> ActivityReport:
         """All that has happened since the last one."""
         report = ActivityReport(duration_s=(now_ns - self._reported_ns) / 1e9)
         earlier_ns, self._running_ns, self._reported_ns = self._running_ns, {}, now_ns
-        for served in self._router.revisions.values():
+        for served in filter(_is_active, self._router.revisions.values()):
             open_requests = served.holds - served.open_probes
-            if served.tally.is_empty and not open_requests and not served.open_sequences:
-                continue
             tally, served.tally, revision = served.tally, Tally(), served.revision.id
             running_ns = self._running_ns[revision] = _running_ns(served, now_ns)
             counts = tally.latency_counts
@@ -76,6 +81,10 @@ class ActivityReporter:
                 )
             )
         return report
+
+
+def _is_active(served: Served) -> bool:
+    return not served.tally.is_empty or served.holds > served.open_probes or served.open_sequences > 0
 
 
 def _running_ns(served: Served, now_ns: int) -> int:

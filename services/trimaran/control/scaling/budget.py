@@ -67,6 +67,8 @@ class Budget:
         """Whether there is room now."""
         residents = self._residents()
         others = [each for each in residents if each.model != model]
+        if any(each.is_pinned and each.model not in self._instance_bytes for each in others):
+            return False  # a guess is no reason to refuse
         pinned_bytes = sum(each.staying_bytes for each in others if each.is_pinned)
         most_bytes = self._size_bytes - pinned_bytes
         least_bytes = instances * self._least_bytes.get(model, 0)
@@ -87,7 +89,9 @@ class Budget:
             for model in {*state.models(), *self._reserved}
         }
         for model, its in slots.items():
-            if sizes := [measured[slot.worker_id] for slot, _ in its if slot.worker_id in measured]:
+            # A worker that is stopping may have been measured with half its memory freed.
+            workers = [slot.worker_id for slot, is_leaving in its if not is_leaving]
+            if sizes := [measured[worker] for worker in workers if worker in measured]:
                 self._instance_bytes[model] = sum(sizes) // len(sizes)
                 self._least_bytes[model] = min(*sizes, self._least_bytes.get(model, sizes[0]))
         residents = []
