@@ -1,8 +1,9 @@
 """The server's own metrics. Those named `nv_*` have Triton's names, types and units: dashboards depend on them."""
 
+from trimaran.cluster.host_metrics import HOST_FAMILIES
 from trimaran.telemetry.prometheus import Family, Kind
 
-FAMILIES: list[Family] = []
+FAMILIES: list[Family] = [*HOST_FAMILIES]
 
 
 def _family(name: str, kind: Kind, help_text: str) -> Family:
@@ -54,18 +55,8 @@ CACHE_ENTRIES = _family("nv_cache_num_entries", "gauge", "Responses in the local
 CACHE_EVICTIONS = _family("nv_cache_num_evictions", "gauge", "Responses dropped from the local cache to make room")
 CACHE_UTILIZATION = _family("nv_cache_util", "gauge", "Used share of the local cache, from 0 to 1")
 
-CPU_UTILIZATION = _family("nv_cpu_utilization", "gauge", "Busy share of the host's CPUs, from 0 to 1")
-MEMORY_TOTAL = _family("nv_cpu_memory_total_bytes", "gauge", "The host's memory")
-MEMORY_USED = _family("nv_cpu_memory_used_bytes", "gauge", "The host's memory that is not available")
 PINNED_TOTAL = _family("nv_pinned_memory_pool_total_bytes", "gauge", "Pinned memory that GPU instances may hold")
 PINNED_USED = _family("nv_pinned_memory_pool_used_bytes", "gauge", "Pinned memory that GPU instances hold")
-
-GPU_UTILIZATION = _family("nv_gpu_utilization", "gauge", "Share of the time that the GPU ran kernels, from 0 to 1")
-GPU_MEMORY_TOTAL = _family("nv_gpu_memory_total_bytes", "gauge", "The GPU's memory")
-GPU_MEMORY_USED = _family("nv_gpu_memory_used_bytes", "gauge", "The GPU's memory that is not free")
-GPU_POWER = _family("nv_gpu_power_usage", "gauge", "Watts that the GPU draws")
-GPU_POWER_LIMIT = _family("nv_gpu_power_limit", "gauge", "Watts that the GPU may draw")
-GPU_ENERGY = _family("nv_energy_consumption", "counter", "Joules that the GPU has used since the server started")
 
 BATCHES = _family("trimaran_batches_total", "counter", "Batches sent to an instance, by why they went when they did")
 REFUSALS = _family("trimaran_refusals_total", "counter", "Requests turned away without running, as by a full queue")

@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from time import monotonic_ns
 from typing import get_args
 
-import psutil
-
+from trimaran.cluster.host_metrics import add_gpus, add_host
 from trimaran.model.options import MetricsOptions, ServerOptions
 from trimaran.scheduler import metric_families as families
 from trimaran.scheduler.batching.interface import Reason
@@ -41,9 +40,9 @@ def render_metrics(
     page.add(families.PINNED_TOTAL, NO_LABELS, usage.pinned_pool_bytes)
     page.add(families.PINNED_USED, NO_LABELS, sum(memory.pinned_bytes for memory in usage.models.values()))
     if options.metrics.gpu:
-        _add_gpus(page, usage)
+        add_gpus(page, usage.readings, usage.uuids)
     if options.metrics.cpu:
-        _add_host(page)
+        add_host(page)
     return page.text()
 
 
@@ -149,25 +148,3 @@ def _add_memory(page: Page, revision: Revision, usage: Usage, options: MetricsOp
         page.add(families.MODEL_MEMORY, labels, memory.resident_bytes)
         for uuid, size_bytes in memory.gpu_bytes.items() if options.gpu else ():
             page.add(families.MODEL_GPU_MEMORY, labels.plus("gpu_uuid", uuid), size_bytes)
-
-
-def _add_gpus(page: Page, usage: Usage) -> None:
-    for gpu_id, reading in usage.readings.items():
-        labels, memory = Labels([("gpu_uuid", usage.uuids[gpu_id])]), reading.memory
-        for family, value in (
-            (families.GPU_UTILIZATION, reading.utilization),
-            (families.GPU_MEMORY_TOTAL, memory.total_bytes if memory else None),
-            (families.GPU_MEMORY_USED, memory.used_bytes if memory else None),
-            (families.GPU_POWER, reading.power_w),
-            (families.GPU_POWER_LIMIT, reading.power_limit_w),
-            (families.GPU_ENERGY, reading.energy_j),
-        ):
-            if value is not None:
-                page.add(family, labels, value)
-
-
-def _add_host(page: Page) -> None:
-    memory = psutil.virtual_memory()
-    page.add(families.CPU_UTILIZATION, NO_LABELS, round(psutil.cpu_percent() / 100, 3))  # since the last scrape
-    page.add(families.MEMORY_TOTAL, NO_LABELS, memory.total)
-    page.add(families.MEMORY_USED, NO_LABELS, memory.total - memory.available)
