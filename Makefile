@@ -5,7 +5,7 @@ INSTALL := $(BIN)/pip install --quiet --no-compile --disable-pip-version-check -
 # Packages are compiled as they are first imported, so every process would do that again if this were set.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-gpu test-k8s lint proto bench bench-scheduling bench-k8s
+.PHONY: run test test-gpu test-k8s lint proto bench bench-scheduling bench-on-demand bench-k8s
 
 run: .venv/run.stamp
 	$(BIN)/trimaran examples build/model_repository
@@ -31,6 +31,9 @@ proto: .venv/dev.stamp
 bench: .venv/dev.stamp
 	scripts/install-peers triton h2load
 	$(BIN)/python -m load_tests.compare $(ARGS)
+
+bench-on-demand: .venv/dev.stamp
+	$(BIN)/python -m load_tests.on_demand $(ARGS)
 
 bench-scheduling: .venv/dev.stamp
 	scripts/install-peers triton

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 Count = Annotated[int, Meta(ge=1, le=2**63 - 1)]
 PoolName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][\w.-]{0,62}\Z")]
 Milliseconds = Annotated[float, Meta(gt=0, le=1e12)]
-CountOrZero = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+CountOrZero = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Duration = Annotated[float, Meta(ge=1, le=1e9)]  # in seconds
 Utilization = Annotated[float, Meta(gt=0, le=1)]
 Period = Annotated[float, Meta(ge=0.01, le=1e9)]  # in seconds
