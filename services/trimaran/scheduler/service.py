@@ -206,6 +206,7 @@ class Scheduler:
         options, usage = self._options, await self._usage(with_host=True)
         if not with_host:
             options = replace(options, metrics=replace(options.metrics, cpu=False))
+            usage.readings = {}
         page = render_metrics(self.router.revisions.values(), options, self.router.cache, usage)
         return page + self.model_metrics.render()
 
