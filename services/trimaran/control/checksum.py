@@ -3,9 +3,9 @@
 import hashlib
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from trimaran.control.config.place import Place, suggest
 from trimaran.control.repository import ModelSource
@@ -27,7 +27,8 @@ def verify_checksums(source: ModelSource) -> None:
         top, is_folder, _ = posixpath.normpath(name).partition("/")
         if is_folder and re.fullmatch(r"0|[1-9][0-9]{0,17}", top) and int(top) not in source.versions:
             continue
-        new_hash = partial(hashlib.new, algorithm.lower(), usedforsecurity=False)  # or FIPS mode would refuse MD5
+        # A system in FIPS mode refuses MD5 unless it is told that no security rests on it.
+        new_hash: Callable[[], Any] = partial(hashlib.new, algorithm.lower(), usedforsecurity=False)
         try:
             with source.folder.require("", name, place, "cannot verify the missing file").open("rb") as file:
                 found = hashlib.file_digest(file, new_hash).hexdigest()
