@@ -195,8 +195,8 @@ def _declares_padded_tensors(source: ModelSource) -> bool:
 def _declares_probed_tensors(source: ModelSource) -> bool:
     """Whether a probe can be judged before auto-complete, which may also turn batching on."""
     config, settings = source.config, source.settings
-    tensors = [*config.input, *config.output]
-    is_declared = config.input and config.output and all(tensor.data_type and tensor.dims for tensor in tensors)
+    sides = (config.input, config.output)
+    is_declared = all(tensors and all(tensor.data_type and tensor.dims for tensor in tensors) for tensors in sides)
     return bool(settings.probe and not settings.padding and config.max_batch_size and is_declared)
 
 

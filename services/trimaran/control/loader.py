@@ -45,6 +45,7 @@ class Loader:
         self._state = controller.state
         self._options = options
         self._readers = ThreadPoolExecutor(_MOST_READERS, "reader")
+        self._listing: asyncio.Task[list[str]] | None = None
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._shared_loads: dict[str, asyncio.Task[None]] = {}  # see `begin`
         self._demanded: dict[str, asyncio.Task[None]] = {}
@@ -53,7 +54,9 @@ class Loader:
         self._unloading: Counter[str] = Counter()
 
     async def in_repositories(self) -> list[str]:
-        return await self.read(self.sources.names)
+        if not (self._listing and not self._listing.done() and any(self.sources.errors.values())):
+            self._listing = asyncio.create_task(self.read(self.sources.names))
+        return await asyncio.shield(self._listing)  # shared while a store is away, or callers would use up the readers
 
     async def read(self, function: Callable[..., _Result], *arguments: object) -> _Result:
         """Calls what may wait long for a repository."""
@@ -245,14 +248,13 @@ class Loader:
         if self._leads_to(steps, source.name):
             place = source.config_place.at("ensemble_scheduling")
             raise place.error("circular dependency between ensembles: its steps lead back to it")
-        names = await self.in_repositories()
-        stored = sorted(step for step in steps if self.sources.name_of(step) in names)
+        stored = await self.read(self.sources.stored, steps)
         for step, error in zip(stored, await _outcomes(map(self._load_step, stored)), strict=True):
             if error and not self._state.serving(step):
                 raise invalid(f"ensemble '{source.name}' depends on '{step}': {error.message}")
         if steps.difference(stored):  # the error can suggest a model that is not loaded
             await _outcomes(map(self._load_step, steps.difference(stored).intersection(self._shared_loads)))
-            known = {*names, *filter(self._state.serving, steps)}
+            known = {*await self.in_repositories(), *filter(self._state.serving, steps)}
             check_step_versions(source, {model: self._state.serving(model) for model in sorted(known)})
 
     async def _load_step(self, key: str) -> None:
@@ -311,7 +313,8 @@ class Loader:
         for retries_left in range(self._options.load_retries, -1, -1):
             self._refuse_if_stopping(source.name)
             try:
-                return await Rollout(self._controller, source, snapshot, self._read_options).run()
+                await Rollout(self._controller, source, snapshot, self._read_options).run()
+                return
             except ServingError as error:
                 if not retries_left or self._controller.is_stopping:
                     raise

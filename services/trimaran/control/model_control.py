@@ -36,6 +36,7 @@ class ModelControl:
         self._watch = Watch(options.poll_interval_s)
         self._call_order: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._unfinished: dict[asyncio.Task[None], str] = {}  # the loads of start-up and of polls
+        self._pending_listings: dict[str, asyncio.Task[dict[str, str] | None]] = {}
         self._away: set[str] = set()
         in_use = {Path(revision.folder).parent for revision in self._state.revisions.values()}
         self._stray_snapshots = set(controller.snapshots_dir.glob("*")) - in_use  # of loads that a crash cut short
@@ -125,7 +126,8 @@ class ModelControl:
     async def reload(self, model: str) -> None:
         """With the config and the files of its last load call, if it had any. Raises ServingError."""
         if not self._options.explicit_control:
-            return await self._loader.load(model)
+            await self._loader.load(model)
+            return
         async with self._in_order(model):
             try:
                 files = await self._loader.read(self._saved.uploaded_files, model)
@@ -134,7 +136,7 @@ class ModelControl:
             await self._loader.load(model, self._saved.of(model).config, files)
 
     async def _poll(self) -> None:
-        listings = await self._list()
+        listings = await self._list(patience_s=self._options.poll_interval_s)
         busy = set(self._unfinished.values()).difference(self._controller.waiting)
         changes = self._watch.poll(listings, busy, monotonic())
         for model in changes.load:
@@ -142,11 +144,18 @@ class ModelControl:
         for model in changes.unload:
             spawn(self._remove(model))
 
-    async def _list(self) -> Listings:
-        repositories = self._sources.repositories
-        found = await asyncio.gather(*(self._loader.read(self._sources.fingerprints, each) for each in repositories))
-        listings = {repository.location: each for repository, each in zip(repositories, found, strict=True)}
-        away = {location for location, listing in listings.items() if listing is None}
+    async def _list(self, patience_s: float | None = None) -> Listings:
+        """A repository that is slow holds up no other: its listing counts for a later poll."""
+        pending = self._pending_listings
+        for repository in self._sources.repositories:
+            if repository.location not in pending:
+                pending[repository.location] = spawn(self._loader.read(self._sources.fingerprints, repository))
+        done, _ = await asyncio.wait(pending.values(), timeout=patience_s)
+        listings = {
+            location: pending.pop(location).result() if pending[location] in done else None
+            for location in list(pending)
+        }
+        away = {location for location, error in self._sources.errors.items() if error}
         for location in away - self._away:
             logger.warning("%s; its models stay as they are meanwhile", self._sources.errors[location])
         for location in self._away - away:

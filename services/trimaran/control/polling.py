@@ -1,4 +1,4 @@
-"""Decides what each poll of the repositories should load and unload. It does no I/O: it is given listings and the time."""
+"""Decides what each poll should load and unload. It does no I/O: it is given listings and the time."""
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass

@@ -56,7 +56,7 @@ class Sources:
     def find(self, model: str) -> list[Origin]:
         """By name or by key. Raises StoreUnavailable if the model is nowhere and a repository is away."""
         name = self.name_of(model)
-        holders = [repository for repository in self.repositories if self._holds(repository, name)]
+        holders = self._holders(name)
         if not holders and (errors := list(filter(None, self.errors.values()))):
             raise StoreUnavailable(errors[0])
         if len(holders) < 2:
@@ -68,6 +68,9 @@ class Sources:
                 "rename one, or pass --model-namespacing=true"
             )
         return [origin for origin in origins if model in (name, origin.key)]
+
+    def stored(self, keys: Iterable[str]) -> list[str]:
+        return sorted(key for key in keys if self._holders(self.name_of(key)))
 
     def has_seen(self, name: str) -> bool:
         return any(name in names for names in self._last_seen.values())
@@ -114,7 +117,7 @@ class Sources:
     def in_namespace(self, source: ModelSource, origin: Origin | None) -> ModelSource:
         """Puts keys in place of names. A step is the model in the ensemble's repository, or the only one there is."""
         for index, step in enumerate(source.config.ensemble_scheduling.step if self._namespacing else ()):
-            holders = [repository for repository in self.repositories if self._holds(repository, step.model_name)]
+            holders = self._holders(step.model_name)
             if len(holders) < 2:
                 continue
             if not origin or origin.repository not in holders:
@@ -125,6 +128,14 @@ class Sources:
                 )
             step.model_name = _key(origin.repository, step.model_name)
         return replace(source, name=origin.key) if origin else source
+
+    def _holders(self, name: str) -> list[Repository]:
+        """A repository that was away may take long to fail again, so it is asked only if no other has the model."""
+        away = [repository for repository in self.repositories if self.errors[repository.location]]
+        if not [each for each in self.repositories if each not in away and self._holds(each, name)]:
+            for repository in away:
+                self._holds(repository, name)
+        return [repository for repository in self.repositories if name in self._last_seen[repository.location]]
 
     def _holds(self, repository: Repository, name: str) -> bool:
         last_seen = self._last_seen[repository.location]
