@@ -10,6 +10,7 @@ from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from itertools import islice
 from types import MappingProxyType
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
@@ -51,6 +52,7 @@ class Loader:
         self._demanded: dict[str, asyncio.Task[None]] = {}
         self._rollouts: dict[str, asyncio.Task[None]] = {}
         self._turns: set[str] = set()
+        self._queue: dict[str, None] = {}  # those that wait for a turn; only the first few are woken
         self._unloading: Counter[str] = Counter()
 
     async def in_repositories(self) -> list[str]:
@@ -230,7 +232,7 @@ class Loader:
     async def _take(
         self, origin: Origin | Mapping[str, bytes], snapshot: Snapshot, config_json: str, shunned: int | None
     ) -> ModelSource:
-        options, read_options = self._options, replace(self._read_options, shunned_version=shunned)
+        options, read_options = self._options, replace(await self._read_options(), shunned_version=shunned)
         take = self.sources.take if isinstance(origin, Origin) else self.sources.take_upload
         try:
             source = await self.read(take, origin, snapshot, read_options, config_json)
@@ -297,12 +299,16 @@ class Loader:
             await wait_for_node(self._controller, source)
             self.awaiting_pool.discard(key)
             if self.sources.name_of(key) in self._shared_loads:
-                await self._controller.until(lambda: self._has_turn(key))
+                self._queue[key] = None
+                await self._controller.until(lambda: self._has_turn(key), key)
+                del self._queue[key]
                 self._turns.add(key)
             await self._roll_out_with_retries(source, snapshot)
         finally:
             self.awaiting_pool.discard(key)
             self._turns.discard(key)
+            self._queue.pop(key, None)
+            self._controller.changed(*islice(self._queue, self._options.parallel_loads))
         logger.info("loaded '%s', version %s", key, ", ".join(map(str, source.versions)))
 
     def _has_turn(self, key: str) -> bool:
@@ -313,16 +319,15 @@ class Loader:
         for retries_left in range(self._options.load_retries, -1, -1):
             self._refuse_if_stopping(source.name)
             try:
-                await Rollout(self._controller, source, snapshot, self._read_options).run()
+                await Rollout(self._controller, source, snapshot, await self._read_options()).run()
                 return
             except ServingError as error:
                 if not retries_left or self._controller.is_stopping:
                     raise
                 logger.warning("loading '%s' again, after: %s", source.name, error.message)
 
-    @property
-    def _read_options(self) -> ReadOptions:
-        options, gpu_ids = self._options, self._controller.gpus.ids
+    async def _read_options(self) -> ReadOptions:
+        options, gpu_ids = self._options, await self._controller.gpu_ids()
         return ReadOptions(options.config_name, options.auto_complete, gpu_ids, options.gpu_models_on_cpu)
 
 
