@@ -289,7 +289,6 @@ class Controller:
         others = (scheduler.address for scheduler in self._cataloguer.schedulers)
         return WorkerSpec(
             worker_id=start.slot.worker_id,
-            scheduler_socket=str(self.options.scheduler_socket),
             schedulers=[address for address in dict.fromkeys([owner, *others]) if address],
             mesh=self.options.mesh,
             model=config.name,
