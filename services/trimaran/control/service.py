@@ -35,7 +35,6 @@ async def serve(options: ServerOptions, logs: Logs) -> None:
     saved = Saved(options)  # first, as it locks --state-dir
     hosts = Hosts(options)
     controller = Controller(options, hosts.launcher)
-    await controller.gpus.discover()
     schedulers = Schedulers(controller)
     loader = Loader(controller, options)
     models = ModelControl(controller, loader, saved, options)
