@@ -27,7 +27,7 @@ from trimaran.control.repository import ReadOptions, read_model
 from trimaran.control.rollout import Rollout
 from trimaran.control.schedulers import Schedulers
 from trimaran.control.snapshot import Snapshot
-from trimaran.model.options import ServerOptions
+from trimaran.model.options import MeshOptions, ServerOptions
 from trimaran.wire.proto.control_pb2 import Report, WorkerReport
 
 INSTANCES = 2
@@ -46,7 +46,8 @@ class Simulation:
     def __init__(self, folder: Path, models: int, nodes: int) -> None:
         self.nodes = {f"n{number}": Node(id=f"n{number}", name=f"node-{number}", cpus=16) for number in range(nodes)}
         self.workers: dict[str, str] = {}  # their nodes
-        self.controller = Controller(ServerOptions(run_dir=str(folder), ray_address="made-up"), self)
+        options = ServerOptions(run_dir=str(folder), ray_address="made-up", mesh=MeshOptions(control_address="made-up"))
+        self.controller = Controller(options, self)
         self._starting: deque[str] = deque()
         self._rollouts = deque(self._prepare(folder / "snapshots" / "m", models))
 

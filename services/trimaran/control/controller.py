@@ -70,7 +70,6 @@ class Controller:
         self.reconciler = Reconciler(self.state, max(options.exit_timeout_s, FINALIZE_PATIENCE_S))
         self.placer = Placer(self.state)
         self.gpus = GpuPool(launcher, options.gpu, self.state, self.placer.fleet)
-        self.gpus.is_cluster = self.is_cluster
         self.snapshots_dir = options.control_dir / "snapshots"
         self.followers: set[Follower] = set()
         self.loading: Counter[str] = Counter()

@@ -7,7 +7,6 @@ from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager
 from time import monotonic
 
-from trimaran.cluster.gpus import GpuProbe
 from trimaran.cluster.launcher import Launcher
 from trimaran.cluster.nodes import LOCAL_NODE_ID, NVML_PATIENCE_S
 from trimaran.control.fleet import Fleet
@@ -22,7 +21,6 @@ logger = logging.getLogger(__name__)
 # How long a load waits for others to load or stop, before it goes by the memory that is free.
 _ROOM_PATIENCE_S = 120
 _ROOM_POLL_S = 0.2
-_ANY_GPU_IDS = tuple(range(64))
 
 
 class GpuPool:
@@ -32,13 +30,6 @@ class GpuPool:
         self._state = state
         self._fleet = fleet
         self._promises: dict[object, Counter[Site]] = {}  # for each load in progress, bytes by GPU
-        self.ids = _ANY_GPU_IDS
-        self.is_cluster = False
-
-    async def discover(self) -> None:
-        if not self.is_cluster:
-            await (probe := GpuProbe()).discover(self._options.min_compute_capability)
-            self.ids = tuple(probe.inventory.gpus)
 
     def access(self, backend: str, place: Place) -> GpuAccess:
         """A Python model sees every GPU, as under Triton: its code may name one, or use several."""
