@@ -36,6 +36,7 @@ def done(successes=0, *, failures=0, rejections=0, ms=10.0, slow=0, slow_ms=0):
         (60, done(70, failures=30), done(900, failures=100), "roll back", "against 10.0%"),
         (60, done(50, ms=12), done(950), "advance", ""),
         (60, done(50, ms=20), done(950), "roll back", "median latency"),
+        (60, done(50, ms=20), done(9), "roll back", "median latency"),
         (30, done(50, ms=20), done(950), "wait", ""),
         (1, done(50, ms=50), done(950), "roll back", "median latency"),
         (60, done(100, slow=20, slow_ms=500), done(950), "roll back", "90th percentile latency"),
@@ -53,6 +54,11 @@ def test_a_step_counts_only_what_happened_in_it():
     step = Step(100, done(1000, failures=500), done(1000))
     assert step.judge(RULES, 159, done(1050, failures=500), done(2000), 0).action == "wait"
     assert step.judge(RULES, 160, done(1050, failures=500), done(2000), 0).action == "advance"
+
+
+def test_a_canary_that_takes_all_is_compared_with_the_old_versions_past():
+    step = Step(0, done(), done(1000))
+    assert "median latency" in step.judge(RULES, 60, done(50, ms=20), done(1000), 0).reason
 
 
 def test_a_canary_that_holds_requests_and_answers_none_is_rolled_back():

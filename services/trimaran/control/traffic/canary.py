@@ -6,9 +6,10 @@ from typing import Literal, NamedTuple
 from trimaran.control.activity import Window
 from trimaran.model.settings import Canary
 
-_QUANTILES = {"median": 0.5, "90th percentile": 0.9}
-# A quantile is compared once each side has this many answers beyond it. With fewer, one pause would decide.
-_ANSWERS_IN_TAIL = 5
+# Each with the answers that both sides need for it. With fewer, one pause would decide the tail.
+_QUANTILES = (("median", 0.5, 1), ("90th percentile", 0.9, 50))
+# With fewer in a step, as when the canary takes all, the old version is known by its whole past.
+_FEWEST_STABLE_ANSWERS = 10
 _NOISE_S = 0.001
 # So many failures end a step that has yet to see `min_requests`, if that is also more than it could make up for.
 _EARLY_FAILURES = 5
@@ -58,7 +59,9 @@ class Step:
         if not open_requests or _ended(canary) != self._ended:
             self._progress_s, self._ended = now_s, _ended(canary)
         elapsed_s, stalled_s = now_s - self._started_s, now_s - self._progress_s
-        return judge(rules, elapsed_s, canary.since(self._canary), stable.since(self._stable), stalled_s)
+        if _ended(in_step := stable.since(self._stable)) >= _FEWEST_STABLE_ANSWERS:
+            stable = in_step
+        return judge(rules, elapsed_s, canary.since(self._canary), stable, stalled_s)
 
 
 def _ended(window: Window) -> int:
@@ -76,8 +79,8 @@ def _allowed(rules: Canary, stable: Window, requests: int) -> float:
 
 
 def _slowness(rules: Canary, canary: Window, stable: Window, leeway: float) -> str:
-    for name, fraction in _QUANTILES.items():
-        if round(min(canary.successes, stable.successes) * (1 - fraction), 6) < _ANSWERS_IN_TAIL:
+    for name, fraction, fewest_answers in _QUANTILES:
+        if min(canary.successes, stable.successes) < fewest_answers:
             continue
         new_s, old_s = canary.latency_s(fraction) or 0, stable.latency_s(fraction) or 0
         if new_s > max(old_s * rules.max_latency_ratio * leeway, old_s + _NOISE_S):
