@@ -8,6 +8,8 @@ import select
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
 
 import psutil
@@ -50,15 +52,16 @@ def wanted(state_dir):
 def test_twenty_reloads_beside_a_slow_load_fail_no_request_and_leave_nothing_behind(server, probes):
     probes.add("edited", edition("0")).add("slow")
     load(server, "edited")
-    with ThreadPoolExecutor() as threads, traffic(server, "edited", "bystander"):
+    slow_load = HTTPConnection(server.http_url, timeout=PATIENCE_S)
+    with closing(slow_load), traffic(server, "edited", "bystander"):
         with probes.gate("initialize-slow").closed() as gate:
-            slow_load = threads.submit(load, server, "slow")
+            slow_load.request("POST", "/v2/repository/models/slow/load")
             wait_until(lambda: gate.visitors)
             for number in range(1, 21):
                 probes.add("edited", edition(number))
                 load(server, "edited")
                 assert ask(server, "edited")["edition"] == str(number)
-        slow_load.result(PATIENCE_S)
+        assert slow_load.getresponse().status == 200
     assert operate(server, "unload", "edited") == (0, "unloaded 'edited'\n")
     workers = probes.gate("initialize-edited").visitors
     assert len(workers) == 21
