@@ -7,7 +7,6 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import psutil
 
-from tests.support.metrics_page import MetricsPage
 from tests.support.server import HOST, TRIMARAN, Server, free_ports, wait_until
 
 SECRET = "a secret that only the tests know"
@@ -42,9 +41,6 @@ class Part(Server):
         """Those that a scheduler owns."""
         lines = self.metrics().splitlines()
         return {line.split('model="')[1].split('"')[0] for line in lines if line.startswith("nv_inference_count{")}
-
-    def successes(self, model):
-        return MetricsPage(self.metrics()).value("nv_inference_request_success", model=model)
 
     def kill(self):
         for process in self.tree():

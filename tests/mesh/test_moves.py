@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import tritonclient.grpc as grpcclient
 
-from tests.end_to_end.probes import DECOUPLED, Probes, ask, ask_grpc, post, stream
+from tests.end_to_end.probes import DECOUPLED, EXPLICIT, Probes, ask, ask_grpc, post, stream
 from tests.end_to_end.test_sequences import add_python, infer, state
 from tests.mesh.parts import Load, Mesh, frozen, make_certificate
 from tests.support.server import PATIENCE_S, wait_until
@@ -28,7 +28,7 @@ def running(tmp_path_factory):
     add_python(probes.repository, "carries", "oldest { max_candidate_sequences: 2 } " + state())
     certificate, key = make_certificate(folder, "mesh")
     tls = (f"--cluster-tls-cert={certificate}", f"--cluster-tls-key={key}")
-    with Mesh(probes.repository, folder, *tls, env=probes.env) as mesh:
+    with Mesh(probes.repository, folder, *tls, *EXPLICIT, "--exit-timeout-secs=300", env=probes.env) as mesh:
         control, scheduler, *gateways = mesh.add("control", "scheduler", "gateway", "gateway")
         yield SimpleNamespace(add=mesh.add, control=control, scheduler=scheduler, gateways=gateways, gate=probes.gate)
         for part in (control, *gateways):
@@ -96,6 +96,20 @@ def retire(running, successor):
     assert old.process.wait(PATIENCE_S) == 0
     assert "not handed over" not in old.log and "Traceback" not in old.log
     assert successor.models == MODELS
+
+
+def test_a_management_call_answers_once_every_gateway_has_applied_it(running):
+    first, second = running.gateways
+    with ThreadPoolExecutor(1) as threads:
+        with frozen(second.main):
+            unloading = threads.submit(first.json, "/v2/repository/models/outer/unload", {})
+            wait_until(lambda: post(first, "outer")[0] != 200)
+            assert not unloading.done()
+        unloading.result()
+    assert post(second, "outer")[0] != 200
+    first.json("/v2/repository/models/outer/load", {})
+    assert post(second, "outer")[0] == 200
+    assert "nv_inference" not in second.metrics()
 
 
 def test_schedulers_come_and_go_under_load_and_no_request_fails(running):

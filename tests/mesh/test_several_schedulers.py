@@ -8,11 +8,28 @@ from tests.support.metrics_page import MetricsPage
 from tests.support.server import wait_until
 
 MODELS = ["caller", "other", "probe", "streamer"]
+# Four times a stream's window, from a thread that waits for credit.
+FLOOD = """
+import json, threading
+import numpy as np
+import triton_python_backend_utils as pb_utils
+
+class TritonPythonModel:
+    def execute(self, requests):
+        threading.Thread(target=self.flood, args=[requests[0].get_response_sender()]).start()
+
+    def flood(self, sender):
+        for number in range(64):
+            report = json.dumps({"text": number, "padding": " " * 2**16})
+            sender.send(pb_utils.InferenceResponse([pb_utils.Tensor("REPORT", np.array([report], object))]))
+        sender.send(flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+"""
 
 
 @pytest.fixture(scope="module")
 def probes(tmp_path_factory):
-    probes = Probes(tmp_path_factory.mktemp("mesh")).add("probe").add("streamer", DECOUPLED, source="streamer")
+    probes = Probes(tmp_path_factory.mktemp("mesh")).add("probe").add("streamer", DECOUPLED)
+    (probes.repository / "streamer/1/model.py").write_text(FLOOD)
     return probes.add("caller", source="caller").add("other", source="caller")
 
 
@@ -49,8 +66,8 @@ def test_readiness_asks_the_owner(server, probes):
         assert ask(server, "caller", "ready probe") is False
 
 
-def test_a_stream_crosses_schedulers(server):
-    assert ask(server, "caller", "stream streamer x") == ["before x", "after x"]
+def test_a_stream_and_its_credits_cross_schedulers(server):
+    assert ask(server, "caller", "stream streamer x") == list(range(64))
 
 
 def test_cancellation_crosses_schedulers(server, probes):

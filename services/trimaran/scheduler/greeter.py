@@ -24,7 +24,7 @@ class Reception:
         return _Greeter(self).link
 
     def greeted(self, hello: Hello, greeter: "_Greeter") -> None:
-        greeters = {hello.role: greeter}
+        greeters: dict[str, _Greeter] = {hello.role: greeter}
         if hello.role == "work":
             greeter.link.send_now(Welcome(self._address))
         if hello.worker_id:
