@@ -1,10 +1,11 @@
 """Real Ray, with the parts in separate processes and nodes that cannot see control's folders.
 
-The tests of `cluster` share it and run in order. Each leaves two nodes that serve.
+The tests of `cluster` share it and run in order. Each leaves the model served by two instances.
 """
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from tests.support.fake_nvml import MIB, MadeUpGpus, uuid_of
 from tests.support.mesh import Mesh, hiding
 from tests.support.server import HOST, PATIENCE_S, TRIMARAN, Server, free_ports, is_gone, peer, wait_until
 
@@ -39,11 +41,13 @@ from common import words
 class TritonPythonModel:
     def initialize(self, args):
         print("printed on", os.environ.get("WHERE"))
+        self.device = args["model_instance_device_id"]
         self.weights = hashlib.sha256((here / "weights.bin").read_bytes()).hexdigest()
 
     def execute(self, requests):
         time.sleep(0.01)
         facts = {"node": os.environ.get("WHERE"), "pid": os.getpid(), "weights": self.weights, "word": words.WORD}
+        facts["device"] = self.device
         out = pb_utils.Tensor("OUT", np.array([json.dumps(facts)], object))
         return [pb_utils.InferenceResponse([out]) for _ in requests]
 """
@@ -66,6 +70,9 @@ def repository(tmp_path_factory):
     (root / "where/trimaran.yaml").write_text("instances: 2\n")
     (root / "where/1/model.py").write_text(MODEL)
     (root / "where/1/weights.bin").write_bytes(WEIGHTS)
+    shutil.copytree(root / "where", root / "on_gpu")
+    (root / "on_gpu/config.pbtxt").write_text(CONFIG.replace("KIND_CPU", "KIND_GPU"))
+    (root / "on_gpu/trimaran.yaml").write_text("{instances: 1, pool: gpu, gpu: {memory_bytes: 1500000000}}")
     (root / "common").mkdir()
     (root / "common/words.py").write_text("WORD = 'shared'")
     return root
@@ -74,9 +81,9 @@ def repository(tmp_path_factory):
 ONLY_THE_MODEL = ("--model-control-mode=explicit", "--load-model=where")
 
 
-def ask(gateway):
+def ask(gateway, model="where"):
     body = {"inputs": [{"name": "IN", "datatype": "INT32", "shape": [1], "data": [1]}]}
-    status, answer = gateway.http("/v2/models/where/infer", body)
+    status, answer = gateway.http(f"/v2/models/{model}/infer", body)
     return json.loads(json.loads(answer)["outputs"][0]["data"][0]) if status == 200 else {"error": answer.decode()}
 
 
@@ -121,8 +128,8 @@ class Load:
         return wait_until(workers)
 
 
-def add_node(mesh, name, *flags):
-    return mesh.node(name, *flags, prefix=hiding(mesh.repository, mesh.state_dir), env={"WHERE": name})
+def add_node(mesh, name, *flags, env=None):
+    return mesh.node(name, *flags, prefix=hiding(mesh.repository, mesh.state_dir), env={"WHERE": name, **(env or {})})
 
 
 @pytest.fixture(scope="module")
@@ -130,6 +137,7 @@ def running(repository):
     if subprocess.run([*hiding(repository), "true"], check=False).returncode:
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("this user may not make a mount namespace")
     with Mesh(repository, *ONLY_THE_MODEL, "--exit-timeout-secs=80") as mesh:
+        mesh.secret_file.write_bytes("\ufeffa secret of two lines,\r\nwith a ß\r\n".encode())
         # Each starts before what it needs.
         nodes = {name: add_node(mesh, name) for name in "ab"}
         gateway, scheduler = mesh.gateway(), mesh.scheduler()
@@ -176,7 +184,7 @@ def test_each_metric_comes_from_one_kind_of_part(cluster):
     pages = {kind: part.metrics() for kind, part in parts.items()}
     for sample, kind in {
         "nv_cpu_utilization ": "node",
-        'trimaran_model_memory_bytes{model="where",version="1"}': "node",
+        'trimaran_model_memory_bytes{model="where",version="1"}': "scheduler",
         'nv_inference_request_success{model="where"': "scheduler",
         'trimaran_nodes{pool="default",state="active"} 2': "control",
     }.items():
@@ -235,6 +243,36 @@ def test_workers_serve_without_the_head_and_are_loaded_again_under_a_new_one(clu
         wait_until(lambda: load.wait_for_workers().keys().isdisjoint(before))
     for part in (cluster.control, cluster.nodes["c"]):
         part.wait_for("ready")
+
+
+def test_a_pools_gpu_is_chosen_by_the_free_memory_that_its_node_reports(cluster, tmp_path):
+    """The GPUs are made up."""
+    gpus = MadeUpGpus(tmp_path, {"total_bytes": 1000 * MIB}, {"total_bytes": 2000 * MIB, "busy_percent": 40})
+    node = add_node(cluster.mesh, "g", "--pool=gpu", env=gpus.environment()).wait_for("ready")
+    cluster.gateway.json("/v2/repository/models/on_gpu/load", {})
+    answer = ask(cluster.gateway, "on_gpu")
+    assert (answer["node"], answer["device"]) == ("g", "1")
+    assert f'nv_gpu_utilization{{gpu_uuid="{uuid_of(1)}"}} 0.4\n' in node.metrics()
+
+    cluster.gateway.json("/v2/repository/models/on_gpu/unload", {})
+    assert node.stop() == 0
+
+
+def test_replacing_every_part_but_the_head_at_once_fails_no_request(cluster):
+    """Clients stay on one gateway here; `test_a_gateway_serves_unready_through_its_drain_delay` covers theirs."""
+    mesh = cluster.mesh
+    with Load(cluster.gateway) as load:
+        load.wait_for_workers()
+        assert cluster.control.stop() == 0
+        cluster.control, scheduler, node = mesh.control(), mesh.scheduler(), add_node(mesh, "d")
+        old = [cluster.scheduler, cluster.nodes.pop("c")]
+        for new_part, old_part in zip((scheduler, node), old, strict=True):
+            new_part.wait_for("ready")
+            old_part.terminate()
+        assert [part.process.wait(PATIENCE_S) for part in old] == [0, 0]
+        cluster.scheduler, cluster.nodes["d"] = scheduler, node
+        load.wait_for_workers(on="d")
+    assert not load.errors
 
 
 def test_a_gateway_serves_unready_through_its_drain_delay(cluster):

@@ -6,6 +6,7 @@ import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
@@ -89,8 +90,7 @@ def test_a_control_that_dies_during_the_drain_is_restarted_to_stop_the_models(re
 
 
 def _hears_sigterm(process):
-    with open(f"/proc/{process.pid}/status") as status:
-        caught = next(int(line.split()[1], 16) for line in status if line.startswith("SigCgt"))
+    caught = int(Path(f"/proc/{process.pid}/status").read_text().split("SigCgt:")[1].split()[0], 16)
     return caught >> (signal.SIGTERM - 1) & 1
 
 

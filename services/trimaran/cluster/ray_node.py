@@ -1,7 +1,9 @@
 """The process that owns this host's Ray node: the embedded one, a cluster's head, or one that joins a head."""
 
+import hashlib
 import logging
 import os
+import re
 import secrets
 import select
 import shutil
@@ -43,13 +45,18 @@ def run_node(options: ServerOptions) -> None:
     if not options.ray_address:
         run_head(Path(options.run_dir))
     else:
-        token = None if keeps_ray_credentials(options) else Credentials.read(options.mesh).secret
+        token = None if keeps_ray_credentials(options) else _as_token(Credentials.read(options.mesh).secret)
         _run(RayFiles(Path(options.run_dir)), seat_of(options), token)
 
 
 def run_head(run_dir: Path) -> None:
     """As `run_node`, for a cluster of one machine."""
     _run(RayFiles(run_dir), Seat(), secrets.token_hex(32).encode())
+
+
+def _as_token(secret: bytes) -> bytes:
+    """A token travels in a header, so a secret with line breaks or raw bytes cannot be one as it is."""
+    return secret if re.fullmatch(rb"[!-~]+", secret) else hashlib.sha256(secret).hexdigest().encode()
 
 
 def _run(files: RayFiles, seat: Seat, token: bytes | None) -> None:
