@@ -45,7 +45,7 @@ def probes(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(probes):
-    with probes.server() as server:
+    with probes.server("--schedulers=2") as server:
         yield server
 
 
@@ -151,3 +151,11 @@ def test_a_scale_that_makes_no_sense_is_refused(server, model, count, complaint)
     code, output = operate(server, "scale", model, count)
     assert code == 1
     assert complaint in output
+
+
+def test_a_count_and_a_sleeping_model_outlast_control(server, probes):
+    scale(server, "plain", 2)
+    scale(server, "plain", 0)
+    server.service("control").kill()
+    ask(server, "plain")
+    assert len(busy_workers(server, probes, "plain", 2)) == 2
