@@ -157,10 +157,6 @@ class ServerOptions(Struct, frozen=True, kw_only=True):
         return [listener.descriptor for listener in listeners if listener and listener.descriptor >= 0]
 
     @property
-    def scheduler_socket(self) -> Path:
-        return Path(self.run_dir, "scheduler.sock")
-
-    @property
     def control_dir(self) -> Path:
         """Control's working state and snapshots. They must last as long as the workers do."""
         return Path(self.work_dir or self.run_dir)
@@ -195,7 +191,6 @@ class WorkerSpec(Struct, frozen=True, kw_only=True):
     """What a worker is started with. The rest comes on its link."""
 
     worker_id: str
-    scheduler_socket: str = ""
     schedulers: list[str] = []  # addresses; any of them says which one owns the model
     mesh: MeshOptions = MeshOptions()
     model: str
