@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from trimaran.model.errors import ServingError, invalid
 
+_LISTED_ROOMS = 8
+
 
 class Room(NamedTuple):
     """One GPU's memory."""
@@ -33,9 +35,6 @@ class Room(NamedTuple):
     def check_load_limit(self) -> None:
         if self.available_bytes < 0:
             raise invalid(f"memory limit set for GPU {self.gpu_id} has exceeded, model loading is rejected: {self}")
-
-
-_LISTED_ROOMS = 8
 
 
 def no_room(instances: int, instance_bytes: int, rooms: Sequence[Room]) -> ServingError:
