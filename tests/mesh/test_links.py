@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import asynccontextmanager, suppress
+from itertools import count
 
 import grpc
 import numpy as np
@@ -23,8 +24,9 @@ from trimaran.wire.credentials import Credentials
 from trimaran.wire.dialling import dial, listen
 from trimaran.wire.frames import FrameReader
 from trimaran.wire.link import Link
-from trimaran.wire.messages import LINK_VERSION, Hello
+from trimaran.wire.messages import LINK_VERSION, Hello, Ownership
 from trimaran.wire.proto.control_pb2 import IndexRequest
+from trimaran.wire.scheduler_links import SchedulerLinks
 
 OURS, THEIRS = Credentials(SECRET.encode()), Credentials(b"the secret of another cluster")
 HELLO = Hello(LINK_VERSION, "gateway")
@@ -257,3 +259,16 @@ def test_a_frame_gets_memory_as_its_bytes_come_and_only_up_to_the_limit():
     reader.buffer()[:4] = b"\xff" * 4
     with pytest.raises(DecodeError, match="the limit is"):
         reader.advance(4)
+
+
+def test_hello_comes_first_though_owners_change_while_a_link_opens():
+    async def run():
+        async with listening() as (address, admitted):
+            links, numbers = SchedulerLinks("gateway", OURS), count(1)
+            while not admitted or admitted[0].heard.empty():
+                number = next(numbers)
+                links.hear(Ownership(1, number, [address], {"m": str(number)}))
+                await asyncio.sleep(0)
+            assert admitted[0].heard.get_nowait() == HELLO
+
+    uvloop.run(run())

@@ -160,7 +160,7 @@ class SchedulerLinks:
         before, self.ownership = self.ownership, ownership
         moved = ownership.moves_since(before)
         for address, connection in self.connections.items():
-            if moved or before.schedulers != ownership.schedulers:
+            if connection.opened.is_set() and (moved or before.schedulers != ownership.schedulers):
                 connection.link.send(ownership)
                 connection.look_again()
             if address in moved and connection.calls and address != self._own_address:
