@@ -112,7 +112,7 @@ def _time_cold_starts(command: list[str], repository: Path, models: int, residen
     times_s: dict[str, list[float]] = {"Never loaded": [], "Evicted": [], "Resident": []}
     pids: dict[int, int] = {}
     command = [*command, f"--model-memory-budget={budget_bytes}"]
-    with serving(command, repository) as server, _watching(server) as peaks:
+    with serving(command, repository) as server, _watching(server, models) as peaks:
         for number in [*range(models)] * 2:
             for _ in range(2):
                 duration_s, pid = _ask(server, number)
@@ -144,9 +144,10 @@ def _p90(values: list[float]) -> float:
 
 
 @contextmanager
-def _watching(server: Server) -> Iterator[list[tuple[int, int]]]:
+def _watching(server: Server, spare_number: int) -> Iterator[list[tuple[int, int]]]:
     """Yields a growing list of the workers' resident bytes and number, as the system reports them."""
-    services, samples, done = set(server.tree()), [(0, 0)], threading.Event()
+    _, pid = _ask(server, spare_number)  # Ray's own processes have all started only once a worker has
+    services, samples, done = set(server.tree()) - {psutil.Process(pid)}, [(0, 0)], threading.Event()
 
     def watch() -> None:
         while not done.wait(0.1):
@@ -154,7 +155,7 @@ def _watching(server: Server) -> Iterator[list[tuple[int, int]]]:
             for process in set(server.tree()) - services:
                 with suppress(psutil.NoSuchProcess):
                     sizes.append(process.memory_info().rss)
-            samples.append((sum(sizes), len(sizes)))
+            samples.append((sum(sizes), sum(map(bool, sizes))))  # one that has exited holds nothing
 
     with ThreadPoolExecutor(1) as thread:
         watcher = thread.submit(watch)
