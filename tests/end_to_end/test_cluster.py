@@ -216,6 +216,7 @@ def test_a_node_drains_under_load_even_while_control_is_replaced(cluster):
         wait_until(lambda: leaving.http("/health/ready", port=leaving.metrics_port)[1] == b"draining\n")
         cluster.nodes["c"] = add_node(cluster.mesh, "c").wait_for("startup")
         assert load.wait_for_workers() == before
+        assert [cluster.nodes[name].probe("ready") for name in "bc"] == [200, 503]
 
         cluster.control = cluster.mesh.control()
         assert leaving.process.wait(PATIENCE_S) == 0
@@ -243,6 +244,7 @@ def test_workers_serve_without_the_head_and_are_loaded_again_under_a_new_one(clu
         wait_until(lambda: load.wait_for_workers().keys().isdisjoint(before))
     for part in (cluster.control, cluster.nodes["c"]):
         part.wait_for("ready")
+        assert "bug in Ray" not in part.log
 
 
 def test_a_pools_gpu_is_chosen_by_the_free_memory_that_its_node_reports(cluster, tmp_path):

@@ -40,7 +40,8 @@ class Agent:
         self.machine = ThisMachine(options.gpu)
         self.workers = NodeWorkers(options, self._control, self._news.set)
         self.order: NodeOrder | None = None  # the last one; None while control is away
-        self.accepted_s = monotonic()  # when control last did
+        self.is_accepted = False  # since it last joined Ray; its instances serve while control is away
+        self.accepted_s = monotonic()  # when control last said so
 
     async def open(self) -> None:
         self._node = await self.machine.describe(name=self._options.node.name, pool=self._options.node.pool)
@@ -61,7 +62,7 @@ class Agent:
                     exchange.cancel()
                     news.cancel()
         finally:
-            self.order = None
+            self.order, self.is_accepted = None, False
 
     async def drain(self) -> None:
         """Returns once the instances have moved. Control may be away meanwhile: they serve until it is back."""
@@ -89,7 +90,7 @@ class Agent:
         if order.is_accepted:
             if not (self.order and self.order.is_accepted):
                 logger.info("control has accepted this node, '%s', into the pool '%s'", report.name, report.pool)
-            self.accepted_s = monotonic()
+            self.is_accepted, self.accepted_s = True, monotonic()
         self.order = order
         for worker_id in report.exits:
             self.workers.exits.pop(worker_id, None)

@@ -167,13 +167,17 @@ class ClusterLauncher:
             self._roster.vanished(worker_id, f"was lost by Ray: {_last_line(error)}")
 
     async def _follow_ray(self) -> NoReturn:
-        """On a thread of its own, since the question has no answer while the head is away."""
+        """On a thread of its own, since the question takes long while the head is away."""
+        is_away = False
         while True:
             await asyncio.sleep(_TICK_S)
             try:
                 self._labelled = await asyncio.to_thread(self._driver.labelled_nodes)
-            except Exception as error:
-                logger.warning("Ray's head does not answer, so no worker can start: %s", _last_line(error))
+                is_away = False
+            except Exception:
+                if not is_away:
+                    logger.warning("Ray's head at %s is away or new, so no worker can start", self._options.ray_address)
+                is_away = True
 
     async def _tick(self) -> NoReturn:
         while True:

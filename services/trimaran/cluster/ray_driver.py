@@ -5,6 +5,7 @@ from concurrent.futures import Future
 from typing import Any, TypeAlias, cast
 
 import ray
+from ray.core.generated.gcs_pb2 import GcsNodeInfo
 from ray.job_config import JobConfig
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -12,6 +13,8 @@ from trimaran.cluster.ray_actor import WorkerActor
 from trimaran.cluster.ray_files import POOL_LABEL, RayFiles
 
 Actor: TypeAlias = Any  # Ray makes a handle's methods at run time
+
+_HEAD_PATIENCE_S = 10
 
 
 class RayDriver:
@@ -31,10 +34,11 @@ class RayDriver:
         self._actor_class = ray.remote(WorkerActor)
 
     def labelled_nodes(self) -> dict[str, dict[str, str]]:
-        """The labels of the living nodes that are meant for Trimaran, by id. Blocks while the head is away."""
-        return {
-            each["NodeID"]: each["Labels"] for each in ray.nodes() if each["Alive"] and POOL_LABEL in each["Labels"]
-        }
+        """The labels of the living nodes that are meant for Trimaran, by id. Raises while the head is away."""
+        # Not `ray.nodes()`, which aborts the process when a new head answers.
+        gcs = ray._private.worker.global_worker.gcs_client
+        alive = gcs.get_all_node_info(timeout=_HEAD_PATIENCE_S, state_filter=GcsNodeInfo.GcsNodeState.ALIVE)
+        return {node_id.hex(): dict(node.labels) for node_id, node in alive.items() if POOL_LABEL in node.labels}
 
     def create(self, name: str, node_id: str = "") -> Actor:
         """On this host, unless a node is named. Raises ValueError if the name is taken."""

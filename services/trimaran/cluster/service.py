@@ -81,5 +81,4 @@ class _WorkerNode:
     async def _why_unready(self) -> str:
         if self._is_draining:
             return "draining"
-        order = self._agent.order
-        return "" if order and order.is_accepted else "control is away, or has not accepted this node yet"
+        return "" if self._agent.is_accepted else "control has not accepted this node yet"
