@@ -11,6 +11,7 @@ from trimaran.model.options import MetricsOptions
 from trimaran.model.request import Response
 from trimaran.scheduler.job import Job
 from trimaran.scheduler.metric_families import FIRST_RESPONSE
+from trimaran.scheduler.phases import ComputeTimes, Phases, PoolWork
 from trimaran.telemetry.distributions import Histogram, Summary
 from trimaran.wire.proto.inference_pb2 import (
     InferBatchStatistics,
@@ -21,11 +22,13 @@ from trimaran.wire.proto.inference_pb2 import (
 )
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
 
-ComputeTimes = tuple[int, int, int]  # input, infer and output, in nanoseconds
+__all__ = ["ComputeTimes", "Statistics", "Summaries"]
+
 FailureReason = Literal["REJECTED", "CANCELED", "BACKEND", "OTHER"]
 
 # Responses from this place in their stream onwards share one entry.
 LAST_RESPONSE_INDEX = 255
+_BATCH_BOUNDS_ROWS = tuple(2**exponent for exponent in range(11))
 _FIRST_RESPONSE_BOUNDS_MS = (100.0, 500.0, 2000.0, 5000.0)
 _TIMEOUT_PHRASE = "Request timeout expired"  # fixed by Triton's clients, which match on it
 
@@ -98,6 +101,9 @@ class Statistics:
         self.cache_hits = Durations()
         self.cache_misses = Durations()
         self.batch_reasons: Counter[str] = Counter()
+        self.phases = Phases()
+        self.missed_targets = 0
+        self.pools: defaultdict[str, PoolWork] = defaultdict(PoolWork)  # by name
         self.summaries = Summaries() if options.summary_latencies else None
         self.first_response_ms: Histogram | None = None
         self._has_histograms = options.histogram_latencies
@@ -122,6 +128,12 @@ class Statistics:
     def executions(self) -> int:
         return sum(batches.count for batches in self._batches.values())
 
+    def batch_rows(self) -> Histogram:
+        histogram = Histogram(_BATCH_BOUNDS_ROWS)
+        for rows, batches in self._batches.items():
+            histogram.observe(rows, batches.count)
+        return histogram
+
     def count_success(self, job: Job, now_ns: int, compute: ComputeTimes | None) -> None:
         """`compute` is None when the final response came apart from its batch."""
         if compute is None:
@@ -133,6 +145,7 @@ class Statistics:
         self.rows += job.request.rows
         self.request_ns += request_ns
         self.queue_ns += queue_ns
+        self.phases.count(request_ns, queue_ns, compute)
         computed = self.computed
         computed.count += 1
         computed.input_ns += input_ns
@@ -191,6 +204,7 @@ class Statistics:
         queue_ns = max(0, request_ns - duration_ns)
         self.request_ns += request_ns
         self.queue_ns += queue_ns
+        self.phases.total.observe(request_ns)
         self.cache_hits.add(duration_ns)
         self._last_inference_ns = time_ns()
         if (summaries := self.summaries) is not None:

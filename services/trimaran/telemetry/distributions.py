@@ -11,6 +11,9 @@ _SLICES = 5
 _SLICE_NS = WINDOW_NS // _SLICES
 _SIGNIFICANT_BITS = 8  # rounds down by less than 1%
 
+# From 100 µs to 100 s. Each is a series for every model and phase, so they are fewer than `latency.BOUNDS_NS`.
+TIMING_BOUNDS_NS = (*(step * 10**exponent for exponent in range(4, 10) for step in (10, 25, 50)), 10**11)
+
 
 class Histogram:
     __slots__ = ("_counts", "bounds", "sum")
@@ -21,13 +24,27 @@ class Histogram:
         self.sum = 0.0
         self._counts = [0] * (len(self.bounds) + 1)
 
-    def observe(self, value: float) -> None:
-        self._counts[-1 if math.isnan(value) else bisect_left(self.bounds, value)] += 1
-        self.sum += value
+    def observe(self, value: float, times: int = 1) -> None:
+        self._counts[-1 if math.isnan(value) else bisect_left(self.bounds, value)] += times
+        self.sum += value * times
 
     def buckets(self) -> list[tuple[float, int]]:
         """Each upper bound, +Inf too, with how many values did not exceed it."""
         return list(zip((*self.bounds, math.inf), accumulate(self._counts), strict=True))
+
+
+class Timings:
+    """A histogram of durations, for the request path: it keeps whole nanoseconds, and is shown in seconds."""
+
+    __slots__ = ("counts", "sum_ns")
+
+    def __init__(self) -> None:
+        self.counts = [0] * (len(TIMING_BOUNDS_NS) + 1)
+        self.sum_ns = 0
+
+    def observe(self, duration_ns: int, times: int = 1) -> None:
+        self.counts[bisect_left(TIMING_BOUNDS_NS, duration_ns)] += times
+        self.sum_ns += duration_ns * times
 
 
 class Summary:

@@ -3,9 +3,10 @@
 import math
 import re
 from collections.abc import Iterable, Mapping
+from itertools import accumulate
 from typing import Literal, NamedTuple
 
-from trimaran.telemetry.distributions import Histogram
+from trimaran.telemetry.distributions import TIMING_BOUNDS_NS, Histogram, Timings
 
 Kind = Literal["counter", "gauge", "histogram", "summary"]
 
@@ -65,6 +66,15 @@ class Page:
         self._add(family, "_sum", labels, histogram.sum)
         self._add(family, "_count", labels, buckets[-1][1])
 
+    def add_timings(self, family: Family, labels: Labels, timings: Timings) -> None:
+        """Most of a page is these, and requests wait while it is written, so a line costs one formatting."""
+        start = f"{family.name}_bucket{labels.plus('le', '')}".removesuffix('"}')
+        counts = list(accumulate(timings.counts))
+        lines = [f'{start}{bound}"}} {count}\n' for bound, count in zip(_TIMING_BOUNDS, counts, strict=True)]
+        self._samples.setdefault(family, []).extend(lines)
+        self._add(family, "_sum", labels, timings.sum_ns / 1e9)
+        self._add(family, "_count", labels, counts[-1])
+
     def add_summary(
         self, family: Family, labels: Labels, quantiles: Mapping[float, float], total: float, count: int
     ) -> None:
@@ -90,3 +100,6 @@ def _number(value: float) -> str:
     if math.isfinite(value):
         return repr(value).removesuffix(".0")
     return "NaN" if math.isnan(value) else "+Inf" if value > 0 else "-Inf"
+
+
+_TIMING_BOUNDS = [_number(bound_ns / 1e9) for bound_ns in (*TIMING_BOUNDS_NS, math.inf)]

@@ -1,0 +1,102 @@
+"""What only control knows, as metrics: readiness, instances, restarts and rollouts."""
+
+from collections import Counter, defaultdict
+
+from trimaran.control.catalog import build_index
+from trimaran.control.controller import Controller
+from trimaran.control.loader import Loader
+from trimaran.control.state import DRAINING, Revision, Slot
+from trimaran.control.traffic.rollouts import Rollouts
+from trimaran.telemetry.process import ProcessMeter
+from trimaran.telemetry.prometheus import Family, Labels, Page
+from trimaran.wire.proto import control_pb2
+
+CONTROL_FAMILIES = (
+    READY := Family("trimaran_model_ready", "gauge", "1 while a model that should be served has a ready version"),
+    LOAD_FAILED := Family("trimaran_model_load_failed", "gauge", "1 if the model's last load failed"),
+    INSTANCES := Family("trimaran_instances", "gauge", "Instances by pool and state"),
+    RESTARTS := Family("trimaran_instance_restarts_total", "counter", "Instances that died and were replaced"),
+    CRASH_LOOPING := Family("trimaran_model_crash_looping", "gauge", "1 while an instance of the model keeps dying"),
+    TRAFFIC_SHARE := Family("trimaran_traffic_share", "gauge", "A version's share of the requests that name none"),
+    CANARY := Family("trimaran_canary_state", "gauge", "1 for the state of the model's last canary"),
+)
+
+_INSTANCE_STATES = ("starting", "ready", "waiting", "retiring")
+_CANARY_STATES = ("running", "promoted", "rolled back")
+
+
+class ControlMetrics:
+    def __init__(self, controller: Controller, loader: Loader, rollouts: Rollouts) -> None:
+        self._controller = controller
+        self._state = controller.state
+        self._loader = loader
+        self._rollouts = rollouts
+        self._process = ProcessMeter("control", 0)
+        # By model and version, then by revision. Past revisions stay, so that the sum never falls.
+        self._restarts: dict[tuple[str, int], dict[int, int]] = {}
+        controller.describers.append(self._name_pools)
+
+    def render(self) -> str:
+        page = Page()
+        self._add_readiness(page)
+        by_version: defaultdict[tuple[str, int], list[Revision]] = defaultdict(list)
+        for revision in self._state.revisions.values():
+            by_version[revision.model, revision.version].append(revision)
+        self._restarts = {key: self._restarts.get(key, {}) for key in by_version}
+        for revisions in by_version.values():
+            self._add_instances(page, revisions)
+        for model in filter(self._state.serving, self._state.models()):
+            self._add_rollout(page, model)
+        return page.text() + self._process.render()
+
+    def _name_pools(self, revision: Revision, message: control_pb2.Revision) -> None:
+        """So that schedulers can count their work by pool."""
+        pools = {slot.worker_id: self._pool(slot) for slot in revision.slots}
+        for instance in message.instances:
+            instance.pool = pools[instance.worker_id]
+
+    def _pool(self, slot: Slot) -> str:
+        """Empty until a restarted control has heard from the node."""
+        return node.pool if (node := self._controller.placer.nodes.get(slot.place.node)) else ""
+
+    def _add_readiness(self, page: Page) -> None:
+        ready_versions: defaultdict[str, list[str]] = defaultdict(list)
+        for entry in build_index(self._state, ()):
+            if entry.state != "UNLOADING" and entry.reason != "unloaded":
+                ready_versions[entry.name] += [entry.version] * (entry.state == "READY")
+        for model, versions in ready_versions.items():
+            labels = Labels([("model", model)])
+            passing = [each for each in self._state.live(model) if not self._rollouts.probes.problem(each)]
+            page.add(READY, labels, int(any(str(each.version) in versions for each in passing)))
+            page.add(LOAD_FAILED, labels, int(model in self._loader.failures))
+
+    def _add_instances(self, page: Page, revisions: list[Revision]) -> None:
+        """The revisions are those of one version."""
+        model, version = revisions[0].model, revisions[0].version
+        labels = Labels([("model", model), ("version", str(version))])
+        restarts = self._restarts[model, version]
+        restarts.update((each.id, each.restarts) for each in revisions if each.restarts)
+        page.add(RESTARTS, labels, sum(restarts.values()))
+        page.add(CRASH_LOOPING, labels, int(any(each.is_crash_looping for each in revisions)))
+        by_pool: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        for revision in revisions:
+            for slot in revision.slots:
+                by_pool[self._pool(slot)][_state_of(revision, slot)] += 1
+        for pool, counts in by_pool.items():
+            for state in _INSTANCE_STATES:
+                page.add(INSTANCES, labels.plus("pool", pool).plus("state", state), counts[state])
+
+    def _add_rollout(self, page: Page, model: str) -> None:
+        status, labels = self._rollouts.status(model), Labels([("model", model)])
+        for each in status.versions:
+            page.add(TRAFFIC_SHARE, labels.plus("version", str(each.version)).plus("role", each.role), each.share)
+        for state in _CANARY_STATES if status.state else ():
+            page.add(CANARY, labels.plus("state", state.replace(" ", "_")), int(state == status.state))
+
+
+def _state_of(revision: Revision, slot: Slot) -> str:
+    if slot.retiring or revision.phase == DRAINING:
+        return "retiring"
+    if not slot.worker_id:
+        return "waiting"
+    return "ready" if slot.is_ready else "starting"
