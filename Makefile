@@ -5,7 +5,7 @@ INSTALL := $(BIN)/pip install --quiet --no-compile --disable-pip-version-check -
 # Packages are compiled as they are first imported, so every process would do that again if this were set.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-gpu test-k8s lint proto bench bench-scheduling bench-on-demand bench-k8s
+.PHONY: run test test-gpu test-k8s lint proto dashboards bench-capacity bench bench-scheduling bench-on-demand bench-k8s
 
 run: .venv/run.stamp
 	$(BIN)/trimaran examples build/model_repository
@@ -27,6 +27,13 @@ lint: .venv/dev.stamp
 
 proto: .venv/dev.stamp
 	$(BIN)/python scripts/generate_proto.py
+
+dashboards: .venv/dev.stamp
+	$(BIN)/python -m deploy.grafana
+
+bench-capacity: .venv/dev.stamp
+	scripts/install-peers h2load
+	$(BIN)/python -m load_tests.capacity $(ARGS)
 
 bench: .venv/dev.stamp
 	scripts/install-peers triton h2load

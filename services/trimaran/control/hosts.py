@@ -12,6 +12,7 @@ from trimaran.cluster.ray_launcher import RayLauncher
 from trimaran.control.controller import Controller
 from trimaran.control.node_files import NodeFiles
 from trimaran.model.options import ServerOptions
+from trimaran.telemetry.siblings import offer_page
 
 
 class Hosts:
@@ -28,16 +29,20 @@ class Hosts:
         files = NodeFiles(lambda: {revision.folder for revision in controller.state.revisions.values()})
         return self._cluster.calls | files.calls
 
-    async def open_probes(self) -> None:
+    async def open_probes(self, own_metrics: Callable[[], str]) -> None:
         """Call it once the control API is open."""
         cluster = self._cluster
 
         async def why_unready() -> str:
             return self._unready_reason
 
-        async def metrics() -> str:
-            return cluster.metrics() if cluster else ""
+        def render() -> str:
+            return own_metrics() + (cluster.metrics() if cluster else "")
 
+        async def metrics() -> str:
+            return render()
+
+        await offer_page(self._options, "control", render)
         await serve_probes(
             self._options,
             has_started=lambda: cluster is None or cluster.has_joined,

@@ -13,6 +13,7 @@ from trimaran.control.controller import Controller, Follower
 from trimaran.control.health.layers import Layers
 from trimaran.control.hosts import Hosts
 from trimaran.control.loader import Loader
+from trimaran.control.metrics import ControlMetrics
 from trimaran.control.model_control import ModelControl
 from trimaran.control.saved import Saved
 from trimaran.control.scaling.scaler import Scaler
@@ -43,12 +44,13 @@ async def serve(options: ServerOptions, logs: Logs) -> None:
     rollouts = Rollouts(controller, saved, activity, models.reload)
     loader.rolled_back = rollouts.rolled_back
     status = Status(controller, loader, activity, rollouts.describe)
+    metrics = ControlMetrics(controller, loader, rollouts)
     logs.apply(controller.state.log_settings)
 
     calls: _Calls = {**models.calls, **activity.calls, **scaler.calls, **status.calls, **hosts.calls(controller)}
     calls |= rollouts.calls | Layers(controller.state, hosts.launcher, loader).calls
     _ports = await open_control_ports([_ControlApi(controller, logs, calls).handler], options)
-    await hosts.open_probes()
+    await hosts.open_probes(metrics.render)
     try:
         await until_terminated(controller.connect(), schedulers.once_any(models.run), scaler.run(), rollouts.run())
     finally:

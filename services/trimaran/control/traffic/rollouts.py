@@ -20,7 +20,7 @@ class Rollouts:
     def __init__(
         self, controller: Controller, saved: Saved, activity: RecentActivity, reload: Callable[[str], Awaitable[None]]
     ) -> None:
-        probes = ProbeResults(controller)
+        self.probes = probes = ProbeResults(controller)
         self._controller = controller
         self._state = controller.state
         self._saved = saved
@@ -78,7 +78,7 @@ class Rollouts:
                 await self._canaries.end(model, "rolled back", _BY_OPERATOR)
             case RolloutRequest.ACTION_WEIGH:
                 await self._weigh(model, dict(request.weights))
-        return self._status(model)
+        return self.status(model)
 
     async def _start(self, model: str) -> None:
         self._canaries.retried.add(model)
@@ -101,7 +101,7 @@ class Rollouts:
         await self._saved.update(model, weights=weights or None)
         await self._controller.applied(model)
 
-    def _status(self, model: str) -> RolloutStatus:
+    def status(self, model: str) -> RolloutStatus:
         serving, split = self._state.serving(model), self._splits.get(model, Split())
         shares = {each.revision: each.share for each in (*split.shares, split.shadow) if each.revision}
         status = RolloutStatus(has_operator_weights=bool(self._saved.of(model).weights))

@@ -139,7 +139,7 @@ class Labels(_message.Message):
     def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Instance(_message.Message):
-    __slots__ = ("worker_id", "name", "group", "kind", "device_id", "threads", "retiring", "node")
+    __slots__ = ("worker_id", "name", "group", "kind", "device_id", "threads", "retiring", "node", "pool")
     WORKER_ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
@@ -148,6 +148,7 @@ class Instance(_message.Message):
     THREADS_FIELD_NUMBER: _ClassVar[int]
     RETIRING_FIELD_NUMBER: _ClassVar[int]
     NODE_FIELD_NUMBER: _ClassVar[int]
+    POOL_FIELD_NUMBER: _ClassVar[int]
     worker_id: str
     name: str
     group: int
@@ -156,7 +157,8 @@ class Instance(_message.Message):
     threads: int
     retiring: bool
     node: str
-    def __init__(self, worker_id: _Optional[str] = ..., name: _Optional[str] = ..., group: _Optional[int] = ..., kind: _Optional[str] = ..., device_id: _Optional[int] = ..., threads: _Optional[int] = ..., retiring: _Optional[bool] = ..., node: _Optional[str] = ...) -> None: ...
+    pool: str
+    def __init__(self, worker_id: _Optional[str] = ..., name: _Optional[str] = ..., group: _Optional[int] = ..., kind: _Optional[str] = ..., device_id: _Optional[int] = ..., threads: _Optional[int] = ..., retiring: _Optional[bool] = ..., node: _Optional[str] = ..., pool: _Optional[str] = ...) -> None: ...
 
 class Region(_message.Message):
     __slots__ = ("name", "key", "offset", "byte_size", "cuda_handle", "device_id")
