@@ -1,5 +1,7 @@
 """What the chart renders, and the values that it refuses. These need Helm, but no cluster."""
 
+import argparse
+import importlib
 import json
 import re
 import shutil
@@ -14,6 +16,7 @@ from tests.support.server import peer
 from trimaran import __version__
 
 EVERYTHING = (HERE / "everything.yaml").read_text()
+PARTS = ["gateway", "scheduler", "control", "head", "pool-default", "pool-gpu"]
 PROJECT = HERE.parents[1]
 
 
@@ -64,13 +67,22 @@ def test_the_default_needs_no_operator():
     assert groups == {"v1", "apps/v1", "policy/v1", "networking.k8s.io/v1"}
 
 
-@pytest.mark.parametrize("part", ["gateway", "scheduler", "control", "head", "pool-default", "pool-gpu"])
+@pytest.mark.parametrize("part", PARTS)
 def test_a_pod_is_locked_down_and_has_three_probes(everything, part):
     spec, main = pod(everything, part)["spec"], container(everything, part)
     assert spec["securityContext"]["runAsNonRoot"] and not spec["automountServiceAccountToken"]
     assert main["securityContext"]["readOnlyRootFilesystem"]
     paths = [main[f"{probe}Probe"]["httpGet"]["path"] for probe in ("startup", "readiness", "liveness")]
     assert paths == ["/health/startup", "/health/ready", "/health/live"]
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_a_pods_command_takes_its_flags(everything, part):
+    command, *flags = container(everything, part)["args"]
+    parser = argparse.ArgumentParser()
+    importlib.import_module(f"trimaran.cli.{command}").add_arguments(parser)
+    _, unknown = parser.parse_known_args([flag.replace("$(POD_IP)", "127.0.0.1") for flag in flags])
+    assert unknown == []
 
 
 def test_a_pool_adds_to_the_defaults_and_leaves_the_others_alone(everything):

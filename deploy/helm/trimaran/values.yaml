@@ -69,7 +69,7 @@ scheduler:
   replicas: 2
   resources:
     requests: {cpu: 100m, memory: 128Mi}
-  exitTimeoutSeconds: 30 # how long a stopping pod may take to hand its models to another
+  exitTimeoutSeconds: 90 # how long a stopping pod may wait for control to give its models to another
   disruptionBudget: {enabled: true, maxUnavailable: 1}
 
 control:
