@@ -24,6 +24,7 @@ _ANSWER_PATIENCE_S = 10
 _FAREWELL_PATIENCE_S = 2
 _RETRY_S = 0.2
 _COMPLAINT_INTERVAL_S = 30
+_NOT_ACCEPTED = "control has not accepted this node yet"
 
 
 class Agent:
@@ -40,8 +41,8 @@ class Agent:
         self.machine = ThisMachine(options.gpu)
         self.workers = NodeWorkers(options, self._control, self._news.set)
         self.order: NodeOrder | None = None  # the last one; None while control is away
-        self.is_accepted = False  # since it last joined Ray; its instances serve while control is away
-        self.accepted_s = monotonic()  # when control last said so
+        self.unready_reason = _NOT_ACCEPTED  # once empty, it stays so until the node leaves Ray
+        self.accepted_s = monotonic()  # when control last accepted it
 
     async def open(self) -> None:
         self._node = await self.machine.describe(name=self._options.node.name, pool=self._options.node.pool)
@@ -62,7 +63,7 @@ class Agent:
                     exchange.cancel()
                     news.cancel()
         finally:
-            self.order, self.is_accepted = None, False
+            self.order, self.unready_reason = None, _NOT_ACCEPTED
 
     async def drain(self) -> None:
         """Returns once the instances have moved. Control may be away meanwhile: they serve until it is back."""
@@ -90,7 +91,8 @@ class Agent:
         if order.is_accepted:
             if not (self.order and self.order.is_accepted):
                 logger.info("control has accepted this node, '%s', into the pool '%s'", report.name, report.pool)
-            self.is_accepted, self.accepted_s = True, monotonic()
+            self.accepted_s = monotonic()
+            self.unready_reason = order.unready_reason
         self.order = order
         for worker_id in report.exits:
             self.workers.exits.pop(worker_id, None)
@@ -126,6 +128,7 @@ class Agent:
                 for gpu_id, gpu in node.gpus.items()
             },
             is_draining=self._is_draining,
+            is_ready=not self.unready_reason,
             run_dir=self._options.run_dir,
             worker_ids=[facts.worker_id for facts in self.workers.running],
             exits=self.workers.exits,

@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
+from time import monotonic
 from typing import NoReturn
 
 from trimaran.cluster.agent import Agent
@@ -13,9 +14,13 @@ from trimaran.cluster.ray_files import RayFiles
 from trimaran.model.options import ServerOptions
 from trimaran.telemetry.logs import Logs
 from trimaran.telemetry.prometheus import Page
+from trimaran.wire import addresses
 from trimaran.wire.tasks import until_terminated
 
 logger = logging.getLogger(__name__)
+
+_DESERTED_AFTER_S = 15
+_DIAL_PATIENCE_S = 2
 
 
 async def serve(options: ServerOptions, _logs: Logs) -> None:
@@ -49,14 +54,24 @@ class _WorkerNode:
         await until_terminated(asyncio.wait_for(attending, None))
 
         self._is_draining = True
-        try:
-            await asyncio.wait_for(agent.drain(), options.exit_timeout_s)
-        except TimeoutError:
+        ways_out = [asyncio.create_task(agent.drain()), asyncio.create_task(self._until_deserted())]
+        done, _ = await asyncio.wait(ways_out, timeout=options.exit_timeout_s, return_when=asyncio.FIRST_COMPLETED)
+        if not done:
             models = sorted({facts.model for facts in agent.workers.running})
             logger.warning(
                 "the instances of %s have not moved in %g s (--exit-timeout-secs)", models, options.exit_timeout_s
             )
         await agent.say_farewell(self._node_id)
+
+    async def _until_deserted(self) -> None:
+        """Returns once the rest of the cluster has gone, as after `helm uninstall`. No request can come then."""
+        head, schedulers = self._options.ray_address, self._options.mesh.schedulers_address
+        heard_s = monotonic()
+        while monotonic() - heard_s < _DESERTED_AFTER_S:
+            await asyncio.sleep(1)
+            if self._agent.order or not schedulers or await _answers(head) or await _answers(schedulers):
+                heard_s = monotonic()
+        logger.warning("control, Ray's head and the schedulers have all gone, so the instances stop here")
 
     async def _attend(self) -> NoReturn:
         """Each time that the node joins Ray it has a new id, and no workers."""
@@ -79,6 +94,12 @@ class _WorkerNode:
         return page.text()
 
     async def _why_unready(self) -> str:
-        if self._is_draining:
-            return "draining"
-        return "" if self._agent.is_accepted else "control has not accepted this node yet"
+        return "draining" if self._is_draining else self._agent.unready_reason
+
+
+async def _answers(address: str) -> bool:
+    with suppress(OSError):  # TimeoutError is one
+        _, writer = await asyncio.wait_for(asyncio.open_connection(*addresses.split(address)), _DIAL_PATIENCE_S)
+        writer.close()
+        return True
+    return False

@@ -11,8 +11,10 @@ from trimaran.cluster.process_launcher import ProcessLauncher
 from trimaran.cluster.ray_launcher import RayLauncher
 from trimaran.control.controller import Controller
 from trimaran.control.node_files import NodeFiles
+from trimaran.control.state import SERVING
 from trimaran.model.options import ServerOptions
 from trimaran.telemetry.siblings import offer_page
+from trimaran.wire.proto.control_pb2 import NodeOrder, NodeReport
 
 
 class Hosts:
@@ -27,7 +29,15 @@ class Hosts:
         if self._cluster is None:
             return {}
         files = NodeFiles(lambda: {revision.folder for revision in controller.state.revisions.values()})
-        return self._cluster.calls | files.calls
+        hear_node = self._cluster.calls["ReportNode"]
+
+        async def report_node(report: NodeReport) -> NodeOrder:
+            order: NodeOrder = await hear_node(report)
+            if not report.is_ready:
+                order.unready_reason = _why_node_is_unready(controller, report.id)
+            return order
+
+        return self._cluster.calls | files.calls | {"ReportNode": report_node}
 
     async def open_probes(self, own_metrics: Callable[[], str]) -> None:
         """Call it once the control API is open."""
@@ -58,3 +68,17 @@ class Hosts:
         await controller.stop()
         if self._cluster:
             await self._cluster.dismiss_agents()
+
+
+def _why_node_is_unready(controller: Controller, node_id: str) -> str:
+    """A new node first loads its share of what is served, so an upgrade stops at a node that cannot."""
+    if node_id not in controller.placer.nodes or controller.state.touched:
+        return "control has not placed instances on this node yet"
+    loading = {
+        revision.model
+        for revision in controller.state.revisions.values()
+        if revision.phase == SERVING
+        for slot in revision.instances
+        if slot.place.node == node_id and not slot.is_proven
+    }
+    return f"loading {', '.join(sorted(loading))}" if loading else ""

@@ -308,7 +308,7 @@ class ScaleResponse(_message.Message):
     def __init__(self, instances: _Optional[int] = ..., is_autoscaled: _Optional[bool] = ...) -> None: ...
 
 class NodeReport(_message.Message):
-    __slots__ = ("id", "name", "pool", "cpus", "memory_bytes", "gpus", "is_draining", "is_leaving", "run_dir", "worker_ids", "exits", "reading", "started_by", "output")
+    __slots__ = ("id", "name", "pool", "cpus", "memory_bytes", "gpus", "is_draining", "is_leaving", "run_dir", "worker_ids", "exits", "reading", "started_by", "output", "is_ready")
     class Gpu(_message.Message):
         __slots__ = ("uuid", "name", "compute_capability", "total_bytes", "free_bytes")
         UUID_FIELD_NUMBER: _ClassVar[int]
@@ -350,6 +350,7 @@ class NodeReport(_message.Message):
     READING_FIELD_NUMBER: _ClassVar[int]
     STARTED_BY_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    IS_READY_FIELD_NUMBER: _ClassVar[int]
     id: str
     name: str
     pool: str
@@ -364,19 +365,22 @@ class NodeReport(_message.Message):
     reading: int
     started_by: str
     output: bytes
-    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., pool: _Optional[str] = ..., cpus: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., gpus: _Optional[_Mapping[int, NodeReport.Gpu]] = ..., is_draining: _Optional[bool] = ..., is_leaving: _Optional[bool] = ..., run_dir: _Optional[str] = ..., worker_ids: _Optional[_Iterable[str]] = ..., exits: _Optional[_Mapping[str, str]] = ..., reading: _Optional[int] = ..., started_by: _Optional[str] = ..., output: _Optional[bytes] = ...) -> None: ...
+    is_ready: bool
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., pool: _Optional[str] = ..., cpus: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., gpus: _Optional[_Mapping[int, NodeReport.Gpu]] = ..., is_draining: _Optional[bool] = ..., is_leaving: _Optional[bool] = ..., run_dir: _Optional[str] = ..., worker_ids: _Optional[_Iterable[str]] = ..., exits: _Optional[_Mapping[str, str]] = ..., reading: _Optional[int] = ..., started_by: _Optional[str] = ..., output: _Optional[bytes] = ..., is_ready: _Optional[bool] = ...) -> None: ...
 
 class NodeOrder(_message.Message):
-    __slots__ = ("is_accepted", "may_leave", "kill", "reading")
+    __slots__ = ("is_accepted", "may_leave", "kill", "reading", "unready_reason")
     IS_ACCEPTED_FIELD_NUMBER: _ClassVar[int]
     MAY_LEAVE_FIELD_NUMBER: _ClassVar[int]
     KILL_FIELD_NUMBER: _ClassVar[int]
     READING_FIELD_NUMBER: _ClassVar[int]
+    UNREADY_REASON_FIELD_NUMBER: _ClassVar[int]
     is_accepted: bool
     may_leave: bool
     kill: _containers.RepeatedScalarFieldContainer[str]
     reading: int
-    def __init__(self, is_accepted: _Optional[bool] = ..., may_leave: _Optional[bool] = ..., kill: _Optional[_Iterable[str]] = ..., reading: _Optional[int] = ...) -> None: ...
+    unready_reason: str
+    def __init__(self, is_accepted: _Optional[bool] = ..., may_leave: _Optional[bool] = ..., kill: _Optional[_Iterable[str]] = ..., reading: _Optional[int] = ..., unready_reason: _Optional[str] = ...) -> None: ...
 
 class ListFilesRequest(_message.Message):
     __slots__ = ("folder", "with_neighbours")
