@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from trimaran.gateway.metrics import GatewayMetrics
 from trimaran.model.errors import unavailable
 from trimaran.model.options import ServerOptions
 from trimaran.telemetry.merging import merge_pages
@@ -26,6 +27,12 @@ __all__ = ["Call", "SchedulerLink", "as_serving_error"]
 class SchedulerLink(SchedulerLinks):
     def __init__(self, options: ServerOptions) -> None:
         super().__init__("gateway", Credentials.read(options.mesh))
+        self.metrics = GatewayMetrics(options.replica)
+        self.on_responses = self.metrics.count_responses
+
+    def cancel(self, number: int) -> None:
+        self.metrics.count_cancellation(number)
+        super().cancel(number)
 
     async def ask(self, question: AskReady | AskStatistics | AskHealth | AskOpenSequences | AskMetrics) -> Any:
         """The answer that one scheduler with every model would give. Raises ServingError."""

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from trimaran.scheduler.batching.interface import Batch
 from trimaran.scheduler.job import Job
+from trimaran.scheduler.phases import PoolWork
 from trimaran.scheduler.rate_limiter import Claim
 from trimaran.wire.messages import Message, OpenSequence
 from trimaran.wire.proto import control_pb2
@@ -41,3 +42,5 @@ class Instance:
         self.jobs: dict[int, Job] = {}  # sent and not ended, by call
         self.batch: Batch | None = None  # None while it is free
         self.batch_started_ns = 0
+        self.work = PoolWork()  # its pool's, once that is known
+        self.busy_since_ns = 0  # the part of its batch before this is in `work` already

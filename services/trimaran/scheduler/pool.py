@@ -238,6 +238,7 @@ class Pool(Served):
         if self.open_probes < len(batch.jobs) or not all(job.is_probe for job in batch.jobs):
             self.statistics.count_execution(batch.rows, compute)
             self.tally.busy_ns += duration_ns
+            instance.work.busy_ns += now_ns - instance.busy_since_ns
         self._end(instance, executed.responses, now_ns, compute)
         if instance.claim and self._limiter:  # after the responses, since a caller that has its answer stops lending
             self._limiter.release(instance.claim)
@@ -250,6 +251,8 @@ class Pool(Served):
 
     def _configure(self, instance: Instance) -> None:
         """A retiring instance keeps what it needed: its group's number may now be another's."""
+        if instance.spec.pool:
+            instance.work = self.statistics.pools[instance.spec.pool]
         group = None if instance.spec.retiring else self._group(instance.spec)
         if group and instance.claim and self._limiter:
             self._limiter.configure(instance.claim, group.rate_limiter, instance.spec.device_id)
@@ -345,7 +348,8 @@ class Pool(Served):
     def _send(self, instance: Instance, batch: Batch, now_ns: int) -> None:
         instance.worker.send_work(Execute(batch.requests))
         self._free.remove(instance)
-        instance.batch, instance.batch_started_ns = batch, now_ns
+        instance.batch, instance.batch_started_ns, instance.busy_since_ns = batch, now_ns, now_ns
+        instance.work.count_sent(batch.jobs, now_ns)
         for job in batch.jobs:
             job.worker_id, job.started_ns = instance.id, now_ns
             instance.jobs[job.request.call] = job

@@ -40,6 +40,7 @@ class Served(ABC):
         self.settings = msgspec.json.decode(revision.settings_json, type=ModelSettings)
         self.signature = Signature(config_to_dict(revision.config))
         self.statistics = statistics
+        self._target_ns = int((self.settings.latency_target_ms or 0) * 1e6)
         self.tally = Tally()
         self.cache: Cache | None = None
         self.draining = False
@@ -114,6 +115,8 @@ class Served(ABC):
         elif response.failure is None:
             self.statistics.count_success(job, now_ns, compute)
             self.tally.count_success(job, now_ns)
+            if self._target_ns and now_ns - job.arrived_ns > self._target_ns:
+                self.statistics.missed_targets += 1
         else:
             self.statistics.count_failure(job, response.failure, now_ns)
             self.tally.count_failure(job, response.failure)

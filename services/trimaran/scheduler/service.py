@@ -24,6 +24,7 @@ from trimaran.scheduler.router import Router
 from trimaran.scheduler.usage import Usage, UsageMeter, WorkerProcess
 from trimaran.scheduler.waking import Waker
 from trimaran.telemetry.logs import Logs
+from trimaran.telemetry.process import ProcessMeter
 from trimaran.wire import addresses, messages
 from trimaran.wire.control_client import ControlClient
 from trimaran.wire.credentials import Credentials
@@ -69,6 +70,7 @@ class Scheduler:
         self._options = options
         self._logs = logs
         self._meter = UsageMeter(GpuProbe(), options)
+        self._process = ProcessMeter("scheduler", options.replica)
         self._control = ControlClient(options.control_address, self._credentials)
         self.waker = Waker(self._control, self.router, options.load_on_demand)
         self._activity = ActivityReporter(
@@ -208,7 +210,7 @@ class Scheduler:
             options = replace(options, metrics=replace(options.metrics, cpu=False))
             usage.readings = {}
         page = render_metrics(self.router.revisions.values(), options, self.router.cache, usage)
-        return page + self.model_metrics.render()
+        return page + self._process.render() + self.model_metrics.render()
 
     async def _usage(self, with_host: bool) -> Usage:
         return await self._meter.measure(self._processes(), with_host=with_host)

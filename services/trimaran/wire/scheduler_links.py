@@ -66,6 +66,7 @@ class SchedulerLinks:
     def __init__(self, role: Literal["gateway", "scheduler"], credentials: Credentials, own_address: str = "") -> None:
         self.ownership = Ownership()
         self.on_change: Callable[[], None] = lambda: None  # after each catalog, and each newer ownership
+        self.on_responses: Callable[[list[Message]], None] = lambda _: None  # with a frame, once calls have heard it
         self.hello = Hello(LINK_VERSION, role)
         self.credentials = credentials
         self.connections: dict[str, Connection] = {}
@@ -196,7 +197,9 @@ class SchedulerLinks:
             if (left_s := oldest.until_s - monotonic()) > 0:
                 await asyncio.sleep(left_s)
             else:
-                self._stop_waiting(number).call.respond(failed(number, unavailable(_AWAY).failure))
+                response = failed(number, unavailable(_AWAY).failure)
+                self._stop_waiting(number).call.respond(response)
+                self.on_responses([response])
 
 
 class Connection:
@@ -225,12 +228,15 @@ class Connection:
                     try:
                         call.respond(message)
                     except Exception as error:
+                        instead = failed(message.call, as_serving_error(error).failure)
+                        self._links.on_responses([instead])
                         self._links.cancel(message.call)
-                        call.respond(failed(message.call, as_serving_error(error).failure))
+                        call.respond(instead)
             elif type(message) is Answer:
                 self.questions.resolve(message)
             elif type(message) is Ownership:
                 self._links.hear(message)
+        self._links.on_responses(messages)
 
     def disconnected(self) -> None:
         self.opened.clear()
