@@ -11,6 +11,7 @@ TENSORFLOW = BackendSpec(
     implementation="trimaran.backends.tensorflow:TensorFlowBackend",
     files=(ModelFile("model.savedmodel", "tensorflow_savedmodel"), ModelFile("model.graphdef", "tensorflow_graphdef")),
     install_commands=_extra("tensorflow", "tensorflow"),
+    runs_user_code=False,
     runs_on_gpu=True,
     precisions=("fp32", "fp16", "bf16"),
     precedence=10,
@@ -20,6 +21,7 @@ TENSORRT = BackendSpec(
     implementation="trimaran.backends.tensorrt.backend:TensorRtBackend",
     files=(ModelFile("model.plan", "tensorrt_plan"),),
     install_commands=_extra("gpu", "tensorrt", "cuda"),
+    runs_user_code=False,
     runs_on_cpu=False,
     runs_on_gpu=True,
     precedence=20,
@@ -29,6 +31,7 @@ ONNX = BackendSpec(
     implementation="trimaran.backends.onnx:OnnxBackend",
     files=(ModelFile("model.onnx", "onnxruntime_onnx"),),
     install_commands=_extra("onnx", "onnxruntime"),
+    runs_user_code=False,
     runs_on_gpu=True,
     default_cpu_instances=2,
     precisions=("fp32", "tf32", "fp16", "bf16"),
@@ -39,6 +42,7 @@ OPENVINO = BackendSpec(
     implementation="trimaran.backends.openvino:OpenVinoBackend",
     files=(ModelFile("model.xml"), ModelFile("model.onnx", identifies=False)),
     install_commands=_extra("openvino", "openvino"),
+    runs_user_code=False,
     precisions=("fp32", "fp16", "bf16"),
     precedence=40,
 )
@@ -51,6 +55,7 @@ PYTORCH = BackendSpec(
         ModelFile("model.py", "pytorch_libtorch", identifies=False),
     ),
     install_commands=_extra("pytorch", "torch"),
+    runs_user_code=False,  # but for a model.py
     runs_on_gpu=True,
     precisions=("fp32", "tf32", "fp16", "bf16"),
 )
@@ -59,6 +64,7 @@ JAX = BackendSpec(
     implementation="trimaran.backends.jax:JaxBackend",
     files=(ModelFile("model.jax"),),
     install_commands=_extra("jax", "jax", "flatbuffers"),
+    runs_user_code=False,
     runs_on_gpu=True,
     precedence=110,  # beside a model.py, the file is that model's data
 )
@@ -67,6 +73,7 @@ FIL = BackendSpec(
     implementation="trimaran.backends.fil:FilBackend",
     files=tuple(map(ModelFile, ("xgboost.json", "xgboost.ubj", "xgboost.model", "model.txt", "checkpoint.tl"))),
     install_commands=_extra("fil", "treelite"),
+    runs_user_code=False,
     precedence=110,  # beside a model.py, the file is that model's data
 )
 

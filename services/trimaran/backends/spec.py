@@ -25,6 +25,7 @@ class BackendSpec:
     install_commands: Mapping[str, str] = field(default_factory=dict)  # by the top-level module that may be missing
     runs_on_cpu: bool = True
     runs_on_gpu: bool = False
+    runs_user_code: bool = True  # which may have side effects, so that requests are not replayed by default
     default_cpu_instances: int = 1
     precisions: tuple[str, ...] = ()  # the values that trimaran.yaml's `precision` may have
     precedence: int = 50  # when the files of several backends are found, the lowest wins

@@ -15,6 +15,7 @@ from trimaran.cluster.memory import keep_freed_memory, quieten_collector
 from trimaran.model.errors import ServingError
 from trimaran.model.options import EXIT_FATAL, ServerOptions
 from trimaran.telemetry.logs import Logs
+from trimaran.telemetry.output import never_fail_to_print
 
 logger = logging.getLogger("trimaran")
 
@@ -24,6 +25,7 @@ _PACKAGES = {"node": "cluster"}
 def main(name: str, options_file: str) -> int:
     options = msgspec.json.decode(Path(options_file).read_bytes(), type=ServerOptions)
     end_with_supervisor(lambda: shutil.rmtree(options.run_dir, ignore_errors=True))
+    never_fail_to_print()
     logs = Logs(name, options.log)
     try:
         if name == "ray":

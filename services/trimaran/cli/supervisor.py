@@ -15,6 +15,7 @@ from time import monotonic
 import msgspec
 
 from trimaran.cli.lifeline import STOP_SIGNALS
+from trimaran.cluster.freezes import FROZEN, LOOK_INTERVAL_S, FreezeWatch
 from trimaran.cluster.processes import describe_exit
 from trimaran.model.options import EXIT_FATAL, ServerOptions
 
@@ -40,6 +41,7 @@ class Service:
     due_s: float = 0  # when to start it next
     failures: int = 0  # in a row
     is_stopping: bool = False
+    freeze: FreezeWatch | None = None
 
 
 class Supervisor:
@@ -50,6 +52,7 @@ class Supervisor:
         Path(options.run_dir, "options.json").write_bytes(msgspec.json.encode(options))
         self._exit_status: int | None = None  # set once the server is to stop
         self._is_abandoned = False  # set once it is to stop without draining
+        self._look_s = inf if options.part else 0.0  # a cluster's parts have liveness probes
 
         self._lifeline = lifeline
         self._signals, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -77,7 +80,16 @@ class Supervisor:
         for service in self._services:
             if service.due_s <= monotonic():
                 self._start(service)
-        return min(service.due_s for service in self._services)
+        if self._look_s <= monotonic():
+            self._kill_frozen()
+        return min(self._look_s, *(service.due_s for service in self._services))
+
+    def _kill_frozen(self) -> None:
+        self._look_s = monotonic() + LOOK_INTERVAL_S
+        for service in self._services:
+            if service.pid and service.freeze and service.freeze.stays_frozen():
+                logger.error("the %s service %s", service.name, FROZEN)
+                os.kill(service.pid, signal.SIGKILL)
 
     def _start(self, service: Service) -> None:
         options_file = Path(self._options.run_dir, f"{service.name}-{service.options.replica}.json")
@@ -88,7 +100,7 @@ class Supervisor:
             os.set_inheritable(descriptor, descriptor in service.descriptors)
         no_input = (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)
         service.pid = os.posix_spawn(sys.executable, command, os.environ, file_actions=[no_input])
-        service.started_s, service.due_s = monotonic(), inf
+        service.started_s, service.due_s, service.freeze = monotonic(), inf, FreezeWatch(service.pid)
 
     def _stop(self, services: Sequence[Service]) -> None:
         """The others are kept running meanwhile, since these need them to finish their work."""

@@ -14,7 +14,7 @@ def usable_cpus() -> int:
 def quota_cpus(proc_dir: Path = Path("/proc/self")) -> float:
     """The tightest CPU quota on the process's cgroup or an ancestor, or infinity."""
     try:
-        return min(map(_quota_cpus_of, _cgroup_dirs(proc_dir, "cpu")), default=math.inf)
+        return min(map(_quota_cpus_of, cgroup_dirs(proc_dir, "cpu")), default=math.inf)
     except OSError:
         return math.inf
 
@@ -22,7 +22,7 @@ def quota_cpus(proc_dir: Path = Path("/proc/self")) -> float:
 def memory_limit_bytes(proc_dir: Path = Path("/proc/self")) -> float:
     """The tightest memory limit on the process's cgroup or an ancestor, or infinity."""
     try:
-        folders = list(_cgroup_dirs(proc_dir, "memory"))
+        folders = list(cgroup_dirs(proc_dir, "memory"))
         files = (folder / name for folder in folders for name in ("memory.max", "memory.limit_in_bytes"))
         limits = (file.read_text().strip() for file in files if file.exists())
         return min((int(limit) for limit in limits if limit != "max"), default=math.inf)
@@ -30,7 +30,7 @@ def memory_limit_bytes(proc_dir: Path = Path("/proc/self")) -> float:
         return math.inf
 
 
-def _cgroup_dirs(proc_dir: Path, controller: str) -> Iterator[Path]:
+def cgroup_dirs(proc_dir: Path, controller: str) -> Iterator[Path]:
     """The process's cgroup and its visible ancestors, in each hierarchy that may hold the controller."""
     groups = {}  # by file system type
     for line in (proc_dir / "cgroup").read_text(errors="surrogateescape").splitlines():

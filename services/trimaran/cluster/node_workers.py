@@ -17,9 +17,10 @@ from msgspec import Struct
 
 from trimaran.cluster.content_cache import ContentCache, cache_folder
 from trimaran.cluster.fetched_folders import FetchedFolders
-from trimaran.cluster.processes import ProcessHandle, describe_exit, record_process
+from trimaran.cluster.processes import ProcessHandle, record_process
 from trimaran.cluster.ray_actor import AGENT_SOCKET
 from trimaran.cluster.ray_files import RayFiles
+from trimaran.cluster.worker_watch import WorkerWatch
 from trimaran.model.errors import ServingError
 from trimaran.model.options import ServerOptions
 from trimaran.wire.control_client import ControlClient
@@ -114,9 +115,9 @@ class NodeWorkers:
     def _watch(self, facts: Facts, process: ProcessHandle) -> _Worker:
         async def report_exit() -> None:
             with closing(process):
-                await process.wait()
-                process.kill_group()
-                how = worker.failure or describe_exit(await process.reaped_exit_code())
+                watch = WorkerWatch(process)
+                await watch.until_exit()
+                how = worker.failure or watch.describe(await process.reaped_exit_code())
                 if self._workers.get(facts.worker_id) is not worker:
                     return
                 del self._workers[facts.worker_id]

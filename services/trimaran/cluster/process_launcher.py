@@ -11,7 +11,8 @@ from urllib.parse import quote
 from trimaran.cluster.launcher import OnExit
 from trimaran.cluster.nodes import LOCAL_NODE_ID, Node, ThisMachine
 from trimaran.cluster.nvml import Memory
-from trimaran.cluster.processes import ProcessHandle, describe_exit, record_process
+from trimaran.cluster.processes import ProcessHandle, record_process
+from trimaran.cluster.worker_watch import WorkerWatch
 from trimaran.model.options import GpuOptions
 
 
@@ -65,11 +66,11 @@ class ProcessLauncher:
     def _watch(self, worker_id: str, handle: ProcessHandle, child: subprocess.Popen[bytes] | None) -> None:
         async def report_exit() -> None:
             with closing(handle):
-                await handle.wait()
-                handle.kill_group()
+                watch = WorkerWatch(handle)
+                await watch.until_exit()
                 exit_code = child.wait() if child else await handle.reaped_exit_code()
                 del self._handles[worker_id], self._watchers[worker_id]
-            self._report(worker_id, describe_exit(exit_code))
+            self._report(worker_id, watch.describe(exit_code))
 
         self._handles[worker_id] = handle
         self._watchers[worker_id] = asyncio.create_task(report_exit())

@@ -37,7 +37,7 @@ def describe_exit(exit_code: int | None) -> str:
 class ProcessHandle:
     def __init__(self, pid: int) -> None:
         """Raises ProcessLookupError if there is no such process."""
-        self._pid = pid
+        self.pid = pid
         self._pidfd = os.pidfd_open(pid)
 
     @classmethod
@@ -82,7 +82,7 @@ class ProcessHandle:
     def kill_group(self) -> None:
         """What a group's leader has left running. Call it as soon as that ends: only members keep the id from reuse."""
         with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._pid, signal.SIGKILL)
+            os.killpg(self.pid, signal.SIGKILL)
 
     def close(self) -> None:
         os.close(self._pidfd)

@@ -14,6 +14,7 @@ from trimaran.cluster.nodes import LOCAL_NODE_ID, Node, ThisMachine
 from trimaran.cluster.nvml import Memory
 from trimaran.cluster.processes import ProcessHandle, describe_exit
 from trimaran.cluster.ray_files import RayFiles
+from trimaran.cluster.worker_watch import WorkerWatch
 from trimaran.model.options import GpuOptions
 
 if TYPE_CHECKING:
@@ -104,10 +105,10 @@ class RayLauncher:
             await asyncio.wait([call])
             return describe_exit(None)
         with closing(process):
-            await process.wait()
-            process.kill_group()
+            watch = WorkerWatch(process)
+            await watch.until_exit()
             del self._processes[worker_id]
-            return describe_exit(await process.reaped_exit_code())
+            return watch.describe(await process.reaped_exit_code())
 
     def _call(self, function: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
         return asyncio.wrap_future(self._ray_thread.submit(function, *arguments))

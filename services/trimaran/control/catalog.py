@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 
 from msgspec.structs import asdict
 
+from trimaran.control.replay import may_replay
 from trimaran.control.state import CANDIDATE, DRAINING, INSPECTING, LOADING, SERVING, Revision, State
 from trimaran.wire.proto import control_pb2
 
@@ -142,4 +143,5 @@ def _describe(revision: Revision, nodes: Callable[[str], str], is_stopping: bool
         restarts=revision.restarts,
         deaths=[control_pb2.Death(**asdict(death)) for death in revision.deaths],
         crash_looping=revision.is_crash_looping,
+        replay=may_replay(revision),
     )

@@ -136,6 +136,7 @@ class ServerOptions(Struct, frozen=True, kw_only=True):
     parallel_loads: int = 4
     load_retries: int = 0
     load_on_demand: bool = False
+    request_memory_bytes: int = 0  # for each gateway and scheduler; 0 is a share of the memory
     model_memory_budget_bytes: int = 0  # 0 is no budget
     backend_options: dict[str, dict[str, str]] = field(default_factory=dict)  # by backend; "" is every backend
 

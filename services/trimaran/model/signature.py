@@ -73,6 +73,12 @@ class Signature:
             if spec := self.inputs.get(tensor.name):
                 tensor.shape = _convert(tensor.shape, spec.shape, spec.model_shape)
 
+    def restore_inputs(self, inputs: list[Tensor]) -> None:
+        """Undoes `reshape_inputs`."""
+        for tensor in inputs:
+            if spec := self.inputs.get(tensor.name):
+                tensor.shape = _convert(tensor.shape, spec.model_shape, spec.shape)
+
     def reshape_outputs(self, outputs: list[Tensor]) -> None:
         for tensor in outputs:
             if spec := self.outputs.get(tensor.name):

@@ -1,8 +1,10 @@
 """Runs the worker under a model's own interpreter. A Ray actor cannot change its interpreter, so it is a child."""
 
 import json
+import logging
 import os
 import resource
+import select
 import signal
 import subprocess
 import sys
@@ -16,9 +18,12 @@ from typing import NoReturn
 import msgspec
 
 from trimaran.cluster.environments import lending
+from trimaran.cluster.freezes import FROZEN, LOOK_INTERVAL_S, FreezeWatch
 from trimaran.cluster.processes import describe_exit
 from trimaran.model.errors import invalid
 from trimaran.model.options import WorkerSpec
+
+logger = logging.getLogger(__name__)
 
 # These speak to the rest of the server, so they are its own even if the environment has another release.
 _ALWAYS_LENT = ("trimaran", "triton_python_backend_utils", "c_python_backend_utils")
@@ -59,7 +64,18 @@ def run_in(prefix: Path, spec: WorkerSpec) -> NoReturn:
         ending = describe_exit(child.wait())
         raise invalid(f"the model's environment cannot be used: {verdict or f'its Python {ending}; see the log'}")
     signal.signal(signal.SIGTERM, lambda *_: child.terminate())
-    _end_as(child.wait())
+    _end_as(_see_out(child))
+
+
+def _see_out(child: subprocess.Popen[bytes]) -> int:
+    """The launcher watches only this process, so it cannot tell that the child is frozen."""
+    freeze, ending = FreezeWatch(child.pid), select.poll()
+    ending.register(os.pidfd_open(child.pid))
+    while not ending.poll(1000 * LOOK_INTERVAL_S):
+        if freeze.stays_frozen():
+            logger.error("the worker %s", FROZEN)
+            child.kill()
+    return child.wait()
 
 
 def _folders_of(packages: tuple[str, ...]) -> dict[str, str]:

@@ -24,11 +24,13 @@ def check_scheduler(settings: ModelSettings, config: ModelConfig, root: Place) -
     check_traffic(settings, config, root)
     if settings.precision:
         _check_precision(settings.precision, config, root.at("precision"))
-    for key in ("instances", "pool"):
+    for key in ("instances", "pool", "execution_timeout_ms", "replay"):
         if getattr(settings, key) and is_ensemble(config):
             raise root.at(key).error("an ensemble runs nothing itself; set this for its steps' models")
     if settings.gpu != GpuSettings() and is_ensemble(config):
         raise root.at("gpu").error("an ensemble runs nothing itself; set this for its steps' models")
+    if settings.replay and config.HasField("sequence_batching"):
+        raise root.at("replay").error("a sequence's state goes with its worker, so it is never replayed; remove this")
     _check_scaling(settings, config, root)
     for key in ("threads", "latency_target_ms", "padding"):
         if getattr(settings, key) is None:

@@ -64,7 +64,7 @@ class Scheduler(_message.Message):
     def __init__(self, id: _Optional[str] = ..., address: _Optional[str] = ...) -> None: ...
 
 class Revision(_message.Message):
-    __slots__ = ("id", "model", "version", "phase", "config", "settings_json", "labels", "instances", "digest", "unready_reason", "failing", "load_duration_s", "scheduler_id", "restarts", "deaths", "crash_looping")
+    __slots__ = ("id", "model", "version", "phase", "config", "settings_json", "labels", "instances", "digest", "unready_reason", "failing", "load_duration_s", "scheduler_id", "restarts", "deaths", "crash_looping", "replay")
     class Phase(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         PHASE_INSPECTING: _ClassVar[Revision.Phase]
@@ -100,6 +100,7 @@ class Revision(_message.Message):
     RESTARTS_FIELD_NUMBER: _ClassVar[int]
     DEATHS_FIELD_NUMBER: _ClassVar[int]
     CRASH_LOOPING_FIELD_NUMBER: _ClassVar[int]
+    REPLAY_FIELD_NUMBER: _ClassVar[int]
     id: int
     model: str
     version: int
@@ -116,7 +117,8 @@ class Revision(_message.Message):
     restarts: int
     deaths: _containers.RepeatedCompositeFieldContainer[Death]
     crash_looping: bool
-    def __init__(self, id: _Optional[int] = ..., model: _Optional[str] = ..., version: _Optional[int] = ..., phase: _Optional[_Union[Revision.Phase, str]] = ..., config: _Optional[_Union[_model_config_pb2.ModelConfig, _Mapping]] = ..., settings_json: _Optional[str] = ..., labels: _Optional[_Mapping[str, Labels]] = ..., instances: _Optional[_Iterable[_Union[Instance, _Mapping]]] = ..., digest: _Optional[str] = ..., unready_reason: _Optional[str] = ..., failing: _Optional[bool] = ..., load_duration_s: _Optional[float] = ..., scheduler_id: _Optional[str] = ..., restarts: _Optional[int] = ..., deaths: _Optional[_Iterable[_Union[Death, _Mapping]]] = ..., crash_looping: _Optional[bool] = ...) -> None: ...
+    replay: bool
+    def __init__(self, id: _Optional[int] = ..., model: _Optional[str] = ..., version: _Optional[int] = ..., phase: _Optional[_Union[Revision.Phase, str]] = ..., config: _Optional[_Union[_model_config_pb2.ModelConfig, _Mapping]] = ..., settings_json: _Optional[str] = ..., labels: _Optional[_Mapping[str, Labels]] = ..., instances: _Optional[_Iterable[_Union[Instance, _Mapping]]] = ..., digest: _Optional[str] = ..., unready_reason: _Optional[str] = ..., failing: _Optional[bool] = ..., load_duration_s: _Optional[float] = ..., scheduler_id: _Optional[str] = ..., restarts: _Optional[int] = ..., deaths: _Optional[_Iterable[_Union[Death, _Mapping]]] = ..., crash_looping: _Optional[bool] = ..., replay: _Optional[bool] = ...) -> None: ...
 
 class Death(_message.Message):
     __slots__ = ("worker_id", "cause")
