@@ -105,6 +105,7 @@ class Load(_Message, tag=10):
     device_id: int
     threads: int
     first_call: int  # where its range starts
+    replay: bool = False  # what it leaves unanswered when it dies runs again
 
 
 class Execute(_Message, tag=11):
@@ -164,6 +165,7 @@ class Executed(_Message, tag=23):
     responses: list[Response]
     execute_ns: int
     rescheduled: list[int] = []
+    raised: bool = False  # the batch failed as a whole, so one request may be to blame for all
 
 
 class PinnedMemory(_Message, tag=27):
