@@ -115,6 +115,8 @@ HONOURED = [
     ("--log-warning=0", "log.log_warning", False),
     ("--log-error=0", "log.log_error", False),
     ("--log-format=ISO8601", "log.log_format", "ISO8601"),
+    ("--log-format=JSON", "log.log_format", "json"),
+    ("--access-log=true", "access_log", True),
     ("--log-file=server.log", "log.log_file", "server.log"),
     (
         "--trace-config level=off --trace-config rate=5 --trace-config count=-1 --trace-config mode=triton "
@@ -177,12 +179,6 @@ def test_a_repository_is_made_absolute_and_keeps_its_links(tmp_path, monkeypatch
     assert parse("", repository="--model-store current")[0].repositories == [str(tmp_path / "current")]
 
 
-def test_switching_tracing_on_warns():
-    options, (warning,) = parse("--trace-config level=TENSORS --trace-config level=timestamps")
-    assert options.trace_settings == {"trace_level": ["TIMESTAMPS", "TENSORS"]}
-    assert warning.startswith("--trace-config=level: traces are not recorded")
-
-
 @pytest.mark.parametrize("name", [entry.name for entry in UNSUPPORTED if not entry.is_error])
 def test_an_ignored_flag_warns_once_and_changes_nothing(name):
     options, (warning,) = parse(f"{name}=1 {name} 1")
@@ -200,7 +196,7 @@ def test_switching_off_what_is_not_supported_is_silent():
     [
         ("--metrics-config=summary_latency=true", "did you mean 'summary_latencies'?"),
         ("--trace-config=file=t.json", "| triton,file |"),
-        ("--trace-config=opentelemetry,resource=service.name=a", "not exported"),
+        ("--trace-config=opentelemetry,resource=service.name=a", "mode=opentelemetry"),
         ("--backend-config=python,shm-default-byte-size=1", "python,shm-default-byte-size: ignored"),
         ("--backend-config=onnxruntime,enable-global-threadpool=1", "enable-global-threadpool: ignored"),
         ("--backend-config=tensorrtt,plugins=a.so", "did you mean 'tensorrt'?"),

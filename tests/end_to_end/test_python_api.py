@@ -173,9 +173,9 @@ def test_logger_and_print_reach_the_log(server):
 
     ask(server, "probe", "say 你好")
     wait_until(lambda: lines_with("error: 你好"))
-    printed, on_stderr, *records = lines_with("你好")
-    assert (printed, on_stderr) == ("print: 你好", "stderr: 你好")
-    assert [(record[0], record.split(maxsplit=3)[3]) for record in records] == [
+    assert [(record[0], record.split(maxsplit=3)[3]) for record in lines_with("你好")] == [
+        ("I", "probe] print: 你好"),
+        ("I", "probe] stderr: 你好"),
         ("I", "probe] info: 你好"),
         ("W", "probe] warn: 你好"),
         ("E", "probe] error: 你好"),

@@ -25,7 +25,17 @@ class LogOptions(Struct, frozen=True, kw_only=True):
     log_warning: bool = True
     log_error: bool = True
     log_verbose_level: int = 0
-    log_format: Literal["default", "ISO8601"] = "default"
+    log_format: Literal["default", "ISO8601", "json"] = "default"
+
+
+class TraceExportOptions(Struct, frozen=True, kw_only=True):
+    """The defaults are OpenTelemetry's."""
+
+    url: str = "http://localhost:4318/v1/traces"
+    resource: dict[str, str] = field(default_factory=dict)
+    max_queue_spans: int = 2048
+    max_batch_spans: int = 512
+    delay_ms: int = 5000
 
 
 class Listener(Struct, frozen=True):
@@ -107,7 +117,9 @@ class ServerOptions(Struct, frozen=True, kw_only=True):
     exit_timeout_s: float = 30
     drain_delay_s: float = 0
     log: LogOptions = LogOptions()
+    access_log: bool = False
     trace_settings: dict[str, list[str]] = field(default_factory=dict)
+    trace_export: TraceExportOptions = field(default_factory=TraceExportOptions)
 
     part: Literal["", "gateway", "scheduler", "control", "node"] = ""  # empty under `trimaran serve`
     gateways: int = 1

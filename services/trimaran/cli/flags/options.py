@@ -1,6 +1,7 @@
 """From the flags that were given to the server's options."""
 
 import argparse
+import os
 from collections import defaultdict
 from collections.abc import Iterable
 from itertools import combinations
@@ -8,12 +9,13 @@ from typing import Any
 
 import msgspec
 
-from trimaran.cli.flags import values
+from trimaran.cli.flags import tracing, values
 from trimaran.cli.flags.table import FLAGS, HONOURED, OLDER_SPELLINGS, UNSUPPORTED
 from trimaran.cli.flags.values import Form
 from trimaran.control.config.place import closest, printable, suggest
 from trimaran.model.errors import ServingError, invalid
 from trimaran.model.options import Listener, ServerOptions
+from trimaran.telemetry.tracing.sampling import NO_FILE, NO_TENSORS
 
 _DEFAULTS = {flag.name: flag.default for flag in HONOURED}
 _WILDCARD_ADDRESSES = {"0.0.0.0", "::"}
@@ -236,13 +238,46 @@ def _trace(given: _Given) -> dict[str, Any]:
         if setting in _TRACE_SETTINGS:
             extension_name, form, _ = _TRACE_SETTINGS[setting]
             found[extension_name].append(_parse(flag, form, value))
-        elif mode == "opentelemetry":
-            given.warn(flag, "ignored: traces are not exported yet")
-        else:
+        elif mode != "opentelemetry":
             given.warn(flag, f"ignored: there is no such setting; the choices are {' | '.join(_TRACE_SETTINGS)}")
     settings = {name: [str(found[name][-1])] for name in found if found[name]}
-    if levels := [level for level in ("TIMESTAMPS", "TENSORS") if level in found["trace_level"]]:
-        settings["trace_level"] = levels
-        flag = "--trace-level" if given.all("--trace-level") else "--trace-config=level"
-        given.warn(flag, "traces are not recorded yet; the trace API reports the setting, and nothing is written")
-    return {"trace_settings": settings}
+    flag = "--trace-level" if given.all("--trace-level") else "--trace-config=level"
+    uses_otlp = settings.get("trace_mode") == ["opentelemetry"]
+    if "TENSORS" in found["trace_level"]:
+        raise _error(flag, NO_TENSORS)
+    if "TIMESTAMPS" in found["trace_level"]:
+        settings["trace_level"] = ["TIMESTAMPS"]
+        if not uses_otlp and "trace_file" not in settings:
+            given.warn(flag, f"ignored: the {NO_FILE}, or with --trace-config=mode=opentelemetry")
+            del settings["trace_level"]
+    for file in settings.get("trace_file", ()):
+        if not os.path.isdir(os.path.dirname(file) or ".") or (os.path.exists(file) and not os.path.isfile(file)):
+            raise _error("--trace-config=triton,file", f"'{file}' must be an ordinary file, in a folder that exists")
+    return {"trace_settings": settings, "trace_export": _trace_export(given, uses_otlp)}
+
+
+def _trace_export(given: _Given, uses_otlp: bool) -> dict[str, Any]:
+    variables = tracing.variables(os.environ) if uses_otlp else {}
+    fields = {
+        field: _parse(variable, form, variables[variable])
+        for field, form, variable in tracing.EXPORT_SETTINGS.values()
+        if variable in variables
+    }
+    name = "OTEL_RESOURCE_ATTRIBUTES"
+    resource = dict(_parse(name, tracing.ATTRIBUTES, variables.get(name, "")))
+    if "OTEL_SERVICE_NAME" in variables:
+        resource["service.name"] = variables["OTEL_SERVICE_NAME"]
+    for name, value in ((name, value) for mode, name, value in given.all("--trace-config") if mode == "opentelemetry"):
+        flag = f"--trace-config=opentelemetry,{name}"
+        if name != "resource" and name not in tracing.EXPORT_SETTINGS:
+            given.warn(
+                flag, f"ignored: there is no such setting; {suggest(name, ['resource', *tracing.EXPORT_SETTINGS])}"
+            )
+        elif not uses_otlp:
+            given.warn(flag, "ignored: add --trace-config=mode=opentelemetry")
+        elif name == "resource":
+            resource.update([_parse(flag, tracing.ATTRIBUTE, value)])
+        else:
+            field, form, _ = tracing.EXPORT_SETTINGS[name]
+            fields[field] = _parse(flag, form, value)
+    return fields | {"resource": resource}

@@ -158,10 +158,12 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
         Flag("--log-info", BOOLEAN, "write information", "log.log_info"),
         Flag("--log-warning", BOOLEAN, "write warnings", "log.log_warning"),
         Flag("--log-error", BOOLEAN, "write errors", "log.log_error"),
-        Flag("--log-format", choice("default", "ISO8601"), "the form of the time stamp", "log.log_format"),
+        Flag("--log-format", choice("default", "ISO8601", "json"), "the form of a line", "log.log_format"),
         Flag("--log-file", text("FILE"), "write to this file, not to the console", "log.log_file"),
+        Flag("--access-log", BOOLEAN, "write a line for each HTTP request and gRPC call", "access_log"),
         Flag("--trace-config", values.SETTING._replace(metavar="[MODE,]SETTING=VALUE"),
-             "what the trace API reports; no trace is recorded yet"),
+             "level=TIMESTAMPS, rate=N, count=N, mode=opentelemetry with opentelemetry,url=URL, or "
+             "triton,file=FILE; may repeat"),
     ),
 }
 # fmt: on
