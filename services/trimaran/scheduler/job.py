@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from trimaran.model.errors import Failure
 from trimaran.model.request import Request, Response, failed
+from trimaran.scheduler.tracing import Recorder
 
 
 class Caller(Protocol):
@@ -40,6 +41,8 @@ class Job(Struct, eq=False, gc=False):
     is_probe: bool = False  # a health check's, or made for one: it is not cached or counted
     ancestry: tuple[tuple[str, int], ...] = ()  # the running requests that it serves elsewhere, as (worker, call)
     is_reshaped: bool = False  # its inputs have the model's shapes, no longer the client's
+    has_lost_worker: bool = False  # one died while running it, so this is its last try
+    recorder: Recorder | None = None  # set while it is traced
 
     # The batcher's own notes.
     batch_key: Hashable = None
@@ -73,6 +76,10 @@ class Job(Struct, eq=False, gc=False):
         if self.children is None:
             self.children = set()
         self.children.add(child)
+        if self.request.trace is not None:
+            child.request.trace = self.request.trace
+            if self.recorder is not None:
+                self.recorder.adopt(child)
 
     def ancestors(self) -> Iterator["Job"]:
         ancestor = self.parent

@@ -13,6 +13,7 @@ from trimaran.cuda import context_fault
 from trimaran.model.errors import Code, Failure, ServingError
 from trimaran.model.options import WorkerSpec
 from trimaran.model.request import Request, Response, failed
+from trimaran.telemetry.log_formats import serving
 from trimaran.telemetry.logs import Logs
 from trimaran.wire.blocking_link import BlockingLink
 from trimaran.wire.messages import (
@@ -36,6 +37,7 @@ from trimaran.worker.finder import Finder
 from trimaran.worker.host import LinkedHost
 from trimaran.worker.padding import Padder
 from trimaran.worker.sequence_state import StatesInPlace, read_initial_states
+from trimaran.worker.time_limit import TimeLimit
 from trimaran.worker.warmup import warm_up
 
 logger = logging.getLogger(__name__)
@@ -52,6 +54,8 @@ class Worker:
         # How far loading has come. A scheduler that has restarted is told again.
         self._progress: Inspected | Loaded | LoadFailed | None = LoadFailed(refusal) if refusal else None
         self._is_on_gpu = False
+        self._replays = False
+        self._time_limit: TimeLimit | None = None
         self._finder = Finder(spec)
         self._carried: list[OpenSequence] = []  # from its last scheduler, and true until it runs another batch
 
@@ -80,9 +84,13 @@ class Worker:
         while message := link.receive():
             if type(message) is Execute:
                 self._carried.clear()
-                self._execute(link, message.requests)
+                if self._time_limit is None:
+                    self._execute(link, message.requests)
+                else:
+                    with self._time_limit:
+                        self._execute(link, message.requests)
             elif type(message) is Load:
-                self._host.first_call = message.first_call
+                self._host.first_call, self._replays = message.first_call, message.replay
                 if not isinstance(self._progress, Loaded | LoadFailed):
                     self._progress = self._load(message)
                 if isinstance(self._progress, Loaded):
@@ -128,6 +136,8 @@ class Worker:
             warm_up(self._backend, self._host, config)
         except Exception as error:
             return LoadFailed(_failure(error).message)
+        if load.settings.execution_timeout_ms:
+            self._time_limit = TimeLimit(load.settings.execution_timeout_ms / 1000)
         if load.settings.padding:
             self._host.padder = Padder(load.settings.padding)
         self._host.states = StatesInPlace.if_needed(config)
@@ -136,6 +146,7 @@ class Worker:
 
     def _execute(self, link: BlockingLink, requests: list[Request]) -> None:
         started_ns = monotonic_ns()
+        serving.set(requests)
         try:
             if padder := self._host.padder:
                 padder.pad(requests)
@@ -149,8 +160,9 @@ class Worker:
             # The scheduler ignores a second ending for a request that the model had already answered.
             failure = _failure(error)
             responses = self._trimmed([failed(request.call, failure) for request in requests])
-            _exit_after(self._lasting_fault(error), link, responses)
-            link.send(Executed(responses, monotonic_ns() - started_ns))
+            _exit_after(self._lasting_fault(error), link, [] if self._replays and len(requests) > 1 else responses)
+            link.send(Executed(responses, monotonic_ns() - started_ns, raised=True))
+        serving.set(())
 
     def _lasting_fault(self, error: Exception) -> Exception | None:
         """After an illegal access or a failed assertion on a GPU, CUDA refuses all further work from the process."""
@@ -164,6 +176,13 @@ class Worker:
         return list(map(states.keep, responses)) if (states := self._host.states) else responses
 
     def _listen(self, link: BlockingLink, work: BlockingLink) -> None:
+        try:
+            self._hear(link)
+        finally:  # also when memory runs out, or the model would wait for replies that nobody reads
+            work.shut_down()
+            self._host.disconnect()
+
+    def _hear(self, link: BlockingLink) -> None:
         while message := link.receive():
             if type(message) is AskReady:
                 # The check is the model's own code, which may block or call another model.
@@ -176,8 +195,6 @@ class Worker:
                 self._finder.known = message.addresses
             else:
                 self._host.hear(message)
-        work.shut_down()
-        self._host.disconnect()
 
     def _tell_memory(self, call: int) -> None:
         from trimaran.worker.memory import own_memory  # noqa: PLC0415 (only a worker in a cluster needs psutil)

@@ -4,6 +4,7 @@ import faulthandler
 import logging
 import os
 import sys
+from contextlib import suppress
 from typing import NoReturn
 
 import msgspec
@@ -13,6 +14,8 @@ from trimaran.cluster.memory import keep_freed_memory
 from trimaran.model.errors import ServingError
 from trimaran.model.options import WorkerSpec
 from trimaran.telemetry.logs import Logs
+from trimaran.telemetry.output import never_fail_to_print
+from trimaran.worker.prints import log_prints
 
 logger = logging.getLogger(__name__)
 
@@ -26,12 +29,13 @@ def run(spec_json: str) -> NoReturn:
         os.environ.setdefault(variable, str(spec.threads))
     if spec.gpu.only_uuid:
         os.environ["CUDA_VISIBLE_DEVICES"] = spec.gpu.only_uuid
-    for stream in (sys.stdout, sys.stderr):
-        if reconfigure := getattr(stream, "reconfigure", None):
-            reconfigure(line_buffering=True, errors="backslashreplace")
+    never_fail_to_print()
+    with suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
+        file.write("1000")  # when memory runs out, the kernel takes a worker before any service
     faulthandler.enable(file=2)
     keep_freed_memory()
-    logs = Logs(spec.model, spec.log)
+    logs = Logs(spec.model, spec.log, spec.version)
+    log_prints(logs)
 
     status = 1
     try:
