@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from trimaran.model.errors import Failure
 from trimaran.model.tensor import Tensor
+from trimaran.model.trace import Span, TraceContext
 
 Parameter: TypeAlias = bool | int | float | str
 Parameters: TypeAlias = dict[str, Parameter]
@@ -33,6 +34,7 @@ class Request(Struct, array_like=True, gc=False, omit_defaults=True, tag=1):
     sequence_id: int | str = 0
     sequence_start: bool = False
     sequence_end: bool = False
+    trace: TraceContext | None = None
 
 
 class Response(Struct, array_like=True, gc=False, omit_defaults=True, tag=2):
@@ -44,6 +46,7 @@ class Response(Struct, array_like=True, gc=False, omit_defaults=True, tag=2):
     failure: Failure | None = None
     parameters: Parameters | None = None
     revision: int = 0  # the one that answered, if it took the request over from the one that was named
+    span: Span | None = None  # with the final response of a traced request
 
     @property
     def credit_bytes(self) -> int:

@@ -1,43 +1,26 @@
-"""One log format for every process."""
+"""One log for every process."""
 
 import logging
-import re
 import sys
-import time
 from collections.abc import Mapping
 from typing import Any
 
 from msgspec.structs import replace
 
 from trimaran.model.options import LogOptions
-
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
-
-
-class _Formatter(logging.Formatter):
-    """Triton's line layouts. Further lines are indented, so that users' text cannot pass for a record."""
-
-    def __init__(self, source: str, iso8601: bool) -> None:
-        super().__init__()
-        self._source = source
-        self._iso8601 = iso8601
-
-    def format(self, record: logging.LogRecord) -> str:
-        level = "E" if record.levelno >= logging.ERROR else "W" if record.levelno >= logging.WARNING else "I"
-        moment = time.gmtime(record.created)
-        if self._iso8601:
-            prefix = f"{time.strftime('%Y-%m-%dT%H:%M:%SZ', moment)} {level}"
-        else:
-            prefix = f"{level}{time.strftime('%m%d %H:%M:%S', moment)}.{int(record.created % 1 * 1e6):06d}"
-        return escape(f"{prefix} {record.process} {self._source}] {super().format(record)}").replace("\n", "\n    ")
+from trimaran.telemetry.log_formats import JsonFormatter, TextFormatter
 
 
 class Logs:
-    """Sends this process's `logging` records to the server's log, and follows changes to the log settings."""
+    """Sends this process's `logging` records to the server's log, and follows changes to the log settings.
 
-    def __init__(self, source: str, options: LogOptions) -> None:
+    A record that concerns a model says so with `extra={"model": name}`. In a worker all do, and `version` is given.
+    """
+
+    def __init__(self, source: str, options: LogOptions, version: int | None = None) -> None:
         self.settings = self._startup = options
         self._source = source
+        self._version = version
         self._handler = (
             logging.FileHandler(options.log_file, encoding="utf-8", errors="backslashreplace")
             if options.log_file
@@ -51,8 +34,26 @@ class Logs:
     def apply(self, changes: Mapping[str, Any]) -> None:
         """`changes` is everything that differs from the start-up settings."""
         self.settings = replace(self._startup, **changes)
-        self._handler.setFormatter(_Formatter(self._source, self.settings.log_format == "ISO8601"))
+        self._handler.setFormatter(self._formatter(self.settings.log_format))
         logging.getLogger("trimaran").setLevel(logging.DEBUG if self.settings.log_verbose_level else logging.INFO)
+
+    def write(self, logger: str, message: str, access: dict[str, Any] | None = None) -> None:
+        """Write information whatever the settings are, and whatever a model has done to `logging`."""
+        record = logging.LogRecord(logger, logging.INFO, "", 0, message, None, None)
+        if access:
+            record.trimaran_access = access
+        self._handler.acquire()
+        try:
+            self._handler.emit(record)
+        finally:
+            self._handler.release()
+
+    def _formatter(self, log_format: str) -> logging.Formatter:
+        if log_format != "json":
+            return TextFormatter(self._source, log_format == "ISO8601")
+        if self._version is None:
+            return JsonFormatter(self._source, {})
+        return JsonFormatter("worker", {"model": self._source, "model_version": self._version})
 
     def _is_wanted(self, record: logging.LogRecord) -> bool:
         if record.levelno >= logging.ERROR:
@@ -60,8 +61,3 @@ class Logs:
         if record.levelno >= logging.WARNING:
             return self.settings.log_warning
         return self.settings.log_info or record.levelno < logging.INFO
-
-
-def escape(text: str) -> str:
-    """Spell out the control characters that could drive a terminal. Newlines and tabs stay."""
-    return _CONTROL_CHARACTERS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)

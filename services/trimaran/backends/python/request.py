@@ -1,5 +1,6 @@
 """A request as a model sees it: one that it serves, or one that it builds for another model."""
 
+import json
 from collections.abc import Awaitable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -14,6 +15,8 @@ from trimaran.backends.python.response import InferenceResponse, parameters_json
 from trimaran.backends.python.sender import InferenceResponseSender, Outlet
 from trimaran.backends.python.tensor import ReceivedTensor, Tensor, checked_tensors
 from trimaran.model.request import Parameter, Request
+from trimaran.model.trace import TraceContext
+from trimaran.telemetry.tracing.context import as_headers
 
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START: Final = 1
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_END: Final = 2
@@ -43,9 +46,12 @@ class InferenceTrace:
     """Given to a new request, it marks that as part of the request that the trace came from."""
 
     _call: int = 0
+    _context: TraceContext | None = None
 
     def get_context(self, mode: str = "opentelemetry") -> str | None:
-        """None, as for any request that is not traced with OpenTelemetry."""
+        """W3C's headers as a JSON object, or None for a request that is not traced with OpenTelemetry."""
+        if mode == "opentelemetry" and self._context and self._context.is_shared:
+            return json.dumps(as_headers(self._context), separators=(",", ":"))
         return None
 
 
@@ -186,7 +192,7 @@ class ServedRequest(InferenceRequest):
         return set(self._request.outputs or self._outlet.all_outputs)
 
     def trace(self) -> InferenceTrace:
-        return InferenceTrace(self._request.call)
+        return InferenceTrace(self._request.call, self._request.trace)
 
     def is_cancelled(self) -> bool:
         return self._outlet.host.is_cancelled(self._request.call)

@@ -1,0 +1,72 @@
+"""Triton's trace file."""
+
+import os
+from collections.abc import Iterator
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from msgspec import json
+
+from trimaran.model.trace import Span
+from trimaran.telemetry.tracing.spans import Trace, walk
+
+_MODEL_FIELDS = ("model_name", "model_version", "request_id")
+
+
+class FileSink:
+    """The file is a whole JSON list after each trace. With a log frequency, a full one becomes FILE.0, FILE.1, ..."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._ids = count(1)
+        self._file_numbers = count()
+        self._traces_in_file = 0
+        self._is_numbering = False
+
+    def write(self, traces: list[Trace]) -> None:
+        for trace in traces:
+            self._append(json.encode(list(self._records(trace.root))))
+            self._is_numbering = trace.log_frequency > 0
+            if self._is_numbering and self._traces_in_file >= trace.log_frequency:
+                self._number_file()
+
+    def close(self) -> None:
+        if self._is_numbering and self._traces_in_file and self._path.exists():
+            self._number_file()
+
+    def _number_file(self) -> None:
+        self._path.replace(f"{self._path}.{next(self._file_numbers)}")
+        self._traces_in_file = 0
+
+    def _append(self, records: bytes) -> None:
+        if self._traces_in_file and self._path.exists() and self._path.stat().st_size:
+            with self._path.open("r+b") as file:
+                file.seek(-1, os.SEEK_END)
+                file.write(b",\n" + records[1:])
+            self._traces_in_file += 1
+        else:  # also if somebody has taken the file away, or emptied it
+            self._path.write_bytes(records)
+            self._traces_in_file = 1
+
+    def _records(self, root: Span) -> Iterator[dict[str, Any]]:
+        """The file has an id for each model that ran. The gateway's timestamps go with the outermost."""
+        ids: dict[str, int] = {}  # by span
+        has_model = False  # the span that the root's id stands for has been passed
+        for span, parent in walk(root):
+            if parent is None:
+                ids[span.id] = next(self._ids)
+                yield {"id": ids[span.id], **_model_fields(span)}
+            elif span.kind == "model" and has_model:
+                ids[span.id] = next(self._ids)
+                yield {"id": ids[span.id], **_model_fields(span), "parent_id": ids[parent.id]}
+            else:
+                ids[span.id] = ids[parent.id]
+            has_model |= span.kind == "model"
+            for name, moment_ns in span.events:
+                yield {"id": ids[span.id], "timestamps": [{"name": name, "ns": moment_ns}]}
+
+
+def _model_fields(span: Span) -> dict[str, str | int]:
+    named = {name: value for name, value in span.attributes.items() if name in _MODEL_FIELDS}
+    return {"model_name": "", "model_version": -1} | named
