@@ -41,7 +41,7 @@ class Loader:
         self.failures: dict[str, str] = {}  # why each model's last load failed, if it did
         self.steps_needed: dict[str, set[str]] = {}  # by the ensembles that are loading, or whose last load failed
         self.awaiting_pool: set[str] = set()
-        self.rolled_back: Callable[[str], int | None] = lambda _: None  # the version of a model's failed canary
+        self.newest_trusted: Callable[[str], int | None] = lambda _: None  # see `Canaries.newest_trusted`
         self._controller = controller
         self._state = controller.state
         self._options = options
@@ -176,19 +176,19 @@ class Loader:
         return {origin.key: origin for origin in origins}
 
     async def _load_key(self, key: str, origin: Origin | None, config_json: str, files: Mapping[str, bytes]) -> None:
-        """A version that was rolled back must not be the first to serve, as it would be after a restart."""
-        if (version := self.rolled_back(key)) is not None and not self._state.serving(key):
+        """A version that has not passed its canary must not be the first to serve, as it would be after a restart."""
+        if (newest := self.newest_trusted(key)) is not None and not self._state.serving(key):
             with suppress(ServingError):
-                await self._load_versions(key, origin, config_json, files, shunned=version)
+                await self._load_versions(key, origin, config_json, files, newest)
             if serving := self._state.serving(key):
-                if version not in serving:
-                    with suppress(ServingError):  # it is a canary again if its files have changed, or else refused
+                if max(serving) <= newest:
+                    with suppress(ServingError):  # it is a canary again, unless these very files were rolled back
                         await self._load_versions(key, origin, config_json, files)
                 return
         await self._load_versions(key, origin, config_json, files)
 
     async def _load_versions(
-        self, key: str, origin: Origin | None, config_json: str, files: Mapping[str, bytes], shunned: int | None = None
+        self, key: str, origin: Origin | None, config_json: str, files: Mapping[str, bytes], newest: int | None = None
     ) -> None:
         with self._loading(key):
             async with self._lock(key):
@@ -196,7 +196,7 @@ class Loader:
                 folder = self._controller.snapshots_dir / f"{self._state.epoch}.{self._state.new_id()}"
                 snapshot = Snapshot(folder / self.sources.name_of(key))
                 try:
-                    source = await self._take(origin or files, snapshot, config_json, shunned)
+                    source = await self._take(origin or files, snapshot, config_json, newest)
                     await self._load_steps(source)
                     await self._roll_out(source, snapshot)
                 except ServingError as error:
@@ -230,9 +230,9 @@ class Loader:
             raise unavailable(f"Server is stopping, and does not load '{model}'")
 
     async def _take(
-        self, origin: Origin | Mapping[str, bytes], snapshot: Snapshot, config_json: str, shunned: int | None
+        self, origin: Origin | Mapping[str, bytes], snapshot: Snapshot, config_json: str, newest: int | None
     ) -> ModelSource:
-        options, read_options = self._options, replace(await self._read_options(), shunned_version=shunned)
+        options, read_options = self._options, replace(await self._read_options(), newest_version=newest)
         take = self.sources.take if isinstance(origin, Origin) else self.sources.take_upload
         try:
             source = await self.read(take, origin, snapshot, read_options, config_json)

@@ -60,7 +60,7 @@ class ReadOptions:
     gpu_ids: tuple[int, ...] = ()
     gpu_models_on_cpu: bool = False
     default_max_batch_size: int = 4  # for the backend's auto-complete
-    shunned_version: int | None = None  # the version policy passes it over, unless that leaves nothing
+    newest_version: int | None = None  # the version policy passes later ones over, unless that leaves nothing
 
 
 @dataclass(frozen=True)
@@ -270,9 +270,9 @@ def _choose_versions(
 ) -> list[int]:
     # Git and object stores do not keep an ensemble's version folder, which is empty.
     available = version_folders(files.path) or ([1] if is_ensemble(config) else [])
-    others = [version for version in available if version != options.shunned_version]
+    older = [version for version in available if options.newest_version is None or version <= options.newest_version]
     policy = config.version_policy
-    versions = apply_version_policy(policy, others) or apply_version_policy(policy, available)
+    versions = apply_version_policy(policy, older) or apply_version_policy(policy, available)
     if not versions:
         problem = f"at least one version must be available under the version policy of model '{config.name}'"
         if available:

@@ -30,10 +30,11 @@ _SPARE_BYTES = 64 * 1024
 _HANDOVER_PATIENCE_S = 60
 
 
-class WantedCanary(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class WantedCanary(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
     """A model's last canary."""
 
     version: int
+    stable_version: int | None = None  # the latest that served beside it
     digest: str  # of its files and config
     state: Literal["running", "promoted", "rolled back"]
     step: Annotated[int, Meta(ge=0)] = 0

@@ -41,13 +41,17 @@ class Canaries:
         self._turns: dict[str, asyncio.Task[None]] = {}
         self._active = {model for model in self._state.models() if self._state.candidates(model)}
         self._is_needed = asyncio.Event()
+        self._failed_wakings: dict[int, str] = {}  # by candidate
+        controller.observers.append(self._note_failed_waking)
 
     def record(self, model: str) -> WantedCanary | None:
         return self._unsaved.get(model) or self._saved.of(model).canary
 
-    def rolled_back(self, model: str) -> int | None:
-        record = self.record(model)
-        return record.version if record and record.state == "rolled back" else None
+    def newest_trusted(self, model: str) -> int | None:
+        """The version to start on, if the last canary did not pass. Those after it may have been rolled back too."""
+        if (record := self.record(model)) is None or record.state == "promoted":
+            return None
+        return min(record.version - 1, record.version if record.stable_version is None else record.stable_version)
 
     def candidate(self, model: str) -> Revision | None:
         """The one that is on trial. Others that its load brought wait for the same verdict."""
@@ -74,7 +78,8 @@ class Canaries:
         record = self.record(model)
         is_known_bad = record and record.state == "rolled back" and record.digest == candidate.digest
         if not settings.canary:
-            if self.rolled_back(model) in by_version:  # the operator has overruled the verdict
+            newest = self.newest_trusted(model)
+            if newest is not None and max(by_version) > newest:  # the operator has overruled the canary
                 await self._saved.update(model, canary=None)
                 self._unsaved.pop(model, None)
             return False
@@ -97,7 +102,11 @@ class Canaries:
                 f"version {candidate.version} cannot be a canary beside version {stable.version}, since {problem}; "
                 "remove `canary` from trimaran.yaml to switch at once"
             )
-        await self._decide(model, WantedCanary(version=candidate.version, digest=candidate.digest, state="running"))
+        latest = max(self._state.serving(model))
+        await self._decide(
+            model,
+            WantedCanary(version=candidate.version, stable_version=latest, digest=candidate.digest, state="running"),
+        )
         self._progress.pop(model, None)
         self._active.add(model)
         self._is_needed.set()
@@ -146,6 +155,8 @@ class Canaries:
             return Verdict("advance", "`canary` was removed from trimaran.yaml")
         if problem := self._probes.problem(candidate):
             return Verdict("roll back", f"its probe fails: {problem}")
+        if problem := self._failed_wakings.pop(candidate.id, ""):
+            return Verdict("roll back", f"it cannot start again: {problem}")
         if candidate.is_crash_looping:
             return Verdict("roll back", f"its instances keep dying: {candidate.last_death}")
         now_s, key = monotonic(), (candidate.id, record.step)
@@ -154,7 +165,17 @@ class Canaries:
         if step is None or known_key != key:
             step = Step(now_s, *totals)
             self._steps[candidate.model] = key, step
-        return step.judge(rules, now_s, *totals, self._activity.window([candidate.id], 1).open_requests)
+        is_awake = any(slot.is_proven for slot in candidate.instances)  # a cold start is no stall
+        open_requests = self._activity.window([candidate.id], 1).open_requests if is_awake else 0
+        return step.judge(rules, now_s, *totals, open_requests)
+
+    def _note_failed_waking(self, model: str) -> None:
+        """A model's revisions wake together or not at all, so such a canary would keep the old version down too."""
+        candidate = self.candidate(model)
+        if candidate and not any(slot.is_proven for slot in candidate.instances):
+            for slot in candidate.instances:
+                if slot.problem and slot.is_tentative:
+                    self._failed_wakings[candidate.id] = slot.problem.partition("\n")[0]
 
     def _stable(self, model: str) -> Revision | None:
         serving = self._state.serving(model)
