@@ -42,7 +42,7 @@ async def serve(options: ServerOptions, logs: Logs) -> None:
     activity = RecentActivity(lambda revision: revision in controller.state.revisions)
     scaler = Scaler(controller, loader, saved, activity, options)
     rollouts = Rollouts(controller, saved, activity, models.reload)
-    loader.rolled_back = rollouts.rolled_back
+    loader.newest_trusted = rollouts.newest_trusted
     status = Status(controller, loader, activity, rollouts.describe)
     metrics = ControlMetrics(controller, loader, rollouts)
     logs.apply(controller.state.log_settings)
