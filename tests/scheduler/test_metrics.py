@@ -12,6 +12,7 @@ from trimaran.cluster.nvml import Memory, Reading
 from trimaran.model.errors import Code, Failure
 from trimaran.model.options import MetricsOptions, ServerOptions
 from trimaran.model.request import Request
+from trimaran.model.settings import ModelSettings
 from trimaran.scheduler.cache.response_cache import open_cache
 from trimaran.scheduler.job import Job
 from trimaran.scheduler.metric_families import FAMILIES
@@ -33,7 +34,11 @@ def served(model="m", config="", more="", phase="SERVING", options=DEFAULTS, sta
     """As much of a `Served` as the page reads."""
     revision = text_format.Parse(f"version: 1 phase: PHASE_{phase} config {{ {config} }} {more}", Revision(model=model))
     statistics = statistics or Statistics(revision.config, options)
-    return SimpleNamespace(revision=revision, statistics=statistics, pending=pending, open_sequences=sequences)
+    statistics.pools["default"].requests = 0
+    settings = ModelSettings(latency_target_ms=50)
+    return SimpleNamespace(
+        revision=revision, settings=settings, statistics=statistics, pending=pending, open_sequences=sequences
+    )
 
 
 def scrape(*models, options=DEFAULTS):
@@ -141,6 +146,36 @@ def test_any_name_or_tag_gives_valid_labels():
 )
 def test_which_models_have_a_metric(name, models):
     assert set(scrape(*models_of_every_kind(EVERYTHING), options=EVERYTHING).by("model", name)) == models
+
+
+def test_each_request_counts_the_phases_of_its_own_batch():
+    model = served()
+    slow, quick = (1_000_000, 300_000_000, 1_000_000), (50_000, 1_000_000, 50_000)
+    for batch, requests in ((slow, 3), (quick, 5)):
+        model.statistics.count_execution(requests, batch)
+        for _ in range(requests):
+            job = Job(Request([], []), None, 0, 0, started_ns=20_000_000)
+            model.statistics.count_success(job, job.started_ns + sum(batch), batch)
+
+    for page in (scrape(model), scrape(model)):  # a scrape counts nothing twice
+        queue, transfer, compute = (
+            page.by("le", "trimaran_phase_duration_seconds_bucket", phase=phase)
+            for phase in ("queue", "transfer", "compute")
+        )
+        assert (queue["0.01"], queue["0.025"]) == (0, 8)
+        assert (transfer["0.0001"], transfer["0.001"], transfer["0.0025"]) == (5, 5, 8)
+        assert (compute["0.0005"], compute["0.001"], compute["0.25"], compute["0.5"], compute["+Inf"]) == (
+            0,
+            5,
+            5,
+            8,
+            8,
+        )
+        sums_s = page.by("phase", "trimaran_phase_duration_seconds_sum")
+        assert sums_s == {"queue": 0.16, "transfer": 0.0065, "compute": 0.905}
+        assert page.value("trimaran_request_duration_seconds_sum") == pytest.approx(sum(sums_s.values()))
+        rows = page.by("le", "trimaran_batch_rows_bucket")
+        assert (rows["2"], rows["4"], rows["8"], page.value("trimaran_batch_rows_sum")) == (0, 1, 2, 8)
 
 
 def test_options_choose_the_families():

@@ -64,3 +64,13 @@ INSTANCES = _family("trimaran_model_instances", "gauge", "Instances that the mod
 MODEL_MEMORY = _family("trimaran_model_memory_bytes", "gauge", "Resident host memory of the model's instances")
 MODEL_GPU_MEMORY = _family("trimaran_model_gpu_memory_bytes", "gauge", "GPU memory of the model's instances")
 OPEN_SEQUENCES = _family("trimaran_open_sequences", "gauge", "Sequences that have started and not ended")
+
+DURATION = _family("trimaran_request_duration_seconds", "histogram", "From arrival at the scheduler to the answer")
+PHASE_DURATION = _family("trimaran_phase_duration_seconds", "histogram", "Time that a request spent in each phase")
+BATCH_ROWS = _family("trimaran_batch_rows", "histogram", "Rows in each batch that ran")
+TARGET = _family("trimaran_latency_target_seconds", "gauge", "The model's latency_target_ms")
+MISSED_TARGETS = _family("trimaran_missed_targets_total", "counter", "Successes that took longer than the target")
+
+POOL_REQUESTS = _family("trimaran_pool_requests_total", "counter", "Requests sent to the model's instances in a pool")
+POOL_QUEUE_TIME = _family("trimaran_pool_queue_seconds_total", "counter", "Time that those requests had queued")
+POOL_BUSY_TIME = _family("trimaran_pool_busy_seconds_total", "counter", "Time that those instances ran batches")

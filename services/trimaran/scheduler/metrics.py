@@ -11,6 +11,7 @@ from trimaran.scheduler import metric_families as families
 from trimaran.scheduler.batching.interface import Reason
 from trimaran.scheduler.cache.response_cache import ResponseCache
 from trimaran.scheduler.cache.store import LocalStore
+from trimaran.scheduler.pool import Pool
 from trimaran.scheduler.served import Served
 from trimaran.scheduler.statistics import Statistics, Summaries
 from trimaran.scheduler.usage import Usage
@@ -53,6 +54,10 @@ def _add_model(page: Page, current: Served, revisions: list[Served], options: Me
     _add_counts(page, labels, statistics)
     page.add(families.PENDING, labels, sum(one.pending for one in revisions))
     page.add(families.LOAD_DURATION, labels, revision.load_duration_s)
+    _add_phases(page, labels, statistics)
+    if target_ms := current.settings.latency_target_ms:
+        page.add(families.TARGET, labels, target_ms / 1000)
+        page.add(families.MISSED_TARGETS, labels, statistics.missed_targets)
 
     is_cached = config.response_cache.enable
     if is_cached:
@@ -70,6 +75,9 @@ def _add_model(page: Page, current: Served, revisions: list[Served], options: Me
         # Every reason starts at zero, or `rate` would miss its first batches.
         for reason, count in (dict.fromkeys(get_args(Reason), 0) | statistics.batch_reasons).items():
             page.add(families.BATCHES, labels.plus("reason", reason), count)
+        page.add_histogram(families.BATCH_ROWS, labels, statistics.batch_rows())
+        _count_running_batches(revisions)
+        _add_pools(page, labels, statistics)
     if config.HasField("sequence_batching"):
         page.add(families.OPEN_SEQUENCES, labels, sum(one.open_sequences for one in revisions))
 
@@ -92,6 +100,30 @@ def _add_counts(page: Page, labels: Labels, statistics: Statistics) -> None:
     page.add(families.REFUSALS, labels, statistics.refusals)
     page.add(families.ROWS, labels, statistics.rows)
     page.add(families.EXECUTIONS, labels, statistics.executions)
+
+
+def _add_phases(page: Page, labels: Labels, statistics: Statistics) -> None:
+    page.add_timings(families.DURATION, labels, statistics.phases.total)
+    for phase, timings in statistics.phases.by_name().items():
+        page.add_timings(families.PHASE_DURATION, labels.plus("phase", phase), timings)
+
+
+def _count_running_batches(revisions: list[Served]) -> None:
+    """So that a long batch is busy time while it runs, and not all at once when it ends."""
+    now_ns = monotonic_ns()
+    for pool in revisions:
+        for instance in pool.instances.values() if isinstance(pool, Pool) else ():
+            if instance.batch:
+                instance.work.busy_ns += now_ns - instance.busy_since_ns
+                instance.busy_since_ns = now_ns
+
+
+def _add_pools(page: Page, labels: Labels, statistics: Statistics) -> None:
+    for pool, work in statistics.pools.items():
+        in_pool = labels.plus("pool", pool)
+        page.add(families.POOL_REQUESTS, in_pool, work.requests)
+        page.add(families.POOL_QUEUE_TIME, in_pool, work.queue_ns / 1e9)
+        page.add(families.POOL_BUSY_TIME, in_pool, work.busy_ns / 1e9)
 
 
 def _add_times(page: Page, labels: Labels, statistics: Statistics, is_cached: bool) -> None:
