@@ -125,7 +125,7 @@ class Release:
                     return False
             pods = self.pods()
             wanted = sum(deployment["spec"]["replicas"] for deployment in deployments)
-            return len(pods) == wanted and all(map(_is_ready, pods.values()))
+            return len(pods) == wanted and all(map(is_ready, pods.values()))
 
         wait_for("every pod to be ready, and the old ones to go", is_settled, every_s=1)
 
@@ -243,6 +243,6 @@ class Load(threading.Thread):
         wait_for(f"answers from {set(pods)}", lambda: {pod for _, pod in self.next_answers(10)} == set(pods), every_s=0)
 
 
-def _is_ready(pod):
+def is_ready(pod):
     containers = pod["status"].get("containerStatuses", [{}])
     return "deletionTimestamp" not in pod["metadata"] and containers[0].get("ready", False)

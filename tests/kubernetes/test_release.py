@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.kubernetes.cluster import HERE, CommandError, Release, new_namespace, run, wait_for
+from tests.kubernetes.cluster import HERE, CommandError, Release, is_ready, new_namespace, run, wait_for
 
 IMAGE = os.environ.get("TRIMARAN_TEST_IMAGE")
 pytestmark = [pytest.mark.skipif(not IMAGE, reason="needs a cluster: run `make test-k8s`"), pytest.mark.timeout(900)]
@@ -104,6 +104,23 @@ def test_an_upgrade_to_a_new_tag_fails_no_request_and_spares_the_head(release):
     assert restarts(release) == {}
 
 
+def test_an_upgrade_stops_at_a_pod_that_cannot_load_a_model(release):
+    old = release.pods("worker").keys()
+    broken = {"pools": {"default": {"env": [{"name": "BROKEN", "value": "yes"}]}}}
+
+    def failed_loads():
+        return release.namespace.kubectl("logs", "deployment/trimaran-control").count("lacks a package")
+
+    with release.load() as load:
+        release.namespace.helm("upgrade", release.NAME, values=release.values | broken)
+        wait_for("a third try at loading", lambda: failed_loads() >= 3)
+        assert {name for name, pod in release.pods("worker").items() if is_ready(pod)} == old
+        release.namespace.helm("rollback", release.NAME)
+        release.settle()
+    assert load.errors == []
+    assert release.pods("worker").keys() == old
+
+
 def test_a_new_version_of_ray_would_give_the_head_the_new_image(release):
     def head_image(**changes):
         values = release.values | {"image": {"repository": "other", "tag": "2"}} | changes
@@ -129,6 +146,12 @@ def test_it_recovers_when_every_pod_of_a_part_is_deleted(release, component):
     with release.load() as load:
         load.await_pods(release.pods("worker"))
     assert load.errors == []
+
+
+def test_uninstalling_does_not_wait_out_the_pools_drain(release):
+    """The last to use the release. A pod that waited its `exitTimeoutSeconds` would outlast `wait_for`."""
+    release.namespace.helm("uninstall", release.NAME)
+    wait_for("the pods to go", lambda: not release.pods("worker"))
 
 
 def test_the_api_server_takes_every_optional_object():

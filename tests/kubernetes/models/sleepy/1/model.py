@@ -1,3 +1,4 @@
+import os
 import socket
 import time
 import uuid
@@ -13,6 +14,8 @@ class TritonPythonModel:
     """Takes a fixed time, and says which instance answered, as POD/ID."""
 
     def initialize(self, args):
+        if "BROKEN" in os.environ:
+            raise ImportError("this pod lacks a package")
         self.instance = np.array([f"{socket.gethostname()}/{uuid.uuid4()}"], object)
 
     def execute(self, requests):
