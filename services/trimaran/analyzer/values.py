@@ -1,0 +1,67 @@
+"""Fits the values that users write to the tensors that a model's metadata asks for."""
+
+import math
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+
+from trimaran.model.datatypes import numpy_dtype
+from trimaran.model.errors import invalid
+from trimaran.model.tensor import Array, Shape, format_shape
+
+
+class TensorSpec(Struct):
+    name: str
+    datatype: str
+    shape: Shape  # -1 stands for any size
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.datatype} {format_shape(self.shape)})"
+
+
+def convert(values: Any, spec: TensorSpec) -> Array:
+    """Raises ValueError rather than change a value by more than rounding."""
+    dtype = numpy_dtype(spec.datatype)
+    if isinstance(values, np.ndarray) and values.dtype == dtype:
+        return values
+    exact = np.array(values, dtype=object)
+    kinds = {type(value) for value in exact.flat}
+    if list in kinds:
+        raise ValueError("its rows differ in length")
+    if spec.datatype == "BYTES":
+        if not kinds <= {str, bytes}:
+            raise ValueError("every value must be a string")
+        return exact
+    if not kinds <= {bool, int, float}:
+        raise ValueError("every value must be a number")
+    try:
+        with np.errstate(all="raise", under="ignore"):
+            array = exact.astype(dtype) if dtype.kind in "biu" else exact.astype(np.float64).astype(dtype)
+        if dtype.kind not in "biu" or (array.astype(object) == exact).all():
+            return array
+    except (ArithmeticError, ValueError):
+        pass
+    raise ValueError(f"some values do not fit {spec.datatype}")
+
+
+def reshape(array: Array, spec: TensorSpec) -> Array:
+    """As given, or with a batch dimension in front, or, for a flat list, filling the last dimension of any size."""
+    candidates = [array.shape, (1, *array.shape)]
+    step = math.prod(size for size in spec.shape if size != -1)
+    if array.ndim <= 1:
+        filled = [abs(size) for size in spec.shape]
+        if step and (open_axes := [axis for axis, size in enumerate(spec.shape) if size == -1]):
+            filled[open_axes[-1]] = array.size // step
+        candidates.append(tuple(filled))
+    for shape in candidates:
+        fits = len(shape) == len(spec.shape) and all(
+            want in (-1, size) for want, size in zip(spec.shape, shape, strict=True)
+        )
+        if fits and math.prod(shape) == array.size:
+            return array.reshape(shape)
+    if array.ndim > 1:
+        raise invalid(f"input {spec} got shape {format_shape(array.shape)}")
+    raise invalid(
+        f"input {spec} needs {step} values{', or a multiple of that,' * (-1 in spec.shape)} but got {array.size}"
+    )
