@@ -10,7 +10,7 @@ from tritonclient.grpc import service_pb2  # type: ignore[import-untyped]
 
 from load_tests.models import Question
 from load_tests.servers import HOST, BenchmarkError, Server
-from trimaran.cli.binary_http import HEADER_LENGTH, http_outputs, http_request
+from trimaran.analyzer.binary_http import HEADER_LENGTH, http_outputs, http_request
 from trimaran.model.tensor import Tensor, from_array, to_array
 
 _GRPC_PATH = "/inference.GRPCInferenceService/ModelInfer"

@@ -15,7 +15,7 @@ import numpy as np
 from load_tests.calls import TOLERANCE
 from load_tests.models import Question
 from load_tests.servers import HOST, BenchmarkError
-from trimaran.cli.binary_http import http_request
+from trimaran.analyzer.binary_http import http_request
 from trimaran.model.tensor import Array, from_array
 
 _PATIENCE_S = 60

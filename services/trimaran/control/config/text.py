@@ -16,7 +16,7 @@ _DOS_END_OF_FILE = "\x1a"
 
 def decode(data: bytes) -> str:
     """Lines end in "\\n". A byte that is not UTF-8 becomes a lone surrogate, which does no harm in a comment."""
-    encoding = _wide_encoding(data)
+    encoding = wide_encoding(data)
     text = data.decode(encoding, "replace") if encoding else data.decode("utf-8", "surrogateescape")
     # Files that were joined have a byte order mark in the middle.
     return re.sub(r"\r+\n|\r", "\n", text.replace("\ufeff", "")).rstrip(_DOS_END_OF_FILE)
@@ -43,7 +43,8 @@ def stray_line(text: str) -> tuple[int, str] | None:
     return None
 
 
-def _wide_encoding(data: bytes) -> str:
+def wide_encoding(data: bytes) -> str:
+    """Empty unless the data is UTF-16 or UTF-32."""
     for mark, encoding in _MARKED_ENCODINGS.items():
         if data.startswith(mark):
             return encoding
