@@ -1,18 +1,21 @@
+import json
 from pathlib import Path
 
 import numpy as np
-from tokenizers import Padding, Tokenizer
+from tokenizers import Tokenizer
 
 import triton_python_backend_utils as pb_utils
 
 
 class TritonPythonModel:
     def initialize(self, args):
-        tokenizer = Tokenizer.from_file(Path(__file__).with_name("tokenizer.json"))
+        description = json.loads(Path(__file__).with_name("tokenizer.json").read_bytes())
         # The file cuts a sentence at 128 tokens, and pads a shorter one to 128, which wastes the encoder's time.
         # Pad only within a request. The server pads between requests: see embed_encoder/trimaran.yaml.
-        tokenizer.padding = Padding()
-        self.tokenizer = tokenizer.compile()
+        description["padding"]["strategy"] = "BatchLongest"
+        tokenizer = Tokenizer.from_str(json.dumps(description))
+        # tokenizers 1 has to compile it. transformers, which serves language models, still needs tokenizers 0.
+        self.tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
     def execute(self, requests):
         return [self.answer(request) for request in requests]

@@ -77,6 +77,15 @@ FIL = BackendSpec(
     precedence=110,  # beside a model.py, the file is that model's data
 )
 
+LLM = BackendSpec(
+    implementation="trimaran.backends.llm.backend:LlmBackend",
+    files=(ModelFile("model.json"),),
+    install_commands=_extra("llm", "transformers"),
+    runs_on_gpu=True,
+    precisions=("fp32", "fp16", "bf16"),
+    precedence=120,  # beside any other model, the file is that model's data
+)
+
 NATIVE = BackendSpec(
     implementation="trimaran.backends.native.backend:NativeBackend",
     files=(ModelFile("model.so"),),

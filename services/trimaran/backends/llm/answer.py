@@ -1,0 +1,88 @@
+"""One request's answer: when it ends, and how it reaches a reader who may be slow."""
+
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+
+from trimaran.backends.interface import Host
+from trimaran.backends.llm.engine import Prompt, Token
+from trimaran.backends.llm.tensors import Order, Piece, write_piece
+from trimaran.backends.llm.text import Detokenizer, StopFinder
+from trimaran.model.errors import Failure
+from trimaran.model.request import STREAM_WINDOW_BYTES, Response, failed
+
+
+class Outlet:
+    """Sends one stream's responses in order, and never waits for its reader.
+
+    `Host.send` cannot wait before a stream has sent a whole window, which few answers do. One that does gets a thread
+    to wait on. What queues for that thread is bounded by the model's context.
+    """
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._sent_bytes = 0
+        self._backlog: SimpleQueue[Response] | None = None
+
+    def send(self, response: Response) -> None:
+        if self._backlog is None and self._sent_bytes < STREAM_WINDOW_BYTES:
+            self._sent_bytes += response.credit_bytes
+            self._host.send(response)
+            return
+        if self._backlog is None:
+            self._backlog = SimpleQueue()
+            threading.Thread(target=self._drain, args=(self._backlog,), name="long-answer", daemon=True).start()
+        self._backlog.put(response)
+
+    def _drain(self, backlog: SimpleQueue[Response]) -> None:
+        while not (response := backlog.get()).final:
+            self._host.send(response)
+        self._host.send(response)
+
+
+class Answer:
+    def __init__(
+        self, order: Order, prompt: Prompt, decode: Callable[[list[int]], str], outlet: Outlet, arrived_s: float
+    ) -> None:
+        self.prompt = prompt
+        self.arrived_s = self.last_token_s = arrived_s
+        self.tokens = 0
+        self.has_ended = False
+        self._order = order
+        self._outlet = outlet
+        self._detokenizer = Detokenizer(decode, prompt.token_ids)
+        self._stops = StopFinder(order.sampling.stop_strings, keeps_stop=order.sampling.include_stop_str_in_output)
+        self._logprob = 0.0
+        self._unsent = [order.text] if order.repeats_text else []
+        self._sent_tokens = 0
+
+    def add(self, token: Token) -> None:
+        self.tokens += 1
+        self._logprob += token.logprob
+        is_stop_token = token.id in self.prompt.stop_token_ids
+        is_last = is_stop_token or self.tokens >= self.prompt.max_tokens
+        is_spoken = not is_stop_token or self._order.sampling.include_stop_str_in_output
+        text = self._detokenizer.add(token.id) if is_spoken else ""
+        if is_last:
+            text += self._detokenizer.rest()
+        if self.tokens > self._order.sampling.min_tokens:
+            text = self._stops.add(text, is_last=is_last)
+        self._unsent.append(text)
+        if is_stop_token or self._stops.has_stopped:
+            self._send("stop")
+        elif is_last:
+            self._send("length")
+        elif text and self._order.is_streamed:
+            self._send(None)
+
+    def fail(self, failure: Failure) -> None:
+        if not self.has_ended:
+            self.has_ended = True
+            self._outlet.send(failed(self.prompt.key, failure))
+
+    def _send(self, finish_reason: str | None) -> None:
+        piece = Piece("".join(self._unsent), self.tokens - self._sent_tokens, self._logprob, finish_reason)
+        outputs = write_piece(piece, len(self.prompt.token_ids), self._order.outputs)
+        self._unsent, self._sent_tokens = [], self.tokens
+        self.has_ended = finish_reason is not None
+        self._outlet.send(Response(self.prompt.key, outputs, self.has_ended))

@@ -1,0 +1,123 @@
+"""Continuous batching: one thread steps the engine, and answers join and leave between steps."""
+
+import logging
+import threading
+from time import monotonic
+
+from trimaran.backends.interface import Host, InstanceBrokenError
+from trimaran.backends.llm.answer import Answer
+from trimaran.backends.llm.engine import Dropped, Engine
+from trimaran.backends.llm.metrics import TokenMetrics
+from trimaran.model.errors import CANCELLED, Failure, ServingError, internal, unavailable
+
+logger = logging.getLogger(__name__)
+
+
+class Runner:
+    def __init__(self, engine: Engine, host: Host, metrics: TokenMetrics) -> None:
+        self._engine = engine
+        self._host = host
+        self._metrics = metrics
+        self._running: dict[int, Answer] = {}  # only the thread changes it
+        self._changed = threading.Condition()
+        self._arrivals: list[Answer] = []
+        self._open = 0
+        self._closure: Failure | None = None  # why it takes no more
+        self._thread = threading.Thread(target=self._run, name="llm-engine", daemon=True)
+        self._thread.start()
+
+    @property
+    def is_working(self) -> bool:
+        return self._closure is None
+
+    def admit(self, answer: Answer) -> None:
+        """Returns when there is room for another, so that the rest wait in the model's queue and under its limits."""
+        with self._changed:
+            if self._closure:
+                raise InstanceBrokenError(self._closure.message)
+            self._arrivals.append(answer)
+            self._open += 1
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: self._open < self._engine.max_sequences or self._closure)
+
+    def close(self) -> None:
+        self._stop(unavailable("the model was unloaded before it finished this request").failure)
+        self._thread.join()
+        self._engine.close()
+
+    def _stop(self, reason: Failure) -> None:
+        with self._changed:
+            self._closure = self._closure or reason
+            self._changed.notify_all()
+
+    def _run(self) -> None:
+        try:
+            while self._wait_for_work():
+                self._take_arrivals()
+                for key, answer in self._running.items():
+                    if self._host.is_cancelled(key):
+                        answer.fail(CANCELLED)
+                self._release_ended()
+                if self._running:
+                    self._step()
+                    self._release_ended()
+        except Exception as error:
+            self._stop(_failure(error))
+        assert self._closure
+        for answer in (*self._running.values(), *self._arrivals):
+            answer.fail(self._closure)
+        self._metrics.set_running(0)
+
+    def _wait_for_work(self) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self._open or self._closure)
+            return self._closure is None
+
+    def _take_arrivals(self) -> None:
+        with self._changed:
+            arrivals, self._arrivals = self._arrivals, []
+        for answer in arrivals:
+            self._running[answer.prompt.key] = answer
+            try:
+                self._engine.add(answer.prompt)
+            except Exception as error:
+                answer.fail(_failure(error))
+
+    def _step(self) -> None:
+        try:
+            events = self._engine.step()
+        except InstanceBrokenError:
+            raise
+        except Exception as error:
+            failure = _failure(error)
+            events = [Dropped(key, failure) for key in self._running]
+        now_s = monotonic()
+        for event in events:
+            answer = self._running.get(event.key)
+            if answer is None or answer.has_ended:  # an engine may run ahead
+                continue
+            if isinstance(event, Dropped):
+                answer.fail(event.failure)
+                continue
+            try:
+                answer.add(event)
+            except Exception as error:
+                answer.fail(_failure(error))
+            self._metrics.count_token(answer, now_s)
+
+    def _release_ended(self) -> None:
+        if ended := [key for key, answer in self._running.items() if answer.has_ended]:
+            self._engine.remove(ended)
+            for key in ended:
+                del self._running[key]
+            with self._changed:
+                self._open -= len(ended)
+                self._changed.notify_all()
+        self._metrics.set_running(len(self._running))
+
+
+def _failure(error: Exception) -> Failure:
+    if not isinstance(error, ServingError):
+        logger.error("the engine failed", exc_info=error)
+        error = internal(f"the engine failed: {type(error).__name__}: {error}")
+    return error.failure

@@ -1,0 +1,74 @@
+"""How a request wants its tokens chosen. The names and defaults are those of vLLM's SamplingParams."""
+
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from trimaran.model.errors import invalid
+from trimaran.model.request import Parameters
+
+_Penalty = Annotated[float, Meta(ge=-2, le=2)]
+_Count = Annotated[int, Meta(ge=0, lt=2**31)]
+_Stop = Annotated[str, Meta(min_length=1, max_length=1024)]
+
+# vLLM's other options, each with the values that ask for nothing.
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    "n": (1, "1"),
+    "best_of": (1, "1"),
+    "use_beam_search": (False,),
+    "length_penalty": (1,),
+    **dict.fromkeys(("logprobs", "prompt_logprobs", "lora_name", "guided_decoding", "structured_outputs"), ()),
+    **dict.fromkeys(("bad_words", "allowed_token_ids", "truncate_prompt_tokens"), ()),
+}
+
+
+class Sampling(Struct, frozen=True):
+    max_tokens: Annotated[int, Meta(ge=1)] | None = 16  # None: as many as the context holds
+    min_tokens: _Count = 0
+    temperature: Annotated[float, Meta(ge=0, le=100)] = 1.0
+    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    top_k: Annotated[int, Meta(ge=-1, lt=2**31)] = 0
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    presence_penalty: _Penalty = 0.0
+    frequency_penalty: _Penalty = 0.0
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
+    logit_bias: Annotated[dict[_Count, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=1024)] = {}
+    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+    stop: _Stop | Annotated[list[_Stop], Meta(max_length=64)] = []
+    stop_token_ids: Annotated[list[_Count], Meta(max_length=1024)] = []
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature < 1e-5
+
+    @property
+    def stop_strings(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop
+
+
+def read_sampling(text: str | None, parameters: Parameters | None) -> Sampling:
+    """From the input `sampling_parameters`, or else from the request's parameters, which may hold other things too.
+
+    Numbers may be written as strings, as Triton's sample client sends them.
+    """
+    known = Sampling.__struct_fields__
+    options: dict[str, Any]
+    if text:
+        try:
+            options = msgspec.json.decode(text, type=dict[str, Any])
+        except (msgspec.MsgspecError, RecursionError) as error:
+            raise invalid(f"sampling_parameters must be a JSON object: {error}") from None
+    else:
+        options = {key: value for key, value in (parameters or {}).items() if key in known or key in _UNSUPPORTED}
+    options = {key: value for key, value in options.items() if value is not None or key == "max_tokens"}
+    for key, value in options.items():
+        if key not in known and value not in _UNSUPPORTED.get(key, ()):
+            raise invalid(f"the sampling parameter '{key}' is not supported; those that are: {', '.join(known)}")
+    try:
+        return msgspec.convert(options, Sampling, strict=False)
+    except msgspec.ValidationError as error:
+        raise invalid(f"invalid sampling parameter: {str(error).replace('`$.', '`')}") from None

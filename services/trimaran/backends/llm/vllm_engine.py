@@ -1,0 +1,88 @@
+"""vLLM's own engine, which batches and pages the cache by itself. It is given token ids, and gives them back."""
+
+import os
+from typing import Any
+
+from vllm import EngineArgs, LLMEngine, SamplingParams
+from vllm.exceptions import VLLMValidationError
+from vllm.sampling_params import RequestOutputKind
+
+from trimaran.backends.interface import Instance, InstanceBrokenError
+from trimaran.backends.llm.engine import Dropped, Prompt, Token
+from trimaran.backends.llm.settings import Settings
+from trimaran.model.errors import internal, invalid
+
+_RETIRED_ARGUMENTS = ("disable_log_requests", "enable_log_requests")  # of its server; Triton's samples have them
+
+
+class VllmEngine:
+    def __init__(self, settings: Settings, instance: Instance) -> None:
+        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # a worker has threads, so it must not fork
+        if instance.kind == "GPU":  # vLLM takes the first that it sees
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+            own = visible.split(",")[instance.device_id] if visible else str(instance.device_id)
+            os.environ["CUDA_VISIBLE_DEVICES"] = own
+        arguments = {
+            "model": settings.weights.name,
+            "revision": settings.weights.revision,
+            "tokenizer": settings.tokenizer.name,
+            "tokenizer_revision": settings.tokenizer.revision,
+            "trust_remote_code": settings.weights.trust_remote_code,
+            "dtype": settings.dtype,
+            "max_model_len": settings.max_length,
+            "max_num_seqs": settings.max_sequences,
+        }
+        arguments = {key: value for key, value in arguments.items() if value is not None}
+        arguments |= {key: value for key, value in settings.others.items() if key not in _RETIRED_ARGUMENTS}
+        self._engine = LLMEngine.from_engine_args(EngineArgs(**arguments))
+        self.max_length: int = self._engine.model_config.max_model_len
+        self.max_sequences: int = self._engine.vllm_config.scheduler_config.max_num_seqs
+        self.vocabulary_size: int = self._engine.model_config.get_vocab_size()
+
+    def add(self, prompt: Prompt) -> None:
+        try:
+            self._engine.add_request(str(prompt.key), {"prompt_token_ids": prompt.token_ids}, _parameters(prompt))
+        except (VLLMValidationError, ValueError) as error:
+            raise invalid(f"vLLM refuses the request: {error}") from None
+
+    def remove(self, keys: list[int]) -> None:
+        self._engine.abort_request([str(key) for key in keys])
+
+    def step(self) -> list[Token | Dropped]:
+        try:
+            results = self._engine.step()
+        except Exception as error:  # its core has died, and does not come back
+            raise InstanceBrokenError(f"vLLM has stopped: {type(error).__name__}: {error}") from error
+        events: list[Token | Dropped] = []
+        for result in results:
+            key, [output] = int(result.request_id), result.outputs
+            for index, token_id in enumerate(output.token_ids):
+                events.append(Token(key, token_id, output.logprobs[index][token_id].logprob if output.logprobs else 0))
+            if result.finished:  # as a rule the answer has ended with the token above, and never hears this
+                events.append(Dropped(key, internal(f"vLLM ended the request: {output.finish_reason}").failure))
+        return events
+
+    def close(self) -> None:
+        self._engine.engine_core.shutdown()
+
+
+def _parameters(prompt: Prompt) -> Any:
+    sampling = prompt.sampling
+    return SamplingParams(
+        max_tokens=prompt.max_tokens,
+        min_tokens=min(sampling.min_tokens, prompt.max_tokens),
+        temperature=0.0 if sampling.is_greedy else sampling.temperature,
+        top_p=sampling.top_p,
+        top_k=sampling.top_k,
+        min_p=sampling.min_p,
+        presence_penalty=sampling.presence_penalty,
+        frequency_penalty=sampling.frequency_penalty,
+        repetition_penalty=sampling.repetition_penalty,
+        logit_bias=sampling.logit_bias or None,
+        seed=sampling.seed,
+        stop_token_ids=sorted(prompt.stop_token_ids),
+        ignore_eos=True,  # the stop tokens include it, where it counts
+        logprobs=0 if prompt.wants_logprobs else None,
+        detokenize=False,
+        output_kind=RequestOutputKind.DELTA,
+    )

@@ -1,0 +1,26 @@
+"""The tensors of a language model, as the `llm` backend serves them and the OpenAI API calls them.
+
+All but `is_chat` have the names that Triton's vLLM backend gives them.
+"""
+
+from typing import Final
+
+TEXT_INPUT: Final = "text_input"
+IS_CHAT: Final = "is_chat"  # the text is a JSON list of messages, for the model's chat template
+STREAM: Final = "stream"
+SAMPLING_PARAMETERS: Final = "sampling_parameters"
+EXCLUDE_INPUT: Final = "exclude_input_in_output"
+
+TEXT_OUTPUT: Final = "text_output"
+FINISH_REASON: Final = "finish_reason"
+CUMULATIVE_LOGPROB: Final = "cumulative_logprob"
+INPUT_TOKENS: Final = "num_input_tokens"
+OUTPUT_TOKENS: Final = "num_output_tokens"  # in this response
+
+# How the error for a prompt that does not fit begins. Clients look for OpenAI's words.
+TOO_LONG: Final = "This model's maximum context length is"
+
+
+def switch_for(output: str) -> str:
+    """The input that asks for an output other than the text."""
+    return f"return_{output}"
