@@ -3,6 +3,7 @@
 import json
 import re
 from hmac import compare_digest
+from time import monotonic_ns
 
 from trimaran.gateway.models import Model, Models
 from trimaran.gateway.on_demand import OnDemand
@@ -24,6 +25,7 @@ class Gateway:
         self.models = Models()
         self.regions = Regions(options.allow_client_shm)
         self.scheduler = SchedulerLink(options)
+        self.metrics = self.scheduler.metrics
         self.control = ControlClient(options.control_address, self.scheduler.credentials)
         self.on_demand = OnDemand(self.models, self.control) if options.load_on_demand else None
         self.is_stopping = False
@@ -32,26 +34,30 @@ class Gateway:
     def apply(self, catalog: Catalog) -> None:
         self.scheduler.apply(catalog)
         self.models.apply(catalog)
+        self.metrics.follow(model.name for model in self.models.all)
         self.regions.apply(catalog.regions)
         self.logs.apply(json.loads(catalog.log_settings_json or "{}"))
         if self.on_demand:
             self.on_demand.catalog_applied()
 
-    def submit(self, model: Model, request: Request, call: ModelCall) -> int:
-        """Validate a request and send it on. See `SchedulerLink.submit`."""
+    def submit(self, model: Model, request: Request, call: ModelCall, began_ns: int = 0) -> int:
+        """Validate a request and send it on. See `SchedulerLink.submit`. `began_ns` is when its parsing began."""
         if len(request.outputs) > 1:
             request.outputs = list(dict.fromkeys(request.outputs))
         model.signature.check(request)
-        return self.submit_checked(model, request, call)
+        return self.submit_checked(model, request, call, began_ns)
 
-    def submit_checked(self, model: Model, request: Request, call: ModelCall) -> int:
+    def submit_checked(self, model: Model, request: Request, call: ModelCall, began_ns: int = 0) -> int:
         """The same, for a request that has passed the model's signature."""
         if self.is_stopping and not self.options.part and _starts_sequence(model, request):
             raise unavailable("Server is stopping, and starts no new sequence; send it to another server")
         request.revision = model.revision_id
         if model.is_split and request.any_version:
-            return self._traffic.submit(model, request, call)
-        return self.scheduler.submit(request, call)
+            number = self._traffic.submit(model, request, call)
+        else:
+            number = self.scheduler.submit(request, call)
+        self.metrics.open[number] = (model.name, began_ns or monotonic_ns())
+        return number
 
 
 def _starts_sequence(model: Model, request: Request) -> bool:

@@ -15,6 +15,8 @@ from trimaran.gateway.management import Management
 from trimaran.model.errors import ServingError
 from trimaran.model.options import ServerOptions
 from trimaran.telemetry.logs import Logs
+from trimaran.telemetry.process import ProcessMeter
+from trimaran.telemetry.siblings import offer_page
 from trimaran.wire.messages import AskOpenSequences
 from trimaran.wire.proto.control_pb2 import Catalog, Report
 from trimaran.wire.proto.inference_pb2 import ServerReadyRequest
@@ -61,7 +63,16 @@ async def serve(options: ServerOptions, logs: Logs) -> None:
         is_ready = (await Management(gateway).server_ready(ServerReadyRequest())).ready
         return "" if is_ready else "a model is not ready, or no scheduler answers; `trimaran status` tells more"
 
-    await serve_probes(options, has_started=has_catalog.is_set, why_unready=why_unready)
+    process = ProcessMeter("gateway", options.replica)
+
+    def render() -> str:
+        return gateway.metrics.render() + process.render()
+
+    async def metrics() -> str:
+        return render()
+
+    await offer_page(options, f"gateway-{options.replica}", render)
+    await serve_probes(options, has_started=has_catalog.is_set, why_unready=why_unready, metrics=metrics)
     if options.part:
         logger.info("waiting for control at %s", options.control_address)
     await until_terminated(follow(), open_ports())

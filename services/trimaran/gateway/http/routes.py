@@ -17,6 +17,8 @@ from trimaran.gateway.http.manage import HttpManagement
 from trimaran.gateway.http.on_demand import loading_first
 from trimaran.gateway.scheduler_link import as_serving_error
 from trimaran.model.errors import Code, ServingError, invalid
+from trimaran.telemetry.merging import merge_pages
+from trimaran.telemetry.siblings import offered_pages
 from trimaran.wire.messages import AskMetrics
 from trimaran.wire.tasks import spawn
 
@@ -72,7 +74,8 @@ def api_routes(gateway: Gateway) -> Handler:
 
 def metrics_routes(gateway: Gateway) -> Handler:
     async def scrape(_: HttpRequest) -> tuple[bytes, bytes]:
-        return _PROMETHEUS_TEXT, (await gateway.scheduler.ask(AskMetrics())).encode()
+        pages = [await gateway.scheduler.ask(AskMetrics()), *await offered_pages(gateway.options)]
+        return _PROMETHEUS_TEXT, merge_pages(pages).encode()
 
     return _Router([_Route(_GET, "/metrics/?", "", _later(scrape))], HeaderRules({}, ""), 0).handle
 
