@@ -8,11 +8,11 @@ import msgspec
 import numpy as np
 from google.protobuf import text_format
 
-from trimaran.model.errors import CANCELLED
+from trimaran.model.errors import CANCELLED, internal
 from trimaran.model.options import RateLimitOptions, ServerOptions
-from trimaran.model.request import Request, Response
+from trimaran.model.request import Request, Response, failed
 from trimaran.model.tensor import from_array, to_array
-from trimaran.scheduler import ensemble, pool, router, served
+from trimaran.scheduler import dispatcher, ensemble, pool, router, served
 from trimaran.scheduler.job import Job
 from trimaran.scheduler.sequences import pool as sequence_pool
 from trimaran.wire.messages import Executed, Loaded
@@ -121,7 +121,21 @@ class Worker:
         self.simulation.settle()
         return self.calls[-1]
 
-    def die(self):
+    def raises(self, message):
+        batch, self.batch = self.batch, None
+        responses = [failed(request.call, internal(message).failure) for request in batch]
+        self.pool.executed(self.instance, Executed(responses, 0, raised=True))
+        self.simulation.settle()
+
+    def die(self, cause="was killed by SIGKILL"):
+        """Control says how, unless there is no `cause`."""
+        self.drop()
+        if cause:
+            self.pool.revision.deaths.add(worker_id=self.id, cause=cause)
+            self.pool.update(self.pool.revision)
+            self.simulation.settle()
+
+    def drop(self):
         self.batch, self.is_stopped = None, True
         self.pool.lose_instance(self.instance)
         for job in self.open_calls():
@@ -138,9 +152,9 @@ class Simulation:
         self._soon, self._alarms = deque(), {}
         self._ids = count(1)
         loop = SimpleNamespace(call_soon=self._soon.append)
-        monkeypatch.setattr(pool, "asyncio", SimpleNamespace(get_running_loop=lambda: loop))
+        monkeypatch.setattr(dispatcher, "asyncio", SimpleNamespace(get_running_loop=lambda: loop))
         monkeypatch.setattr(router, "Alarms", lambda: self)
-        for module in (pool, sequence_pool, served, ensemble):
+        for module in (dispatcher, pool, sequence_pool, served, ensemble):
             monkeypatch.setattr(module, "monotonic_ns", lambda: self.now_ns)
         rate_limit = RateLimitOptions(enabled=resources is not None, resources=resources or [])
         self.router = router.Router(ServerOptions(rate_limit=rate_limit, **options))
@@ -177,6 +191,7 @@ class Simulation:
         revision = Revision(
             id=next(self._ids), model=model, version=version, phase=Revision.PHASE_SERVING, settings_json=settings
         )
+        revision.replay = msgspec.json.decode(settings).get("replay", False)
         groups = groups or ([] if "ensemble_scheduling" in config else [""])
         text = f'name: "{model}" {tensors} {config} ' + " ".join(f"instance_group {{ {group} }}" for group in groups)
         text_format.Parse(text, revision.config)

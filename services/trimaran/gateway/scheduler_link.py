@@ -6,11 +6,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from trimaran.cluster.request_memory import room_for_requests
 from trimaran.gateway.metrics import GatewayMetrics
 from trimaran.model.errors import unavailable
 from trimaran.model.options import ServerOptions
 from trimaran.telemetry.merging import merge_pages
 from trimaran.wire.credentials import Credentials
+from trimaran.wire.ensembles import models_with
 from trimaran.wire.messages import (
     AskHealth,
     AskMetrics,
@@ -18,6 +20,7 @@ from trimaran.wire.messages import (
     AskReady,
     AskStatistics,
 )
+from trimaran.wire.proto.control_pb2 import Catalog
 from trimaran.wire.proto.inference_pb2 import ModelStatisticsResponse
 from trimaran.wire.scheduler_links import Call, SchedulerLinks, as_serving_error
 
@@ -26,9 +29,16 @@ __all__ = ["Call", "SchedulerLink", "as_serving_error"]
 
 class SchedulerLink(SchedulerLinks):
     def __init__(self, options: ServerOptions) -> None:
-        super().__init__("gateway", Credentials.read(options.mesh))
+        super().__init__("gateway", Credentials.read(options.mesh), room=room_for_requests(options, options.gateways))
+        self.iterative_models: set[str] = set()  # a request to one starts a sequence, unless it names one
         self.metrics = GatewayMetrics(options.replica)
         self.on_responses = self.metrics.count_responses
+
+    def apply(self, catalog: Catalog) -> None:
+        super().apply(catalog)
+        self.iterative_models = models_with(
+            catalog.revisions, lambda revision: revision.config.sequence_batching.iterative_sequence
+        )
 
     def cancel(self, number: int) -> None:
         self.metrics.count_cancellation(number)

@@ -20,6 +20,9 @@ class Worker(Protocol):
 
     def stop(self) -> None: ...
 
+    def drop(self) -> None:
+        """Close its links, and lose its instance."""
+
     def move(self, sequences: list[OpenSequence] | None) -> None:
         """Send it to its model's owner."""
 

@@ -105,7 +105,7 @@ class CallerPeer(_Peer):
                 job = self._jobs[message.call] = Job(message, self, message.call, now_ns)
                 router.submit(job)
             elif type(message) is Forwarded:
-                router.submit(self._forwarded_job(message, now_ns))
+                router.submit(self._forwarded_job(message, now_ns), message.name)
             elif type(message) is messages.Ownership:
                 self._scheduler.links.hear(message)
             else:
@@ -118,7 +118,7 @@ class CallerPeer(_Peer):
     def _forwarded_job(self, message: Forwarded, now_ns: int) -> Job:
         request, workers = message.request, self._scheduler.workers
         job = self._jobs[request.call] = Job(request, self, request.call, now_ns)
-        job.ancestry, job.is_reshaped, job.is_probe = message.ancestry, message.is_reshaped, message.is_probe
+        job.ancestry, job.is_probe, job.has_lost_worker = message.ancestry, message.is_probe, message.has_lost_worker
         # To find deadlocks. Cancellation comes on the link.
         running = (workers[worker_id].running(call) for worker_id, call in job.ancestry if worker_id in workers)
         job.parent = next((each for each in running if each is not None), None)
@@ -181,6 +181,9 @@ class WorkerPeer(_Peer):
     def stop(self) -> None:
         self.send_work(messages.Stop())
         self._report(WorkerReport.STATE_STOPPING)
+
+    def drop(self) -> None:
+        self.disconnected()
 
     async def is_ready(self) -> bool:
         if not self._checks_readiness:

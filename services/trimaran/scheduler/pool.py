@@ -1,52 +1,45 @@
-"""A revision that workers run: its batcher, and the instances that draw from it."""
+"""A revision that workers run, through its life: its instances come, sleep, move, retire and die."""
 
 import asyncio
 import json
+import logging
 from collections.abc import Callable
-from dataclasses import dataclass
 from time import monotonic_ns
 
 from trimaran.model.errors import CANCELLED, Code, Failure, ServingError, unavailable
-from trimaran.model.request import Response, failed
+from trimaran.model.request import failed
 from trimaran.scheduler.alarm import Alarms
 from trimaran.scheduler.arrivals import Arrivals
-from trimaran.scheduler.batching.choose import choose_batcher
-from trimaran.scheduler.batching.interface import NEVER, Batch, Batcher
+from trimaran.scheduler.batching.interface import Batcher
+from trimaran.scheduler.batching.queue import longest_wait_ns
+from trimaran.scheduler.batching.retries import Retries
+from trimaran.scheduler.dispatcher import Dispatcher, Runner
 from trimaran.scheduler.instance import Instance, Worker
 from trimaran.scheduler.job import Job
+from trimaran.scheduler.losses import Losses
 from trimaran.scheduler.rate_limiter import Claim, RateLimiter
-from trimaran.scheduler.served import FIRST_CALL, Served
+from trimaran.scheduler.served import FIRST_CALL
 from trimaran.scheduler.statistics import Statistics
 from trimaran.wire.config_json import config_to_dict
-from trimaran.wire.messages import Cancel, Credit, Execute, Executed, Forget, Load, Loaded
+from trimaran.wire.messages import Executed, Load, Loaded
 from trimaran.wire.proto import control_pb2
 from trimaran.wire.proto.model_config_pb2 import ModelInstanceGroup
 
+logger = logging.getLogger(__name__)
 
-class Pool(Served):
+
+class Pool(Dispatcher):
     def __init__(
         self, revision: control_pb2.Revision, statistics: Statistics, alarms: Alarms, limiter: RateLimiter | None
     ) -> None:
-        super().__init__(revision, statistics)
-        self._alarms = alarms
-        self._limiter = limiter
-        self._call_soon = asyncio.get_running_loop().call_soon
-        self._batcher = self._create_batcher()
-        self.instances: dict[str, Instance] = {}
-        self._free: list[Instance] = []  # the one that ran last is at the end, and goes first: its caches are warm
-        self._dispatch_is_due = False
-        self._alarm_ns = NEVER
+        super().__init__(revision, statistics, alarms, limiter)
         self._refusal: Failure | None = None  # why new jobs are turned away
-        self._is_shrinking = False
+        self._losses = Losses(alarms, self._fail_unqueued)
         self._stopped = False
         self._arrivals: Arrivals | None = None
         self._resubmit: Callable[[Job], None] | None = None  # set once it has been handed over
-        self.is_asleep = False  # scaled to zero, and no instance is on its way
         self.wake: Callable[[Pool], None] = lambda _: None  # called while it is asleep and jobs wait
         self._has_slept = False  # and has gained no instance since
-
-    def _create_batcher(self) -> Batcher:
-        return choose_batcher(self.revision.config, self.settings)
 
     @property
     def stopped(self) -> bool:
@@ -81,23 +74,28 @@ class Pool(Served):
             self._refuse_all(f"model '{revision.model}' is not ready: {revision.unready_reason}")
         elif {group.passive for group in revision.config.instance_group} == {True}:
             self._refuse_all(f"model '{revision.model}' has only passive instances; add an instance_group that is not")
+        self._losses.hear(revision.deaths)
         self._dispatch_soon()
 
     def close(self) -> None:
         self._stopped = True
         self._refuse_all(f"model '{self.revision.model}' was unloaded before the request could run")
+        self._losses.give_up()
         self._alarms.cancel(self._ring)
 
     # With no instance.
+
+    def _wake_up(self) -> None:
+        self.wake(self)
 
     def fail_waiting(self, failure: Failure) -> None:
         """It could not be woken."""
         if not self.instances:
             self._fail_unqueued([(job, failure) for job in self._batcher.clear()])
 
-    def make_way(self, resubmit: Callable[[Job], None]) -> None:
-        """It has been replaced. If it was still to wake, what waits for it goes to its successor."""
-        if self._has_slept and not self.instances and not self._resubmit:
+    def make_way(self, resubmit: Callable[[Job], None], *, has_no_future: bool = False) -> None:
+        """It has been replaced. If it was still to wake, or its last worker died, its jobs go to its successor."""
+        if (has_no_future or (self._has_slept and not self.instances)) and not self._resubmit:
             self._stopped = True
             self.hand_over(resubmit)
 
@@ -129,7 +127,10 @@ class Pool(Served):
         assert self._resubmit
         if self.cache is not None:
             self.cache.keep(job, failed(0, CANCELLED))
-        job.owner, job.request.revision = None, self.revision.id
+        if self.signature.reshapes_inputs:
+            self.signature.restore_inputs(job.request.inputs)
+        job.owner, job.started_ns, job.request.revision = None, 0, self.revision.id
+        self.share.give_back(job.request.size_bytes)
         self.open_probes -= job.is_probe
         self.release()
         self._resubmit(job)
@@ -154,19 +155,6 @@ class Pool(Served):
         if not self._dispatch_is_due:
             self._dispatch_soon()
 
-    def cancel(self, job: Job) -> None:
-        assert job.cancelled
-        if job.worker_id:
-            self.instances[job.worker_id].worker.send_aside(Cancel(job.request.call))
-        else:
-            self._batcher.remove(job)
-            self.fail(job, job.cancelled)
-            self._dispatch_soon()
-
-    def credit(self, job: Job, size_bytes: int) -> None:
-        if job.worker_id:
-            self.instances[job.worker_id].worker.send_aside(Credit(job.request.call, size_bytes))
-
     def release(self) -> None:
         self.holds -= 1
         if self._is_shrinking:
@@ -176,7 +164,8 @@ class Pool(Served):
 
     def load_message(self, spec: control_pb2.Instance) -> Load:
         config_json = json.dumps(config_to_dict(self.revision.config))
-        return Load(config_json, self.settings, spec.name, spec.kind, spec.device_id, spec.threads, FIRST_CALL)
+        replay = self.revision.replay
+        return Load(config_json, self.settings, spec.name, spec.kind, spec.device_id, spec.threads, FIRST_CALL, replay)
 
     def add_instance(self, worker: Worker, spec: control_pb2.Instance, loaded: Loaded) -> Instance:
         """Raises ServingError if the instance could never run."""
@@ -184,7 +173,7 @@ class Pool(Served):
         if self._limiter is not None:
             if group := self._group(spec):
                 self._limiter.check(self.revision.model, group.rate_limiter, spec.device_id)
-            instance.claim = Claim(_Runner(self, instance), self.revision.model)
+            instance.claim = Claim(Runner(self, instance), self.revision.model)
         self.instances[instance.id] = instance
         self._has_slept = self.is_asleep
         self._configure(instance)
@@ -197,52 +186,6 @@ class Pool(Served):
 
     def _unpack(self, instance: Instance, loaded: Loaded) -> None:
         """Take what it has brought from its last scheduler."""
-
-    def lose_instance(self, instance: Instance) -> None:
-        """Its worker is gone. What it was running fails; what is queued waits for the replacement."""
-        if instance.id not in self.instances:
-            return
-        self._remove(instance)
-        failure = Failure(
-            Code.UNAVAILABLE,
-            f"model instance '{instance.spec.name}' died while it ran the request and is being replaced; "
-            "the server's log has the cause",
-        )
-        jobs = list(instance.jobs.values())
-        instance.jobs.clear()
-        for job in jobs:  # first for all, because ending one job can cancel another
-            job.worker_id, job.owner = "", None
-        for job in jobs:
-            self.fail(job, failure)
-        self._dispatch_soon()
-
-    def responded(self, instance: Instance, response: Response) -> None:
-        if response.final:
-            self._end(instance, [response], monotonic_ns(), None)
-        elif job := instance.jobs.get(response.call):
-            self.stream(job, response)
-
-    def executed(self, instance: Instance, executed: Executed) -> None:
-        now_ns = monotonic_ns()
-        batch, instance.batch = instance.batch, None
-        assert batch is not None
-        duration_ns = now_ns - instance.batch_started_ns
-        self._batcher.executed(instance.id, batch, duration_ns, now_ns)
-        self._free.append(instance)
-        if instance.claim is None:
-            self._dispatch()  # before the responses, so that the worker does not idle while they are passed on
-
-        # Moving the tensors there and back is timed only as a whole.
-        transfer_ns = max(0, duration_ns - executed.execute_ns) // 2
-        compute = (transfer_ns, executed.execute_ns, transfer_ns)
-        if self.open_probes < len(batch.jobs) or not all(job.is_probe for job in batch.jobs):
-            self.statistics.count_execution(batch.rows, compute)
-            self.tally.busy_ns += duration_ns
-            instance.work.busy_ns += now_ns - instance.busy_since_ns
-        self._end(instance, executed.responses, now_ns, compute)
-        if instance.claim and self._limiter:  # after the responses, since a caller that has its answer stops lending
-            self._limiter.release(instance.claim)
-            self._dispatch()
 
     def _group(self, spec: control_pb2.Instance) -> ModelInstanceGroup | None:
         """None if a reload adds the group and has yet to switch, or has removed it."""
@@ -270,91 +213,6 @@ class Pool(Served):
             self._limiter.remove(instance.claim)
             self._dispatch_soon()
 
-    def _end(
-        self, instance: Instance, responses: list[Response], now_ns: int, compute: tuple[int, int, int] | None
-    ) -> None:
-        for response in responses:
-            if job := instance.jobs.pop(response.call, None):
-                job.worker_id = ""
-                if job.cancelled or job.responses:
-                    instance.worker.send_aside(Forget(response.call))
-                self.finish(job, response, now_ns, compute)
-
-    # Dispatch.
-
-    def _dispatch_soon(self) -> None:
-        """At the end of this turn of the event loop, so that requests that came together can leave together."""
-        if not self._dispatch_is_due:
-            self._dispatch_is_due = True
-            self._call_soon(self._dispatch_now_due)
-
-    def _dispatch_now_due(self) -> None:
-        self._dispatch_is_due = False
-        self._dispatch()
-
-    def _ring(self) -> None:
-        if self._alarm_ns <= monotonic_ns():
-            self._alarm_ns = NEVER
-            self._dispatch()
-
-    def _dispatch(self) -> None:
-        now_ns = monotonic_ns()
-        batcher = self._batcher
-        expired = batcher.expire(now_ns)
-        for instance in self._free[::-1]:
-            if instance.runs_unasked and (batch := batcher.take(instance.id, now_ns)):
-                self._send(instance, batch, now_ns)
-        if expired:
-            self._fail_unqueued(expired)
-        if self._is_shrinking:
-            self._stop_idle_instances()
-        if self.is_asleep and batcher:
-            self.wake(self)
-        if self._limiter is not None:
-            self._consult(self._limiter)
-            self._stand_by(now_ns)
-        if (wake_ns := batcher.wake_ns()) < self._alarm_ns:
-            self._wake_at(wake_ns)
-
-    def _consult(self, limiter: RateLimiter) -> None:
-        """Also for a model that needs nothing: a call to it can change who waits for whom."""
-        for instance in self._free:
-            if instance.claim and instance.claim.needs and instance.claim.runner.has_work():
-                limiter.ask(instance.claim)
-        limiter.grant()
-
-    def _start_granted(self, instance: Instance) -> bool:
-        now_ns = monotonic_ns()
-        expired = self._batcher.expire(now_ns) if self._alarm_ns <= now_ns else []
-        if batch := self._batcher.take(instance.id, now_ns):
-            self._send(instance, batch, now_ns)
-            self._stand_by(now_ns)
-        self._wake_at(self._batcher.wake_ns())
-        self._fail_unqueued(expired)
-        return batch is not None
-
-    def _stand_by(self, now_ns: int) -> None:
-        """A batcher knows that an instance is idle by its asking, and asking an empty one needs no resources."""
-        if not self._batcher:
-            for instance in self._free:
-                if instance.takes_work:
-                    self._batcher.take(instance.id, now_ns)
-
-    def _wake_at(self, wake_ns: int) -> None:
-        if wake_ns < self._alarm_ns:
-            self._alarm_ns = wake_ns
-            self._alarms.call_at(wake_ns, self._ring)
-
-    def _send(self, instance: Instance, batch: Batch, now_ns: int) -> None:
-        instance.worker.send_work(Execute(batch.requests))
-        self._free.remove(instance)
-        instance.batch, instance.batch_started_ns, instance.busy_since_ns = batch, now_ns, now_ns
-        instance.work.count_sent(batch.jobs, now_ns)
-        for job in batch.jobs:
-            job.worker_id, job.started_ns = instance.id, now_ns
-            instance.jobs[job.request.call] = job
-        self.statistics.batch_reasons[batch.reason] += 1
-
     def _stop_idle_instances(self) -> None:
         if self._resubmit and not self._stopped:
             for instance in [each for each in self._free if not each.jobs]:
@@ -375,12 +233,6 @@ class Pool(Served):
         self._refusal = failure = unavailable(reason).failure
         self._fail_unqueued([(job, failure) for job in self._batcher.clear()])
 
-    def _fail_unqueued(self, jobs: list[tuple[Job, Failure]]) -> None:
-        for job, _ in jobs:  # first for all, because ending one job can cancel another
-            job.owner = None
-        for job, failure in jobs:
-            self.fail(job, failure)
-
     def _refuse_deadlock(self, job: Job) -> None:
         """A model's call cannot be served if the calls that wait for it occupy every instance."""
         occupied = self._occupied_by_callers(job)
@@ -400,31 +252,73 @@ class Pool(Served):
             and ancestor in instance.batch.jobs
         }
 
+    # Faults.
 
-@dataclass(frozen=True)
-class _Runner:
-    """Implements `rate_limiter.Runner`."""
+    def lose_instance(self, instance: Instance) -> None:
+        """Its worker is gone. What it was running is replayed or fails; what is queued waits for the replacement."""
+        if instance.id not in self.instances:
+            return
+        now_ns = monotonic_ns()
+        orphans = self._take_orphans(instance)
+        self._remove(instance)
+        timed_out = self._watchdog.verdict(instance, now_ns) if self._watchdog else None
+        if timed_out:
+            logger.error("model instance '%s' has outlasted execution_timeout_ms", instance.spec.name)
 
-    pool: Pool
-    instance: Instance
+        replayed, lost = [], []
+        for job in instance.jobs.values():  # first for all, because ending one job can cancel another
+            job.worker_id, job.owner = "", None
+            if self._may_replay(job) and not job.has_lost_worker:
+                job.has_lost_worker = True
+                replayed.append(job)
+            else:
+                lost.append(job)
+        instance.jobs.clear()
+        if replayed:
+            logger.warning("replaying %d request(s) of model instance '%s'", len(replayed), instance.spec.name)
+            self._retry(replayed)
+        if timed_out:
+            self._fail_unqueued([(job, timed_out) for job in lost] + orphans)
+        elif lost:
+            self._losses.add(instance.spec, lost, orphans, now_ns)
+            self._losses.hear(self.revision.deaths)
+        else:
+            self._fail_unqueued(orphans)
+        self._dispatch_soon()
 
-    def has_work(self) -> bool:
-        return self.instance.takes_work and self.pool._batcher.has_work_for(self.instance.id)
+    def _take_orphans(self, instance: Instance) -> list[tuple[Job, Failure]]:
+        """Remove the queued jobs that only this instance could have run."""
+        return []
 
-    def start(self) -> bool:
-        return self.pool._start_granted(self.instance)
+    def _may_replay(self, job: Job) -> bool:
+        return self.revision.replay and not (job.responses or job.cancelled)
 
-    def awaited_models(self) -> set[str]:
-        models, seen = set(), {self.instance}
-        jobs = list(self.instance.worker.open_calls())
-        while jobs:
-            job = jobs.pop()
-            if not isinstance(job.owner, Pool):
-                jobs += job.children or ()  # an ensemble's steps
-                continue
-            models.add(job.owner.revision.model)
-            for instance in job.owner.instances.values():
-                if job.worker_id in ("", instance.id) and instance not in seen:
-                    seen.add(instance)
-                    jobs += instance.worker.open_calls()
-        return models
+    def _retry_apart(self, instance: Instance, executed: Executed) -> None:
+        running = (instance.jobs.get(response.call) for response in executed.responses)
+        jobs = [job for job in running if job is not None and self._may_replay(job)]
+        for job in jobs:
+            del instance.jobs[job.request.call]
+            job.worker_id, job.owner = "", None
+        self._retry(jobs)
+
+    def _retry(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            if job.cancelled:
+                self.fail(job, job.cancelled)
+            elif self._resubmit:
+                self._pass_on(job)
+            elif self._refusal:
+                self.fail(job, self._refusal)
+            else:
+                self.renumber(job)
+                job.owner = self
+                self._retries().retry(job, monotonic_ns())
+
+    def _retries(self) -> Retries:
+        def step_aside(batcher: Batcher) -> None:
+            self._batcher = batcher
+
+        if not isinstance(self._batcher, Retries):
+            timeout_ns = longest_wait_ns(self.revision.config.dynamic_batching, self.settings.queue)
+            self._batcher = Retries(self._batcher, timeout_ns, step_aside)
+        return self._batcher

@@ -50,7 +50,7 @@ class Remote(Served):
         if job.cancelled:
             raise job.cancelled.error()
         job.request.revision = self.revision.id
-        envelope = Forwarded(job.request, _ancestry(job), job.is_reshaped, job.is_probe)
+        envelope = Forwarded(job.request, _ancestry(job), job.has_lost_worker, job.is_probe)
         self._numbers[job] = self._links.submit(job.request, _Call(self, job), envelope)
         job.owner, job.started_ns = self, monotonic_ns()
 

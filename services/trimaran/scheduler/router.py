@@ -3,6 +3,7 @@
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Collection, Iterable
 
+from trimaran.cluster.request_memory import room_for_requests
 from trimaran.model.errors import ServingError, unavailable
 from trimaran.model.options import ServerOptions
 from trimaran.model.routes import LATEST, Routes
@@ -19,6 +20,7 @@ from trimaran.scheduler.served import Served
 from trimaran.scheduler.statistics import Statistics
 from trimaran.wire.proto import control_pb2
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
+from trimaran.wire.room import Share
 from trimaran.wire.scheduler_links import SchedulerLinks
 from trimaran.wire.splits import Choice
 
@@ -30,6 +32,7 @@ class Router:
         """Without `links` it is the only scheduler that there has ever been."""
         self._links = links
         self._options = options
+        self._room = links.room if links else room_for_requests(options, 1)
         self._alarms = Alarms()
         self._limiter = RateLimiter(options.rate_limit) if options.rate_limit.enabled else None
         self.cache = open_cache(options)
@@ -58,6 +61,7 @@ class Router:
                 served = previous.pop(revision.id)
             else:
                 served = self._create(revision, statistics) if is_own else self._create_remote(revision)
+                served.share = Share(self._room)
             served.update(revision)
             self.reachable[revision.id] = served
             if is_own:
@@ -85,7 +89,7 @@ class Router:
             else:
                 self._gone[revision_id] = (served.revision.model, served.revision.version)
                 if isinstance(served, Pool):
-                    served.make_way(self.submit)
+                    served.make_way(self.submit, has_no_future=self.serves(served.revision.model))
                 served.close()
         for served in self.revisions.values():
             if served.draining and isinstance(served, Pool):
@@ -106,14 +110,14 @@ class Router:
         """Where a worker belongs, once its revision's config is final."""
         return self._placements.get(worker_id)
 
-    def submit(self, job: Job) -> None:
-        """A job from a gateway, which has validated it against the revision that it names."""
+    def submit(self, job: Job, name: tuple[str, int] | None = None) -> None:
+        """A job from a gateway, which has validated it against the revision that it names. See `Forwarded.name`."""
         served = self.reachable.get(job.request.revision)
         if served is not None and not served.stopped:
             served.submit(job)
         elif served is not None:  # it crossed a reload on its way here
             self.submit_by_name(job, served.revision.model, served.revision.version)
-        elif gone := self._gone.get(job.request.revision):
+        elif gone := self._gone.get(job.request.revision) or name:
             self.submit_by_name(job, *gone)
         else:
             job.refuse(unavailable("the model was unloaded before the request could run").failure)

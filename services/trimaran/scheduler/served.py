@@ -19,6 +19,7 @@ from trimaran.scheduler.tally import Tally
 from trimaran.wire.config_json import config_to_dict
 from trimaran.wire.messages import CALLS_PER_SCHEDULER
 from trimaran.wire.proto.control_pb2 import Revision
+from trimaran.wire.room import Room, Share, count_labels
 
 FIRST_CALL = 1 + secrets.randbits(18) * CALLS_PER_SCHEDULER
 _calls = count(FIRST_CALL)
@@ -43,6 +44,7 @@ class Served(ABC):
         self._target_ns = int((self.settings.latency_target_ms or 0) * 1e6)
         self.tally = Tally()
         self.cache: Cache | None = None
+        self.share = Share(Room())  # the router gives it one of the scheduler's room
         self.draining = False
         self.probe_problem: str | None = None  # why its last probe failed; empty if it passed, None if none has run
         # Open jobs, and ensemble requests that may yet send one. A draining revision stops when there are none.
@@ -62,22 +64,31 @@ class Served(ABC):
     def submit(self, job: Job) -> None:
         """Take a job whose request has passed this revision's signature."""
         job.owner = self
-        job.request.call = next(_calls)
+        request = job.request
+        request.call = next(_calls)
+        if request.id or request.parameters or request.sequence_id:
+            count_labels(request)
+        is_fair = self.share.take(request.size_bytes)
         self.holds += 1
         if job.is_probe:
             self.open_probes += 1
-        if self.signature.reshapes_inputs and not job.is_reshaped:
-            job.is_reshaped = True
-            self.signature.reshape_inputs(job.request.inputs)
+        if self.signature.reshapes_inputs:
+            self.signature.reshape_inputs(request.inputs)
         try:
             if job.cancelled:
                 raise job.cancelled.error()
+            if not is_fair and job.parent is None and not job.is_probe:  # work that has been let in may finish
+                self.share.refuse(request)
             if self.cache is None or job.is_probe:
                 self._start(job)
             else:
                 self.cache.look_up(job)
         except ServingError as error:
             self.fail(job, error.failure)
+
+    def renumber(self, job: Job) -> None:
+        """Before it runs again, since a worker may remember its number as cancelled."""
+        job.request.call = next(_calls)
 
     def run(self, job: Job) -> None:
         """The cache has no answer for a job that was submitted."""
@@ -89,6 +100,7 @@ class Served(ABC):
 
     def answer_from_cache(self, job: Job, response: Response) -> None:
         self.tally.count_success(job, monotonic_ns())
+        self.share.give_back(job.request.size_bytes)
         job.owner = None
         job.leave_parent()
         self._deliver(job, response)
@@ -122,6 +134,7 @@ class Served(ABC):
             self.tally.count_failure(job, response.failure)
         if self.cache is not None:
             self.cache.keep(job, response)
+        self.share.give_back(job.request.size_bytes)
         job.owner = None
         if job.parent is not None:
             job.leave_parent()

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from trimaran.cluster.gpus import GpuProbe
 from trimaran.cluster.probes import serve_probes
+from trimaran.cluster.request_memory import room_for_requests
 from trimaran.model.errors import ServingError
 from trimaran.model.options import ServerOptions
 from trimaran.scheduler.activity import ActivityReporter
@@ -59,7 +60,8 @@ class Scheduler:
     def __init__(self, options: ServerOptions, logs: Logs) -> None:
         self._credentials = Credentials.read(options.mesh)
         self.address = addresses.of_scheduler(options)
-        self.links = SchedulerLinks("scheduler", self._credentials, self.address)
+        room = room_for_requests(options, options.schedulers)
+        self.links = SchedulerLinks("scheduler", self._credentials, self.address, room)
         self.links.on_change = self._follow_owners
         self.router = Router(options, self.links)
         self.model_metrics = ModelMetrics()

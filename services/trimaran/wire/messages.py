@@ -16,7 +16,7 @@ from trimaran.model.settings import ModelSettings
 from trimaran.model.tensor import Tensor
 
 # Raise it with any change to these messages other than a new last field with a default.
-LINK_VERSION = 2
+LINK_VERSION = 3
 
 # A scheduler numbers its calls within a random range of this size, so a worker never takes one's for another's.
 CALLS_PER_SCHEDULER = 2**44
@@ -56,12 +56,13 @@ class Ownership(_Message, tag=6):
 
 
 class Forwarded(_Message, tag=7):
-    """From one scheduler to another, in place of a bare Request. The fields are as in `scheduler.job.Job`."""
+    """In place of a bare Request that comes from another scheduler, or late. Fields are as in `scheduler.job.Job`."""
 
     request: Request
     ancestry: tuple[tuple[str, int], ...] = ()
-    is_reshaped: bool = False
+    has_lost_worker: bool = False
     is_probe: bool = False
+    name: tuple[str, int] | None = None  # its model and version, for a scheduler that has never seen its revision
 
 
 class OpenSequence(_Message):

@@ -9,11 +9,14 @@ from itertools import count
 from time import monotonic
 from typing import Any, Literal, NamedTuple, Protocol
 
+from msgspec import Struct
+
 from trimaran.model.errors import ServingError, internal, unavailable
 from trimaran.model.request import Request, Response, failed
 from trimaran.model.tensor import BULK_BYTES
 from trimaran.wire.credentials import Credentials
 from trimaran.wire.dialling import dial
+from trimaran.wire.ensembles import models_with
 from trimaran.wire.link import Link
 from trimaran.wire.messages import (
     LINK_VERSION,
@@ -29,6 +32,7 @@ from trimaran.wire.messages import (
 )
 from trimaran.wire.proto.control_pb2 import Catalog
 from trimaran.wire.questions import Questions
+from trimaran.wire.room import Room, Share, count_labels
 from trimaran.wire.tasks import spawn
 
 logger = logging.getLogger(__name__)
@@ -39,7 +43,8 @@ _QUESTION_PATIENCE_S = 1
 _SETTLING_PATIENCE_S = 2
 _COMPLAINT_INTERVAL_S = 10
 _POLL_S = 0.02
-_MOST_UNSENT_BYTES = 2**30
+_MOST_RESENDS = 3  # in case it is the request that kills schedulers
+_REMEMBERED_REVISIONS = 4096
 _MOST_WAITING = 10_000
 
 _AWAY = "Server not ready: the model's scheduler is starting or cannot be reached; try again shortly"
@@ -53,17 +58,38 @@ class Call(Protocol):
         """Raises ServingError if the response cannot be sent as the client asked. A failure then takes its place."""
 
 
-class _Waiting(NamedTuple):
-    request: Request
-    message: Request | Forwarded
+class _Open(Struct, gc=False):
+    """A call that has not ended."""
+
     call: Call
-    until_s: float
+    share: Share
+    size_bytes: int
+    since_s: float  # when it was submitted, or last sent late
+    message: Request | Forwarded | None  # None once it can no longer be sent again
+    resends_left: int
+
+
+class _Destination(NamedTuple):
+    model: str
+    version: int
+    share: Share
+    resends: int
 
 
 class SchedulerLinks:
-    """Sends each request to its model's owner. While there is no link to that one, requests wait here, in order."""
+    """Sends each request to its model's owner. While there is no link to that one, requests wait here, in order.
 
-    def __init__(self, role: Literal["gateway", "scheduler"], credentials: Credentials, own_address: str = "") -> None:
+    A request that may be replayed is kept until its first response, and sent again if its link closes before.
+    """
+
+    def __init__(
+        self,
+        role: Literal["gateway", "scheduler"],
+        credentials: Credentials,
+        own_address: str = "",
+        room: Room | None = None,
+    ) -> None:
+        self.room = room or Room()
         self.ownership = Ownership()
         self.on_change: Callable[[], None] = lambda: None  # after each catalog, and each newer ownership
         self.on_responses: Callable[[list[Message]], None] = lambda _: None  # with a frame, once calls have heard it
@@ -75,12 +101,15 @@ class SchedulerLinks:
         self._routes: dict[int, Connection] = {}  # by revision; only those that can be used now
         self._unsettled: Counter[str] = Counter()
         self._numbers = count(1)
-        self._waiting: dict[int, _Waiting] = {}
-        self._waiting_bytes = 0
+        self._destinations: dict[int, _Destination] = {}  # by revision
+        self._unknown = _Destination("", 0, Share(self.room), 0)
+        self._unreplayable: set[str] = set()
+        self._waiting: dict[int, tuple[_Open, float]] = {}  # each with the end of its patience
         self._expiry: asyncio.Task[None] | None = None
 
     def apply(self, catalog: Catalog) -> None:
         self._models = {revision.id: revision.model for revision in catalog.revisions}
+        self._learn_destinations(catalog)
         if catalog.epoch != self.ownership.epoch or catalog.number > self.ownership.number:
             owners = {revision.model: revision.scheduler_id for revision in catalog.revisions}
             self._adopt(Ownership(catalog.epoch, catalog.number, [each.address for each in catalog.schedulers], owners))
@@ -96,23 +125,40 @@ class SchedulerLinks:
     def submit(self, request: Request, call: Call, envelope: Forwarded | None = None) -> int:
         """Returns the call's number. Raises ServingError; otherwise the call gets a final response, in a later turn."""
         request.call = number = next(self._numbers)
+        if request.id or request.parameters or request.sequence_id:
+            count_labels(request)
+        _, _, share, resends = self._destinations.get(request.revision) or self._unknown
+        message, size_bytes = envelope or request, request.size_bytes
         connection = self._routes.get(request.revision) or self._route(request.revision)
+        try:
+            if not share.take(size_bytes):
+                share.refuse(request)
+            if connection is None and len(self._waiting) >= _MOST_WAITING:
+                raise unavailable(_AWAY)
+            # Cancelled requests have left the room, but may not have left the link.
+            if connection and size_bytes >= BULK_BYTES and connection.link.unsent_bytes > self.room.limit_bytes:
+                raise unavailable(_OVERLOADED)
+        except ServingError:
+            share.give_back(size_bytes)
+            raise
         if connection is None:
-            self._wait(_Waiting(request, envelope or request, call, monotonic() + WAITING_PATIENCE_S))
-            return number
-        if request.size_bytes >= BULK_BYTES and connection.link.unsent_bytes > _MOST_UNSENT_BYTES:
-            raise unavailable(_OVERLOADED)
-        connection.calls[number] = call
-        connection.link.send(envelope or request)
+            self.wait(number, _Open(call, share, size_bytes, monotonic(), message, resends))
+        else:
+            connection.calls[number] = _Open(
+                call, share, size_bytes, monotonic(), message if resends else None, resends
+            )
+            connection.link.send(message)
         return number
 
     def cancel(self, number: int) -> None:
         """The call hears no more. Does nothing if it has ended."""
-        if number in self._waiting:
-            self._stop_waiting(number)
+        opened, _ = self._waiting.pop(number, (None, 0))
         for connection in self.connections.values():
-            if connection.calls.pop(number, None) is not None:
+            if number in connection.calls:
+                opened = connection.calls.pop(number)
                 connection.link.send(Cancel(number))
+        if opened is not None:
+            opened.share.give_back(opened.size_bytes)
 
     def credit(self, number: int, size_bytes: int) -> None:
         for connection in self.connections.values():
@@ -142,10 +188,47 @@ class SchedulerLinks:
 
     def reroute(self) -> None:
         self._routes.clear()
-        for number, waiting in list(self._waiting.items()):
-            if connection := self._route(waiting.request.revision):
-                connection.calls[number] = self._stop_waiting(number).call
-                connection.link.send(waiting.message)
+        for number, (opened, _) in list(self._waiting.items()):
+            assert opened.message
+            late = opened.message if isinstance(opened.message, Forwarded) else Forwarded(opened.message)
+            if connection := self._route(late.request.revision):
+                del self._waiting[number]
+                self._send_late(connection, late, opened)
+
+    def wait(self, number: int, opened: _Open) -> None:
+        """Until there is a link to its model's owner."""
+        self._waiting[number] = opened, monotonic() + WAITING_PATIENCE_S
+        if self._expiry is None or self._expiry.done():
+            self._expiry = spawn(self._expire())
+
+    def may_resend(self, opened: _Open) -> bool:
+        """The model must allow it still: a revision that replaced this one may have taken the request over."""
+        if opened.message is None:
+            return False
+        request = opened.message.request if isinstance(opened.message, Forwarded) else opened.message
+        destination = self._destinations.get(request.revision)
+        return destination is not None and destination.model not in self._unreplayable
+
+    def _send_late(self, connection: "Connection", late: Forwarded, opened: _Open) -> None:
+        request, now_s = late.request, monotonic()
+        if request.timeout_us:
+            request.timeout_us = max(1, request.timeout_us - int((now_s - opened.since_s) * 1e6))
+        if destination := self._destinations.get(request.revision):
+            late.name = destination.model, destination.version
+        opened.since_s, opened.message = now_s, late if opened.resends_left else None
+        connection.calls[request.call] = opened
+        connection.link.send(late)
+
+    def _learn_destinations(self, catalog: Catalog) -> None:
+        """Those of past revisions are kept for a while, since a request may outlast the one that it names."""
+        self._unreplayable = models_with(catalog.revisions, lambda revision: not revision.replay)
+        past = [(key, each) for key, each in self._destinations.items() if key not in self._models]
+        shares = {each.model: each.share for each in self._destinations.values()}
+        self._destinations = dict(past[-_REMEMBERED_REVISIONS:])
+        for revision in catalog.revisions:
+            share = shares.setdefault(revision.model, Share(self.room))
+            resends = 0 if revision.model in self._unreplayable else _MOST_RESENDS
+            self._destinations[revision.id] = _Destination(revision.model, revision.version, share, resends)
 
     def _route(self, revision: int) -> "Connection | None":
         model = self._models.get(revision)
@@ -178,27 +261,16 @@ class SchedulerLinks:
         self._unsettled -= Counter(models)
         self.reroute()
 
-    def _wait(self, waiting: _Waiting) -> None:
-        if len(self._waiting) >= _MOST_WAITING or self._waiting_bytes > _MOST_UNSENT_BYTES:
-            raise unavailable(_AWAY)
-        self._waiting[waiting.request.call] = waiting
-        self._waiting_bytes += waiting.request.size_bytes
-        if self._expiry is None or self._expiry.done():
-            self._expiry = spawn(self._expire())
-
-    def _stop_waiting(self, number: int) -> _Waiting:
-        waiting = self._waiting.pop(number)
-        self._waiting_bytes -= waiting.request.size_bytes
-        return waiting
-
     async def _expire(self) -> None:
         while self._waiting:
-            number, oldest = next(iter(self._waiting.items()))
-            if (left_s := oldest.until_s - monotonic()) > 0:
+            number, (opened, until_s) = next(iter(self._waiting.items()))
+            if (left_s := until_s - monotonic()) > 0:
                 await asyncio.sleep(left_s)
             else:
+                del self._waiting[number]
+                opened.share.give_back(opened.size_bytes)
                 response = failed(number, unavailable(_AWAY).failure)
-                self._stop_waiting(number).call.respond(response)
+                opened.call.respond(response)
                 self.on_responses([response])
 
 
@@ -207,7 +279,7 @@ class Connection:
 
     def __init__(self, links: SchedulerLinks, address: str) -> None:
         self.link = Link(self)
-        self.calls: dict[int, Call] = {}
+        self.calls: dict[int, _Open] = {}
         self.questions = Questions()
         self.opened = asyncio.Event()
         self._links = links
@@ -223,8 +295,11 @@ class Connection:
         calls = self.calls
         for message in messages:
             if type(message) is Response:
-                call = calls.pop(message.call, None) if message.final else calls.get(message.call)
-                if call is not None:
+                if (opened := calls.get(message.call)) is not None:
+                    if message.final:
+                        del calls[message.call]
+                        opened.share.give_back(opened.size_bytes)
+                    call, opened.message = opened.call, None
                     try:
                         call.respond(message)
                     except Exception as error:
@@ -241,6 +316,12 @@ class Connection:
     def disconnected(self) -> None:
         self.opened.clear()
         self.look_again()
+        resent = [number for number, opened in self.calls.items() if self._links.may_resend(opened)]
+        if resent:
+            logger.warning("resending %d request(s) that the scheduler at %s held", len(resent), self._address)
+        for number in resent:
+            self.calls[number].resends_left -= 1
+            self._links.wait(number, self.calls.pop(number))
         self._links.reroute()
         error = unavailable("the scheduler stopped while it held the request, and is being restarted; try again")
         self.questions.fail_all(error)

@@ -194,5 +194,12 @@ class _Policy:
         return self.default_timeout_us
 
 
+def longest_wait_ns(batching: ModelDynamicBatching, limits: QueueSettings) -> int:
+    """Before a request of the default policy is refused. 0 if none is."""
+    policy = _Policy.of(batching.default_queue_policy)
+    timeouts_ns = (int((limits.timeout_ms or 0) * 1e6), 0 if policy.delays else policy.default_timeout_us * 1000)
+    return min(filter(None, timeouts_ns), default=0)
+
+
 def _full(limit: str, setting: str) -> Exception:
     return unavailable(f"Exceeds maximum queue size of {limit}; retry later, add instances, or raise {setting}")

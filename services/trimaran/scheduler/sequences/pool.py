@@ -146,15 +146,12 @@ class SequencePool(Pool):
         self._batcher.state.fill_initial(loaded.initial_states)
         return super().add_instance(worker, spec, loaded)
 
-    def lose_instance(self, instance: Instance) -> None:
-        if instance.id not in self.instances:
-            return
+    def _take_orphans(self, instance: Instance) -> list[tuple[Job, Failure]]:
         cause = f"model instance '{instance.spec.name}' died and took its state along"
         orphans = self._batcher.remove_instance(instance.id, cause, monotonic_ns())
         for job, _ in orphans:
             job.owner = None
-        super().lose_instance(instance)
-        self._fail_unqueued(orphans)
+        return orphans
 
     def _set_duty(self, instance: Instance, takes_new_work: bool) -> None:
         self._batcher.set_open(instance.id, takes_new_work)

@@ -1,0 +1,60 @@
+"""A bound on the memory that one process spends on open requests, shared so that no model can take it all."""
+
+from trimaran.model.errors import unavailable
+from trimaran.model.request import Request
+
+# What the objects around the bytes take, roughly, so that tiny requests are bounded too.
+_REQUEST_OVERHEAD_BYTES = 1024
+_PARAMETER_OVERHEAD_BYTES = 128
+# A model may hold this many times what is left free: the first to be overloaded gets 3/4, and the next 3/4 of the rest.
+_GREED = 3
+
+
+def count_labels(request: Request) -> None:
+    """Makes `size_bytes` cover the ids and parameters, which a client can make as large as any tensor."""
+    size_bytes = sum([len(tensor.data) for tensor in request.inputs]) + len(request.id) + len(str(request.sequence_id))
+    for name, value in (request.parameters or {}).items():
+        size_bytes += _PARAMETER_OVERHEAD_BYTES + len(name) + (len(value) if type(value) is str else 0)
+    request.size_bytes = size_bytes
+
+
+class Room:
+    __slots__ = ("free_bytes", "limit_bytes")
+
+    def __init__(self, limit_bytes: int = 2**62) -> None:
+        self.limit_bytes = self.free_bytes = limit_bytes
+
+
+class Share:
+    """What one model holds of a room."""
+
+    __slots__ = ("_held_bytes", "_room")
+
+    def __init__(self, room: Room) -> None:
+        self._room = room
+        self._held_bytes = 0
+
+    def take(self, size_bytes: int) -> bool:
+        """It is taken in any case. False if that is more than is fair: see `refuse`."""
+        room = self._room
+        self._held_bytes += size_bytes + _REQUEST_OVERHEAD_BYTES
+        room.free_bytes -= size_bytes + _REQUEST_OVERHEAD_BYTES
+        return self._held_bytes <= _GREED * room.free_bytes
+
+    def give_back(self, size_bytes: int) -> None:
+        self._held_bytes -= size_bytes + _REQUEST_OVERHEAD_BYTES
+        self._room.free_bytes += size_bytes + _REQUEST_OVERHEAD_BYTES
+
+    def refuse(self, request: Request) -> None:
+        """After a `take` that was not fair. Raises ServingError, unless no retry could do better.
+
+        A request that is alone may have any size. A sequence under way may use the reserve, as its end makes room.
+        """
+        room = self._room
+        is_alone = room.limit_bytes - room.free_bytes == request.size_bytes + _REQUEST_OVERHEAD_BYTES
+        if not (is_alone or (request.sequence_id and not request.sequence_start and room.free_bytes >= 0)):
+            raise unavailable(
+                f"Exceeds maximum queue size: the server is overloaded, and the model has its share of the "
+                f"{room.limit_bytes} bytes for open requests; retry later, add instances, or raise "
+                "--request-memory-limit"
+            )
