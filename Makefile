@@ -5,7 +5,7 @@ INSTALL := $(BIN)/pip install --quiet --no-compile --disable-pip-version-check -
 # Packages are compiled as they are first imported, so every process would do that again if this were set.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-gpu test-k8s lint proto dashboards bench-capacity bench bench-scheduling bench-on-demand bench-k8s
+.PHONY: run test test-gpu test-k8s lint proto dashboards bench-capacity bench bench-scheduling bench-on-demand bench-chat bench-k8s
 
 run: .venv/run.stamp
 	$(BIN)/trimaran examples build/model_repository
@@ -16,7 +16,8 @@ run: .venv/run.stamp
 test: .venv/dev.stamp
 	-scripts/install-peers
 	-scripts/install-tensorrt-bindings
-	$(BIN)/trimaran examples build/test_models --with resnet50
+	-scripts/install-vllm-source
+	$(BIN)/trimaran examples build/test_models --with resnet50 --with chat
 	$(ISOLATE) $(BIN)/pytest --numprocesses=2 --dist=loadfile $(ARGS)
 
 lint: .venv/dev.stamp
@@ -41,6 +42,9 @@ bench: .venv/dev.stamp
 
 bench-on-demand: .venv/dev.stamp
 	$(BIN)/python -m load_tests.on_demand $(ARGS)
+
+bench-chat: .venv/dev.stamp
+	$(BIN)/python -m load_tests.chat $(ARGS)
 
 bench-scheduling: .venv/dev.stamp
 	scripts/install-peers triton

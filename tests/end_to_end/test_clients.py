@@ -59,7 +59,7 @@ def server(request, repository):
 @pytest.fixture(scope="module")
 def embeddings(repository):
     """Each sentence alone, with no padding and no server."""
-    tokenizer = Tokenizer.from_file(repository / "embed_tokenizer/1/tokenizer.json").compile()
+    tokenizer = Tokenizer.from_file(str(repository / "embed_tokenizer/1/tokenizer.json"))
     session = onnxruntime.InferenceSession(repository / "embed_encoder/1/model.onnx")
 
     def embed(sentence):

@@ -1,8 +1,4 @@
-"""Records the answers of the reference implementation, Hugging Face's transformers, in resnet50_reference.json.
-
-transformers needs an older tokenizers than Trimaran's, so run this in an environment of its own, with torch, pillow
-and scikit-learn.
-"""
+"""Records the answers of the reference implementation, Hugging Face's transformers, in resnet50_reference.json."""
 
 import json
 from importlib.metadata import distribution

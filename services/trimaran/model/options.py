@@ -159,6 +159,7 @@ class ServerOptions(Struct, frozen=True, kw_only=True):
     grpc: GrpcOptions = GrpcOptions()
     metrics: MetricsOptions = MetricsOptions()
     allow_client_shm: bool = False
+    allow_openai: bool = False
 
     mesh: MeshOptions = MeshOptions()
     rate_limit: RateLimitOptions = field(default_factory=RateLimitOptions)

@@ -11,7 +11,7 @@ from trimaran.wire.proto.model_config_pb2 import ModelConfig
 ENSEMBLE = "ensemble"
 
 # Triton's backends that are not here, each with the file that marks its models.
-_NOT_YET = {"vllm": "model.json", "dali": "model.dali", "tensorrtllm": ""}
+_NOT_YET = {"dali": "model.dali", "tensorrtllm": ""}
 
 
 def is_ensemble(config: ModelConfig) -> bool:
