@@ -88,7 +88,7 @@ class NodeWorkers:
             except (ServingError, OSError) as error:
                 cause = error.message if isinstance(error, ServingError) else str(error) or "control does not answer"
                 worker.failure = f"could not get the model's files onto its node: {cause}"
-                logger.error("a worker of '%s' %s", facts.model, worker.failure)
+                logger.error("a worker of '%s' %s", facts.model, worker.failure, extra={"model": facts.model})
                 if self._workers.get(facts.worker_id) is worker:
                     worker.process.kill()
             else:

@@ -94,7 +94,9 @@ class GpuPool:
                     raise
             if may_be_stale := may_change:
                 if not has_waited:
-                    logger.info("'%s' waits for GPU memory while other instances load or stop", model)
+                    logger.info(
+                        "'%s' waits for GPU memory while other instances load or stop", model, extra={"model": model}
+                    )
                 has_waited = True
                 await asyncio.sleep(_ROOM_POLL_S)
 

@@ -38,7 +38,7 @@ _MOST_READERS = 32
 class Loader:
     def __init__(self, controller: Controller, options: ServerOptions) -> None:
         self.sources = Sources(open_repositories(options.repositories, ContentCache.of(options)), options.namespacing)
-        self.failures: dict[str, str] = {}  # why each model's last load failed, if it did
+        self.failures = controller.state.failures
         self.steps_needed: dict[str, set[str]] = {}  # by the ensembles that are loading, or whose last load failed
         self.awaiting_pool: set[str] = set()
         self.newest_trusted: Callable[[str], int | None] = lambda _: None  # see `Canaries.newest_trusted`
@@ -87,12 +87,14 @@ class Loader:
                 await retirement
         await self._controller.applied()
 
-    async def unload(self, model: str, unload_dependents: bool) -> None:
-        """Cancels the model's loads that have not ended."""
+    async def unload(self, model: str, unload_dependents: bool) -> list[str]:
+        """Cancels the model's loads that have not ended. Returns its keys, and those of the steps that went too."""
+        unloaded = []
         with self.cancelling_loads(model):
             for key in self.sources.possible_keys(model):
-                await self._unload(key, unload_dependents)
+                unloaded += await self._unload(key, unload_dependents)
         await self._controller.applied()
+        return unloaded
 
     def stop_waiting(self, model: str) -> None:
         """A load that waits for a node gives way to a newer one."""
@@ -118,7 +120,7 @@ class Loader:
     def _lock(self, key: str) -> asyncio.Lock:
         return self._locks.setdefault(key, asyncio.Lock())
 
-    async def _unload(self, key: str, unload_dependents: bool) -> None:
+    async def _unload(self, key: str, unload_dependents: bool) -> list[str]:
         async with self._lock(key):
             versions, steps = list(self._state.serving(key)), self._steps_of(key)
             self._state.requested.discard(key)
@@ -126,20 +128,30 @@ class Loader:
             self._controller.unload(key)
             if versions:
                 self._state.absences[key] = Absence("unloaded", versions)
-                logger.info("unloading '%s'", key)
+                logger.info("unloading '%s'", key, extra={"model": key})
+        unloaded = [key]
         if unload_dependents:
             needed = {step for other in self._state.models() for step in self._steps_of(other)}
             for step in steps - self._state.requested - needed:
-                await self._unload(step, unload_dependents)
+                unloaded += await self._unload(step, unload_dependents)
+        return unloaded
 
     async def _retire(self, keys: list[str]) -> None:
         """The keys that a model had before its name came to be shared, or ceased to be. Its ensembles move first."""
         for key in keys:
             if self._state.serving(key):
-                users = [other for other in self._state.models() if key in self._steps_of(other)]
-                await _outcomes(self._load(user, "", _NO_FILES) for user in users if user not in self._state.overridden)
+                movable = set(self._users_of(key)) - self._state.overridden
+                await _outcomes(self._load(user, "", _NO_FILES) for user in sorted(movable))
+                if users := self._users_of(key):
+                    logger.warning(
+                        "'%s' stays loaded for %s; load those again, and then it", key, users, extra={"model": key}
+                    )
+                    continue
                 await self._unload(key, False)
             self._state.absences.pop(key, None)
+
+    def _users_of(self, key: str) -> list[str]:
+        return [other for other in self._state.models() if key in self._steps_of(other)]
 
     def _forget_last_load(self, key: str) -> None:
         self._state.missing.discard(self.sources.name_of(key))
@@ -240,7 +252,7 @@ class Loader:
             fix = "enlarge --state-dir" if options.work_dir else "set TMPDIR to move it"
             raise unavailable(f"cannot copy its files to {options.control_dir} ({fix}): {error}") from None
         for warning in source.warnings:
-            logger.warning("%s", warning)
+            logger.warning("%s", warning, extra={"model": source.name})
         return source
 
     async def _load_steps(self, source: ModelSource) -> None:
@@ -309,7 +321,7 @@ class Loader:
             self._turns.discard(key)
             self._queue.pop(key, None)
             self._controller.changed(*islice(self._queue, self._options.parallel_loads))
-        logger.info("loaded '%s', version %s", key, ", ".join(map(str, source.versions)))
+        logger.info("loaded '%s', version %s", key, ", ".join(map(str, source.versions)), extra={"model": key})
 
     def _has_turn(self, key: str) -> bool:
         # A model that a loading one has called goes at once, or the two would wait for each other.
@@ -324,7 +336,9 @@ class Loader:
             except ServingError as error:
                 if not retries_left or self._controller.is_stopping:
                     raise
-                logger.warning("loading '%s' again, after: %s", source.name, error.message)
+                logger.warning(
+                    "loading '%s' again, after: %s", source.name, error.message, extra={"model": source.name}
+                )
 
     async def _read_options(self) -> ReadOptions:
         options, gpu_ids = self._options, await self._controller.gpu_ids()
@@ -337,7 +351,7 @@ def load_failure(model: str, error: ServingError) -> ServingError:
         message = f"failed to load '{model}', failed to poll from model repository: {error.message}"
     else:
         message = f"load failed for model '{model}': {error.message}"
-    logger.error("%s", message)
+    logger.error("%s", message, extra={"model": model})
     return ServingError(error.code, message)
 
 

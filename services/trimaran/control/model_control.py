@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from time import monotonic
 from weakref import WeakValueDictionary
@@ -22,6 +23,8 @@ logger = logging.getLogger(__name__)
 
 # Failures that are no fault of the model's files.
 _PASSING = (Code.UNAVAILABLE, Code.RESOURCE_EXHAUSTED)
+# A listing that takes longer has hung, as on a network drive whose server has gone.
+LISTING_PATIENCE_S = 30
 
 
 class ModelControl:
@@ -37,6 +40,7 @@ class ModelControl:
         self._call_order: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._unfinished: dict[asyncio.Task[None], str] = {}  # the loads of start-up and of polls
         self._pending_listings: dict[str, asyncio.Task[dict[str, str] | None]] = {}
+        self._listing_since_s: dict[str, float] = {}
         self._away: set[str] = set()
         in_use = {Path(revision.folder).parent for revision in self._state.revisions.values()}
         self._stray_snapshots = set(controller.snapshots_dir.glob("*")) - in_use  # of loads that a crash cut short
@@ -53,7 +57,8 @@ class ModelControl:
         elif self._options.work_dir:
             await self._catch_up()
         if self._options.polling and self._options.poll_interval_s:
-            self._watch.adopt(map(self._sources.name_of, self._state.models()), self._sources.errors)
+            known = {*self._state.models(), *self._state.absences, *self._state.missing}
+            self._watch.adopt(map(self._sources.name_of, known), self._sources.errors)
             while not self._controller.is_stopping:
                 await asyncio.sleep(self._options.poll_interval_s)
                 await self._poll()
@@ -83,7 +88,7 @@ class ModelControl:
         elif any(self._sources.errors.values()) or not named:
             unwanted.clear()
         for model in unwanted.difference(named):
-            await self._loader.unload(model, False)
+            await self._forget(await self._loader.unload(model, False))
         for model in dict.fromkeys([*named, *self._loaded_by_calls()]):
             if not (self._options.explicit_control and self._loader.is_served(model)):
                 self._begin(model, is_required=False)
@@ -150,11 +155,15 @@ class ModelControl:
         for repository in self._sources.repositories:
             if repository.location not in pending:
                 pending[repository.location] = spawn(self._loader.read(self._sources.fingerprints, repository))
+                self._listing_since_s[repository.location] = monotonic()
         done, _ = await asyncio.wait(pending.values(), timeout=patience_s)
         listings = {
             location: pending.pop(location).result() if pending[location] in done else None
             for location in list(pending)
         }
+        for location in pending:
+            if monotonic() - self._listing_since_s[location] > LISTING_PATIENCE_S:  # loads then pass it over
+                self._sources.errors[location] = f"the model repository '{location}' does not answer"
         away = {location for location, error in self._sources.errors.items() if error}
         for location in away - self._away:
             logger.warning("%s; its models stay as they are meanwhile", self._sources.errors[location])
@@ -164,11 +173,20 @@ class ModelControl:
         return listings
 
     async def _remove(self, model: str) -> None:
-        await self._loader.unload(model, False)
+        unloaded = await self._loader.unload(model, False)
         if (absence := self._state.absences.get(model)) and absence.reason != "unloaded":
             del self._state.absences[model]  # a fault in files that have gone
             self._controller.changed()
-        await self._saved.forget(model)
+        await self._forget(unloaded)
+
+    async def _forget(self, keys: Iterable[str]) -> None:
+        """Counts, weights and canaries end with their model. One that stayed would hold for its next load."""
+        for key in keys:
+            try:
+                if not self._state.serving(key):
+                    await self._saved.update(key, instances=None, weights=None, canary=None)
+            except ServingError as error:
+                logger.error("the settings of '%s' outlast it: %s", key, error.message, extra={"model": key})
 
     async def _index(self, request: control_pb2.IndexRequest) -> control_pb2.IndexResponse:
         names = await self._loader.in_repositories()
@@ -198,7 +216,7 @@ class ModelControl:
         with self._loader.cancelling_loads(model):
             async with self._in_order(model):
                 await self._saved.forget(model, loaded=False if self._starts_by_flag(model) else None)
-                await self._loader.unload(model, request.unload_dependents)
+                await self._forget(await self._loader.unload(model, request.unload_dependents))
 
     def _starts_by_flag(self, model: str) -> bool:
         """Only such a model needs a record of having been unloaded."""

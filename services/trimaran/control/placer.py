@@ -87,7 +87,13 @@ class Placer:
         self._add(revision, plan)
 
         if (lacking := shortage(needs, self.fleet)) and lacking != revision.shortage:
-            logger.warning("'%s' version %d waits for %s", revision.model, revision.version, lacking)
+            logger.warning(
+                "'%s' version %d waits for %s",
+                revision.model,
+                revision.version,
+                lacking,
+                extra={"model": revision.model},
+            )
         revision.shortage = lacking
         if not lacking:
             unready = len(plan.added) + sum(not slot.is_ready for slot in plan.kept)

@@ -166,9 +166,17 @@ class Reconciler:
             slot.failed_sites.append(slot.place.site)
         cause = how if had_loaded else f"did not load: {slot.problem}"
         revision.note_death(worker_id, cause)
-        logger.error("model instance '%s' %s; replacing it in %g s", slot.place.name, cause, delay_s)
+        logger.error(
+            "model instance '%s' %s; replacing it in %g s",
+            slot.place.name,
+            cause,
+            delay_s,
+            extra={"model": revision.model},
+        )
         if slot.deaths == CRASH_LOOP_DEATHS:
-            logger.error("'%s' version %d is in a crash loop", revision.model, revision.version)
+            logger.error(
+                "'%s' version %d is in a crash loop", revision.model, revision.version, extra={"model": revision.model}
+            )
 
 
 def _is_leaving(revision: Revision, slot: Slot) -> bool:

@@ -1,7 +1,9 @@
 """Changes a revision's instances for a call that waits: all the new ones become ready, or nothing has changed."""
 
+import asyncio
+import logging
 from collections.abc import AsyncIterator, Callable, Collection, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 from msgspec.structs import replace
 
@@ -10,6 +12,8 @@ from trimaran.control.needs import declared_total
 from trimaran.control.placement import shortage
 from trimaran.control.state import DRAINING, Needs, Revision
 from trimaran.model.errors import Code, ServingError, invalid, unavailable
+
+logger = logging.getLogger(__name__)
 
 # Each is a process, so a slip of the finger must not start thousands.
 MOST_INSTANCES_ON_A_NODE = 256
@@ -25,11 +29,7 @@ async def scale(controller: Controller, model: str, total: int | None) -> None:
         if not revisions[0].needs.groups:
             raise invalid(f"'{model}' is an ensemble, which has no instances; scale its steps' models")
         await wait_for_turn(controller, model, revisions)
-        wanted = {
-            each: replace(each.needs, total=declared_total(each.settings) if total is None else total)
-            for each in revisions
-            if each.phase != DRAINING
-        }
+        wanted = {each: _with_total(each, total) for each in revisions if each.phase != DRAINING}
         for revision, needs in wanted.items():
             is_growing = total is None or total > len(revision.instances)
             if is_growing and (lacking := shortage(needs, controller.placer.fleet)):
@@ -46,6 +46,20 @@ async def scale(controller: Controller, model: str, total: int | None) -> None:
     else:
         state.totals[model] = total
     await controller.applied(model)
+
+
+async def wait_for_nodes(controller: Controller, model: str, total: int | None, patience_s: float) -> None:
+    """A pool whose models all sleep may have given up its nodes. If none comes in time, `scale` says what it lacks."""
+
+    def lacking() -> str:
+        all_needs = (_with_total(revision, total) for revision in controller.state.live(model))
+        return next(filter(None, (shortage(needs, controller.placer.fleet) for needs in all_needs)), "")
+
+    if kind := lacking():
+        logger.warning("requests for '%s' wait for %s", model, kind, extra={"model": model})
+        with suppress(TimeoutError):
+            async with asyncio.timeout(patience_s):
+                await controller.until(lambda: controller.is_stopping or not lacking())
 
 
 async def wait_for_turn(controller: Controller, model: str, revisions: Collection[Revision]) -> None:
@@ -107,6 +121,10 @@ async def wait_for_each(
 
     controller.changed(model)
     await controller.until(is_met, model)
+
+
+def _with_total(revision: Revision, total: int | None) -> Needs:
+    return replace(revision.needs, total=declared_total(revision.settings) if total is None else total)
 
 
 def _check_total(needs: Needs, nodes: int) -> None:

@@ -47,7 +47,7 @@ async def wait_for_node(controller: Controller, source: ModelSource) -> None:
             return bool(controller.placer.nodes)
         lacking = shortage(needs, controller.placer.fleet)
         if lacking and waiting.get(model) != lacking:
-            logger.info("'%s' waits for %s", model, lacking)
+            logger.info("'%s' waits for %s", model, lacking, extra={"model": model})
             waiting[model] = lacking
             controller.changed()
         return not lacking

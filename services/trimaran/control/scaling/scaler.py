@@ -9,10 +9,10 @@ from time import monotonic
 from typing import Any, NoReturn
 from weakref import WeakValueDictionary
 
-from trimaran.control.activity import RecentActivity
+from trimaran.control.activity import RecentActivity, Window
 from trimaran.control.controller import Controller
 from trimaran.control.loader import Loader
-from trimaran.control.resize import scale
+from trimaran.control.resize import scale, wait_for_nodes
 from trimaran.control.saved import Saved
 from trimaran.control.scaling.autoscaler import Autoscaler
 from trimaran.control.scaling.budget import Budget
@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 _TICK_S = 1
 # After a failure, the model is left alone for this long, and requests that would wake it get the same error.
 _BACK_OFF_S = 5
-# For memory under the budget. A request's is shorter than its own patience, so that it hears why.
+# For a node, or for memory under the budget. A request's is shorter than its own patience, so that it hears why.
 _REQUEST_PATIENCE_S = WAKE_PATIENCE_S / 2
 _GROWTH_PATIENCE_S = 5
 
@@ -83,12 +83,17 @@ class Scaler:
         autoscaler = self._autoscalers.get(model)
         if autoscaler is None or autoscaler.settings != settings:
             autoscaler = self._autoscalers[model] = Autoscaler(settings, now_s)
-        # All versions have the same count, so the busiest decides.
-        span_s, instances = autoscaler.span_s(now_s), self._instances(model)
-        windows = (self._activity.window([revision.id], span_s) for revision in self._state.serving(model).values())
-        wanted = autoscaler.decide(instances, max(windows, key=lambda each: each.busy_s), self._idle_s(model), now_s)
+        instances, window = self._instances(model), self._demand(model, autoscaler.span_s(now_s))
+        wanted = autoscaler.decide(instances, window, self._idle_s(model), now_s)
         if wanted != instances:
             self._begin(model, self._resize(model, wanted, f"from {instances} to {wanted} instances"))
+
+    def _demand(self, model: str, span_s: float) -> Window:
+        """All versions have one count, so the busiest decides. A canary's verdict may give either side all the work."""
+        ids = [revision.id for revision in self._state.live(model)]
+        if self._state.candidates(model):
+            return self._activity.window(ids, span_s)
+        return max((self._activity.window([each], span_s) for each in ids), key=lambda each: each.busy_s)
 
     def _evict(self, model: str) -> None:
         self._begin(model, self._resize(model, 0, "to 0 instances, to stay within --model-memory-budget"))
@@ -105,11 +110,11 @@ class Scaler:
 
     async def _resize(self, model: str, instances: int | None, how: str) -> None:
         async with self._turn(model):
-            logger.info("scaling '%s' %s", model, how)
+            logger.info("scaling '%s' %s", model, how, extra={"model": model})
             try:
                 await self._set(model, instances, _GROWTH_PATIENCE_S)
             except ServingError as error:
-                logger.warning("cannot scale '%s': %s", model, error.message)
+                logger.warning("cannot scale '%s': %s", model, error.message, extra={"model": model})
                 self._failures[model] = (monotonic(), error.failure)
 
     async def _scale(self, request: ScaleRequest) -> ScaleResponse:
@@ -129,13 +134,15 @@ class Scaler:
                     raise
             self._autoscalers.pop(model, None)
             response = ScaleResponse(instances=self._instances(model), is_autoscaled=bool(self._scaling(model)))
-            logger.info("scaled '%s' to %d instances, as asked", model, response.instances)
+            logger.info("scaled '%s' to %d instances, as asked", model, response.instances, extra={"model": model})
         await self._controller.until(lambda: not self._is_shrinking(model), model)
         return response
 
     async def _wake(self, request: WakeRequest) -> None:
         model = request.model
         if not self._state.serving(model):
+            if self._loader.is_served(model):
+                return  # under several keys, which the caller will hear of
             await self._loadable.check(model)
         async with self._turn(model):
             if self._state.serving(model) and self._state.totals.get(model) != 0:
@@ -146,27 +153,32 @@ class Scaler:
                 await self._start(model)
             except ServingError as error:
                 failure = unavailable(f"model '{model}' could not be started: {error.message}").failure
-                logger.warning("%s", failure.message)
+                logger.warning("%s", failure.message, extra={"model": model})
                 self._failures[model] = (monotonic(), failure)
                 raise failure.error() from None
 
     async def _start(self, model: str) -> None:
         if not self._state.serving(model):
             async with self._room(model, self._saved.of(model).instances or 1, _REQUEST_PATIENCE_S):
+                await self._loadable.check(model)  # it may have been unloaded while this call waited
                 await self._loader.load_on_demand(model)
         if self._state.totals.get(model) == 0:
-            logger.info("starting '%s' again, for a request", model)
-            await self._set(model, self._saved.of(model).instances or self._own_count(model), _REQUEST_PATIENCE_S)
+            logger.info("starting '%s' again, for a request", model, extra={"model": model})
+            instances = self._saved.of(model).instances or self._own_count(model)
+            await wait_for_nodes(self._controller, model, instances, _REQUEST_PATIENCE_S)
+            await self._set(model, instances, _REQUEST_PATIENCE_S)
 
     async def _set(self, model: str, instances: int | None, patience_s: float) -> None:
-        serving = self._state.serving(model).values()
-        total = sum(map(_configured_count, serving)) if instances is None else instances * len(serving)
-        is_growing = total > sum(len(each.instances) for each in serving)
+        live = self._state.live(model)
+        total = sum(map(_configured_count, live)) if instances is None else instances * len(live)
+        is_growing = total > sum(len(each.instances) for each in live)
         async with self._room(model, total, patience_s) if is_growing else nullcontext():
             await scale(self._controller, model, instances)
 
     def _room(self, model: str, instances: int, patience_s: float) -> AbstractAsyncContextManager[None]:
-        return self._budget.room_for(model, instances, patience_s) if self._budget else nullcontext()
+        if self._budget is None:
+            return nullcontext()
+        return self._budget.room_for(model, instances, patience_s, lambda: model in self._controller.awaited)
 
     @asynccontextmanager
     async def _turn(self, model: str) -> AsyncIterator[None]:
@@ -197,7 +209,7 @@ class Scaler:
         return max((len(revision.instances) for revision in self._state.serving(model).values()), default=0)
 
     def _is_shrinking(self, model: str) -> bool:
-        return any(slot.retiring for revision in self._state.serving(model).values() for slot in revision.slots)
+        return any(slot.retiring for revision in self._state.live(model) for slot in revision.slots)
 
 
 def _configured_count(revision: Revision) -> int:

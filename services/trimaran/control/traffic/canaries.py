@@ -51,7 +51,9 @@ class Canaries:
         """The version to start on, if the last canary did not pass. Those after it may have been rolled back too."""
         if (record := self.record(model)) is None or record.state == "promoted":
             return None
-        return min(record.version - 1, record.version if record.stable_version is None else record.stable_version)
+        if record.stable_version is not None and record.stable_version < record.version:
+            return record.stable_version
+        return record.version - 1 if record.state == "rolled back" else None  # the files that served are gone
 
     def candidate(self, model: str) -> Revision | None:
         """The one that is on trial. Others that its load brought wait for the same verdict."""
@@ -85,7 +87,11 @@ class Canaries:
             return False
         if stable is None:
             if is_known_bad:
-                logger.warning("'%s' serves files that were once rolled back, as it has no other version", model)
+                logger.warning(
+                    "'%s' serves files that were once rolled back, as it has no other version",
+                    model,
+                    extra={"model": model},
+                )
             return False
         is_shadow = settings.traffic.shadow and settings.traffic.shadow.version == candidate.version
         is_outranked = stable.version > candidate.version and stable not in replaced
@@ -110,7 +116,7 @@ class Canaries:
         self._progress.pop(model, None)
         self._active.add(model)
         self._is_needed.set()
-        logger.info("'%s' version %d begins as a canary", model, candidate.version)
+        logger.info("'%s' version %d begins as a canary", model, candidate.version, extra={"model": model})
         return True
 
     async def end(self, model: str, outcome: Literal["promoted", "rolled back"], reason: str) -> None:
@@ -120,7 +126,15 @@ class Canaries:
             raise invalid(f"'{model}' has no canary running; `trimaran rollout {model}` shows what became of the last")
         await self._decide(model, replace(record, state=outcome, reason=reason))
         level = logging.INFO if outcome == "promoted" else logging.ERROR
-        logger.log(level, "the canary of '%s', version %d, is %s, because %s", model, record.version, outcome, reason)
+        logger.log(
+            level,
+            "the canary of '%s', version %d, is %s, because %s",
+            model,
+            record.version,
+            outcome,
+            reason,
+            extra={"model": model},
+        )
         await self._carry_out(model)
 
     async def run(self) -> NoReturn:
@@ -148,7 +162,12 @@ class Canaries:
             await self.end(model, "promoted", f"it passed every step; in the last, {verdict.reason}")
         elif action == "advance":
             await self._decide(model, replace(record, step=record.step + 1))
-            logger.info("the canary of '%s' now takes %g%% of the traffic", model, steps[record.step + 1])
+            logger.info(
+                "the canary of '%s' now takes %g%% of the traffic",
+                model,
+                steps[record.step + 1],
+                extra={"model": model},
+            )
 
     def _judge(self, record: WantedCanary, candidate: Revision, stable: Revision) -> Verdict:
         if not (rules := candidate.settings.canary):
@@ -187,7 +206,9 @@ class Canaries:
         try:
             await self._saved.update(model, canary=record, **changes)
         except ServingError as error:
-            logger.error("a restart would forget how far the canary of '%s' is: %s", model, error.message)
+            logger.error(
+                "a restart would forget how far the canary of '%s' is: %s", model, error.message, extra={"model": model}
+            )
         else:
             if self._unsaved.get(model) is record:
                 del self._unsaved[model]
