@@ -155,7 +155,7 @@ def _convert(node: yaml.Node, annotation: Any, place: Place, lines: dict[FieldPa
             return msgspec.convert(_number(node), annotation)
         except msgspec.ValidationError:
             raise place.error(f"expected {_EXPECTATIONS[annotation]}, but got {_describe(node)}") from None
-    if annotation is bool:
+    if annotation in (bool, bool | None):
         if not isinstance(node, yaml.ScalarNode) or node.value.strip().lower() not in _BOOLEANS:
             raise place.error(f"expected true or false, but got {_describe(node)}")
         return _BOOLEANS[node.value.strip().lower()]
