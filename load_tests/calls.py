@@ -2,6 +2,7 @@
 
 import json
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import grpc
@@ -11,10 +12,12 @@ from tritonclient.grpc import service_pb2  # type: ignore[import-untyped]
 from load_tests.models import Question
 from load_tests.servers import HOST, BenchmarkError, Server
 from trimaran.analyzer.binary_http import HEADER_LENGTH, http_outputs, http_request
-from trimaran.model.tensor import Tensor, from_array, to_array
+from trimaran.model.tensor import Array, Tensor, from_array, to_array
 
-_GRPC_PATH = "/inference.GRPCInferenceService/ModelInfer"
+_GRPC_SERVICE = "/inference.GRPCInferenceService"
+_GRPC_HEADERS = {"content-type": "application/grpc", "te": "trailers"}
 _GRPC_PREFIX = struct.Struct(">BI")
+JSON_HEADERS = {"content-type": "application/json"}
 TOLERANCE = 1e-4
 
 
@@ -25,52 +28,100 @@ class Call:
     headers: dict[str, str]
     body: bytes
     answer_bytes: int  # the size of the right answer's body
+    connections: int = 0  # 0 leaves it to the load generator
+
+
+Answered = tuple[Call, dict[str, Array]]
 
 
 def checked_call(server: Server, protocol: str, model: str, question: Question) -> Call:
-    """Make the call once. Raises BenchmarkError unless the answer is right."""
+    """Make the call once. Raises BenchmarkError unless the answer is right. A stream's outputs are joined."""
     inputs = [from_array(name, array) for name, array in question.inputs.items()]
-    call, outputs = {"http": _call_http, "grpc": _call_grpc}[protocol](server, model, inputs)
-    received = {output.name: output for output in outputs}
+    call, outputs = _PROTOCOLS[protocol](server, model, inputs)
     for name, expected in question.expected.items():
-        output = received.get(name)
-        if output is None or output.shape != expected.shape or len(output.data) != expected.nbytes:
+        output = outputs.get(name)
+        if output is None or output.shape != expected.shape:
             raise BenchmarkError(f"{model} over {protocol} gave {output} for {name}, of shape {expected.shape}")
-        if not (error := np.abs(to_array(output) - expected).max()) <= TOLERANCE:
+        if not (error := np.abs(output - expected).max()) <= TOLERANCE:
             raise BenchmarkError(f"{model} over {protocol} gave a wrong {name}: it is off by {error}")
     return call
 
 
-def _call_http(server: Server, model: str, inputs: list[Tensor]) -> tuple[Call, list[Tensor]]:
-    headers, body = http_request(inputs)
-    path = f"/v2/models/{model}/infer"
-
+def _post(server: Server, path: str, headers: dict[str, str], body: bytes) -> tuple[Call, bytes, bytes]:
+    """The call, the answer's text, and the binary data after it."""
     response, answer = server.http(path, body, headers)
     if response.status != 200:
-        raise BenchmarkError(f"{model} over http failed with status {response.status}: {answer!r}")
+        raise BenchmarkError(f"{path} failed with status {response.status}: {answer!r}")
     end = int(response.getheader(HEADER_LENGTH, len(answer)))
-    outputs = http_outputs(json.loads(answer[:end]), answer[end:])
-    return Call(f"http://{HOST}:{server.ports['http']}{path}", False, headers, body, len(answer)), outputs
+    call = Call(f"http://{HOST}:{server.ports['http']}{path}", False, headers, body, len(answer))
+    return call, answer[:end], answer[end:]
 
 
-def _call_grpc(server: Server, model: str, inputs: list[Tensor]) -> tuple[Call, list[Tensor]]:
+def _call_http(server: Server, model: str, inputs: list[Tensor]) -> Answered:
+    call, text, tail = _post(server, f"/v2/models/{model}/infer", *http_request(inputs))
+    return call, _arrays(http_outputs(json.loads(text), tail))
+
+
+def _call_json(server: Server, model: str, inputs: list[Tensor]) -> Answered:
+    entries = [
+        {"name": each.name, "datatype": each.datatype, "shape": each.shape, "data": to_array(each).ravel().tolist()}
+        for each in inputs
+    ]
+    call, text, _ = _post(server, f"/v2/models/{model}/infer", JSON_HEADERS, json.dumps({"inputs": entries}).encode())
+    return call, {each["name"]: np.reshape(each["data"], each["shape"]) for each in json.loads(text)["outputs"]}
+
+
+def _call_events(server: Server, model: str, inputs: list[Tensor]) -> Answered:
+    body = json.dumps({each.name: to_array(each).ravel().tolist() for each in inputs}).encode()
+    call, text, _ = _post(server, f"/v2/models/{model}/generate_stream", JSON_HEADERS, body)
+    events = [json.loads(event.removeprefix(b"data: ")) for event in text.split(b"\n\n") if event]
+    return call, {name: np.array([[event[name]] for event in events]) for name in events[0]}
+
+
+def _call_grpc(server: Server, model: str, inputs: list[Tensor]) -> Answered:
+    call, (answer,) = _rpc(server, "ModelInfer", model, inputs)
+    return call, _grpc_arrays(service_pb2.ModelInferResponse.FromString(answer))
+
+
+def _call_grpc_stream(server: Server, model: str, inputs: list[Tensor]) -> Answered:
+    call, answers = _rpc(server, "ModelStreamInfer", model, inputs)
+    parts = [_grpc_arrays(service_pb2.ModelStreamInferResponse.FromString(each).infer_response) for each in answers]
+    return call, {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def _rpc(server: Server, method: str, model: str, inputs: list[Tensor]) -> tuple[Call, list[bytes]]:
     message = service_pb2.ModelInferRequest(
         model_name=model,
         inputs=[{"name": each.name, "datatype": each.datatype, "shape": each.shape} for each in inputs],
         raw_input_contents=[bytes(each.data) for each in inputs],
     ).SerializeToString()
-    address = f"{HOST}:{server.ports['grpc']}"
-
+    address, path = f"{HOST}:{server.ports['grpc']}", f"{_GRPC_SERVICE}/{method}"
     with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
         try:
-            answer: bytes = channel.unary_unary(_GRPC_PATH)(message, timeout=60, wait_for_ready=True)
+            answers: list[bytes] = list(channel.unary_stream(path)(message, timeout=60, wait_for_ready=True))
         except grpc.RpcError as error:
             raise BenchmarkError(f"{model} over grpc failed: {error}") from error
-    response = service_pb2.ModelInferResponse.FromString(answer)
-    outputs = [
-        Tensor(output.name, output.datatype, tuple(output.shape), data)
-        for output, data in zip(response.outputs, response.raw_output_contents, strict=False)
-    ]
-    headers = {"content-type": "application/grpc", "te": "trailers"}
     body = _GRPC_PREFIX.pack(0, len(message)) + message
-    return Call(f"http://{address}{_GRPC_PATH}", True, headers, body, _GRPC_PREFIX.size + len(answer)), outputs
+    answer_bytes = sum(_GRPC_PREFIX.size + len(answer) for answer in answers)
+    return Call(f"http://{address}{path}", True, _GRPC_HEADERS, body, answer_bytes), answers
+
+
+def _grpc_arrays(response: service_pb2.ModelInferResponse) -> dict[str, Array]:
+    pairs = zip(response.outputs, response.raw_output_contents, strict=False)
+    return _arrays([Tensor(output.name, output.datatype, tuple(output.shape), data) for output, data in pairs])
+
+
+def _arrays(outputs: list[Tensor]) -> dict[str, Array]:
+    try:
+        return {output.name: to_array(output) for output in outputs}
+    except TypeError as error:
+        raise BenchmarkError(f"an output holds too few bytes for its shape: {error}") from None
+
+
+_PROTOCOLS: dict[str, Callable[[Server, str, list[Tensor]], Answered]] = {
+    "http": _call_http,
+    "json": _call_json,
+    "events": _call_events,
+    "grpc": _call_grpc,
+    "grpc-stream": _call_grpc_stream,
+}

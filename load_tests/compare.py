@@ -16,13 +16,14 @@ from pathlib import Path
 
 from load_tests.calls import checked_call
 from load_tests.h2load import Measurement, measure
-from load_tests.models import ADD_SUB, EMBED, IMAGE, Model, write_library, write_repository
+from load_tests.models import ADD_SUB, EMBED, IMAGE, LARGE, PIPELINE, TOKENS, Model, write_library, write_repository
 from load_tests.report import print_table, progress, verdict
 from load_tests.servers import PEERS_BIN, BenchmarkError, serving, trimaran_command, triton_command
 from trimaran.cluster.cpus import usable_cpus
 
 TRITON = "triton"  # a contender is this, or the name of one of Trimaran's launchers
-PROTOCOLS = ("http", "grpc")
+BINARY = ("http", "grpc")
+PROTOCOLS = (*BINARY, "json", "events", "grpc-stream")
 IDLE_GOALS_MB = {"ray": 600, "process": 250}
 
 
@@ -38,10 +39,14 @@ class Case:
 
 
 WORKLOADS = {
-    "small": (ADD_SUB, 64, 1.5),
-    "single": (ADD_SUB, 1, 0.75),
-    "image": (IMAGE, 8, 0.8),
-    "embed": (EMBED, 16, 1.2),
+    "small": (ADD_SUB, 64, 3, BINARY),
+    "single": (ADD_SUB, 1, 1, BINARY),
+    "json": (ADD_SUB, 64, 1.5, ("json",)),
+    "image": (IMAGE, 8, 1.5, BINARY),
+    "large": (LARGE, 4, 1.5, BINARY),
+    "pipeline": (PIPELINE, 64, 1.5, BINARY),
+    "tokens": (TOKENS, 16, 1.5, ("events", "grpc-stream")),
+    "embed": (EMBED, 16, 1.2, BINARY),
 }
 
 
@@ -161,7 +166,7 @@ def main() -> int:
     names = [*WORKLOADS, "idle"]
     parser = argparse.ArgumentParser(prog="python -m load_tests.compare", description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=names, default=names, help="default: all")
-    parser.add_argument("--protocols", nargs="+", choices=PROTOCOLS, default=PROTOCOLS, help="default: both")
+    parser.add_argument("--protocols", nargs="+", choices=PROTOCOLS, default=PROTOCOLS, help="default: all")
     parser.add_argument("--launcher", choices=IDLE_GOALS_MB, default="ray", help="default: %(default)s")
     parser.add_argument("--duration", type=float, default=3, metavar="SECONDS", help="of a run (default: %(default)s)")
     parser.add_argument("--rounds", type=int, default=5, help="default: %(default)s")
@@ -173,9 +178,9 @@ def main() -> int:
         parser.error(f"Triton or h2load is missing from {PEERS_BIN}; run scripts/install-peers triton h2load")
 
     cases = [
-        Case(*workload, protocol)
-        for name, workload in WORKLOADS.items()
-        for protocol in PROTOCOLS
+        Case(model, in_flight, goal, protocol)
+        for name, (model, in_flight, goal, protocols) in WORKLOADS.items()
+        for protocol in protocols
         if name in arguments.workloads and protocol in arguments.protocols
     ]
     with tempfile.TemporaryDirectory() as library:

@@ -158,7 +158,7 @@ class Contest:
         with tempfile.TemporaryDirectory() as repository:
             instances = triton.instances if triton else self.subject.instances[0]
             write_repository(self._library, Path(repository), model, instances, for_triton=bool(triton))
-            folder = Path(repository, model.scaled_folder)
+            folder = Path(repository, model.scaled_folders[0])
             if triton:
                 fields = (
                     f"max_queue_delay_microseconds: {1000 * triton.delay_ms} "

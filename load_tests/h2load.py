@@ -44,7 +44,7 @@ def _run(server: Server, model: str, calls: list[Call], in_flight: int, at_least
     """h2load sends only one body, so each call gets a process. All send equally many, whichever is answered faster."""
     requests = in_flight * math.ceil(at_least_requests / in_flight)
     requests_each = requests // len(calls)
-    counts_before, cpu_before_s = server.request_counts(model), server.cpu_s()
+    counts_before, cpu_before_s = _settled_counts(server, model), server.cpu_s()
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as running:
         logs = [Path(scratch, f"{index}.log") for index in range(len(calls))]
         processes = []
@@ -66,7 +66,7 @@ def _run(server: Server, model: str, calls: list[Call], in_flight: int, at_least
 def _start(call: Call, in_flight: int, requests: int, log: Path) -> subprocess.Popen[str]:
     body = log.with_suffix(".body")
     body.write_bytes(call.body)
-    connections = math.gcd(in_flight, _GRPC_CONNECTIONS) if call.is_grpc else in_flight
+    connections = call.connections or (math.gcd(in_flight, _GRPC_CONNECTIONS) if call.is_grpc else in_flight)
     command = [
         shutil.which("h2load") or str(PEERS_BIN / "h2load"),
         f"--no-tls-proto={'h2c' if call.is_grpc else 'http/1.1'}",
@@ -87,6 +87,11 @@ def _check_report(report: str, requests: int, answer_bytes: int) -> None:
     figures = re.search(r"(\d+) succeeded.*status codes: (\d+) 2xx.*\((\d+)\) data", report, re.DOTALL)
     if not figures or tuple(map(int, figures.groups())) != (requests, requests, requests * answer_bytes):
         raise BenchmarkError(f"expected {requests} answers of {answer_bytes} bytes each, but h2load reports:\n{report}")
+
+
+def _settled_counts(server: Server, model: str) -> tuple[int, int]:
+    time.sleep(0.02)  # as in `_check_statistics`
+    return server.request_counts(model)
 
 
 def _check_statistics(server: Server, model: str, expected: tuple[int, int]) -> None:

@@ -23,7 +23,7 @@ from load_tests.servers import BenchmarkError, Server, serving, trimaran_command
 from trimaran.cluster.cpus import usable_cpus
 from trimaran.model.errors import ServingError
 
-GOAL = 0.9
+GOAL = 0.95
 _TOLERANCE = 1e-3  # in a logit: kernels add up in another order for another batch size
 _BATCHES_IN_FLIGHT = 3  # for each instance, so that a full one is always waiting
 
@@ -88,15 +88,15 @@ def _compare(network: Path, processes: int, threads: int, arguments: argparse.Na
         batch_for_all = processes * result.batch_rows
         in_flight = _BATCHES_IN_FLIGHT * batch_for_all
         requests = batch_for_all * max(1, round(tried[result.batch_rows] * arguments.seconds / batch_for_all))
-        uvloop.run(_served_per_s(server, exchanges, in_flight, in_flight))
+        uvloop.run(served_per_s(server, exchanges, in_flight, in_flight))
         for _ in range(arguments.runs):
             result.looped_per_s.append(looped_per_s(result.batch_rows, arguments.seconds))
-            result.served_per_s.append(uvloop.run(_served_per_s(server, exchanges, requests, in_flight)))
+            result.served_per_s.append(uvloop.run(served_per_s(server, exchanges, requests, in_flight)))
             progress(f"  loop {result.looped_per_s[-1]:.1f}/s, served {result.served_per_s[-1]:.1f}/s")
     return result
 
 
-async def _served_per_s(server: Server, exchanges: Sequence[Exchange], requests: int, in_flight: int) -> float:
+async def served_per_s(server: Server, exchanges: Sequence[Exchange], requests: int, in_flight: int) -> float:
     """From the first request to the last answer. Each request holds one image."""
     unsent = islice(cycle(exchanges), requests)
     ends: list[float] = []
