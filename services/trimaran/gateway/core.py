@@ -49,7 +49,7 @@ class Gateway:
 
     def submit_checked(self, model: Model, request: Request, call: ModelCall, began_ns: int = 0) -> int:
         """The same, for a request that has passed the model's signature."""
-        if self.is_stopping and not self.options.part and _starts_sequence(model, request):
+        if self.is_stopping and not self.options.part and self._starts_sequence(model, request):
             raise unavailable("Server is stopping, and starts no new sequence; send it to another server")
         request.revision = model.revision_id
         if model.is_split and request.any_version:
@@ -59,10 +59,8 @@ class Gateway:
         self.metrics.open[number] = (model.name, began_ns or monotonic_ns())
         return number
 
-
-def _starts_sequence(model: Model, request: Request) -> bool:
-    is_iterative = model.revision.config.sequence_batching.iterative_sequence
-    return request.sequence_start or (is_iterative and not request.sequence_id)
+    def _starts_sequence(self, model: Model, request: Request) -> bool:
+        return request.sequence_start or (model.name in self.scheduler.iterative_models and not request.sequence_id)
 
 
 class HeaderRules:
