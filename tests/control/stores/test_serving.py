@@ -1,9 +1,10 @@
 """A real server on each kind of store."""
 
 import hashlib
+import subprocess
 from pathlib import Path
 
-from tests.support.server import Server, wait_until
+from tests.support.server import TRIMARAN, Server, wait_until
 
 EXAMPLE = Path(__file__).parents[3] / "model_repository/add_sub"
 CODE, CONFIG = (EXAMPLE / "1/model.py").read_bytes(), (EXAMPLE / "config.pbtxt").read_bytes()
@@ -43,6 +44,25 @@ def test_polling_serves_the_old_files_until_the_new_match_their_checksum(s3):
         s3.store.remove_bucket(s3.bucket)
         wait_until(lambda: "NoSuchBucket" in server.log)
         assert total(server, "m") == 6
+
+
+def test_a_key_that_belongs_to_no_model_unloads_nothing(azure):
+    azure.put({"m/config.pbtxt": CONFIG, "m/1/model.py": CODE})
+    with Server(azure.location, "--model-control-mode=poll", "--repository-poll-secs=1") as server:
+        azure.put({"../stray": b"x"})
+        wait_until(lambda: "its models stay as they are" in server.log or server.process.poll() is not None)
+        assert total(server, "m") == 3
+        assert "could lead outside its folder" in server.log
+
+
+def test_check_reads_a_bucket(s3):
+    s3.put({"good/config.pbtxt": CONFIG, "good/1/model.py": CODE})
+    s3.put({"bad/config.pbtxt": config_vouching_for(b"other code"), "bad/1/model.py": CODE})
+    done = subprocess.run([TRIMARAN, "check", s3.location], capture_output=True, text=True, check=False)
+    assert done.returncode == 1
+    assert "good: ok" in done.stdout
+    assert f"{s3.location}/bad/config.pbtxt" in done.stdout
+    assert "Mismatched MD5 hash" in done.stdout
 
 
 def test_a_server_with_wrong_credentials_exits_and_says_why(s3):

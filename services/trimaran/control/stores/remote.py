@@ -31,7 +31,10 @@ class RemoteRepository:
         self._cache = cache
 
     def models(self) -> list[str]:
-        return sorted(filter(is_model_name, self._bucket.folders()))
+        try:
+            return sorted(filter(is_model_name, self._bucket.folders()))
+        except ServingError as error:  # a bad key at the top belongs to no model, and hides them all
+            raise StoreUnavailable(error.message) from None
 
     def has(self, model: str) -> bool:
         return is_model_name(model) and model.isprintable() and bool(self._bucket.files(model))
