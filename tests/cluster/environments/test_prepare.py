@@ -101,7 +101,10 @@ def test_requirements_are_built_again_only_when_they_or_their_wheels_change(mode
 
 @pytest.mark.parametrize(
     ("text", "expected"),
-    [("--no-index\nflavour\n", "pip cannot install requirements.txt: .* flavour"), ("-e .\n", "remove the -e")],
+    [
+        ("--no-index\nflavour\n", "pip cannot install requirements.txt: .* flavour.*\n.*EXECUTION_ENV_PATH"),
+        ("-e .\n", "remove the -e"),
+    ],
 )
 def test_requirements_that_cannot_be_installed(model, text, expected):
     (model / "requirements.txt").write_text(text)

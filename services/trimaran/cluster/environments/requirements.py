@@ -15,11 +15,16 @@ from pathlib import Path
 from packaging.requirements import InvalidRequirement, Requirement
 
 from trimaran.cluster.environments.tools import run_tool
-from trimaran.model.errors import invalid
+from trimaran.model.errors import ServingError, invalid
 
 logger = logging.getLogger(__name__)
 
 _PIP_INSTALL = ("install", "--quiet", "--no-input", "--disable-pip-version-check", "--no-warn-script-location")
+_WAYS_OUT = (
+    "Triton does not read this file. To use the server's own packages as it does, rename the file, or add this to "
+    'config.pbtxt: parameters { key: "EXECUTION_ENV_PATH" value { string_value: "" } }. '
+    "To install without a network, put the wheels beside it, and begin it with `--no-index` and `--find-links .`"
+)
 
 
 def are_met(file: Path) -> bool:
@@ -48,7 +53,10 @@ def build(file: Path, prefix: Path) -> None:
     venv_options = ["--without-pip"] if lends_pip else []
     run_tool([sys.executable, "-m", "venv", *venv_options, prefix], prefix, "cannot create a venv")
     pip: list[str | Path] = [sys.executable, "-Pm", "pip", "--python", python] if lends_pip else [python, "-Pm", "pip"]
-    run_tool([*pip, *_PIP_INSTALL, "--requirement", file.name], file.parent, f"pip cannot install {file.name}")
+    try:
+        run_tool([*pip, *_PIP_INSTALL, "--requirement", file.name], file.parent, f"pip cannot install {file.name}")
+    except ServingError as error:
+        raise invalid(f"{error.message}\n{_WAYS_OUT}") from None
 
 
 def _lines(file: Path) -> list[str]:
