@@ -6,7 +6,7 @@ import pytest
 
 from tests.control.made_up_cluster import node
 from tests.control.world import ENSEMBLE, World, instances
-from trimaran.control.resize import scale
+from trimaran.control.resize import scale, wait_for_nodes
 from trimaran.model.errors import ServingError
 
 CHANGED = {"1/model.py": b"# changed"}
@@ -96,6 +96,16 @@ def test_scaling_does_not_wait_for_a_reload_and_holds_for_its_revision_too(world
     assert (task.result(), reload.done()) == (None, False)
     world.tell("READY", *slow)
     assert (world.phases, world.counts[-1]) == (["DRAINING", "SERVING"], 2)
+
+
+def test_waking_waits_for_a_node_but_not_for_ever(world):
+    world.scale(0)
+    world.end(*world.specs)
+    world.set_nodes()
+    patient, hasty = (world.spawn(wait_for_nodes(world.controller, "m", 1, patience_s)) for patience_s in (3600, 0))
+    assert (patient.done(), hasty.result()) == (False, None)
+    world.set_nodes(node("b"))
+    assert patient.result() is None
 
 
 def test_what_cannot_be_scaled(world):

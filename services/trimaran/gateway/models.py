@@ -131,12 +131,13 @@ class Models:
         try:
             return self._routes.find(name, version)
         except ServingError:
-            if name in self.refusals and not self.serves(name):
+            twins = [key for key in self._routes.models if key.endswith(f"::{name}")]
+            if name in self.refusals and not (twins or self.serves(name)):
                 raise self.refusals[name].error() from None
             unknown = f"Request for unknown model: '{name}'"
             if not self.catalog.number:
                 raise unavailable("Server not ready: it is starting; try again shortly") from None
-            if twins := [key for key in self._routes.models if key.endswith(f"::{name}")]:
+            if twins:
                 raise invalid(
                     f"There are {len(twins)} identifiers of model '{name}' in global map, model namespace must be "
                     "provided to resolve ambiguity; call it through an ensemble in its repository, or rename one"

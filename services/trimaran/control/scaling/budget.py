@@ -33,7 +33,7 @@ class Budget:
         self._instance_bytes: dict[str, int] = {}  # by model, as last measured
         self._least_bytes: dict[str, int] = {}  # and the least that it was ever seen to do with
         self._reserved: dict[str, int] = {}  # by model, how many instances it is growing to
-        self._turn = asyncio.Lock()  # first come, first served, or small models would starve a large one
+        self._queue: list[str] = []  # first come, first served, or small models would starve a large one
         self._was_exceeded = False
 
     def enforce(self) -> None:
@@ -49,14 +49,23 @@ class Budget:
         self._was_exceeded = pinned_bytes > self._size_bytes
 
     @asynccontextmanager
-    async def room_for(self, model: str, instances: int, patience_s: float) -> AsyncIterator[None]:
-        """For this many in all. It evicts, and waits until the memory is free. Raises ServingError."""
+    async def room_for(
+        self, model: str, instances: int, patience_s: float, is_awaited: Callable[[], bool] = lambda: False
+    ) -> AsyncIterator[None]:
+        """For this many in all. It evicts, and waits until the memory is free. Raises ServingError.
+
+        A model `is_awaited` when another has called it. That one keeps its memory until it has its answer, so this
+        one does not wait.
+        """
+        self._queue.append(model)
         try:
-            async with asyncio.timeout(patience_s), self._turn:
-                while not self._make_room(model, instances):
+            async with asyncio.timeout(patience_s):
+                while not (is_awaited() or (self._queue[0] == model and self._make_room(model, instances))):
                     await asyncio.sleep(_LOOK_AGAIN_S)
         except TimeoutError:
             raise self._no_room(model, f"the models that fill it stayed in use for {patience_s:g} s") from None
+        finally:
+            self._queue.remove(model)
         self._reserved[model] = instances
         try:
             yield
