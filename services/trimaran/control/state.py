@@ -194,6 +194,7 @@ class State(Struct, dict=True):
     totals: dict[str, int] = field(default_factory=dict)  # by model: instances in all, whatever its files say
     owners: dict[str, str] = field(default_factory=dict)  # by model: its scheduler's address
     absences: dict[str, Absence] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)  # by model: why its last load failed, if it did
     requested: set[str] = field(default_factory=set)  # loaded in their own right, not only as an ensemble's step
     overridden: set[str] = field(default_factory=set)  # loaded with a config from the load call
     started: bool = False

@@ -1,0 +1,45 @@
+"""Polls, on a real controller and loader with made-up workers."""
+
+import asyncio
+import threading
+
+from tests.control.world import TENSORS, World
+from trimaran.control import model_control
+from trimaran.control.loader import Loader
+from trimaran.control.saved import Saved
+from trimaran.model.options import ServerOptions
+
+
+def test_a_repository_that_hangs_is_reported_and_holds_up_no_other(tmp_path, monkeypatch):
+    monkeypatch.setattr(model_control, "LISTING_PATIENCE_S", 0)
+    hung, sound = tmp_path / "hung", tmp_path / "sound"
+    hung.mkdir()
+    (sound / "m/1").mkdir(parents=True)
+    (sound / "m/1/model.py").touch()
+    (sound / "m/config.pbtxt").write_text(f'{TENSORS} backend: "python"')
+    options = ServerOptions(
+        run_dir=str(tmp_path), repositories=(str(hung), str(sound)), polling=True, poll_interval_s=0.05
+    )
+    is_back = threading.Event()
+
+    def hang(*_):
+        is_back.wait()
+        return {}
+
+    async def until(condition):
+        async with asyncio.timeout(60):
+            while not condition():  # noqa: ASYNC110
+                await asyncio.sleep(0.01)
+
+    with asyncio.Runner() as runner:
+        world = World(tmp_path, runner)
+        world.controller.state.started = True
+        loader = Loader(world.controller, options)
+        loader.sources.repositories[0].has = loader.sources.repositories[0].fingerprints = hang
+        world.spawn(model_control.ModelControl(world.controller, loader, Saved(options), options).run())
+        try:
+            runner.run(until(lambda: world.starting))
+            assert "does not answer" in loader.sources.errors[str(hung)]
+        finally:
+            is_back.set()
+        runner.run(until(lambda: not any(loader.sources.errors.values())))
