@@ -28,7 +28,7 @@ class Rollouts:
         self._canaries = Canaries(controller, saved, activity, probes)
         self._splits: dict[str, Split] = {}
         self.calls = {"Rollout": self._answer, **probes.calls}
-        self.newest_trusted = self.rolled_back = self._canaries.newest_trusted
+        self.newest_trusted = self._canaries.newest_trusted
         self.run = self._canaries.run
         controller.gate = self._canaries.gate
         controller.observers.append(self._plan)
