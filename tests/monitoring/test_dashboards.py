@@ -10,7 +10,7 @@ from trimaran.gateway.metrics import GATEWAY_FAMILIES
 from trimaran.telemetry.process import PROCESS_FAMILIES
 
 
-@pytest.mark.filterwarnings("ignore:Prefer using dashboardv2")  # a form that only the newest Grafana reads
+@pytest.mark.filterwarnings("ignore:Prefer using dashboardv2")
 def test_the_chart_has_what_the_source_gives():
     assert {file.name: file.read_text() for file in FOLDER.iterdir()} == files(), "run `make dashboards`"
 

@@ -60,15 +60,14 @@ class ControlMetrics:
         return node.pool if (node := self._controller.placer.nodes.get(slot.place.node)) else ""
 
     def _add_readiness(self, page: Page) -> None:
-        ready_versions: defaultdict[str, list[str]] = defaultdict(list)
-        for entry in build_index(self._state, ()):
-            if entry.state != "UNLOADING" and entry.reason != "unloaded":
-                ready_versions[entry.name] += [entry.version] * (entry.state == "READY")
-        for model, versions in ready_versions.items():
+        state, failures = self._state, self._loader.failures
+        ready = {(entry.name, entry.version) for entry in build_index(state, ()) if entry.state == "READY"}
+        staying = {revision.model for revision in state.revisions.values() if revision.phase != DRAINING}
+        for model in sorted({*staying, *state.waiting, *state.missing, *failures}):
             labels = Labels([("model", model)])
-            passing = [each for each in self._state.live(model) if not self._rollouts.probes.problem(each)]
-            page.add(READY, labels, int(any(str(each.version) in versions for each in passing)))
-            page.add(LOAD_FAILED, labels, int(model in self._loader.failures))
+            passing = [each for each in state.live(model) if not self._rollouts.probes.problem(each)]
+            page.add(READY, labels, int(any((model, str(each.version)) in ready for each in passing)))
+            page.add(LOAD_FAILED, labels, int(model in failures))
 
     def _add_instances(self, page: Page, revisions: list[Revision]) -> None:
         """The revisions are those of one version."""
