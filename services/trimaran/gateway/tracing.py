@@ -8,7 +8,8 @@ from time import monotonic_ns
 from msgspec.structs import replace
 
 from trimaran.gateway.models import Model
-from trimaran.gateway.scheduler_link import as_serving_error
+from trimaran.gateway.origin import ClientCall
+from trimaran.gateway.scheduler_link import SchedulerLink, as_serving_error
 from trimaran.gateway.traffic import ModelCall
 from trimaran.model.errors import CANCELLED, Failure
 from trimaran.model.options import ServerOptions
@@ -19,6 +20,7 @@ from trimaran.telemetry.tracing.export import Exporter, Sink
 from trimaran.telemetry.tracing.sampling import SERVER, Sampler, Samplers
 from trimaran.telemetry.tracing.spans import LONGEST_TEXT, Trace, describe, graft
 from trimaran.telemetry.tracing.trace_file import FileSink
+from trimaran.wire.messages import Message
 from trimaran.wire.proto.control_pb2 import Catalog
 
 # How long the trace of a cancelled call waits for its model to stop, and so for its other spans.
@@ -28,11 +30,14 @@ _CLOSING_PATIENCE_S = 3
 _FILE_DELAY_MS = 200
 _RECEIVED = {"HTTP": ("HTTP_RECV_START", "HTTP_RECV_END"), "GRPC": ("GRPC_WAITREAD_START", "GRPC_WAITREAD_END")}
 
+_Send = Callable[[Model, Request, ModelCall], int]
+
 
 class Tracer:
-    def __init__(self, options: ServerOptions) -> None:
+    def __init__(self, options: ServerOptions, scheduler: SchedulerLink) -> None:
         self.samplers = Samplers(options.trace_settings)
         self._options = options
+        self._scheduler = scheduler
         self._uses_otlp = self.samplers.of(SERVER).settings["trace_mode"] == ["opentelemetry"]
         self._exporter: Exporter | None = None  # until tracing is first turned on
         self._open: dict[int, _TracedCall] = {}
@@ -48,32 +53,25 @@ class Tracer:
         )
         self.is_on = self.samplers.is_any_on
         if self.is_on and self._exporter is None:
+            self._scheduler.watch(self._hear_cancel, self._hear_frame)
             export = self._options.trace_export
             self._exporter = Exporter(
                 self._sink(), export if self._uses_otlp else replace(export, delay_ms=_FILE_DELAY_MS)
             )
 
-    def submit(
-        self,
-        model: Model,
-        request: Request,
-        call: ModelCall,
-        protocol: str,
-        headers: dict[bytes, bytes],
-        send: Callable[[Model, Request, ModelCall], int],
-    ) -> int:
+    def submit(self, model: Model, request: Request, call: ClientCall, send: _Send, began_ns: int) -> int:
         """Pass the request to `send`, traced or not. The client's own choice counts before the rate and the count."""
         sampler = self.samplers.of(model.name)
         if not sampler.is_on:
             return send(model, request, call)
-        context = read_context(headers) if self._uses_otlp else None
+        context = read_context(call.origin.headers) if self._uses_otlp else None
         if context is None and sampler.takes_next():
             context = TraceContext(new_trace_id(), "", is_shared=self._uses_otlp)
         if context is None or not context.is_recorded:
             request.trace = context
             return send(model, request, call)
 
-        traced = _TracedCall(self, call, protocol, _begin(context, model, request, sampler))
+        traced = _TracedCall(self, call, _begin(context, model, request, sampler), began_ns)
         request.trace = replace(context, span_id=traced.trace.root.id)
         try:
             traced.number = send(model, request, traced)
@@ -84,7 +82,7 @@ class Tracer:
         self._open[traced.number] = traced
         return traced.number
 
-    def cancelled(self, number: int) -> None:
+    def _hear_cancel(self, number: int) -> None:
         if traced := self._open.pop(number, None):
             traced.end(CANCELLED)
             timer = asyncio.get_running_loop().call_later(_CANCELLED_PATIENCE_S, self._export_cancelled, number)
@@ -92,12 +90,13 @@ class Tracer:
             if len(self._cancelled) > _MOST_CANCELLED:
                 self._export_cancelled(next(iter(self._cancelled)))
 
-    def overhear(self, response: Response) -> None:
-        """The final response of a call that hears no more."""
-        if response.call in self._cancelled:
-            traced, _ = self._cancelled[response.call]
-            traced.join(response.span)
-            self._export_cancelled(response.call)
+    def _hear_frame(self, frame: list[Message]) -> None:
+        """A cancelled call hears no more, but its spans still come."""
+        for message in frame if self._cancelled else ():
+            if type(message) is Response and message.final and message.call in self._cancelled:
+                traced, _ = self._cancelled[message.call]
+                traced.join(message.span)
+                self.export(traced)
 
     def export(self, traced: "_TracedCall") -> None:
         assert self._exporter
@@ -134,14 +133,16 @@ def _begin(context: TraceContext, model: Model, request: Request, sampler: Sampl
 
 
 class _TracedCall:
-    def __init__(self, tracer: Tracer, call: ModelCall, protocol: str, trace: Trace) -> None:
+    def __init__(self, tracer: Tracer, call: ClientCall, trace: Trace, began_ns: int) -> None:
         self.trace = trace
         self.number = 0
         self.model = call.model
         self._tracer = tracer
         self._call = call
-        self._protocol = protocol
-        trace.root.events = [(name, trace.root.start_ns) for name in _RECEIVED[protocol]]
+        self._protocol = call.origin.protocol
+        self._sent_ns = trace.root.start_ns
+        trace.root.start_ns = began_ns or self._sent_ns
+        trace.root.events = list(zip(_RECEIVED[self._protocol], (trace.root.start_ns, self._sent_ns), strict=True))
 
     def respond(self, response: Response) -> None:
         self._call.model = self.model  # a sequence's version may have changed it
@@ -164,7 +165,7 @@ class _TracedCall:
         if span:
             root = self.trace.root
             root.end_ns = monotonic_ns()
-            graft(root, span, root.start_ns, root.end_ns)
+            graft(root, span, self._sent_ns, root.end_ns)
 
     def end(self, failure: Failure | None) -> None:
         self.trace.root.end_ns, self.trace.root.error = monotonic_ns(), describe(failure)

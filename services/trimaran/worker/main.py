@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 from contextlib import suppress
+from pathlib import Path
 from typing import NoReturn
 
 import msgspec
@@ -30,8 +31,8 @@ def run(spec_json: str) -> NoReturn:
     if spec.gpu.only_uuid:
         os.environ["CUDA_VISIBLE_DEVICES"] = spec.gpu.only_uuid
     never_fail_to_print()
-    with suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
-        file.write("1000")  # when memory runs out, the kernel takes a worker before any service
+    with suppress(OSError):  # when memory runs out, the kernel takes a worker before any service
+        Path("/proc/self/oom_score_adj").write_text("1000")
     faulthandler.enable(file=2)
     keep_freed_memory()
     logs = Logs(spec.model, spec.log, spec.version)

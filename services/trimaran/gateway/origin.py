@@ -1,0 +1,26 @@
+"""Where a request has come from, as far as traces and the access log care."""
+
+from typing import Protocol
+
+from trimaran.gateway.access_log import Visit
+from trimaran.gateway.traffic import ModelCall
+
+
+class Origin(Protocol):
+    """The HTTP connection or the gRPC stream that a request has come on."""
+
+    @property
+    def protocol(self) -> str:
+        """HTTP or GRPC, as in the names of Triton's timestamps."""
+
+    @property
+    def headers(self) -> dict[bytes, bytes]: ...
+
+    @property
+    def visit(self) -> Visit | None:
+        """None without --access-log."""
+
+
+class ClientCall(ModelCall, Protocol):
+    @property
+    def origin(self) -> Origin: ...
