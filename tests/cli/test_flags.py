@@ -12,7 +12,7 @@ from tests.support.server import peer
 from trimaran.cli import flags
 from trimaran.cli.flags.table import FLAGS, UNSUPPORTED
 from trimaran.model.errors import ServingError
-from trimaran.model.options import Listener, ServerOptions
+from trimaran.model.options import AccessOptions, Listener, ServerOptions, TlsOptions
 
 
 def parse(line, repository="--model-repository=/models"):
@@ -37,6 +37,41 @@ def test_the_defaults_are_tritons():
 
 
 HONOURED = [
+    *(
+        (
+            f"--{each}-use-ssl=0 --{each}-use-ssl-mutual=1 --{each}-server-cert=c --{each}-server-key=k "
+            f"--{each}-root-cert=r",
+            f"{each}_tls",
+            TlsOptions(is_on=True, is_mutual=True, cert_file="c", key_file="k", root_cert_file="r"),
+        )
+        for each in ("http", "grpc")
+    ),
+    ("--api-keys-file=k --tenant-rate-limit=5", "access", AccessOptions(api_keys_file="k", tenant_requests_per_s=5)),
+    ("--jwt-key-file=k --jwt-issuer=i --jwt-audience=a", "access.jwt_key_file", "k"),
+    ("--jwt-secret-file=s --jwt-issuer=i --jwt-audience=a", "access.jwt_secret_file", "s"),
+    ("--jwt-jwks-url=https://id.test/k --jwt-issuer=i --jwt-audience=a", "access.jwt_jwks_url", "https://id.test/k"),
+    (
+        "--jwt-tenant-claim=t --jwt-roles-claim=r --jwt-models-claim=m",
+        "access",
+        AccessOptions(jwt_tenant_claim="t", jwt_roles_claim="r", jwt_models_claim="m"),
+    ),
+    (
+        "--audit-log-file=a --public-metrics --allow-remote-uploads",
+        "access",
+        AccessOptions(audit_log_file="a", public_metrics=True, allow_remote_uploads=True),
+    ),
+    ("--admin-http-port=9000", "door_listeners", {"admin-http": Listener("127.0.0.1", 9000)}),
+    ("--admin-address=::1 --admin-grpc-port=9001", "door_listeners", {"admin-grpc": Listener("::1", 9001)}),
+    ("--max-header-size=2000", "limits.max_header_bytes", 2000),
+    ("--max-json-depth=9", "limits.max_json_depth", 9),
+    ("--max-tensor-count=9", "limits.max_tensors", 9),
+    ("--max-tensor-rank=9", "limits.max_rank", 9),
+    ("--max-tensor-elements=9", "limits.max_elements", 9),
+    ("--max-connections=9", "limits.max_connections", 9),
+    ("--grpc-max-concurrent-streams=9", "limits.max_streams", 9),
+    ("--max-receiving-size=1KiB", "limits.max_receiving_bytes", 1024),
+    ("--receive-timeout-secs=9", "limits.receive_timeout_s", 9),
+    ("--idle-timeout-secs=0", "limits.idle_timeout_s", 0),
     ("--id harbour", "server_id", "harbour"),
     ("--id=a --id=b", "server_id", "b"),
     ("--launcher=process", "launcher", "process"),
@@ -213,8 +248,14 @@ def test_a_setting_with_no_effect_warns(line, phrase):
 @pytest.mark.parametrize(
     ("line", "phrase"),
     [
-        ("--grpc-use-ssl=true", "TLS is not supported yet"),
-        ("--grpc-use-ssl-mutual=1", "TLS is not supported yet"),
+        ("--grpc-use-ssl=true", "it needs --grpc-server-cert"),
+        ("--http-use-ssl-mutual=1 --http-server-cert=c --http-server-key=k", "it needs --http-root-cert"),
+        ("--api-keys-file=", "empty argument"),
+        ("--jwt-key-file=k --jwt-issuer=i", "it needs --jwt-audience"),
+        ("--jwt-issuer=i", "it needs one of --jwt-key-file"),
+        ("--jwt-jwks-url=http://localhost.example/keys", "expected an https:// address"),
+        ("--tenant-rate-limit=5", "there are no tenants"),
+        ("--admin-address=127.0.0.1", "it needs --admin-http-port"),
         ("--grpc-use-ssl=yes", "use true or false"),
         ("--allow-sagemaker=true", "not supported yet"),
         ("--allow-vertex-ai=true", "not supported yet"),

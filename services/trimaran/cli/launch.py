@@ -43,11 +43,15 @@ def launch(options: ServerOptions, warnings: Iterable[str]) -> int:
     grpc = _listen_for_each(
         "grpc", options.grpc_listener if has_gateway else None, copies, keep=options.grpc.transport != "grpcio"
     )
+    doors = _listen_at_doors(options, copies) if has_gateway else [{}]
     run_dir = _make_run_dir()
     options = replace(options, run_dir=run_dir, http_listener=http[0], grpc_listener=grpc[0], metrics_listener=metrics)
-    options = with_secret(options)
+    options = with_secret(replace(options, door_listeners=doors[0]))
     gateways = [
-        replace(options, replica=index, http_listener=http[index], grpc_listener=grpc[index]) for index in range(copies)
+        replace(
+            options, replica=index, http_listener=http[index], grpc_listener=grpc[index], door_listeners=doors[index]
+        )
+        for index in range(copies)
     ]
     services = _services(options, gateways)
     status = run_guarded(
@@ -104,6 +108,15 @@ def _start_logging(options: ServerOptions) -> ServerOptions:
     return options
 
 
+def _listen_at_doors(options: ServerOptions, copies: int) -> list[dict[str, Listener]]:
+    """For each gateway, its further ports."""
+    bound = {
+        name: _listen_for_each(name, listener, copies, keep=name != "admin-grpc" or options.grpc.transport != "grpcio")
+        for name, listener in options.door_listeners.items()
+    }
+    return [{name: own for name, each in bound.items() if (own := each[index])} for index in range(copies)]
+
+
 def _listen_for_each(
     service: str, listener: Listener | None, copies: int, *, keep: bool = True
 ) -> list[Listener | None]:
@@ -133,8 +146,9 @@ def _listen(service: str, listener: Listener | None, *, keep: bool = True) -> Li
             return replace(listener, address=address, port=port, descriptor=bound.detach() if keep else -1)
     except OSError as error:
         cause = (error.strerror or str(error)).partition(" (while")[0]
-        flag = "port" if error.errno in (errno.EADDRINUSE, errno.EACCES) else "address"
-        raise invalid(f"cannot listen on {listener}: {cause}; choose another with --{service}-{flag}") from None
+        is_port = error.errno in (errno.EADDRINUSE, errno.EACCES)
+        flag = f"{service}-port" if is_port else "admin-address" if "admin" in service else f"{service}-address"
+        raise invalid(f"cannot listen on {listener}: {cause}; choose another with --{flag}") from None
 
 
 def _make_run_dir() -> str:

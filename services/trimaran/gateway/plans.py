@@ -19,8 +19,8 @@ class Memo(dict[K, V], Generic[K, V]):
 
     __slots__ = ()
 
-    def keep(self, key: K, value: V) -> V:
-        if len(self) >= _MOST_KEPT:
+    def keep(self, key: K, value: V, most: int = _MOST_KEPT) -> V:
+        if len(self) >= most:
             self.clear()
         self[key] = value
         return value

@@ -19,6 +19,7 @@ class Code(IntEnum):
     UNIMPLEMENTED = 12
     INTERNAL = 13
     UNAVAILABLE = 14
+    UNAUTHENTICATED = 16
 
 
 class Failure(Struct, array_like=True, frozen=True, gc=False):

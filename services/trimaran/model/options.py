@@ -48,6 +48,47 @@ class Listener(Struct, frozen=True):
         return f"[{self.address}]:{self.port}" if ":" in self.address else f"{self.address}:{self.port}"
 
 
+class TlsOptions(Struct, frozen=True, kw_only=True):
+    is_on: bool = False
+    is_mutual: bool = False
+    cert_file: str = ""
+    key_file: str = ""
+    root_cert_file: str = ""  # of the authority that signs clients' certificates
+
+
+class AccessOptions(Struct, frozen=True, kw_only=True):
+    api_keys_file: str = ""
+    jwt_key_file: str = ""
+    jwt_secret_file: str = ""
+    jwt_jwks_url: str = ""
+    jwt_issuer: str = ""
+    jwt_audience: str = ""
+    jwt_tenant_claim: str = "tenant"
+    jwt_roles_claim: str = "roles"
+    jwt_models_claim: str = "models"
+    tenant_requests_per_s: int = 0  # 0 is no limit
+    audit_log_file: str = ""
+    public_metrics: bool = False
+    allow_remote_uploads: bool = False
+
+    @property
+    def takes_jwts(self) -> bool:
+        return bool(self.jwt_key_file or self.jwt_secret_file or self.jwt_jwks_url)
+
+
+class LimitOptions(Struct, frozen=True, kw_only=True):
+    max_header_bytes: int = 64 * 1024
+    max_json_depth: int = 128
+    max_tensors: int = 4096
+    max_rank: int = 64
+    max_elements: int = 2**34
+    max_connections: int = 16_384  # on each port
+    max_streams: int = 10_000  # on each connection
+    max_receiving_bytes: int = 4 * 1024**3
+    receive_timeout_s: int = 120
+    idle_timeout_s: int = 900  # 0 is never
+
+
 class GrpcOptions(Struct, frozen=True, kw_only=True):
     transport: Literal["ngh2", "grpcio"] = "ngh2"
     max_message_bytes: int = 2**31 - 1
@@ -155,6 +196,11 @@ class ServerOptions(Struct, frozen=True, kw_only=True):
     http_listener: Listener | None = None
     grpc_listener: Listener | None = None
     metrics_listener: Listener | None = None
+    door_listeners: dict[str, Listener] = field(default_factory=dict)  # further ports, by their flags' prefix
+    http_tls: TlsOptions = TlsOptions()
+    grpc_tls: TlsOptions = TlsOptions()
+    access: AccessOptions = AccessOptions()
+    limits: LimitOptions = LimitOptions()
     http: HttpOptions = HttpOptions()
     grpc: GrpcOptions = GrpcOptions()
     metrics: MetricsOptions = MetricsOptions()
@@ -167,7 +213,7 @@ class ServerOptions(Struct, frozen=True, kw_only=True):
 
     @property
     def listening_descriptors(self) -> list[int]:
-        listeners = (self.http_listener, self.grpc_listener, self.metrics_listener)
+        listeners = (self.http_listener, self.grpc_listener, self.metrics_listener, *self.door_listeners.values())
         return [listener.descriptor for listener in listeners if listener and listener.descriptor >= 0]
 
     @property

@@ -19,6 +19,8 @@ from trimaran.telemetry.tracing.sampling import NO_FILE, NO_TENSORS
 
 _DEFAULTS = {flag.name: flag.default for flag in HONOURED}
 _WILDCARD_ADDRESSES = {"0.0.0.0", "::"}
+# A further port opens if --NAME-port is given. Each with the flag of its address.
+_DOORS = {"admin-http": "--admin-address", "admin-grpc": "--admin-address"}
 _CACHES = ("local", "redis")
 _METRICS_SETTINGS = {
     "counter_latencies": values.BOOLEAN,
@@ -43,10 +45,11 @@ def server_options(arguments: argparse.Namespace, *, needs_models: bool = True) 
         raise _unknown(arguments.unknown_arguments[0])
     given = _Given(arguments.flags)
     _answer_outdated_and_unsupported(given)
+    _check_access(given)
     if needs_models and not given.all("--model-repository") + given.all("--model-store"):
         raise invalid("--model-repository must be specified; `trimaran examples DIR` writes one to start from")
     fields = {flag.field: given.last(flag.name) for flag in HONOURED if flag.field and given.all(flag.name)}
-    for part in (_models, _backends, _gpus, _listeners, _restrictions, _rate_limit, _cache, _metrics, _trace):
+    for part in (_models, _backends, _gpus, _listeners, _tls, _restrictions, _rate_limit, _cache, _metrics, _trace):
         fields |= part(given)
     return msgspec.convert(_nested(fields), ServerOptions), list(given.warnings)
 
@@ -168,14 +171,51 @@ def _listeners(given: _Given) -> dict[str, Any]:
         for service in ("http", "grpc", "metrics")
         if given.last(f"--allow-{service}")
     }
-    for (service, one), (other_service, other) in combinations(listeners.items(), 2):
+    doors = {
+        name: Listener(given.last(address_flag), given.last(f"--{name}-port"))
+        for name, address_flag in _DOORS.items()
+        if given.all(f"--{name}-port")
+    }
+    for (service, one), (other_service, other) in combinations((listeners | doors).items(), 2):
         overlap = one.address == other.address or {one.address, other.address} & _WILDCARD_ADDRESSES
         if overlap and one.port == other.port != 0:
             raise _error(
                 f"--{service}-port and --{other_service}-port",
                 f"the server cannot listen to both at the same address and port {one}; change one",
             )
-    return {f"{service}_listener": listener for service, listener in listeners.items()}
+    return {"door_listeners": doors, **{f"{service}_listener": listener for service, listener in listeners.items()}}
+
+
+def _tls(given: _Given) -> dict[str, Any]:
+    fields = {}
+    for service in ("http", "grpc"):
+        switch, mutual = f"--{service}-use-ssl", f"--{service}-use-ssl-mutual"
+        files = [f"--{service}-{name}" for name in ("server-cert", "server-key", "root-cert")]
+        reason, needed = (mutual, files) if given.last(mutual) else (switch, files[:2] if given.last(switch) else [])
+        for flag in files:
+            if flag in needed and not given.last(flag):
+                raise _error(reason, f"it needs {flag}=FILE")
+            if flag not in needed and given.last(flag):
+                given.warn(flag, f"ignored: it needs {mutual if flag == files[2] else switch}=true")
+        fields[f"{service}_tls.is_on"] = bool(needed)
+    return fields
+
+
+def _check_access(given: _Given) -> None:
+    """Half of a set-up would leave the server more open than its operator thinks."""
+    key_flags = ("--jwt-key-file", "--jwt-jwks-url", "--jwt-secret-file")
+    sources = [flag for flag in key_flags if given.all(flag)]
+    if len(sources) > 1:
+        raise _error(sources[1], f"{sources[0]} gives the keys already; keep one")
+    for flag in ("--jwt-issuer", "--jwt-audience"):
+        if sources and not given.all(flag):
+            raise _error(sources[0], f"it needs {flag}, or tokens meant for other services would be accepted")
+        if given.all(flag) and not sources:
+            raise _error(flag, f"it needs one of {', '.join(key_flags)}")
+    if given.last("--tenant-rate-limit") and not (sources or given.all("--api-keys-file")):
+        raise _error("--tenant-rate-limit", "there are no tenants without --api-keys-file or JWTs")
+    if given.all("--admin-address") and not given.all("--admin-http-port") + given.all("--admin-grpc-port"):
+        raise _error("--admin-address", "it needs --admin-http-port or --admin-grpc-port")
 
 
 def _restrictions(given: _Given) -> dict[str, Any]:

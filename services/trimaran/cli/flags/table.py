@@ -31,6 +31,19 @@ def _listener(service: str, title: str, port: int, address: str | None = "0.0.0.
     )
 
 
+def _tls(service: str) -> tuple[Flag, ...]:
+    field = f"{service}_tls"
+    return (
+        Flag(f"--{service}-use-ssl", BOOLEAN, "speak TLS; its files are read again when they change", f"{field}.is_on"),
+        Flag(f"--{service}-use-ssl-mutual", BOOLEAN, "also require a certificate of each client", f"{field}.is_mutual"),
+        Flag(f"--{service}-server-cert", text("FILE"), "the server's PEM certificate chain", f"{field}.cert_file"),
+        Flag(f"--{service}-server-key", text("FILE"), "its private key", f"{field}.key_file"),
+        Flag(
+            f"--{service}-root-cert", text("FILE"), "the authority of clients' certificates", f"{field}.root_cert_file"
+        ),
+    )
+
+
 _SHARE_PORT = "let other servers listen on the same port"
 _FORWARD = "give the headers that match to models, as request parameters"
 
@@ -101,6 +114,7 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
     ),
     "HTTP": (
         *_listener("http", "HTTP", 8000),
+        *_tls("http"),
         Flag("--reuse-http-port", BOOLEAN, _SHARE_PORT, default=False),
         Flag("--http-max-input-size", integer("BYTES", 1, 2**63 - 1), "the largest request", "http.max_body_bytes"),
         Flag("--http-header-forward-pattern", values.PATTERN, _FORWARD, "http.header_forward_pattern"),
@@ -109,6 +123,7 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
     ),
     "gRPC": (
         *_listener("grpc", "gRPC", 8001),
+        *_tls("grpc"),
         Flag("--reuse-grpc-port", BOOLEAN, _SHARE_PORT, default=False),
         Flag("--grpc-transport", choice("ngh2", "grpcio"), "ngh2 is the fast one, and grpcio the reference",
              "grpc.transport"),
@@ -127,6 +142,44 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
              "grpc.max_connection_age_ms"),
         Flag("--grpc-max-connection-age-grace", MILLISECONDS, "how long its calls may then go on; 0 is no limit",
              "grpc.max_connection_age_grace_ms"),
+    ),
+    "Access": (
+        Flag("--api-keys-file", values.FILE, "require a bearer token; this YAML file lists keys and tenants",
+             "access.api_keys_file"),
+        Flag("--jwt-key-file", values.FILE, "accept JWTs signed by these public keys, in PEM or JWKS form",
+             "access.jwt_key_file"),
+        Flag("--jwt-jwks-url", values.JWKS_URL, "accept JWTs signed by the keys there", "access.jwt_jwks_url"),
+        Flag("--jwt-secret-file", values.FILE, "accept JWTs signed with this HMAC secret", "access.jwt_secret_file"),
+        Flag("--jwt-issuer", values.NAME, "the `iss` that a JWT must have", "access.jwt_issuer"),
+        Flag("--jwt-audience", values.NAME, "the `aud` that a JWT must have", "access.jwt_audience"),
+        Flag("--jwt-tenant-claim", values.NAME, "the claim that names the tenant", "access.jwt_tenant_claim"),
+        Flag("--jwt-roles-claim", values.NAME, "the claim that lists roles", "access.jwt_roles_claim"),
+        Flag("--jwt-models-claim", values.NAME, "the claim that lists model patterns", "access.jwt_models_claim"),
+        Flag("--tenant-rate-limit", COUNT, "requests a second for a tenant with no limit of its own; 0 is no limit",
+             "access.tenant_requests_per_s"),
+        Flag("--admin-http-port", values.PORT, "take HTTP's admin calls only on this port"),
+        Flag("--admin-grpc-port", values.PORT, "take gRPC's admin calls only on this port"),
+        Flag("--admin-address", values.ADDRESS, "the address of those two ports", default="127.0.0.1"),
+        Flag("--audit-log-file", values.FILE, "record management calls here, not in the server's log",
+             "access.audit_log_file"),
+        Flag("--public-metrics", values.SWITCH, "/metrics needs no credential", "access.public_metrics"),
+        Flag("--allow-remote-uploads", values.SWITCH,
+             "with no authentication, let any host load a model from files or a config that it sends, which runs code",
+             "access.allow_remote_uploads"),
+    ),
+    "Limits": (
+        Flag("--max-header-size", integer("BYTES", 1024, 2**20), "of a request's headers", "limits.max_header_bytes"),
+        Flag("--max-json-depth", integer("COUNT", 8, 256), "of nested arrays and objects", "limits.max_json_depth"),
+        Flag("--max-tensor-count", integer("COUNT", 1), "of a request's inputs, or outputs", "limits.max_tensors"),
+        Flag("--max-tensor-rank", integer("COUNT", 1, 64), "of an input's dimensions", "limits.max_rank"),
+        Flag("--max-tensor-elements", integer("COUNT", 1, 2**59), "of one input", "limits.max_elements"),
+        Flag("--max-connections", integer("COUNT", 1), "on each port of a gateway", "limits.max_connections"),
+        Flag("--grpc-max-concurrent-streams", integer("COUNT", 1), "on each connection", "limits.max_streams"),
+        Flag("--max-receiving-size", values.SIZE, "of all the bodies that a gateway is receiving at once",
+             "limits.max_receiving_bytes"),
+        Flag("--receive-timeout-secs", integer("SECONDS", 1), "to send one request", "limits.receive_timeout_s"),
+        Flag("--idle-timeout-secs", integer("SECONDS"), "close a connection that is unused; 0 is never",
+             "limits.idle_timeout_s"),
     ),
     "Scheduling": (
         Flag("--rate-limit", choice("off", "execution_count"), "obey the configs' rate_limiter", default="off"),
@@ -192,16 +245,10 @@ def _refused_if_true(reason: str, *names: str) -> tuple[Unsupported, ...]:
 
 UNSUPPORTED = (
     *_refused_if_true(
-        "TLS is not supported yet; remove this flag and put a proxy that speaks TLS in front",
-        "--grpc-use-ssl",
-        "--grpc-use-ssl-mutual",
-    ),
-    *_refused_if_true(
         "this endpoint is not supported yet; remove this flag and call the KServe API",
         "--allow-sagemaker",
         "--allow-vertex-ai",
     ),
-    *_ignored("gRPC is served without TLS", "--grpc-server-cert", "--grpc-server-key", "--grpc-root-cert"),
     *_ignored(
         "the SageMaker and Vertex AI endpoints are not served",
         "--sagemaker-address",

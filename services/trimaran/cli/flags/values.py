@@ -110,6 +110,13 @@ def _repository(text: str) -> str:
     return str(Path(_word(text)).absolute())  # not resolved: a symbolic link may be pointed elsewhere later
 
 
+def _jwks_url(text: str) -> str:
+    """Whoever can change the keys on their way can sign tokens."""
+    if not re.fullmatch(r"(https://[^\s/@]+|http://(localhost|127\.0\.0\.1|\[::1\])(:[0-9]+)?)(/[!-~]*)?", text):
+        raise ValueError("expected an https:// address with no user name; http:// is only for localhost")
+    return text
+
+
 def _pattern(text: str) -> str:
     """Triton matches with RE2, where a leading (?-i) makes case count. Python allows that flag only on a group."""
     pattern = f"(?-i:{text.removeprefix('(?-i)')})" if text.startswith("(?-i)") else text
@@ -214,6 +221,8 @@ ADDRESS = Form("ADDRESS", _address)
 HOST_AND_PORT = Form("HOST:PORT", _host_and_port)
 REPOSITORY = Form("DIR", _repository)
 CACHE_FOLDER = Form("DIR", lambda text: str(Path(_word(text)).absolute()))
+FILE = Form("FILE", _word)
+JWKS_URL = Form("URL", _jwks_url)
 PATTERN = Form("REGEX", _pattern)
 SETTING = Form("SETTING=VALUE", _setting)
 RESTRICTION = Form("APIS:KEY=VALUE", _restriction)
