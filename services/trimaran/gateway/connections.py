@@ -1,37 +1,62 @@
 """A listening socket and the connections that it has accepted."""
 
 import asyncio
+import errno
+import resource
 import socket
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
 
-from trimaran.model.options import Listener
+from trimaran.model.options import LimitOptions, Listener
+from trimaran.wire.tasks import spawn
+from trimaran.wire.tls import Identity
+from trimaran.wire.watched import Watched
 
 # Closing a socket that the client still writes to resets it, and the client would lose our last answer. So we close our
 # direction, and give the client this long to close its own.
 LINGER_S = 5
+# Beyond the limit come spare connections, which serve only probes and last seconds. The oldest makes room for the next.
+SPARE_LIFE_S = 5
+_MOST_SPARE = 128
+_HANDSHAKE_PATIENCE_S = 10
+_ACCEPTS_PER_TURN = 64
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+_SHORTAGE_PAUSE_S = 0.1
 
 
 class Connection(Protocol):
     def shut_down(self) -> None:
         """Finish what is open, take no more, and close."""
 
+    def tick(self) -> None:
+        """A second has passed. One timer for all costs a request less than a timer of its own."""
+
+
+# Takes the peer's address, and whether the connection is a spare one.
+Accept = Callable[[str, bool], asyncio.BaseProtocol]
+
 
 class Connections:
-    def __init__(self) -> None:
+    def __init__(self, limits: LimitOptions, tls: Watched[Identity] | None) -> None:
+        descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        self._most = min(limits.max_connections, max(descriptors // 2 - 2 * _MOST_SPARE, 64))  # HTTP and gRPC share
+        self._tls = tls
         self._open: set[Connection] = set()
+        self._opening: set[asyncio.Task[None]] = set()
+        self._regular: set[object] = set()  # those that are opening too
+        self._spare: dict[object, socket.socket] = {}  # oldest first
         self._is_draining = False
         self._one_closed = asyncio.Event()
+        self.refusal = f"the server has its limit of {self._most} connections (--max-connections); retry shortly"
 
-    async def listen(self, listener: Listener, accept: Callable[[], asyncio.BaseProtocol]) -> None:
+    def listen(self, listener: Listener, accept: Accept) -> None:
         self._accept = accept
+        self._loop = asyncio.get_running_loop()
         self._listening = socket.socket(fileno=listener.descriptor)
         self._listening.setblocking(False)
-        # Accepted sockets inherit this. Without it, the connection of a client whose host vanished stays for ever.
-        self._listening.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        loop = asyncio.get_running_loop()
-        self._server = await loop.create_server(accept, sock=self._listening.dup(), backlog=socket.SOMAXCONN)
+        self._resume_accepting()
+        self._tick()
 
     def add(self, connection: Connection) -> None:
         self._open.add(connection)
@@ -40,26 +65,71 @@ class Connections:
 
     def remove(self, connection: Connection) -> None:
         self._open.discard(connection)
+        self._forget(connection)
         self._one_closed.set()
 
     async def drain(self) -> None:
-        latecomers = self._stop_listening()
+        self._loop.remove_reader(self._listening)
+        self._take_waiting(socket.SOMAXCONN)  # closing would reset those in the kernel's queue
+        self._listening.close()
         self._is_draining = True
         for connection in list(self._open):
             connection.shut_down()
-        loop = asyncio.get_running_loop()
-        adoptions = (loop.connect_accepted_socket(self._accept, each) for each in latecomers)
-        # The sleep is for one that was accepted in this turn, and is added in the next.
-        await asyncio.gather(asyncio.sleep(0), *adoptions, return_exceptions=True)
+        await asyncio.gather(*self._opening)
         while self._open:
             self._one_closed.clear()
             await self._one_closed.wait()
 
-    def _stop_listening(self) -> list[socket.socket]:
-        """Returns the connections in the kernel's queue, which closing would reset."""
-        self._server.close()
-        queued = []
-        with self._listening, suppress(OSError):
-            for _ in range(socket.SOMAXCONN):
-                queued.append(self._listening.accept()[0])
-        return queued
+    def _tick(self) -> None:
+        self._loop.call_later(1, self._tick)
+        for connection in list(self._open):
+            connection.tick()
+
+    def _resume_accepting(self) -> None:
+        if not self._is_draining:
+            self._loop.add_reader(self._listening, self._take_waiting, _ACCEPTS_PER_TURN)
+
+    def _take_waiting(self, most: int) -> None:
+        for _ in range(most):
+            try:
+                accepted, address = self._listening.accept()
+            except OSError as error:
+                if error.errno in _SHORTAGES:
+                    self._loop.remove_reader(self._listening)
+                    self._loop.call_later(_SHORTAGE_PAUSE_S, self._resume_accepting)
+                return
+            self._adopt(accepted, address[0])
+
+    def _adopt(self, accepted: socket.socket, peer: str) -> None:
+        is_spare = len(self._regular) >= self._most
+        protocol = self._accept(peer, is_spare)
+        if is_spare:
+            if len(self._spare) >= _MOST_SPARE:
+                oldest = next(iter(self._spare))
+                with suppress(OSError):
+                    self._spare[oldest].shutdown(socket.SHUT_RDWR)
+                self._forget(oldest)
+            self._spare[protocol] = accepted
+        else:
+            self._regular.add(protocol)
+        task = spawn(self._open_transport(accepted, protocol))
+        self._opening.add(task)
+        task.add_done_callback(self._opening.discard)
+
+    async def _open_transport(self, accepted: socket.socket, protocol: asyncio.BaseProtocol) -> None:
+        try:
+            # Without keepalive, the connection of a client whose host vanished stays for ever.
+            accepted.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            await self._loop.connect_accepted_socket(
+                lambda: protocol,
+                accepted,
+                ssl=self._tls.current().context if self._tls else None,
+                ssl_handshake_timeout=_HANDSHAKE_PATIENCE_S if self._tls else None,
+            )
+        except OSError:  # a failed handshake is one
+            self._forget(protocol)
+
+    def _forget(self, protocol: object) -> None:
+        self._regular.discard(protocol)
+        self._spare.pop(protocol, None)

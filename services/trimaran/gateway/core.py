@@ -1,10 +1,11 @@
 """What every protocol shares: the catalog's contents, and the way in for a request."""
 
 import json
-import re
-from hmac import compare_digest
 from time import monotonic_ns
 
+from trimaran.gateway.access.guard import Guard
+from trimaran.gateway.access.redaction import Redactor
+from trimaran.gateway.limits import Budget
 from trimaran.gateway.models import Model, Models
 from trimaran.gateway.on_demand import OnDemand
 from trimaran.gateway.scheduler_link import SchedulerLink
@@ -15,18 +16,22 @@ from trimaran.model.options import ServerOptions
 from trimaran.model.request import Request
 from trimaran.telemetry.logs import Logs
 from trimaran.wire.control_client import ControlClient
-from trimaran.wire.proto.control_pb2 import Catalog
+from trimaran.wire.proto.control_pb2 import Catalog, Revision
 
 
 class Gateway:
     def __init__(self, options: ServerOptions, logs: Logs) -> None:
         self.options = options
         self.logs = logs
+        self.guard = Guard(options)
+        self.limits = options.limits
+        self.budget = Budget(options.limits.max_receiving_bytes)
         self.models = Models()
         self.regions = Regions(options.allow_client_shm)
         self.scheduler = SchedulerLink(options)
         self.metrics = self.scheduler.metrics
         self.control = ControlClient(options.control_address, self.scheduler.credentials)
+        self.redact = Redactor(options, self.scheduler.credentials.secret).redact
         self.on_demand = OnDemand(self.models, self.control) if options.load_on_demand else None
         self.is_stopping = False
         self._traffic = Traffic(self.models, self.scheduler)
@@ -42,10 +47,14 @@ class Gateway:
 
     def submit(self, model: Model, request: Request, call: ModelCall, began_ns: int = 0) -> int:
         """Validate a request and send it on. See `SchedulerLink.submit`. `began_ns` is when its parsing began."""
-        if len(request.outputs) > 1:
-            request.outputs = list(dict.fromkeys(request.outputs))
-        model.signature.check(request)
+        check(model, request)
         return self.submit_checked(model, request, call, began_ns)
+
+    def still_serving(self, model: Model, version: str, request: Request) -> Model:
+        """For a request that was checked aside: its model, or whatever has replaced that meanwhile."""
+        if model.revision_id not in self.models.by_revision or model.revision.phase == Revision.PHASE_DRAINING:
+            check(model := self.models.find(model.name, version), request)
+        return model
 
     def submit_checked(self, model: Model, request: Request, call: ModelCall, began_ns: int = 0) -> int:
         """The same, for a request that has passed the model's signature."""
@@ -63,24 +72,8 @@ class Gateway:
         return request.sequence_start or (model.name in self.scheduler.iterative_models and not request.sequence_id)
 
 
-class HeaderRules:
-    """What the flags say of one protocol's headers: which unlock restricted calls, and which reach the model."""
-
-    def __init__(self, restricted: dict[str, tuple[str, str]], forward_pattern: str, key_prefix: str = "") -> None:
-        self.required = {
-            category: ((key_prefix + key).lower().encode(), value.encode())
-            for category, (key, value) in restricted.items()
-        }
-        self.forwarded = re.compile(forward_pattern, re.IGNORECASE) if forward_pattern else None
-
-    def missing_key(self, category: str, headers: dict[bytes, bytes]) -> str:
-        """The name of the header that this call lacks, or "" if it may go ahead."""
-        if category not in self.required:
-            return ""
-        key, value = self.required[category]
-        return "" if key in headers and compare_digest(headers[key], value) else key.decode()
-
-    def forward(self, headers: dict[bytes, bytes]) -> dict[str, str]:
-        assert self.forwarded
-        decoded = ((name.decode("latin-1"), value) for name, value in headers.items())
-        return {name: value.decode(errors="replace") for name, value in decoded if self.forwarded.search(name)}
+def check(model: Model, request: Request) -> None:
+    """Raises ServingError. It is safe to run aside."""
+    if len(request.outputs) > 1:
+        request.outputs = list(dict.fromkeys(request.outputs))
+    model.signature.check(request)

@@ -6,10 +6,11 @@ from typing import Any
 
 from trimaran import __version__
 from trimaran.gateway import settings
+from trimaran.gateway.access.callers import STRANGER, Caller, Need
 from trimaran.gateway.core import Gateway
 from trimaran.gateway.cuda_memory import CudaRegion
 from trimaran.gateway.models import Model, parse_version
-from trimaran.gateway.shared_memory import Region
+from trimaran.gateway.shared_memory import Region, name_prefix, require_own_key
 from trimaran.model.errors import Code, ServingError, invalid, unavailable
 from trimaran.wire.messages import AskReady, AskStatistics
 from trimaran.wire.proto import control_pb2
@@ -34,9 +35,13 @@ FILE_PREFIX = "file:"
 
 
 class Management:
-    """Each method raises ServingError to refuse its call."""
+    """Each method raises ServingError to refuse its call.
 
-    def __init__(self, gateway: Gateway) -> None:
+    The route has checked the caller's role and the model that it names. Here lists are cut to what the caller may see.
+    """
+
+    def __init__(self, gateway: Gateway, caller: Caller = STRANGER) -> None:
+        self._caller = caller
         self._gateway = gateway
         self._models = gateway.models
 
@@ -101,7 +106,7 @@ class Management:
 
     async def _find_or_load(self, name: str, version: str) -> Model:
         """Many clients ask what a model takes before their first request."""
-        if self._gateway.on_demand:
+        if self._gateway.on_demand and self._caller.meets(Need.INFER):
             await self._gateway.on_demand.load(name)
         return self._models.find(name, version)
 
@@ -112,7 +117,8 @@ class Management:
             raise invalid(f"requested model '{request.name}' is not available; the repository index says why")
         if request.name and version >= 0 and not (models := [each for each in models if each.version == str(version)]):
             raise invalid(f"requested model version is not available for model '{request.name}'")
-        answer = await self._gateway.scheduler.ask(AskStatistics([model.revision_id for model in models]))
+        visible = [model.revision_id for model in models if self._caller.may_use(model.name)]
+        answer = await self._gateway.scheduler.ask(AskStatistics(visible))
         return pb.ModelStatisticsResponse.FromString(answer)
 
     # The repository.
@@ -122,7 +128,9 @@ class Management:
         index = await self._gateway.control.call("Index", control_pb2.IndexRequest(ready_only=request.ready))
         response = pb.RepositoryIndexResponse()
         for entry in index.entries:
-            response.models.add(name=entry.name, version=entry.version, state=entry.state, reason=entry.reason)
+            if self._caller.may_use(entry.name):
+                reason = self._gateway.redact(entry.reason)
+                response.models.add(name=entry.name, version=entry.version, state=entry.state, reason=reason)
         return response
 
     async def repository_model_load(self, request: pb.RepositoryModelLoadRequest) -> pb.RepositoryModelLoadResponse:
@@ -139,6 +147,8 @@ class Management:
                 )
             else:
                 raise invalid(f"unrecognized load parameter '{name}'; there are 'config' and 'file:VERSION/NAME'")
+        if load.config_json or load.files:
+            self._gateway.guard.require_upload(self._caller)
         await self._gateway.control.call("Load", load)
         return pb.RepositoryModelLoadResponse()
 
@@ -158,10 +168,10 @@ class Management:
         self, request: pb.SystemSharedMemoryStatusRequest
     ) -> pb.SystemSharedMemoryStatusResponse:
         response = pb.SystemSharedMemoryStatusResponse()
-        for region in self._models.catalog.regions:
-            if not region.cuda_handle and request.name in ("", region.name):
-                status = response.regions[region.name]
-                status.name, status.key = region.name, region.key
+        for name, region in self._own_regions(is_cuda=False).items():
+            if request.name in ("", name):
+                status = response.regions[name]
+                status.name, status.key = name, region.key
                 status.offset, status.byte_size = region.offset, region.byte_size
         if request.name and not response.regions:
             raise ServingError(Code.NOT_FOUND, f"Unable to find system shared memory region: '{request.name}'")
@@ -173,8 +183,12 @@ class Management:
         self._gateway.regions.require_allowed()
         if not request.name:
             raise invalid("'region name' is necessary to register system shared memory region")
+        require_own_key(self._caller, request.key)
         spec = control_pb2.Region(
-            name=request.name, key=request.key, offset=request.offset, byte_size=request.byte_size
+            name=name_prefix(self._caller) + request.name,
+            key=request.key,
+            offset=request.offset,
+            byte_size=request.byte_size,
         )
         await self._gateway.control.call("RegisterRegion", Region(spec).spec)
         return pb.SystemSharedMemoryRegisterResponse()
@@ -182,17 +196,17 @@ class Management:
     async def system_shared_memory_unregister(
         self, request: pb.SystemSharedMemoryUnregisterRequest
     ) -> pb.SystemSharedMemoryUnregisterResponse:
-        await self._gateway.control.call("UnregisterRegion", control_pb2.UnregisterRegionRequest(name=request.name))
+        await self._unregister(request.name, is_cuda=False)
         return pb.SystemSharedMemoryUnregisterResponse()
 
     async def cuda_shared_memory_status(
         self, request: pb.CudaSharedMemoryStatusRequest
     ) -> pb.CudaSharedMemoryStatusResponse:
         response = pb.CudaSharedMemoryStatusResponse()
-        for region in self._models.catalog.regions:
-            if region.cuda_handle and request.name in ("", region.name):
-                status = response.regions[region.name]
-                status.name, status.device_id, status.byte_size = region.name, region.device_id, region.byte_size
+        for name, region in self._own_regions(is_cuda=True).items():
+            if request.name in ("", name):
+                status = response.regions[name]
+                status.name, status.device_id, status.byte_size = name, region.device_id, region.byte_size
         if request.name and not response.regions:
             raise ServingError(Code.NOT_FOUND, f"Unable to find cuda shared memory region: '{request.name}'")
         return response
@@ -204,7 +218,10 @@ class Management:
         if not request.name:
             raise invalid("failed to register shared memory region: it needs a name")
         spec = control_pb2.Region(
-            name=request.name, cuda_handle=request.raw_handle, device_id=request.device_id, byte_size=request.byte_size
+            name=name_prefix(self._caller) + request.name,
+            cuda_handle=request.raw_handle,
+            device_id=request.device_id,
+            byte_size=request.byte_size,
         )
         region = await asyncio.to_thread(CudaRegion, spec)
         await self._gateway.control.call("RegisterRegion", region.spec)
@@ -213,9 +230,23 @@ class Management:
     async def cuda_shared_memory_unregister(
         self, request: pb.CudaSharedMemoryUnregisterRequest
     ) -> pb.CudaSharedMemoryUnregisterResponse:
-        unregister = control_pb2.UnregisterRegionRequest(name=request.name, is_cuda=True)
-        await self._gateway.control.call("UnregisterRegion", unregister)
+        await self._unregister(request.name, is_cuda=True)
         return pb.CudaSharedMemoryUnregisterResponse()
+
+    def _own_regions(self, *, is_cuda: bool) -> dict[str, control_pb2.Region]:
+        prefix = name_prefix(self._caller)
+        return {
+            region.name.removeprefix(prefix): region
+            for region in self._models.catalog.regions
+            if region.name.startswith(prefix) and bool(region.cuda_handle) == is_cuda
+        }
+
+    async def _unregister(self, name: str, *, is_cuda: bool) -> None:
+        """No name means all of the caller's. To control it would mean everybody's."""
+        prefix = name_prefix(self._caller)
+        for each in self._own_regions(is_cuda=is_cuda) if prefix and not name else [name]:
+            unregister = control_pb2.UnregisterRegionRequest(name=prefix + each, is_cuda=is_cuda)
+            await self._gateway.control.call("UnregisterRegion", unregister)
 
     # Settings.
 

@@ -3,12 +3,14 @@
 import reprlib
 from typing import Any
 
+from trimaran.gateway.access.callers import Caller
 from trimaran.gateway.core import Gateway
 from trimaran.gateway.models import Model
 from trimaran.gateway.outputs import Classes
 from trimaran.gateway.shared_memory import Place
 from trimaran.model.errors import ServingError, invalid
 from trimaran.model.request import Request
+from trimaran.model.tensor import Payload, Tensor
 
 EMPTY_FINAL_RESPONSE = "triton_enable_empty_final_response"
 REGION = "shared_memory_region"
@@ -48,19 +50,29 @@ class ParameterReader:
             request.parameters = {}
         request.parameters[self.text(name, name)] = self._custom(name, value)
 
-    def place(self, parameters: dict[str, Any]) -> Place | None:
+    def place(self, caller: Caller, parameters: dict[str, Any]) -> Place | None:
         if REGION not in parameters:
             return None
         return self._gateway.regions.place(
+            caller,
             self.text(REGION, parameters[REGION]),
             self.count("shared_memory_offset", parameters.get("shared_memory_offset", 0)),
             self.count("shared_memory_byte_size", parameters.get("shared_memory_byte_size")),
         )
 
-    def treatment(self, model: Model, output: str, parameters: dict[str, Any]) -> Classes | Place | None:
+    def read_place(self, place: Place, earlier: list[Tensor]) -> Payload:
+        """A small request can name a huge region, and many times over."""
+        size_bytes = place.size_bytes + sum(len(tensor.data) for tensor in earlier)
+        if size_bytes > self._gateway.budget.most_bytes:
+            raise self._gateway.budget.refusal(size_bytes)
+        return place.read()
+
+    def treatment(
+        self, caller: Caller, model: Model, output: str, parameters: dict[str, Any]
+    ) -> Classes | Place | None:
         count = self.count("classification", parameters.get("classification", 0))
         if not count:
-            return self.place(parameters)
+            return self.place(caller, parameters)
         if REGION in parameters:
             raise invalid(f"Output can't set both '{REGION}' and 'classification'; remove one from '{output}'")
         return Classes(count, self._gateway.models.labels(model, output), model.signature.max_batch_size > 0)

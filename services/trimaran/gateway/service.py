@@ -2,16 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from trimaran.cluster.probes import serve_probes
 from trimaran.gateway.core import Gateway
-from trimaran.gateway.grpc import grpcio_transport, ngh2_transport
-from trimaran.gateway.grpc.servicer import Servicer
-from trimaran.gateway.http.connection import listen
-from trimaran.gateway.http.routes import api_routes, metrics_routes
 from trimaran.gateway.management import Management
+from trimaran.gateway.ports import Ports
 from trimaran.model.errors import ServingError
 from trimaran.model.options import ServerOptions
 from trimaran.telemetry.logs import Logs
@@ -31,7 +27,7 @@ _SEQUENCE_POLL_S = 0.05
 
 async def serve(options: ServerOptions, logs: Logs) -> None:
     gateway = Gateway(options, logs)
-    drains: list[Callable[[], Awaitable[None]]] = []
+    ports = Ports(gateway)
     has_catalog, is_listening = asyncio.Event(), asyncio.Event()
 
     def apply(catalog: Catalog) -> None:
@@ -45,17 +41,12 @@ async def serve(options: ServerOptions, logs: Logs) -> None:
         await gateway.control.follow(apply, lambda: Report(role=Report.ROLE_GATEWAY))
 
     async def open_ports() -> None:
-        if options.grpc_listener and options.grpc.transport == "grpcio":
-            drains.append(await grpcio_transport.listen(options.grpc_listener, Servicer(gateway), options.grpc))
+        await ports.open_own()
         is_listening.set()  # the supervisor listens on the other ports already
+        await gateway.guard.start()
         with suppress(TimeoutError):
             await asyncio.wait_for(has_catalog.wait(), _CATALOG_PATIENCE_S)
-        if options.grpc_listener and options.grpc.transport == "ngh2":
-            drains.append(await ngh2_transport.listen(options.grpc_listener, Servicer(gateway), options.grpc))
-        if options.http_listener:
-            drains.append(await listen(options.http_listener, api_routes(gateway), options.http.max_body_bytes))
-        if options.metrics_listener and not options.part:
-            await listen(options.metrics_listener, metrics_routes(gateway), options.http.max_body_bytes)
+        ports.open_inherited()
 
     async def why_unready() -> str:
         if gateway.is_stopping:
@@ -83,7 +74,7 @@ async def serve(options: ServerOptions, logs: Logs) -> None:
         async with asyncio.timeout(options.exit_timeout_s):
             if not options.part:  # in a cluster they go on through another gateway
                 await _sequences_ended(gateway)
-            await asyncio.gather(*(drain() for drain in drains))
+            await ports.drain()
     except TimeoutError:
         logger.warning("dropping the requests still open after %g s (--exit-timeout-secs)", options.exit_timeout_s)
 

@@ -9,13 +9,26 @@ import stat
 import weakref
 from collections.abc import Iterable
 from typing import NamedTuple
+from urllib.parse import quote
 
+from trimaran.gateway.access.callers import Caller, Need, denied
 from trimaran.gateway.cuda_memory import CudaRegion
 from trimaran.model.errors import Code, ServingError, invalid
 from trimaran.model.tensor import Payload, payload
 from trimaran.wire.proto import control_pb2
 
 logger = logging.getLogger(__name__)
+
+
+def name_prefix(caller: Caller) -> str:
+    """Each tenant has names of its own. In the catalog they begin with this."""
+    return f"{quote(caller.tenant, safe='')}/" if caller.tenant else ""
+
+
+def require_own_key(caller: Caller, key: str) -> None:
+    """The server can open any of /dev/shm's objects, so only its name can say whose one is."""
+    if not caller.meets(Need.ADMIN) and key.lstrip("/").rpartition(".")[0] != caller.tenant:
+        raise denied(f"a tenant may register only its own shared memory; use a key such as '/{caller.tenant}.input0'")
 
 
 class Region:
@@ -107,9 +120,9 @@ class Regions:
                 Code.UNIMPLEMENTED, "Client shared memory is disabled; start the server with --allow-client-shm=true"
             )
 
-    def place(self, name: str, offset: int, size_bytes: int) -> Place:
+    def place(self, caller: Caller, name: str, offset: int, size_bytes: int) -> Place:
         self.require_allowed()
-        region = self._regions.get(name)
+        region = self._regions.get(name_prefix(caller) + name)
         if region is None:
             raise ServingError(Code.NOT_FOUND, f"Unable to find shared memory region: '{name}'; register it first")
         limit = region.spec.byte_size

@@ -1,15 +1,20 @@
 """Parses a ModelInferRequest without copying its large tensors, which protobuf would do twice."""
 
 from trimaran.gateway.grpc.rpc import parse
+from trimaran.gateway.limits import too_many_tensors
+from trimaran.model.options import LimitOptions
 from trimaran.model.tensor import BULK_BYTES, Payload, payload, payload_slice
 from trimaran.wire.proto.inference_pb2 import ModelInferRequest
 
 _LENGTH_DELIMITED = 2
 _RAW_CONTENTS_TAG = ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER << 3 | _LENGTH_DELIMITED
 _MOST_FIELDS = 256  # beyond this, walking them here is slower than copying
+_MOST_OTHER_FIELDS = 4096  # beside inputs, their contents and outputs
+_DEFAULT_LIMITS = LimitOptions()
+_FIXED_SIZES = {1: 8, 5: 4}  # by wire type
 
 
-def parse_request(message: bytes) -> tuple[ModelInferRequest, list[Payload]]:
+def parse_request(message: bytes, limits: LimitOptions = _DEFAULT_LIMITS) -> tuple[ModelInferRequest, list[Payload]]:
     """The request and, to be used in place of that field, its raw input contents. Raises ServingError."""
     if len(message) < BULK_BYTES:
         request = parse(ModelInferRequest, message)
@@ -17,8 +22,36 @@ def parse_request(message: bytes) -> tuple[ModelInferRequest, list[Payload]]:
     if parts := split(message):
         others, spans = parts
         return parse(ModelInferRequest, others), [payload_slice(message, start, end - start) for start, end in spans]
+    if _has_more_fields(
+        message, 3 * limits.max_tensors + _MOST_OTHER_FIELDS
+    ):  # each costs protobuf far more than its size
+        raise too_many_tensors(limits)
     request = parse(ModelInferRequest, message)
     return request, list(map(payload, request.raw_input_contents))
+
+
+def _has_more_fields(message: bytes, most: int) -> bool:
+    position = 0
+    for _ in range(most):
+        tag, position = _varint(message, position)
+        if tag & 7 in (0, _LENGTH_DELIMITED):
+            number, position = _varint(message, position)
+            position += number if tag & 7 else 0
+        else:
+            position += _FIXED_SIZES.get(tag & 7, 0)
+        if position >= len(message):
+            return False
+    return True
+
+
+def _varint(message: bytes, position: int) -> tuple[int, int]:
+    """Its value, and where it ends. A broken one ends with the message, which protobuf then refuses."""
+    value = 0
+    for index, byte in enumerate(message[position : position + 10]):
+        value |= (byte & 0x7F) << 7 * index
+        if byte < 0x80:
+            return value, position + index + 1
+    return 0, len(message)
 
 
 def split(message: bytes) -> tuple[bytes, list[tuple[int, int]]] | None:

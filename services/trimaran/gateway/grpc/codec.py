@@ -4,7 +4,9 @@ from array import array
 from functools import lru_cache
 from typing import Any
 
+from trimaran.gateway.access.callers import Caller
 from trimaran.gateway.core import Gateway
+from trimaran.gateway.limits import check_shape, check_tensor_count
 from trimaran.gateway.management import plain_values
 from trimaran.gateway.models import Model
 from trimaran.gateway.outputs import Treatments
@@ -30,12 +32,14 @@ _TYPED_CONTENTS = {
     "FP64": "fp64_contents",
     "BYTES": "bytes_contents",
 }
+_SLICE_ELEMENTS = 256 * 1024
 _RAW_OUTPUT_CONTENTS = ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
 _PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
 
 
 class RequestReader:
     def __init__(self, gateway: Gateway) -> None:
+        self._limits = gateway.limits
         self._parameters = ParameterReader(
             gateway,
             wrong_type="invalid value type for '{}' parameter",
@@ -43,28 +47,34 @@ class RequestReader:
             no_scalar="invalid value type for '{}' parameter",
         )
 
-    def read(self, message: ModelInferRequest, raw: list[Payload], model: Model, treatments: Treatments) -> Request:
+    def read(
+        self, message: ModelInferRequest, raw: list[Payload], model: Model, caller: Caller, treatments: Treatments
+    ) -> Request:
         """Adds to `treatments` what the client wants done with the outputs."""
-        request = Request(self._read_inputs(message, raw, model), [], id=message.id)
+        check_tensor_count(self._limits, len(message.inputs), len(message.outputs))
+        request = Request(self._read_inputs(message, raw, model, caller), [], id=message.id)
         if message.parameters:
             self._parameters.apply(plain_values(message.parameters), request)
         for output in message.outputs[:]:
             name = output.name
             request.outputs.append(name)
             if output.parameters and (
-                wanted := self._parameters.treatment(model, name, plain_values(output.parameters))
+                wanted := self._parameters.treatment(caller, model, name, plain_values(output.parameters))
             ):
                 treatments[name] = wanted
         return request
 
-    def _read_inputs(self, message: ModelInferRequest, raw: list[Payload], model: Model) -> list[Tensor]:
+    def _read_inputs(
+        self, message: ModelInferRequest, raw: list[Payload], model: Model, caller: Caller
+    ) -> list[Tensor]:
         raw.reverse()
         has_raw = bool(raw)
-        tensors = []
+        tensors: list[Tensor] = []
         for entry in message.inputs[:]:  # a slice is a list, which is much quicker to walk than the field
-            name, shape = entry.name, tuple(entry.shape[:])
-            if entry.parameters and (place := self._parameters.place(plain_values(entry.parameters))):
-                data = place.read()
+            name, shape = entry.name, tuple(entry.shape[: self._limits.max_rank + 1])
+            check_shape(self._limits, name, shape)
+            if entry.parameters and (place := self._parameters.place(caller, plain_values(entry.parameters))):
+                data = self._parameters.read_place(place, tensors)
             elif entry.HasField("contents") and (entry.contents.ByteSize() or not has_raw):
                 if has_raw:
                     raise invalid(
@@ -93,9 +103,11 @@ def _typed_contents(entry: ModelInferRequest.InferInputTensor, model: Model) -> 
                 f"unexpected explicit tensor data for input tensor '{entry.name}' for model '{model.name}' "
                 f"of type '{entry.datatype}': it is in {descriptor.name}, and belongs in {field}"
             )
-        elements = values[:]
+        elements = values
+    # Between slices, another thread may have the GIL.
+    slices = (elements[start : start + _SLICE_ELEMENTS] for start in range(0, len(elements), _SLICE_ELEMENTS))
     try:
-        return payload(array(code, elements).tobytes() if code else pack_strings(elements))
+        return payload(b"".join(array(code, each).tobytes() if code else pack_strings(each) for each in slices))
     except OverflowError:
         raise invalid(f"input '{entry.name}' holds a number that is out of range for {entry.datatype}") from None
 

@@ -4,6 +4,7 @@ import struct
 from collections import deque
 from urllib.parse import quote
 
+from trimaran.gateway.limits import SMALL_PIECE_BYTES
 from trimaran.model.errors import Code, Failure, ServingError, invalid
 
 PREFIX = struct.Struct(">BI")  # whether the message is compressed, and its size
@@ -19,38 +20,43 @@ class MessageReader:
 
     def __init__(self, max_message_bytes: int) -> None:
         self._max_message_bytes = max_message_bytes
-        self._pieces: deque[bytes | memoryview] = deque()
-        self._buffered_bytes = 0
+        self._pieces: deque[bytes | bytearray | memoryview] = deque()
+        self.buffered_bytes = 0
         self._prefix: tuple[int, int] | None = None
 
     @property
     def is_midway(self) -> bool:
-        return bool(self._buffered_bytes or self._prefix)
+        return bool(self.buffered_bytes or self._prefix)
 
     def feed(self, data: bytes) -> bool:
         """False if `next_message` surely has nothing new."""
-        if data:
-            self._pieces.append(data)
-            self._buffered_bytes += len(data)
-        return self._prefix is None or self._buffered_bytes >= self._prefix[1]
+        pieces = self._pieces
+        if pieces and len(data) < SMALL_PIECE_BYTES:
+            if type(pieces[-1]) is not bytearray:
+                pieces.append(bytearray())
+            pieces[-1] += data  # type: ignore[operator]
+        elif data:
+            pieces.append(data)
+        self.buffered_bytes += len(data)
+        return self._prefix is None or self.buffered_bytes >= self._prefix[1]
 
     def next_message(self) -> tuple[int, bytes] | None:
         """Whether it is compressed, and its bytes. Raises ServingError for one that is too large."""
         if self._prefix is None:
-            if self._buffered_bytes < PREFIX.size:
+            if self.buffered_bytes < PREFIX.size:
                 return None
             self._prefix = PREFIX.unpack(self._take(PREFIX.size))
         is_compressed, size_bytes = self._prefix
         if size_bytes > self._max_message_bytes:
             raise too_large(self._max_message_bytes)
-        if self._buffered_bytes < size_bytes:
+        if self.buffered_bytes < size_bytes:
             return None
         self._prefix = None
         return is_compressed, self._take(size_bytes)
 
     def _take(self, size_bytes: int) -> bytes:
-        self._buffered_bytes -= size_bytes
-        if not self._buffered_bytes:
+        self.buffered_bytes -= size_bytes
+        if not self.buffered_bytes:
             everything, self._pieces = self._pieces, deque()
             return b"".join(everything)
         taken = []

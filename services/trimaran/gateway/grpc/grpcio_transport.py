@@ -4,26 +4,39 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
+from urllib.parse import unquote
 
 import grpc
 
+from trimaran.gateway.access.callers import STRANGER
+from trimaran.gateway.core import Gateway
 from trimaran.gateway.grpc.framing import shorten
 from trimaran.gateway.grpc.rpc import CONGESTED_BYTES, Rpc
 from trimaran.gateway.grpc.servicer import Servicer
+from trimaran.gateway.limits import too_slow
 from trimaran.gateway.scheduler_link import as_serving_error
-from trimaran.model.errors import Failure, invalid
-from trimaran.model.options import GrpcOptions, Listener
+from trimaran.model.errors import Code, Failure, ServingError, invalid
+from trimaran.model.options import Listener
 from trimaran.model.tensor import Payload
+from trimaran.wire.tls import Identity, grpcio_credentials
+from trimaran.wire.watched import Watched
 
 _LARGEST_OPTION = 2**31 - 1
 
 
-async def listen(listener: Listener, servicer: Servicer, options: GrpcOptions) -> Callable[[], Awaitable[None]]:
+async def listen(
+    listener: Listener, servicer: Servicer, tls: Watched[Identity] | None
+) -> Callable[[], Awaitable[None]]:
     """Returns the function that drains the port."""
-    handler = _Handler(servicer)
+    handler, options, limits = _Handler(servicer), servicer.gateway.options.grpc, servicer.gateway.limits
     settings = {
         "grpc.max_receive_message_length": options.max_message_bytes,
         "grpc.max_send_message_length": -1,
+        "grpc.max_metadata_size": limits.max_header_bytes,
+        "grpc.absolute_max_metadata_size": limits.max_header_bytes,
+        "grpc.max_concurrent_streams": limits.max_streams,
+        "grpc.max_allowed_incoming_connections": limits.max_connections,
+        "grpc.max_connection_idle_ms": limits.idle_timeout_s * 1000 or _LARGEST_OPTION,
         "grpc.so_reuseport": int(listener.reuse_port),
         "grpc.keepalive_time_ms": options.keepalive_time_ms or _LARGEST_OPTION,
         "grpc.keepalive_timeout_ms": options.keepalive_timeout_ms,
@@ -42,7 +55,10 @@ async def listen(listener: Listener, servicer: Servicer, options: GrpcOptions) -
         compression=None if options.response_compression == "none" else grpc.Compression.Gzip,
     )
     try:
-        server.add_insecure_port(str(listener))
+        if tls:
+            server.add_secure_port(str(listener), grpcio_credentials(tls))
+        else:
+            server.add_insecure_port(str(listener))
     except RuntimeError:
         raise invalid(f"cannot listen on {listener}; choose another port with --grpc-port") from None
     await server.start()
@@ -66,7 +82,7 @@ class _Handler(grpc.GenericRpcHandler):
         return grpc.stream_stream_rpc_method_handler(partial(self._carry, handler_call_details.method.encode()))
 
     async def _carry(self, path: bytes, _requests: object, context: Any) -> None:
-        stream = _Stream(context)
+        stream = _Stream(self._servicer.gateway, context)
         try:
             rpc = self._servicer.open(path, stream)
         except Exception as error:
@@ -79,23 +95,31 @@ class _Handler(grpc.GenericRpcHandler):
                 self.open.discard(rpc)
         if failure:
             context.set_code(grpc.StatusCode[failure.code.name])
-            context.set_details(shorten(failure.message))
+            context.set_details(shorten(self._servicer.gateway.redact(failure.message)))
 
 
 class _Stream:
     """Implements `rpc.Stream`."""
 
-    def __init__(self, context: Any) -> None:
+    def __init__(self, gateway: Gateway, context: Any) -> None:
+        self.caller = STRANGER
+        self.max_message_bytes = gateway.options.grpc.max_message_bytes  # grpcio has one limit for all
         self.headers = {
             name.encode(): value if isinstance(value, bytes) else value.encode()
             for name, value in context.invocation_metadata() or ()
         }
+        self._limits = gateway.limits
         self._context = context
         self._outbox: asyncio.Queue[bytes | Failure | None] = asyncio.Queue()  # messages, then the status
         self._unsent_bytes = 0
         self._is_over = False
         self._may_read = asyncio.Event()
         self._may_read.set()
+
+    @property
+    def peer(self) -> str:
+        """grpcio writes ipv4:127.0.0.1:5000 or ipv6:%5B::1%5D:5000."""
+        return unquote(self._context.peer()).partition(":")[2].rpartition(":")[0].strip("[]")
 
     @property
     def is_congested(self) -> bool:
@@ -138,9 +162,15 @@ class _Stream:
 
     async def _read(self, rpc: Rpc) -> None:
         try:
-            while (message := await self._context.read()) is not grpc.aio.EOF and not self._is_over:
+            try:
+                async with asyncio.timeout(None if rpc.is_streaming else self._limits.receive_timeout_s):
+                    message = await self._context.read()
+            except TimeoutError:
+                raise ServingError(Code.DEADLINE_EXCEEDED, too_slow(self._limits)) from None
+            while message is not grpc.aio.EOF and not self._is_over:
                 rpc.receive(message)
                 await self._may_read.wait()
+                message = await self._context.read()
             if not self._is_over:
                 rpc.half_closed()
         except Exception as error:

@@ -1,8 +1,13 @@
 """ModelInfer and ModelStreamInfer."""
 
 from collections import deque
+from functools import partial
+from time import monotonic_ns
 
-from trimaran.gateway.core import Gateway, HeaderRules
+from trimaran.gateway.access.callers import Need
+from trimaran.gateway.access.headers import HeaderRules
+from trimaran.gateway.aside import HEAVY_BYTES, Aside
+from trimaran.gateway.core import Gateway, check
 from trimaran.gateway.grpc.bulk import parse_request
 from trimaran.gateway.grpc.codec import RequestReader, encode_parameters, encode_response, field_prefix
 from trimaran.gateway.grpc.plans import GrpcPlans
@@ -10,8 +15,9 @@ from trimaran.gateway.grpc.rpc import Rpc, Stream, not_one_request
 from trimaran.gateway.models import ANY_VERSION, Model
 from trimaran.gateway.outputs import Treatments, treat
 from trimaran.gateway.parameters import EMPTY_FINAL_RESPONSE
+from trimaran.gateway.scheduler_link import as_serving_error
 from trimaran.model.errors import Code, Failure, ServingError, unavailable
-from trimaran.model.request import Response
+from trimaran.model.request import Request, Response
 from trimaran.model.tensor import Payload
 from trimaran.wire.proto.inference_pb2 import ModelInferRequest, ModelInferResponse, ModelStreamInferResponse
 
@@ -30,27 +36,39 @@ class GrpcInference:
         self._reader = RequestReader(gateway)
         self.plans = GrpcPlans()
 
+    def admit(self, stream: Stream, model: str) -> None:
+        """For each message, since a stream may outlast its credential. Raises ServingError."""
+        guard = self.gateway.guard
+        stream.caller = caller = guard.identify(stream.headers)
+        caller.require(Need.INFER)
+        caller.require_model(model)
+        guard.spend(caller)
+
     def choose(self, message: ModelInferRequest, stream: Stream) -> Model:
         """Raises ServingError."""
         models, spelling = self.gateway.models, (message.model_name, message.model_version)
+        if self.gateway.guard.is_on:
+            self.admit(stream, spelling[0])
         return models.direct.get(spelling) or models.steer(*spelling, stream.headers, _sequence_id(message))
 
-    def submit(
+    def read(
         self,
         message: bytes,
         parsed: ModelInferRequest,
         raw: list[Payload],
         stream: Stream,
         call: "UnaryInfer | _StreamCall",
-    ) -> int:
+    ) -> Request:
+        """A request that has passed its model's signature. Raises ServingError."""
         call.treatments = {}
-        request = self._reader.read(parsed, raw, call.model, call.treatments)
+        request = self._reader.read(parsed, raw, call.model, stream.caller, call.treatments)
         request.any_version = parsed.model_version in ANY_VERSION
         if self._rules.forwarded:
             request.parameters = (request.parameters or {}) | self._rules.forward(stream.headers)
         elif not (parsed.id or parsed.parameters or call.treatments) and type(call) is UnaryInfer:
             self.plans.learn(message, parsed, request)
-        return self.gateway.submit(call.model, request, call)
+        check(call.model, request)
+        return request
 
 
 def _sequence_id(message: ModelInferRequest) -> int | str:
@@ -59,25 +77,38 @@ def _sequence_id(message: ModelInferRequest) -> int | str:
 
 
 class UnaryInfer(Rpc):
-    __slots__ = ("_id", "_inference", "_number", "_stream", "model", "treatments")
+    __slots__ = ("_aside", "_id", "_inference", "_number", "_stream", "model", "treatments")
 
     def __init__(self, inference: GrpcInference, stream: Stream) -> None:
         self._inference = inference
         self._stream = stream
         self._number = 0
+        self._aside: Aside | None = None
 
     def receive(self, message: bytes) -> None:
-        if self._number:
+        if self._number or self._aside:
             raise not_one_request()
         inference, gateway = self._inference, self._inference.gateway
-        known = inference.plans.find(message)
-        if known and (model := gateway.models.direct.get(known.spelling)) and not model.signature.decoupled:
-            self.model, self._id, self.treatments = model, "", _UNTREATED
-            request = known.plan.fill(message, model.signature)
-            request.any_version = known.spelling[1] in ANY_VERSION
-            self._number = gateway.submit_checked(model, request, self)
-            return
-        parsed, raw = parse_request(message)
+        known, name = inference.plans.find(message), ""
+        try:
+            if known and (model := gateway.models.direct.get(known.spelling)) and not model.signature.decoupled:
+                self.model, self._id, self.treatments, name = model, "", _UNTREATED, model.name
+                if gateway.guard.is_on:
+                    inference.admit(self._stream, name)
+                request = known.plan.fill(message, model.signature)
+                request.any_version = known.spelling[1] in ANY_VERSION
+                self._number = gateway.submit_checked(model, request, self)
+                return
+            began_ns = monotonic_ns()
+            parsed, raw = parse_request(message, gateway.limits)
+            name = parsed.model_name
+            self._read(message, parsed, raw, began_ns)
+        except ServingError as error:
+            gateway.metrics.count_refusal(name, error)
+            raise
+
+    def _read(self, message: bytes, parsed: ModelInferRequest, raw: list[Payload], began_ns: int) -> None:
+        inference = self._inference
         self.model = inference.choose(parsed, self._stream)
         if self.model.signature.decoupled:
             raise ServingError(
@@ -85,13 +116,31 @@ class UnaryInfer(Rpc):
                 "ModelInfer RPC doesn't support models with decoupled transaction policy; use ModelStreamInfer",
             )
         self._id = parsed.id
-        self._number = inference.submit(message, parsed, raw, self._stream, self)
+        if len(message) > HEAVY_BYTES and (not raw or self.model.signature.checks_values):
+            read = partial(inference.read, message, parsed, raw, self._stream, self)
+            submit = partial(self._submit_late, parsed.model_version, began_ns)
+            self._aside = Aside(inference.gateway.budget, len(message), read, submit, self._refuse)
+        else:
+            request = inference.read(message, parsed, raw, self._stream, self)
+            self._number = inference.gateway.submit_checked(self.model, request, self, began_ns)
+
+    def _submit_late(self, version: str, began_ns: int, request: Request) -> None:
+        gateway = self._inference.gateway
+        self.model = gateway.still_serving(self.model, version, request)
+        self._number = gateway.submit_checked(self.model, request, self, began_ns)
+
+    def _refuse(self, error: Exception) -> None:
+        error = as_serving_error(error)
+        self._inference.gateway.metrics.count_refusal(self.model.name, error)
+        self._stream.finish(error.failure)
 
     def half_closed(self) -> None:
-        if not self._number:
+        if not (self._number or self._aside):
             raise not_one_request()
 
     def cancelled(self) -> None:
+        if self._aside:
+            self._aside.abandon()
         self._inference.gateway.scheduler.cancel(self._number)
 
     def respond(self, response: Response) -> None:
@@ -108,8 +157,11 @@ class UnaryInfer(Rpc):
 class StreamInfer(Rpc):
     """Answers leave in the order of their requests, except those of decoupled models, which leave as they come."""
 
+    is_streaming = True
+
     def __init__(self, inference: GrpcInference, stream: Stream) -> None:
         self._inference = inference
+        self.redact = inference.gateway.redact
         self._scheduler = inference.gateway.scheduler
         self._stream = stream
         self._errors_end_it = stream.headers.get(b"triton_grpc_error", b"").lower() == b"true"
@@ -121,15 +173,18 @@ class StreamInfer(Rpc):
         self._status: Failure | None = None
 
     def receive(self, message: bytes) -> None:
-        request, raw = parse_request(message)
+        gateway, began_ns = self._inference.gateway, monotonic_ns()
+        request, raw = parse_request(message, gateway.limits)
         call = _StreamCall(self, request)
         self._open.add(call)
         try:
             if self._is_ending:  # or a busy stream would stay open until the server gives up on it
                 raise _STOPPING.error()
             call.model = self._inference.choose(request, self._stream)
-            call.number = self._inference.submit(message, request, raw, self._stream, call)
+            checked = self._inference.read(message, request, raw, self._stream, call)
+            call.number = gateway.submit_checked(call.model, checked, call, began_ns)
         except ServingError as error:
+            gateway.metrics.count_refusal(request.model_name, error)
             self._in_order.append(call)
             call.respond(Response(0, None, True, error.failure))
             return
@@ -222,5 +277,7 @@ class _StreamCall:
         if self.number:
             bare.model_name = self.model.name
             bare.MergeFromString(_FINAL_FLAGS[response.final])
-        error_message = response.failure.message or response.failure.code.name if response.failure else ""
+        error_message = (
+            self._rpc.redact(response.failure.message or response.failure.code.name) if response.failure else ""
+        )
         return [ModelStreamInferResponse(error_message=error_message, infer_response=bare).SerializeToString()]

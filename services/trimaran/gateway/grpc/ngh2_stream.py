@@ -1,14 +1,19 @@
 """One gRPC call on a connection of the ngh2 transport."""
 
 import asyncio
+from functools import partial
 from typing import Protocol
 
 import ngh2
 
+from trimaran.gateway.access.callers import STRANGER
+from trimaran.gateway.aside import HEAVY_BYTES, Aside
 from trimaran.gateway.compression import WINDOW_BITS, compress, decompress
+from trimaran.gateway.core import Gateway
 from trimaran.gateway.grpc.framing import PREFIX, MessageReader, parse_timeout_s, status_fields, too_large
 from trimaran.gateway.grpc.rpc import CONGESTED_BYTES, Rpc
 from trimaran.gateway.grpc.servicer import Servicer
+from trimaran.gateway.limits import too_slow
 from trimaran.gateway.scheduler_link import as_serving_error
 from trimaran.model.errors import Code, Failure, ServingError, invalid
 from trimaran.model.options import GrpcOptions
@@ -30,7 +35,10 @@ class _Connection(Protocol):
     """What a stream needs of its connection."""
 
     h2: ngh2.Connection
+    gateway: Gateway
     servicer: Servicer
+    peer: str
+    refusal: str  # for every call but probes
     options: GrpcOptions
     loop: asyncio.AbstractEventLoop
     congested: set["Ngh2Stream"]
@@ -42,6 +50,8 @@ class Ngh2Stream:
     """Implements `rpc.Stream`."""
 
     __slots__ = (
+        "_aside",
+        "_charged_bytes",
         "_connection",
         "_deadline",
         "_encoding",
@@ -51,11 +61,16 @@ class Ngh2Stream:
         "_reader",
         "_rpc",
         "_unacknowledged_bytes",
+        "_waited_s",
+        "caller",
         "headers",
+        "max_message_bytes",
     )
 
     def __init__(self, connection: _Connection, stream_id: int, headers: dict[bytes, bytes]) -> None:
         self.headers = headers
+        self.caller = STRANGER
+        self.max_message_bytes = connection.options.max_message_bytes
         self._connection = connection
         self._id = stream_id
         self._rpc: Rpc | None = None  # None once the call is over
@@ -64,7 +79,9 @@ class Ngh2Stream:
         self._encoding: bytes | None = None  # of our messages; None until our headers are sent
         self._is_paused = False
         self._has_ended = False  # the client's side has, and the call has not heard yet
-        self._unacknowledged_bytes = 0
+        self._unacknowledged_bytes = self._charged_bytes = 0
+        self._waited_s = 0  # for the message that is due; -1 while none is
+        self._aside: Aside | None = None  # it is decompressing a message, which the rest wait for
 
     # For the connection.
 
@@ -82,11 +99,12 @@ class Ngh2Stream:
                 self._deadline = self._connection.loop.call_later(
                     parse_timeout_s(timeout), self._fail, _DEADLINE_EXCEEDED
                 )
-            self._rpc = self._connection.servicer.open(headers.pop(b":path", b""), self)
+            self._rpc = self._connection.servicer.open(headers.pop(b":path", b""), self, self._connection.refusal)
         except ngh2.StreamProtocolError:
             pass  # the client has reset it already
-        except ServingError as error:
-            self._send_status(error.failure)
+        except Exception as error:
+            self.headers = {}
+            self._send_status(as_serving_error(error).failure)
 
     def receive(self, data: bytes, is_last: bool) -> None:
         self._unacknowledged_bytes += len(data)
@@ -97,12 +115,24 @@ class Ngh2Stream:
         if self._reader is None:
             size_bytes = len(data) - PREFIX.size
             is_one_plain_message = is_last and size_bytes >= 0 and PREFIX.unpack_from(data) == (0, size_bytes)
-            if is_one_plain_message and size_bytes <= self._connection.options.max_message_bytes:
+            if is_one_plain_message and size_bytes <= self.max_message_bytes:
                 self._deliver_only(self._rpc, data[PREFIX.size :])
                 return
-            self._reader = MessageReader(self._connection.options.max_message_bytes)
+            self._reader = MessageReader(self.max_message_bytes)
         if self._reader.feed(data) or is_last or self._unacknowledged_bytes >= _ACKNOWLEDGED_BYTES:
             self._deliver()
+        else:
+            self._charge()
+
+    def tick(self) -> None:
+        """A second has passed."""
+        rpc, limits = self._rpc, self._connection.gateway.limits
+        if rpc is None or self._is_paused or self._aside:
+            return
+        if (self._reader and self._reader.is_midway) or (self._waited_s >= 0 and not rpc.is_streaming):
+            self._waited_s += 1
+            if self._waited_s > limits.receive_timeout_s:
+                self._fail(ServingError(Code.DEADLINE_EXCEEDED, too_slow(limits)))
 
     def cancel(self) -> None:
         if rpc := self._end():
@@ -118,6 +148,10 @@ class Ngh2Stream:
             self._rpc.drained()
 
     # For the servicer.
+
+    @property
+    def peer(self) -> str:
+        return self._connection.peer
 
     @property
     def is_congested(self) -> bool:
@@ -165,7 +199,7 @@ class Ngh2Stream:
     def _deliver_only(self, rpc: Rpc, message: bytes) -> None:
         """The short way, for the usual call."""
         self._acknowledge()
-        self._has_ended = False
+        self._has_ended, self._waited_s = False, -1
         try:
             rpc.receive(message)
             rpc.half_closed()
@@ -175,9 +209,12 @@ class Ngh2Stream:
     def _deliver(self) -> None:
         reader = self._reader
         try:
-            while reader and self._rpc and not self._is_paused:
+            while reader and self._rpc and not (self._is_paused or self._aside):
                 if message := reader.next_message():
-                    self._rpc.receive(self._decompress(message[1]) if message[0] else message[1])
+                    self._waited_s = -1
+                    self._charge()
+                    if self._rpc and (plain := self._decompress(message[1]) if message[0] else message[1]) is not None:
+                        self._rpc.receive(plain)
                     continue
                 self._acknowledge()
                 if self._has_ended:
@@ -188,16 +225,35 @@ class Ngh2Stream:
                 break
         except Exception as error:
             self._fail(error)
+        self._charge()
 
-    def _decompress(self, message: bytes) -> bytes:
-        encoding, most_bytes = self.headers.get(b"grpc-encoding", b""), self._connection.options.max_message_bytes
+    def _charge(self) -> None:
+        budget, size_bytes = self._connection.gateway.budget, self._reader.buffered_bytes if self._reader else 0
+        old_bytes, self._charged_bytes = self._charged_bytes, size_bytes
+        if not budget.change(old_bytes, size_bytes):
+            self._fail(budget.refusal(size_bytes))
+
+    def _decompress(self, message: bytes) -> bytes | None:
+        """None for a large one, which is delivered later."""
+        encoding, budget = self.headers.get(b"grpc-encoding", b""), self._connection.gateway.budget
         if encoding not in WINDOW_BITS:
             problem = f"the message is compressed with '{encoding.decode('latin-1')}'; use gzip or deflate"
             raise ServingError(Code.UNIMPLEMENTED, problem)
-        plain = decompress(message, encoding, most_bytes)
+        inflate = partial(decompress, message, encoding)
+        plain = inflate(min(self.max_message_bytes, HEAVY_BYTES)) if len(message) <= HEAVY_BYTES else None
         if plain is None:
-            raise too_large(most_bytes)
+            work = partial(inflate, min(self.max_message_bytes, budget.most_bytes))
+            self._aside = Aside(budget, len(message), work, self._decompressed, self._fail)
         return plain
+
+    def _decompressed(self, message: bytes | None) -> None:
+        self._aside, budget = None, self._connection.gateway.budget
+        if message is None:
+            is_over_budget = budget.most_bytes < self.max_message_bytes
+            raise budget.refusal(budget.most_bytes + 1) if is_over_budget else too_large(self.max_message_bytes)
+        if self._rpc:
+            self._rpc.receive(message)
+            self._catch_up()
 
     def _acknowledge(self) -> None:
         """Let the client send as much again. Even a closed stream's bytes count against the connection's window."""
@@ -217,7 +273,9 @@ class Ngh2Stream:
     def _send_status(self, failure: Failure | None) -> None:
         if self._deadline:
             self._deadline.cancel()
-        status = status_fields(failure) if failure else _OK
+        status = (
+            status_fields(Failure(failure.code, self._connection.gateway.redact(failure.message))) if failure else _OK
+        )
         try:
             if self._encoding is None:
                 self._connection.h2.send_response(self._id, _HEADERS + status, end_stream=True)
@@ -238,7 +296,11 @@ class Ngh2Stream:
         if rpc is not None:
             if self._deadline:
                 self._deadline.cancel()
-            self._reader = None
+            if self._reader:
+                self._reader = None
+                self._charge()
+                if self._aside:
+                    self._aside.abandon()
             self._connection.congested.discard(self)
             self._acknowledge()
         return rpc

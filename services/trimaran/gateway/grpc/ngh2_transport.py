@@ -3,26 +3,23 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
+from functools import partial
+from math import inf
 from typing import Any, cast
 
 import ngh2
 from ngh2 import DataReceived, RequestReceived, Setting, StreamClosed
 
-from trimaran.gateway.connections import LINGER_S, Connections
+from trimaran.gateway.connections import LINGER_S, SPARE_LIFE_S, Connections
 from trimaran.gateway.grpc.ngh2_stream import Ngh2Stream
 from trimaran.gateway.grpc.servicer import Servicer
-from trimaran.model.options import GrpcOptions, Listener
+from trimaran.model.options import Listener
+from trimaran.wire.tls import Identity
+from trimaran.wire.watched import Watched
 
 logger = logging.getLogger(__name__)
 
 _MIB = 1024 * 1024
-# Clients cancel calls as a matter of course, and the default takes a thousand cancellations for an attack.
-_CONFIGURATION = ngh2.Configuration(auto_window_update=False, stream_reset_rate_limit=(100_000, 10_000))
-_SETTINGS = {
-    Setting.MAX_CONCURRENT_STREAMS: 10_000,
-    Setting.INITIAL_WINDOW_SIZE: 8 * _MIB,
-    Setting.MAX_FRAME_SIZE: 4 * _MIB,
-}
 # Far above a stream's window, so that streams that we have paused leave room for the others.
 _CONNECTION_WINDOW_BYTES = 1024 * _MIB
 # Every connection reads into this, as ngh2 copies what it keeps.
@@ -31,18 +28,30 @@ _GOAWAY_PING, _KEEPALIVE_PING = b"go away?", b"alive?  "
 _GOAWAY_PATIENCE_S = 1
 
 
-async def listen(listener: Listener, servicer: Servicer, options: GrpcOptions) -> Callable[[], Awaitable[None]]:
+def listen(listener: Listener, servicer: Servicer, tls: Watched[Identity] | None) -> Callable[[], Awaitable[None]]:
     """Returns the function that drains the port."""
-    connections = Connections()
-    await connections.listen(listener, lambda: _Connection(connections, servicer, options))
+    limits = servicer.gateway.limits
+    configuration = ngh2.Configuration(
+        auto_window_update=False,
+        # Clients cancel calls as a matter of course, and the default takes a thousand cancellations for an attack.
+        stream_reset_rate_limit=(100_000, 10_000),
+        max_inbound_header_list_size=limits.max_header_bytes,
+    )
+    connections = Connections(limits, tls)
+    connections.listen(listener, partial(_Connection, connections, configuration, servicer))
     return connections.drain
 
 
 class _Connection(asyncio.BufferedProtocol):
-    def __init__(self, connections: Connections, servicer: Servicer, options: GrpcOptions) -> None:
-        self.h2 = ngh2.Connection(ngh2.Role.SERVER, _CONFIGURATION)
+    def __init__(
+        self, connections: Connections, configuration: ngh2.Configuration, servicer: Servicer, peer: str, is_spare: bool
+    ) -> None:
+        self.h2 = ngh2.Connection(ngh2.Role.SERVER, configuration)
+        self.gateway = servicer.gateway
         self.servicer = servicer
-        self.options = options
+        self.options = servicer.gateway.options.grpc
+        self.peer = peer
+        self.refusal = connections.refusal if is_spare else ""
         self.loop = asyncio.get_running_loop()
         self.streams: dict[int, Ngh2Stream] = {}
         self.congested: set[Ngh2Stream] = set()
@@ -54,10 +63,18 @@ class _Connection(asyncio.BufferedProtocol):
         self._is_going_away = False
         self._has_said_goodbye = False
         self._is_lingering = False
+        self._idle_s = self._age_s = self._unsent_bytes = 0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self.h2.initiate_connection(_SETTINGS)
+        self.h2.initiate_connection(
+            {
+                Setting.MAX_CONCURRENT_STREAMS: self.gateway.limits.max_streams,
+                Setting.MAX_HEADER_LIST_SIZE: self.gateway.limits.max_header_bytes,
+                Setting.INITIAL_WINDOW_SIZE: 8 * _MIB,
+                Setting.MAX_FRAME_SIZE: 4 * _MIB,
+            }
+        )
         self.h2.set_local_window_size(_CONNECTION_WINDOW_BYTES)
         self.flush_soon()
         self._set_timer("keepalive", self.options.keepalive_time_ms, self._ping)
@@ -98,6 +115,7 @@ class _Connection(asyncio.BufferedProtocol):
             if kind is RequestReceived:
                 stream = streams[event.stream_id] = Ngh2Stream(self, event.stream_id, dict(event.headers))
                 stream.open()
+                self._idle_s = 0
                 if event.end_stream:
                     stream.receive(b"", True)
             elif kind is DataReceived:
@@ -149,6 +167,9 @@ class _Connection(asyncio.BufferedProtocol):
 
     def _linger(self) -> None:
         self._is_lingering = True
+        if not self._transport.can_write_eof():  # TLS has a goodbye of its own
+            self._transport.close()
+            return
         self._transport.write_eof()
         self._cancel_timers()
         self._set_timer("goodbye", LINGER_S * 1000, self._transport.close)
@@ -160,6 +181,20 @@ class _Connection(asyncio.BufferedProtocol):
         self._transport.abort()
 
     # Keepalive, ageing and shutdown.
+
+    def tick(self) -> None:
+        for stream in list(self.streams.values()):
+            stream.tick()
+        unsent_bytes, self._unsent_bytes = self._unsent_bytes, self.h2.queued_body_size()
+        is_busy = unsent_bytes != self._unsent_bytes or not all(stream.is_over for stream in self.streams.values())
+        self._idle_s = 0 if is_busy else self._idle_s + 1
+        self._age_s += 1
+        most_idle_s = self.gateway.limits.idle_timeout_s or inf
+        overdue_s = self._age_s - SPARE_LIFE_S if self.refusal else self._idle_s - most_idle_s
+        if overdue_s > LINGER_S:
+            self._abort("it is idle, or spare")
+        elif overdue_s > 0:
+            self._guarded(self._go_away)
 
     def _set_timer(self, name: str, delay_ms: float, callback: Callable[[], None]) -> None:
         """A delay of 0 means never."""

@@ -20,12 +20,22 @@ def loading_first(on_demand: OnDemand | None, open_call: Callable[[Stream], Rpc]
 class _LoadingFirst(Rpc):
     """Keeps a request from the call within while its model loads, and all that follows it, so that order is kept."""
 
-    __slots__ = ("_held", "_inner", "_is_half_closed", "_is_shut_down", "_on_demand", "_stream", "_unread")
+    __slots__ = (
+        "_held",
+        "_inner",
+        "_is_half_closed",
+        "_is_shut_down",
+        "_on_demand",
+        "_stream",
+        "_unread",
+        "is_streaming",
+    )
 
     def __init__(self, on_demand: OnDemand, stream: Stream, inner: Rpc) -> None:
         self._on_demand = on_demand
         self._stream = stream
         self._inner = inner
+        self.is_streaming = inner.is_streaming
         self._held: Held | None = None
         self._unread: deque[bytes] = deque()
         self._is_half_closed = self._is_shut_down = False
@@ -34,7 +44,7 @@ class _LoadingFirst(Rpc):
         if self._unread:
             self._unread.append(message)
             self._stream.pause_reading()
-        elif self._on_demand.must_wait(model := _model_name(message)):
+        elif self._must_wait(model := _model_name(message)):
             self._unread.append(message)
             self._hold(model)
         else:
@@ -59,13 +69,17 @@ class _LoadingFirst(Rpc):
     def drained(self) -> None:
         self._inner.drained()
 
+    def _must_wait(self, model: str) -> bool:
+        """A caller cannot have a model loaded that it may not use. The call within refuses it."""
+        return self._on_demand.must_wait(model) and self._stream.caller.may_use(model)
+
     def _hold(self, model: str) -> None:
         self._held = self._on_demand.hold(model, sum(map(len, self._unread)), self._resume) or self._held
 
     def _resume(self) -> None:
         try:
             while self._unread:
-                if self._on_demand.must_wait(model := _model_name(self._unread[0])):
+                if self._must_wait(model := _model_name(self._unread[0])):
                     self._hold(model)
                     return
                 self._inner.receive(self._unread.popleft())

@@ -4,6 +4,7 @@ from typing import Protocol, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
+from trimaran.gateway.access.callers import Caller
 from trimaran.model.errors import Failure, invalid
 from trimaran.model.tensor import Payload
 
@@ -16,6 +17,11 @@ class Stream(Protocol):
     """One call, as its transport carries it. Once it is finished or cancelled, its methods do nothing."""
 
     headers: dict[bytes, bytes]
+    caller: Caller  # the servicer sets it
+    max_message_bytes: int  # the servicer may lower it, before the first message
+
+    @property
+    def peer(self) -> str: ...
 
     @property
     def is_congested(self) -> bool:
@@ -35,6 +41,8 @@ class Rpc:
     """One call, as the servicer answers it. An exception from any method finishes the stream and cancels the call."""
 
     __slots__ = ()
+
+    is_streaming = False  # its client may take any time before a message
 
     def receive(self, message: bytes) -> None:
         raise NotImplementedError

@@ -1,8 +1,9 @@
 """The gRPC methods: the inference service, health and reflection."""
 
 import asyncio
+import re
 from collections.abc import Awaitable, Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from google.protobuf.message import Message
@@ -10,8 +11,11 @@ from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from trimaran.gateway.core import Gateway, HeaderRules
+from trimaran.gateway.access.callers import EVERY_MODEL, REMOTE, Need
+from trimaran.gateway.access.headers import HeaderRules
+from trimaran.gateway.core import Gateway
 from trimaran.gateway.grpc.infer import GrpcInference, StreamInfer, UnaryInfer
+from trimaran.gateway.grpc.methods import HEALTH, INFERENCE, METHODS, Method
 from trimaran.gateway.grpc.on_demand import loading_first
 from trimaran.gateway.grpc.rpc import Rpc, Stream, not_one_request, parse
 from trimaran.gateway.management import Management
@@ -21,76 +25,120 @@ from trimaran.wire.proto import POOL
 from trimaran.wire.proto import inference_pb2 as pb
 from trimaran.wire.tasks import spawn
 
-_INFERENCE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
-_HEALTH = "grpc.health.v1.Health"
 _WATCH_INTERVAL_S = 1
+# A call that needs no credential has no use for more, so a stranger cannot make the server hold more.
+_LARGEST_PROBE_BYTES = 1024
+
+_Call = Callable[[Management, Any], Awaitable[Message]]
 
 
 class Servicer:
-    def __init__(self, gateway: Gateway) -> None:
-        options = gateway.options.grpc
-        self._rules = HeaderRules(options.restricted, options.header_forward_pattern, "triton-grpc-protocol-")
-        inference = GrpcInference(gateway, self._rules)
-        self._calls = calls = Management(gateway)
-        unary: dict[str, tuple[str, Callable[[Any], Awaitable[Message]]]] = {
-            "ServerLive": ("health", calls.server_live),
-            "ServerReady": ("health", calls.server_ready),
-            "ModelReady": ("health", calls.model_ready),
-            "ServerMetadata": ("metadata", calls.server_metadata),
-            "ModelMetadata": ("metadata", calls.model_metadata),
-            "ModelConfig": ("model-config", calls.model_config),
-            "ModelStatistics": ("statistics", calls.model_statistics),
-            "RepositoryIndex": ("model-repository", calls.repository_index),
-            "RepositoryModelLoad": ("model-repository", calls.repository_model_load),
-            "RepositoryModelUnload": ("model-repository", calls.repository_model_unload),
-            "SystemSharedMemoryStatus": ("shared-memory", calls.system_shared_memory_status),
-            "SystemSharedMemoryRegister": ("shared-memory", calls.system_shared_memory_register),
-            "SystemSharedMemoryUnregister": ("shared-memory", calls.system_shared_memory_unregister),
-            "CudaSharedMemoryStatus": ("shared-memory", calls.cuda_shared_memory_status),
-            "CudaSharedMemoryRegister": ("shared-memory", calls.cuda_shared_memory_register),
-            "CudaSharedMemoryUnregister": ("shared-memory", calls.cuda_shared_memory_unregister),
-            "TraceSetting": ("trace", calls.trace_setting),
-            "LogSettings": ("logging", calls.log_settings),
+    def __init__(self, gateway: Gateway, *, is_admin_port: bool = False) -> None:
+        self.gateway = gateway
+        self._guard = gateway.guard
+        self._is_admin_port = is_admin_port
+        self._rules = HeaderRules(gateway.options.grpc, authenticates=gateway.guard.is_on)
+        self._inference = GrpcInference(gateway, self._rules)
+        self._reflection = _reflection_servicer()
+        self._methods = {
+            path.encode(): (self._opener(path, method), method, self._is_unchecked(method))
+            for path, method in METHODS.items()
         }
-        infer = loading_first(gateway.on_demand, partial(UnaryInfer, inference))
-        stream_infer = loading_first(gateway.on_demand, partial(StreamInfer, inference))
-        reflect = partial(_Reflection, _reflection_servicer())
-        # Each method's category, as --grpc-restricted-protocol names it, and how to open it.
-        methods: dict[str, tuple[str, Callable[[Stream], Rpc]]] = {
-            f"/{_INFERENCE.full_name}/ModelInfer": ("inference", infer),
-            f"/{_INFERENCE.full_name}/ModelStreamInfer": ("inference", stream_infer),
-            f"/{_HEALTH}/Check": ("health", partial(_Unary, health_pb2.HealthCheckRequest, self._check_health)),
-            f"/{_HEALTH}/Watch": ("health", partial(_Watch, health_pb2.HealthCheckRequest, self._check_health)),
-            "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo": ("", reflect),
-            "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo": ("", reflect),
-        }
-        for name, (category, call) in unary.items():
-            request_type = GetMessageClass(_INFERENCE.methods_by_name[name].input_type)
-            methods[f"/{_INFERENCE.full_name}/{name}"] = (category, partial(_Unary, request_type, call))
-        self._methods = {path.encode(): method for path, method in methods.items()}
 
-    def open(self, path: bytes, stream: Stream) -> Rpc:
-        """Raises ServingError."""
-        method = self._methods.get(path)
-        if method is None:
+    def open(self, path: bytes, stream: Stream, refusal: str = "") -> Rpc:
+        """Raises ServingError. With a `refusal`, it takes only probes."""
+        found = self._methods.get(path)
+        if found is None:
+            if self._guard.is_on:
+                self._guard.identify(stream.headers)
             raise ServingError(Code.UNIMPLEMENTED, f"there is no method '{path.decode(errors='replace')}'")
-        if self._rules.required and (key := self._rules.missing_key(method[0], stream.headers)):
-            raise unavailable(f"This protocol is restricted, expecting header '{key}'")
-        return method[1](stream)
+        open_call, method, is_unchecked = found
+        if is_unchecked and not refusal:
+            stream.caller = REMOTE
+            return open_call(stream)
+        try:
+            self._admit(method, stream, refusal)
+        except ServingError as error:
+            if method.category == "inference":
+                self.gateway.metrics.count_refusal("", error)
+            self._audit(path.decode(), method, stream, None, error.code.name)
+            raise
+        return open_call(stream)
 
-    async def _check_health(self, request: Any) -> Any:
-        if request.service not in ("", _INFERENCE.full_name):
-            raise ServingError(Code.NOT_FOUND, f"there is no service '{request.service}'; leave the name empty")
-        is_ready = (await self._calls.server_ready(pb.ServerReadyRequest())).ready
-        return health_pb2.HealthCheckResponse(status="SERVING" if is_ready else "NOT_SERVING")
+    def _admit(self, method: Method, stream: Stream, refusal: str) -> None:
+        guard, headers = self._guard, stream.headers
+        if method.need is Need.NOTHING:
+            stream.max_message_bytes = _LARGEST_PROBE_BYTES
+        elif refusal:
+            raise unavailable(refusal)
+        else:
+            stream.caller = guard.identify(headers) if guard.is_on else guard.anonymous(stream.peer, headers)
+            guard.require(stream.caller, method.need, is_admin_port=self._is_admin_port)
+        if key := self._rules.missing_key(method.category, headers):
+            raise unavailable(f"This protocol is restricted, expecting header '{key}'")
+        guard.spend(stream.caller, 0 if method.category == "inference" else 1)  # there each message counts
+
+    def _is_unchecked(self, method: Method) -> bool:
+        """Whether, with this server's flags, nothing can refuse an inference call."""
+        return method.category == "inference" and not (self._guard.is_on or "inference" in self._rules.required)
+
+    def _opener(self, path: str, method: Method) -> Callable[[Stream], Rpc]:
+        name = path.rpartition("/")[2]
+        match name:
+            case "ModelInfer" | "ModelStreamInfer":
+                kind = UnaryInfer if name == "ModelInfer" else StreamInfer
+                return loading_first(self.gateway.on_demand, partial(kind, self._inference))
+            case "ServerReflectionInfo":
+                return partial(_Reflection, self._reflection)
+            case "Check" | "Watch":
+                answer = partial(self._answer, path, method, _check_health)
+                return partial(_Unary if name == "Check" else _Watch, health_pb2.HealthCheckRequest, answer)
+        request_type = GetMessageClass(
+            pb.DESCRIPTOR.services_by_name["GRPCInferenceService"].methods_by_name[name].input_type
+        )
+        call = getattr(Management, re.sub("(?<=.)(?=[A-Z])", "_", name).lower())  # ServerLive is `server_live`
+        return partial(_Unary, request_type, partial(self._answer, path, method, call))
+
+    async def _answer(self, path: str, method: Method, call: _Call, stream: Stream, request: Message) -> Message:
+        """With the checks that need the request."""
+        if method.changes_field and getattr(request, method.changes_field):
+            method = method._replace(need=Need.ADMIN)
+        model, status = getattr(request, method.model_field or "", EVERY_MODEL), "CANCELLED"
+        try:
+            self._guard.require(stream.caller, method.need, is_admin_port=self._is_admin_port)
+            if model or method.need is Need.ADMIN:
+                stream.caller.require_model(model)
+            response = await call(Management(self.gateway, stream.caller), request)
+            status = "OK"
+            return response
+        except Exception as error:
+            status = error.code.name if isinstance(error, ServingError) else "INTERNAL"
+            raise
+        finally:
+            self._audit(path, method, stream, request, status)
+
+    def _audit(self, path: str, method: Method, stream: Stream, request: Message | None, status: str) -> None:
+        if self._guard.audit.is_on and (method.is_audited or method.need is Need.ADMIN):
+            call, subject = path.rpartition("/")[2], getattr(request, method.model_field or "name", "")
+            is_refusal = status not in ("OK", "CANCELLED")  # control carries on with a call that its caller has left
+            self._guard.audit.record(stream.caller, stream.peer, call, subject, status, is_refusal=is_refusal)
+
+
+async def _check_health(calls: Management, request: Any) -> Any:
+    if request.service not in ("", INFERENCE):
+        raise ServingError(Code.NOT_FOUND, f"there is no service '{request.service}'; leave the name empty")
+    is_ready = (await calls.server_ready(pb.ServerReadyRequest())).ready
+    return health_pb2.HealthCheckResponse(status="SERVING" if is_ready else "NOT_SERVING")
 
 
 class _Unary(Rpc):
     """A call that a coroutine answers."""
 
-    def __init__(self, request_type: type[Message], call: Callable[[Any], Awaitable[Message]], stream: Stream) -> None:
+    def __init__(
+        self, request_type: type[Message], call: Callable[[Stream, Any], Awaitable[Message]], stream: Stream
+    ) -> None:
         self._request_type = request_type
-        self._call = call
+        self._call = partial(call, stream)
         self._stream = stream
         self._task: asyncio.Task[None] | None = None
 
@@ -136,6 +184,8 @@ class _Watch(_Unary):
 
 
 class _Reflection(Rpc):
+    is_streaming = True
+
     def __init__(self, servicer: Any, stream: Stream) -> None:
         self._servicer = servicer
         self._stream = stream
@@ -157,7 +207,8 @@ class _Reflection(Rpc):
         self._stream.finish(unavailable("Server is stopping").failure)
 
 
+@cache
 def _reflection_servicer() -> Any:
     for module in (health_pb2, reflection_pb2):
         POOL.AddSerializedFile(module.DESCRIPTOR.serialized_pb)
-    return reflection.ReflectionServicer([_INFERENCE.full_name, _HEALTH, reflection.SERVICE_NAME], POOL)
+    return reflection.ReflectionServicer([INFERENCE, HEALTH, reflection.SERVICE_NAME], POOL)

@@ -3,49 +3,39 @@
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable
+from functools import partial
 from http import HTTPStatus
-from typing import Protocol, cast
+from typing import Protocol, TypeVar, cast
 
 import httptools
-import msgspec
-from msgspec import Struct
 
-from trimaran.gateway.connections import LINGER_S, Connections
+from trimaran.gateway.aside import Aside
+from trimaran.gateway.connections import LINGER_S, SPARE_LIFE_S, Connections
+from trimaran.gateway.core import Gateway
+from trimaran.gateway.http.errors import HttpError, status_and_headers, too_large
+from trimaran.gateway.http.request import Arrival, HttpRequest
+from trimaran.gateway.limits import too_slow
 from trimaran.gateway.plans import LARGEST_KEPT_HEAD_BYTES, Memo
 from trimaran.gateway.scheduler_link import as_serving_error
-from trimaran.model.errors import Code, Failure
+from trimaran.model.errors import Failure, ServingError, invalid
 from trimaran.model.options import Listener
 from trimaran.model.tensor import BULK_BYTES, Payload
+from trimaran.wire.tls import Identity
+from trimaran.wire.watched import Watched
+
+T = TypeVar("T")
 
 JSON = b"Content-Type: application/json\r\n"
 
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
 _USUAL_HEAD = b"HTTP/1.1 200 OK\r\n%bContent-Length: %d\r\n\r\n%b"
 _KEPT_ALIVE_HEAD = b"HTTP/1.1 200 OK\r\n%bConnection: keep-alive\r\nContent-Length: %d\r\n\r\n%b"
-_STATUSES = {
-    Code.NOT_FOUND: 404,
-    Code.PERMISSION_DENIED: 403,
-    Code.INTERNAL: 500,
-    Code.UNIMPLEMENTED: 501,
-    Code.UNAVAILABLE: 503,
-}
+_OTHER_PROTOCOLS = "gRPC has a port of its own, and TLS needs --http-use-ssl"
 _UNUSUAL_HEADERS = frozenset([b"expect", b"transfer-encoding", b"upgrade"])
-_MOST_HEAD_BYTES = 64 * 1024
 # Reading stops at either of these, and no sooner: only a socket that is read tells that its client has gone.
 _MOST_PIPELINED, _LARGEST_PIPELINED_BYTES = 16, 1024 * 1024
 # On a connection that looks idle when the server stops, a request may be on its way.
 _IDLE_GRACE_S = 0.5
-
-
-class HttpRequest(Struct, gc=False):
-    """Requests with the same head share their `headers` and `fields`, so nobody may change those."""
-
-    method: bytes
-    target: bytes
-    headers: dict[bytes, bytes]  # by lower-case name
-    fields: list[tuple[bytes, bytes]]  # as they came
-    body: bytes = b""
-    keep_alive: bool = True
 
 
 # By a request's head and its whole size: what the parser made of that head.
@@ -62,53 +52,63 @@ class Exchange(Protocol):
         """The connection is no longer congested."""
 
 
-# Answers the request on the connection, now or later, or raises ServingError.
-Handler = Callable[["HttpConnection", HttpRequest], None]
+class Routing(Protocol):
+    """What a connection needs of its `Router`."""
+
+    def handle(self, connection: "HttpConnection", request: HttpRequest) -> None: ...
+
+    def screen(self, connection: "HttpConnection", head: HttpRequest) -> None: ...
+
+    def error_body(self, request: HttpRequest | None, status: int, message: str) -> bytes: ...
+
+    def count_refusal(self, request: HttpRequest | None, error: ServingError) -> None: ...
 
 
-async def listen(listener: Listener, handler: Handler, max_body_bytes: int) -> Callable[[], Awaitable[None]]:
+def listen(
+    listener: Listener, gateway: Gateway, router: Routing, tls: Watched[Identity] | None
+) -> Callable[[], Awaitable[None]]:
     """Returns the function that drains the port."""
-    connections, heads = Connections(), _Heads()
-    await connections.listen(listener, lambda: HttpConnection(connections, heads, handler, max_body_bytes))
+    connections = Connections(gateway.limits, tls)
+    connections.listen(listener, partial(HttpConnection, gateway, connections, _Heads(), router))
     return connections.drain
 
 
-def too_large(max_body_bytes: int) -> str:
-    return (
-        f"Request size exceeds the maximum allowed value of {max_body_bytes} bytes; "
-        "use --http-max-input-size to increase the limit"
-    )
-
-
 class HttpConnection(asyncio.Protocol):
-    def __init__(self, connections: Connections, heads: _Heads, handler: Handler, max_body_bytes: int) -> None:
-        self.exchange: Exchange | None = None  # set by a handler that wants to hear of the connection
+    def __init__(
+        self, gateway: Gateway, connections: Connections, heads: _Heads, router: Routing, peer: str, is_spare: bool
+    ) -> None:
+        self.connections = connections
+        self.peer = peer
+        self.is_spare = is_spare
         self.is_congested = False
-        self._connections = connections
+        self.exchange: Exchange | None = None  # set by a handler that wants to hear of the connection
+        self.on_status: Callable[[int], None] | None = None  # hears of the next `reply`
+        self._gateway = gateway
         self._heads = heads
-        self._handler = handler
-        self._max_body_bytes = max_body_bytes
+        self._router = router
+        self._max_body_bytes = gateway.options.http.max_body_bytes
         self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
 
-        # The request that is arriving.
+        self._arrival = Arrival()
         self._is_midway = False
         self._key: tuple[bytes, int] | None = None  # in `_heads`, if it is all in the data that is being parsed
-        self._target = b""
-        self._fields: list[tuple[bytes, bytes]] = []
-        self._headers: dict[bytes, bytes] = {}
-        self._body: list[bytes] = []
-        self._body_bytes = 0
-        self._head_bytes = 0
+        self._has_progressed = False  # that data has completed a head, or held some body
+        self._unparsed_bytes = 0  # read since that was last so
 
         self._current: HttpRequest | None = None
         self._pipelined: deque[HttpRequest] = deque()
-        self._rejection: tuple[int, str] | None = None  # the last answer, after those that are owed
+        self._rejection: tuple[int, bytes, bytes] | None = None  # the last answer, after those that are owed
         self._has_chunks = True
-        self._is_shutting_down = False
+        self._is_shutting_down = is_spare
+        self._waiting_bytes = self._charged_bytes = 0  # of bodies that are pipelined; and in the budget
+        self._idle_s = self._age_s = self._unsent_bytes = 0
 
     # Answering.
 
     def reply(self, status: int, headers: bytes = b"", body: bytes = b"") -> None:
+        if listener := self.on_status:
+            self.on_status = None
+            listener(status)
         head = self._head(status, headers, len(body))
         self._write([head] if self._current and self._current.method == b"HEAD" else [head, body])
         self._answered()
@@ -126,10 +126,22 @@ class HttpConnection(asyncio.Protocol):
             self._transport.write(head % (headers, size_bytes, b"".join(pieces)))
 
     def reply_error(self, status: int, message: str) -> None:
-        self.reply(status, JSON, msgspec.json.encode({"error": message}))
+        self.reply(*self._error_answer(self._current, HttpError(status, message)))
 
     def fail(self, failure: Failure) -> None:
-        self.reply_error(_STATUSES.get(failure.code, 400), failure.message)
+        self.reply(*self._error_answer(self._current, failure.error()))
+
+    def refuse(self, error: Exception) -> None:
+        """For a request that has not reached a scheduler."""
+        error = as_serving_error(error)
+        self._router.count_refusal(self._current, error)
+        self.reply(*self._error_answer(self._current, error))
+
+    def aside(self, work: Callable[[], T], then: Callable[[T], None]) -> None:
+        """Does `work` off the event loop and passes its result on, unless the client has gone. An error is answered."""
+        assert self._current
+        self._charge()  # the body no longer counts as arriving
+        self.exchange = Aside(self._gateway.budget, len(self._current.body), work, then, self.refuse)
 
     def begin_chunks(self, headers: bytes) -> None:
         """HTTP/1.0, which nginx speaks by default, has no chunks: there the answer ends with the connection."""
@@ -168,39 +180,54 @@ class HttpConnection(asyncio.Protocol):
         elif self._pipelined or self._rejection:
             self._loop.call_soon(self._advance)
 
+    def _error_answer(self, request: HttpRequest | None, error: ServingError) -> tuple[int, bytes, bytes]:
+        status, headers = status_and_headers(error)
+        return status, JSON + headers, self._router.error_body(request, status, error.message)
+
     def _handle(self, request: HttpRequest) -> None:
         self._current = request
         try:
-            self._handler(self, request)
+            self._router.handle(self, request)
         except Exception as error:
-            self.fail(as_serving_error(error).failure)
+            self.refuse(error)
 
     def _advance(self) -> None:
         if self._current or self.is_congested or self._transport.is_closing():
             return
         if self._pipelined:
             request = self._pipelined.popleft()
+            self._waiting_bytes -= len(request.body)
+            self._charge()
             if not self._pipelined:
                 self._transport.resume_reading()
             self._handle(request)
         elif self._rejection:
-            self.reply_error(*self._rejection)
+            self.reply(*self._rejection)
 
     def _close(self) -> None:
         self._parser = None
         self._pipelined.clear()
         if self._rejection and not self._transport.is_closing():
             self._rejection = None
-            self._transport.write_eof()
+            if self._transport.can_write_eof():  # TLS cannot
+                self._transport.write_eof()
             self._loop.call_later(LINGER_S, self._transport.close)
         else:
             self._transport.close()
 
-    def _reject(self, status: int, message: str) -> None:
+    def _reject(self, error: ServingError) -> None:
         """Refuse the request that is arriving, and whatever follows it."""
         if self._parser is not None:
-            self._parser, self._rejection, self._body = None, (status, message), []
+            head, self._arrival, self._parser = self._arrival.head, Arrival(), None
+            self._router.count_refusal(head, error)
+            self._rejection = self._error_answer(head, error)
+            self._charge()
             self._advance()
+
+    def _charge(self) -> bool:
+        """False if this connection has taken the budget past its bound."""
+        old_bytes, self._charged_bytes = self._charged_bytes, self._arrival.body_bytes + self._waiting_bytes
+        return self._gateway.budget.change(old_bytes, self._charged_bytes)
 
     # httptools calls these.
 
@@ -208,43 +235,41 @@ class HttpConnection(asyncio.Protocol):
         self._is_midway = True
 
     def on_url(self, piece: bytes) -> None:
-        self._target += piece
+        self._arrival.target += piece
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self._fields.append((name, value))
+        if not self._arrival.head:  # or else it is a trailer
+            self._arrival.fields.append((name, value))
 
     def on_headers_complete(self) -> None:
-        self._headers = headers = {name.lower(): value for name, value in self._fields}
-        self._head_bytes = 0
-        if b"expect" in headers and not self._current and not self._pipelined:
-            if int(headers.get(b"content-length", 0)) > self._max_body_bytes:
-                self._reject(400, too_large(self._max_body_bytes))
-            elif self._parser and not self._parser.should_upgrade():
-                self._write([b"HTTP/1.1 100 Continue\r\n\r\n"])
+        arrival, most_bytes = self._arrival, self._gateway.limits.max_header_bytes
+        if arrival.head_bytes > most_bytes:
+            self._reject_head()
+        elif self._parser:
+            headers = {name.lower(): value for name, value in arrival.fields}
+            arrival.head = HttpRequest(self._parser.get_method(), arrival.target, headers, arrival.fields)
+            self._has_progressed = True
 
     def on_body(self, piece: bytes) -> None:
-        self._head_bytes = 0
-        self._body.append(piece)
-        self._body_bytes += len(piece)
-        if self._body_bytes > self._max_body_bytes:
-            self._reject(400, too_large(self._max_body_bytes))
+        if self._parser:
+            self._has_progressed = True
+            self._arrival.add(piece)
+            if self._arrival.body_bytes > self._max_body_bytes:
+                self._reject(too_large(self._max_body_bytes))
 
     def on_message_complete(self) -> None:
-        parser = self._parser
-        if parser is None or parser.should_upgrade():
+        parser, request = self._parser, self._arrival.head
+        if parser is None or request is None or parser.should_upgrade():
             return
-        body = b"".join(self._body)
-        request = HttpRequest(
-            parser.get_method(), self._target, self._headers, self._fields, body, parser.should_keep_alive()
-        )
-        key, self._key, self._is_midway = self._key, None, False
-        is_plain = request.keep_alive and _UNUSUAL_HEADERS.isdisjoint(self._headers)
-        if key and is_plain and len(key[0]) + len(body) == key[1]:
+        request.body, request.keep_alive = b"".join(self._arrival.pieces), parser.should_keep_alive()
+        key, self._key, self._is_midway, self._arrival = self._key, None, False, Arrival()
+        is_plain = request.keep_alive and _UNUSUAL_HEADERS.isdisjoint(request.headers)
+        if key and is_plain and len(key[0]) + len(request.body) == key[1]:
             self._heads.keep(key, (request.method, request.target, request.headers, request.fields))
-        self._target, self._fields, self._body, self._body_bytes = b"", [], [], 0
         if self._current or self._pipelined or self.is_congested:
             self._pipelined.append(request)
-            if len(self._pipelined) >= _MOST_PIPELINED or len(body) > _LARGEST_PIPELINED_BYTES:
+            self._waiting_bytes += len(request.body)
+            if len(self._pipelined) >= _MOST_PIPELINED or len(request.body) > _LARGEST_PIPELINED_BYTES:
                 self._transport.pause_reading()
         else:
             self._handle(request)
@@ -254,12 +279,13 @@ class HttpConnection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._loop = asyncio.get_running_loop()
         self._transport = cast(asyncio.Transport, transport)
-        self._connections.add(self)
+        self.connections.add(self)
 
     def data_received(self, data: bytes) -> None:
         parser = self._parser
         if parser is None:
             return
+        self._idle_s = 0
         if not (self._is_midway or self._current or self._pipelined or self.is_congested):
             head_bytes = data.find(b"\r\n\r\n", 0, LARGEST_KEPT_HEAD_BYTES) + 4
             key = (data[:head_bytes], len(data))
@@ -267,28 +293,52 @@ class HttpConnection(asyncio.Protocol):
                 self._handle(HttpRequest(*known, data[head_bytes:]))
                 return
             self._key = key
-        self._head_bytes += len(data)
+        self._unparsed_bytes += len(data)
+        self._has_progressed = False
         try:
             parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
-            self._decline_upgrade(parser, data[upgrade.args[0] :])
-        except httptools.HttpParserError as error:
-            self._reject(
-                400, f"the request is not valid HTTP/1.1 ({error}); gRPC has a port of its own, and TLS is off"
-            )
-        self._key = None
-        if self._head_bytes > _MOST_HEAD_BYTES:
-            self._reject(431, f"the request's headers are larger than {_MOST_HEAD_BYTES} bytes")
-
-    def _decline_upgrade(self, parser: httptools.HttpRequestParser, rest: bytes) -> None:
-        """Java and curl offer HTTP/2. The parser stops at such an offer, so it gets the request again without it."""
-        if b"upgrade" not in self._headers:
-            self._reject(405, "Method Not Allowed")
-        if self._parser is None:
+            self._decline_upgrade(data[upgrade.args[0] :])
             return
-        fields = [b"%b: %b\r\n" % field for field in self._fields if field[0].lower() != b"upgrade"]
-        head = b"%b %b HTTP/1.1\r\n%b\r\n" % (parser.get_method(), self._target, b"".join(fields))
-        self._parser, self._target, self._fields, self._key = httptools.HttpRequestParser(self), b"", [], None
+        except httptools.HttpParserError as error:
+            self._reject(invalid(f"the request is not valid HTTP/1.1 ({error}); {_OTHER_PROTOCOLS}"))
+        self._key = None
+        if self._has_progressed:
+            self._unparsed_bytes = 0
+        elif self._unparsed_bytes > self._gateway.limits.max_header_bytes:
+            self._reject_head()
+        if (head := self._arrival.head) and not self._arrival.is_screened:
+            self._screen(head)
+        if (self._is_midway or self._charged_bytes or self._pipelined) and not self._charge():
+            self._reject(self._gateway.budget.refusal(self._arrival.body_bytes))
+
+    def _reject_head(self) -> None:
+        most_bytes = self._gateway.limits.max_header_bytes
+        self._reject(HttpError(431, f"the request's headers are larger than {most_bytes} bytes; see --max-header-size"))
+
+    def _screen(self, head: HttpRequest) -> None:
+        """The body is still to come."""
+        self._arrival.is_screened = True
+        try:
+            self._router.screen(self, head)
+            if int(head.headers.get(b"content-length", b"").lstrip(b"0").strip() or 0) > self._max_body_bytes:
+                raise too_large(self._max_body_bytes)
+        except Exception as error:
+            self._reject(as_serving_error(error))
+        else:
+            if b"expect" in head.headers and not self._current and not self._pipelined:
+                self._write([b"HTTP/1.1 100 Continue\r\n\r\n"])
+
+    def _decline_upgrade(self, rest: bytes) -> None:
+        """Java and curl offer HTTP/2. The parser stops at such an offer, so it gets the request again without it."""
+        request = self._arrival.head
+        if request is None or b"upgrade" not in request.headers:
+            self._reject(HttpError(405, "Method Not Allowed"))
+            return
+        fields = [b"%b: %b\r\n" % field for field in request.fields if field[0].lower() != b"upgrade"]
+        head = b"%b %b HTTP/1.1\r\n%b\r\n" % (request.method, request.target, b"".join(fields))
+        self._parser, self._arrival, self._key = httptools.HttpRequestParser(self), Arrival(), None
+        self._unparsed_bytes = 0
         self.data_received(head + rest)
 
     def pause_writing(self) -> None:
@@ -302,10 +352,27 @@ class HttpConnection(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._parser = None
-        self._connections.remove(self)
+        self.connections.remove(self)
+        self._pipelined.clear()
+        self._arrival, self._waiting_bytes = Arrival(), 0
+        self._charge()
         if self.exchange:
             self.exchange.abandon()
             self.exchange = None
+
+    def tick(self) -> None:
+        limits, transport = self._gateway.limits, self._transport
+        if self._is_midway and transport.is_reading():
+            self._arrival.age_s += 1
+            if self._arrival.age_s > limits.receive_timeout_s:
+                self._reject(HttpError(408, too_slow(limits)))
+        # A client that takes none of its answer is idle too.
+        unsent_bytes, self._unsent_bytes = self._unsent_bytes, transport.get_write_buffer_size()
+        is_busy = unsent_bytes != self._unsent_bytes or (self._current and not self.is_congested)
+        self._idle_s = 0 if is_busy else self._idle_s + 1
+        self._age_s += 1
+        if 0 < limits.idle_timeout_s < self._idle_s or (self.is_spare and self._age_s > SPARE_LIFE_S):
+            transport.abort()
 
     def shut_down(self) -> None:
         self._is_shutting_down = True

@@ -1,14 +1,18 @@
 """The generate extension: plain JSON members in, and out again as one answer or as server-sent events."""
 
+from functools import partial
 from math import prod
 from typing import Any
 
 from msgspec import Raw
 
+from trimaran.gateway.aside import HEAVY_BYTES
 from trimaran.gateway.core import Gateway
-from trimaran.gateway.http.connection import JSON, HttpConnection, HttpRequest
+from trimaran.gateway.http.connection import JSON, HttpConnection
 from trimaran.gateway.http.infer import HttpCall, HttpInference
 from trimaran.gateway.http.json_codec import encode, encode_elements, pack_elements, read_members
+from trimaran.gateway.http.request import HttpRequest
+from trimaran.gateway.limits import check_shape
 from trimaran.gateway.models import Model
 from trimaran.model.errors import Code, Failure, invalid
 from trimaran.model.request import Request, Response
@@ -22,10 +26,16 @@ _EVENT = b"data: %b\n\n"
 def generate(
     inference: HttpInference, streamed: bool, connection: HttpConnection, http: HttpRequest, name: str, version: str
 ) -> None:
-    """A member that is named after an input is that input, in `parameters` too. Any other is the model's parameter."""
     models = inference.gateway.models
     model = models.direct.get((name, version)) or models.steer(name, version, http.headers, 0)
-    members = read_members(http.body)
+    call = (_EventsCall if streamed else _GenerateCall)(inference.gateway, connection, model)
+    read = partial(_read, inference, model, http.body)
+    inference.read_and_submit(call, read, http, version, is_heavy=len(http.body) > HEAVY_BYTES)
+
+
+def _read(inference: HttpInference, model: Model, body: bytes) -> Request:
+    """A member that is named after an input is that input, in `parameters` too. Any other is the model's parameter."""
+    members = read_members(body, inference.gateway.limits.max_json_depth)
     specs = model.signature.inputs
     request = Request([], [])
     if "id" in members and "id" not in specs:
@@ -38,8 +48,9 @@ def generate(
     request.inputs = [_tensor(key, specs[key], members.pop(key)) for key in list(members) if key in specs]
     for key, value in members.items():
         inference.parameters.pass_on(key, value, request)
-    call = (_EventsCall if streamed else _GenerateCall)(inference.gateway, connection, model)
-    inference.submit(call, request, http, version)
+    for tensor in request.inputs:
+        check_shape(inference.gateway.limits, tensor.name, tensor.shape)
+    return request
 
 
 def _tensor(name: str, spec: TensorSpec, value: Any) -> Tensor:
@@ -70,12 +81,13 @@ def _encode(envelope: dict[str, Any], response: Response) -> bytes:
     return encode(document)
 
 
-def _refuse(connection: HttpConnection, failure: Failure, *, streamed: bool) -> None:
+def _refuse(call: HttpCall, failure: Failure, *, streamed: bool) -> None:
     """As in Triton, a model's error is a 400 whatever its code. Overload keeps its 503, so that clients retry."""
+    connection = call.connection
     if failure.code == Code.UNAVAILABLE:
         connection.fail(failure)
     elif streamed:
-        connection.reply(400, _EVENT_HEADERS, _EVENT % encode({"error": failure.message}))
+        connection.reply(400, _EVENT_HEADERS, _EVENT % encode({"error": call.gateway.redact(failure.message)}))
     else:
         connection.reply_error(400, failure.message)
 
@@ -90,7 +102,7 @@ class _GenerateCall(HttpCall):
     def respond(self, response: Response) -> None:
         if response.failure:
             self.abandon()
-            _refuse(self.connection, response.failure, streamed=False)
+            _refuse(self, response.failure, streamed=False)
             return
         has_outputs = response.outputs is not None
         if has_outputs == bool(self._answer) and (has_outputs or response.final):
@@ -115,10 +127,10 @@ class _EventsCall(HttpCall):
         connection = self.connection
         if response.failure and not self._has_begun:
             self.abandon()
-            _refuse(connection, response.failure, streamed=True)
+            _refuse(self, response.failure, streamed=True)
             return
         if response.failure:
-            event = encode({"error": response.failure.message})
+            event = encode({"error": self.gateway.redact(response.failure.message)})
         else:
             event = b"" if response.outputs is None else _encode(self._envelope(), response)
         if not self._has_begun:

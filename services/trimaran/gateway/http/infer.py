@@ -1,16 +1,24 @@
 """POST /v2/models/NAME/infer: JSON, with or without binary tensors after it."""
 
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 from itertools import accumulate
 from math import prod
+from time import monotonic_ns
 from typing import Annotated, Any
 
+import msgspec
 from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 
+from trimaran.gateway.access.callers import Caller
+from trimaran.gateway.access.headers import HeaderRules
+from trimaran.gateway.aside import HEAVY_BYTES
 from trimaran.gateway.compression import WINDOW_BITS, compress
-from trimaran.gateway.core import Gateway, HeaderRules
-from trimaran.gateway.http.connection import JSON, HttpConnection, HttpRequest
+from trimaran.gateway.core import Gateway, check
+from trimaran.gateway.http.connection import JSON, HttpConnection
 from trimaran.gateway.http.json_codec import JsonReader, encode, encode_elements, pack_elements
+from trimaran.gateway.http.request import HttpRequest
+from trimaran.gateway.limits import check_shape, check_tensor_count
 from trimaran.gateway.models import ANY_VERSION, Model
 from trimaran.gateway.outputs import Treatments, treat
 from trimaran.gateway.parameters import REGION, ParameterReader
@@ -29,7 +37,7 @@ _BINARY_SIZE = "binary_data_size"
 class _Input(Struct, gc=False):
     name: str
     datatype: str
-    shape: Annotated[tuple[Annotated[int, Meta(ge=0, le=2**63 - 1)], ...], Meta(max_length=64)]
+    shape: tuple[Annotated[int, Meta(ge=0, le=2**63 - 1)], ...]
     parameters: dict[str, Any] | None = None
     data: list[Any] | UnsetType = UNSET
 
@@ -46,6 +54,10 @@ class _Document(Struct, gc=False):
     parameters: dict[str, Any] | None = None
 
 
+class _OnlyParameters(Struct, gc=False):
+    parameters: dict[str, Any] | None = None
+
+
 class _Forms(Struct, frozen=True, gc=False):
     """Which outputs are wanted as binary data."""
 
@@ -55,12 +67,13 @@ class _Forms(Struct, frozen=True, gc=False):
 
 _ALL_JSON, _ALL_BINARY = _Forms(False), _Forms(True)
 _read_document = JsonReader(_Document, "inputs").read
+_skim = msgspec.json.Decoder(_OnlyParameters).decode
 
 
 class HttpInference:
     """Turns HTTP requests into internal ones."""
 
-    def __init__(self, gateway: Gateway, rules: HeaderRules) -> None:
+    def __init__(self, gateway: Gateway) -> None:
         self.gateway = gateway
         self.parameters = ParameterReader(
             gateway,
@@ -68,7 +81,7 @@ class HttpInference:
             wrong_value="Unable to parse '{}'",
             no_scalar="parameter '{}' has invalid type",
         )
-        self._rules = rules
+        self._rules = HeaderRules(gateway.options.http, authenticates=gateway.guard.is_on)
         # For a JSON header that only describes binary tensors, by it and the size of the whole body.
         self._plans: Memo[tuple[bytes, int], tuple[Plan, _Forms]] = Memo()
 
@@ -87,8 +100,10 @@ class HttpInference:
         body = http.body
         if accepted := http.headers.get(b"accept-encoding"):
             call.encoding = _choose_encoding(accepted)
-        key = (body[:json_bytes], len(body))
-        if json_bytes <= LARGEST_KEPT_HEAD_BYTES and (known := self._plans.get(key)) and not self._rules.forwarded:
+        text = body[:json_bytes]
+        is_heavy = len(body) > HEAVY_BYTES and (json_bytes > HEAVY_BYTES or model.signature.checks_values)
+        may_have_plan = json_bytes <= LARGEST_KEPT_HEAD_BYTES and not (is_heavy or self._rules.forwarded)
+        if may_have_plan and (known := self._plans.get((text, len(body)))):
             plan, call.forms = known
             request = plan.fill(body, model.signature)
             request.any_version = version in ANY_VERSION
@@ -98,19 +113,52 @@ class HttpInference:
             call.forms = _ALL_BINARY
             self.submit(call, Request([_raw_input(model, body)], []), http, version)
         else:
-            self.submit(call, self._read(key[0], body, call), http, version)
+            self.read_and_submit(call, partial(self._read, text, http, call), http, version, is_heavy=is_heavy)
 
-    def submit(self, call: "HttpCall", request: Request, http: HttpRequest, version: str) -> None:
+    def read_and_submit(
+        self, call: "HttpCall", read: Callable[[], Request], http: HttpRequest, version: str, *, is_heavy: bool
+    ) -> None:
+        """A heavy request is read and checked aside."""
+        began_ns = monotonic_ns()
+        if not is_heavy:
+            self.submit(call, read(), http, version, began_ns)
+            return
+
+        def read_and_check() -> Request:
+            check(call.model, request := read())
+            return request
+
+        def submit(request: Request) -> None:
+            call.model = self.gateway.still_serving(call.model, version, request)
+            self.submit(call, request, http, version, began_ns, is_checked=True)
+
+        call.connection.aside(read_and_check, submit)
+
+    def submit(
+        self,
+        call: "HttpCall",
+        request: Request,
+        http: HttpRequest,
+        version: str,
+        began_ns: int = 0,
+        *,
+        is_checked: bool = False,
+    ) -> None:
+        http.caller.require_model(call.model.name)  # again, in case a route has named another
+        if not is_checked:
+            check(call.model, request)
         request.any_version = version in ANY_VERSION
         if self._rules.forwarded:
             request.parameters = (request.parameters or {}) | self._rules.forward(dict(http.fields))
         call.id = request.id
-        call.number = self.gateway.submit(call.model, request, call)
+        call.number = self.gateway.submit_checked(call.model, request, call, began_ns)
         call.connection.exchange = call
 
-    def _read(self, text: bytes, body: bytes, call: "_InferCall") -> Request:
-        document = _read_document(text)
-        request = self._read_request(document, body, len(text), call)
+    def _read(self, text: bytes, http: HttpRequest, call: "_InferCall") -> Request:
+        body, limits = http.body, self.gateway.limits
+        document = _read_document(text, limits.max_json_depth)
+        check_tensor_count(limits, len(document.inputs), len(document.outputs or ()))
+        request = self._read_request(document, http, len(text), call)
         if len(text) == len(body) or len(text) > LARGEST_KEPT_HEAD_BYTES:
             return request
         # What is left of the parameters is for the scheduler or the model.
@@ -120,8 +168,8 @@ class HttpInference:
             self._plans.keep((text, len(body)), (Plan(request, starts), call.forms))
         return request
 
-    def _read_request(self, document: _Document, body: bytes, json_bytes: int, call: "_InferCall") -> Request:
-        request = Request(self._read_inputs(document.inputs, body, json_bytes, call.model), [])
+    def _read_request(self, document: _Document, http: HttpRequest, json_bytes: int, call: "_InferCall") -> Request:
+        request = Request(self._read_inputs(document.inputs, http, json_bytes, call.model), [])
         if document.id:
             request.id = self.parameters.text("id", document.id)
         if parameters := document.parameters:
@@ -131,13 +179,14 @@ class HttpInference:
                 self.parameters.apply(parameters, request)
         if document.outputs:
             request.outputs = [output.name for output in document.outputs]
-            self._read_outputs(document.outputs, call)
+            self._read_outputs(document.outputs, http.caller, call)
         return request
 
-    def _read_inputs(self, inputs: list[_Input], body: bytes, position: int, model: Model) -> list[Tensor]:
-        tensors = []
+    def _read_inputs(self, inputs: list[_Input], http: HttpRequest, position: int, model: Model) -> list[Tensor]:
+        body, tensors = http.body, list[Tensor]()
         for entry in inputs:
             name, options = entry.name, entry.parameters or {}
+            check_shape(self.gateway.limits, name, entry.shape)
             if entry.datatype not in ELEMENT_BYTES:
                 raise invalid(f"invalid datatype for input {name}: '{entry.datatype}'; use {', '.join(ELEMENT_BYTES)}")
             if (entry.data is not UNSET) + (_BINARY_SIZE in options) + (REGION in options) != 1:
@@ -161,8 +210,8 @@ class HttpInference:
                         f"Unable to parse 'data': Shape does not match true shape of 'data' field; input '{name}' "
                         f"has the shape {format_shape(entry.shape)} and {found} elements"
                     )
-            elif place := self.parameters.place(options):
-                data = place.read()
+            elif place := self.parameters.place(http.caller, options):
+                data = self.parameters.read_place(place, tensors)
             tensors.append(Tensor(name, entry.datatype, entry.shape, data))
         if position != len(body):
             raise invalid(
@@ -171,7 +220,7 @@ class HttpInference:
             )
         return tensors
 
-    def _read_outputs(self, outputs: list[_Output], call: "_InferCall") -> None:
+    def _read_outputs(self, outputs: list[_Output], caller: Caller, call: "_InferCall") -> None:
         is_binary_by_name = {}
         for output in outputs:
             if not (options := output.parameters):
@@ -181,7 +230,7 @@ class HttpInference:
                 is_binary_by_name[name] = self.parameters.flag("binary_data", options.pop("binary_data"))
                 if is_binary_by_name[name] and REGION in options:
                     raise invalid(f"Output can't set both '{REGION}' and 'binary_data'; remove one from '{name}'")
-            if options and (treatment := self.parameters.treatment(call.model, name, options)):
+            if options and (treatment := self.parameters.treatment(caller, call.model, name, options)):
                 call.treatments = call.treatments | {name: treatment}
         by_default = call.forms.by_default
         call.forms = _Forms(by_default, frozenset(key for key, each in is_binary_by_name.items() if each != by_default))
@@ -290,7 +339,13 @@ def _json_length(http: HttpRequest) -> int:
 
 def _sequence_id(text: bytes) -> int | str:
     """Read ahead of the rest, since it decides which version reads the rest."""
-    found = (_read_document(text).parameters or {}).get("sequence_id") if b'"sequence_id"' in text else 0
+    if b'"sequence_id"' not in text:
+        return 0
+    try:
+        parameters = _skim(text).parameters
+    except (msgspec.MsgspecError, ValueError, RecursionError):
+        parameters = _read_document(text).parameters
+    found = (parameters or {}).get("sequence_id")
     return found if isinstance(found, int | str) else 0
 
 

@@ -3,14 +3,19 @@
 import json
 import re
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import msgspec
+import numpy as np
 
+from trimaran.gateway.aside import HEAVY_BYTES
+from trimaran.gateway.http.large_json import parse_in_slices
 from trimaran.model.datatypes import ARRAY_CODES
 from trimaran.model.errors import ServingError, invalid
 from trimaran.model.json_fault import json_fault
+from trimaran.model.options import LimitOptions
 from trimaran.model.tensor import Payload, Tensor, pack_strings, payload, unpack_strings
 
 T = TypeVar("T")
@@ -18,6 +23,11 @@ T = TypeVar("T")
 _LIST_TYPES: dict[str, Any] = {"BOOL": list[bool], "FP32": list[float], "FP64": list[float]}  # the rest hold integers
 _INTEGERS = list[int]
 _FAULTY_MEMBER = re.compile(r"missing required field `(\w+)`|\.(\w+)[^.]*`$")
+_NOT_OPENING = bytes(byte for byte in range(256) if byte not in b"[{")
+_NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'[]{}"')
+_NESTING_STEPS = bytes.maketrans(b"[{]}", b"\1\1\xff\xff")
+_SLICE_BYTES = 1024 * 1024
+_SLICE_ELEMENTS = 256 * 1024
 encode = msgspec.json.Encoder().encode
 
 
@@ -28,16 +38,22 @@ class JsonReader(Generic[T]):
         self._subject = subject
         self._decode = msgspec.json.Decoder(document_type).decode
 
-    def read(self, text: bytes) -> T:
-        """Raises ServingError. Bytes that are not UTF-8 become lone surrogates."""
+    def read(self, text: bytes, max_depth: int = LimitOptions().max_json_depth) -> T:
+        """Raises ServingError. Bytes that are not UTF-8 become lone surrogates. A heavy text is for reading aside."""
+        if len(text) > max_depth and _is_deeper(text, max_depth):
+            raise invalid(
+                f"failed to parse the request JSON buffer: it nests more than {max_depth} deep; see --max-json-depth"
+            )
+        if len(text) > HEAVY_BYTES:
+            return self._read_leniently(text, parse_in_slices)
         try:
             return self._decode(text)
         except (msgspec.MsgspecError, ValueError, RecursionError):
-            return self._read_leniently(text)
+            return self._read_leniently(text, partial(json.loads, strict=False))
 
-    def _read_leniently(self, text: bytes) -> T:
+    def _read_leniently(self, text: bytes, parse: Callable[[str], Any]) -> T:
         try:
-            document = json.loads(text.decode(json.detect_encoding(text), "surrogateescape"), strict=False)
+            document = parse(text.decode(json.detect_encoding(text), "surrogateescape"))
         except (ValueError, RecursionError) as error:
             raise invalid(f"failed to parse the request JSON buffer: {json_fault(error)}") from None
         try:
@@ -48,6 +64,20 @@ class JsonReader(Generic[T]):
 
 
 read_members = JsonReader(dict[str, Any], "the request").read
+
+
+def _is_deeper(text: bytes, max_depth: int) -> bool:
+    if len(text.translate(None, _NOT_OPENING)) <= max_depth:
+        return False
+    text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    depth = is_in_string = 0
+    for start in range(0, len(text), _SLICE_BYTES):
+        parts = text[start : start + _SLICE_BYTES].translate(_NESTING_STEPS, _NOT_STRUCTURE).split(b'"')
+        steps = np.frombuffer(b"".join(parts[is_in_string::2]), np.int8)
+        if depth + steps.cumsum().max(initial=0) > max_depth:
+            return True
+        depth, is_in_string = depth + int(steps.sum()), (is_in_string + len(parts) - 1) % 2
+    return False
 
 
 def pack_elements(name: str, datatype: str, elements: list[Any]) -> tuple[Payload, int]:
@@ -64,6 +94,10 @@ def pack_elements(name: str, datatype: str, elements: list[Any]) -> tuple[Payloa
 
 
 def _pack_flat(datatype: str, elements: list[Any]) -> tuple[Payload, int]:
+    if len(elements) > _SLICE_ELEMENTS:  # between slices, another thread may have the GIL
+        starts = range(0, len(elements), _SLICE_ELEMENTS)
+        slices = [_pack_flat(datatype, elements[start : start + _SLICE_ELEMENTS])[0] for start in starts]
+        return payload(b"".join(slices)), len(elements)
     if datatype == "BYTES":
         strings = msgspec.convert(elements, list[str])
         return payload(pack_strings([string.encode(errors="surrogateescape") for string in strings])), len(strings)

@@ -1,19 +1,25 @@
 """The HTTP form of every call but inference. Each method returns the JSON of its answer, or None for an empty one."""
 
 import binascii
-from typing import Annotated, Any
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
 
 from msgspec import Meta, Struct
 from msgspec.structs import asdict
 
 from trimaran.gateway import settings
+from trimaran.gateway.aside import if_heavy
 from trimaran.gateway.core import Gateway
-from trimaran.gateway.http.connection import HttpRequest
 from trimaran.gateway.http.json_codec import JsonReader, read_members
+from trimaran.gateway.http.request import HttpRequest
 from trimaran.gateway.management import FILE_PREFIX, Management
 from trimaran.model.errors import invalid
 from trimaran.wire.config_json import message_to_dict
 from trimaran.wire.proto import inference_pb2 as pb
+
+T = TypeVar("T")
+
+T = TypeVar("T")
 
 _Size = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
@@ -52,82 +58,92 @@ _read_trace_settings = JsonReader(dict[str, str | list[str] | None], "the trace 
 class HttpManagement:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
-        self._calls = Management(gateway)
 
-    async def live(self, _: HttpRequest) -> None:
-        await self._calls.server_live(pb.ServerLiveRequest())
+    def _calls(self, http: HttpRequest) -> Management:
+        return Management(self._gateway, http.caller)
 
-    async def ready(self, _: HttpRequest) -> None:
-        if not (await self._calls.server_ready(pb.ServerReadyRequest())).ready:
+    async def _read(self, read: Callable[[bytes, int], T], body: bytes) -> T:
+        return await if_heavy(len(body), read, body, self._gateway.limits.max_json_depth)
+
+    async def _parameters(self, http: HttpRequest) -> dict[str, Any]:
+        return (await self._read(_read_parameters, http.body or b"{}")).parameters or {}
+
+    async def live(self, http: HttpRequest) -> None:
+        await self._calls(http).server_live(pb.ServerLiveRequest())
+
+    async def ready(self, http: HttpRequest) -> None:
+        if not (await self._calls(http).server_ready(pb.ServerReadyRequest())).ready:
             raise invalid("Server not ready; the repository index gives each model's state")
 
-    async def model_ready(self, _: HttpRequest, name: str, version: str) -> None:
-        if not (await self._calls.model_ready(pb.ModelReadyRequest(name=name, version=version))).ready:
+    async def model_ready(self, http: HttpRequest, name: str, version: str) -> None:
+        if not (await self._calls(http).model_ready(pb.ModelReadyRequest(name=name, version=version))).ready:
             raise invalid("Model version not ready")
 
-    async def server_metadata(self, _: HttpRequest) -> Any:
-        return message_to_dict(await self._calls.server_metadata(pb.ServerMetadataRequest()))
+    async def server_metadata(self, http: HttpRequest) -> Any:
+        return message_to_dict(await self._calls(http).server_metadata(pb.ServerMetadataRequest()))
 
-    async def model_metadata(self, _: HttpRequest, name: str, version: str) -> Any:
-        return message_to_dict(await self._calls.model_metadata(pb.ModelMetadataRequest(name=name, version=version)))
+    async def model_metadata(self, http: HttpRequest, name: str, version: str) -> Any:
+        return message_to_dict(
+            await self._calls(http).model_metadata(pb.ModelMetadataRequest(name=name, version=version))
+        )
 
-    async def model_config(self, _: HttpRequest, name: str, version: str) -> Any:
-        response = await self._calls.model_config(pb.ModelConfigRequest(name=name, version=version))
+    async def model_config(self, http: HttpRequest, name: str, version: str) -> Any:
+        response = await self._calls(http).model_config(pb.ModelConfigRequest(name=name, version=version))
         return message_to_dict(response.config)
 
-    async def statistics(self, _: HttpRequest, name: str = "", version: str = "") -> Any:
+    async def statistics(self, http: HttpRequest, name: str = "", version: str = "") -> Any:
         request = pb.ModelStatisticsRequest(name=name, version=version)
-        return message_to_dict(await self._calls.model_statistics(request))
+        return message_to_dict(await self._calls(http).model_statistics(request))
 
     async def index(self, http: HttpRequest, _repository: str) -> Any:
-        request = pb.RepositoryIndexRequest(ready=_read_index(http.body or b"{}").ready)
-        entries = (await self._calls.repository_index(request)).models
+        request = pb.RepositoryIndexRequest(ready=(await self._read(_read_index, http.body or b"{}")).ready)
+        entries = (await self._calls(http).repository_index(request)).models
         return [{key: value for key, value in message_to_dict(entry).items() if value} for entry in entries]
 
     async def load(self, http: HttpRequest, repository: str, name: str) -> None:
         request = pb.RepositoryModelLoadRequest(repository_name=repository, model_name=name)
-        for key, value in _parameters(http).items():
+        for key, value in (await self._parameters(http)).items():
             if key.startswith(FILE_PREFIX):
-                request.parameters[key].bytes_param = _file_content(key, value)
+                request.parameters[key].bytes_param = await if_heavy(len(http.body), _file_content, key, value)
             elif key == "config" and not isinstance(value, str):
                 raise invalid("Unable to parse 'config': it must be a string that holds the config as JSON")
             else:
                 request.parameters[key].string_param = str(value)
-        await self._calls.repository_model_load(request)
+        await self._calls(http).repository_model_load(request)
 
     async def unload(self, http: HttpRequest, repository: str, name: str) -> None:
-        dependents_too = _parameters(http).get("unload_dependents", False)
+        dependents_too = (await self._parameters(http)).get("unload_dependents", False)
         if not isinstance(dependents_too, bool):
             raise invalid("Unable to parse 'unload_dependents': it must be true or false")
         request = pb.RepositoryModelUnloadRequest(repository_name=repository, model_name=name)
         request.parameters["unload_dependents"].bool_param = dependents_too
-        await self._calls.repository_model_unload(request)
+        await self._calls(http).repository_model_unload(request)
 
-    async def regions(self, _: HttpRequest, name: str) -> Any:
-        status = await self._calls.system_shared_memory_status(pb.SystemSharedMemoryStatusRequest(name=name))
+    async def regions(self, http: HttpRequest, name: str) -> Any:
+        status = await self._calls(http).system_shared_memory_status(pb.SystemSharedMemoryStatusRequest(name=name))
         return list(message_to_dict(status)["regions"].values())
 
     async def register(self, http: HttpRequest, name: str) -> None:
-        given = _read_registration(http.body)
+        given = await self._read(_read_registration, http.body)
         if given.key is None or given.byte_size is None:
             raise invalid(
                 f"Shared memory register request has no '{'key' if given.key is None else 'byte_size'}' field"
             )
-        await self._calls.system_shared_memory_register(
+        await self._calls(http).system_shared_memory_register(
             pb.SystemSharedMemoryRegisterRequest(
                 name=name, key=given.key, offset=given.offset, byte_size=given.byte_size
             )
         )
 
-    async def unregister(self, _: HttpRequest, name: str) -> None:
-        await self._calls.system_shared_memory_unregister(pb.SystemSharedMemoryUnregisterRequest(name=name))
+    async def unregister(self, http: HttpRequest, name: str) -> None:
+        await self._calls(http).system_shared_memory_unregister(pb.SystemSharedMemoryUnregisterRequest(name=name))
 
-    async def cuda_regions(self, _: HttpRequest, name: str) -> Any:
-        status = await self._calls.cuda_shared_memory_status(pb.CudaSharedMemoryStatusRequest(name=name))
+    async def cuda_regions(self, http: HttpRequest, name: str) -> Any:
+        status = await self._calls(http).cuda_shared_memory_status(pb.CudaSharedMemoryStatusRequest(name=name))
         return list(message_to_dict(status)["regions"].values())
 
     async def cuda_register(self, http: HttpRequest, name: str) -> None:
-        given = _read_cuda_registration(http.body)
+        given = await self._read(_read_cuda_registration, http.body)
         if given.raw_handle is None or given.device_id is None or given.byte_size is None:
             missing = next(field for field, value in asdict(given).items() if value is None)
             raise invalid(f"Shared memory register request has no '{missing}' field")
@@ -135,29 +151,25 @@ class HttpManagement:
             handle = binascii.a2b_base64("".join(given.raw_handle.b64.split()), strict_mode=True)
         except ValueError as error:
             raise invalid(f"'raw_handle' must hold a cudaIpcMemHandle_t in base64: {error}") from None
-        await self._calls.cuda_shared_memory_register(
+        await self._calls(http).cuda_shared_memory_register(
             pb.CudaSharedMemoryRegisterRequest(
                 name=name, raw_handle=handle, device_id=given.device_id, byte_size=given.byte_size
             )
         )
 
-    async def cuda_unregister(self, _: HttpRequest, name: str) -> None:
-        await self._calls.cuda_shared_memory_unregister(pb.CudaSharedMemoryUnregisterRequest(name=name))
+    async def cuda_unregister(self, http: HttpRequest, name: str) -> None:
+        await self._calls(http).cuda_shared_memory_unregister(pb.CudaSharedMemoryUnregisterRequest(name=name))
 
     async def log_settings(self, http: HttpRequest) -> Any:
-        given = read_members(http.body) if _is_post(http) else {}
+        given = await self._read(read_members, http.body) if _is_post(http) else {}
         wanted = {key: value for key, value in given.items() if value is not None}
         return await settings.update_log_settings(self._gateway, wanted)
 
     async def trace_settings(self, http: HttpRequest, name: str = "", _version: str = "") -> Any:
-        given = _read_trace_settings(http.body) if _is_post(http) else {}
+        given = await self._read(_read_trace_settings, http.body) if _is_post(http) else {}
         wanted = {key: [value] if isinstance(value, str) else value or [] for key, value in given.items()}
         current = await settings.update_trace_settings(self._gateway, name, wanted)
         return {key: values if key == "trace_level" else values[0] for key, values in current.items()}
-
-
-def _parameters(http: HttpRequest) -> dict[str, Any]:
-    return _read_parameters(http.body or b"{}").parameters or {}
 
 
 def _file_content(key: str, value: Any) -> bytes:

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from trimaran.gateway.http.connection import HttpConnection, HttpRequest
+from trimaran.gateway.http.connection import HttpConnection
+from trimaran.gateway.http.request import HttpRequest
 from trimaran.gateway.on_demand import OnDemand
-from trimaran.gateway.scheduler_link import as_serving_error
 
 Infer = Callable[[HttpConnection, HttpRequest, str, str], None]
 
@@ -23,7 +23,7 @@ def loading_first(on_demand: OnDemand | None, infer: Infer) -> Infer:
             try:
                 infer(connection, http, name, version)
             except Exception as error:
-                connection.fail(as_serving_error(error).failure)
+                connection.refuse(error)
 
         connection.exchange = on_demand.hold(name, len(http.body), resume)
 

@@ -1,0 +1,1 @@
+"""Who may call what: credentials, roles, rate limits and the audit log."""

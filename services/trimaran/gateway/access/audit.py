@@ -1,0 +1,65 @@
+"""A line of JSON for each management call: who asked for what, and how it ended."""
+
+import json
+import logging
+import os
+from datetime import UTC, datetime
+from time import monotonic
+
+from trimaran.gateway.access.callers import Caller
+from trimaran.gateway.access.rates import RateLimitError, Rates
+from trimaran.model.errors import invalid
+
+logger = logging.getLogger(__name__)
+
+_LONGEST_TEXT = 300
+_REFUSALS_PER_S = 100  # from one tenant, or from all strangers, so that they cannot fill the disk at once
+
+
+class Audit:
+    def __init__(self, path: str, *, is_wanted: bool) -> None:
+        """With no path, the lines go to the server's log if they are wanted. Raises ServingError."""
+        self.is_on = bool(path) or is_wanted
+        self._path = path
+        self._refusals = Rates(_REFUSALS_PER_S)
+        self._left_out = 0
+        try:
+            if path:
+                self._append(b"")
+        except OSError as error:
+            raise invalid(f"--audit-log-file: cannot write to {path!r}: {error.strerror}") from None
+
+    def record(self, caller: Caller, peer: str, call: str, subject: str, status: str, *, is_refusal: bool) -> None:
+        if is_refusal:
+            try:
+                self._refusals.spend(caller.tenant, monotonic())
+            except RateLimitError:
+                self._left_out += 1
+                return
+        entry: dict[str, object] = {
+            "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
+            "caller": caller.name,
+            "tenant": caller.tenant,
+            "peer": peer,
+            "call": call[:_LONGEST_TEXT],
+            "subject": subject[:_LONGEST_TEXT],
+            "status": status,
+        }
+        if self._left_out:
+            entry["refusals_left_out"], self._left_out = self._left_out, 0
+        line = json.dumps(entry)
+        if not self._path:
+            logger.info("audit: %s", line)
+            return
+        try:
+            self._append(f"{line}\n".encode())
+        except OSError as error:
+            logger.error("--audit-log-file: %s; audit: %s", error.strerror, line)
+
+    def _append(self, line: bytes) -> None:
+        """The file is opened each time, so it can be rotated, and several gateways can share it."""
+        descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        try:
+            os.write(descriptor, line)
+        finally:
+            os.close(descriptor)

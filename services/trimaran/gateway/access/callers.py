@@ -1,0 +1,77 @@
+"""Who is calling, and what that allows."""
+
+import re
+from collections.abc import Iterable
+from enum import Enum
+from fnmatch import translate
+from math import inf
+
+from trimaran.model.errors import Code, ServingError
+
+
+class Need(Enum):
+    """What a route or an RPC asks of its caller. The value is for a refusal."""
+
+    NOTHING = "no role"
+    DESCRIBE = "the role infer or read"
+    INFER = "the role infer"
+    READ = "the role read"
+    ADMIN = "the role admin"
+
+
+ROLES = {"infer": (Need.DESCRIBE, Need.INFER), "read": (Need.DESCRIBE, Need.READ), "admin": tuple(Need)}
+EVERY_MODEL = ""  # in place of a name, for a call that concerns the whole server
+
+
+class Caller:
+    __slots__ = ("_met", "_models", "expires_s", "is_local", "name", "tenant")
+
+    def __init__(
+        self,
+        name: str,
+        tenant: str,
+        roles: Iterable[str],
+        patterns: Iterable[str] = ("*",),
+        *,
+        expires_s: float = inf,
+        is_local: bool = False,
+    ) -> None:
+        self.name = name
+        self.tenant = tenant  # empty for a caller that has shown no credential
+        self.expires_s = expires_s  # since the epoch
+        self.is_local = is_local
+        self._met = (Need.NOTHING, *(need for role in roles for need in ROLES.get(role, ())))
+        patterns = list(patterns)
+        self._models = None if "*" in patterns else re.compile("|".join(map(translate, patterns)) or "(?!)")
+
+    def meets(self, need: Need) -> bool:
+        return need in self._met
+
+    def may_use(self, model: str) -> bool:
+        return self._models is None or bool(model and "/" not in model and self._models.match(model))
+
+    def require(self, need: Need) -> None:
+        if need not in self._met:
+            raise denied(f"this call needs {need.value}, which '{self.name}' does not have")
+
+    def require_model(self, model: str) -> None:
+        """The refusal is the same whether or not the model exists."""
+        if self._models is not None and not self.may_use(model):
+            if model == EVERY_MODEL:
+                raise denied(f"this call concerns every model, and '{self.name}' may use only some; name one")
+            raise denied(f"'{self.name}' may not use model '{model[:200]}'; ask for a credential that lists it")
+
+
+# With no authentication set up, everyone is one of these two.
+LOCAL = Caller("", "", ["admin"], is_local=True)
+REMOTE = Caller("", "", ["admin"])
+# With it, this is who calls until a credential says otherwise.
+STRANGER = Caller("", "", [], [])
+
+
+def denied(message: str) -> ServingError:
+    return ServingError(Code.PERMISSION_DENIED, message)
+
+
+def unauthenticated(message: str) -> ServingError:
+    return ServingError(Code.UNAUTHENTICATED, message)

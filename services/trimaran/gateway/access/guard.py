@@ -1,0 +1,107 @@
+"""The one check that every call passes, on every protocol."""
+
+from hashlib import sha256
+from ipaddress import ip_address
+from time import monotonic, time
+from typing import Any
+
+from trimaran.gateway.access.audit import Audit
+from trimaran.gateway.access.callers import LOCAL, REMOTE, STRANGER, Caller, Need, denied, unauthenticated
+from trimaran.gateway.access.rates import Rates
+from trimaran.gateway.plans import Memo
+from trimaran.model.options import ServerOptions
+from trimaran.wire.watched import Watched
+
+_LOOK_INTERVAL_S = 0.1
+_MOST_REMEMBERED = 10_000
+# A call with one of these came through a proxy or from a web page, so its peer says nothing of who is behind it.
+_ON_BEHALF = frozenset([b"origin", b"forwarded", b"x-forwarded-for", b"x-real-ip", b"via"])
+
+
+class Guard:
+    def __init__(self, options: ServerOptions) -> None:
+        """Raises ServingError for a file that is of no use."""
+        access = options.access
+        self.is_on = bool(access.api_keys_file) or access.takes_jwts
+        self.audit = Audit(access.audit_log_file, is_wanted=self.is_on)
+        self._allows_remote_uploads = access.allow_remote_uploads
+        self._has_admin_port = any(name.startswith("admin") for name in options.door_listeners)
+        self._rates = Rates(access.tenant_requests_per_s)
+        self._verified: Memo[bytes, Caller] = Memo()  # by the whole header
+        self._verified_with: tuple[Any, Any] = (None, None)
+        self._next_look_s = 0.0
+        self._keys = self._tokens = None
+        if access.api_keys_file:
+            from trimaran.gateway.access.keys import parse_keys  # noqa: PLC0415 (it brings PyYAML)
+
+            self._keys = Watched({"--api-keys-file": access.api_keys_file}, parse_keys)
+        if access.takes_jwts:
+            from trimaran.gateway.access.tokens import Tokens  # noqa: PLC0415 (it brings cryptography)
+
+            self._tokens = Tokens(access)
+
+    async def start(self) -> None:
+        if self._tokens:
+            await self._tokens.start()
+
+    def identify(self, headers: dict[bytes, bytes]) -> Caller:
+        """Only while `is_on`. Raises ServingError."""
+        if (now_s := monotonic()) >= self._next_look_s:
+            self._next_look_s = now_s + _LOOK_INTERVAL_S
+            self._follow_keys()
+        header = headers.get(b"authorization", b"")
+        caller = self._verified.get(header)
+        if caller is None or caller.expires_s <= time():
+            caller = self._verified.keep(header, self._verify(header), _MOST_REMEMBERED)
+        return caller
+
+    def anonymous(self, peer: str, headers: dict[bytes, bytes]) -> Caller:
+        """The caller of a call that shows no credential, or needs none."""
+        if self.is_on:
+            return STRANGER
+        return LOCAL if _ON_BEHALF.isdisjoint(headers) and _is_loopback(peer) else REMOTE
+
+    def spend(self, caller: Caller, requests: int = 1) -> None:
+        """Raises RateLimitError."""
+        if caller.tenant:
+            self._rates.spend(caller.tenant, monotonic(), requests)
+
+    def require(self, caller: Caller, need: Need, *, is_admin_port: bool) -> None:
+        caller.require(need)
+        if need is Need.ADMIN and self._has_admin_port and not is_admin_port:
+            raise denied("this server takes admin calls only on its admin port; see --admin-http-port")
+
+    def require_upload(self, caller: Caller) -> None:
+        if self.is_on:
+            caller.require(Need.ADMIN)
+        elif not (caller.is_local or self._allows_remote_uploads):
+            raise denied(
+                "loading with files or a config runs code, so only the server's own machine may ask for it; "
+                "set up --api-keys-file, or start the server with --allow-remote-uploads"
+            )
+
+    def _follow_keys(self) -> None:
+        """What old keys have verified is forgotten."""
+        keys = self._keys.current() if self._keys else None
+        signing_keys = self._tokens.keys.current() if self._tokens else None
+        if keys is not self._verified_with[0] or signing_keys is not self._verified_with[1]:
+            self._verified.clear()
+            self._verified_with = (keys, signing_keys)
+            self._rates.by_tenant = keys.rates if keys else {}
+
+    def _verify(self, header: bytes) -> Caller:
+        scheme, _, token = header.strip().partition(b" ")
+        if scheme.lower() != b"bearer" or not (token := token.strip()):
+            raise unauthenticated("this call needs a credential; send the header `authorization: Bearer TOKEN`")
+        if self._keys and (caller := self._keys.current().callers.get(sha256(token).digest())):
+            return caller
+        if self._tokens and token.count(b".") == 2:
+            return self._tokens.verify(token)
+        raise unauthenticated("the bearer token is not a credential that this server knows")
+
+
+def _is_loopback(peer: str) -> bool:
+    try:
+        return ip_address(peer.removeprefix("::ffff:")).is_loopback
+    except ValueError:
+        return False

@@ -1,0 +1,42 @@
+"""A rate limit for each tenant."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from trimaran.model.errors import Code, ServingError
+
+_MOST_TENANTS = 100_000
+
+
+class Rate(NamedTuple):
+    requests_per_s: float  # 0 is no limit
+    burst: float
+
+
+class RateLimitError(ServingError):
+    def __init__(self, tenant: str, rate: Rate, wait_s: float) -> None:
+        limit = f"tenant '{tenant}' is over its rate limit of {rate.requests_per_s:g} requests a second"
+        super().__init__(Code.RESOURCE_EXHAUSTED, f"{limit}; retry in {wait_s:.3f} s")
+        self.wait_s = wait_s
+
+
+class Rates:
+    """Token buckets, each kept as the time at which it is full again."""
+
+    def __init__(self, default_requests_per_s: float) -> None:
+        self.by_tenant: Mapping[str, Rate] = {}
+        self._default = Rate(default_requests_per_s, max(1, default_requests_per_s))
+        self._full_at_s: dict[str, float] = {}
+
+    def spend(self, tenant: str, now_s: float, requests: int = 1) -> None:
+        """Raises RateLimitError unless there is room for a request. A refused one costs nothing."""
+        rate = self.by_tenant.get(tenant, self._default)
+        if not rate.requests_per_s:
+            return
+        owed_s = max(self._full_at_s.get(tenant, now_s) - now_s, 0)
+        wait_s = owed_s - (rate.burst - 1) / rate.requests_per_s
+        if wait_s > 1e-9:
+            raise RateLimitError(tenant, rate, wait_s)
+        if len(self._full_at_s) >= _MOST_TENANTS:
+            self._full_at_s.clear()
+        self._full_at_s[tenant] = now_s + owed_s + requests / rate.requests_per_s

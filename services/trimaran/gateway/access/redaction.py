@@ -1,0 +1,48 @@
+"""Keeps the server's own paths and secrets out of the errors that clients see. The log has the paths in full."""
+
+import os
+import re
+import sys
+from pathlib import Path
+
+import trimaran
+from trimaran.model.options import ServerOptions
+
+_SHORTEST_SECRET = 8  # a shorter one would be found in ordinary words
+_NAME = r"[^\s'\"/:,;()]"
+_PATH_START = rf"(?<!{_NAME})(?<!/)"
+# Each node has a private folder of its own, which the gateway knows only by the form of its name.
+_RUN_DIR = rf"(?:/{_NAME}+){{0,8}}/trimaran-[a-z0-9_]{{8}}"
+_LIBRARIES = rf"(?:/{_NAME}+){{0,16}}/(?:site|dist)-packages"
+_TRACEBACK_FOLDER = re.compile(r'(?<=File ")/[^"\n]{0,4096}/')
+_URL_PASSWORD = re.compile(r"(?<=://)[^\s/@]{1,512}@")
+
+
+class Redactor:
+    def __init__(self, options: ServerOptions, cluster_secret: bytes) -> None:
+        secrets = [value for _, value in (*options.http.restricted.values(), *options.grpc.restricted.values())]
+        secrets += [cluster_secret.decode(errors="replace"), options.cache_options.get("redis", {}).get("password", "")]
+        self._secrets = [secret for secret in secrets if len(secret) >= _SHORTEST_SECRET]
+        private = [options.run_dir, options.work_dir, options.state_dir, options.model_cache_dir]
+        private += [sys.prefix, sys.base_prefix, str(Path(trimaran.__file__).parent)]
+        folders = "|".join([*map(re.escape, _spellings(private)), _RUN_DIR, _LIBRARIES])
+        self._private = re.compile(rf"{_PATH_START}(?:{folders})(?!{_NAME})(?:/{_NAME}+)*")
+        repositories = "|".join(map(re.escape, _spellings(options.repositories))) or "(?!)"
+        self._repositories = re.compile(rf"{_PATH_START}(?:{repositories})(?!{_NAME})")
+
+    def redact(self, message: str) -> str:
+        """Of a private path only the last name stays, and of one in a repository what follows the repository."""
+        for secret in self._secrets:
+            message = message.replace(secret, "<secret>")
+        if "/" not in message:
+            return message
+        message = _URL_PASSWORD.sub("", _TRACEBACK_FOLDER.sub("", message))
+        message = self._repositories.sub("<repository>", message)
+        return self._private.sub(lambda path: path[0].rpartition("/")[2], message)
+
+
+def _spellings(folders: list[str]) -> list[str]:
+    """The longest first, so that a folder within another is found."""
+    found = {folder.rstrip("/") for folder in folders if folder.startswith("/") or "://" in folder}
+    found |= {os.path.realpath(folder) for folder in folders if folder and "://" not in folder}
+    return sorted(found - {"", "/"}, key=len, reverse=True)

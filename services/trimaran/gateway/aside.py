@@ -1,0 +1,62 @@
+"""Work on a large body, done beside the event loop so that probes and other calls are still answered.
+
+The work must come in short steps, or release the GIL. One thread does it all, so only one body at a time is inflated.
+"""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, TypeVar
+
+from trimaran.gateway.limits import Budget
+
+T = TypeVar("T")
+
+HEAVY_BYTES = 4 * 1024 * 1024
+
+_thread = ThreadPoolExecutor(1, "aside")
+
+
+async def if_heavy(size_bytes: int, work: Callable[..., T], *arguments: Any) -> T:
+    if size_bytes <= HEAVY_BYTES:
+        return work(*arguments)
+    return await asyncio.get_running_loop().run_in_executor(_thread, work, *arguments)
+
+
+class Aside:
+    """Calls `then` with the result or `failed` with the error, on the loop. Implements HTTP's `Exchange`."""
+
+    def __init__(
+        self,
+        budget: Budget,
+        size_bytes: int,
+        work: Callable[[], T],
+        then: Callable[[T], None],
+        failed: Callable[[Exception], None],
+    ) -> None:
+        """The body counts against the budget while it waits. Raises ServingError if there is no room."""
+        self._let_go = partial(budget.change, size_bytes, 0)
+        if not budget.change(0, size_bytes):
+            self._let_go()
+            raise budget.refusal(size_bytes)
+        self._then = then
+        self._failed = failed
+        self._is_abandoned = False
+        self._future = asyncio.get_running_loop().run_in_executor(_thread, work)
+        self._future.add_done_callback(self._done)
+
+    def abandon(self) -> None:
+        self._is_abandoned = True
+        self._future.cancel()
+
+    def drained(self) -> None:
+        pass
+
+    def _done(self, future: "asyncio.Future[Any]") -> None:
+        self._let_go()
+        if not self._is_abandoned:
+            try:
+                self._then(future.result())
+            except Exception as error:
+                self._failed(error)

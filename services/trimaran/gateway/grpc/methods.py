@@ -1,0 +1,49 @@
+"""Every gRPC method, with what it asks of its caller."""
+
+from typing import NamedTuple
+
+from trimaran.gateway.access.callers import Need
+
+INFERENCE = "inference.GRPCInferenceService"
+HEALTH = "grpc.health.v1.Health"
+
+
+class Method(NamedTuple):
+    need: Need
+    model_field: (
+        str | None
+    )  # of its request. With no name there, a call that only reads is about what its caller may see
+    category: str  # as --grpc-restricted-protocol names it
+    is_audited: bool = False  # as every call for admins is
+    changes_field: str = ""  # with anything in this field of its request, it is a call for admins
+
+
+_SHARED_MEMORY_STATUS = Method(Need.INFER, None, "shared-memory")
+_SHARED_MEMORY_CHANGE = Method(Need.INFER, None, "shared-memory", is_audited=True)
+
+METHODS = {
+    f"/{INFERENCE}/ModelInfer": Method(Need.INFER, "model_name", "inference"),
+    f"/{INFERENCE}/ModelStreamInfer": Method(Need.INFER, "model_name", "inference"),
+    f"/{INFERENCE}/ServerLive": Method(Need.NOTHING, None, "health"),
+    f"/{INFERENCE}/ServerReady": Method(Need.NOTHING, None, "health"),
+    f"/{INFERENCE}/ModelReady": Method(Need.DESCRIBE, "name", "health"),
+    f"/{INFERENCE}/ServerMetadata": Method(Need.DESCRIBE, None, "metadata"),
+    f"/{INFERENCE}/ModelMetadata": Method(Need.DESCRIBE, "name", "metadata"),
+    f"/{INFERENCE}/ModelConfig": Method(Need.DESCRIBE, "name", "model-config"),
+    f"/{INFERENCE}/ModelStatistics": Method(Need.READ, "name", "statistics"),
+    f"/{INFERENCE}/RepositoryIndex": Method(Need.READ, None, "model-repository"),
+    f"/{INFERENCE}/RepositoryModelLoad": Method(Need.ADMIN, "model_name", "model-repository"),
+    f"/{INFERENCE}/RepositoryModelUnload": Method(Need.ADMIN, "model_name", "model-repository"),
+    f"/{INFERENCE}/SystemSharedMemoryStatus": _SHARED_MEMORY_STATUS,
+    f"/{INFERENCE}/SystemSharedMemoryRegister": _SHARED_MEMORY_CHANGE,
+    f"/{INFERENCE}/SystemSharedMemoryUnregister": _SHARED_MEMORY_CHANGE,
+    f"/{INFERENCE}/CudaSharedMemoryStatus": _SHARED_MEMORY_STATUS,
+    f"/{INFERENCE}/CudaSharedMemoryRegister": _SHARED_MEMORY_CHANGE,
+    f"/{INFERENCE}/CudaSharedMemoryUnregister": _SHARED_MEMORY_CHANGE,
+    f"/{INFERENCE}/TraceSetting": Method(Need.READ, "model_name", "trace", changes_field="settings"),
+    f"/{INFERENCE}/LogSettings": Method(Need.READ, None, "logging", changes_field="settings"),
+    f"/{HEALTH}/Check": Method(Need.NOTHING, None, "health"),
+    f"/{HEALTH}/Watch": Method(Need.NOTHING, None, "health"),
+    "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo": Method(Need.DESCRIBE, None, ""),
+    "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo": Method(Need.DESCRIBE, None, ""),
+}

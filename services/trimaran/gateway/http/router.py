@@ -1,0 +1,232 @@
+"""Finds a request's route, and lets it in or not. No handler runs before the checks that its route declares."""
+
+import re
+from collections.abc import Awaitable, Callable
+from dataclasses import KW_ONLY, dataclass
+from enum import Enum, auto
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+from trimaran.gateway.access.callers import EVERY_MODEL, REMOTE, Need, denied
+from trimaran.gateway.access.headers import HeaderRules
+from trimaran.gateway.aside import HEAVY_BYTES
+from trimaran.gateway.compression import WINDOW_BITS, decompress
+from trimaran.gateway.core import Gateway
+from trimaran.gateway.http.connection import JSON, HttpConnection
+from trimaran.gateway.http.errors import ErrorForm, HttpError, status_and_headers, too_large, triton_error
+from trimaran.gateway.http.json_codec import encode
+from trimaran.gateway.http.request import HttpRequest
+from trimaran.model.errors import Code, ServingError, invalid, unavailable
+from trimaran.wire.tasks import spawn
+
+GET, POST = (b"GET",), (b"POST",)
+MODEL = r"/v2/models/(?P<model>[^/]+)(?:/versions/(\d+))?"
+
+_ORIGIN = re.compile(r"^https?://[^/]*")  # a proxy may pass on the whole URL
+
+
+class Naming(Enum):
+    """How a route says which model it concerns."""
+
+    IN_PATH = auto()  # in the pattern's group `model`
+    NONE = auto()
+    EVERY = auto()  # only for a caller that may use every model
+    LISTED = auto()  # the handler leaves out those that the caller may not use
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    methods: tuple[bytes, ...]
+    pattern: str
+    handle: Callable[..., None]  # takes the connection, the request and the pattern's groups
+    _: KW_ONLY
+    need: Need
+    # A function reads the name from the whole request, perhaps aside. `handle` gets that name before the groups.
+    model: Naming | Callable[[HttpRequest], str]
+    category: str  # as --http-restricted-api names it
+    errors: ErrorForm = triton_error
+    is_audited: bool = False  # as every route for admins is
+
+    def __post_init__(self) -> None:
+        if (self.model is Naming.IN_PATH) != ("model" in re.compile(self.pattern).groupindex):
+            raise ValueError(f"{self.pattern}: a group named `model` and Naming.IN_PATH go together")
+        if self.need is Need.NOTHING and self.model is not Naming.NONE:
+            raise ValueError(f"{self.pattern}: a route that needs no credential cannot concern a model")
+
+
+class _Match(NamedTuple):
+    route: Route
+    groups: list[str]
+    model: str  # if the path names one
+    is_unchecked: bool  # with this server's flags, nothing can refuse it or record it
+
+
+class Router:
+    def __init__(self, gateway: Gateway, routes: list[Route], *, is_admin_port: bool = False) -> None:
+        self._gateway = gateway
+        self._guard = gateway.guard
+        self._routes = [(re.compile(route.pattern, re.ASCII), route) for route in routes]
+        self._rules = HeaderRules(gateway.options.http, authenticates=self._guard.is_on)
+        self._is_admin_port = is_admin_port
+        self._match = lru_cache(maxsize=1024)(self._search)
+
+    def handle(self, connection: HttpConnection, request: HttpRequest) -> None:
+        """Answers now or later, or raises ServingError."""
+        try:
+            match = self._match(request.method, request.target)
+        except ServingError as error:
+            raise self._unknown(request, error) from None
+        route, groups, _, is_unchecked = match
+        if is_unchecked and not connection.is_spare:
+            request.caller = REMOTE
+            if b"content-encoding" not in request.headers:
+                route.handle(connection, request, *groups)
+                return
+        else:
+            if self._is_audited(route):
+                connection.on_status = partial(self._audit, connection, request, match.model)
+            self._admit(connection, request, match, requests=1)
+        if request.headers.get(b"content-encoding", b"").lower() in (b"", b"identity"):
+            self._dispatch(connection, request, match)
+        else:
+            self._decompress(connection, request, match)
+
+    def screen(self, connection: HttpConnection, head: HttpRequest) -> None:
+        """Raises what `handle` would for this head, so that the body of a refused request is never kept."""
+        try:
+            match = self._match(head.method, head.target)
+        except ServingError as error:
+            raise self._unknown(head, error) from None
+        try:
+            self._admit(connection, head, match, requests=0)
+        except ServingError as error:
+            if self._is_audited(match.route):
+                self._audit(connection, head, match.model, status_and_headers(error)[0])
+            raise
+
+    def error_body(self, request: HttpRequest | None, status: int, message: str) -> bytes:
+        match = self._known(request)
+        return (match.route.errors if match else triton_error)(status, self._gateway.redact(message))
+
+    def count_refusal(self, request: HttpRequest | None, error: ServingError) -> None:
+        if (match := self._known(request)) and match.route.need is Need.INFER and match.route.model is not Naming.NONE:
+            self._gateway.metrics.count_refusal(match.model, error)
+
+    def _admit(self, connection: HttpConnection, request: HttpRequest, match: _Match, requests: int) -> None:
+        guard, route = self._guard, match.route
+        if route.need is not Need.NOTHING:
+            if connection.is_spare:
+                raise unavailable(connection.connections.refusal)
+            headers = request.headers
+            request.caller = guard.identify(headers) if guard.is_on else guard.anonymous(connection.peer, headers)
+            guard.require(request.caller, route.need, is_admin_port=self._is_admin_port)
+            if route.model is Naming.IN_PATH or route.model is Naming.EVERY:
+                request.caller.require_model(match.model)
+        if key := self._rules.missing_key(route.category, request.headers):
+            raise denied(f"This API is restricted, expecting header '{key}'")
+        guard.spend(request.caller, requests)
+
+    def _decompress(self, connection: HttpConnection, request: HttpRequest, match: _Match) -> None:
+        encoding, most_bytes = request.headers[b"content-encoding"].lower(), self._gateway.options.http.max_body_bytes
+        if encoding not in WINDOW_BITS:
+            problem = f"Unsupported compression type '{encoding.decode('latin-1')}'; use gzip or deflate"
+            raise ServingError(Code.UNIMPLEMENTED, problem)
+
+        def then(body: bytes | None) -> None:
+            if body is None:
+                raise too_large(most_bytes)
+            request.body = body
+            self._dispatch(connection, request, match)
+
+        inflate = partial(decompress, request.body, encoding)
+        if len(request.body) <= HEAVY_BYTES and (body := inflate(min(most_bytes, HEAVY_BYTES))) is not None:
+            then(body)
+        else:
+            connection.aside(partial(inflate, most_bytes), then)
+
+    def _dispatch(self, connection: HttpConnection, request: HttpRequest, match: _Match) -> None:
+        route = match.route
+        if isinstance(route.model, Naming):
+            route.handle(connection, request, *match.groups)
+            return
+
+        def then(model: str) -> None:
+            if connection.on_status:
+                connection.on_status = partial(self._audit, connection, request, model)
+            request.caller.require_model(model)
+            route.handle(connection, request, model, *match.groups)
+
+        if len(request.body) > HEAVY_BYTES:
+            connection.aside(partial(route.model, request), then)
+        else:
+            then(route.model(request))
+
+    def _search(self, method: bytes, target: bytes) -> _Match:
+        path, allowed = _path(target), dict[bytes, None]()
+        for pattern, route in self._routes:
+            if found := pattern.fullmatch(path):
+                if method in route.methods:
+                    model = unquote(found.groupdict().get("model") or EVERY_MODEL)
+                    return _Match(route, [unquote(each) for each in found.groups("")], model, self._is_unchecked(route))
+                allowed |= dict.fromkeys(route.methods)
+        if allowed:
+            raise HttpError(405, "Method Not Allowed", b"Allow: %b\r\n" % b", ".join(allowed))
+        raise ServingError(Code.NOT_FOUND, "Not Found")
+
+    def _known(self, request: HttpRequest | None) -> _Match | None:
+        try:
+            return self._match(request.method, request.target) if request else None
+        except ServingError:
+            return None
+
+    def _unknown(self, request: HttpRequest, error: ServingError) -> ServingError:
+        """A stranger does not learn which paths there are."""
+        if self._guard.is_on:
+            self._guard.identify(request.headers)
+        return error
+
+    def _is_unchecked(self, route: Route) -> bool:
+        is_refusable = self._guard.is_on or route.category in self._rules.required or route.need is Need.ADMIN
+        return not (is_refusable or self._is_audited(route)) and isinstance(route.model, Naming)
+
+    def _is_audited(self, route: Route) -> bool:
+        return self._guard.audit.is_on and (route.is_audited or route.need is Need.ADMIN)
+
+    def _audit(self, connection: HttpConnection, request: HttpRequest, model: str, status: int) -> None:
+        call = f"{request.method.decode()} {_path(request.target)}"
+        self._guard.audit.record(request.caller, connection.peer, call, model, str(status), is_refusal=status >= 400)
+
+
+def _path(target: bytes) -> str:
+    return _ORIGIN.sub("", target.partition(b"?")[0].decode(errors="replace"))
+
+
+def answers_json(call: Callable[..., Awaitable[Any]]) -> Callable[..., None]:
+    """A handler that answers with what a coroutine returns, or with no body for None."""
+
+    async def encoded(request: HttpRequest, *arguments: str) -> tuple[bytes, bytes]:
+        try:
+            document = await call(request, *arguments)
+        except UnicodeError:
+            raise invalid("the request holds text that is not valid UTF-8") from None
+        return (b"", b"") if document is None else (JSON, encode(document))
+
+    return answers_later(encoded)
+
+
+def answers_later(call: Callable[..., Awaitable[tuple[bytes, bytes]]]) -> Callable[..., None]:
+    """A handler that answers with the headers and the body that a coroutine returns."""
+
+    async def answer(connection: HttpConnection, request: HttpRequest, *arguments: str) -> None:
+        try:
+            headers, body = await call(request, *arguments)
+        except Exception as error:
+            connection.refuse(error)
+        else:
+            connection.reply(200, headers, body)
+
+    def handle(*arguments: Any) -> None:
+        spawn(answer(*arguments))
+
+    return handle

@@ -1,0 +1,54 @@
+"""Limits that hold on every protocol."""
+
+from collections.abc import Sequence
+from math import prod
+
+from trimaran.model.errors import ServingError, invalid, unavailable
+from trimaran.model.options import LimitOptions
+
+# Smaller pieces are joined as they come, since an object for each would take more memory than they hold.
+SMALL_PIECE_BYTES = 2048
+
+
+def check_tensor_count(limits: LimitOptions, inputs: int, outputs: int) -> None:
+    if inputs > limits.max_tensors or outputs > limits.max_tensors:
+        raise too_many_tensors(limits)
+
+
+def too_many_tensors(limits: LimitOptions) -> ServingError:
+    return invalid(f"the request has more than {limits.max_tensors} inputs or outputs; see --max-tensor-count")
+
+
+def check_shape(limits: LimitOptions, name: str, shape: Sequence[int]) -> None:
+    if len(shape) > limits.max_rank:
+        raise invalid(
+            f"Unable to parse 'shape': input '{name}' has more than {limits.max_rank} dimensions; see --max-tensor-rank"
+        )
+    if (elements := prod(shape)) > limits.max_elements:
+        raise invalid(
+            f"input '{name}' has too large a shape: {elements} elements, and the limit is {limits.max_elements}; "
+            "see --max-tensor-elements"
+        )
+
+
+def too_slow(limits: LimitOptions) -> str:
+    return f"the request did not arrive within {limits.receive_timeout_s} s; see --receive-timeout-secs"
+
+
+class Budget:
+    """The memory of all the bodies that have begun to arrive and are not yet on their way to a model."""
+
+    def __init__(self, most_bytes: int) -> None:
+        self.most_bytes = most_bytes
+        self.held_bytes = 0
+
+    def change(self, old_bytes: int, new_bytes: int) -> bool:
+        """One holder now has this much. False if it has grown past the budget, and must let go."""
+        self.held_bytes += new_bytes - old_bytes
+        return new_bytes <= old_bytes or self.held_bytes <= self.most_bytes
+
+    def refusal(self, size_bytes: int) -> ServingError:
+        limit = f"the {self.most_bytes} bytes of --max-receiving-size"
+        if size_bytes > self.most_bytes:
+            return invalid(f"the request alone is larger than {limit}")
+        return unavailable(f"the requests that are arriving fill {limit}; retry shortly")

@@ -1,0 +1,74 @@
+"""The gateway's ports, and what answers on each."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from trimaran.gateway.core import Gateway
+from trimaran.gateway.grpc import grpcio_transport, ngh2_transport
+from trimaran.gateway.grpc.servicer import Servicer
+from trimaran.gateway.http import routes
+from trimaran.gateway.http.connection import listen
+from trimaran.gateway.http.router import Route, Router
+from trimaran.model.options import TlsOptions
+from trimaran.wire.tls import Identity, watch_identity
+from trimaran.wire.watched import Watched
+
+
+def main_routes(gateway: Gateway) -> list[Route]:
+    return routes.api_routes(gateway)
+
+
+# Every table of HTTP routes, by the name of its listener.
+DOORS: dict[str, Callable[[Gateway], list[Route]]] = {
+    "http": main_routes,
+    "admin-http": main_routes,
+    "metrics": routes.metrics_routes,
+}
+
+
+class Ports:
+    def __init__(self, gateway: Gateway) -> None:
+        """Raises ServingError for a certificate that is of no use."""
+        options = gateway.options
+        self._gateway = gateway
+        self._http_tls = _watch("http", options.http_tls, "http/1.1")
+        self._grpc_tls = _watch("grpc", options.grpc_tls, "h2")
+        self._drains: list[Callable[[], Awaitable[None]]] = []
+        listeners = {"http": options.http_listener, "grpc": options.grpc_listener, **options.door_listeners}
+        listeners["metrics"] = None if options.part else options.metrics_listener
+        self._http = {name: each for name, each in listeners.items() if each and name in DOORS}
+        self._grpc = {name: each for name, each in listeners.items() if each and name in ("grpc", "admin-grpc")}
+
+    async def open_own(self) -> None:
+        """grpcio binds its own sockets."""
+        if self._gateway.options.grpc.transport == "grpcio":
+            for name, listener in self._grpc.items():
+                self._drains.append(await grpcio_transport.listen(listener, self._servicer(name), self._grpc_tls))
+
+    def open_inherited(self) -> None:
+        gateway = self._gateway
+        if gateway.options.grpc.transport == "ngh2":
+            for name, listener in self._grpc.items():
+                self._drains.append(ngh2_transport.listen(listener, self._servicer(name), self._grpc_tls))
+        for name, listener in self._http.items():
+            router = Router(gateway, DOORS[name](gateway), is_admin_port=name == "admin-http")
+            if name == "metrics":  # it answers to the end, and speaks TLS only to protect a credential
+                is_guarded = gateway.guard.is_on and not gateway.options.access.public_metrics
+                listen(listener, gateway, router, self._http_tls if is_guarded else None)
+            else:
+                self._drains.append(listen(listener, gateway, router, self._http_tls))
+
+    async def drain(self) -> None:
+        await asyncio.gather(*(drain() for drain in self._drains))
+
+    def _servicer(self, name: str) -> Servicer:
+        return Servicer(self._gateway, is_admin_port=name == "admin-grpc")
+
+
+def _watch(service: str, options: TlsOptions, protocol: str) -> Watched[Identity] | None:
+    if not options.is_on:
+        return None
+    files = {f"--{service}-server-cert": options.cert_file, f"--{service}-server-key": options.key_file}
+    if options.is_mutual:
+        files[f"--{service}-root-cert"] = options.root_cert_file
+    return watch_identity(files, protocol)
