@@ -8,6 +8,7 @@ from trimaran.model.request import Response, failed
 from trimaran.scheduler.job import Job
 from trimaran.scheduler.served import Served
 from trimaran.scheduler.statistics import Statistics
+from trimaran.scheduler.tracing import record
 from trimaran.wire.messages import AskReady, Forwarded
 from trimaran.wire.proto.control_pb2 import Revision
 from trimaran.wire.scheduler_links import SchedulerLinks
@@ -20,6 +21,7 @@ class Remote(Served):
         self._numbers: dict[Job, int] = {}
 
     def submit(self, job: Job) -> None:
+        record(job, self.revision.model, self.revision.version, is_forwarded=True)
         try:
             self._start(job)
         except ServingError as error:

@@ -16,6 +16,7 @@ from trimaran.model.signature import Signature
 from trimaran.scheduler.job import Job
 from trimaran.scheduler.statistics import ComputeTimes, Statistics
 from trimaran.scheduler.tally import Tally
+from trimaran.scheduler.tracing import record
 from trimaran.wire.config_json import config_to_dict
 from trimaran.wire.messages import CALLS_PER_SCHEDULER
 from trimaran.wire.proto.control_pb2 import Revision
@@ -134,6 +135,8 @@ class Served(ABC):
             self.tally.count_failure(job, response.failure)
         if self.cache is not None:
             self.cache.keep(job, response)
+        if job.recorder is not None:
+            job.recorder.finished(now_ns, compute)
         self.share.give_back(job.request.size_bytes)
         job.owner = None
         if job.parent is not None:
