@@ -1,7 +1,7 @@
 """The gateway's way to the schedulers: a request goes to its model's owner, a question to all that it concerns."""
 
 import asyncio
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
 from msgspec.structs import replace
@@ -19,6 +19,7 @@ from trimaran.wire.messages import (
     AskOpenSequences,
     AskReady,
     AskStatistics,
+    Message,
 )
 from trimaran.wire.proto.control_pb2 import Catalog
 from trimaran.wire.proto.inference_pb2 import ModelStatisticsResponse
@@ -33,6 +34,16 @@ class SchedulerLink(SchedulerLinks):
         self.iterative_models: set[str] = set()  # a request to one starts a sequence, unless it names one
         self.metrics = GatewayMetrics(options.replica)
         self.on_responses = self.metrics.count_responses
+        self._on_cancel: Callable[[int], None] = lambda _: None
+
+    def watch(self, on_cancel: Callable[[int], None], on_frame: Callable[[list[Message]], None]) -> None:
+        """For the tracer."""
+
+        def on_responses(frame: list[Message]) -> None:
+            self.metrics.count_responses(frame)
+            on_frame(frame)
+
+        self._on_cancel, self.on_responses = on_cancel, on_responses
 
     def apply(self, catalog: Catalog) -> None:
         super().apply(catalog)
@@ -42,6 +53,7 @@ class SchedulerLink(SchedulerLinks):
 
     def cancel(self, number: int) -> None:
         self.metrics.count_cancellation(number)
+        self._on_cancel(number)
         super().cancel(number)
 
     async def ask(self, question: AskReady | AskStatistics | AskHealth | AskOpenSequences | AskMetrics) -> Any:

@@ -263,7 +263,11 @@ class Pool(Dispatcher):
         self._remove(instance)
         timed_out = self._watchdog.verdict(instance, now_ns) if self._watchdog else None
         if timed_out:
-            logger.error("model instance '%s' has outlasted execution_timeout_ms", instance.spec.name)
+            logger.error(
+                "model instance '%s' has outlasted execution_timeout_ms",
+                instance.spec.name,
+                extra={"model": self.revision.model},
+            )
 
         replayed, lost = [], []
         for job in instance.jobs.values():  # first for all, because ending one job can cancel another
@@ -275,7 +279,12 @@ class Pool(Dispatcher):
                 lost.append(job)
         instance.jobs.clear()
         if replayed:
-            logger.warning("replaying %d request(s) of model instance '%s'", len(replayed), instance.spec.name)
+            logger.warning(
+                "replaying %d request(s) of model instance '%s'",
+                len(replayed),
+                instance.spec.name,
+                extra={"model": self.revision.model},
+            )
             self._retry(replayed)
         if timed_out:
             self._fail_unqueued([(job, timed_out) for job in lost] + orphans)

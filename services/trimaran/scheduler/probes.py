@@ -75,9 +75,9 @@ class Probes:
             if problem is not None and problem != served.probe_problem:
                 subject = f"the probe of '{served.revision.model}' version {served.revision.version}"
                 if problem and not served.probe_problem:
-                    logger.warning("%s fails: %s", subject, problem)
+                    logger.warning("%s fails: %s", subject, problem, extra={"model": served.revision.model})
                 elif served.probe_problem and not problem:
-                    logger.info("%s passes again", subject)
+                    logger.info("%s passes again", subject, extra={"model": served.revision.model})
                 served.probe_problem = problem
                 self._report_is_stale.set()
             await asyncio.sleep(_RETRY_S if served.probe_problem is None else probe.every_s)

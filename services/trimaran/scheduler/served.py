@@ -73,6 +73,8 @@ class Served(ABC):
         self.holds += 1
         if job.is_probe:
             self.open_probes += 1
+        if request.trace is not None:
+            record(job, self.revision.model, self.revision.version)
         if self.signature.reshapes_inputs:
             self.signature.reshape_inputs(request.inputs)
         try:
