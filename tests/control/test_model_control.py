@@ -28,7 +28,7 @@ def test_a_repository_that_hangs_is_reported_and_holds_up_no_other(tmp_path, mon
 
     async def until(condition):
         async with asyncio.timeout(60):
-            while not condition():  # noqa: ASYNC110
+            while not condition():
                 await asyncio.sleep(0.01)
 
     with asyncio.Runner() as runner:

@@ -131,7 +131,7 @@ def test_why_a_reload_failed_outlasts_control(server, root):
 
 
 def test_a_restarted_server_starts_on_the_last_version_that_passed(tmp_path):
-    folder, flags = tmp_path / "models/m", [f"--state-dir={tmp_path}/state", "--model-control-mode=explicit"]
+    folder, flags = tmp_path / "models/m", [f"--state-dir={tmp_path}/state", EXPLICIT]
     folder.parent.mkdir()
     with Server(folder.parent, *flags) as server:
         begin_canary(server, folder, ENDLESS)
@@ -143,6 +143,22 @@ def test_a_restarted_server_starts_on_the_last_version_that_passed(tmp_path):
         rollout(server, "m", "abort")
     with Server(folder.parent, *flags) as server:
         assert answers(server, "m") == {(1, 1)}
+
+
+def test_an_upload_that_served_is_kept_until_the_next_has_passed_its_canary(tmp_path):
+    folder, flags = tmp_path / "sent", [f"--state-dir={tmp_path}/state", EXPLICIT]
+    (tmp_path / "models").mkdir()
+    write_model(folder, ENDLESS)
+    with Server(tmp_path / "models", *flags) as server:
+        for answer in (10, 20, 30):
+            write_version(folder, 1, answer=answer)
+            assert operate(server, "load", "m", "--upload", folder)[0] == 0
+        rollout(server, "m", "abort")
+    with Server(tmp_path / "models", *flags) as server:
+        assert answers(server, "m") == {(1, 10)}
+        assert [rollout(server, "m", action).returncode for action in ("start", "promote")] == [0, 0]
+        assert answers(server, "m") == {(1, 30)}
+        assert len(list((tmp_path / "state/uploads").iterdir())) == 1
 
 
 def test_a_poll_forgets_a_broken_model_that_went_while_control_was_away(tmp_path):

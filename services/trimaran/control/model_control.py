@@ -4,6 +4,7 @@ import asyncio
 import logging
 import shutil
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from time import monotonic
 from weakref import WeakValueDictionary
@@ -12,7 +13,7 @@ from trimaran.control.catalog import build_index
 from trimaran.control.controller import Controller
 from trimaran.control.loader import Loader, load_failure
 from trimaran.control.polling import Listings, Watch
-from trimaran.control.saved import Saved
+from trimaran.control.saved import Saved, WantedLoad
 from trimaran.control.startup import announce, check_repositories, require_all_loaded
 from trimaran.model.errors import Code, ServingError, unavailable
 from trimaran.model.options import ServerOptions
@@ -134,11 +135,22 @@ class ModelControl:
             await self._loader.load(model)
             return
         async with self._in_order(model):
-            try:
-                files = await self._loader.read(self._saved.uploaded_files, model)
-            except ServingError as error:
-                raise load_failure(model, error) from None
-            await self._loader.load(model, self._saved.of(model).config, files)
+            wanted = self._saved.of(model)
+            if wanted.stable and not self._loader.is_served(model):
+                with suppress(ServingError):
+                    await self._repeat(model, wanted.stable)
+                if self._loader.is_served(model):
+                    with suppress(ServingError):  # it is a canary again, unless it was rolled back
+                        await self._repeat(model, wanted.last_load)
+                    return
+            await self._repeat(model, wanted.last_load)
+
+    async def _repeat(self, model: str, load: WantedLoad) -> None:
+        try:
+            files = await self._loader.read(self._saved.uploaded_files, model, load)
+        except ServingError as error:
+            raise load_failure(model, error) from None
+        await self._loader.load(model, load.config, files)
 
     async def _poll(self) -> None:
         listings = await self._list(patience_s=self._options.poll_interval_s)
@@ -205,10 +217,18 @@ class ModelControl:
         self._loader.stop_waiting(model)
         async with self._in_order(model), self._saved.keeping_upload(model, files) as upload:
             await self._loader.load(model, config_json, files)
+            stable = self._stable_load(model, WantedLoad(config_json, upload))
             try:
-                await self._saved.update(model, loaded=True, config=config_json, upload=upload)
+                await self._saved.update(model, loaded=True, config=config_json, upload=upload, stable=stable)
             except ServingError as error:
                 raise unavailable(f"'{model}' is loaded, but a restart would forget it: {error.message}") from None
+
+    def _stable_load(self, model: str, new: WantedLoad) -> WantedLoad | None:
+        """What serves beside a load that has just become a canary, since a restart has to begin with that."""
+        wanted = self._saved.of(model)
+        is_on_trial = self._state.candidates(model) and not (wanted.canary and wanted.canary.state == "promoted")
+        stable = wanted.stable or wanted.last_load
+        return stable if is_on_trial and stable != new else None
 
     async def _unload(self, request: control_pb2.UnloadRequest) -> None:
         self._require_explicit_control()

@@ -29,6 +29,8 @@ _SPARE_BYTES = 64 * 1024
 # Where control is a part of its own, the one that it replaces may still be stopping.
 _HANDOVER_PATIENCE_S = 60
 
+_UploadName = Annotated[str, Meta(pattern="^[0-9a-f]*$")]
+
 
 class WantedCanary(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
     """A model's last canary."""
@@ -41,13 +43,29 @@ class WantedCanary(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid
     reason: str = ""
 
 
+class WantedLoad(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """What a load call sent. With neither, the model comes from its repository."""
+
+    config: str = ""
+    upload: _UploadName = ""
+
+
 class WantedModel(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
     loaded: bool | None = None  # what the last load or unload call asked for
     config: str = ""  # that load's override, as the JSON that was sent
-    upload: Annotated[str, Meta(pattern="^[0-9a-f]*$")] = ""  # the folder in uploads/ that has that load's files
+    upload: _UploadName = ""  # the folder in uploads/ that has that load's files
+    stable: WantedLoad | None = None  # the load before, until that one has passed its canary
     instances: Annotated[int, Meta(ge=0)] | None = None  # from `trimaran scale`
     weights: dict[int, Annotated[float, Meta(ge=0)]] | None = None  # by version, from `trimaran rollout`
     canary: WantedCanary | None = None
+
+    @property
+    def last_load(self) -> WantedLoad:
+        return WantedLoad(self.config, self.upload)
+
+    @property
+    def uploads(self) -> set[str]:
+        return {self.upload, self.stable.upload if self.stable else ""} - {""}
 
 
 class _Format(Struct):
@@ -98,16 +116,16 @@ class Saved:
             except OSError as error:
                 raise self._cannot_save(error) from None
             self.models = models
-        if before.upload not in ("", after.upload):
-            await asyncio.to_thread(shutil.rmtree, self._uploads / before.upload, ignore_errors=True)
+        for upload in before.uploads - after.uploads:
+            await asyncio.to_thread(shutil.rmtree, self._uploads / upload, ignore_errors=True)
 
     async def forget(self, model: str, *, loaded: bool | None = None) -> None:
         """As `update`, for a model that is unloaded."""
         await self.update(model, **asdict(WantedModel(loaded=loaded)))
 
-    def uploaded_files(self, model: str) -> dict[str, bytes]:
-        """Blocks. Raises ServingError."""
-        if not (upload := self.of(model).upload):
+    def uploaded_files(self, model: str, load: WantedLoad | None = None) -> dict[str, bytes]:
+        """Of its last load, unless another is given. Blocks. Raises ServingError."""
+        if not (upload := (load or self.of(model).last_load).upload):
             return {}
         folder = self._uploads / upload
         with suppress(OSError):
@@ -187,7 +205,7 @@ class Saved:
 
     def _remove_stray_uploads(self) -> None:
         """Those of loads that a crash cut short."""
-        wanted = {model.upload for model in self.models.values()}
+        wanted = {upload for model in self.models.values() for upload in model.uploads}
         for folder in self._uploads.glob("[0-9a-f]" * 32):
             if folder.name not in wanted:
                 shutil.rmtree(folder, ignore_errors=True)

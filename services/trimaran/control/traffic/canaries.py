@@ -202,7 +202,8 @@ class Canaries:
 
     async def _decide(self, model: str, record: WantedCanary) -> None:
         self._unsaved[model] = record
-        changes = {"weights": None} if record.state == "promoted" else {}  # they would leave the winner out
+        # An operator's weights would leave the winner out.
+        changes = {"weights": None, "stable": None} if record.state == "promoted" else {}
         try:
             await self._saved.update(model, canary=record, **changes)
         except ServingError as error:
