@@ -40,7 +40,6 @@ class Job(Struct, eq=False, gc=False):
     cancelled: Failure | None = None  # how a cancelled job ends
     is_probe: bool = False  # a health check's, or made for one: it is not cached or counted
     ancestry: tuple[tuple[str, int], ...] = ()  # the running requests that it serves elsewhere, as (worker, call)
-    is_reshaped: bool = False  # its inputs have the model's shapes, no longer the client's
     has_lost_worker: bool = False  # one died while running it, so this is its last try
     recorder: Recorder | None = None  # set while it is traced
 

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from trimaran.model.options import LogOptions
 from trimaran.telemetry.log_formats import JsonFormatter, TextFormatter
+from trimaran.telemetry.output import LogFile
 
 
 class Logs:
@@ -22,7 +23,7 @@ class Logs:
         self._source = source
         self._version = version
         self._handler = (
-            logging.FileHandler(options.log_file, encoding="utf-8", errors="backslashreplace")
+            LogFile(options.log_file, encoding="utf-8", errors="backslashreplace")
             if options.log_file
             else logging.StreamHandler(sys.stderr)
         )
