@@ -90,7 +90,7 @@ def _check_report(report: str, requests: int, answer_bytes: int) -> None:
 
 
 def _settled_counts(server: Server, model: str) -> tuple[int, int]:
-    time.sleep(0.02)  # as in `_check_statistics`
+    time.sleep(0.1)  # as in `_check_statistics`
     return server.request_counts(model)
 
 

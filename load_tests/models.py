@@ -52,7 +52,8 @@ def write_repository(library: Path, repository: Path, model: Model, instances: i
     if for_triton and model is EMBED:
         shutil.copytree(library / "triton_encoder", repository / "embed_encoder", dirs_exist_ok=True)
         # Only equal lengths share a run there, so coarser lengths are faster.
-        substitute(repository / "embed_tokenizer/1/model.py", r"Padding\(\)", "Padding(pad_to_multiple_of=8)")
+        coarser = ' |= {"strategy": "BatchLongest", "pad_to_multiple_of": 8}'
+        substitute(repository / "embed_tokenizer/1/model.py", r'\["strategy"\] = "BatchLongest"', coarser)
     for folder in model.scaled_folders:
         substitute(repository / folder / "config.pbtxt", r"\bcount: \d+", f"count: {instances}")
 
