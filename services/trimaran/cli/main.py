@@ -19,7 +19,9 @@ _COMMANDS = {
     "unload": "unload a model from a running server",
     "scale": "set how many instances of a model run",
     "rollout": "show or steer how a model's traffic is shared between its versions",
-    "infer": "send one request to a running server",
+    "infer": "send one request to a running server, or a file of them",
+    "bench": "measure the throughput and latency of a model, on any KServe v2 server",
+    "tune": "find the settings that give a model the most goodput",
     "examples": "write a repository of example models",
 }
 _EXIT_INTERRUPTED = 130
