@@ -73,6 +73,13 @@ class Simulation:
                 self.kill(worker_id)
             await self._until_settled()
 
+    async def unload_all(self) -> None:
+        for model in list(self.controller.state.models()):
+            self.controller.unload(model)
+            for slot in self.controller.state.of(model)[0].slots:
+                self.kill(slot.worker_id)
+            await self._until_settled()
+
     def ready_by_model(self) -> Counter[str]:
         return Counter(revision.model for revision, slot in self.controller.state.slots() if slot.is_ready)
 

@@ -11,7 +11,7 @@ import pytest
 from load_tests.settling import INSTANCES, Simulation
 
 
-def simulate(folder, models, nodes):
+def simulate(folder, models, nodes, *, unloads=False):
     work = Counter()
     stage, lines = None, 0
 
@@ -39,11 +39,24 @@ def simulate(folder, models, nodes):
             sys.settrace(previous)
             stage, work[name, "lines"] = None, lines
 
+    async def run():
+        await simulation.run(meter)
+        if unloads:
+            with meter("unload all"):
+                await simulation.unload_all()
+
     simulation = Simulation(folder, models, nodes)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sqlite3, "connect", connect)
-        asyncio.run(simulation.run(meter))
+        asyncio.run(run())
     return simulation, work
+
+
+def test_unloading_a_model_costs_the_same_among_many(tmp_path_factory):
+    _, small = simulate(tmp_path_factory.mktemp("small"), 20, 10, unloads=True)
+    simulation, large = simulate(tmp_path_factory.mktemp("large"), 200, 10, unloads=True)
+    assert (simulation.controller.state.revisions, simulation.controller.state.owners) == ({}, {})
+    assert 9 < large["unload all", "lines"] / small["unload all", "lines"] < 11
 
 
 def test_a_thousand_models_settle_on_a_hundred_nodes_with_work_in_step_with_size(tmp_path_factory):

@@ -68,7 +68,12 @@ class Schedulers:
 
     def _observe(self, model: str) -> None:
         if not self._state.of(model):
-            if self._ties.pop(model, None) is not None:
+            if (ties := self._ties.pop(model, None)) is None:
+                return
+            if not ties and model not in self._tied and self._state.owners.get(model) in self._roster.takers:
+                self._loads[self._state.owners.pop(model)] -= 1  # none moves, and new models fill the gap
+                self._controller.changed()
+            else:
                 self._assign()
         elif (ties := self._ties_of(model)) != self._ties.get(model):
             is_alone = not ties and model not in self._ties and model not in self._tied

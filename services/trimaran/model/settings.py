@@ -36,6 +36,7 @@ class ScalingSettings(Struct, frozen=True):
     target_queue_ms: Milliseconds = 20
     target_busy: Utilization = 0.7
     scale_down_after_s: Duration = 60
+    target_open_requests: Count | None = None  # for each instance
 
 
 class PaddedInput(Struct, frozen=True):
