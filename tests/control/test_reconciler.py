@@ -117,6 +117,15 @@ def test_a_worker_that_dies_while_it_loads_says_so():
     assert world.slots[0].problem == "the worker was killed by SIGSEGV while it loaded the model"
 
 
+def test_requests_go_on_waiting_until_a_second_replacement_dies_while_it_loads():
+    world = World.serving()
+    (slot,) = world.slots
+    for is_failing in (False, False, True):
+        world.exit(slot, "was killed by SIGKILL")
+        assert world.revision.is_failing == is_failing
+        world.replace(slot)
+
+
 def test_replacements_that_fail_to_load_are_tried_until_one_does():
     world = World.serving()
     (slot,) = world.slots

@@ -108,13 +108,21 @@ def test_an_iterative_request_is_a_new_sequence_though_it_has_no_id(tmp_path):
     shutil.copytree(MODELS / "gated", tmp_path / "models/gated")
     with (tmp_path / "models/gated/config.pbtxt").open("a") as config:
         config.write("sequence_batching { iterative_sequence: true }")
+    tensor, same = '{ name: "X" data_type: TYPE_INT32 dims: -1 }', '{ key: "X" value: "X" }'
+    step = f'model_name: "gated" model_version: -1 input_map {same} output_map {{ key: "X" value: "Y" }}'
+    (tmp_path / "models/outer").mkdir()
+    (tmp_path / "models/outer/config.pbtxt").write_text(
+        f'platform: "ensemble" input {tensor} output {tensor.replace("X", "Y")} '
+        f"ensemble_scheduling {{ step {{ {step} }} }}"
+    )
     with Server(tmp_path / "models", NO_DEADLINE) as server, grpc.insecure_channel(server.grpc_url) as channel:
         infer = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelInfer
         running = infer.future(request("gated", [1], gate=tmp_path / "gate"))
         wait_for_mark(tmp_path / "gate", "started")
         server.process.terminate()
         wait_until(lambda: server.http("/v2/health/ready")[0] != 200)
-        with pytest.raises(grpc.RpcError, match="starts no new sequence"):
-            infer(request("gated", [2], gate=tmp_path), timeout=PATIENCE_S)
+        for model in ("gated", "outer"):
+            with pytest.raises(grpc.RpcError, match="starts no new sequence"):
+                infer(request(model, [2], gate=tmp_path), timeout=PATIENCE_S)
         (tmp_path / "gate").touch()
         assert values(running.result(PATIENCE_S)) == [1]

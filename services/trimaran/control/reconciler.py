@@ -110,7 +110,7 @@ class Reconciler:
         elif report.state == WorkerReport.STATE_READY:
             slot.is_proven, slot.problem, slot.ready_since_s = True, "", now_s
         elif report.state == WorkerReport.STATE_FAILED:
-            slot.problem, slot.kill_at_s = report.detail, now_s
+            slot.problem, slot.is_excused, slot.kill_at_s = report.detail, False, now_s
         elif report.state == WorkerReport.STATE_STOPPING:
             slot.kill_at_s = now_s + self._stop_grace_s
         self._state.touched.add(revision.model)
@@ -152,6 +152,7 @@ class Reconciler:
         if _stable_at_s(slot) <= now_s:
             slot.deaths = 0
         if not had_loaded and not (was_killed and slot.problem):
+            slot.is_excused = slot.is_proven and not slot.problem
             slot.problem = f"the worker {how} while it loaded the model"
         slot.worker_id, slot.report, slot.ready_since_s, slot.kill_at_s = "", WorkerReport.STATE_STARTING, None, None
         if _is_leaving(revision, slot):

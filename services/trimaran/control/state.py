@@ -73,6 +73,7 @@ class Slot(Struct, eq=False):
     is_proven: bool = False  # a worker has been ready here
     failed_sites: list[Site] = field(default_factory=list)  # where its workers did not load, while none ever has
     problem: str = ""  # why its last worker did not become ready
+    is_excused: bool = False  # that was one death where others have loaded, which says little of the next
     deaths: int = 0  # in quick succession
     ready_since_s: float | None = None
     start_at_s: float = 0
@@ -140,7 +141,7 @@ class Revision(Struct, eq=False, dict=True):
     @property
     def is_failing(self) -> bool:
         """Whether requests would wait for an instance in vain."""
-        return bool(standing := self._standing) and all(slot.problem for slot in standing)
+        return bool(standing := self._standing) and all(slot.problem and not slot.is_excused for slot in standing)
 
     @property
     def unready_reason(self) -> str:
@@ -149,7 +150,7 @@ class Revision(Struct, eq=False, dict=True):
             return ""
         if not (standing := self._standing):
             return self.shortage and f"it waits for {self.shortage}"
-        if problem := next((slot.problem for slot in standing if slot.problem), ""):
+        if problem := next((slot.problem for slot in standing if slot.problem and not slot.is_excused), ""):
             return f"its instances died, and replacements fail: {problem}"
         return self._crash_loop or "its instances are restarting"
 
