@@ -5,6 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable
 from itertools import combinations
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -290,8 +291,8 @@ def _trace(given: _Given) -> dict[str, Any]:
         if not uses_otlp and "trace_file" not in settings:
             given.warn(flag, f"ignored: the {NO_FILE}, or with --trace-config=mode=opentelemetry")
             del settings["trace_level"]
-    for file in settings.get("trace_file", ()):
-        if not os.path.isdir(os.path.dirname(file) or ".") or (os.path.exists(file) and not os.path.isfile(file)):
+    for file in map(Path, settings.get("trace_file", ())):
+        if not os.access(f"{file.parent}/", os.F_OK) or (os.access(file, os.F_OK) and not file.is_file()):
             raise _error("--trace-config=triton,file", f"'{file}' must be an ordinary file, in a folder that exists")
     return {"trace_settings": settings, "trace_export": _trace_export(given, uses_otlp)}
 
