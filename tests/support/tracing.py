@@ -4,7 +4,9 @@ import threading
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import numpy as np
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from tritonclient.grpc import InferenceServerClient, InferInput
 
 from tests.support.server import HOST
 
@@ -141,15 +143,26 @@ def write_models(repository):
     return repository
 
 
+def document(text, request_id=""):
+    return {"id": request_id, "inputs": [{"name": "IN", "datatype": "BYTES", "shape": [1], "data": [text]}]}
+
+
 def ask(server, model, text="hello", request_id="", **headers):
-    body = {"id": request_id, "inputs": [{"name": "IN", "datatype": "BYTES", "shape": [1], "data": [text]}]}
-    return server.http(f"/v2/models/{model}/infer", body, headers)
+    return server.http(f"/v2/models/{model}/infer", document(text, request_id), headers)
+
+
+def _inputs(text):
+    return [InferInput("IN", [1], "BYTES").set_data_from_numpy(np.array([text.encode()], object))]
 
 
 def ask_over_grpc(server, model, text="hello", **options):
-    import numpy as np  # noqa: PLC0415
-    import tritonclient.grpc as client  # noqa: PLC0415 (slow to import)
+    with InferenceServerClient(server.grpc_url) as client:
+        return client.infer(model, _inputs(text), **options).as_numpy("OUT")[0].decode()
 
-    tensor = client.InferInput("IN", [1], "BYTES").set_data_from_numpy(np.array([text.encode()], object))
-    with client.InferenceServerClient(server.grpc_url) as connection:
-        return connection.infer(model, [tensor], **options).as_numpy("OUT")[0].decode()
+
+def stream_over_grpc(server, model, texts, headers):
+    with InferenceServerClient(server.grpc_url) as client:
+        client.start_stream(lambda result, error: None, headers=headers)
+        for text in texts:
+            client.async_stream_infer(model, _inputs(text))
+        client.stop_stream()
