@@ -60,6 +60,22 @@ HUB_EXAMPLES = {
         modules=("torch", "safetensors", "PIL"),
         is_optional=True,
     ),
+    "chat": HubExample(
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        {
+            f"chat/1/{name}": Download(name, sha256)
+            for name, sha256 in {
+                "config.json": "8eb740e8bbe4cff95ea7b4588d17a2432deb16e8075bc5828ff7ba9be94d982a",
+                "generation_config.json": "87b916edaaab66b3899b9d0dd0752727dff6666686da0504d89ae0a6e055a013",
+                "model.safetensors": "5af571cbf074e6d21a03528d2330792e532ca608f24ac70a143f6b369968ab8c",
+                "tokenizer.json": "9ca9acddb6525a194ec8ac7a87f24fbba7232a9a15ffa1af0c1224fcd888e47c",
+                "tokenizer_config.json": "4ec77d44f62efeb38d7e044a1db318f6a939438425312dfa333b8382dbad98df",
+            }.items()
+        },
+        extra="llm",
+        modules=("torch", "transformers"),
+        is_optional=True,
+    ),
 }
 
 
@@ -74,7 +90,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         choices=[name for name, example in HUB_EXAMPLES.items() if example.is_optional],
-        help="add an optional example: resnet50 labels photographs, with PyTorch and 100 MB of weights",
+        help="add an optional example: resnet50 labels photographs, with PyTorch and 100 MB of weights; "
+        "chat is a small language model, with transformers and 270 MB",
     )
 
 

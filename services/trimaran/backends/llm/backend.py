@@ -45,7 +45,7 @@ class LlmBackend(Backend):
         except Exception as error:  # each file's reader has errors of its own
             raise load_error(self.model, f"{settings.engine} cannot load it: {error}") from error
         self._runner = Runner(self._engine, self.host, TokenMetrics(self.host, self.model, instance.name))
-        logger.info("'%s' runs on %s, with %d tokens of context", instance.name, settings.engine, self._max_length)
+        logger.info("'%s' runs on %s, with a context of %d", instance.name, settings.engine, self._engine.max_length)
 
     def execute(self, requests: list[Request]) -> list[Response]:
         refusals = []
@@ -68,23 +68,19 @@ class LlmBackend(Backend):
     def close(self) -> None:
         self._runner.close()
 
-    @property
-    def _max_length(self) -> int:
-        return self._engine.max_length
-
     def _begin(self, request: Request) -> Answer:
         arrived_s = monotonic()
         order = tensors.read_order(request)
         sampling, vocabulary = order.sampling, self._vocabulary
         if order.is_chat:
             order = order._replace(text=vocabulary.render_chat(order.text))
-        token_ids = vocabulary.encode(order.text, self._max_length, is_chat=order.is_chat)
+        token_ids = vocabulary.encode(order.text, self._engine.max_length, is_chat=order.is_chat)
         size = self._engine.vocabulary_size
         if (highest := max([*token_ids, *sampling.logit_bias, *sampling.stop_token_ids])) >= size:
             raise invalid(f"the request names token {highest}, but the model's tokens are 0 to {size - 1}")
         if sampling.max_tokens and sampling.min_tokens > sampling.max_tokens:
             raise invalid(f"min_tokens is more than max_tokens, which is {sampling.max_tokens}; raise that too")
-        room = self._max_length - len(token_ids)
+        room = self._engine.max_length - len(token_ids)
         stops = frozenset(sampling.stop_token_ids).union(() if sampling.ignore_eos else vocabulary.end_token_ids)
         max_tokens = min(sampling.max_tokens or room, room)
         prompt = Prompt(request.call, token_ids, sampling, max_tokens, stops, CUMULATIVE_LOGPROB in order.outputs)

@@ -1,5 +1,6 @@
 """How a request wants its tokens chosen. The names and defaults are those of vLLM's SamplingParams."""
 
+import re
 from typing import Annotated, Any
 
 import msgspec
@@ -26,7 +27,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
 class Sampling(Struct, frozen=True):
     max_tokens: Annotated[int, Meta(ge=1)] | None = 16  # None: as many as the context holds
     min_tokens: _Count = 0
-    temperature: Annotated[float, Meta(ge=0, le=100)] = 1.0
+    temperature: Annotated[float, Meta(ge=0, le=2)] = 1.0
     top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
     top_k: Annotated[int, Meta(ge=-1, lt=2**31)] = 0
     min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
@@ -67,8 +68,10 @@ def read_sampling(text: str | None, parameters: Parameters | None) -> Sampling:
     options = {key: value for key, value in options.items() if value is not None or key == "max_tokens"}
     for key, value in options.items():
         if key not in known and value not in _UNSUPPORTED.get(key, ()):
-            raise invalid(f"the sampling parameter '{key}' is not supported; those that are: {', '.join(known)}")
+            raise invalid(f"the sampling parameter '{key[:100]}' is not supported; those that are: {', '.join(known)}")
     try:
         return msgspec.convert(options, Sampling, strict=False)
     except msgspec.ValidationError as error:
-        raise invalid(f"invalid sampling parameter: {str(error).replace('`$.', '`')}") from None
+        problem, _, place = str(error).partition(" - at `")
+        name = next((name for name in re.findall(r"\w+", place) if name in known), "sampling_parameters")
+        raise invalid(f"Invalid parameter '{name}': {problem}") from None

@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from vllm import EngineArgs, LLMEngine, SamplingParams
-from vllm.exceptions import VLLMValidationError
+from vllm.exceptions import VLLMClientError
 from vllm.sampling_params import RequestOutputKind
 
 from trimaran.backends.interface import Instance, InstanceBrokenError
@@ -41,8 +41,9 @@ class VllmEngine:
 
     def add(self, prompt: Prompt) -> None:
         try:
-            self._engine.add_request(str(prompt.key), {"prompt_token_ids": prompt.token_ids}, _parameters(prompt))
-        except (VLLMValidationError, ValueError) as error:
+            [rendered] = self._engine.renderer.render_cmpl([{"prompt_token_ids": prompt.token_ids}])
+            self._engine.add_request(str(prompt.key), rendered, _parameters(prompt))
+        except (VLLMClientError, ValueError) as error:
             raise invalid(f"vLLM refuses the request: {error}") from None
 
     def remove(self, keys: list[int]) -> None:

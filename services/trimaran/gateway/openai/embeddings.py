@@ -1,0 +1,109 @@
+"""Embeddings, from a model that takes strings and gives one vector for each."""
+
+from base64 import b64encode
+from functools import partial
+from typing import Annotated, Any, Literal, cast
+
+import numpy as np
+from msgspec import Meta, Raw
+
+from trimaran.gateway.aside import HEAVY_BYTES
+from trimaran.gateway.http.connection import JSON, HttpConnection
+from trimaran.gateway.http.infer import HttpCall, HttpInference
+from trimaran.gateway.http.json_codec import encode, read_members
+from trimaran.gateway.http.request import HttpRequest
+from trimaran.gateway.models import Model
+from trimaran.gateway.openai.forms import refuse_the_rest, take
+from trimaran.model.errors import internal, invalid
+from trimaran.model.language import INPUT_TOKENS
+from trimaran.model.request import Request, Response
+from trimaran.model.signature import Signature
+from trimaran.model.tensor import Tensor, pack_strings, payload, to_array
+
+_MOST_TEXTS = 2048  # as OpenAI has it
+_Text = Annotated[str, Meta(min_length=1)]
+_INPUT = cast(type[str | list[str]], _Text | Annotated[list[_Text], Meta(min_length=1, max_length=_MOST_TEXTS)])
+_FORMAT = cast(type[str], Literal["float", "base64"])
+_VECTOR_TYPES = ("FP16", "BF16", "FP32", "FP64")
+
+
+def embedding_tensors(signature: Signature) -> tuple[str, str] | None:
+    """The names of the input and the output, if the model is of this kind."""
+    inputs = [name for name, spec in signature.inputs.items() if not spec.optional]
+    vectors = [name for name, spec in signature.outputs.items() if spec.datatype in _VECTOR_TYPES]
+    if signature.decoupled or len(inputs) != 1 or len(vectors) != 1 or signature.inputs[inputs[0]].datatype != "BYTES":
+        return None
+    return inputs[0], vectors[0]
+
+
+def embed(inference: HttpInference, connection: HttpConnection, http: HttpRequest, name: str, version: str) -> None:
+    models = inference.gateway.models
+    model = models.direct.get((name, version)) or models.steer(name, version, http.headers, 0)
+    call = _Embeddings(inference, connection, model, http)
+    inference.read_and_submit(call, partial(call.read, http.body), http, version, is_heavy=len(http.body) > HEAVY_BYTES)
+
+
+class _Embeddings(HttpCall):
+    """Sends the texts a batch at a time, each batch when the one before it has been answered."""
+
+    def __init__(self, inference: HttpInference, connection: HttpConnection, model: Model, http: HttpRequest) -> None:
+        super().__init__(inference.gateway, connection, model)
+        tensors = embedding_tensors(model.signature)
+        if tensors is None:
+            raise invalid(
+                f"Invalid parameter 'model': '{model.name}' is not an embedding model; name one with a single input "
+                "of strings and a single output of floats"
+            )
+        self._input, self._output = tensors
+        self._inference = inference
+        self._http = http
+        self._texts: list[bytes] = []
+        self._entries: list[Raw] = []
+        self._is_base64 = False
+        self._awaited_rows = self._tokens = 0
+
+    def read(self, body: bytes) -> Request:
+        options = read_members(body, self.gateway.limits.max_json_depth)
+        given = options.get("input")
+        if isinstance(given, list) and given and isinstance(given[0], int | list):
+            raise invalid("Invalid parameter 'input': send text, not token ids, since the model has its own tokenizer")
+        texts = take(options, "input", _INPUT)
+        try:
+            self._texts = [text.encode() for text in ([texts] if isinstance(texts, str) else texts)]
+        except UnicodeError as error:
+            raise invalid(f"Invalid parameter 'input': it must be UTF-8: {error}") from None
+        self._is_base64 = take(options, "encoding_format", _FORMAT, "float") == "base64"
+        refuse_the_rest(options, {"dimensions": self.model.signature.outputs[self._output].shape[-1:]})
+        return self._next_request()
+
+    def respond(self, response: Response) -> None:
+        if response.failure:
+            self.connection.fail(response.failure)
+            return
+        outputs = {tensor.name: to_array(tensor) for tensor in response.outputs or ()}
+        vectors = outputs.get(self._output)
+        if vectors is None or not vectors.ndim or vectors.size != self._awaited_rows * vectors.shape[-1]:
+            raise internal(f"model '{self.model.name}' did not give one vector for each text in '{self._output}'")
+        self._tokens += int(np.sum(outputs.get(INPUT_TOKENS, 0)))
+        for vector in vectors.astype("<f4").reshape(self._awaited_rows, -1):
+            embedding = b64encode(vector.tobytes()).decode() if self._is_base64 else vector.tolist()
+            entry = {"object": "embedding", "index": len(self._entries), "embedding": embedding}
+            self._entries.append(Raw(encode(entry)))
+        if len(self._entries) < len(self._texts):
+            # Vectors of two versions cannot be compared, so the rest go to the one that answered.
+            version = self.model.version
+            if self.model.revision_id not in self.gateway.models.by_revision:
+                self.model = self.gateway.models.find(self.model.name, version)
+            self._inference.submit(self, self._next_request(), self._http, version)
+            return
+        usage = {"prompt_tokens": self._tokens, "total_tokens": self._tokens}
+        document: dict[str, Any] = {"object": "list", "data": self._entries, "model": self.model.name, "usage": usage}
+        self.connection.reply(200, JSON, encode(document))
+
+    def _next_request(self) -> Request:
+        signature, done = self.model.signature, len(self._entries)
+        texts = self._texts[done : done + (signature.max_batch_size or 1)]
+        self._awaited_rows = len(texts)
+        shape = (len(texts), *[1] * (len(signature.inputs[self._input].shape) - 1))
+        wanted = [name for name in (self._output, INPUT_TOKENS) if name in signature.outputs]
+        return Request([Tensor(self._input, "BYTES", shape, payload(pack_strings(texts)))], wanted)

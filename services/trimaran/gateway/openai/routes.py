@@ -1,0 +1,75 @@
+"""The routes that --allow-openai adds to the HTTP port."""
+
+from functools import partial
+from typing import Any
+
+from msgspec import Struct
+
+from trimaran.gateway.access.callers import Need
+from trimaran.gateway.core import Gateway
+from trimaran.gateway.http.connection import JSON, HttpConnection
+from trimaran.gateway.http.infer import HttpInference
+from trimaran.gateway.http.json_codec import JsonReader, encode
+from trimaran.gateway.http.on_demand import Infer, loading_first
+from trimaran.gateway.http.request import HttpRequest
+from trimaran.gateway.http.router import GET, POST, Naming, Route
+from trimaran.gateway.models import Model
+from trimaran.gateway.openai.completions import complete
+from trimaran.gateway.openai.embeddings import embed, embedding_tensors
+from trimaran.gateway.openai.forms import openai_error
+from trimaran.model.errors import invalid
+from trimaran.model.language import TEXT_INPUT
+
+
+class _Named(Struct):
+    model: str | None = None
+
+
+_read_named = JsonReader(_Named, "the request").read
+
+
+def routes(gateway: Gateway) -> list[Route]:
+    inference = HttpInference(gateway)
+
+    def named_model(http: HttpRequest) -> str:
+        name = _read_named(http.body, gateway.limits.max_json_depth).model
+        if not name:
+            raise invalid("Missing required parameter: 'model'; GET /v1/models lists them")
+        return name.encode(errors="backslashreplace").decode()
+
+    def infers(path: str, infer: Infer) -> Route:
+        loading = loading_first(gateway.on_demand, infer)
+
+        def handle(connection: HttpConnection, http: HttpRequest, name: str) -> None:
+            loading(connection, http, name, "")
+
+        return Route(POST, path, handle, need=Need.INFER, model=named_model, category="inference", errors=openai_error)
+
+    describes = partial(Route, GET, need=Need.DESCRIBE, category="metadata", errors=openai_error)
+    return [
+        infers("/v1/chat/completions", partial(complete, inference, True)),
+        infers("/v1/completions", partial(complete, inference, False)),
+        infers("/v1/embeddings", partial(embed, inference)),
+        describes("/v1/models", partial(_list_models, gateway), model=Naming.LISTED),
+        describes("/v1/models/(?P<model>[^/]+)", partial(_show_model, gateway), model=Naming.IN_PATH),
+    ]
+
+
+def _list_models(gateway: Gateway, connection: HttpConnection, http: HttpRequest) -> None:
+    """Only those that these routes can call."""
+    latest = {model.name: model for model in gateway.models.all if http.caller.may_use(model.name)}
+    entries = [
+        _entry(model)
+        for model in latest.values()
+        if TEXT_INPUT in model.signature.inputs or embedding_tensors(model.signature)
+    ]
+    connection.reply(200, JSON, encode({"object": "list", "data": entries}))
+
+
+def _show_model(gateway: Gateway, connection: HttpConnection, _: HttpRequest, name: str) -> None:
+    connection.reply(200, JSON, encode(_entry(gateway.models.find(name, ""))))
+
+
+def _entry(model: Model) -> dict[str, Any]:
+    """Nothing tells when a model was made, but clients need the member."""
+    return {"id": model.name, "object": "model", "created": 0, "owned_by": "trimaran"}
