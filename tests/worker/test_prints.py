@@ -38,4 +38,4 @@ def test_whatever_is_printed_is_a_record(code, messages):
 
 
 def test_printing_survives_a_full_disk():
-    assert "No space left on device" in run("print('a')", "/dev/full").stderr
+    assert json.loads(run("print('a')", "/dev/full").stderr)["message"] == "a"

@@ -4,6 +4,7 @@ import io
 import os
 import sys
 import threading
+from contextlib import suppress
 from typing import Any
 
 from trimaran.telemetry.logs import Logs
@@ -35,7 +36,9 @@ class _Lines(io.BufferedIOBase):
     def write(self, data: Any) -> int:
         thread, piece = self._thread, bytes(data)
         if thread.is_logging:  # `logging` reports that it cannot write the log
-            return os.write(self._descriptor, piece)
+            with suppress(OSError):
+                os.write(self._descriptor, piece)
+            return len(piece)
         thread.unfinished += piece
         if piece.endswith(b"\n") or len(thread.unfinished) >= _LONGEST_LINE_BYTES:
             self.flush()

@@ -78,7 +78,7 @@ def _span(span: Span, parent: Span | None, context: TraceContext, epoch_ns: int)
         end_time_unix_nano=epoch_ns + span.end_ns,
         attributes=_attributes({f"triton.{key}": value for key, value in span.attributes.items()}),
         events=[trace_pb2.Span.Event(name=name, time_unix_nano=epoch_ns + at_ns) for name, at_ns in span.events],
-        status=trace_pb2.Status(code="STATUS_CODE_ERROR", message=span.error) if span.error else None,
+        status=trace_pb2.Status(code=trace_pb2.Status.STATUS_CODE_ERROR, message=span.error) if span.error else None,
     )
 
 

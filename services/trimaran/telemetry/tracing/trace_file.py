@@ -69,4 +69,4 @@ class FileSink:
 
 def _model_fields(span: Span) -> dict[str, str | int]:
     named = {name: value for name, value in span.attributes.items() if name in _MODEL_FIELDS}
-    return {"model_name": "", "model_version": -1} | named
+    return {"model_name": "", "model_version": -1, **named}
