@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -145,6 +146,23 @@ def test_it_recovers_when_every_pod_of_a_part_is_deleted(release, component):
         assert wait_for("an answer", release.call) == instance, "the model was loaded again"
     with release.load() as load:
         load.await_pods(release.pods("worker"))
+    assert load.errors == []
+
+
+def test_open_grpc_clients_find_a_new_gateway(release):
+    def has_served(pod):
+        page = run(
+            "kubectl", "get", "--raw", f"/api/v1/namespaces/{release.namespace.name}/pods/{pod}:8002/proxy/metrics"
+        )
+        return re.search(r'^trimaran_gateway_requests_total{.*"sleepy".*} [1-9]', page, re.MULTILINE)
+
+    release.upgrade(gateway={"replicas": 1, "maxConnectionAgeSeconds": 2})
+    old = release.pods("gateway").keys()
+    with release.load() as load:
+        release.scale("gateway", 2)
+        release.settle()
+        (new,) = release.pods("gateway").keys() - old
+        wait_for("a request at the new gateway", lambda: has_served(new))
     assert load.errors == []
 
 
