@@ -1,30 +1,29 @@
-"""Send one request to a running server, and print the answer."""
+"""`trimaran infer`: sends one request to a running server and prints the answer, or answers a file of rows."""
 
 import argparse
-import http.client
 import json
 import sys
-from typing import Any
-from urllib.parse import quote, urlsplit
+from pathlib import Path
 
-import msgspec
 import numpy as np
 
-from trimaran.cli.binary_http import HEADER_LENGTH, http_outputs, http_request
-from trimaran.cli.infer_inputs import TensorSpec, parse_inputs
-from trimaran.model.errors import Code, ServingError, invalid, unavailable
+from trimaran.analyzer.binary_http import http_outputs, http_request
+from trimaran.analyzer.endpoint import Target
+from trimaran.analyzer.offline.batch import answer_file
+from trimaran.analyzer.remote import HttpRemote, input_specs
+from trimaran.cli.client_arguments import add_access_arguments, endpoint, stop_as_on_ctrl_c, whole_number
+from trimaran.cli.infer_inputs import parse_inputs
+from trimaran.model.errors import invalid
 from trimaran.model.tensor import Array, Tensor, format_shape, to_array
 
+_EXIT_ROWS_FAILED = 3
 _ROW_PREVIEW_VALUES = 32
 
 _EXAMPLES = """examples:
   trimaran infer embed "a sentence" "another"
   trimaran infer add_sub INPUT0=1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16 INPUT1=@vector.npy
-  trimaran infer my_model 'MATRIX=[[1,2],[3,4]]' IMAGE=@photo.jpg --json"""
-
-
-class _Metadata(msgspec.Struct):
-    inputs: list[TensorSpec]
+  trimaran infer my_model 'MATRIX=[[1,2],[3,4]]' IMAGE=@photo.jpg --json
+  trimaran infer embed --input rows.jsonl --output answers.jsonl"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,75 +43,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model-version", help="default: the latest")
     parser.add_argument("--timeout", type=float, default=300, metavar="SECONDS", help="default: %(default)s")
     parser.add_argument("--json", action="store_true", help="print every value, as a JSON object of nested arrays")
+    add = parser.add_argument_group("a file of requests").add_argument
+    add("--input", type=Path, metavar="FILE.jsonl", help='a request on each line, as in {"NAME": VALUE}')
+    add("--output", type=Path, metavar="FILE", help="gets an answer on each line, in order; a run resumes from its end")
+    add("--concurrency", type=whole_number(10_000), default=64, metavar="N", help="in flight (default: %(default)s)")
+    add_access_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if not 0 < arguments.timeout < 1e9:
-        raise invalid(f"--timeout must be a positive number of seconds, not {arguments.timeout}")
-    server = _Server(arguments.url, arguments.timeout)
-    path = f"/v2/models/{quote(arguments.model, safe='', errors='surrogateescape')}"
-    if arguments.model_version:
-        path += f"/versions/{quote(arguments.model_version, safe='', errors='surrogateescape')}"
+    target = Target(endpoint(arguments.url, arguments), arguments.model, arguments.model_version or "")
+    if arguments.input or arguments.output:
+        if arguments.values or not (arguments.input and arguments.output):
+            raise invalid("give both --input and --output, and no values on the command line")
+        stop_as_on_ctrl_c()
+        return _EXIT_ROWS_FAILED if answer_file(target, arguments.input, arguments.output, arguments.concurrency) else 0
 
-    outputs = server.infer(path, parse_inputs(arguments.values, server.input_specs(path)))
+    remote = HttpRemote(target)
+    headers, body = http_request(parse_inputs(arguments.values, input_specs(remote)))  # JSON cannot carry every type
+    outputs = http_outputs(*remote.call(f"{target.path}/infer", body, headers))
     if arguments.json:
         print(json.dumps({output.name: _printable(output).tolist() for output in outputs}))
     else:
         for output in outputs:
             print(f"{output.name}  {output.datatype} {format_shape(output.shape)}\n{_preview(_printable(output))}")
     return 0
-
-
-class _Server:
-    def __init__(self, url: str, timeout_s: float) -> None:
-        self._url = url
-        try:
-            parts = urlsplit(url if "://" in url else f"http://{url}")
-            kind = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}[parts.scheme]
-            self._connection = kind(parts.netloc, timeout=timeout_s)
-        except (KeyError, ValueError, http.client.InvalidURL) as error:
-            raise invalid(f"--url must look like localhost:8000 or https://example.com, not {url!r}") from error
-        self._prefix = quote(parts.path.rstrip("/"), safe="/%")
-
-    def input_specs(self, model_path: str) -> list[TensorSpec]:
-        document, _ = self._call("GET", model_path)
-        try:
-            return msgspec.convert(document, _Metadata).inputs
-        except msgspec.ValidationError as error:
-            raise self._not_a_server() from error
-
-    def infer(self, model_path: str, inputs: list[Tensor]) -> list[Tensor]:
-        """Tensors travel as bytes, since JSON cannot carry every data type."""
-        headers, body = http_request(inputs)
-        return http_outputs(*self._call("POST", f"{model_path}/infer", body, headers))
-
-    def _call(
-        self, method: str, path: str, body: bytes | None = None, headers: dict[str, str] | None = None
-    ) -> tuple[dict[str, Any], bytes]:
-        """The answer's JSON, and the bytes that follow it."""
-        try:
-            self._connection.request(method, self._prefix + path, body, headers or {})
-            response = self._connection.getresponse()
-            answer = response.read()
-            json_bytes = int(response.getheader(HEADER_LENGTH, len(answer)))
-            document = dict(json.loads(answer[:json_bytes]))
-        except TimeoutError as error:
-            raise unavailable(f"{self._url} did not answer in time; raise --timeout to wait longer") from error
-        except OSError as error:
-            raise unavailable(
-                f"no answer from {self._url} ({error.strerror or error}); "
-                "start a server with `trimaran serve`, or give its HTTP address with --url"
-            ) from error
-        except (http.client.HTTPException, TypeError, ValueError) as error:
-            raise self._not_a_server() from error
-        finally:
-            self._connection.close()
-        if response.status != http.client.OK:
-            raise ServingError(Code.UNKNOWN, str(document.get("error", f"HTTP status {response.status}")))
-        return document, answer[json_bytes:]
-
-    def _not_a_server(self) -> ServingError:
-        return invalid(f"{self._url} did not answer as an inference server does; --url needs its HTTP port, not gRPC")
 
 
 def _printable(tensor: Tensor) -> Array:

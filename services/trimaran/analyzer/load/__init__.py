@@ -1,0 +1,1 @@
+"""Sends load to a server, and measures what comes back."""

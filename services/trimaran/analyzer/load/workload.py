@@ -1,0 +1,134 @@
+"""What is sent: the requests, and how hard."""
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from trimaran.analyzer.endpoint import Target
+from trimaran.analyzer.remote import Description
+from trimaran.analyzer.rows import Row, open_lines, parse_json, to_row
+from trimaran.analyzer.values import TensorSpec
+from trimaran.model.datatypes import numpy_dtype
+from trimaran.model.errors import ServingError, invalid
+from trimaran.model.tensor import Array, Shape, format_shape, from_array
+
+Transport = Literal["http", "http-json", "grpc", "grpc-stream"]
+
+_MADE_UP_ROWS = 64
+_MOST_ROWS = 100_000
+_MOST_BYTES = 2**27  # of all rows together, unless one alone is more
+_MOST_ELEMENTS = 2**28
+_WORDS = ["the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog", "and", "runs", "home"]
+
+
+@dataclass(frozen=True)
+class Load:
+    """A closed loop keeps `concurrency` calls open. An open loop has a rate, and `concurrency` is only its bound."""
+
+    concurrency: int
+    rate_per_s: float | None = None
+    is_poisson: bool = True
+
+    def __str__(self) -> str:
+        return f"{self.rate_per_s:,g}/s offered" if self.rate_per_s else f"{self.concurrency:,} in flight"
+
+    def shares(self, processes: int) -> list["Load"]:
+        count = min(processes, self.concurrency)
+        rate_per_s = self.rate_per_s and self.rate_per_s / count
+        return [Load((self.concurrency + index) // count, rate_per_s, self.is_poisson) for index in range(count)]
+
+
+@dataclass(frozen=True)
+class Workload:
+    target: Target
+    transport: Transport
+    rows: list[Row]  # sent in turn
+    is_decoupled: bool = False
+    sequence_length: int = 0  # 0: requests stand alone
+    has_text_sequence_ids: bool = False
+
+
+@dataclass(frozen=True)
+class Requests:
+    """The user's wishes, which the model's description turns into a workload."""
+
+    transport: Transport
+    file: Path | None
+    shapes: dict[str, Shape]
+    batch_size: int
+    sequence_length: int
+
+    def over_a_stream(self) -> "Requests":
+        return replace(self, transport="grpc-stream")
+
+    def workload(self, target: Target, model: Description) -> Workload:
+        transport = self.transport
+        if model.is_decoupled:
+            if transport.startswith("http"):
+                raise invalid(f"'{target.model}' streams its responses; use --protocol=grpc-stream and its gRPC port")
+            transport = "grpc-stream"
+        elif transport == "http" and not model.takes_binary:
+            transport = "http-json"
+        rows = _read_rows(self.file, model) if self.file else _make_up_rows(model, self.shapes, self.batch_size)
+        length = self.sequence_length or (20 if model.has_sequences else 0)
+        return Workload(target, transport, rows, model.is_decoupled, length, model.has_text_sequence_ids)
+
+
+def _read_rows(path: Path, model: Description) -> list[Row]:
+    rows: list[Row] = []
+    total_bytes = 0
+    with open_lines(path) as lines:
+        for number, text in lines:
+            try:
+                rows.append(to_row(parse_json(text), model.inputs))
+            except ServingError as error:
+                raise invalid(f"{path}:{number}: {error.message}") from error
+            total_bytes += _size_bytes(rows[-1])
+            if len(rows) == _MOST_ROWS or total_bytes >= _MOST_BYTES:
+                break
+    if not rows:
+        raise invalid(f"'{path}' is empty; write one request on each line, as in {{\"NAME\": VALUE}}")
+    return rows
+
+
+def _make_up_rows(model: Description, shapes: dict[str, Shape], batch_size: int) -> list[Row]:
+    if unknown := shapes.keys() - {spec.name for spec in model.inputs}:
+        raise invalid(f"--shape: unknown input {min(unknown)!r}; the model takes {', '.join(map(str, model.inputs))}")
+    specs = [spec for spec in model.inputs if spec.name in shapes or spec.name not in model.optional_inputs]
+    if batch_size > 1 and not any(map(model.is_batched, specs)):
+        raise invalid("the model takes no batches; leave out --batch-size")
+    chosen = [(spec, _shape(spec, shapes.get(spec.name), batch_size * model.is_batched(spec))) for spec in specs]
+    random = np.random.default_rng(0)
+    rows: list[Row] = []
+    while not rows or len(rows) < min(_MADE_UP_ROWS, _MOST_BYTES // 4 // max(1, _size_bytes(rows[0]))):
+        rows.append(Row([from_array(spec.name, _values(spec.datatype, shape, random)) for spec, shape in chosen]))
+    return rows
+
+
+def _shape(spec: TensorSpec, given: Shape | None, batch_size: int) -> Shape:
+    """A `batch_size` of 0 is for an input with no batch dimension."""
+    dims = spec.shape[1:] if batch_size else spec.shape
+    example = f"--shape {spec.name}={','.join(str(16 if size == -1 else size) for size in dims)}"
+    if given is None and -1 in dims:
+        raise invalid(f"input {spec} varies in size; choose one, as in {example}, or give requests with --input")
+    if given and (len(given) != len(dims) or any(dim not in (-1, size) for dim, size in zip(dims, given, strict=True))):
+        raise invalid(f"input {spec} cannot be {format_shape(given)}; leave out any batch dimension, as in {example}")
+    shape = (batch_size, *(given or dims)) if batch_size else given or dims
+    if math.prod(shape) > _MOST_ELEMENTS:
+        raise invalid(f"input {spec}: {format_shape(shape)} is over {_MOST_ELEMENTS:,} values; choose a smaller shape")
+    return shape
+
+
+def _values(datatype: str, shape: Shape, random: np.random.Generator) -> Array:
+    if datatype == "BYTES":
+        return np.array([" ".join(random.choice(_WORDS, 12)) for _ in range(math.prod(shape))], object).reshape(shape)
+    dtype = numpy_dtype(datatype)
+    # One is valid as an index, a mask, a count and a divisor.
+    return np.ones(shape, dtype) if dtype.kind in "biu" else random.random(shape, np.float32).astype(dtype)
+
+
+def _size_bytes(row: Row) -> int:
+    return sum(len(tensor.data) for tensor in row.inputs)

@@ -1,0 +1,42 @@
+"""Progress on standard error, and users' text in a form that cannot act on a terminal."""
+
+import shutil
+import sys
+import time
+
+_LOG_EVERY_S = 10
+
+
+def as_text(text: str) -> str:
+    return "".join(each if each.isprintable() or each in "\n\t" else ascii(each)[1:-1] for each in text)
+
+
+class Progress:
+    """A terminal gets one line that changes, and a log gets a line now and then."""
+
+    def __init__(self) -> None:
+        self._is_terminal = sys.stderr.isatty()
+        self._next_log_s = 0.0
+
+    def show(self, status: str) -> None:
+        if self._is_terminal:
+            width = shutil.get_terminal_size().columns - 1
+            print(f"\r\x1b[K{as_text(status)[:width]}", end="", file=sys.stderr, flush=True)
+        elif time.monotonic() >= self._next_log_s:
+            self._next_log_s = time.monotonic() + _LOG_EVERY_S
+            print(as_text(status), file=sys.stderr, flush=True)
+
+    def clear(self) -> None:
+        if self._is_terminal:
+            self.show("")
+
+    def say(self, message: str) -> None:
+        """A remark that stays."""
+        self.clear()
+        print(as_text(message), file=sys.stderr, flush=True)
+
+    def print(self, result: str) -> None:
+        """On standard output."""
+        self.clear()
+        encoding = sys.stdout.encoding or "utf-8"
+        print(as_text(result).encode(encoding, "backslashreplace").decode(encoding), flush=True)

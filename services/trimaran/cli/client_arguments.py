@@ -1,0 +1,86 @@
+"""The arguments that `bench`, `tune` and `infer` share."""
+
+import argparse
+import math
+import os
+import re
+import signal
+from collections.abc import Callable
+from pathlib import Path
+
+from trimaran.analyzer.endpoint import Endpoint, Tls
+from trimaran.control.config.text import decode
+from trimaran.model.errors import invalid
+
+_TOKEN_VARIABLE = "TRIMARAN_TOKEN"
+_HEADER = re.compile(r"\s*([\w.-]+)\s*:\s*([ -~]*?)\s*", re.ASCII)
+_OWN_HEADERS = ("host", "connection", "content-length", "content-type", "te", "transfer-encoding")
+
+
+def add_access_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("access")
+    group.add_argument("--token-file", type=Path, metavar="FILE", help=f"a bearer token (default: ${_TOKEN_VARIABLE})")
+    group.add_argument("--header", "-H", action="append", default=[], metavar="'NAME: VALUE'", help="may be repeated")
+    group.add_argument("--tls-ca", metavar="FILE", help="use TLS, and trust this authority in place of the system's")
+    group.add_argument("--tls-cert", metavar="FILE", help="use TLS, and show this client certificate")
+    group.add_argument("--tls-key", metavar="FILE", help="its private key")
+
+
+def endpoint(url: str, arguments: argparse.Namespace) -> Endpoint:
+    if not 0 < arguments.timeout < 1e9:
+        raise invalid(f"--timeout must be a positive number of seconds, not {arguments.timeout}")
+    if arguments.tls_key and not arguments.tls_cert:
+        raise invalid("--tls-key needs --tls-cert")
+    files = (arguments.tls_ca, arguments.tls_cert, arguments.tls_key)
+    tls = Tls(*files) if any(files) else None
+    if tls:
+        tls.context()  # a fault in its files shows now
+    headers = _token_header(arguments.token_file) | dict(map(_header, arguments.header))
+    return Endpoint.parse(url, tls, headers, arguments.timeout)
+
+
+def _token_header(file: Path | None) -> dict[str, str]:
+    try:
+        token = (decode(file.read_bytes()) if file else os.environ.get(_TOKEN_VARIABLE, "")).strip()
+    except OSError as error:
+        raise invalid(f"--token-file: cannot read '{file}': {error.strerror}") from error
+    token = re.sub(r"(?i)^bearer +", "", token)
+    if (file or token) and not re.fullmatch(r"[!-~]+", token):
+        raise invalid(f"{file or _TOKEN_VARIABLE} must hold one token, and nothing else")
+    return {"authorization": f"Bearer {token}"} if token else {}
+
+
+def _header(text: str) -> tuple[str, str]:
+    if not (match := _HEADER.fullmatch(text)):
+        raise invalid("--header must look like 'x-team: search', in ASCII and on one line")
+    if match[1].lower() in _OWN_HEADERS:
+        raise invalid(f"--header cannot set {match[1]}, which the client sets itself")
+    return match[1].lower(), match[2]
+
+
+def whole_number(most: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not re.fullmatch(r"\d{1,12}", text.strip()) or not 1 <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"expected a whole number from 1 to {most:,}, not {text!r}")
+        return int(text)
+
+    return parse
+
+
+def amount(least: float, most: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            value = float(text)
+        except ValueError:
+            value = math.nan
+        if not least <= value <= most:
+            raise argparse.ArgumentTypeError(f"expected a number from {least:g} to {most:,.0f}, no unit, not {text!r}")
+        return value
+
+    return parse
+
+
+def stop_as_on_ctrl_c() -> None:
+    """So that a job that is cancelled also keeps its results and cleans up."""
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell has its background jobs ignore it
