@@ -7,7 +7,8 @@ from trimaran.gateway.core import Gateway
 from trimaran.gateway.grpc import grpcio_transport, ngh2_transport
 from trimaran.gateway.grpc.servicer import Servicer
 from trimaran.gateway.http import routes
-from trimaran.gateway.http.connection import listen
+from trimaran.gateway.http.connection import HttpConnection, listen
+from trimaran.gateway.http.logged import LoggedConnection
 from trimaran.gateway.http.router import Route, Router
 from trimaran.model.options import TlsOptions
 from trimaran.wire.tls import Identity, watch_identity
@@ -56,7 +57,8 @@ class Ports:
                 is_guarded = gateway.guard.is_on and not gateway.options.access.public_metrics
                 listen(listener, gateway, router, self._http_tls if is_guarded else None)
             else:
-                self._drains.append(listen(listener, gateway, router, self._http_tls))
+                kind = LoggedConnection if gateway.options.access_log else HttpConnection
+                self._drains.append(listen(listener, gateway, router, self._http_tls, kind))
 
     async def drain(self) -> None:
         await asyncio.gather(*(drain() for drain in self._drains))

@@ -77,6 +77,7 @@ async def serve(options: ServerOptions, logs: Logs) -> None:
             await ports.drain()
     except TimeoutError:
         logger.warning("dropping the requests still open after %g s (--exit-timeout-secs)", options.exit_timeout_s)
+    gateway.tracer.close()
 
 
 async def _sequences_ended(gateway: Gateway) -> None:

@@ -9,13 +9,14 @@ from urllib.parse import unquote
 import grpc
 
 from trimaran.gateway.access.callers import STRANGER
+from trimaran.gateway.access_log import Visit
 from trimaran.gateway.core import Gateway
 from trimaran.gateway.grpc.framing import shorten
 from trimaran.gateway.grpc.rpc import CONGESTED_BYTES, Rpc
 from trimaran.gateway.grpc.servicer import Servicer
 from trimaran.gateway.limits import too_slow
 from trimaran.gateway.scheduler_link import as_serving_error
-from trimaran.model.errors import Code, Failure, ServingError, invalid
+from trimaran.model.errors import CANCELLED, Code, Failure, ServingError, invalid
 from trimaran.model.options import Listener
 from trimaran.model.tensor import Payload
 from trimaran.wire.tls import Identity, grpcio_credentials
@@ -91,8 +92,12 @@ class _Handler(grpc.GenericRpcHandler):
             self.open.add(rpc)
             try:
                 failure = await stream.carry(rpc)
+            except asyncio.CancelledError:
+                stream.log(CANCELLED)
+                raise
             finally:
                 self.open.discard(rpc)
+        stream.log(failure)
         if failure:
             context.set_code(grpc.StatusCode[failure.code.name])
             context.set_details(shorten(self._servicer.gateway.redact(failure.message)))
@@ -100,6 +105,9 @@ class _Handler(grpc.GenericRpcHandler):
 
 class _Stream:
     """Implements `rpc.Stream`."""
+
+    protocol = "GRPC"
+    visit: Visit | None = None
 
     def __init__(self, gateway: Gateway, context: Any) -> None:
         self.caller = STRANGER
@@ -134,6 +142,10 @@ class _Stream:
     def finish(self, failure: Failure | None = None) -> None:
         self._is_over = True
         self._outbox.put_nowait(failure)
+
+    def log(self, failure: Failure | None) -> None:
+        if self.visit:
+            self.visit.end_grpc(failure, self.caller.tenant)
 
     def pause_reading(self) -> None:
         self._may_read.clear()

@@ -85,6 +85,10 @@ class UnaryInfer(Rpc):
         self._number = 0
         self._aside: Aside | None = None
 
+    @property
+    def origin(self) -> Stream:
+        return self._stream
+
     def receive(self, message: bytes) -> None:
         if self._number or self._aside:
             raise not_one_request()
@@ -163,7 +167,7 @@ class StreamInfer(Rpc):
         self._inference = inference
         self.redact = inference.gateway.redact
         self._scheduler = inference.gateway.scheduler
-        self._stream = stream
+        self.origin = self._stream = stream
         self._errors_end_it = stream.headers.get(b"triton_grpc_error", b"").lower() == b"true"
         self._open: set[_StreamCall] = set()
         self._in_order: deque[_StreamCall] = deque()
@@ -259,6 +263,10 @@ class _StreamCall:
         self.number = 0  # stays 0 for a request that was refused here
         self.treatments: Treatments = {}
         self.held: tuple[Response, list[Payload] | None] | None = None
+
+    @property
+    def origin(self) -> Stream:
+        return self._rpc.origin
 
     def respond(self, response: Response) -> None:
         self._rpc.deliver(self, response, self._encode(response))

@@ -7,6 +7,7 @@ from typing import Protocol
 import ngh2
 
 from trimaran.gateway.access.callers import STRANGER
+from trimaran.gateway.access_log import Visit
 from trimaran.gateway.aside import HEAVY_BYTES, Aside
 from trimaran.gateway.compression import WINDOW_BITS, compress, decompress
 from trimaran.gateway.core import Gateway
@@ -15,7 +16,7 @@ from trimaran.gateway.grpc.rpc import CONGESTED_BYTES, Rpc
 from trimaran.gateway.grpc.servicer import Servicer
 from trimaran.gateway.limits import too_slow
 from trimaran.gateway.scheduler_link import as_serving_error
-from trimaran.model.errors import Code, Failure, ServingError, invalid
+from trimaran.model.errors import CANCELLED, Code, Failure, ServingError, invalid
 from trimaran.model.options import GrpcOptions
 from trimaran.model.tensor import Payload
 
@@ -65,11 +66,14 @@ class Ngh2Stream:
         "caller",
         "headers",
         "max_message_bytes",
+        "visit",
     )
+    protocol = "GRPC"
 
     def __init__(self, connection: _Connection, stream_id: int, headers: dict[bytes, bytes]) -> None:
         self.headers = headers
         self.caller = STRANGER
+        self.visit: Visit | None = None
         self.max_message_bytes = connection.options.max_message_bytes
         self._connection = connection
         self._id = stream_id
@@ -136,6 +140,8 @@ class Ngh2Stream:
 
     def cancel(self) -> None:
         if rpc := self._end():
+            if self.visit:
+                self.visit.end_grpc(CANCELLED, self.caller.tenant)
             rpc.cancelled()
 
     def shut_down(self) -> None:
@@ -271,6 +277,8 @@ class Ngh2Stream:
         self._connection.h2.send_response(self._id, headers)
 
     def _send_status(self, failure: Failure | None) -> None:
+        if self.visit:
+            self.visit.end_grpc(failure, self.caller.tenant)
         if self._deadline:
             self._deadline.cancel()
         status = (

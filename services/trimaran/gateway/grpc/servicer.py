@@ -13,6 +13,7 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from trimaran.gateway.access.callers import EVERY_MODEL, REMOTE, Need
 from trimaran.gateway.access.headers import HeaderRules
+from trimaran.gateway.access_log import Visit
 from trimaran.gateway.core import Gateway
 from trimaran.gateway.grpc.infer import GrpcInference, StreamInfer, UnaryInfer
 from trimaran.gateway.grpc.methods import HEALTH, INFERENCE, METHODS, Method
@@ -37,6 +38,7 @@ class Servicer:
         self.gateway = gateway
         self._guard = gateway.guard
         self._is_admin_port = is_admin_port
+        self._logs_access = gateway.options.access_log
         self._rules = HeaderRules(gateway.options.grpc, authenticates=gateway.guard.is_on)
         self._inference = GrpcInference(gateway, self._rules)
         self._reflection = _reflection_servicer()
@@ -47,6 +49,8 @@ class Servicer:
 
     def open(self, path: bytes, stream: Stream, refusal: str = "") -> Rpc:
         """Raises ServingError. With a `refusal`, it takes only probes."""
+        if self._logs_access:
+            stream.visit = Visit(self.gateway.logs, stream.peer, b"", path, stream.headers)
         found = self._methods.get(path)
         if found is None:
             if self._guard.is_on:

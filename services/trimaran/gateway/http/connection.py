@@ -9,6 +9,7 @@ from typing import Protocol, TypeVar, cast
 
 import httptools
 
+from trimaran.gateway.access_log import Visit
 from trimaran.gateway.aside import Aside
 from trimaran.gateway.connections import LINGER_S, SPARE_LIFE_S, Connections
 from trimaran.gateway.core import Gateway
@@ -65,15 +66,22 @@ class Routing(Protocol):
 
 
 def listen(
-    listener: Listener, gateway: Gateway, router: Routing, tls: Watched[Identity] | None
+    listener: Listener,
+    gateway: Gateway,
+    router: Routing,
+    tls: Watched[Identity] | None,
+    kind: "type[HttpConnection] | None" = None,
 ) -> Callable[[], Awaitable[None]]:
     """Returns the function that drains the port."""
     connections = Connections(gateway.limits, tls)
-    connections.listen(listener, partial(HttpConnection, gateway, connections, _Heads(), router))
+    connections.listen(listener, partial(kind or HttpConnection, gateway, connections, _Heads(), router))
     return connections.drain
 
 
 class HttpConnection(asyncio.Protocol):
+    protocol = "HTTP"
+    visit: Visit | None = None
+
     def __init__(
         self, gateway: Gateway, connections: Connections, heads: _Heads, router: Routing, peer: str, is_spare: bool
     ) -> None:
@@ -102,6 +110,10 @@ class HttpConnection(asyncio.Protocol):
         self._is_shutting_down = is_spare
         self._waiting_bytes = self._charged_bytes = 0  # of bodies that are pipelined; and in the budget
         self._idle_s = self._age_s = self._unsent_bytes = 0
+
+    @property
+    def headers(self) -> dict[bytes, bytes]:
+        return self._current.headers if self._current else {}
 
     # Answering.
 

@@ -248,6 +248,10 @@ class HttpCall:
         self.id = ""
         self.number = 0
 
+    @property
+    def origin(self) -> HttpConnection:
+        return self.connection
+
     def respond(self, response: Response) -> None:
         raise NotImplementedError
 
