@@ -1,6 +1,7 @@
 """The log and trace settings that clients may read and change. Control keeps the changes."""
 
 import json
+import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,16 +9,9 @@ from msgspec.structs import asdict
 
 from trimaran.gateway.core import Gateway
 from trimaran.model.errors import Code, ServingError, invalid
+from trimaran.telemetry.tracing.sampling import COUNT_STAMP, NO_FILE, NO_TENSORS
 from trimaran.wire.proto import control_pb2
 
-_TRACE_DEFAULTS = {
-    "trace_level": ["OFF"],
-    "trace_rate": ["1000"],
-    "trace_count": ["-1"],
-    "log_frequency": ["0"],
-    "trace_file": [""],
-    "trace_mode": ["triton"],
-}
 _TRACE_MINIMA = {"trace_rate": 0, "trace_count": -1, "log_frequency": 0}
 _TRACE_LEVELS = ("OFF", "TIMESTAMPS", "TENSORS")
 
@@ -29,8 +23,8 @@ async def update_log_settings(gateway: Gateway, wanted: Mapping[str, Any]) -> di
         if name == "log_file":
             raise _fixed("log file", "--log-file")
         if name == "log_format":
-            if value not in ("default", "ISO8601"):
-                raise invalid(f"invalid argument for log_format, got: {value}; use default or ISO8601")
+            if value not in ("default", "ISO8601", "json"):
+                raise invalid(f"invalid argument for log_format, got: {value}; use default, ISO8601 or json")
         elif name == "log_verbose_level":
             if type(value) is not int or not 0 <= value < 2**31:
                 raise invalid(f"expect int32 for '{name}', of 0 or more; got {value!r}")
@@ -60,17 +54,21 @@ async def update_trace_settings(
         elif values:
             _check_trace_number(name, values)
         update.changes.settings[name].values.extend(values)
+        if name == "trace_count":
+            update.changes.settings[COUNT_STAMP].values.extend(secrets.token_hex(8) for _ in values)
     if update.changes.settings:
         await gateway.control.call("UpdateTraceSettings", update)
     return _trace_settings(gateway, model)
 
 
 def _trace_settings(gateway: Gateway, model: str) -> dict[str, list[str]]:
-    settings = _TRACE_DEFAULTS | gateway.options.trace_settings
-    changed = gateway.models.catalog.trace_settings
-    for scope in ("", model):
-        if scope in changed:
-            settings |= {name: list(setting.values) for name, setting in changed[scope].settings.items()}
+    settings, export = gateway.tracer.samplers.of(model).settings, gateway.options.trace_export
+    if settings["trace_mode"] == ["opentelemetry"]:
+        del settings["trace_file"], settings["log_frequency"]
+        settings["url"] = [export.url.partition("?")[0]]  # a query may hold a key
+        settings["bsp_schedule_delay"] = [str(export.delay_ms)]
+        settings["bsp_max_export_batch_size"] = [str(export.max_batch_spans)]
+        settings["bsp_max_queue_size"] = [str(export.max_queue_spans)]
     return settings
 
 
@@ -79,11 +77,10 @@ def _check_trace_levels(levels: Sequence[str], current: dict[str, list[str]]) ->
         raise invalid(f"Unable to parse 'trace_level', got: {unknown[0]}; the levels are {', '.join(_TRACE_LEVELS)}")
     if "OFF" in levels and len(levels) > 1:
         raise invalid("Expect only one trace level 'OFF' is specified; it cannot be combined with others")
-    if levels and "OFF" not in levels and current["trace_mode"] == ["triton"] and current["trace_file"] == [""]:
-        raise invalid(
-            "Attempting to set invalid trace setting: trace file name is not given; "
-            "start the server with --trace-config=triton,file=FILE"
-        )
+    if "TENSORS" in levels:
+        raise invalid(f"Attempting to set invalid trace setting: {NO_TENSORS}")
+    if "TIMESTAMPS" in levels and current.get("trace_file") == [""]:
+        raise invalid(f"Attempting to set invalid trace setting: {NO_FILE}")
 
 
 def _check_trace_number(name: str, values: Sequence[str]) -> None:
