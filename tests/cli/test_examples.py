@@ -44,7 +44,8 @@ def repository(tmp_path):
 
 def test_the_repository_is_the_originals_plus_verified_weights(repository):
     for original in ORIGINALS.rglob("*"):
-        if original.is_file() and "__pycache__" not in original.parts and "resnet50" not in str(original):
+        is_optional = str(original.relative_to(ORIGINALS)).startswith(("chat", "resnet50"))
+        if original.is_file() and "__pycache__" not in original.parts and not is_optional:
             assert (repository / original.relative_to(ORIGINALS)).read_bytes() == original.read_bytes()
     for name, download in examples.HUB_EXAMPLES["embed"].downloads.items():
         assert not (repository / name).is_symlink()

@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 PROMPT_TOKENS_PER_STEP = 256
 _DEFAULT_MAX_SEQUENCES = 32
 _DEFAULT_MAX_LENGTH = 2048  # for a model that states none
+_CACHE_ARGUMENTS = ("cache", "past_key_values")  # a model's own code may still have the older name
 # These tune vLLM and change no answer, so a model.json that was written for it still loads.
 _VLLM_TUNING = frozenset(
     (
@@ -119,10 +120,10 @@ class TransformersEngine:
         width = cache.get_seq_length() + new
         positions = torch.arange(-width, 0) + lengths[:, None]  # negative in the padding
         optional = {"position_ids": positions[:, -new:].to(self._device), "logits_to_keep": 1}
+        optional |= dict.fromkeys(_CACHE_ARGUMENTS, cache)
         output = self._model(
             input_ids=token_ids.to(self._device),
             attention_mask=(positions >= 0).long().to(self._device),
-            past_key_values=cache,
             use_cache=True,
             **{name: value for name, value in optional.items() if name in self._accepted},
         )
@@ -179,7 +180,9 @@ def _load(settings: Settings, device: torch.device) -> Any:
     if missing := report["missing_keys"]:  # transformers would go on with random ones
         raise ValueError(f"the checkpoint lacks weights that a {type(model).__name__} needs, such as {min(missing)}")
     layers = {type(layer) for layer in DynamicCache(config=model.config).layers}
-    has_cache = "past_key_values" in inspect.signature(model.forward).parameters
+    has_cache = any(name in inspect.signature(model.forward).parameters for name in _CACHE_ARGUMENTS)
     if not has_cache or not layers <= {DynamicLayer, DynamicSlidingWindowLayer}:
-        raise ValueError(f'a {type(model).__name__} keeps more than keys and values between steps; try "engine": "vllm"')
+        raise ValueError(
+            f'a {type(model).__name__} keeps more than keys and values between steps; try "engine": "vllm"'
+        )
     return model.to(device)

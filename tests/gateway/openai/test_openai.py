@@ -1,0 +1,225 @@
+"""The official client against a real server, with a tiny model, SmolLM2 and the embed example."""
+
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
+
+import numpy as np
+import openai
+import pytest
+import tritonclient.grpc as grpcclient
+
+from tests.backends.llm.tiny import Reference, write_model
+from tests.support.metrics_page import MetricsPage
+from tests.support.server import HOST, PATIENCE_S, Server, wait_until
+from trimaran.cli.examples import write_examples
+
+HELLO = [{"role": "user", "content": "Hello"}]
+QUESTIONS = [
+    "What is the capital of France?",
+    "Count to ten.",
+    "Say hi.",
+    "Why is the sky blue? Answer as a poet would.",
+]
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    repository = tmp_path_factory.mktemp("models")
+    write_examples(repository, optional=["chat"])
+    (write_model(repository / "tiny") / "config.pbtxt").write_text(
+        'backend: "vllm"\ninstance_group { kind: KIND_MODEL }'
+    )
+    return repository
+
+
+@pytest.fixture(scope="module")
+def server(repository):
+    loads = [f"--load-model={name}" for name in ("tiny", "chat", "embed")]
+    with Server(repository, "--allow-openai", "--model-control-mode=explicit", *loads) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def client(server):
+    with openai.OpenAI(
+        base_url=f"http://{server.http_url}/v1", api_key="unused", max_retries=0, _strict_response_validation=True
+    ) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def tiny(repository):
+    return Reference(repository / "tiny")
+
+
+def metric(server, name):
+    return MetricsPage(server.metrics()).value(f"vllm:{name}", model="tiny")
+
+
+def test_smollm2_gives_transformers_own_answers_alone_and_in_company(client, repository):
+    reference = Reference(repository / "chat")
+    chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
+    expected = [reference.text(chat, 14) for chat in chats]
+
+    def ask(chat):
+        stream = client.chat.completions.create(model="chat", messages=chat, temperature=0, max_tokens=14, stream=True)
+        return "".join(chunk.choices[0].delta.content or "" for chunk in stream)
+
+    alone = client.chat.completions.create(model="chat", messages=chats[0], temperature=0).choices[0]
+    assert (alone.message.content, alone.finish_reason) == (expected[0], "stop")
+    assert "Paris" in alone.message.content
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(ask, chats * 2)) == expected * 2
+
+
+def test_a_chat_whole_and_streamed(client, tiny):
+    request = {"model": "tiny", "messages": HELLO, "temperature": 0, "max_completion_tokens": 20}
+    whole = client.chat.completions.create(**request)
+    assert (whole.choices[0].message.content, whole.choices[0].finish_reason) == (tiny.text(HELLO, 20), "length")
+    prompt_tokens = len(tiny.prompt(HELLO))
+    usage = {"prompt_tokens": prompt_tokens, "completion_tokens": 20, "total_tokens": prompt_tokens + 20}
+    assert whole.usage.to_dict() == usage
+
+    *chunks, last = client.chat.completions.create(**request, stream=True, stream_options={"include_usage": True})
+    assert chunks[0].choices[0].delta.role == "assistant"
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == whole.choices[0].message.content
+    assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + ["length"]
+    assert (last.choices, last.usage.to_dict()) == ([], usage)
+    assert len(chunks) > 5 and len({chunk.id for chunk in chunks} | {whole.id}) == 2
+
+
+def test_parts_the_developer_role_and_harmless_options(client, tiny):
+    messages = [{"role": "developer", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "é"}]}]
+    harmless = {"n": 1, "user": "u", "logprobs": False, "stop": None, "response_format": {"type": "text"}}
+    answer = client.chat.completions.create(model="tiny", messages=messages, temperature=0, max_tokens=9, **harmless)
+    assert answer.choices[0].message.content == tiny.text([{"role": "system", "content": "a\né"}], 9)
+
+
+def test_a_completion_with_a_stop_string(client, server, tiny):
+    full = tiny.text("Hello", 40)
+    assert client.completions.create(model="tiny", prompt=["Hello"], temperature=0).choices[0].text == tiny.text(
+        "Hello", 16
+    )
+    stop = full[12:15]
+    request = {"model": "tiny", "prompt": "Hello", "temperature": 0, "max_tokens": 40, "stop": ["never", stop]}
+    [choice] = client.completions.create(**request).choices
+    assert (choice.text, choice.finish_reason) == (full[: full.index(stop)], "stop")
+    *events, done, rest = server.http("/v1/completions", request | {"stream": True})[1].split(b"\n\n")
+    assert "".join(json.loads(event[6:])["choices"][0]["text"] for event in events) == choice.text
+    assert (done, rest) == (b"data: [DONE]", b"")
+
+
+def test_sampling_follows_the_seed(client):
+    def ask(seed):
+        request = {"model": "tiny", "messages": HELLO, "max_tokens": 20, "extra_body": {"top_k": 50, "min_tokens": 20}}
+        return client.chat.completions.create(**request, temperature=1.5, seed=seed).choices[0].message.content
+
+    assert ask(1) == ask(1) != ask(2)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("change", "status", "param", "code"),
+    [
+        ({"messages": [{"role": "user", "content": "x" * 9000}]}, 400, None, "context_length_exceeded"),
+        ({"model": "absent"}, 404, None, "model_not_found"),
+        ({"model": "embed"}, 400, "model", None),
+        ({"messages": []}, 400, "messages", None),
+        ({"messages": [{"role": "user", "content": "refuse"}]}, 400, None, None),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "messages", None),
+        ({"n": 2}, 400, "n", None),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, 400, "tools", None),
+        ({"temperature": 3}, 400, "temperature", None),
+        ({"max_tokens": 0}, 400, "max_tokens", None),
+    ],
+)
+def test_a_bad_request_gets_openais_error_and_disturbs_no_other(client, tiny, stream, change, status, param, code):
+    other = client.chat.completions.create(model="tiny", messages=HELLO, temperature=0, max_tokens=20, stream=True)
+    with pytest.raises(openai.APIStatusError) as caught:
+        client.chat.completions.create(**{"model": "tiny", "messages": HELLO, "stream": stream} | change)
+    error = caught.value
+    assert (error.status_code, error.type, error.param, error.code) == (status, "invalid_request_error", param, code)
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in other) == tiny.text(HELLO, 20)
+
+
+@pytest.mark.parametrize("path", ["chat/completions", "completions", "embeddings"])
+@pytest.mark.parametrize(
+    "body",
+    [
+        *(b"", b"{", b"[]", b"{}", b'{"model": 1}', b"[" * 10**5, b'{"model": "MODEL"}'),
+        *(b'{"model": "MODEL", TEXT, "\\ud800": 1}', b'{"model": "MODEL", TEXT, "temperature": NaN}'),
+        *(b'{"model": "MODEL", SURROGATE}', b'{"model": "MODEL", TEXT, "max_tokens": 1e999}'),
+    ],
+    ids=lambda body: repr(body[:50]),
+)
+def test_a_malformed_body(server, path, body):
+    member = {"completions": b'"prompt": "%b"', "embeddings": b'"input": "%b"'}.get(path)
+    member = member or b'"messages": [{"role": "user", "content": "%b"}]'
+    body = body.replace(b"TEXT", member % b"a").replace(b"SURROGATE", member % b"\\ud800")
+    status, answer = server.http(f"/v1/{path}", body.replace(b"MODEL", b"embed" if path == "embeddings" else b"tiny"))
+    assert (status, json.loads(answer)["error"]["type"]) == (400, "invalid_request_error")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_stops_its_answer(server, stream):
+    wait_until(lambda: metric(server, "num_requests_running") == 0)
+    finished = metric(server, "e2e_request_latency_seconds_count")
+    body = json.dumps({"model": "tiny", "messages": HELLO, "ignore_eos": True, "stream": stream}).encode()
+    with socket.create_connection((HOST, server.http_port)) as connection:
+        connection.sendall(b"POST /v1/chat/completions HTTP/1.1\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body))
+        wait_until(lambda: metric(server, "num_requests_running") == 1)
+    wait_until(lambda: metric(server, "num_requests_running") == 0)
+    assert metric(server, "e2e_request_latency_seconds_count") == finished
+
+
+def test_embeddings_equal_the_models_own_beyond_one_batch(client, server):
+    texts = [f"sentence number {index}" for index in range(35)]
+    inputs = [{"name": "TEXT", "datatype": "BYTES", "shape": [2, 1], "data": [texts[0], texts[34]]}]
+    expected = np.reshape(server.json("/v2/models/embed/infer", {"inputs": inputs})["outputs"][0]["data"], (2, 384))
+    many = client.embeddings.create(model="embed", input=texts, encoding_format="float").data
+    assert [each.index for each in many] == list(range(35))
+    np.testing.assert_allclose([many[0].embedding, many[34].embedding], expected, atol=1e-5)
+    with openai.OpenAI(base_url=client.base_url, api_key="unused") as usual:  # asks for base64, and decodes it
+        [one] = usual.embeddings.create(model="embed", input=texts[0], dimensions=384).data
+    np.testing.assert_allclose(one.embedding, expected[0], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "change", [{"input": []}, {"input": ""}, {"input": [[1, 2]]}, {"dimensions": 8}, {"model": "tiny"}]
+)
+def test_bad_embedding_requests(client, change):
+    with pytest.raises(openai.BadRequestError) as caught:
+        client.embeddings.create(**{"model": "embed", "input": "a"} | change)
+    assert [caught.value.param] == list(change)
+
+
+def test_the_models_that_it_can_call_are_listed(client):
+    assert [model.id for model in client.models.list()] == ["chat", "embed", "tiny"]
+    assert client.models.retrieve("chat").id == "chat"
+    with pytest.raises(openai.NotFoundError):
+        client.models.retrieve("absent")
+
+
+def test_tritons_generate_repeats_the_prompt(server, tiny):
+    request = {"text_input": "Hello", "parameters": {"stream": False, "temperature": 0}}
+    answer = server.json("/v2/models/tiny/generate", request)
+    assert answer == {"model_name": "tiny", "model_version": "1", "text_output": "Hello" + tiny.text("Hello", 16)}
+
+
+def test_tritons_grpc_stream(server, tiny):
+    values = {"text_input": "Hello", "sampling_parameters": '{"temperature": "0", "max_tokens": 20}'}
+    inputs = [grpcclient.InferInput(name, [1], "BYTES") for name in values]
+    inputs = [each.set_data_from_numpy(np.array([values[each.name()]], object)) for each in inputs]
+    inputs.append(grpcclient.InferInput("stream", [1], "BOOL").set_data_from_numpy(np.array([True])))
+    results, text = SimpleQueue(), b""
+    with grpcclient.InferenceServerClient(server.grpc_url) as triton:
+        triton.start_stream(lambda result, error: results.put(error or result))
+        triton.async_stream_infer("tiny", inputs)
+        while True:
+            result = results.get(timeout=PATIENCE_S)
+            text += result.as_numpy("text_output")[0]
+            if result.get_response().parameters["triton_final_response"].bool_param:
+                break
+    assert text.decode() == tiny.text("Hello", 20)
