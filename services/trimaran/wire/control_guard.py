@@ -67,8 +67,10 @@ async def open_control_port(
     guards = [] if is_local else [_Guard(credentials)]
     server = grpc.aio.server(handlers=handlers, interceptors=guards, options=[*CHANNEL_OPTIONS, *_SERVER_OPTIONS])
     try:
-        if not is_local and credentials.listening_tls():
-            server.add_secure_port(address, grpc.ssl_server_credentials([credentials.key_and_certificate()]))
+        if not is_local and credentials.uses_tls:
+            from trimaran.wire.tls import grpcio_credentials  # noqa: PLC0415 (it imports ssl)
+
+            server.add_secure_port(address, grpcio_credentials(credentials.identity()))
         else:
             server.add_insecure_port(address)
     except RuntimeError:

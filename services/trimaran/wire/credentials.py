@@ -12,6 +12,9 @@ from trimaran.model.options import MeshOptions
 if TYPE_CHECKING:
     import ssl
 
+    from trimaran.wire.tls import Identity
+    from trimaran.wire.watched import Watched
+
 SHORTEST_SECRET = 16
 _MAKE_ONE = "make one with `openssl rand -hex 32`, and give every part of the cluster the same"
 
@@ -52,11 +55,14 @@ class Credentials:
             return _read("--cluster-tls-ca", self.files.tls_ca_file)
         return _read("--cluster-tls-cert", self.files.tls_cert_file)
 
-    def key_and_certificate(self) -> tuple[bytes, bytes]:
+    def identity(self) -> "Watched[Identity]":
+        """A listener's certificate, which is read again when it changes."""
         if not self.files.tls_cert_file:
             raise invalid("a scheduler or control that uses TLS needs --cluster-tls-cert and --cluster-tls-key")
-        key = _read("--cluster-tls-key", self.files.tls_key_file)
-        return key, _read("--cluster-tls-cert", self.files.tls_cert_file)
+        from trimaran.wire.tls import watch_identity  # noqa: PLC0415 (it imports ssl)
+
+        files = self.files
+        return watch_identity({"--cluster-tls-cert": files.tls_cert_file, "--cluster-tls-key": files.tls_key_file})
 
     def dialling_tls(self) -> "ssl.SSLContext | None":
         """Schedulers come and go at any address, so the authority's signature counts and the name does not."""
@@ -79,16 +85,14 @@ class Credentials:
             return None
         import ssl  # noqa: PLC0415
 
-        self.key_and_certificate()  # for its errors, which name the flag
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        identity = self.identity()
+
+        def use_latest(handshake: ssl.SSLObject | ssl.SSLSocket, _name: str | None, _first: object) -> None:
+            handshake.context = identity.current().context
+
+        context = identity.current().context
         context.minimum_version = ssl.TLSVersion.TLSv1_3
-        try:
-            context.load_cert_chain(self.files.tls_cert_file, self.files.tls_key_file, password="")
-        except ssl.SSLError:
-            raise invalid(
-                "--cluster-tls-cert and --cluster-tls-key must be a certificate and its own key, in PEM form and "
-                "with no password"
-            ) from None
+        context.sni_callback = use_latest  # called for every handshake, with a name or without
         return context
 
 
