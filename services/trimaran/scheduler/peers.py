@@ -275,9 +275,8 @@ class WorkerPeer(_Peer):
     async def _call_model_while_loading(self, job: Job, call: messages.CallModel) -> None:
         """Models load side by side, so the one that a warm-up calls may be a moment behind."""
         if self._pool is None or call.model != self._pool.revision.model:
-            await self._scheduler.wait_for_load(call.model)
             try:
-                await self._scheduler.waker.load(call.model)
+                await self._scheduler.wait_for_load(call.model)
             except ServingError as error:
                 job.refuse(error.failure)
                 return

@@ -154,6 +154,7 @@ class Scheduler:
         self._control.report_soon()
 
     async def wait_for_load(self, model: str) -> None:
+        """Control hears that a model has called this one, and lets it go first. Raises ServingError."""
         self._awaited[model] += 1
         self._control.report_soon()
         try:
@@ -161,6 +162,7 @@ class Scheduler:
                 async with asyncio.timeout(_LOAD_WAIT_S):
                     while model in self._catalog.loading:
                         await self._catalog_changed.wait()
+            await self.waker.load(model)
         finally:
             self._awaited -= Counter([model])
 
