@@ -10,13 +10,14 @@ from trimaran.gateway.http import routes
 from trimaran.gateway.http.connection import HttpConnection, listen
 from trimaran.gateway.http.logged import LoggedConnection
 from trimaran.gateway.http.router import Route, Router
+from trimaran.gateway.openai.routes import routes as openai_routes
 from trimaran.model.options import TlsOptions
 from trimaran.wire.tls import Identity, watch_identity
 from trimaran.wire.watched import Watched
 
 
 def main_routes(gateway: Gateway) -> list[Route]:
-    return routes.api_routes(gateway)
+    return routes.api_routes(gateway) + (openai_routes(gateway) if gateway.options.allow_openai else [])
 
 
 # Every table of HTTP routes, by the name of its listener.
