@@ -1,7 +1,6 @@
 """Replay, hung and frozen processes, and a full disk, on real servers."""
 
 import json
-import os
 import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -133,7 +132,7 @@ def test_a_full_disk_fails_only_what_needs_it_and_only_while_it_is_full(tmp_path
         worker.kill()
         wait_until(lambda: "No space left" in str(post(server, "serving")[1]))
 
-        os.remove(filler)
+        filler.unlink()
         wait_until(lambda: post(server, "serving")[0] == 200)
         server.json("/v2/repository/models/later/load", {})
         assert ask(server, "later")["text"] == "hello"

@@ -12,7 +12,9 @@ _GREED = 3
 
 def count_labels(request: Request) -> None:
     """Makes `size_bytes` cover the ids and parameters, which a client can make as large as any tensor."""
-    size_bytes = sum([len(tensor.data) for tensor in request.inputs]) + len(request.id) + len(str(request.sequence_id))
+    size_bytes = sum([len(tensor.data) for tensor in request.inputs]) + len(request.id)
+    if type(request.sequence_id) is str:
+        size_bytes += len(request.sequence_id)
     for name, value in (request.parameters or {}).items():
         size_bytes += _PARAMETER_OVERHEAD_BYTES + len(name) + (len(value) if type(value) is str else 0)
     request.size_bytes = size_bytes
@@ -37,13 +39,15 @@ class Share:
     def take(self, size_bytes: int) -> bool:
         """It is taken in any case. False if that is more than is fair: see `refuse`."""
         room = self._room
-        self._held_bytes += size_bytes + _REQUEST_OVERHEAD_BYTES
-        room.free_bytes -= size_bytes + _REQUEST_OVERHEAD_BYTES
+        size_bytes += _REQUEST_OVERHEAD_BYTES
+        self._held_bytes += size_bytes
+        room.free_bytes -= size_bytes
         return self._held_bytes <= _GREED * room.free_bytes
 
     def give_back(self, size_bytes: int) -> None:
-        self._held_bytes -= size_bytes + _REQUEST_OVERHEAD_BYTES
-        self._room.free_bytes += size_bytes + _REQUEST_OVERHEAD_BYTES
+        size_bytes += _REQUEST_OVERHEAD_BYTES
+        self._held_bytes -= size_bytes
+        self._room.free_bytes += size_bytes
 
     def refuse(self, request: Request) -> None:
         """After a `take` that was not fair. Raises ServingError, unless no retry could do better.

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 from time import monotonic
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, Protocol
 
 from msgspec import Struct
 
@@ -64,12 +64,12 @@ class _Open(Struct, gc=False):
     call: Call
     share: Share
     size_bytes: int
-    since_s: float  # when it was submitted, or last sent late
+    since_s: float  # when its `timeout_us`, if it has one, was true
     message: Request | Forwarded | None  # None once it can no longer be sent again
     resends_left: int
 
 
-class _Destination(NamedTuple):
+class _Destination(Struct, frozen=True):
     model: str
     version: int
     share: Share
@@ -127,7 +127,8 @@ class SchedulerLinks:
         request.call = number = next(self._numbers)
         if request.id or request.parameters or request.sequence_id:
             count_labels(request)
-        _, _, share, resends = self._destinations.get(request.revision) or self._unknown
+        destination = self._destinations.get(request.revision) or self._unknown
+        share, resends = destination.share, destination.resends
         message, size_bytes = envelope or request, request.size_bytes
         connection = self._routes.get(request.revision) or self._route(request.revision)
         try:
@@ -141,12 +142,11 @@ class SchedulerLinks:
         except ServingError:
             share.give_back(size_bytes)
             raise
+        since_s = monotonic() if request.timeout_us else 0
         if connection is None:
-            self.wait(number, _Open(call, share, size_bytes, monotonic(), message, resends))
+            self.wait(number, _Open(call, share, size_bytes, since_s, message, resends))
         else:
-            connection.calls[number] = _Open(
-                call, share, size_bytes, monotonic(), message if resends else None, resends
-            )
+            connection.calls[number] = _Open(call, share, size_bytes, since_s, message if resends else None, resends)
             connection.link.send(message)
         return number
 
