@@ -40,6 +40,14 @@ def test_a_queue_that_answers_nothing_is_a_long_one():
     assert Stepped(2, target_busy=1).run(3, load=2, successes=0, queued=5)[-1] == 4
 
 
+def test_a_model_that_overlaps_its_requests_scales_on_how_many_are_open():
+    assert set(Stepped(1).run(10, open_requests=100)) == {1}
+    stepped = Stepped(1, target_open_requests=32, scale_down_after_s=5)
+    assert stepped.run(10, open_requests=100)[-1] == 4
+    assert set(stepped.run(20, open_requests=90)) == {4}
+    assert stepped.run(20, open_requests=40)[-1] == 2
+
+
 def test_a_batching_delay_adds_no_instance():
     assert set(Stepped(1).run(100, load=0.1, wait_ms=500)) == {1}
 

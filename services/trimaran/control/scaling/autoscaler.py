@@ -53,12 +53,12 @@ class Autoscaler:
         if (more := self._grown(window, load)) > instances:
             self._note_need(instances, now_s)
             return min(more, 2 * instances, settings.max_instances)
-        self._note_need(self._enough_for(load), now_s)
+        self._note_need(self._enough_for(load, window.open_requests), now_s)
         return self._needs[0][1]
 
     def _grown(self, window: Window, load: float) -> int:
         settings, instances = self.settings, self._instances
-        wanted = ceil(load / settings.target_busy)
+        wanted = max(ceil(load / settings.target_busy), self._holding(window.open_requests))
         is_short_of_slots = window.open_sequences and window.queued
         if load >= _BUSY_ENOUGH * settings.target_busy * instances or is_short_of_slots:
             excess = _wait_s(window) * 1000 / settings.target_queue_ms
@@ -67,11 +67,16 @@ class Autoscaler:
                 wanted = max(wanted, ceil(instances * min(excess, 2)))
         return wanted
 
-    def _enough_for(self, load: float) -> int:
+    def _holding(self, open_requests: float) -> int:
+        """A model that overlaps its requests takes each at once, so it has no queue and never looks busy."""
+        target = self.settings.target_open_requests
+        return ceil(open_requests / target) if target else 0
+
+    def _enough_for(self, load: float, open_requests: int) -> int:
         """Going back to a count whose queue was too long under much the same load would only start a cycle."""
         too_few = (count for count, at in self._too_few_at.items() if load > _SLACK * at)
         needed = max(ceil(load / (_SLACK * self.settings.target_busy)), max(too_few, default=0) + 1)
-        return min(max(needed, self.settings.min_instances), self._instances)
+        return min(max(needed, self._holding(open_requests / _SLACK), self.settings.min_instances), self._instances)
 
     def _note_need(self, count: int, now_s: float) -> None:
         needs = self._needs
