@@ -3,10 +3,11 @@
 import asyncio
 import logging
 import shutil
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from time import monotonic
+from typing import Any
 from weakref import WeakValueDictionary
 
 from trimaran.control.catalog import build_index
@@ -30,7 +31,11 @@ LISTING_PATIENCE_S = 30
 
 class ModelControl:
     def __init__(self, controller: Controller, loader: Loader, saved: Saved, options: ServerOptions) -> None:
-        self.calls = {"Index": self._index, "Load": self._load, "Unload": self._unload}
+        self.calls: dict[str, Callable[[Any], Awaitable[Any]]] = {
+            "Index": self._index,
+            "Load": self._load,
+            "Unload": self._unload,
+        }
         self._controller = controller
         self._state = controller.state
         self._loader = loader

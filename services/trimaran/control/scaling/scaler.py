@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from time import monotonic
 from typing import Any, NoReturn
@@ -38,7 +38,7 @@ class Scaler:
     def __init__(
         self, controller: Controller, loader: Loader, saved: Saved, activity: RecentActivity, options: ServerOptions
     ) -> None:
-        self.calls = {"Scale": self._scale, "Wake": self._wake}
+        self.calls: dict[str, Callable[[Any], Awaitable[Any]]] = {"Scale": self._scale, "Wake": self._wake}
         self._controller = controller
         self._state = controller.state
         self._loader = loader

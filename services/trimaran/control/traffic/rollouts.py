@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from math import inf
+from typing import Any
 
 from trimaran.control.activity import RecentActivity
 from trimaran.control.controller import Controller
@@ -27,7 +28,7 @@ class Rollouts:
         self._reload = reload
         self._canaries = Canaries(controller, saved, activity, probes)
         self._splits: dict[str, Split] = {}
-        self.calls = {"Rollout": self._answer, **probes.calls}
+        self.calls: dict[str, Callable[[Any], Awaitable[Any]]] = {"Rollout": self._answer, **probes.calls}
         self.newest_trusted = self._canaries.newest_trusted
         self.run = self._canaries.run
         controller.gate = self._canaries.gate
