@@ -130,6 +130,7 @@ def _moves(space: Space, limits: Limits) -> Iterator[Move]:
     batches = bool(space.batch_sizes) and space.tunes_batching
     if batches:
         yield partial(_batch_at_once, space)
+        yield partial(_merge_instances, space)
     if space.batch_sizes:
         yield partial(_scale_batch, space, 2)
     yield partial(_scale_instances, space, 2)
@@ -141,6 +142,7 @@ def _moves(space: Space, limits: Limits) -> Iterator[Move]:
     if batches:
         yield partial(_wait_for_batch, round(limits.latency_ms * 1000 / 10))
         yield partial(_aim_at, limits.latency_ms)
+    yield partial(_scale_instances, space, 0)
     yield partial(_add_instances, space, 1)
     yield partial(_add_instances, space, -1)
 
@@ -154,6 +156,12 @@ def _batch_at_once(space: Space, settings: Settings) -> Settings:
     if settings.max_queue_delay_us is None or size < 2 * space.request_rows:
         size = _clamp(max(size, _FIRST_BATCH_SIZE * space.request_rows), space.batch_sizes)
     return replace(settings, max_batch_size=size, max_queue_delay_us=0, preferred_batch_sizes=())
+
+
+def _merge_instances(space: Space, settings: Settings) -> Settings:
+    """Instances that share a device also share the queue, so their batches stay small. Halving them may not show it."""
+    fewest = _add_instances(space, -settings.instances, settings)
+    return _scale_batch(space, settings.instances / fewest.instances, fewest)
 
 
 def _scale_batch(space: Space, factor: float, settings: Settings) -> Settings:
