@@ -68,7 +68,7 @@ async def open_control_port(
     server = grpc.aio.server(handlers=handlers, interceptors=guards, options=[*CHANNEL_OPTIONS, *_SERVER_OPTIONS])
     try:
         if not is_local and credentials.uses_tls:
-            from trimaran.wire.tls import grpcio_credentials  # noqa: PLC0415 (it imports ssl)
+            from trimaran.wire.grpcio_tls import grpcio_credentials  # noqa: PLC0415 (it imports ssl)
 
             server.add_secure_port(address, grpcio_credentials(credentials.identity()))
         else:

@@ -6,8 +6,6 @@ from codecs import BOM_UTF8
 from functools import partial
 from typing import NamedTuple
 
-import grpc
-
 from trimaran.model.errors import invalid
 from trimaran.wire.watched import Watched
 
@@ -24,20 +22,6 @@ class Identity(NamedTuple):
 def watch_identity(files: dict[str, str], protocol: str = "") -> Watched[Identity]:
     """`files` are, by their flags: the certificate, its key, and for mutual TLS the authority. Raises ServingError."""
     return Watched(files, partial(_load, list(files), protocol))
-
-
-def grpcio_credentials(identity: Watched[Identity]) -> grpc.ServerCredentials:
-    served = identity.current()
-
-    def configuration() -> grpc.ServerCertificateConfiguration:
-        return grpc.ssl_server_certificate_configuration([(served.key, served.chain)], served.authority)
-
-    def if_changed() -> grpc.ServerCertificateConfiguration | None:
-        nonlocal served
-        previous, served = served, identity.current()
-        return None if served is previous else configuration()
-
-    return grpc.dynamic_ssl_server_credentials(configuration(), if_changed, served.authority is not None)  # type: ignore[arg-type]
 
 
 def _load(flags: list[str], protocol: str, *contents: bytes) -> Identity:

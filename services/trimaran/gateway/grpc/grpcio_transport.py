@@ -19,7 +19,8 @@ from trimaran.gateway.scheduler_link import as_serving_error
 from trimaran.model.errors import CANCELLED, Code, Failure, ServingError, invalid
 from trimaran.model.options import Listener
 from trimaran.model.tensor import Payload
-from trimaran.wire.tls import Identity, grpcio_credentials
+from trimaran.wire.grpcio_tls import grpcio_credentials
+from trimaran.wire.tls import Identity
 from trimaran.wire.watched import Watched
 
 _LARGEST_OPTION = 2**31 - 1
