@@ -1,0 +1,167 @@
+"""Every route and RPC, from the gateway's own tables, with no credential, a wrong one and too low a role."""
+
+import argparse
+import asyncio
+import http.client
+import re
+from contextlib import closing
+
+import grpc
+import pytest
+from google.protobuf.message_factory import GetMessageClass
+from msgspec.structs import replace
+
+from tests.gateway.access.serving import bearer, write_keys, write_models
+from tests.support.server import HOST, PATIENCE_S, Server, free_ports
+from trimaran.cli import flags
+from trimaran.cli.flags.table import HONOURED
+from trimaran.gateway.access.callers import Need
+from trimaran.gateway.core import Gateway
+from trimaran.gateway.grpc.methods import INFERENCE, METHODS
+from trimaran.gateway.http.router import Naming, Route
+from trimaran.gateway.ports import DOORS
+from trimaran.wire.proto import inference_pb2
+
+CALLERS = {
+    "infer": {"roles": ["infer"]},
+    "read": {"roles": ["read"]},
+    "admin": {"roles": ["admin"]},
+    "narrow": {"roles": ["admin"], "models": ["other-*"]},
+}
+TOO_LOW = {Need.DESCRIBE: [], Need.INFER: ["read"], Need.READ: ["infer"], Need.ADMIN: ["infer", "read"]}
+ENOUGH = {Need.DESCRIBE: ["infer", "read"], Need.INFER: ["infer"], Need.READ: ["read"], Need.ADMIN: ["admin"]}
+WRONG = [{}, bearer("nobody"), {"authorization": bearer("admin")["authorization"].replace("Bearer", "Basic")}]
+MODEL = "absent"  # so that a call which is let in changes nothing
+SERVICE = inference_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"]
+OWN_PORTS = [name for name in DOORS if name not in ("http", "metrics", "admin-http")]
+EVERY_DOOR = [f"{flag.name}=true" for flag in HONOURED if flag.name.startswith("--allow-")]
+
+
+@pytest.fixture(scope="module", params=["ngh2", "grpcio"])
+def server(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("routes")
+    ports = dict(zip(OWN_PORTS, free_ports(len(OWN_PORTS)), strict=True))
+    given = [*EVERY_DOOR, write_keys(folder / "keys", CALLERS), *(f"--{name}-port={ports[name]}" for name in ports)]
+    with Server(*write_models(folder / "models"), *given, f"--grpc-transport={request.param}") as running:
+        running.flags, running.ports = given, ports | {"http": running.http_port, "metrics": running.metrics_port}
+        yield running
+
+
+def tables(given):
+    parser = argparse.ArgumentParser()
+    flags.add_arguments(parser)
+    options, _ = flags.server_options(parser.parse_args(given), needs_models=False)
+
+    async def build():
+        gateway = Gateway(replace(options, run_dir="/nonexistent"), None)
+        try:
+            return {name: routes(gateway) for name, routes in DOORS.items()}
+        finally:
+            await gateway.control.close()
+
+    return asyncio.run(build())
+
+
+def example(pattern):
+    """The shortest path that matches."""
+    parsed = re._parser.parse(pattern)
+
+    def spell(items):
+        for kind, value in items:
+            match kind.name:
+                case "LITERAL":
+                    yield chr(value)
+                case "SUBPATTERN":
+                    yield from MODEL if value[0] == parsed.state.groupdict.get("model", -1) else spell(value[-1])
+                case "MAX_REPEAT" | "MIN_REPEAT":
+                    yield from list(spell(value[2])) * value[0]
+                case "BRANCH":
+                    yield from spell(value[1][0])
+                case "IN" | "NOT_LITERAL" | "ANY":
+                    yield "1"
+
+    path = "".join(spell(parsed))
+    assert re.fullmatch(pattern, path)
+    return path
+
+
+def http_status(port, method, path, headers):
+    with closing(http.client.HTTPConnection(HOST, port, timeout=PATIENCE_S)) as connection:
+        connection.request(method, path, b'{"model": "%b"}' % MODEL.encode() if method == "POST" else None, headers)
+        return connection.getresponse().status
+
+
+@pytest.mark.parametrize("server", ["ngh2"], indirect=True)
+def test_every_http_route(server):
+    public, for_admins = set(), set()
+    for door, routes in tables(server.flags).items():
+        for route, method in [(each, method.decode()) for each in routes for method in each.methods]:
+            target = (server.ports.get(door, server.http_port), method, example(route.pattern))
+            if route.need is Need.NOTHING:
+                public.add(target[2])
+                assert http_status(*target, {}) not in (401, 403), target
+                continue
+            if route.need is Need.ADMIN:
+                for_admins.add(target[2].replace(MODEL, "M"))
+            assert [http_status(*target, headers) for headers in WRONG] == [401] * len(WRONG), target
+            for name in TOO_LOW[route.need]:
+                assert http_status(*target, bearer(name)) == 403, (name, target)
+            for name in ENOUGH[route.need]:
+                assert http_status(*target, bearer(name)) not in (401, 403), (name, target)
+            if route.model in (Naming.IN_PATH, Naming.EVERY):
+                assert http_status(*target, bearer("narrow")) == 403, target
+            elif callable(route.model):  # which may find no name in our body
+                assert 400 <= http_status(*target, bearer("narrow")) < 500, target
+
+    assert public <= {"/v2/health/live", "/v2/health/ready", "/ping"}
+    assert for_admins >= {"/v2/logging", "/v2/trace/setting", "/v2/models/M/trace/setting"}
+    assert for_admins >= {"/v2/repository/models/M/load", "/v2/repository/models/M/unload"}
+    assert http_status(server.http_port, "GET", "/nowhere", {}) == 401
+
+
+def grpc_status(channel, path, message, headers):
+    responses = channel.stream_stream(path)(
+        iter([message]), PATIENCE_S, [*headers.items(), ("triton_grpc_error", "true")]
+    )
+    try:
+        next(responses, None)
+    except grpc.RpcError as error:
+        return error.code().name
+    responses.cancel()
+    return "OK"
+
+
+def test_every_rpc(server):
+    assert {f"/{INFERENCE}/{method.name}" for method in SERVICE.methods} <= METHODS.keys()
+    public = {path.rpartition("/")[2] for path, method in METHODS.items() if method.need is Need.NOTHING}
+    assert public == {"ServerLive", "ServerReady", "Check", "Watch"}
+    refusals = ("UNAUTHENTICATED", "PERMISSION_DENIED")
+
+    with grpc.insecure_channel(server.grpc_url) as channel:
+        for path, method in METHODS.items():
+            if method.need is Need.NOTHING:
+                assert grpc_status(channel, path, b"", {}) == "OK", path
+                continue
+            cases = [(method.need, b"")]
+            if described := SERVICE.methods_by_name.get(path.rpartition("/")[2]):
+                assert method.model_field or "model_name" not in described.input_type.fields_by_name, path
+                message = GetMessageClass(described.input_type)(
+                    **{method.model_field: MODEL} if method.model_field else {}
+                )
+                cases = [(method.need, message.SerializeToString())]
+                if method.changes_field:
+                    getattr(message, method.changes_field).get_or_create("no_such_setting")
+                    cases.append((Need.ADMIN, message.SerializeToString()))
+            for need, message in cases:
+                assert {grpc_status(channel, path, message, headers) for headers in WRONG} == {"UNAUTHENTICATED"}, path
+                for name in TOO_LOW[need] + ["narrow"] * bool(method.model_field or need is Need.ADMIN):
+                    assert grpc_status(channel, path, message, bearer(name)) == "PERMISSION_DENIED", (name, path)
+                for name in ENOUGH[need]:
+                    assert grpc_status(channel, path, message, bearer(name)) not in refusals, (name, path)
+
+
+def test_a_route_cannot_be_declared_without_its_rules():
+    with pytest.raises(TypeError):
+        Route((b"GET",), "/new", print, category="")
+    with pytest.raises(ValueError, match="go together"):
+        Route((b"GET",), "/new/(?P<model>.+)", print, need=Need.READ, model=Naming.NONE, category="")
