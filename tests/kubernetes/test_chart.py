@@ -274,3 +274,46 @@ def test_wrong_values_are_refused_by_name(values, message):
     done = template(values)
     assert done.returncode != 0
     assert re.search(message, done.stderr), done.stderr
+
+
+SECURED = """
+security:
+  tls: {existingSecret: certificate, mutual: true}
+  apiKeys: {existingSecret: keys}
+  jwt: {issuer: "https://id.test", audience: models, existingSecret: signers}
+  admin: {enabled: true, from: [{podSelector: {matchLabels: {app: deployer}}}]}
+  clusterTls: {existingSecret: internal}
+"""
+
+
+def test_only_gateways_get_the_clients_secrets_and_every_file_is_mounted():
+    objects = render(SECURED)
+    for part, secrets in {
+        "gateway": {"certificate", "keys", "signers", "internal"},
+        "control": {"internal"},
+        "pool-default": {"internal"},
+        "head": set(),
+    }.items():
+        volumes = [each for each in pod(objects, part)["spec"]["volumes"] if each["name"] != "cluster-secret"]
+        assert {each["secret"]["secretName"] for each in volumes if "secret" in each} == secrets
+        folders = set(re.findall(r"=(/etc/[^/]+)/", " ".join(container(objects, part)["args"])))
+        assert folders == {
+            each["mountPath"] for each in container(objects, part)["volumeMounts"] if "/etc/" in each["mountPath"]
+        }
+
+    parser = argparse.ArgumentParser()
+    flags = importlib.import_module("trimaran.cli.flags")
+    flags.add_arguments(parser)
+    arguments = [each.replace("$(POD_IP)", "10.0.0.1") for each in container(objects, "gateway")["args"][1:]]
+    options, warnings = flags.server_options(parser.parse_args(arguments))
+    assert (options.http_tls.is_mutual, options.grpc_tls.is_mutual, warnings) == (True, True, [])
+    assert (options.access.jwt_audience, options.access.api_keys_file) == ("models", "/etc/trimaran-api-keys/keys.yaml")
+    ports = {each["name"]: each["containerPort"] for each in container(objects, "gateway")["ports"]}
+    admin_ports = [ports[each["targetPort"]] for each in objects["Service/trimaran-admin"]["spec"]["ports"]]
+    assert admin_ports == [listener.port for listener in options.door_listeners.values()]
+    assert {"http", "grpc"} < ports.keys()
+
+
+@pytest.mark.parametrize("values", ["jwt: {issuer: i, audience: a}", "jwt: {existingSecret: s}", "tls: {mutual: true}"])
+def test_half_a_security_setting_is_refused(values):
+    assert f"security.{values[:3]}" in template(f"security: {{{values}}}").stderr

@@ -132,6 +132,24 @@ ray:
 clusterSecret:
   existingSecret: "" # a Secret with the key `token`
 
+# docs/security.md explains these. A change to one of their Secrets needs no restart.
+security:
+  tls:
+    existingSecret: "" # with tls.crt and tls.key, as cert-manager writes it; for HTTP and gRPC
+    mutual: false # clients need a certificate that the Secret's ca.crt has signed
+  apiKeys:
+    existingSecret: "" # with the key keys.yaml
+  jwt:
+    issuer: ""
+    audience: ""
+    jwksUrl: ""
+    existingSecret: "" # in place of jwksUrl: with the key `keys`, in PEM or JWKS form
+  admin:
+    enabled: false # admin calls move to the Service NAME-admin
+    from: [] # a NetworkPolicy's `from`; empty is only this release's pods and `kubectl port-forward`
+  clusterTls:
+    existingSecret: "" # with tls.crt, tls.key and ca.crt; the certificate must name NAME-control
+
 service:
   type: ClusterIP
   httpPort: 8000

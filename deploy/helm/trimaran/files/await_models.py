@@ -1,6 +1,7 @@
 """`helm test`: the Service answers over gRPC and HTTP, and every model that is meant to be loaded becomes ready."""
 
 import json
+import socket
 import sys
 import time
 from urllib.request import Request, urlopen
@@ -12,9 +13,14 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 PATIENCE_S = 240  # helm waits 300
 
 
-def check(host: str, http_port: str, grpc_port: str) -> tuple[list[str], bool]:
+def check(host: str, http_port: str, grpc_port: str, guarded: str = "") -> tuple[list[str], bool]:
     """What is wrong, and whether waiting may cure it."""
     try:
+        if guarded:  # this pod has no credential, but a Service leads only to gateways that are ready
+            for port in (http_port, grpc_port):
+                socket.create_connection((host, int(port)), 10).close()
+            print("a gateway is ready; with TLS or authentication on, the models are not checked", flush=True)
+            return [], False
         with grpc.insecure_channel(f"{host}:{grpc_port}") as channel:
             health = HealthStub(channel).Check(HealthCheckRequest(), timeout=10)
         with urlopen(Request(f"http://{host}:{http_port}/v2/repository/index", method="POST"), timeout=10) as response:

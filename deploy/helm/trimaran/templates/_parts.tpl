@@ -12,6 +12,7 @@ their objects' names. Each is its values, with the defaults filled in, and these
 {{- $fullname := include "trimaran.fullname" . }}
 {{- $image := merge (deepCopy $values.image) (dict "tag" .Chart.AppVersion) }}
 {{- $defaults := merge (dict "image" $image "extraArgs" $values.extraArgs) $values.defaults }}
+{{- $defaults = include "trimaran.overlay" (list $defaults (include "trimaran.clusterTls" . | fromYaml)) | fromYaml }}
 {{- $identity := list "--cluster-secret-file=/etc/trimaran/token" "--advertise-address=$(POD_IP)" }}
 {{- $shared := concat $identity (include "trimaran.sharedFlags" . | fromYamlArray) }}
 {{- $parts := dict }}
@@ -24,6 +25,9 @@ their objects' names. Each is its values, with the defaults filled in, and these
 {{- $command = append $command (printf "--drain-delay-secs=%d" (int $part.drainDelaySeconds)) }}
 {{- $command = append $command (printf "--grpc-max-connection-age=%d" (mul $part.maxConnectionAgeSeconds 1000)) }}
 {{- $ports = dict "http" 8000 "grpc" 8001 }}
+{{- $security := include "trimaran.gatewaySecurity" $ | fromYaml }}
+{{- $command = concat $command ($security.flags | default list) }}
+{{- $part = include "trimaran.overlay" (list $part (omit $security "flags")) | fromYaml }}
 {{- end }}
 {{- $_ := set $parts $component (merge $part (dict "component" $component "command" $command "ports" $ports
   "graceSeconds" (add ($part.drainDelaySeconds | default 0) $part.exitTimeoutSeconds 5))) }}
@@ -89,6 +93,61 @@ their objects' names. Each is its values, with the defaults filled in, and these
 {{- /* One faulty model must neither take every gateway out of the Service nor put control in a crash loop. */}}
 - --strict-readiness=false
 - --exit-on-error=false
+{{- if .Values.security.clusterTls.existingSecret }}
+- --cluster-tls-cert=/etc/trimaran-cluster-tls/tls.crt
+- --cluster-tls-key=/etc/trimaran-cluster-tls/tls.key
+- --cluster-tls-ca=/etc/trimaran-cluster-tls/ca.crt
+{{- end }}
+{{- end }}
+
+{{- define "trimaran.clusterTls" -}}
+{{- with .Values.security.clusterTls.existingSecret }}
+env: [{name: TRIMARAN_CLUSTER_TLS_CA, value: /etc/trimaran-cluster-tls/ca.crt}]
+volumeMounts: [{name: cluster-tls, mountPath: /etc/trimaran-cluster-tls, readOnly: true}]
+volumes: [{name: cluster-tls, secret: {secretName: {{ quote . }}}}]
+{{- end }}
+{{- end }}
+
+{{/* Only gateways get these Secrets, so that no model can read them. Whole volumes, since a subPath is never updated. */}}
+{{- define "trimaran.gatewaySecurity" -}}
+{{- $security := .Values.security }}
+{{- $secrets := dict "tls" $security.tls "api-keys" $security.apiKeys "jwt" $security.jwt }}
+{{- $mounts := list }}
+{{- $volumes := list }}
+{{- range $name, $settings := $secrets }}
+{{- with $settings.existingSecret }}
+{{- $mounts = append $mounts (dict "name" (print "gateway-" $name) "mountPath" (print "/etc/trimaran-" $name) "readOnly" true) }}
+{{- $volumes = append $volumes (dict "name" (print "gateway-" $name) "secret" (dict "secretName" .)) }}
+{{- end }}
+{{- end }}
+volumeMounts: {{ toJson $mounts }}
+volumes: {{ toJson $volumes }}
+{{- if $security.admin.enabled }}
+ports: {admin-http: 8005, admin-grpc: 8006}
+{{- end }}
+flags:
+  {{- range $protocol := ternary list (list "http" "grpc") (empty $security.tls.existingSecret) }}
+  - --{{ $protocol }}-use-ssl=true
+  - --{{ $protocol }}-server-cert=/etc/trimaran-tls/tls.crt
+  - --{{ $protocol }}-server-key=/etc/trimaran-tls/tls.key
+  {{- if $security.tls.mutual }}
+  - --{{ $protocol }}-use-ssl-mutual=true
+  - --{{ $protocol }}-root-cert=/etc/trimaran-tls/ca.crt
+  {{- end }}
+  {{- end }}
+  {{- if $security.apiKeys.existingSecret }}
+  - --api-keys-file=/etc/trimaran-api-keys/keys.yaml
+  {{- end }}
+  {{- if $security.jwt.issuer }}
+  - {{ print "--jwt-issuer=" $security.jwt.issuer | quote }}
+  - {{ print "--jwt-audience=" $security.jwt.audience | quote }}
+  - {{ ternary "--jwt-key-file=/etc/trimaran-jwt/keys" (print "--jwt-jwks-url=" $security.jwt.jwksUrl) (empty $security.jwt.jwksUrl) | quote }}
+  {{- end }}
+  {{- if $security.admin.enabled }}
+  - --admin-address=0.0.0.0
+  - --admin-http-port=8005
+  - --admin-grpc-port=8006
+  {{- end }}
 {{- end }}
 
 {{- define "trimaran.controlSettings" -}}

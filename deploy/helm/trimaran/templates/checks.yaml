@@ -99,6 +99,14 @@
 {{- $faults = append $faults "repository.volume is mounted at /models, which is not in repository.paths: add it, or a folder in it" }}
 {{- end }}
 
+{{- $jwt := $values.security.jwt }}
+{{- if and (compact (values $jwt)) (not (and $jwt.issuer $jwt.audience (ne (empty $jwt.jwksUrl) (empty $jwt.existingSecret)))) }}
+{{- $faults = append $faults "security.jwt needs issuer, audience, and one of jwksUrl and existingSecret" }}
+{{- end }}
+{{- if and $values.security.tls.mutual (not $values.security.tls.existingSecret) }}
+{{- $faults = append $faults "security.tls.mutual needs security.tls.existingSecret" }}
+{{- end }}
+
 {{- with $faults }}
 {{- fail (printf "wrong values:\n- %s" (uniq . | join "\n- ")) }}
 {{- end }}

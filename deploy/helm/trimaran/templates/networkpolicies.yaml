@@ -35,4 +35,8 @@ spec:
       {{- with .Values.networkPolicy.clientsFrom }}
       from: {{- toYaml . | nindent 8 }}
       {{- end }}
+    {{- if and .Values.security.admin.enabled .Values.security.admin.from }}
+    - ports: [{port: 8005}, {port: 8006}]
+      from: {{- toYaml .Values.security.admin.from | nindent 8 }}
+    {{- end }}
 {{- end }}

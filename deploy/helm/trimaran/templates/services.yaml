@@ -1,5 +1,6 @@
 {{- $parts := include "trimaran.parts" . | fromYaml }}
 {{- $fullname := include "trimaran.fullname" . }}
+{{- $isPlain := empty .Values.security.tls.existingSecret }}
 apiVersion: v1
 kind: Service
 metadata:
@@ -16,8 +17,22 @@ spec:
   {{- end }}
   selector: {{- toYaml $parts.gateway.selector | nindent 4 }}
   ports:
-    - {name: http, port: {{ .Values.service.httpPort }}, targetPort: http, appProtocol: http}
-    - {name: grpc, port: {{ .Values.service.grpcPort }}, targetPort: grpc, appProtocol: kubernetes.io/h2c}
+    - {name: http, port: {{ .Values.service.httpPort }}, targetPort: http, appProtocol: {{ ternary "http" "https" $isPlain }}}
+    - {name: grpc, port: {{ .Values.service.grpcPort }}, targetPort: grpc, appProtocol: {{ ternary "kubernetes.io/h2c" "https" $isPlain }}}
+{{- if .Values.security.admin.enabled }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $fullname }}-admin
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "trimaran.labels" . | nindent 4 }}
+spec:
+  selector: {{- toYaml $parts.gateway.selector | nindent 4 }}
+  ports:
+    - {name: http, port: {{ .Values.service.httpPort }}, targetPort: admin-http}
+    - {name: grpc, port: {{ .Values.service.grpcPort }}, targetPort: admin-grpc}
+{{- end }}
 {{- range $part := list $parts.scheduler $parts.control $parts.head }}
 ---
 apiVersion: v1

@@ -27,3 +27,7 @@ spec:
         - {{ include "trimaran.fullname" . }}
         - {{ .Values.service.httpPort | quote }}
         - {{ .Values.service.grpcPort | quote }}
+        {{- $security := .Values.security }}
+        {{- if or $security.tls.existingSecret $security.apiKeys.existingSecret $security.jwt.issuer }}
+        - guarded
+        {{- end }}
