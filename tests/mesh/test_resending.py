@@ -149,3 +149,18 @@ def test_a_gateway_holds_only_so_much_and_keeps_room_for_other_models_and_open_s
                 stage.links.cancel(call.number)
 
     uvloop.run(run())
+
+
+def test_a_request_that_a_scheduler_forwards_is_resent_with_what_it_carries():
+    async def run():
+        async with staged() as stage:
+            call, request = Call(), Request([], [], revision=PURE)
+            call.number = stage.links.submit(request, call, Forwarded(request, (("w1", 7),), has_lost_worker=True))
+            await stage.hear()
+            await stage.restart()
+            late = await stage.hear()
+            assert (late.ancestry, late.has_lost_worker) == ((("w1", 7),), True)
+            stage.answer(call)
+            assert (await call.get()).failure is None
+
+    uvloop.run(run())
