@@ -1,0 +1,111 @@
+"""Turns a seed into rounds of steps. It does no I/O.
+
+A round's lanes run at the same time, and each lane's steps in turn. So faults overlap, but a scheduler is never lost
+while the other or control is away, when requests may rightly run out of their 15 s.
+"""
+
+from enum import StrEnum
+from itertools import cycle
+from random import Random
+from typing import NamedTuple
+
+from load_tests.chaos.history import Model
+from load_tests.chaos.repository import INSTANCES
+
+GATEWAYS = ("gateway-1", "gateway-2")
+SCHEDULERS = ("scheduler-1", "scheduler-2")
+NODES = ("node-1", "node-2")
+CONTROL = "control"
+
+# One that nobody should notice, and one that outlasts the heartbeats.
+_BRIEF_S, _LONG_S = (0.2, 2), (9, 13)
+
+
+class Action(StrEnum):
+    KILL_WORKER = "kill a worker"
+    FREEZE_WORKER = "freeze a worker"
+    KILL = "kill"  # the service's process, which its supervisor starts again
+    REPLACE = "replace"  # every process of a part is killed, and a new part is started
+    FREEZE = "freeze"
+    CUT = "cut"
+    CUT_ONE_WAY = "cut one way"
+    RELOAD = "reload"
+
+
+class Step(NamedTuple):
+    action: Action
+    target: str  # a part, or a model
+    others: tuple[str, ...] = ()  # the parts that it is cut off from
+    lasts_s: float = 0
+    delay_s: float = 0
+
+    def __str__(self) -> str:
+        others = f" from {', '.join(self.others)}" if self.others else ""
+        return f"{self.action}: {self.target}{others}" + (f" for {self.lasts_s:.1f} s" if self.lasts_s else "")
+
+
+Round = list[list[Step]]  # its lanes
+
+
+def plan(seed: int, faults: int) -> list[Round]:
+    """Reloads come on top of the faults."""
+    random = Random(seed)
+    lanes_in_turn = cycle([0, 1, 0, 1, 2, 0, 1, 0, 0, 1])
+    rounds: list[Round] = []
+    for number in range(faults):
+        if number % 10 == 0:
+            rounds.append([[], [], [], [Step(Action.RELOAD, _model(random), delay_s=random.uniform(0, 5))]])
+        lane = next(lanes_in_turn)
+        step = (_worker_fault, _cluster_fault, _gateway_fault)[lane](random)
+        rounds[-1][lane].append(step._replace(delay_s=random.uniform(0, (3, 0.5, 8)[lane])))
+    return rounds
+
+
+def short_plan(seed: int) -> list[Round]:
+    """Each kind of process dies, and a freeze and a cut are long enough to be noticed."""
+    random = Random(seed)
+    gateway, scheduler, node = (random.choice(parts) for parts in (GATEWAYS, SCHEDULERS, NODES))
+    workers = [Step(Action.KILL_WORKER, model) for model in INSTANCES]
+    cluster = [Step(Action.KILL, scheduler), Step(Action.KILL, CONTROL)]
+    return [
+        [workers, cluster, [Step(Action.KILL, gateway)], [Step(Action.RELOAD, _model(random))]],
+        [[Step(Action.FREEZE, gateway, lasts_s=10)], [Step(Action.CUT, node, SCHEDULERS, lasts_s=10)]],
+    ]
+
+
+def _model(random: Random) -> Model:
+    return random.choice([Model.BATCHED, *INSTANCES])
+
+
+def _duration_s(random: Random) -> float:
+    return random.uniform(*random.choice([_BRIEF_S, _LONG_S]))
+
+
+def _worker_fault(random: Random) -> Step:
+    if random.random() < 0.8:
+        return Step(Action.KILL_WORKER, _model(random))
+    return Step(Action.FREEZE_WORKER, _model(random), lasts_s=_duration_s(random))
+
+
+def _gateway_fault(random: Random) -> Step:
+    gateway = random.choice(GATEWAYS)
+    return random.choice([Step(Action.KILL, gateway), Step(Action.FREEZE, gateway, lasts_s=_duration_s(random))])
+
+
+def _cluster_fault(random: Random) -> Step:
+    gateway, scheduler, node = (random.choice(parts) for parts in (GATEWAYS, SCHEDULERS, NODES))
+    all_others = tuple(part for part in (*GATEWAYS, *SCHEDULERS, *NODES, CONTROL) if part != scheduler)
+    cut, lasts_s = random.choice([Action.CUT, Action.CUT_ONE_WAY]), _duration_s(random)
+    weights = {
+        Step(Action.KILL, scheduler): 6,
+        Step(Action.KILL, CONTROL): 4,
+        Step(Action.REPLACE, scheduler): 1,
+        Step(Action.REPLACE, node): 1,
+        Step(Action.FREEZE, scheduler, lasts_s=lasts_s): 2,
+        Step(Action.FREEZE, CONTROL, lasts_s=lasts_s): 1,
+        Step(cut, gateway, (scheduler,), lasts_s): 1,
+        Step(cut, node, (scheduler,), lasts_s): 2,
+        Step(cut, CONTROL, (random.choice([gateway, scheduler, node]),), lasts_s): 2,
+        Step(cut, scheduler, all_others, lasts_s): 1,
+    }
+    return random.choices(list(weights), list(weights.values()))[0]

@@ -1,0 +1,62 @@
+"""The models' files, and their workers' journals."""
+
+import shutil
+from collections import Counter
+from pathlib import Path
+
+from load_tests.chaos.checker import STREAM_LENGTH
+from load_tests.chaos.history import Model
+
+SERVE_ALL = ("--model-control-mode=explicit", "--load-model=*")
+INSTANCES = {Model.BATCHED: 2, Model.STREAM: 1, Model.SEQUENCE: 2, Model.ONCE: 1}
+
+_TENSORS = """
+max_batch_size: 64
+input { name: "IN" data_type: TYPE_INT64 dims: 2 }
+output { name: "OUT" data_type: TYPE_INT64 dims: 2 }
+"""
+_SCHEDULING = {
+    Model.BATCHED: "dynamic_batching {}",
+    Model.ONCE: "dynamic_batching {}",
+    Model.STREAM: "dynamic_batching {} model_transaction_policy { decoupled: true }",
+    Model.SEQUENCE: """sequence_batching {
+        max_sequence_idle_microseconds: 60000000
+        oldest { max_candidate_sequences: 4096 }
+        state { input_name: "SUM" output_name: "NEW_SUM" data_type: TYPE_INT64 dims: 1 }
+    }""",
+    Model.ENSEMBLE: """platform: "ensemble" ensemble_scheduling {
+        step { model_name: "batched" model_version: -1
+               input_map { key: "IN" value: "IN" } output_map { key: "OUT" value: "half" } }
+        step { model_name: "batched" model_version: -1
+               input_map { key: "IN" value: "half" } output_map { key: "OUT" value: "OUT" } }
+    }""",
+}
+
+
+def write_models(root: Path, *, work_s: float = 0, journals: Path | None = None, replay: bool = True) -> None:
+    parameters = {"work_s": work_s, "journals": journals or "", "stream_length": STREAM_LENGTH}
+    for model in Model:
+        (root / model / "1").mkdir(parents=True)
+        config = [_TENSORS, _SCHEDULING[model]]
+        if model in INSTANCES:
+            config += ['backend: "python" instance_group { kind: KIND_CPU }']
+            config += [f'parameters {{ key: "{k}" value {{ string_value: "{v}" }} }}' for k, v in parameters.items()]
+            shutil.copy(Path(__file__).with_name("witness.py"), root / model / "1/model.py")
+            replays = "replay: true\n" if replay and model in (Model.BATCHED, Model.STREAM) else ""
+            (root / model / "trimaran.yaml").write_text(f"instances: {INSTANCES[model]}\n{replays}")
+        (root / model / "config.pbtxt").write_text("\n".join(config))
+
+
+def edit(root: Path, model: Model) -> None:
+    """So that the next load replaces its workers."""
+    with (root / model / "1/model.py").open("a") as source:
+        source.write("# edited\n")
+
+
+def count_runs(journals: Path) -> Counter[int]:
+    return Counter(int(tag) for journal in journals.iterdir() for tag in journal.read_bytes().split())
+
+
+def busy_workers(journals: Path, model: Model) -> set[int]:
+    """The ids of the processes that are in `execute`, or died there."""
+    return {int(each.suffix[1:]) for each in journals.glob(f"{model}.*") if each.read_bytes().endswith(b" ")}

@@ -1,0 +1,100 @@
+"""Carries out a plan under traffic, and writes down what it did."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import UTC, datetime
+from time import monotonic
+
+import psutil
+
+from load_tests.chaos.clients import GrpcClient, HttpClient, StreamClient
+from load_tests.chaos.cluster import Cluster
+from load_tests.chaos.history import Fault, Model
+from load_tests.chaos.plan import CONTROL, GATEWAYS, NODES, Action, Round, Step
+from load_tests.chaos.traffic import Caller, Traffic, reload
+from load_tests.report import progress
+
+WORK_S = 0.05  # of each batch, so that workers hold requests nearly always and cost little CPU
+_ON_WORKERS = (Action.KILL_WORKER, Action.FREEZE_WORKER)
+
+
+class Run:
+    def __init__(self, cluster: Cluster, seed: int) -> None:
+        self.faults: list[Fault] = []
+        self.done: list[Step] = []
+        self.traffic = Traffic(_callers(cluster), seed, cancel_within_s=2 * WORK_S)
+        self._cluster = cluster
+
+    async def carry_out(self, rounds: list[Round]) -> None:
+        """Raises a group of StuckError if the cluster does not recover."""
+        async with self.traffic.flowing():
+            await self.traffic.until_all_are_answered()
+            for lanes in rounds:
+                async with asyncio.TaskGroup() as group:
+                    for lane in lanes:
+                        group.create_task(self._follow(lane, group))
+
+    async def _follow(self, lane: list[Step], group: asyncio.TaskGroup) -> None:
+        for step in lane:
+            await asyncio.sleep(step.delay_s)
+            if step.action is Action.RELOAD:
+                self._announce(step)
+                await reload(self._cluster.models, Model(step.target), self._cluster.parts[GATEWAYS[0]].http_url)
+            elif step.action in _ON_WORKERS:  # the next does not wait for the recovery
+                worker = await self._cluster.stop_busy_worker(Model(step.target))
+                group.create_task(self._hurt_worker(step, worker, self._begin(step)))
+            else:
+                await self._hurt_part(step, self._begin(step))
+
+    async def _hurt_worker(self, step: Step, worker: psutil.Process, fault: Fault) -> None:
+        await asyncio.sleep(step.lasts_s)
+        with suppress(psutil.NoSuchProcess):  # its node has given up on it
+            (worker.kill if step.action is Action.KILL_WORKER else worker.resume)()
+        await self._recover(fault)
+
+    async def _hurt_part(self, step: Step, fault: Fault) -> None:
+        cluster = self._cluster
+        if step.action is Action.KILL:
+            await cluster.kill(step.target)
+        elif step.action is Action.REPLACE:
+            await cluster.replace(step.target)
+        else:
+            with cluster.frozen(step.target) if step.action is Action.FREEZE else cluster.cut(step):
+                await asyncio.sleep(step.lasts_s)
+        await cluster.until_ready(step.target)
+        await self._recover(fault)
+
+    async def _recover(self, fault: Fault) -> None:
+        await self.traffic.until_all_are_answered()
+        fault.ended_s = monotonic()
+
+    def _begin(self, step: Step) -> Fault:
+        self._announce(step)
+        fault = Fault(str(step), monotonic())
+        parts = {step.target, *step.others}
+        if step.action in _ON_WORKERS:
+            fault.workers = 1
+        elif step.target != CONTROL and not parts.isdisjoint(NODES):
+            fault.workers = 2
+        elif step.action is Action.KILL and step.target in GATEWAYS:
+            fault.killed_gateway = step.target
+        self.faults.append(fault)
+        return fault
+
+    def _announce(self, step: Step) -> None:
+        self.done.append(step)
+        progress(f"{datetime.now(UTC):%T.%f} {len(self.faults):4} {step}")
+
+
+def _callers(cluster: Cluster) -> Iterator[Caller]:
+    for name in GATEWAYS:
+        http, grpc = cluster.parts[name].http_url, cluster.parts[name].grpc_url
+        shared = StreamClient(grpc)
+        for model in (Model.BATCHED, Model.ENSEMBLE, Model.SEQUENCE, Model.ONCE):
+            yield Caller(model, HttpClient(http), name)
+            yield Caller(model, GrpcClient(grpc), name)
+        for model in (Model.STREAM, Model.STREAM, Model.BATCHED):
+            yield Caller(model, shared, name)
+        yield Caller(Model.ENSEMBLE, HttpClient(http), name, cancel_share=0.2)
+        yield Caller(Model.STREAM, StreamClient(grpc), name, cancel_share=0.2)

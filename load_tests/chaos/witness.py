@@ -1,0 +1,53 @@
+"""The model.py of every model. It takes a tag and a value, and answers with the tag and a new value.
+
+Its journal has a line for each batch: the tags, written before they run, and the line's end, written after.
+"""
+
+import json
+import os
+import time
+from pathlib import Path
+
+import numpy as np
+
+import triton_python_backend_utils as pb_utils
+
+
+class TritonPythonModel:
+    def initialize(self, args):
+        self.name = args["model_name"]
+        settings = {key: each["string_value"] for key, each in json.loads(args["model_config"])["parameters"].items()}
+        self.work_s, self.stream_length = float(settings["work_s"]), int(settings["stream_length"])
+        path = Path(settings["journals"], f"{self.name}.{os.getpid()}") if settings["journals"] else Path(os.devnull)
+        self.journal = path.open("ab", buffering=0)
+
+    def execute(self, requests):
+        pairs = [pb_utils.get_input_tensor_by_name(request, "IN").as_numpy() for request in requests]
+        self.journal.write(b"".join(b"%d " % pair[0, 0] for pair in pairs))
+        time.sleep(self.work_s)
+        if self.name == "stream":
+            responses = self.stream(requests, pairs)
+        elif self.name == "sequence":
+            responses = list(map(add_to_sum, requests, pairs))
+        else:
+            responses = [respond(OUT=pair * (1, 3) + (0, 1)) for pair in pairs]
+        self.journal.write(b"\n")
+        return responses
+
+    def stream(self, requests, pairs):
+        senders = [request.get_response_sender() for request in requests]
+        for place in range(self.stream_length):
+            for sender, pair in zip(senders, pairs, strict=True):
+                sender.send(respond(OUT=np.add(pair, (0, place))))
+            time.sleep(self.work_s / self.stream_length)
+        for sender in senders:
+            sender.send(flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+
+
+def add_to_sum(request, pair):
+    total = pb_utils.get_input_tensor_by_name(request, "SUM").as_numpy() + pair[:, 1:]
+    return respond(OUT=np.hstack([pair[:, :1], total]), NEW_SUM=total)
+
+
+def respond(**arrays):
+    return pb_utils.InferenceResponse([pb_utils.Tensor(name, array) for name, array in arrays.items()])
