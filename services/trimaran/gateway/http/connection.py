@@ -35,6 +35,7 @@ _OTHER_PROTOCOLS = "gRPC has a port of its own, and TLS needs --http-use-ssl"
 _UNUSUAL_HEADERS = frozenset([b"expect", b"transfer-encoding", b"upgrade"])
 # Reading stops at either of these, and no sooner: only a socket that is read tells that its client has gone.
 _MOST_PIPELINED, _LARGEST_PIPELINED_BYTES = 16, 1024 * 1024
+_MOST_PARTS_PER_TURN = 4096  # the loop reads megabytes in one turn, which as tiny chunks would hold up everyone else
 # On a connection that looks idle when the server stops, a request may be on its way.
 _IDLE_GRACE_S = 0.5
 
@@ -100,8 +101,8 @@ class HttpConnection(asyncio.Protocol):
         self._arrival = Arrival()
         self._is_midway = False
         self._key: tuple[bytes, int] | None = None  # in `_heads`, if it is all in the data that is being parsed
-        self._has_progressed = False  # that data has completed a head, or held some body
-        self._unparsed_bytes = 0  # read since that was last so
+        self._parts = 0  # the heads and the pieces of body that the parser has found in that data
+        self._unparsed_bytes = 0  # read since it last found one
 
         self._current: HttpRequest | None = None
         self._pipelined: deque[HttpRequest] = deque()
@@ -260,11 +261,11 @@ class HttpConnection(asyncio.Protocol):
         elif self._parser:
             headers = {name.lower(): value for name, value in arrival.fields}
             arrival.head = HttpRequest(self._parser.get_method(), arrival.target, headers, arrival.fields)
-            self._has_progressed = True
+            self._parts += 1
 
     def on_body(self, piece: bytes) -> None:
         if self._parser:
-            self._has_progressed = True
+            self._parts += 1
             self._arrival.add(piece)
             if self._arrival.body_bytes > self._max_body_bytes:
                 self._reject(too_large(self._max_body_bytes))
@@ -306,7 +307,7 @@ class HttpConnection(asyncio.Protocol):
                 return
             self._key = key
         self._unparsed_bytes += len(data)
-        self._has_progressed = False
+        self._parts = 0
         try:
             parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
@@ -315,7 +316,10 @@ class HttpConnection(asyncio.Protocol):
         except httptools.HttpParserError as error:
             self._reject(invalid(f"the request is not valid HTTP/1.1 ({error}); {_OTHER_PROTOCOLS}"))
         self._key = None
-        if self._has_progressed:
+        if self._parts > _MOST_PARTS_PER_TURN and self._transport.is_reading():
+            self._transport.pause_reading()
+            self._loop.call_soon(self._read_on)
+        if self._parts:
             self._unparsed_bytes = 0
         elif self._unparsed_bytes > self._gateway.limits.max_header_bytes:
             self._reject_head()
@@ -323,6 +327,10 @@ class HttpConnection(asyncio.Protocol):
             self._screen(head)
         if (self._is_midway or self._charged_bytes or self._pipelined) and not self._charge():
             self._reject(self._gateway.budget.refusal(self._arrival.body_bytes))
+
+    def _read_on(self) -> None:
+        if not (self._pipelined or self._transport.is_closing()):
+            self._transport.resume_reading()
 
     def _reject_head(self) -> None:
         most_bytes = self._gateway.limits.max_header_bytes

@@ -19,8 +19,6 @@ from trimaran.wire.proto import inference_pb2 as pb
 
 T = TypeVar("T")
 
-T = TypeVar("T")
-
 _Size = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 
