@@ -96,7 +96,7 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
              "launcher"),
         Flag("--exit-timeout-secs", integer("SECONDS"), "how long a shutdown waits for requests", "exit_timeout_s"),
         Flag("--allow-client-shm", BOOLEAN, "let clients register shared memory", "allow_client_shm"),
-        Flag("--allow-openai", BOOLEAN, "serve the OpenAI API on the HTTP port, under /v1", "allow_openai"),
+        Flag("--allow-openai", values.SWITCH, "serve the OpenAI API on the HTTP port, under /v1", "allow_openai"),
     ),
     "Several processes and hosts": (
         Flag("--gateways", integer("COUNT", 1, 256), "how many gateways `serve` runs", "gateways"),
