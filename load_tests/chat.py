@@ -57,12 +57,12 @@ def _compare(client: openai.OpenAI, count: int, tokens: int, rounds: int) -> Non
     chats: dict[int, list[_Chat]] = {1: [], count: []}
     _chat(client, 2, 0)
     for _ in range(rounds):
-        for at_once in rates:
+        for at_once, measured in rates.items():
             started_s = time.perf_counter()
             with ThreadPoolExecutor(at_once) as pool:
                 chats[at_once] += pool.map(partial(_chat, client, tokens), range(count))
-            rates[at_once].append(count * tokens / (time.perf_counter() - started_s))
-            progress(f"  {at_once} at once: {rates[at_once][-1]:.1f} tokens/s")
+            measured.append(count * tokens / (time.perf_counter() - started_s))
+            progress(f"  {at_once} at once: {measured[-1]:.1f} tokens/s")
     if [chat.text for chat in chats[1]] != [chat.text for chat in chats[count]]:
         raise BenchmarkError("an answer among others differs from the same answer alone")
     rows = [

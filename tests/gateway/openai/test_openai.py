@@ -36,8 +36,9 @@ def repository(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(repository):
-    loads = [f"--load-model={name}" for name in ("tiny", "chat", "embed")]
-    with Server(repository, "--allow-openai", "--model-control-mode=explicit", *loads) as server:
+    with Server(repository, "--allow-openai", "--model-control-mode=explicit") as server:
+        for name in ("tiny", "chat", "embed"):
+            server.json(f"/v2/repository/models/{name}/load", {})
         yield server
 
 
@@ -223,3 +224,21 @@ def test_tritons_grpc_stream(server, tiny):
             if result.get_response().parameters["triton_final_response"].bool_param:
                 break
     assert text.decode() == tiny.text("Hello", 20)
+
+
+def test_the_clients_api_key_is_the_servers(repository, tmp_path):
+    key = "a-key-for-this-test-alone"
+    entry = {"name": "app", "key": key, "roles": ["infer"], "models": ["echo"]}
+    (tmp_path / "keys.yaml").write_text(json.dumps({"keys": [entry]}))
+    flags = "--allow-openai", "--model-control-mode=explicit", f"--api-keys-file={tmp_path / 'keys.yaml'}"
+    with (
+        Server(repository, *flags) as server,
+        openai.OpenAI(base_url=f"http://{server.http_url}/v1", api_key=key) as app,
+    ):
+        with pytest.raises(openai.NotFoundError):
+            app.completions.create(model="echo", prompt="a")
+        with pytest.raises(openai.PermissionDeniedError, match="may not use model 'tiny'"):
+            app.completions.create(model="tiny", prompt="a")
+        with pytest.raises(openai.AuthenticationError) as caught:
+            app.with_options(api_key="wrong").models.list()
+        assert caught.value.code == "invalid_api_key"
