@@ -1,0 +1,44 @@
+"""A canary on a real controller, with made-up workers and a fake clock."""
+
+import asyncio
+
+from tests.control.world import World
+from trimaran.control.activity import RecentActivity
+from trimaran.control.health.probes import ProbeResults
+from trimaran.control.resize import scale
+from trimaran.control.saved import Saved
+from trimaran.control.traffic import canaries as canaries_module
+from trimaran.wire.proto.control_pb2 import Activity, ActivityReport
+
+CANARY = {"trimaran.yaml": b"canary: {}"}
+
+
+def test_a_cold_start_is_no_stall(tmp_path, monkeypatch):
+    now_s = 0
+    monkeypatch.setattr(canaries_module, "monotonic", lambda: now_s)
+    with asyncio.Runner() as runner:
+        world = World(tmp_path, runner)
+        controller, activity = world.controller, RecentActivity(lambda _: True, lambda: now_s)
+        canaries = canaries_module.Canaries(controller, Saved(controller.options), activity, ProbeResults(controller))
+        controller.gate = canaries.gate
+        world.load(files=CANARY)
+        reload = world.begin(files=CANARY | {"2/model.py": b""})
+        world.tell("READY", *world.starting)
+        runner.run(asyncio.wait_for(reload, 60))
+        stable, candidate = controller.state.of("m")
+
+        def verdict_after_holding_a_request():
+            nonlocal now_s
+            heard = [Activity(revision=stable.id, successes=20), Activity(revision=candidate.id, open_requests=1)]
+            for _ in range(2):
+                now_s += 100
+                activity.hear(ActivityReport(revisions=heard))
+                verdict = canaries._judge(canaries.record("m"), candidate, stable)
+            return verdict.action
+
+        world.scale(0)
+        world.end(*world.specs)
+        world.spawn(scale(controller, "m", 1))
+        assert verdict_after_holding_a_request() == "wait"
+        world.tell("READY", *world.starting)
+        assert verdict_after_holding_a_request() == "roll back"
