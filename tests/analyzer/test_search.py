@@ -10,7 +10,7 @@ import pytest
 from msgspec.structs import replace
 
 from trimaran.analyzer.results import Latencies, Memory, Result, Settings, Trial
-from trimaran.analyzer.tuning.search import Limits, Space, best_load, best_of, search
+from trimaran.analyzer.tuning.search import Limits, Space, best_load, best_of, confirm, search
 
 GIB = 2**30
 SPACE = Space(cpus=8, instances=range(1, 17), batch_sizes=range(1, 257), tunes_batching=True)
@@ -126,3 +126,15 @@ def test_a_model_without_batches_gets_none():
     assert {(trial.settings.max_batch_size, trial.settings.max_queue_delay_us) for trial in surface.trials} == {
         (0, None)
     }
+
+
+@pytest.mark.parametrize(("parallel", "threads"), [(0, None), (0.9, 2)])
+def test_confirming_keeps_only_the_changes_that_pay(parallel, threads):
+    surface, limits = Surface(8, 0.25, parallel, devices=2), Limits(50)
+
+    def measure(settings):
+        if parallel and not settings.threads:  # the server's own choice is too many here
+            return Trial(0, settings, surface.result(replace(settings, threads=8), 64))
+        return Trial(0, settings, surface.result(settings, 64))
+
+    assert confirm(measure, Settings(32, 1, 2, 5000, (), 50), POOR, limits).settings == Settings(32, 1, threads, 0)

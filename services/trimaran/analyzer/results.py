@@ -76,7 +76,7 @@ class Settings(Struct, frozen=True):
         if self.max_batch_size:
             parts.append(f"batch {self.max_batch_size}")
             delay_us = self.max_queue_delay_us
-            parts.append("no dynamic batching" if delay_us is None else f"delay {delay_us / 1e3:g} ms")
+            parts.append("no dynamic_batching" if delay_us is None else f"delay {delay_us / 1e3:g} ms")
         if self.preferred_batch_sizes:
             parts.append(f"preferring {'/'.join(map(str, self.preferred_batch_sizes))}")
         if self.latency_target_ms:

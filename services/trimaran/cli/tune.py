@@ -98,7 +98,7 @@ def _goal(arguments: argparse.Namespace) -> Goal:
     host_bytes = arguments.memory_limit or int(0.8 * min(memory_limit_bytes(), psutil.virtual_memory().total))
     return Goal(
         folder=folder,
-        written=source.settings,
+        written=source,
         through=arguments.through or folder.name,
         requests=load_arguments.requests(arguments),
         method=load_arguments.method(arguments),
@@ -127,4 +127,4 @@ def _size_bytes(text: str) -> int:
     match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.strip().lower())
     if not match or not float(match[1]):
         raise argparse.ArgumentTypeError(f"expected a size such as 512MiB or 4GB, not {text!r}")
-    return math.ceil(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+    return math.ceil(float(match[1]) * math.pow(1024 if match[3] else 1000, " kmgt".index(match[2] or " ")))

@@ -82,7 +82,7 @@ class _Connection(asyncio.Protocol):
     def __init__(self, client: HttpClient) -> None:
         self.call: Call | None = None
         self._client = client
-        self._parser = httptools.HttpResponseParser(self)  # type: ignore[arg-type]
+        self._parser = httptools.HttpResponseParser(self)
 
     def send(self, message: bytes, call: Call) -> None:
         self.call = call

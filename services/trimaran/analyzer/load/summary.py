@@ -101,5 +101,5 @@ def _warnings(result: Result, timed: Window, load: Load) -> list[str]:
     elif not result.is_steady:
         warnings.append("the figures did not settle; raise --warm-up or --duration, or use a quieter machine")
     if result.answers < _FEW_ANSWERS:
-        warnings.append(f"{result.answers} answers are too few for a 99th percentile; raise --duration")
+        warnings.append(f"fewer than {_FEW_ANSWERS} answers give no true 99th percentile; raise --duration")
     return warnings

@@ -53,7 +53,8 @@ def answer_file(target: Target, source: Path, output: Path, concurrency: int) ->
     model = describe(remote)
     if model.is_decoupled:
         raise invalid(f"'{target.model}' streams its responses, and --input needs one answer for each row")
-    total = _count_rows(source)
+    if (total := _count_rows(source)) == 0:
+        raise invalid(f"'{source}' is empty; write one request on each line, as in {{\"NAME\": VALUE}}")
     if output.exists() and output.samefile(source):
         raise invalid("--output is the same file as --input; name another")
     with open_lines(source) as lines, open_ledger(output, target.path) as ledger:

@@ -1,5 +1,6 @@
 """A report as one HTML page, which has no script and fetches nothing."""
 
+import math
 from html import escape
 from importlib.resources import files
 
@@ -54,7 +55,9 @@ def _shown(report: Report) -> list[tuple[str, Result]]:
 def _best(report: Report) -> Result | None:
     if report.trials:
         return report.trials[report.best_trial - 1].best if report.best_trial else None
-    return max(report.results, key=lambda result: result.goodput_per_s)
+    limit_ms = report.latency_limit_ms or math.inf
+    timely = [result for result in report.results if result.latency_ms and result.latency_ms.p99 <= limit_ms]
+    return max(timely or report.results, key=lambda result: result.goodput_per_s)
 
 
 def _cards(report: Report) -> str:
@@ -91,14 +94,16 @@ def _latency_plot(report: Report) -> str:
         title = "Latency, ms"
     if not any(curve.points for curve in curves):
         return ""
-    return plots.curves(curves, "Answers a second", title, report.latency_limit_ms)
+    loads = "the rate offered" if report.results[0].rate_per_s else "the requests in flight"
+    plot = plots.curves(curves, "Answers a second", title, report.latency_limit_ms)
+    return f'{plot}<p class="faint">The number at a point is {loads}.</p>'
 
 
 def _trial_curve(report: Report, trial: Trial) -> plots.Curve:
     name, colour = "Other trials", "grey"
-    if trial.settings == report.trials[0].settings:
+    if trial is [each for each in report.trials if each.settings == report.trials[0].settings][-1]:
         name, colour = "Current settings", "red"
-    elif report.best_trial and trial.settings == report.trials[report.best_trial - 1].settings:
+    elif trial.number == report.best_trial:
         name, colour = "Best settings", "green"
     results = [result for result in report.results if result.trial == trial.number]
     hint = f"Trial {trial.number} ({trial.settings}), "
@@ -110,7 +115,7 @@ def _points(results: list[Result], percentile: str, hint: str = "", *, is_labell
     for result in sorted(results, key=lambda result: result.rate_per_s or result.concurrency or 0):
         if latency_ms := latency(result.latency_ms, percentile):
             figures = f"{number(result.throughput_per_s)}/s, {percentile} {number(latency_ms)} ms"
-            label = result.load if is_labelled else ""
+            label = f"{result.rate_per_s or result.concurrency:,g}" if is_labelled else ""
             points.append(plots.Point(result.throughput_per_s, latency_ms, f"{hint}{result.load}: {figures}", label))
     return points
 
@@ -121,7 +126,7 @@ def _table(report: Report) -> str:
     if report.trials:
         chosen = [("In flight", lambda result: result.concurrency), *chosen[1:3], *chosen[4:]]
         rows = [
-            (f"{trial.number}. {trial.settings}<small>{escape(trial.fault)}</small>", trial.best)
+            (f"<b>Trial {trial.number}</b>: {trial.settings}<small>{escape(trial.fault)}</small>", trial.best)
             for trial in report.trials
         ]
     lines = [f"<tr><th>{'Settings' if report.trials else 'Load'}{''.join(f'<th>{title}' for title, _ in chosen)}"]

@@ -49,18 +49,18 @@ def curves(lines: Sequence[Curve], x_title: str, y_title: str, limit: float | No
         parts += [_rule(_LEFT, y_at(tick), right, y_at(tick)), _text(_LEFT - 8, y_at(tick) + 4, _tick(tick), "end")]
     if limit:
         parts.append(_rule(_LEFT, y_at(limit), right, y_at(limit), "limit"))
-        parts.append(_text(_LEFT + 6, y_at(limit) - 6, f"limit, {_tick(limit)} ms", "start"))
-    labelled: list[tuple[float, float]] = []
+        parts.append(_text(right - 6, y_at(limit) - 6, f"limit, {_tick(limit)} ms", "end"))
+    labels: dict[tuple[float, float], str] = {}
     for line in lines:
         places = [(x_at(point.x), y_at(point.y)) for point in line.points]
         path = " ".join(f"{x:.1f},{y:.1f}" for x, y in places)
         parts.append(f'<g class="{line.colour}"><polyline points="{path}"/>')
         for point, (x, y) in zip(line.points, places, strict=True):
             parts.append(f'<circle cx="{x:.1f}" cy="{y:.1f}" r="4"><title>{escape(point.hint)}</title></circle>')
-            if point.label and all(abs(x - a) > 40 or abs(y - b) > 14 for a, b in labelled):
-                labelled.append((x, y))
-                parts.append(_text(x - 7, y - 7, point.label, "end"))
+            if point.label and all(abs(x - a) > 28 or abs(y - b) > 14 for a, b in labels):
+                labels[x, y] = point.label
         parts.append("</g>")
+    parts += [_text(x - 4, y - 9, label, "end") for (x, y), label in labels.items()]
     legend = {line.name: line.colour for line in reversed(lines)}
     return _figure(parts, _CURVES_HEIGHT, f"{y_title} against {x_title}", legend)
 

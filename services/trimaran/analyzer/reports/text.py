@@ -14,7 +14,11 @@ def number(value: float | None) -> str:
     """To three significant digits, or to the unit."""
     if value is None:
         return "-"
-    return f"{value:,.0f}" if value >= 100 or isinstance(value, int) else f"{value:.{1 if value >= 10 else 2}f}"
+    return (
+        f"{value:,.0f}"
+        if value >= 100 or not value or isinstance(value, int)
+        else f"{value:.{1 if value >= 10 else 2}f}"
+    )
 
 
 def latency(latencies: Latencies | None, name: str) -> float | None:
@@ -61,4 +65,4 @@ def trial_line(trial: Trial, percentile: str) -> str:
         parts.append(f"{percentile} {number(latency(best.latency_ms, percentile))} ms")
         if best.memory:
             parts.append(f"{best.memory.host_bytes / MIB:,.0f} MiB")
-    return f"{trial.number:>2}. {trial.settings}: {', '.join(filter(None, [*parts, trial.fault]))}"
+    return f"Trial {trial.number} ({trial.settings}): {', '.join(filter(None, [*parts, trial.fault]))}"

@@ -111,6 +111,25 @@ def search(measure: Callable[[Settings], Trial], start: Settings, space: Space, 
     return best
 
 
+def confirm(measure: Callable[[Settings], Trial], best: Settings, start: Settings, limits: Limits) -> Trial:
+    """Measures the winner afresh, since the best of many noisy figures flatters itself, and drops what it can spare.
+
+    A queue delay is among those: it is free under full load, where batches fill at once, and costs at any other.
+    """
+    winner = kept = measure(best)
+    plainer = {
+        "threads": start.threads if best.instances == start.instances or not start.threads else best.threads,
+        "latency_target_ms": start.latency_target_ms,
+        "max_queue_delay_us": best.max_queue_delay_us and 0,
+    }
+    for name, value in plainer.items():
+        if getattr(best, name) != value:
+            trial = measure(replace(kept.settings, **{name: value}))
+            if not trial.fault and not limits.is_better(winner.best, trial.best):
+                kept = trial
+    return kept
+
+
 def best_of(trials: Sequence[Trial], limits: Limits) -> Trial:
     """What `search` would return if it stopped after these."""
     best = trials[0]
@@ -123,7 +142,7 @@ def best_of(trials: Sequence[Trial], limits: Limits) -> Trial:
 def _cannot_fit(settings: Settings, known: Trial, limits: Limits) -> bool:
     """Memory grows with instances, and a trial that would run out of it is better not run."""
     growth = settings.instances / known.settings.instances
-    return growth > 1 and limits.memory_excess(known.best and known.best.memory, growth) > 1
+    return growth > 1 and limits.memory_excess(known.best.memory if known.best else None, growth) > 1
 
 
 def _moves(space: Space, limits: Limits) -> Iterator[Move]:

@@ -10,17 +10,17 @@ from trimaran.analyzer.load.measure import Meter, Method
 from trimaran.analyzer.load.workload import Load, Requests
 from trimaran.analyzer.remote import Document, HttpRemote, describe
 from trimaran.analyzer.reports.outputs import new_report
-from trimaran.analyzer.reports.text import trial_line
+from trimaran.analyzer.reports.text import number, trial_line
 from trimaran.analyzer.results import Report, Result, Settings, Trial
 from trimaran.analyzer.terminal import Progress
 from trimaran.analyzer.tuning import edits
 from trimaran.analyzer.tuning.model_files import ModelFiles, Texts
 from trimaran.analyzer.tuning.sandbox import Sandbox
-from trimaran.analyzer.tuning.search import Limits, Space, best_load, best_of, search
+from trimaran.analyzer.tuning.search import Limits, Space, best_load, best_of, confirm, search
 from trimaran.cluster.cpus import usable_cpus
 from trimaran.control.config.folder import SETTINGS_FILE
+from trimaran.control.repository import ModelSource
 from trimaran.model.errors import ServingError, invalid
-from trimaran.model.settings import ModelSettings
 
 _OF_A_DEPLOYMENT = {"scaling", "pool", "canary"}  # they would change or hold up the instances under trial
 
@@ -28,7 +28,7 @@ _OF_A_DEPLOYMENT = {"scaling", "pool", "canary"}  # they would change or hold up
 @dataclass(frozen=True)
 class Goal:
     folder: Path
-    written: ModelSettings
+    written: ModelSource
     through: str  # the model that gets the requests: the tuned one, or one that calls it
     requests: Requests
     method: Method
@@ -59,7 +59,8 @@ class Tuner:
 
         config = tuned.config()
         groups = config["instance_group"]
-        self._counts_in_group = not goal.written.instances and len(groups) == 1 and len(groups[0]["gpus"]) <= 1
+        is_one_place = len(groups) == 1 and len(groups[0]["gpus"]) <= 1
+        self._counts_in_group = is_one_place and not goal.written.settings.instances
         self._start = _current_settings(config, goal.written)
         rows = max((tensor.shape[0] for row in workload.rows for tensor in row.inputs if tensor.shape), default=1)
         self._space = _space(goal, self._start, max(1, rows), "sequence_batching" not in config)
@@ -74,9 +75,8 @@ class Tuner:
         if first.best is None:
             raise invalid(first.fault)
         if best is not first and not best.fault:
-            # The best of many noisy figures flatters itself, so the verdict rests on fresh ones.
             self._progress.say("Measuring the best and the current settings again")
-            best, first = self._try(best.settings), self._try(first.settings)
+            best, first = confirm(self._try, best.settings, self._start, limits), self._try(self._start)
         self.report.is_complete = True
         return self._conclude(first, best)
 
@@ -89,16 +89,16 @@ class Tuner:
         trial = Trial(len(self.report.trials) + 1, settings)
 
         def measure(concurrency: int) -> Result:
-            result = self._meter.measure(Load(concurrency), lambda now: self._progress.show(f"{title}: {now}"))
+            result = self._meter.measure(Load(concurrency), lambda now: self._progress.show(f"{title} {now}"))
             result.trial = trial.number
             results.append(result)
             return result
 
-        title = f"Trial {trial.number} ({settings})"
+        title = f"[trial {trial.number}]"
         results: list[Result] = []
         try:
             if (texts := self._texts(settings)) != self._served:
-                self._progress.show(f"{title}: loading")
+                self._progress.show(f"{title} loading {settings}")
                 self._served = {}
                 self._serve(texts)
                 self._served = texts
@@ -130,22 +130,24 @@ class Tuner:
         return texts
 
 
-def _current_settings(config: Document, written: ModelSettings) -> Settings:
+def _current_settings(config: Document, written: ModelSource) -> Settings:
     """From the config as the server has completed it."""
     batching = config.get("dynamic_batching")
     counted = sum(group["count"] * max(1, len(group["gpus"])) for group in config["instance_group"])
     return Settings(
         max_batch_size=config["max_batch_size"],
-        instances=written.instances or counted,
-        threads=written.threads,
+        instances=written.settings.instances or counted,
+        threads=written.settings.threads,
         max_queue_delay_us=None if batching is None else int(batching["max_queue_delay_microseconds"]),
-        preferred_batch_sizes=tuple(batching["preferred_batch_size"]) if batching else (),
-        latency_target_ms=written.latency_target_ms,
+        preferred_batch_sizes=tuple(written.config.dynamic_batching.preferred_batch_size),
+        latency_target_ms=written.settings.latency_target_ms,
     )
 
 
 def _space(goal: Goal, start: Settings, request_rows: int, tunes_batching: bool) -> Space:
-    fewest, most = (start.instances,) * 2 if goal.written.scaling else (1, max(goal.max_instances, start.instances))
+    fewest, most = 1, max(goal.max_instances, start.instances)
+    if goal.written.settings.scaling:
+        fewest = most = start.instances
     largest = max(goal.max_batch_size, start.max_batch_size) if start.max_batch_size else 0
     sizes = range(min(request_rows, start.max_batch_size) or 1, largest + 1)
     return Space(usable_cpus(), range(fewest, most + 1), sizes, tunes_batching, request_rows, goal.max_concurrency)
@@ -156,14 +158,14 @@ def _verdict(first: Trial, best: Trial, wins: bool, limits: Limits) -> str:
         return f"No settings were within the limits. The nearest, {best.settings}: {best.fault}."
     current_per_s = first.best.goodput_per_s if first.best and not first.fault else 0
     if not wins or not best.best:
-        return f"No settings were clearly better than the current ones, which give {current_per_s:,.1f}/s."
+        return f"No settings were clearly better than the current ones, which give {number(current_per_s)}/s."
     found = best.best
     verdict = (
-        f"Best: {best.settings}. It gives {found.goodput_per_s:,.1f}/s at {found.load}, "
-        f"with a {limits.percentile} of {limits.latency_of(found):,.1f} ms. "
+        f"Best: {best.settings}. It gives {number(found.goodput_per_s)}/s at {found.load}, "
+        f"with a {limits.percentile} of {number(limits.latency_of(found))} ms. "
     )
     if current_per_s:
-        verdict += f"That is {found.goodput_per_s / current_per_s:.1f} times the current {current_per_s:,.1f}/s."
+        verdict += f"That is {found.goodput_per_s / current_per_s:.1f} times the current {number(current_per_s)}/s."
     else:
         verdict += f"With the current settings: {first.fault}."
     if best.settings.max_batch_size < first.settings.max_batch_size:
