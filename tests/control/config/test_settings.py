@@ -97,7 +97,7 @@ def padded(entry):
     [
         ("\nthread: 2", ":2: thread", "unknown key; did you mean 'threads'?"),
         ("queue:\n  timeout: 2", ":2: queue.timeout", "did you mean 'timeout_ms'?"),
-        ("zzz: 2", ":1: zzz", "the choices are threads, "),
+        ("zzz: 2", ":1: zzz", "the choices are instances, pool, threads, "),
         ("max_batch_size: 8", ":1: max_batch_size", "it belongs in config.pbtxt"),
         (r'"\ud800": 1', r":1: \ud800", "unknown key"),
         ("version: 2\nnew_key: 1", ":1: version", "upgrade Trimaran"),
