@@ -12,7 +12,7 @@ from tests.support.server import peer
 from trimaran.cli import flags
 from trimaran.cli.flags.table import FLAGS, UNSUPPORTED
 from trimaran.model.errors import ServingError
-from trimaran.model.options import AccessOptions, Listener, ServerOptions, TlsOptions
+from trimaran.model.options import AccessOptions, Listener, MeshOptions, ServerOptions, TlsOptions
 
 
 def parse(line, repository="--model-repository=/models"):
@@ -72,6 +72,32 @@ HONOURED = [
     ("--max-receiving-size=1KiB", "limits.max_receiving_bytes", 1024),
     ("--receive-timeout-secs=9", "limits.receive_timeout_s", 9),
     ("--idle-timeout-secs=0", "limits.idle_timeout_s", 0),
+    ("--request-memory-limit=1MiB", "request_memory_bytes", 2**20),
+    ("--allow-openai=true", "allow_openai", True),
+    ("--gateways=3", "gateways", 3),
+    ("--schedulers=3", "schedulers", 3),
+    ("--drain-delay-secs=5", "drain_delay_s", 5),
+    ("--ray-address=head:6379", "ray_address", "head:6379"),
+    ("--ray-node-port=0", "ray_node_port", 0),
+    (
+        "--control-address=control:1 --schedulers-address=[::1]:2 --link-port=3 --advertise-address=10.0.0.4 "
+        "--cluster-secret-file=s --cluster-tls-cert=c --cluster-tls-key=k --cluster-tls-ca=a",
+        "mesh",
+        MeshOptions(
+            control_address="control:1",
+            schedulers_address="[::1]:2",
+            link_port=3,
+            advertise_address="10.0.0.4",
+            secret_file="s",
+            tls_cert_file="c",
+            tls_key_file="k",
+            tls_ca_file="a",
+        ),
+    ),
+    ("--model-cache-dir=/cache", "model_cache_dir", "/cache"),
+    ("--model-cache-byte-size=2GiB", "model_cache_bytes", 2**31),
+    ("--model-control-mode=explicit --load-on-demand", "load_on_demand", True),
+    ("--model-memory-budget=8GiB", "model_memory_budget_bytes", 2**33),
     ("--id harbour", "server_id", "harbour"),
     ("--id=a --id=b", "server_id", "b"),
     ("--launcher=process", "launcher", "process"),
