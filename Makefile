@@ -5,7 +5,7 @@ INSTALL := $(BIN)/pip install --quiet --no-compile --disable-pip-version-check -
 # Packages are compiled as they are first imported, so every process would do that again if this were set.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-gpu test-k8s lint proto dashboards bench-capacity bench bench-scheduling bench-on-demand bench-chat bench-k8s chaos soak
+.PHONY: run test test-gpu test-k8s lint proto dashboards bench-capacity bench bench-scheduling bench-on-demand bench-chat bench-analyzer bench-k8s chaos soak
 
 run: .venv/run.stamp
 	$(BIN)/trimaran examples build/model_repository
@@ -49,6 +49,11 @@ bench-chat: .venv/dev.stamp
 bench-scheduling: .venv/dev.stamp
 	scripts/install-peers triton
 	$(BIN)/python -m load_tests.scheduling $(ARGS)
+
+bench-analyzer: .venv/dev.stamp
+	scripts/install-peers triton
+	$(BIN)/python -m load_tests.agreement
+	$(BIN)/python -m load_tests.tuning
 
 chaos: .venv/dev.stamp
 	$(BIN)/python -m load_tests.chaos $(ARGS)

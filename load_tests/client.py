@@ -1,4 +1,4 @@
-"""An HTTP client that sends when told to, however many calls are open, and checks every answer by value."""
+"""The analyzer's HTTP client, with every answer checked by value."""
 
 import asyncio
 import time
@@ -9,13 +9,16 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from itertools import cycle
 
-import httptools
 import numpy as np
 
 from load_tests.calls import TOLERANCE
 from load_tests.models import Question
 from load_tests.servers import HOST, BenchmarkError
 from trimaran.analyzer.binary_http import http_request
+from trimaran.analyzer.endpoint import Endpoint, Target
+from trimaran.analyzer.load.calls import Call
+from trimaran.analyzer.load.http_client import HttpClient
+from trimaran.model.errors import ServingError
 from trimaran.model.tensor import Array, from_array
 
 _PATIENCE_S = 60
@@ -51,24 +54,21 @@ class Client:
 
     def __init__(self, port: int) -> None:
         self.open_calls = 0
-        self.idle: list[_Connection] = []
-        self.connections: set[_Connection] = set()
         self.fault: str | None = None
-        self._port = port
-        self._dialling: set[asyncio.Task[None]] = set()
+        self._http = HttpClient(Target(Endpoint(HOST, port), model=""), self._ended)  # each message names its model
 
-    async def connect(self) -> "_Connection":
-        _, connection = await asyncio.get_running_loop().create_connection(lambda: _Connection(self), HOST, self._port)
-        return connection
+    async def connect(self, spare_connections: int) -> None:
+        try:
+            await self._http.connect(spare_connections)
+        except ServingError as error:
+            raise BenchmarkError(error.message) from error
+
+    def close(self) -> None:
+        self._http.close()
 
     def send(self, exchange: Exchange, on_end: OnEnd) -> None:
         self.open_calls += 1
-        if self.idle:
-            self.idle.pop().send(exchange, on_end)
-        else:
-            task = asyncio.create_task(self._connect_and_send(exchange, on_end))
-            self._dialling.add(task)
-            task.add_done_callback(self._dialling.discard)
+        self._http.send(exchange.message, Call(0, 0, (exchange, on_end)))
 
     async def until(self, condition: Callable[[], bool]) -> None:
         """Raises BenchmarkError if any call has gone wrong."""
@@ -99,11 +99,16 @@ class Client:
         await self.until(lambda: not self.open_calls)
         return latencies_s
 
-    async def _connect_and_send(self, exchange: Exchange, on_end: OnEnd) -> None:
-        try:
-            (await self.connect()).send(exchange, on_end)
-        except OSError as error:
-            self.fault = f"cannot open another connection: {error}"
+    def _ended(self, call: Call, error: str) -> None:
+        if not call.status:
+            self.fault = error
+            return
+        (exchange, on_end), body = call.subject, b"".join(call.body)
+        answered = not error and exchange.is_answered_by(body)
+        if not answered and call.status != HTTPStatus.SERVICE_UNAVAILABLE:
+            self.fault = f"a wrong answer, with status {call.status}: {body[:300]!r}"
+        self.open_calls -= 1
+        on_end(answered)
 
 
 class ClosedLoop:
@@ -116,7 +121,7 @@ class ClosedLoop:
 
     async def grow_to(self, open_calls: int) -> None:
         while self._client.open_calls < open_calls:
-            self._client.idle.append(await self._client.connect())
+            await self._client.connect(1)
             self._send()
 
     def _send(self) -> None:
@@ -135,48 +140,7 @@ async def connected(port: int, connections: int) -> AsyncIterator[Client]:
     """The connections are opened beforehand, so that a burst does not pay for them."""
     client = Client(port)
     try:
-        client.idle += [await client.connect() for _ in range(connections)]
+        await client.connect(connections)
         yield client
     finally:
-        for connection in list(client.connections):
-            connection.transport.close()
-
-
-class _Connection(asyncio.Protocol):
-    def __init__(self, client: Client) -> None:
-        self._client = client
-        self._parser = httptools.HttpResponseParser(self)
-        self._call: tuple[Exchange, OnEnd] | None = None
-        self._body = b""
-
-    def send(self, exchange: Exchange, on_end: OnEnd) -> None:
-        self._call, self._body = (exchange, on_end), b""
-        self.transport.write(exchange.message)
-
-    def connection_made(self, transport: asyncio.Transport) -> None:
-        self.transport = transport
-        self._client.connections.add(self)
-
-    def connection_lost(self, error: Exception | None) -> None:
-        self._client.connections.discard(self)
-        if self._call:
-            self._client.fault = f"the server closed a connection without answering: {error}"
-        elif self in self._client.idle:
-            self._client.idle.remove(self)
-
-    def data_received(self, data: bytes) -> None:
-        self._parser.feed_data(data)
-
-    def on_body(self, body: bytes) -> None:
-        self._body += body
-
-    def on_message_complete(self) -> None:
-        assert self._call
-        (exchange, on_end), self._call = self._call, None
-        status = self._parser.get_status_code()
-        answered = status == HTTPStatus.OK and exchange.is_answered_by(self._body)
-        if not answered and status != HTTPStatus.SERVICE_UNAVAILABLE:
-            self._client.fault = f"a wrong answer, with status {status}: {self._body[:300]!r}"
-        self._client.open_calls -= 1
-        self._client.idle.append(self)
-        on_end(answered)
+        client.close()
