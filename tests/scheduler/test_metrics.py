@@ -1,3 +1,4 @@
+import asyncio
 import math
 from collections import Counter
 from pathlib import Path
@@ -7,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 from google.protobuf import text_format
 
+from tests.scheduler.simulation import Simulation
 from tests.support.metrics_page import MetricsPage
 from trimaran.cluster.nvml import Memory, Reading
 from trimaran.model.errors import Code, Failure
@@ -43,7 +45,7 @@ def served(model="m", config="", more="", phase="SERVING", options=DEFAULTS, sta
 
 def scrape(*models, options=DEFAULTS):
     server = ServerOptions(metrics=options, cache_options={"local": {"size": "1000"}})
-    return MetricsPage(render_metrics(models, server, open_cache(server), USAGE))
+    return MetricsPage(asyncio.run(render_metrics(models, server, open_cache(server), USAGE)))
 
 
 def models_of_every_kind(options):
@@ -192,6 +194,31 @@ def test_options_choose_the_families():
     assert names(DEFAULTS) - names(MetricsOptions(counter_latencies=False)) == {
         name for name in everything if name.endswith(("duration_us", "duration_per_model"))
     }
+
+
+def test_a_scrape_of_many_models_lets_other_work_run():
+    async def count_turns():
+        scraping = asyncio.create_task(render_metrics([served(f"m{n}") for n in range(50)], ServerOptions(), None))
+        turns = 0
+        while not scraping.done():
+            turns += 1
+            await asyncio.sleep(0)
+        return turns, MetricsPage(scraping.result())
+
+    turns, page = asyncio.run(count_turns())
+    assert turns > 5
+    assert len(page.find("nv_inference_count")) == 50
+
+
+def test_a_request_that_is_given_up_after_its_target_has_missed_it(monkeypatch):
+    server = Simulation(monkeypatch)
+    (worker,) = server.load("m", "max_batch_size: 4", settings='{"latency_target_ms": 50}')
+    for held_ms, missed in ((10, 0), (60, 1)):
+        call = server.send("m", 1)
+        server.advance(held_ms)
+        call.cancel()
+        worker.finish()
+        assert call.error and worker.pool.statistics.missed_targets == missed
 
 
 def test_the_host():

@@ -1,5 +1,6 @@
 """The metrics page, made at scrape time from plain counters."""
 
+import asyncio
 import re
 from collections.abc import Iterable
 from time import monotonic_ns
@@ -19,9 +20,10 @@ from trimaran.telemetry.prometheus import NO_LABELS, Labels, Page
 from trimaran.wire.proto.control_pb2 import Revision
 
 _NS_PER_US = 1000
+_MODELS_PER_TURN = 10  # requests are served in between, so a scrape of many models delays none for long
 
 
-def render_metrics(
+async def render_metrics(
     served: Iterable[Served], options: ServerOptions, cache: ResponseCache | None, usage: Usage | None = None
 ) -> str:
     usage = usage or Usage()
@@ -30,7 +32,9 @@ def render_metrics(
         by_version.setdefault((one.revision.model, one.revision.version), []).append(one)
 
     page = Page()
-    for _, revisions in sorted(by_version.items()):
+    for number, (_, revisions) in enumerate(sorted(by_version.items()), 1):
+        if number % _MODELS_PER_TURN == 0:
+            await asyncio.sleep(0)
         live = [one for one in revisions if one.revision.phase in (Revision.PHASE_SERVING, Revision.PHASE_DRAINING)]
         if live:
             current = max(live, key=lambda one: (one.revision.phase == Revision.PHASE_SERVING, one.revision.id))

@@ -130,11 +130,11 @@ class Served(ABC):
         elif response.failure is None:
             self.statistics.count_success(job, now_ns, compute)
             self.tally.count_success(job, now_ns)
-            if self._target_ns and now_ns - job.arrived_ns > self._target_ns:
-                self.statistics.missed_targets += 1
         else:
             self.statistics.count_failure(job, response.failure, now_ns)
             self.tally.count_failure(job, response.failure)
+        if self._target_ns and now_ns - job.arrived_ns > self._target_ns and not job.is_probe:
+            self.statistics.missed_targets += 1
         if self.cache is not None:
             self.cache.keep(job, response)
         if job.recorder is not None:

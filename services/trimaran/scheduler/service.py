@@ -213,7 +213,7 @@ class Scheduler:
         if not with_host:
             options = replace(options, metrics=replace(options.metrics, cpu=False))
             usage.readings = {}
-        page = render_metrics(self.router.revisions.values(), options, self.router.cache, usage)
+        page = await render_metrics(self.router.revisions.values(), options, self.router.cache, usage)
         return page + self._process.render() + self.model_metrics.render()
 
     async def _usage(self, with_host: bool) -> Usage:
