@@ -19,6 +19,9 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from tests.cluster.environments.making import make_wheel
+from tests.cluster.environments.test_serving import FLAVOUR, add_model, evaluate
+from tests.mesh.parts import make_certificate
 from tests.support.fake_nvml import MIB, MadeUpGpus, uuid_of
 from tests.support.mesh import Mesh, hiding
 from tests.support.server import HOST, PATIENCE_S, TRIMARAN, Server, free_ports, is_gone, peer, wait_until
@@ -133,10 +136,13 @@ def add_node(mesh, name, *flags, env=None):
 
 
 @pytest.fixture(scope="module")
-def running(repository):
+def running(repository, tmp_path_factory):
+    """Over TLS."""
+    certificate, key = make_certificate(tmp_path_factory.mktemp("tls"), "cluster")
+    tls = (f"--cluster-tls-cert={certificate}", f"--cluster-tls-key={key}")
     if subprocess.run([*hiding(repository), "true"], check=False).returncode:
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("this user may not make a mount namespace")
-    with Mesh(repository, *ONLY_THE_MODEL, "--exit-timeout-secs=80") as mesh:
+    with Mesh(repository, *ONLY_THE_MODEL, *tls, "--exit-timeout-secs=80") as mesh:
         mesh.secret_file.write_bytes("\ufeffa secret of two lines,\r\nwith a ß\r\n".encode())
         # Each starts before what it needs.
         nodes = {name: add_node(mesh, name) for name in "ab"}
@@ -198,6 +204,17 @@ def test_a_node_without_the_secret_is_refused(cluster, tmp_path):
     assert stranger.process.wait(PATIENCE_S) == 1
     assert "refuses this host's token" in stranger.log
     assert "stranger" not in cluster.control.log
+
+
+def test_a_node_builds_a_models_own_environment(cluster, repository):
+    folder = add_model(repository, "particular")
+    make_wheel(folder / "wheels", "wheel")
+    (folder / "requirements.txt").write_text("--no-index\n--find-links wheels\nflavour\n")
+    (folder / "trimaran.yaml").write_text("instances: 1\n")
+    cluster.gateway.json("/v2/repository/models/particular/load", {})
+    flavour, node = evaluate(cluster.gateway, "particular", f"{FLAVOUR}, os.environ.get('WHERE')")
+    assert flavour == "wheel" and node in cluster.nodes
+    cluster.gateway.json("/v2/repository/models/particular/unload", {})
 
 
 def test_a_worker_that_dies_is_replaced(cluster):
@@ -331,7 +348,8 @@ def actors_on(node):
     return [process for process in node.children(recursive=True) if process.name().startswith("ray::")]
 
 
-def test_serve_joins_a_ray_cluster_and_leaves_unlabelled_nodes_alone(repository):
+def test_serve_joins_a_ray_cluster_and_leaves_unlabelled_nodes_alone(repository, tmp_path):
+    certificate, key = make_certificate(tmp_path, "server")
     with Mesh(repository) as mesh:
         mesh.head()
         with (
@@ -340,6 +358,7 @@ def test_serve_joins_a_ray_cluster_and_leaves_unlabelled_nodes_alone(repository)
         ):
             flags = [f"--ray-address={mesh.ray_address}", f"--control-address={mesh.control_address}"]
             flags += ["--ray-node-port=0", f"--link-port={free_ports(1)[0]}", *ONLY_THE_MODEL]
+            flags += [f"--cluster-tls-cert={certificate}", f"--cluster-tls-key={key}"]
             token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": mesh.secret_file.read_text().strip()}
             with Server(repository, *flags, command=(TRIMARAN, "serve"), env=token) as server:
                 with Load(server) as load:

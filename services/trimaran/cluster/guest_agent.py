@@ -4,7 +4,6 @@ import asyncio
 import os
 import shutil
 import tempfile
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from time import monotonic
@@ -17,6 +16,7 @@ from trimaran.cluster.agent import Agent
 from trimaran.cluster.ray_files import RayFiles
 from trimaran.model.options import NodeOptions, ServerOptions
 from trimaran.telemetry.logs import Logs
+from trimaran.wire.credentials import Credentials
 from trimaran.wire.proto.control_pb2 import NodeReport
 
 # Nothing else would end it, or its workers, after a kill -9 of the server.
@@ -33,14 +33,15 @@ class Brief(Struct):
 
 
 def write_brief(options: ServerOptions, node_id: str, pool: str) -> str:
-    paths: Mapping[str, str] = msgspec.to_builtins(options.mesh)
-    names = ("secret_file", "tls_ca_file", "tls_cert_file")  # a node only dials, so it needs no key
-    files = {name: Path(paths[name]).read_bytes() for name in names if paths[name]}
+    credentials = Credentials.read(options.mesh)
+    files = {"secret_file": credentials.secret}
+    if credentials.uses_tls:  # a node only dials, so it needs no certificate of its own
+        files["tls_ca_file"] = credentials.authority()
     bare = ServerOptions(
         run_dir=options.run_dir,
         log=replace(options.log, log_file=""),
         gpu=options.gpu,
-        mesh=replace(options.mesh, tls_key_file=""),
+        mesh=replace(options.mesh, tls_cert_file="", tls_key_file=""),
         model_cache_bytes=options.model_cache_bytes,
     )
     return msgspec.json.encode(Brief(bare, files, node_id, pool)).decode()
