@@ -3,7 +3,7 @@
 import asyncio
 import socket
 from collections.abc import Awaitable, Callable
-from contextlib import closing, suppress
+from contextlib import suppress
 from http import HTTPStatus
 
 import psutil
@@ -52,27 +52,38 @@ class _Probes:
         self._has_started = has_started
         self._why_unready = why_unready
         self._metrics = metrics
-        self._connections = 0
+        self._connections: dict[asyncio.StreamWriter, None] = {}  # oldest first
 
     async def answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        """One request on each connection."""
-        with closing(writer), suppress(OSError, EOFError, asyncio.LimitOverrunError):
-            if self._connections >= _MOST_CONNECTIONS:
-                return
-            self._connections += 1
-            try:
+        """One request on each connection. The oldest makes room, or idle ones could fail the liveness probe."""
+        if len(self._connections) >= _MOST_CONNECTIONS:
+            self._drop(next(iter(self._connections)))
+        self._connections[writer] = None
+        try:
+            with suppress(OSError, EOFError, asyncio.LimitOverrunError):
                 async with asyncio.timeout(_CLIENT_PATIENCE_S):
-                    method, _, rest = (await reader.readuntil(b"\r\n\r\n")).partition(b" ")
-                    status, text = await self._page(method, rest.partition(b" ")[0].partition(b"?")[0].rstrip(b"/"))
-                    body = text.encode()
-                    head = (
-                        f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Type: text/plain; charset=utf-8\r\n"
-                        f"Content-Length: {len(body)}\r\nConnection: close\r\n\r\n"
-                    )
-                    writer.write(head.encode() + (b"" if method == b"HEAD" else body))
-                    await writer.drain()
-            finally:
-                self._connections -= 1
+                    response = await self._respond(await reader.readuntil(b"\r\n\r\n"))
+                    if not writer.is_closing():
+                        writer.write(response)
+                        writer.close()
+                        await writer.wait_closed()
+        finally:
+            self._drop(writer)
+
+    def _drop(self, writer: asyncio.StreamWriter) -> None:
+        """Closing would keep an unread page for as long as its client stays."""
+        self._connections.pop(writer, None)
+        writer.transport.abort()
+
+    async def _respond(self, request: bytes) -> bytes:
+        method, _, rest = request.partition(b" ")
+        status, text = await self._page(method, rest.partition(b" ")[0].partition(b"?")[0].rstrip(b"/"))
+        body = text.encode()
+        head = (
+            f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Type: text/plain; charset=utf-8\r\n"
+            f"Content-Length: {len(body)}\r\nConnection: close\r\n\r\n"
+        )
+        return head.encode() + (b"" if method == b"HEAD" else body)
 
     async def _page(self, method: bytes, path: bytes) -> tuple[HTTPStatus, str]:
         if method not in (b"GET", b"HEAD"):
