@@ -64,6 +64,7 @@ def test_a_histogram_starts_again_only_with_new_buckets(metrics):
         (series("nv_inference_queue_summary_us_sum"), "reserved"),
         (series("nv_inference", "histogram"), "'nv_inference_count' is reserved"),
         (series("trimaran_anything"), "reserved"),
+        (series("process_cpu_seconds_total"), "reserved"),
         (series("two words"), "Invalid metric name"),
         (series("fine\n"), "Invalid metric name"),
         (series(""), "Invalid metric name"),

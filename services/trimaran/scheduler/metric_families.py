@@ -1,6 +1,7 @@
 """The server's own metrics. Those named `nv_*` have Triton's names, types and units: dashboards depend on them."""
 
 from trimaran.cluster.host_metrics import HOST_FAMILIES
+from trimaran.cluster.probes import PROCESS_CPU, PROCESS_MEMORY
 from trimaran.telemetry.prometheus import Family, Kind
 
 FAMILIES: list[Family] = [*HOST_FAMILIES]
@@ -13,7 +14,8 @@ def _family(name: str, kind: Kind, help_text: str) -> Family:
 
 def is_reserved(name: str) -> bool:
     """Whether a model's own metric of this name would clash with the server's, present or to come."""
-    return name.startswith(("trimaran_", "nv_gpu_", "nv_energy_")) or any(name in own.names for own in FAMILIES)
+    is_taken = any(name in own.names for own in (*FAMILIES, PROCESS_CPU, PROCESS_MEMORY))
+    return is_taken or name.startswith(("trimaran_", "nv_gpu_", "nv_energy_"))
 
 
 SUCCESSES = _family("nv_inference_request_success", "counter", "Requests that succeeded, cache hits included")
@@ -69,7 +71,7 @@ DURATION = _family("trimaran_request_duration_seconds", "histogram", "From arriv
 PHASE_DURATION = _family("trimaran_phase_duration_seconds", "histogram", "Time that a request spent in each phase")
 BATCH_ROWS = _family("trimaran_batch_rows", "histogram", "Rows in each batch that ran")
 TARGET = _family("trimaran_latency_target_seconds", "gauge", "The model's latency_target_ms")
-MISSED_TARGETS = _family("trimaran_missed_targets_total", "counter", "Successes that took longer than the target")
+MISSED_TARGETS = _family("trimaran_missed_targets_total", "counter", "Requests that ended later than the target")
 
 POOL_REQUESTS = _family("trimaran_pool_requests_total", "counter", "Requests sent to the model's instances in a pool")
 POOL_QUEUE_TIME = _family("trimaran_pool_queue_seconds_total", "counter", "Time that those requests had queued")

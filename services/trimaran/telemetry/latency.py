@@ -7,7 +7,7 @@ from itertools import zip_longest
 _STEPS = (100, 125, 150, 200, 250, 300, 400, 500, 600, 800)
 
 # Inclusive upper bounds from 10 µs to 800 s. `bisect_left` finds a latency's bucket, and a last one takes the rest.
-BOUNDS_NS = tuple(step * 10**exponent for exponent in range(2, 10) for step in _STEPS)
+BOUNDS_NS: tuple[int, ...] = tuple(step * 10**exponent for exponent in range(2, 10) for step in _STEPS)
 BUCKETS = len(BOUNDS_NS) + 1
 
 
