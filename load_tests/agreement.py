@@ -35,7 +35,7 @@ def with_perf_analyzer(model: str, url: str, protocol: str, in_flight: int, dura
     """Its figures cover three windows, each a fifth longer than the interval."""
     with tempfile.NamedTemporaryFile("r") as table:
         flags = [f"--concurrency-range={in_flight}", f"--measurement-interval={round(duration_s * 1000 / 3.6)}"]
-        flags += ["--stability-percentage=999", "--warmup-request-count=100", "--async"]
+        flags += ["--stability-percentage=999", "--warmup-request-count=100"]
         run(PEERS_BIN / "perf_analyzer", "-m", model, "-u", url, "-i", protocol, "-f", table.name, *flags)
         (row,) = csv.DictReader(table)
     return float(row["Inferences/Second"]), float(row["p50 latency"]), float(row["p99 latency"])
@@ -63,7 +63,7 @@ def main() -> int:
     if not (arguments.duration > 0 and arguments.rounds > 0):
         parser.error("--duration and --rounds must be positive")
     if not (PEERS_BIN / "perf_analyzer").exists():
-        parser.error(f"perf_analyzer is missing from {PEERS_BIN}; run scripts/install-peers")
+        parser.error(f"perf_analyzer is missing from {PEERS_BIN}; run scripts/install-peers triton perf_analyzer")
 
     is_triton = arguments.server == "triton"
     with tempfile.TemporaryDirectory() as library, tempfile.TemporaryDirectory() as repository:
