@@ -51,7 +51,7 @@ bench-scheduling: .venv/dev.stamp
 	$(BIN)/python -m load_tests.scheduling $(ARGS)
 
 bench-analyzer: .venv/dev.stamp
-	scripts/install-peers triton
+	scripts/install-peers triton perf_analyzer
 	$(BIN)/python -m load_tests.agreement
 	$(BIN)/python -m load_tests.tuning
 
