@@ -5,7 +5,7 @@ INSTALL := $(BIN)/pip install --quiet --no-compile --disable-pip-version-check -
 # Packages are compiled as they are first imported, so every process would do that again if this were set.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-gpu test-k8s lint proto dashboards bench-capacity bench bench-scheduling bench-on-demand bench-chat bench-analyzer bench-k8s chaos soak
+.PHONY: run test test-gpu test-k8s lint proto dashboards bench-capacity bench bench-rivals bench-scheduling bench-on-demand bench-chat bench-analyzer bench-k8s chaos soak
 
 run: .venv/run.stamp
 	$(BIN)/trimaran examples build/model_repository
@@ -39,6 +39,10 @@ bench-capacity: .venv/dev.stamp
 bench: .venv/dev.stamp
 	scripts/install-peers triton h2load
 	$(BIN)/python -m load_tests.compare $(ARGS)
+
+bench-rivals: .venv/dev.stamp
+	scripts/install-peers triton h2load mosec mlserver ray_serve
+	$(BIN)/python -m load_tests.rivals $(ARGS)
 
 bench-on-demand: .venv/dev.stamp
 	$(BIN)/python -m load_tests.on_demand $(ARGS)

@@ -57,7 +57,8 @@ def _run(server: Server, model: str, calls: list[Call], in_flight: int, at_least
             _check_report(report, requests_each, call.answer_bytes)
         start_us, _, latency_us = np.concatenate([np.loadtxt(log, np.int64, ndmin=2) for log in logs]).T
 
-    _check_statistics(server, model, (counts_before[0] + requests, counts_before[1]))
+    if server.has_statistics:
+        _check_statistics(server, model, (counts_before[0] + requests, counts_before[1]))
     elapsed_s = ((start_us + latency_us).max() - start_us.min()) / 1e6
     p50_us, p99_us = np.percentile(latency_us, [50, 99])
     return Measurement(requests / elapsed_s, cpu_s * 1e6 / requests, p50_us, p99_us)
@@ -91,7 +92,7 @@ def _check_report(report: str, requests: int, answer_bytes: int) -> None:
 
 def _settled_counts(server: Server, model: str) -> tuple[int, int]:
     time.sleep(0.1)  # as in `_check_statistics`
-    return server.request_counts(model)
+    return server.request_counts(model) if server.has_statistics else (0, 0)
 
 
 def _check_statistics(server: Server, model: str, expected: tuple[int, int]) -> None:

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
@@ -36,6 +36,8 @@ def trimaran_command(launcher: str) -> list[str]:
 
 
 class Server:
+    has_statistics = True  # whether it answers `request_counts`
+
     def __init__(self, process: psutil.Process, ports: dict[str, int]) -> None:
         self._process = process
         self.ports = ports  # by service: http, grpc, metrics
@@ -76,14 +78,16 @@ class Server:
 
 
 @contextmanager
-def serving(command: list[str], repository: Path) -> Iterator[Server]:
+def serving(
+    command: list[str], repository: Path, kind: Callable[[psutil.Process, dict[str, int]], Server] = Server
+) -> Iterator[Server]:
     """Yields the server once it is ready."""
     ports = _free_ports("http", "grpc", "metrics")
     flags = [f"--model-repository={repository}", *(f"--{service}-port={port}" for service, port in ports.items())]
     environment = os.environ | {"USABLE_CPUS": str(usable_cpus())}  # for the encoder that Triton runs
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         process = subprocess.Popen([*command, *flags], stdout=log, stderr=log, env=environment)
-        server = Server(psutil.Process(process.pid), ports)
+        server = kind(psutil.Process(process.pid), ports)
         try:
             deadline = time.monotonic() + _PATIENCE_S
             while not server.is_ready():

@@ -42,6 +42,10 @@ class ServingError(Exception):
         self.code = code
         self.message = message
 
+    def __reduce__(self) -> tuple[type["ServingError"], tuple[Code, str]]:
+        """Ray Serve pickles an error on its way to the caller."""
+        return ServingError, (self.code, self.message)
+
     @property
     def failure(self) -> Failure:
         return Failure(self.code, self.message)
