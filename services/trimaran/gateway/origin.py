@@ -1,7 +1,8 @@
-"""Where a request has come from, as far as traces and the access log care."""
+"""Where a request has come from, as far as tenants, traces and the access log care."""
 
 from typing import Protocol
 
+from trimaran.gateway.access.callers import Caller
 from trimaran.gateway.access_log import Visit
 from trimaran.gateway.traffic import ModelCall
 
@@ -15,6 +16,9 @@ class Origin(Protocol):
 
     @property
     def headers(self) -> dict[bytes, bytes]: ...
+
+    @property
+    def caller(self) -> Caller: ...
 
     @property
     def visit(self) -> Visit | None:

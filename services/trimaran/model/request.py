@@ -35,6 +35,7 @@ class Request(Struct, array_like=True, gc=False, omit_defaults=True, tag=1):
     sequence_start: bool = False
     sequence_end: bool = False
     trace: TraceContext | None = None
+    tenant: str = ""  # whose credential it came with; sequences and cached answers are a tenant's own
 
 
 class Response(Struct, array_like=True, gc=False, omit_defaults=True, tag=2):
