@@ -32,9 +32,9 @@ def payload(data: bytes) -> Payload:
     return data if len(data) < BULK_BYTES else np.frombuffer(data, np.uint8)
 
 
-def payload_slice(data: bytes, start: int, size_bytes: int) -> Payload:
+def payload_slice(data: bytes | memoryview, start: int, size_bytes: int) -> Payload:
     if size_bytes < BULK_BYTES:
-        return data[start : start + size_bytes]
+        return bytes(data[start : start + size_bytes])
     return np.frombuffer(data, np.uint8, size_bytes, start)
 
 
