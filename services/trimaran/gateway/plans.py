@@ -29,23 +29,22 @@ class Memo(dict[K, V], Generic[K, V]):
 class Plan:
     """Where a request's tensors lie in its body, and what it asks for."""
 
-    __slots__ = ("_inputs", "_is_small", "_outputs", "_passed", "_rows", "_size_bytes")
+    __slots__ = ("_inputs", "_outputs", "_passed", "_rows", "_size_bytes")
 
     def __init__(self, request: Request, starts: list[int]) -> None:
         self._inputs = [
             (tensor.name, tensor.datatype, tensor.shape, start, start + len(tensor.data))
             for tensor, start in zip(request.inputs, starts, strict=True)
         ]
-        self._is_small = all(len(tensor.data) < BULK_BYTES for tensor in request.inputs)
         self._outputs = list(dict.fromkeys(request.outputs))
         self._passed: Signature | None = None  # it accepts this request whatever the values
         self._rows = self._size_bytes = 0
 
-    def fill(self, body: bytes, signature: Signature) -> Request:
+    def fill(self, body: bytes | memoryview, signature: Signature) -> Request:
         """A request that has passed the signature. Raises ServingError."""
-        inputs = []
+        inputs, is_small = [], len(body) < BULK_BYTES
         for name, datatype, shape, start, end in self._inputs:
-            data = body[start:end] if self._is_small else payload_slice(body, start, end - start)
+            data = body[start:end] if is_small else payload_slice(body, start, end - start)
             inputs.append(Tensor(name, datatype, shape, data))
         request = Request(inputs, self._outputs, 0, 0, self._rows, self._size_bytes)
         if signature is not self._passed:

@@ -12,6 +12,7 @@ from weakref import WeakSet
 from trimaran.wire import addresses, handshake
 from trimaran.wire.credentials import Credentials
 from trimaran.wire.frames import HEARTBEAT_S, MISSED_HEARTBEATS, SEND_BUFFER_BYTES, FrameReader, FrameWriter
+from trimaran.wire.loans import Loans
 from trimaran.wire.messages import Hello, Message
 
 # Short, because a scheduler that is gone may leave an address at which nothing even refuses.
@@ -43,8 +44,11 @@ class BlockingLink:
         self._socket = _connect(address)
         self._stream: _Stream = self._socket
         _sockets.add(self._socket)
-        self._reader = FrameReader()
-        self._writer = FrameWriter()
+        loans = Loans(copies=True)
+        if addresses.is_unix(address) and hello.role == "work":  # on a side link, no frame would take them back
+            loans.invite(self._socket)
+        self._reader = FrameReader(loans)
+        self._writer = FrameWriter(loans)
         self._inbox: deque[Message] = deque()
         # Re-entrant: a finalizer that runs in the middle of a send may send too. Its frame waits in the backlog.
         self._send_lock = threading.RLock()
@@ -84,7 +88,9 @@ class BlockingLink:
         silent_beats = 0
         while not self._inbox:
             try:
-                count = self._stream.recv_into(self._reader.buffer())
+                if not (count := self._stream.recv_into(self._reader.buffer())):
+                    return None
+                self._inbox.extend(self._reader.advance(count))
             except BlockingIOError:
                 silent_beats += 1
                 if silent_beats > MISSED_HEARTBEATS:
@@ -92,10 +98,7 @@ class BlockingLink:
                 continue
             except OSError:
                 return None
-            if not count:
-                return None
             silent_beats = 0
-            self._inbox.extend(self._reader.advance(count))
         return self._inbox.popleft()
 
     def receive_within(self, patience_s: float) -> Message | None:

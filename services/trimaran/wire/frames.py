@@ -1,7 +1,8 @@
 """The bytes of a link, with no I/O.
 
 A frame is a 4-byte length, a MessagePack list of messages, and then the raw bytes of each bulk payload. In the list a
-bulk payload stands as an extension value that holds its size. A frame with no messages is a heartbeat.
+bulk payload stands as an extension value that holds its size, or as one that holds a loan and has no bytes to follow.
+A frame with no messages is a heartbeat. One that holds a map instead of a list is a note about loans.
 """
 
 import struct
@@ -11,6 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 from msgspec import DecodeError, msgpack
 
+from trimaran.wire.loans import LOAN_BYTES, Loans, Note
 from trimaran.wire.messages import Message
 
 # Large tensors cross in fewer wake-ups. The kernel caps this at net.core.wmem_max.
@@ -27,13 +29,16 @@ LARGEST_BULK_BYTES = 64 * 1024**3
 
 _LENGTH = struct.Struct("<I")
 _BULK_SIZE = struct.Struct("<Q")
-_BULK_EXTENSION = 0
+_BULK_EXTENSION, _LOAN_EXTENSION = 0, 1
+_SMALL_MAP = 0x80  # the upper half of its first byte
 _BUFFER_BYTES = 64 * 1024
 _LARGEST_KEPT_BUFFER_BYTES = 4 * 1024 * 1024
+_read_note = msgpack.Decoder(Note).decode
 
 
 class FrameWriter:
-    def __init__(self) -> None:
+    def __init__(self, loans: Loans | None = None) -> None:
+        self._loans = loans or Loans()
         self._encoder = msgpack.Encoder(enc_hook=self._set_aside)
         self._pieces: list[bytearray | memoryview] = []
 
@@ -43,12 +48,17 @@ class FrameWriter:
         self._pieces = [head]
         self._encoder.encode_into(messages, head, _LENGTH.size)
         _LENGTH.pack_into(head, 0, len(head) - _LENGTH.size)
+        while self._loans.notes:
+            note = self._encoder.encode(self._loans.notes.popleft())
+            head[:0] = _LENGTH.pack(len(note)) + note
         pieces, self._pieces = self._pieces, []
         return pieces
 
     def _set_aside(self, value: object) -> msgpack.Ext:
         if not isinstance(value, np.ndarray):
             raise TypeError(f"a {type(value).__name__} cannot travel on a link")
+        if loan := self._loans.lend(value):
+            return msgpack.Ext(_LOAN_EXTENSION, loan)
         self._pieces.append(value.data)
         return msgpack.Ext(_BULK_EXTENSION, _BULK_SIZE.pack(len(value)))
 
@@ -56,7 +66,8 @@ class FrameWriter:
 class FrameReader:
     """Read into `buffer()`, then call `advance()`. A bulk payload is read straight into an array of its own."""
 
-    def __init__(self) -> None:
+    def __init__(self, loans: Loans | None = None) -> None:
+        self._loans = loans or Loans()
         self._decoder = msgpack.Decoder(list[Message], ext_hook=self._allocate)
         self._buffer = memoryview(bytearray(_BUFFER_BYTES))
         self._filled = 0
@@ -67,7 +78,10 @@ class FrameReader:
         return self._unfilled_bulk[0] if self._unfilled_bulk else self._buffer[self._filled :]
 
     def advance(self, count: int) -> list[Message]:
-        """The messages that `count` more bytes complete. Raises msgspec.DecodeError on a frame that makes no sense."""
+        """The messages that `count` more bytes complete.
+
+        Raises msgspec.DecodeError on a frame that makes no sense, and OSError on a loan whose lender has gone.
+        """
         if self._unfilled_bulk:
             self._consume_bulk(count)
             return [] if self._unfilled_bulk else self._waiting_messages()
@@ -86,8 +100,11 @@ class FrameReader:
                     needed = min(needed, len(buffer))
                 needed = min(needed, max(_LARGEST_KEPT_BUFFER_BYTES, 4 * len(buffer)))
                 break
-            messages = self._decoder.decode(buffer[start + _LENGTH.size : end])
-            start = end
+            frame, start = buffer[start + _LENGTH.size : end], end
+            if frame and frame[0] & 0xF0 == _SMALL_MAP:
+                self._loans.hear(_read_note(frame))
+                continue
+            messages = self._decoder.decode(frame)
             while self._unfilled_bulk and start < filled:
                 bulk = self._unfilled_bulk[0]
                 size = min(len(bulk), filled - start)
@@ -106,11 +123,13 @@ class FrameReader:
             self._buffer[: self._filled] = buffer[start:filled]
         return complete
 
-    def _allocate(self, code: int, size: memoryview) -> object:
+    def _allocate(self, code: int, value: memoryview) -> object:
+        if code == _LOAN_EXTENSION and len(value) == LOAN_BYTES:
+            return self._loans.borrow(value)
         if code != _BULK_EXTENSION:
             raise DecodeError(f"unknown extension type {code}")
         try:
-            if (size_bytes := _BULK_SIZE.unpack(size)[0]) > LARGEST_BULK_BYTES:
+            if (size_bytes := _BULK_SIZE.unpack(value)[0]) > LARGEST_BULK_BYTES:
                 raise ValueError(f"{size_bytes} bytes")
             array = np.empty(size_bytes, np.uint8)
         except (struct.error, ValueError, MemoryError) as error:

@@ -6,6 +6,7 @@ import socket
 from typing import Protocol, cast
 
 from trimaran.wire.frames import HEARTBEAT_S, MISSED_HEARTBEATS, SEND_BUFFER_BYTES, FrameReader, FrameWriter
+from trimaran.wire.loans import Loans
 from trimaran.wire.messages import Message
 
 logger = logging.getLogger(__name__)
@@ -28,8 +29,9 @@ class Link(asyncio.BufferedProtocol):
     def __init__(self, peer: Peer) -> None:
         self.peer = peer
         self._call_soon = asyncio.get_running_loop().call_soon
-        self._reader = FrameReader()
-        self._writer = FrameWriter()
+        self._loans = Loans()
+        self._reader = FrameReader(self._loans)
+        self._writer = FrameWriter(self._loans)
         self._outbox: list[Message] = []
         self._transport: asyncio.Transport | None = None
         self._silent_beats = 0
@@ -93,6 +95,7 @@ class Link(asyncio.BufferedProtocol):
         connection = transport.get_extra_info("socket")
         if connection.family == socket.AF_UNIX:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER_BYTES)
+            self._loans.invite(connection)
         else:  # TCP sizes its own buffer, and further
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
@@ -101,12 +104,19 @@ class Link(asyncio.BufferedProtocol):
 
     def buffer_updated(self, nbytes: int) -> None:
         self._silent_beats = 0
-        # An exception here makes the event loop log it and close the link, which ends the peer's requests.
-        if messages := self._reader.advance(nbytes):
+        # Any other exception here makes the event loop log it and close the link, which ends the peer's requests.
+        try:
+            messages = self._reader.advance(nbytes)
+        except OSError as error:
+            logger.warning("closing a link whose peer lent memory that cannot be opened: %s", error)
+            self.abort()
+            return
+        if messages:
             self.peer.receive(messages)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._transport = None
+        self._loans.close()
         self.peer.disconnected()
 
 

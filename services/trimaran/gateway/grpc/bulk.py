@@ -14,10 +14,10 @@ _DEFAULT_LIMITS = LimitOptions()
 _FIXED_SIZES = {1: 8, 5: 4}  # by wire type
 
 
-def parse_request(message: bytes, limits: LimitOptions = _DEFAULT_LIMITS) -> tuple[ModelInferRequest, list[Payload]]:
+def parse_request(message: bytes | memoryview, limits: LimitOptions = _DEFAULT_LIMITS) -> tuple[ModelInferRequest, list[Payload]]:
     """The request and, to be used in place of that field, its raw input contents. Raises ServingError."""
     if len(message) < BULK_BYTES:
-        request = parse(ModelInferRequest, message)
+        request = parse(ModelInferRequest, bytes(message))
         return request, request.raw_input_contents[:]
     if parts := split(message):
         others, spans = parts
@@ -26,11 +26,11 @@ def parse_request(message: bytes, limits: LimitOptions = _DEFAULT_LIMITS) -> tup
         message, 3 * limits.max_tensors + _MOST_OTHER_FIELDS
     ):  # each costs protobuf far more than its size
         raise too_many_tensors(limits)
-    request = parse(ModelInferRequest, message)
+    request = parse(ModelInferRequest, bytes(message))
     return request, list(map(payload, request.raw_input_contents))
 
 
-def _has_more_fields(message: bytes, most: int) -> bool:
+def _has_more_fields(message: bytes | memoryview, most: int) -> bool:
     position = 0
     for _ in range(most):
         tag, position = _varint(message, position)
@@ -44,7 +44,7 @@ def _has_more_fields(message: bytes, most: int) -> bool:
     return True
 
 
-def _varint(message: bytes, position: int) -> tuple[int, int]:
+def _varint(message: bytes | memoryview, position: int) -> tuple[int, int]:
     """Its value, and where it ends. A broken one ends with the message, which protobuf then refuses."""
     value = 0
     for index, byte in enumerate(message[position : position + 10]):
@@ -54,7 +54,7 @@ def _varint(message: bytes, position: int) -> tuple[int, int]:
     return 0, len(message)
 
 
-def split(message: bytes) -> tuple[bytes, list[tuple[int, int]]] | None:
+def split(message: bytes | memoryview) -> tuple[bytes, list[tuple[int, int]]] | None:
     """The other fields, and where raw contents start and end. None for anything unusual, which protobuf then judges."""
     others, raw = [], []
     start = 0

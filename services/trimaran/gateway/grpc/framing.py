@@ -4,6 +4,7 @@ import struct
 from collections import deque
 from urllib.parse import quote
 
+from trimaran.gateway.arena import Arena
 from trimaran.gateway.limits import SMALL_PIECE_BYTES
 from trimaran.model.errors import Code, Failure, ServingError, invalid
 
@@ -18,8 +19,10 @@ _MOST_STATUS_BYTES = 7000
 class MessageReader:
     """Cuts the bytes of a stream into messages."""
 
-    def __init__(self, max_message_bytes: int) -> None:
+    def __init__(self, max_message_bytes: int, arena: Arena | None = None) -> None:
         self._max_message_bytes = max_message_bytes
+        self._arena = arena
+        self._shared: memoryview | None = None  # the room of the message that is due, which the pieces follow
         self._pieces: deque[bytes | bytearray | memoryview] = deque()
         self.buffered_bytes = 0
         self._prefix: tuple[int, int] | None = None
@@ -30,6 +33,14 @@ class MessageReader:
 
     def feed(self, data: bytes) -> bool:
         """False if `next_message` surely has nothing new."""
+        if (shared := self._shared) is not None and (start := self.buffered_bytes) < len(shared):
+            self.buffered_bytes = end = start + len(data)
+            if end <= len(shared):
+                shared[start:end] = data
+                return end == len(shared)
+            shared[start:] = data[: len(shared) - start]
+            self._pieces.append(data[len(shared) - start :])
+            return True
         pieces = self._pieces
         if pieces and len(data) < SMALL_PIECE_BYTES:
             if type(pieces[-1]) is not bytearray:
@@ -40,19 +51,31 @@ class MessageReader:
         self.buffered_bytes += len(data)
         return self._prefix is None or self.buffered_bytes >= self._prefix[1]
 
-    def next_message(self) -> tuple[int, bytes] | None:
-        """Whether it is compressed, and its bytes. Raises ServingError for one that is too large."""
+    def next_message(self) -> tuple[int, bytes | memoryview] | None:
+        """Whether it is compressed, and its bytes, as a view if they lie in the arena. Raises ServingError."""
         if self._prefix is None:
             if self.buffered_bytes < PREFIX.size:
                 return None
             self._prefix = PREFIX.unpack(self._take(PREFIX.size))
+            self._find_room(*self._prefix)
         is_compressed, size_bytes = self._prefix
         if size_bytes > self._max_message_bytes:
             raise too_large(self._max_message_bytes)
         if self.buffered_bytes < size_bytes:
             return None
         self._prefix = None
-        return is_compressed, self._take(size_bytes)
+        shared, self._shared = self._shared, None
+        if shared is None:
+            return is_compressed, self._take(size_bytes)
+        self.buffered_bytes -= size_bytes
+        return is_compressed, shared
+
+    def _find_room(self, is_compressed: int, size_bytes: int) -> None:
+        if self._arena and not is_compressed and self.buffered_bytes < size_bytes <= self._max_message_bytes:
+            self._shared = self._arena.take(size_bytes)
+            if self._shared is not None:
+                self._shared[: self.buffered_bytes] = b"".join(self._pieces)
+                self._pieces.clear()
 
     def _take(self, size_bytes: int) -> bytes:
         self.buffered_bytes -= size_bytes

@@ -53,7 +53,7 @@ class GrpcInference:
 
     def read(
         self,
-        message: bytes,
+        message: bytes | memoryview,
         parsed: ModelInferRequest,
         raw: list[Payload],
         stream: Stream,
@@ -78,6 +78,7 @@ def _sequence_id(message: ModelInferRequest) -> int | str:
 
 class UnaryInfer(Rpc):
     __slots__ = ("_aside", "_id", "_inference", "_number", "_stream", "model", "treatments")
+    carries_tensors = True
 
     def __init__(self, inference: GrpcInference, stream: Stream) -> None:
         self._inference = inference
@@ -89,7 +90,7 @@ class UnaryInfer(Rpc):
     def origin(self) -> Stream:
         return self._stream
 
-    def receive(self, message: bytes) -> None:
+    def receive(self, message: bytes | memoryview) -> None:
         if self._number or self._aside:
             raise not_one_request()
         inference, gateway = self._inference, self._inference.gateway
@@ -111,7 +112,9 @@ class UnaryInfer(Rpc):
             gateway.metrics.count_refusal(name, error)
             raise
 
-    def _read(self, message: bytes, parsed: ModelInferRequest, raw: list[Payload], began_ns: int) -> None:
+    receive_shared = receive
+
+    def _read(self, message: bytes | memoryview, parsed: ModelInferRequest, raw: list[Payload], began_ns: int) -> None:
         inference = self._inference
         self.model = inference.choose(parsed, self._stream)
         if self.model.signature.decoupled:
@@ -161,7 +164,7 @@ class UnaryInfer(Rpc):
 class StreamInfer(Rpc):
     """Answers leave in the order of their requests, except those of decoupled models, which leave as they come."""
 
-    is_streaming = True
+    is_streaming = carries_tensors = True
 
     def __init__(self, inference: GrpcInference, stream: Stream) -> None:
         self._inference = inference
@@ -176,7 +179,7 @@ class StreamInfer(Rpc):
         self._is_ending = False  # it finishes, with `_status`, once no call is open
         self._status: Failure | None = None
 
-    def receive(self, message: bytes) -> None:
+    def receive(self, message: bytes | memoryview) -> None:
         gateway, began_ns = self._inference.gateway, monotonic_ns()
         request, raw = parse_request(message, gateway.limits)
         call = _StreamCall(self, request)
@@ -195,6 +198,8 @@ class StreamInfer(Rpc):
         if not call.model.signature.decoupled:
             self._in_order.append(call)
         self._regulate()
+
+    receive_shared = receive
 
     def half_closed(self) -> None:
         self._is_ending, self._status = True, None

@@ -122,7 +122,8 @@ class Ngh2Stream:
             if is_one_plain_message and size_bytes <= self.max_message_bytes:
                 self._deliver_only(self._rpc, data[PREFIX.size :])
                 return
-            self._reader = MessageReader(self.max_message_bytes)
+            arena = self._connection.gateway.arena if self._rpc.carries_tensors else None
+            self._reader = MessageReader(self.max_message_bytes, arena)
         if self._reader.feed(data) or is_last or self._unacknowledged_bytes >= _ACKNOWLEDGED_BYTES:
             self._deliver()
         else:
@@ -219,8 +220,8 @@ class Ngh2Stream:
                 if message := reader.next_message():
                     self._waited_s = -1
                     self._charge()
-                    if self._rpc and (plain := self._decompress(message[1]) if message[0] else message[1]) is not None:
-                        self._rpc.receive(plain)
+                    if self._rpc:
+                        self._pass_on(self._rpc, *message)
                     continue
                 self._acknowledge()
                 if self._has_ended:
@@ -232,6 +233,12 @@ class Ngh2Stream:
         except Exception as error:
             self._fail(error)
         self._charge()
+
+    def _pass_on(self, rpc: Rpc, is_compressed: int, message: bytes | memoryview) -> None:
+        if isinstance(message, memoryview):
+            rpc.receive_shared(message)
+        elif (plain := self._decompress(message) if is_compressed else message) is not None:
+            rpc.receive(plain)
 
     def _charge(self) -> None:
         budget, size_bytes = self._connection.gateway.budget, self._reader.buffered_bytes if self._reader else 0

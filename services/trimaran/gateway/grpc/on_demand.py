@@ -31,6 +31,8 @@ class _LoadingFirst(Rpc):
         "is_streaming",
     )
 
+    carries_tensors = True
+
     def __init__(self, on_demand: OnDemand, stream: Stream, inner: Rpc) -> None:
         self._on_demand = on_demand
         self._stream = stream
@@ -49,6 +51,12 @@ class _LoadingFirst(Rpc):
             self._hold(model)
         else:
             self._inner.receive(message)
+
+    def receive_shared(self, message: memoryview) -> None:
+        if self._unread or self._must_wait(_model_name(message)):
+            self.receive(bytes(message))
+        else:
+            self._inner.receive_shared(message)
 
     def half_closed(self) -> None:
         self._is_half_closed = True
@@ -94,8 +102,8 @@ class _LoadingFirst(Rpc):
             self.cancelled()
 
 
-def _model_name(message: bytes) -> str:
+def _model_name(message: bytes | memoryview) -> str:
     """Every protobuf library writes it first, which saves parsing the request twice."""
     if message[:1] == _NAME_TAG and len(message) > 1 and message[1] < 0x80:
         return str(message[2 : 2 + message[1]], errors="replace")
-    return parse(ModelInferRequest, message).model_name
+    return parse(ModelInferRequest, bytes(message)).model_name

@@ -21,16 +21,17 @@ class GrpcPlans:
         self._head_sizes: Memo[int, int] = Memo()  # by the message's size
         self._known: Memo[tuple[bytes, int], Known] = Memo()  # by the head and that size
 
-    def find(self, message: bytes) -> Known | None:
+    def find(self, message: bytes | memoryview) -> Known | None:
         size_bytes = len(message)
-        known = self._known.get((message[: self._head_sizes.get(size_bytes, 0)], size_bytes))
+        head = message[: self._head_sizes.get(size_bytes, 0)]
+        known = self._known.get((head if type(head) is bytes else bytes(head), size_bytes))
         if known:
             for gap, start in known.gaps:
-                if not message.startswith(gap, start):
+                if message[start : start + len(gap)] != gap:
                     return None
         return known
 
-    def learn(self, message: bytes, parsed: ModelInferRequest, request: Request) -> None:
+    def learn(self, message: bytes | memoryview, parsed: ModelInferRequest, request: Request) -> None:
         """`request` is what was read from the message, which has no id and no parameters."""
         if not request.inputs or any(tensor.datatype == "BYTES" for tensor in request.inputs):
             return  # text seldom has the same length twice
@@ -45,7 +46,7 @@ class GrpcPlans:
             return
         starts = [start for start, _ in spans]
         following = zip(spans, [*starts[1:], len(message)], strict=True)
-        gaps = [(message[end:next_start], end) for (_, end), next_start in following if next_start > end]
+        gaps = [(bytes(message[end:next_start]), end) for (_, end), next_start in following if next_start > end]
         known = Known((parsed.model_name, parsed.model_version), Plan(request, starts), gaps)
         self._head_sizes.keep(len(message), starts[0])
-        self._known.keep((message[: starts[0]], len(message)), known)
+        self._known.keep((bytes(message[: starts[0]]), len(message)), known)

@@ -48,8 +48,13 @@ class Rpc:
     __slots__ = ()
 
     is_streaming = False  # its client may take any time before a message
+    carries_tensors = False  # a large message may then come to `receive_shared`
 
     def receive(self, message: bytes) -> None:
+        raise NotImplementedError
+
+    def receive_shared(self, message: memoryview) -> None:
+        """The message lies in the gateway's arena."""
         raise NotImplementedError
 
     def half_closed(self) -> None:

@@ -154,7 +154,7 @@ class HttpConnection(asyncio.Protocol):
         """Does `work` off the event loop and passes its result on, unless the client has gone. An error is answered."""
         assert self._current
         self._charge()  # the body no longer counts as arriving
-        self.exchange = Aside(self._gateway.budget, len(self._current.body), work, then, self.refuse)
+        self.exchange = Aside(self._gateway.budget, self._current.size_bytes, work, then, self.refuse)
 
     def begin_chunks(self, headers: bytes) -> None:
         """HTTP/1.0, which nginx speaks by default, has no chunks: there the answer ends with the connection."""
@@ -209,7 +209,7 @@ class HttpConnection(asyncio.Protocol):
             return
         if self._pipelined:
             request = self._pipelined.popleft()
-            self._waiting_bytes -= len(request.body)
+            self._waiting_bytes -= request.size_bytes
             self._charge()
             if not self._pipelined:
                 self._transport.resume_reading()
@@ -281,8 +281,8 @@ class HttpConnection(asyncio.Protocol):
             self._heads.keep(key, (request.method, request.target, request.headers, request.fields))
         if self._current or self._pipelined or self.is_congested:
             self._pipelined.append(request)
-            self._waiting_bytes += len(request.body)
-            if len(self._pipelined) >= _MOST_PIPELINED or len(request.body) > _LARGEST_PIPELINED_BYTES:
+            self._waiting_bytes += request.size_bytes
+            if len(self._pipelined) >= _MOST_PIPELINED or request.size_bytes > _LARGEST_PIPELINED_BYTES:
                 self._transport.pause_reading()
         else:
             self._handle(request)
@@ -341,11 +341,13 @@ class HttpConnection(asyncio.Protocol):
         self._arrival.is_screened = True
         try:
             self._router.screen(self, head)
-            if int(head.headers.get(b"content-length", b"").lstrip(b"0").strip() or 0) > self._max_body_bytes:
+            if head.stated_bytes > self._max_body_bytes:
                 raise too_large(self._max_body_bytes)
         except Exception as error:
             self._reject(as_serving_error(error))
         else:
+            if head.carries_tensors and (room := self._gateway.arena.take(head.stated_bytes)):
+                self._arrival.move_to(room)
             if b"expect" in head.headers and not self._current and not self._pipelined:
                 self._write([b"HTTP/1.1 100 Continue\r\n\r\n"])
 

@@ -17,7 +17,7 @@ from trimaran.gateway.compression import WINDOW_BITS, compress
 from trimaran.gateway.core import Gateway, check
 from trimaran.gateway.http.connection import JSON, HttpConnection
 from trimaran.gateway.http.json_codec import JsonReader, encode, encode_elements, pack_elements
-from trimaran.gateway.http.request import HttpRequest
+from trimaran.gateway.http.request import JSON_LENGTH, HttpRequest
 from trimaran.gateway.limits import check_shape, check_tensor_count
 from trimaran.gateway.models import ANY_VERSION, Model
 from trimaran.gateway.outputs import Treatments, treat
@@ -29,7 +29,6 @@ from trimaran.model.errors import Code, ServingError, invalid
 from trimaran.model.request import Request, Response
 from trimaran.model.tensor import Payload, Tensor, format_shape, pack_strings, payload, payload_slice
 
-_JSON_LENGTH = b"inference-header-content-length"
 _BINARY_HEADERS = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
 _BINARY_SIZE = "binary_data_size"
 
@@ -86,9 +85,11 @@ class HttpInference:
         self._plans: Memo[tuple[bytes, int], tuple[Plan, _Forms]] = Memo()
 
     def infer(self, connection: HttpConnection, http: HttpRequest, name: str, version: str) -> None:
-        models, json_bytes = self.gateway.models, _json_length(http)
+        models, body = self.gateway.models, http.shared_body or http.body
+        json_bytes = _json_length(http, len(body))
+        text = body[:json_bytes] if type(body) is bytes else bytes(body[:json_bytes])
         model = models.direct.get((name, version)) or models.steer(
-            name, version, http.headers, _sequence_id(http.body[:json_bytes]) if name in models.steerings else 0
+            name, version, http.headers, _sequence_id(text) if name in models.steerings else 0
         )
         if model.signature.decoupled:
             raise ServingError(
@@ -97,10 +98,8 @@ class HttpInference:
                 "use generate_stream, or a gRPC stream",
             )
         call = _InferCall(self.gateway, connection, model)
-        body = http.body
         if accepted := http.headers.get(b"accept-encoding"):
             call.encoding = _choose_encoding(accepted)
-        text = body[:json_bytes]
         is_heavy = len(body) > HEAVY_BYTES and (json_bytes > HEAVY_BYTES or model.signature.checks_values)
         may_have_plan = json_bytes <= LARGEST_KEPT_HEAD_BYTES and not (is_heavy or self._rules.forwarded)
         if may_have_plan and (known := self._plans.get((text, len(body)))):
@@ -109,7 +108,7 @@ class HttpInference:
             request.any_version = version in ANY_VERSION
             call.number = self.gateway.submit_checked(model, request, call)
             connection.exchange = call
-        elif json_bytes == 0 and _JSON_LENGTH in http.headers:
+        elif json_bytes == 0 and JSON_LENGTH in http.headers:
             call.forms = _ALL_BINARY
             self.submit(call, Request([_raw_input(model, body)], []), http, version)
         else:
@@ -155,7 +154,7 @@ class HttpInference:
         call.connection.exchange = call
 
     def _read(self, text: bytes, http: HttpRequest, call: "_InferCall") -> Request:
-        body, limits = http.body, self.gateway.limits
+        body, limits = http.shared_body or http.body, self.gateway.limits
         document = _read_document(text, limits.max_json_depth)
         check_tensor_count(limits, len(document.inputs), len(document.outputs or ()))
         request = self._read_request(document, http, len(text), call)
@@ -183,7 +182,7 @@ class HttpInference:
         return request
 
     def _read_inputs(self, inputs: list[_Input], http: HttpRequest, position: int, model: Model) -> list[Tensor]:
-        body, tensors = http.body, list[Tensor]()
+        body, tensors = http.shared_body or http.body, list[Tensor]()
         for entry in inputs:
             name, options = entry.name, entry.parameters or {}
             check_shape(self.gateway.limits, name, entry.shape)
@@ -329,14 +328,14 @@ class _InferCall(HttpCall):
         return encode(envelope)[:-1] + head[head.index(b',"outputs":') :]
 
 
-def _json_length(http: HttpRequest) -> int:
-    stated = http.headers.get(_JSON_LENGTH)
+def _json_length(http: HttpRequest, body_bytes: int) -> int:
+    stated = http.headers.get(JSON_LENGTH)
     if stated is None:
-        return len(http.body)
-    if stated.isdigit() and len(stated) < 20 and int(stated) <= len(http.body):
-        return int(stated)
+        return body_bytes
+    if stated.isdigit() and len(stated) < 20 and (json_bytes := int(stated)) <= body_bytes:
+        return json_bytes
     raise invalid(
-        f"inference header size should be in range (0, {len(http.body)}), got: {stated.decode('latin-1')}; "
+        f"inference header size should be in range (0, {body_bytes}), got: {stated.decode('latin-1')}; "
         "Inference-Header-Content-Length is the size of the JSON at the start of the body"
     )
 
@@ -353,7 +352,7 @@ def _sequence_id(text: bytes) -> int | str:
     return found if isinstance(found, int | str) else 0
 
 
-def _raw_input(model: Model, body: bytes) -> Tensor:
+def _raw_input(model: Model, body: bytes | memoryview) -> Tensor:
     """A body with no JSON at all is the model's one input, as a batch of one."""
     if len(model.signature.inputs) != 1:
         raise invalid(f"Raw request must only have 1 input, but model '{model.name}' has {len(model.signature.inputs)}")
@@ -361,11 +360,12 @@ def _raw_input(model: Model, body: bytes) -> Tensor:
     batch = (1,) if spec.is_batched else ()
     dims = spec.shape[len(batch) :]
     if spec.datatype == "BYTES":
-        return Tensor(name, "BYTES", (*batch, *(abs(size) for size in dims)), payload(pack_strings([body])))
+        return Tensor(name, "BYTES", (*batch, *(abs(size) for size in dims)), payload(pack_strings([bytes(body)])))
     if dims.count(-1) > 1:
         raise invalid(f"The shape of the raw input '{name}' can not be deduced: it has several variable dimensions")
     variable_size = len(body) // (abs(prod(dims)) * ELEMENT_BYTES[spec.datatype])
-    return Tensor(name, spec.datatype, (*batch, *(variable_size if size < 0 else size for size in dims)), payload(body))
+    shape = (*batch, *(variable_size if size < 0 else size for size in dims))
+    return Tensor(name, spec.datatype, shape, payload_slice(body, 0, len(body)))
 
 
 @lru_cache(maxsize=64)

@@ -25,6 +25,6 @@ def loading_first(on_demand: OnDemand | None, infer: Infer) -> Infer:
             except Exception as error:
                 connection.refuse(error)
 
-        connection.exchange = on_demand.hold(name, len(http.body), resume)
+        connection.exchange = on_demand.hold(name, http.size_bytes, resume)
 
     return handle
