@@ -29,7 +29,6 @@ from trimaran.model.errors import Code, ServingError, invalid
 from trimaran.model.request import Request, Response
 from trimaran.model.tensor import Payload, Tensor, format_shape, pack_strings, payload, payload_slice
 
-_BINARY_HEADERS = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
 _BINARY_SIZE = "binary_data_size"
 
 
@@ -72,8 +71,9 @@ _skim = msgspec.json.Decoder(_OnlyParameters).decode
 class HttpInference:
     """Turns HTTP requests into internal ones."""
 
-    def __init__(self, gateway: Gateway) -> None:
+    def __init__(self, gateway: Gateway, call_type: "type[InferCall] | None" = None) -> None:
         self.gateway = gateway
+        self._call_type = call_type or InferCall
         self.parameters = ParameterReader(
             gateway,
             wrong_type="Unable to parse '{}'",
@@ -97,7 +97,7 @@ class HttpInference:
                 "HTTP end point doesn't support models with decoupled transaction policy; "
                 "use generate_stream, or a gRPC stream",
             )
-        call = _InferCall(self.gateway, connection, model)
+        call = self._call_type(self.gateway, connection, model)
         if accepted := http.headers.get(b"accept-encoding"):
             call.encoding = _choose_encoding(accepted)
         is_heavy = len(body) > HEAVY_BYTES and (json_bytes > HEAVY_BYTES or model.signature.checks_values)
@@ -153,7 +153,7 @@ class HttpInference:
         call.number = self.gateway.submit_checked(call.model, request, call, began_ns)
         call.connection.exchange = call
 
-    def _read(self, text: bytes, http: HttpRequest, call: "_InferCall") -> Request:
+    def _read(self, text: bytes, http: HttpRequest, call: "InferCall") -> Request:
         body, limits = http.shared_body or http.body, self.gateway.limits
         document = _read_document(text, limits.max_json_depth)
         check_tensor_count(limits, len(document.inputs), len(document.outputs or ()))
@@ -167,7 +167,7 @@ class HttpInference:
             self._plans.keep((text, len(body)), (Plan(request, starts), call.forms))
         return request
 
-    def _read_request(self, document: _Document, http: HttpRequest, json_bytes: int, call: "_InferCall") -> Request:
+    def _read_request(self, document: _Document, http: HttpRequest, json_bytes: int, call: "InferCall") -> Request:
         request = Request(self._read_inputs(document.inputs, http, json_bytes, call.model), [])
         if document.id:
             request.id = self.parameters.text("id", document.id)
@@ -219,7 +219,7 @@ class HttpInference:
             )
         return tensors
 
-    def _read_outputs(self, outputs: list[_Output], caller: Caller, call: "_InferCall") -> None:
+    def _read_outputs(self, outputs: list[_Output], caller: Caller, call: "InferCall") -> None:
         is_binary_by_name = {}
         for output in outputs:
             if not (options := output.parameters):
@@ -265,7 +265,8 @@ class HttpCall:
         return {"id": self.id, **envelope} if self.id else envelope
 
 
-class _InferCall(HttpCall):
+class InferCall(HttpCall):
+    binary_headers = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
     # Few requests change these, so they are not set for each.
     encoding = b""
     forms = _ALL_JSON
@@ -295,7 +296,7 @@ class _InferCall(HttpCall):
         for index in in_tail:
             data = outputs[index].data
             pieces.append(data if type(data) is bytes else data.data)
-        headers = _BINARY_HEADERS % len(head) if size_bytes else JSON
+        headers = self.binary_headers % len(head) if size_bytes else JSON
         if self.encoding:
             body = compress(b"".join(pieces), self.encoding)
             self.connection.reply(200, b"%bContent-Encoding: %b\r\n" % (headers, self.encoding), body)
