@@ -69,6 +69,8 @@ class Gateway:
         if self.is_stopping and not self.options.part and self._starts_sequence(model, request):
             raise unavailable("Server is stopping, and starts no new sequence; send it to another server")
         request.revision = model.revision_id
+        if self.guard.is_on:
+            request.tenant = call.origin.caller.tenant
         if self._is_observed:
             number = self.tracer.submit(model, request, call, self._send, began_ns)
             if visit := call.origin.visit:

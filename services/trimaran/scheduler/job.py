@@ -72,6 +72,7 @@ class Job(Struct, eq=False, gc=False):
         child.parent = self
         child.cancelled = self.cancelled
         child.is_probe = self.is_probe
+        child.request.tenant = self.request.tenant
         if self.children is None:
             self.children = set()
         self.children.add(child)

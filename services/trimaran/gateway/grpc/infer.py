@@ -76,6 +76,10 @@ def _sequence_id(message: ModelInferRequest) -> int | str:
     return (found.int64_param or found.uint64_param or found.string_param) if found else 0
 
 
+def _has_elements_to_read(raw: list[Payload], model: Model) -> bool:
+    return not raw or model.signature.checks_values
+
+
 class UnaryInfer(Rpc):
     __slots__ = ("_aside", "_id", "_inference", "_number", "_stream", "model", "treatments")
     carries_tensors = True
@@ -123,7 +127,7 @@ class UnaryInfer(Rpc):
                 "ModelInfer RPC doesn't support models with decoupled transaction policy; use ModelStreamInfer",
             )
         self._id = parsed.id
-        if len(message) > HEAVY_BYTES and (not raw or self.model.signature.checks_values):
+        if len(message) > HEAVY_BYTES and _has_elements_to_read(raw, self.model):
             read = partial(inference.read, message, parsed, raw, self._stream, self)
             submit = partial(self._submit_late, parsed.model_version, began_ns)
             self._aside = Aside(inference.gateway.budget, len(message), read, submit, self._refuse)
@@ -178,32 +182,72 @@ class StreamInfer(Rpc):
         self._is_paused = False
         self._is_ending = False  # it finishes, with `_status`, once no call is open
         self._status: Failure | None = None
+        self._aside: Aside | None = None  # it is reading a heavy request
+        self._unread: deque[bytes | None] = deque()  # what has come meanwhile; None is the client's end
 
     def receive(self, message: bytes | memoryview) -> None:
-        gateway, began_ns = self._inference.gateway, monotonic_ns()
+        if self._aside:
+            self._unread.append(message)
+            self._stream.pause_reading()
+            return
+        inference, gateway, began_ns = self._inference, self._inference.gateway, monotonic_ns()
         request, raw = parse_request(message, gateway.limits)
         call = _StreamCall(self, request)
         self._open.add(call)
         try:
             if self._is_ending:  # or a busy stream would stay open until the server gives up on it
                 raise _STOPPING.error()
-            call.model = self._inference.choose(request, self._stream)
-            checked = self._inference.read(message, request, raw, self._stream, call)
-            call.number = gateway.submit_checked(call.model, checked, call, began_ns)
+            call.model = inference.choose(request, self._stream)
+            if len(message) > HEAVY_BYTES and _has_elements_to_read(raw, call.model):
+                read = partial(inference.read, message, request, raw, self._stream, call)
+                submit = partial(self._submit_late, call, request.model_version, began_ns)
+                self._aside = Aside(gateway.budget, len(message), read, submit, partial(self._refuse_late, call))
+            else:
+                self._submit(call, inference.read(message, request, raw, self._stream, call), began_ns)
         except ServingError as error:
-            gateway.metrics.count_refusal(request.model_name, error)
-            self._in_order.append(call)
-            call.respond(Response(0, None, True, error.failure))
-            return
+            self._refuse(call, request.model_name, error)
+        self._regulate()
+
+    def _submit(self, call: "_StreamCall", request: Request, began_ns: int) -> None:
+        call.number = self._inference.gateway.submit_checked(call.model, request, call, began_ns)
         if not call.model.signature.decoupled:
             self._in_order.append(call)
+
+    def _refuse(self, call: "_StreamCall", model: str, error: ServingError) -> None:
+        self._inference.gateway.metrics.count_refusal(model, error)
+        self._in_order.append(call)
+        call.respond(Response(0, None, True, error.failure))
+
+    def _submit_late(self, call: "_StreamCall", version: str, began_ns: int, request: Request) -> None:
+        call.model = self._inference.gateway.still_serving(call.model, version, request)
+        self._submit(call, request, began_ns)
+        self._catch_up()
+
+    def _refuse_late(self, call: "_StreamCall", error: Exception) -> None:
+        self._refuse(call, call.model.name, as_serving_error(error))
+        self._catch_up()
+
+    def _catch_up(self) -> None:
+        self._aside = None
+        try:
+            while self._unread and not self._aside:
+                if (message := self._unread.popleft()) is None:
+                    self.half_closed()
+                else:
+                    self.receive(message)
+        except Exception as error:
+            self._stream.finish(as_serving_error(error).failure)
+            self.cancelled()
         self._regulate()
 
     receive_shared = receive
 
     def half_closed(self) -> None:
-        self._is_ending, self._status = True, None
-        self._regulate()
+        if self._aside:
+            self._unread.append(None)
+        else:
+            self._is_ending, self._status = True, None
+            self._regulate()
 
     def shut_down(self) -> None:
         if not self._is_ending:
@@ -213,8 +257,11 @@ class StreamInfer(Rpc):
     def cancelled(self) -> None:
         for call in self._open:
             self._scheduler.cancel(call.number)
+        if self._aside:
+            self._aside.abandon()
         self._open.clear()
         self._in_order.clear()
+        self._unread.clear()
 
     def drained(self) -> None:
         for number, size_bytes in self._owed_bytes.items():
@@ -250,7 +297,7 @@ class StreamInfer(Rpc):
         if self._is_ending and not self._open:
             self._stream.finish(self._status)
             return
-        should_pause = self._stream.is_congested or len(self._open) >= _MOST_OPEN_CALLS
+        should_pause = self._stream.is_congested or len(self._open) >= _MOST_OPEN_CALLS or self._aside is not None
         if should_pause != self._is_paused:
             self._is_paused = should_pause
             (self._stream.pause_reading if should_pause else self._stream.resume_reading)()

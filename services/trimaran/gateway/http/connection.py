@@ -9,6 +9,7 @@ from typing import Protocol, TypeVar, cast
 
 import httptools
 
+from trimaran.gateway.access.callers import STRANGER, Caller
 from trimaran.gateway.access_log import Visit
 from trimaran.gateway.aside import Aside
 from trimaran.gateway.connections import LINGER_S, SPARE_LIFE_S, Connections
@@ -115,6 +116,10 @@ class HttpConnection(asyncio.Protocol):
     @property
     def headers(self) -> dict[bytes, bytes]:
         return self._current.headers if self._current else {}
+
+    @property
+    def caller(self) -> Caller:
+        return self._current.caller if self._current else STRANGER
 
     # Answering.
 
@@ -309,10 +314,10 @@ class HttpConnection(asyncio.Protocol):
         self._unparsed_bytes += len(data)
         self._parts = 0
         try:
-            parser.feed_data(data)
-        except httptools.HttpParserUpgrade as upgrade:
-            self._decline_upgrade(data[upgrade.args[0] :])
-            return
+            try:
+                parser.feed_data(data)
+            except httptools.HttpParserUpgrade as upgrade:
+                self._decline_upgrades(memoryview(data)[upgrade.args[0] :])
         except httptools.HttpParserError as error:
             self._reject(invalid(f"the request is not valid HTTP/1.1 ({error}); {_OTHER_PROTOCOLS}"))
         self._key = None
@@ -351,17 +356,19 @@ class HttpConnection(asyncio.Protocol):
             if b"expect" in head.headers and not self._current and not self._pipelined:
                 self._write([b"HTTP/1.1 100 Continue\r\n\r\n"])
 
-    def _decline_upgrade(self, rest: bytes) -> None:
+    def _decline_upgrades(self, rest: memoryview) -> None:
         """Java and curl offer HTTP/2. The parser stops at such an offer, so it gets the request again without it."""
-        request = self._arrival.head
-        if request is None or b"upgrade" not in request.headers:
-            self._reject(HttpError(405, "Method Not Allowed"))
-            return
-        fields = [b"%b: %b\r\n" % field for field in request.fields if field[0].lower() != b"upgrade"]
-        head = b"%b %b HTTP/1.1\r\n%b\r\n" % (request.method, request.target, b"".join(fields))
-        self._parser, self._arrival, self._key = httptools.HttpRequestParser(self), Arrival(), None
-        self._unparsed_bytes = 0
-        self.data_received(head + rest)
+        while (request := self._arrival.head) and b"upgrade" in request.headers:
+            fields = [b"%b: %b\r\n" % field for field in request.fields if field[0].lower() != b"upgrade"]
+            self._parser = parser = httptools.HttpRequestParser(self)
+            self._arrival, self._key = Arrival(), None
+            try:
+                parser.feed_data(b"%b %b HTTP/1.1\r\n%b\r\n" % (request.method, request.target, b"".join(fields)))
+                parser.feed_data(rest)
+                return
+            except httptools.HttpParserUpgrade as upgrade:
+                rest = rest[upgrade.args[0] :]
+        self._reject(HttpError(405, "Method Not Allowed"))
 
     def pause_writing(self) -> None:
         self.is_congested = True
