@@ -248,8 +248,10 @@ def _pools() -> Dashboard:
 
 
 def _missed_targets(scope: Scope) -> Panel:
-    share = scope.ratio("trimaran_missed_targets_total", "nv_inference_request_success", "model")
-    return graph("Missed targets", "percentunit", "Successes slower than latency_target_ms.", {"{{model}}": share})
+    endings = ("nv_inference_request_success", "nv_inference_request_failure", "trimaran_refusals_total")
+    ended = " + ".join(scope.rate(counter, "model") for counter in endings)
+    share = f"{scope.rate('trimaran_missed_targets_total', 'model')} / ({ended})"
+    return graph("Missed targets", "percentunit", "Requests that outlasted latency_target_ms.", {"{{model}}": share})
 
 
 def _restarts(scope: Scope) -> Panel:

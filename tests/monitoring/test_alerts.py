@@ -10,6 +10,8 @@ from tests.support.server import peer
 
 OK, BROKEN = (f'trimaran_gateway_requests_total{{model="m",code="{code}"}}' for code in ("OK", "INTERNAL"))
 SUCCESSES, MISSED = 'nv_inference_request_success{model="m"}', 'trimaran_missed_targets_total{model="m"}'
+CANCELLED, REFUSED = OK.replace("OK", "CANCELLED"), 'trimaran_gateway_refusals_total{model="m",code="UNAVAILABLE"}'
+FAILURES, TURNED_AWAY = 'nv_inference_request_failure{model="m"}', 'trimaran_refusals_total{model="m"}'
 QUEUED = 'nv_inference_pending_request_count{model="m"}'
 USED, TOTAL = (f'nv_gpu_memory_{amount}_bytes{{gpu_uuid="g"}}' for amount in ("used", "total"))
 LOOPING, RESTARTS = 'trimaran_model_crash_looping{model="m"}', 'trimaran_instance_restarts_total{model="m"}'
@@ -21,6 +23,7 @@ HEALTHY = {
     BROKEN: "0+1x60",
     SUCCESSES: "0+1000x60",
     MISSED: "0+5x60",
+    **dict.fromkeys((CANCELLED, REFUSED, FAILURES, TURNED_AWAY), "0x60"),
     QUEUED: "3x60",
     USED: "900x60",
     TOTAL: "1000x60",
@@ -34,7 +37,14 @@ HEALTHY = {
 # The alert, what differs from HEALTHY, and what it says after 40 minutes.
 TROUBLE = [
     ("RequestsFailing", {BROKEN: "0+250x60"}, "20% of the requests to m fail"),
-    ("LatencyTargetMissed", {MISSED: "0+100x60"}, "10% of the answers of m miss its latency target"),
+    ("RequestsFailing", {OK: "0x60", BROKEN: "0x60", REFUSED: "0+9x60"}, "100% of the requests to m fail"),
+    ("CallersGivingUp", {BROKEN: "0x60", CANCELLED: "0+3000x60"}, "75% of the requests to m are cancelled or time out"),
+    ("LatencyTargetMissed", {MISSED: "0+100x60"}, "10% of the requests to m miss its latency target"),
+    (
+        "LatencyTargetMissed",
+        {SUCCESSES: "0x60", FAILURES: "0+9x60", MISSED: "0+9x60"},
+        "100% of the requests to m miss its latency target",
+    ),
     ("QueueGrowing", {QUEUED: "0x28 0+50x7 400x20"}, "The queue of m keeps growing, and holds 400 requests"),
     ("GpuMemoryGrowing", {USED: "300+10x60"}, "At this rate g runs out of memory within two hours"),
     ("CrashLoop", {LOOPING: "0x30 1x30"}, "The instances of m keep dying"),
@@ -45,7 +55,8 @@ TROUBLE = [
 HARMLESS = {
     "nothing happens": {},
     "nobody calls": dict.fromkeys((OK, BROKEN, SUCCESSES, MISSED), "7x60"),
-    "callers cancel": {OK.replace("OK", "CANCELLED"): "0+1000x60"},
+    "some callers cancel": {CANCELLED: "0+500x60"},
+    "callers send bad input": {REFUSED.replace("UNAVAILABLE", "INVALID_ARGUMENT"): "0+1000x60"},
     "a burst is queued and worked off": {QUEUED: "0x20 500 400 100 0x40"},
     "a deep queue is steady": {QUEUED: "200x60"},
     "a model is loaded on the GPU": {USED: "100x20 900x40"},

@@ -3,27 +3,46 @@
 groups:
   - name: trimaran
     rules:
-      # At the gateway, so that a full queue and a lost scheduler count too. A caller's own mistakes do not.
+      # At the gateway, so that a full queue, a full gateway and a lost scheduler count too. A caller's own mistakes do not.
       - alert: TrimaranRequestsFailing
         expr: |
-          sum by (namespace, release, model) (rate(trimaran_gateway_requests_total{code!~"OK|CANCELLED|INVALID_ARGUMENT"}[5m]))
-          / sum by (namespace, release, model) (rate(trimaran_gateway_requests_total[5m]))
-          > 0.05
+          (
+            sum by (namespace, release, model) (rate(trimaran_gateway_requests_total{code!~"OK|CANCELLED|INVALID_ARGUMENT"}[5m]))
+            + sum by (namespace, release, model) (rate(trimaran_gateway_refusals_total{code=~"UNAVAILABLE|INTERNAL"}[5m]))
+          ) / (
+            sum by (namespace, release, model) (rate(trimaran_gateway_requests_total[5m]))
+            + sum by (namespace, release, model) (rate(trimaran_gateway_refusals_total{code=~"UNAVAILABLE|INTERNAL"}[5m]))
+          ) > 0.05
         for: 5m
         labels: {severity: critical}
         annotations:
           summary: "{{ $value | humanizePercentage }} of the requests to {{ $labels.model }} fail"
           runbook: docs/operations.md#trimaranrequestsfailing
 
+      # A model that hangs fails nothing and its queue stays short: its callers just pass their deadlines.
+      - alert: TrimaranCallersGivingUp
+        expr: |
+          sum by (namespace, release, model) (rate(trimaran_gateway_requests_total{code="CANCELLED"}[5m]))
+          / sum by (namespace, release, model) (rate(trimaran_gateway_requests_total[5m]))
+          > 0.5
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the requests to {{ $labels.model }} are cancelled or time out"
+          runbook: docs/operations.md#trimarancallersgivingup
+
       - alert: TrimaranLatencyTargetMissed
         expr: |
           sum by (namespace, release, model) (rate(trimaran_missed_targets_total[5m]))
-          / sum by (namespace, release, model) (rate(nv_inference_request_success[5m]))
-          > 0.05
+          / (
+            sum by (namespace, release, model) (rate(nv_inference_request_success[5m]))
+            + sum by (namespace, release, model) (rate(nv_inference_request_failure[5m]))
+            + sum by (namespace, release, model) (rate(trimaran_refusals_total[5m]))
+          ) > 0.05
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $value | humanizePercentage }} of the answers of {{ $labels.model }} miss its latency target"
+          summary: "{{ $value | humanizePercentage }} of the requests to {{ $labels.model }} miss its latency target"
           runbook: docs/operations.md#trimaranlatencytargetmissed
 
       # The lowest depth, since a queue that empties now and then is only forming batches.
