@@ -71,6 +71,7 @@ class OpenSequence(_Message):
     id: int | str
     slot: int
     state: dict[str, Tensor]
+    tenant: str = ""
 
 
 # From whoever sent a Request, towards whoever runs it.

@@ -23,11 +23,14 @@ _name_of = attrgetter("name")
 
 
 def key_of(scope: bytes, request: Request, all_outputs: Collection[str]) -> bytes:
-    """Covers all that a model sees of a request, but for its id and how urgent it is."""
+    """Covers all that a model sees of a request, but for its id and how urgent it is.
+
+    It covers the tenant too, since a quick answer would tell one tenant what another has asked.
+    """
     inputs = sorted(request.inputs, key=_name_of)
     layout = [(tensor.name, tensor.datatype, tensor.shape, len(tensor.data)) for tensor in inputs]
     outputs = sorted(request.outputs or all_outputs)
-    digest = hashlib.sha256(_encode((scope, layout, outputs, request.parameters or None)))
+    digest = hashlib.sha256(_encode((scope, layout, outputs, request.parameters or None, request.tenant)))
     for tensor in inputs:
         digest.update(tensor.data)
     return digest.digest()

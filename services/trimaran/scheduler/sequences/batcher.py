@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from msgspec.structs import replace
 
-from trimaran.model.errors import Failure, ServingError, invalid
+from trimaran.model.errors import Code, Failure, ServingError, invalid
 from trimaran.model.request import Request, Response
 from trimaran.model.settings import QueueSettings
 from trimaran.model.tensor import Tensor
@@ -44,6 +44,7 @@ class _Sequence:
 
     id: SequenceId
     id_input: list[Tensor]
+    tenant: str
     is_open: bool = False  # whether a request without START may follow
     slot: Slot | None = None  # None while it is in the backlog
     turn: _Turn | None = None
@@ -85,6 +86,17 @@ class SequenceBatcher(Batcher):
         sequence = self._sequences.get(sequence_id)
         return sequence is not None and sequence.is_open
 
+    def check_tenant(self, request: Request) -> None:
+        """Raises ServingError. Tenants cannot each have an id, since a model may keep its own state by it."""
+        sequence = self._sequences.get(request.sequence_id)
+        if sequence and sequence.tenant and request.tenant and sequence.tenant != request.tenant:
+            if not request.sequence_start:
+                raise self._no_start(sequence.id, "")
+            raise ServingError(
+                Code.ALREADY_EXISTS,
+                f"sequence {sequence.id} of model '{self._config.name}' is another tenant's; choose another id",
+            )
+
     def slot_for(self, sequence_id: SequenceId) -> Slot | None:
         """Where a request with this id would run. None if it would wait in the backlog."""
         sequence = self._sequences.get(sequence_id)
@@ -102,7 +114,7 @@ class SequenceBatcher(Batcher):
         sequence = self._sequences.get(request.sequence_id)
         self._check(request, sequence)
         if sequence is None:
-            sequence = _Sequence(request.sequence_id, self._controls.identify(request.sequence_id))
+            sequence = _Sequence(request.sequence_id, self._controls.identify(request.sequence_id), request.tenant)
             self._sequences[sequence.id] = sequence
             self._slots.join(sequence)
         if request.sequence_start:
@@ -253,7 +265,7 @@ class SequenceBatcher(Batcher):
         packed = []
         for sequence in self._slots.remove_instance(worker_id):
             assert sequence.slot is not None
-            packed.append(OpenSequence(sequence.id, sequence.slot.number, sequence.state))
+            packed.append(OpenSequence(sequence.id, sequence.slot.number, sequence.state, sequence.tenant))
             self._slots.leave(sequence, None)
             self._idle.pop(sequence, None)
             del self._sequences[sequence.id]
@@ -264,7 +276,12 @@ class SequenceBatcher(Batcher):
         """They do not count as idle until `watch_idle`."""
         resumed = {
             each.slot: _Sequence(
-                each.id, self._controls.identify(each.id), True, Slot(worker_id, each.slot), state=each.state
+                each.id,
+                self._controls.identify(each.id),
+                each.tenant,
+                True,
+                Slot(worker_id, each.slot),
+                state=each.state,
             )
             for each in sequences
             if each.id not in self._sequences

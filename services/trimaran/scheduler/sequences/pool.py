@@ -92,6 +92,13 @@ class SequencePool(Pool):
                 else:
                     job.refuse(_TOO_MANY_HELD)
                 return
+        if request.tenant:
+            try:
+                for pool in (self, *self._alternatives):
+                    pool._batcher.check_tenant(request)
+            except ServingError as error:
+                job.refuse(error.failure)
+                return
         for relative in relatives:
             if request.sequence_start:
                 relative._close_sequence(request.sequence_id)
