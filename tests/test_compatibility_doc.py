@@ -64,10 +64,10 @@ def test_the_flags_are_those_of_the_server():
     assert set(statuses("Flags")) == set(FLAGS)
 
 
-@pytest.mark.parametrize(("word", "is_error"), [("ignored", False), ("refused", True)])
-def test_flags_are_called_ignored_or_refused_as_in_the_code(word, is_error):
+@pytest.mark.parametrize(("word", "entries"), [("ignored", UNSUPPORTED), ("refused", ())])
+def test_flags_are_called_ignored_or_refused_as_in_the_code(word, entries):
     documented = {name for name, status in statuses("Flags").items() if f": {word}" in status}
-    assert documented == {entry.name for entry in UNSUPPORTED if entry.is_error == is_error}
+    assert documented == {entry.name for entry in entries}
 
 
 def test_the_metrics_are_those_of_the_server():

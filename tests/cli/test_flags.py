@@ -240,7 +240,7 @@ def test_a_repository_is_made_absolute_and_keeps_its_links(tmp_path, monkeypatch
     assert parse("", repository="--model-store current")[0].repositories == [str(tmp_path / "current")]
 
 
-@pytest.mark.parametrize("name", [entry.name for entry in UNSUPPORTED if not entry.is_error])
+@pytest.mark.parametrize("name", [entry.name for entry in UNSUPPORTED])
 def test_an_ignored_flag_warns_once_and_changes_nothing(name):
     options, (warning,) = parse(f"{name}=1 {name} 1")
     assert options == parse("")[0]
@@ -283,8 +283,9 @@ def test_a_setting_with_no_effect_warns(line, phrase):
         ("--tenant-rate-limit=5", "there are no tenants"),
         ("--admin-address=127.0.0.1", "it needs --admin-http-port"),
         ("--grpc-use-ssl=yes", "use true or false"),
-        ("--allow-sagemaker=true", "not supported yet"),
-        ("--allow-vertex-ai=true", "not supported yet"),
+        ("--allow-sagemaker=true --allow-vertex-ai=true", "the same address and port"),
+        ("--allow-sagemaker=true --sagemaker-safe-port-range=9000-9999", "8000 is outside"),
+        ("--sagemaker-safe-port-range=9000", "the first port and the last"),
         ("--model-control-mode=manual", "the choices are none, explicit"),
         ("--model-repository=s3://host:9000", "s3://HOST:PORT/BUCKET/PATH"),
         ("--model-store=az://container/models", "an s3://, gs:// or as:// address"),

@@ -22,6 +22,7 @@ _COMMANDS = {
     "infer": "send one request to a running server, or a file of them",
     "bench": "measure the throughput and latency of a model, on any KServe v2 server",
     "tune": "find the settings that give a model the most goodput",
+    "import": "make a repository entry from ONNX, a SavedModel, a Hugging Face model or a TorchServe archive",
     "examples": "write a repository of example models",
 }
 _EXIT_INTERRUPTED = 130

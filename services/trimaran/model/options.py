@@ -108,6 +108,18 @@ class HttpOptions(Struct, frozen=True, kw_only=True):
     restricted: dict[str, tuple[str, str]] = field(default_factory=dict)  # as in GrpcOptions
 
 
+class SageMakerOptions(Struct, frozen=True, kw_only=True):
+    default_model: str = ""
+    ping_mode: Literal["ready", "live"] = "ready"
+    trusted_folder: str = ""  # loading from inside it does not count as an upload
+
+
+class VertexAiOptions(Struct, frozen=True, kw_only=True):
+    default_model: str = ""
+    predict_route: str = "/predict"
+    health_route: str = "/ping"
+
+
 class MetricsOptions(Struct, frozen=True, kw_only=True):
     counter_latencies: bool = True
     histogram_latencies: bool = False
@@ -206,6 +218,10 @@ class ServerOptions(Struct, frozen=True, kw_only=True):
     metrics: MetricsOptions = MetricsOptions()
     allow_client_shm: bool = False
     allow_openai: bool = False
+    allow_tfserving: bool = False
+    allow_torchserve: bool = False
+    sagemaker: SageMakerOptions = SageMakerOptions()
+    vertex_ai: VertexAiOptions = VertexAiOptions()
 
     mesh: MeshOptions = MeshOptions()
     rate_limit: RateLimitOptions = field(default_factory=RateLimitOptions)
@@ -220,6 +236,12 @@ class ServerOptions(Struct, frozen=True, kw_only=True):
     def control_dir(self) -> Path:
         """Control's working state and snapshots. They must last as long as the workers do."""
         return Path(self.work_dir or self.run_dir)
+
+    @property
+    def sagemaker_shelf(self) -> Path | None:
+        """The repository in which SageMaker's multi-model routes link what they load, where those are served."""
+        is_served = "sagemaker" in self.door_listeners and self.explicit_control and not self.part
+        return Path(self.state_dir or self.run_dir, "sagemaker").absolute() if is_served else None
 
     @property
     def control_socket(self) -> Path:

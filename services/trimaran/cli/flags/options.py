@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from trimaran.cli.flags import tracing, values
+from trimaran.cli.flags import platforms, tracing, values
 from trimaran.cli.flags.table import FLAGS, HONOURED, OLDER_SPELLINGS, UNSUPPORTED
 from trimaran.cli.flags.values import Form
 from trimaran.control.config.place import closest, printable, suggest
@@ -44,7 +44,12 @@ def server_options(arguments: argparse.Namespace, *, needs_models: bool = True) 
     """The options, and warnings to log. Raises ServingError for a flag that is wrong, or unsafe to ignore."""
     if arguments.unknown_arguments:
         raise _unknown(arguments.unknown_arguments[0])
-    given = _Given(arguments.flags)
+    implied = platforms.implied_flags(arguments.flags, os.environ)
+    if unknown := [name for name, _ in implied if name not in FLAGS]:
+        raise _unknown(unknown[0])
+    given = _Given([*implied, *arguments.flags])
+    if given.last("--allow-sagemaker") and platforms.is_multi_model(os.environ):
+        needs_models = False
     _answer_outdated_and_unsupported(given)
     _check_access(given)
     if needs_models and not given.all("--model-repository") + given.all("--model-store"):
@@ -52,6 +57,8 @@ def server_options(arguments: argparse.Namespace, *, needs_models: bool = True) 
     fields = {flag.field: given.last(flag.name) for flag in HONOURED if flag.field and given.all(flag.name)}
     for part in (_models, _backends, _gpus, _listeners, _tls, _restrictions, _rate_limit, _cache, _metrics, _trace):
         fields |= part(given)
+    fields |= platforms.sagemaker_fields(os.environ) if given.last("--allow-sagemaker") else {}
+    fields |= platforms.vertex_ai_fields(os.environ) if given.last("--allow-vertex-ai") else {}
     return msgspec.convert(_nested(fields), ServerOptions), list(given.warnings)
 
 
@@ -103,8 +110,6 @@ def _answer_outdated_and_unsupported(given: _Given) -> None:
             given.warn(flag.name, f"deprecated; use {flag.help}")
     for entry in UNSUPPORTED:
         if given.all(entry.name) and given.last(entry.name) not in entry.harmless_values:
-            if entry.is_error:
-                raise _error(entry.name, entry.reason)
             given.warn(entry.name, f"ignored: {entry.reason}")
 
 
@@ -177,6 +182,12 @@ def _listeners(given: _Given) -> dict[str, Any]:
         for name, address_flag in _DOORS.items()
         if given.all(f"--{name}-port")
     }
+    if given.last("--allow-vertex-ai"):
+        doors["vertex-ai"] = Listener(given.last("--http-address"), given.last("--vertex-ai-port"))
+    if given.last("--allow-sagemaker"):
+        _check_safe_ports(given.last("--sagemaker-safe-port-range"), listeners | doors)
+        address = given.last("--sagemaker-address") or given.last("--http-address")
+        doors["sagemaker"] = Listener(address, given.last("--sagemaker-port"))
     for (service, one), (other_service, other) in combinations((listeners | doors).items(), 2):
         overlap = one.address == other.address or {one.address, other.address} & _WILDCARD_ADDRESSES
         if overlap and one.port == other.port != 0:
@@ -185,6 +196,13 @@ def _listeners(given: _Given) -> dict[str, Any]:
                 f"the server cannot listen to both at the same address and port {one}; change one",
             )
     return {"door_listeners": doors, **{f"{service}_listener": listener for service, listener in listeners.items()}}
+
+
+def _check_safe_ports(safe: range | None, listeners: dict[str, Listener]) -> None:
+    for service, listener in listeners.items():
+        if safe and listener.port not in safe:
+            problem = f"{listener.port} is outside --sagemaker-safe-port-range, {safe[0]}-{safe[-1]}"
+            raise _error(f"--{service}-port", f"{problem}; move it, or turn that listener off")
 
 
 def _tls(given: _Given) -> dict[str, Any]:

@@ -25,11 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("Older spellings", _wrap(", ".join(flag.name for flag in OLDER_SPELLINGS)))
     for flag in OLDER_SPELLINGS:
         _add(group, flag)
-    for title, is_error in (("Triton's flags that are ignored, with a warning", False), ("Refused if true", True)):
-        entries = [entry for entry in UNSUPPORTED if entry.is_error == is_error]
-        group = parser.add_argument_group(title, _summary(entries))
-        for entry in entries:
-            _add(group, entry)
+    group = parser.add_argument_group("Triton's flags that are ignored, with a warning", _summary(UNSUPPORTED))
+    for entry in UNSUPPORTED:
+        _add(group, entry)
     _keep_unknown_arguments(parser)
 
 
@@ -66,7 +64,7 @@ def _default_remark(flag: Flag) -> str:
     return f" (default: {str(default).lower() if isinstance(default, bool) else default})"
 
 
-def _summary(entries: list[Unsupported]) -> str:
+def _summary(entries: Sequence[Unsupported]) -> str:
     names = defaultdict(list)
     for entry in entries:
         names[entry.reason].append(entry.name)

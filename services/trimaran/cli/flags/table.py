@@ -19,7 +19,6 @@ class Unsupported(NamedTuple):
     reason: str
     form: Form = text("VALUE")
     harmless_values: tuple[object, ...] = ()
-    is_error: bool = False  # ignoring it would change answers or weaken security
 
 
 def _listener(service: str, title: str, port: int, address: str | None = "0.0.0.0") -> tuple[Flag, ...]:
@@ -96,7 +95,20 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
              "launcher"),
         Flag("--exit-timeout-secs", integer("SECONDS"), "how long a shutdown waits for requests", "exit_timeout_s"),
         Flag("--allow-client-shm", BOOLEAN, "let clients register shared memory", "allow_client_shm"),
+    ),
+    "Other platforms' APIs": (
         Flag("--allow-openai", values.SWITCH, "serve the OpenAI API on the HTTP port, under /v1", "allow_openai"),
+        Flag("--allow-tfserving", values.SWITCH, "serve TensorFlow Serving's REST API there", "allow_tfserving"),
+        Flag("--allow-torchserve", values.SWITCH, "serve TorchServe's inference API there", "allow_torchserve"),
+        Flag("--allow-sagemaker", values.SWITCH, "serve SageMaker's routes on a port of their own", default=False),
+        Flag("--sagemaker-address", values.ADDRESS, "its address (default: --http-address)"),
+        Flag("--sagemaker-port", values.PORT, "its port", default=8080),
+        Flag("--sagemaker-safe-port-range", values.PORT_RANGE, "the ports that the other listeners must stay within"),
+        Flag("--allow-vertex-ai", values.SWITCH,
+             "serve Vertex AI's routes on a port of their own, as under AIP_MODE=PREDICTION", default=False),
+        Flag("--vertex-ai-port", values.PORT, "its port, at --http-address", default=8080),
+        Flag("--vertex-ai-default-model", values.NAME, "the model that predicts, where there are several",
+             "vertex_ai.default_model"),
     ),
     "Several processes and hosts": (
         Flag("--gateways", integer("COUNT", 1, 256), "how many gateways `serve` runs", "gateways"),
@@ -239,26 +251,7 @@ def _ignored(reason: str, *names: str) -> tuple[Unsupported, ...]:
     return tuple(Unsupported(name, reason) for name in names)
 
 
-def _refused_if_true(reason: str, *names: str) -> tuple[Unsupported, ...]:
-    return tuple(Unsupported(name, reason, BOOLEAN, harmless_values=(False,), is_error=True) for name in names)
-
-
 UNSUPPORTED = (
-    *_refused_if_true(
-        "this endpoint is not supported yet; remove this flag and call the KServe API",
-        "--allow-sagemaker",
-        "--allow-vertex-ai",
-    ),
-    *_ignored(
-        "the SageMaker and Vertex AI endpoints are not served",
-        "--sagemaker-address",
-        "--sagemaker-port",
-        "--sagemaker-safe-port-range",
-        "--sagemaker-thread-count",
-        "--vertex-ai-port",
-        "--vertex-ai-thread-count",
-        "--vertex-ai-default-model",
-    ),
     Unsupported("--enable-peer-access", "tensors pass between GPUs through host memory", BOOLEAN, (False,)),
     *_ignored("a sequence's state is kept in host memory", "--cuda-virtual-address-size"),
     *_ignored("instances are not bound to NUMA nodes or cores", "--host-policy"),
@@ -269,6 +262,8 @@ UNSUPPORTED = (
         "--grpc-infer-allocation-pool-size",
         "--grpc-max-response-pool-size",
         "--buffer-manager-thread-count",
+        "--sagemaker-thread-count",
+        "--vertex-ai-thread-count",
     ),
     *_ignored(
         "the limits on pings are fixed",

@@ -104,6 +104,13 @@ def _host_and_port(text: str) -> str:
     return text
 
 
+def _port_range(text: str) -> range:
+    first, dash, last = text.partition("-")
+    if not dash or not (ports := range(PORT.parse(first), PORT.parse(last) + 1)):
+        raise ValueError(f"expected the first port and the last, such as 9000-9999, not '{text}'")
+    return ports
+
+
 def _repository(text: str) -> str:
     if parse_address(text):
         return text.rstrip("/")
@@ -214,6 +221,7 @@ BYTES = integer("BYTES", most=2**63 - 1)
 SIZE = Form("SIZE", _size)
 MILLISECONDS = integer("MS")
 PORT = integer("PORT", most=65535)
+PORT_RANGE = Form("FIRST-LAST", _port_range)
 VERBOSITY = Form("LEVEL", _verbosity)
 NAME = Form("NAME", _word)
 CONFIG_NAME = Form("NAME", _config_name)

@@ -13,7 +13,6 @@ from trimaran.gateway.http.json_codec import JsonReader, encode
 from trimaran.gateway.http.on_demand import Infer, loading_first
 from trimaran.gateway.http.request import HttpRequest
 from trimaran.gateway.http.router import GET, POST, Naming, Route
-from trimaran.gateway.models import Model
 from trimaran.gateway.openai.completions import complete
 from trimaran.gateway.openai.embeddings import embed, embedding_tensors
 from trimaran.gateway.openai.forms import openai_error
@@ -59,7 +58,7 @@ def _list_models(gateway: Gateway, connection: HttpConnection, http: HttpRequest
     """Only those that these routes can call."""
     latest = {model.name: model for model in gateway.models.all if http.caller.may_use(model.name)}
     entries = [
-        _entry(model)
+        model_entry(model.name)
         for model in latest.values()
         if TEXT_INPUT in model.signature.inputs or embedding_tensors(model.signature)
     ]
@@ -67,9 +66,9 @@ def _list_models(gateway: Gateway, connection: HttpConnection, http: HttpRequest
 
 
 def _show_model(gateway: Gateway, connection: HttpConnection, _: HttpRequest, name: str) -> None:
-    connection.reply(200, JSON, encode(_entry(gateway.models.find(name, ""))))
+    connection.reply(200, JSON, encode(model_entry(gateway.models.find(name, "").name)))
 
 
-def _entry(model: Model) -> dict[str, Any]:
+def model_entry(name: str) -> dict[str, Any]:
     """Nothing tells when a model was made, but clients need the member."""
-    return {"id": model.name, "object": "model", "created": 0, "owned_by": "trimaran"}
+    return {"id": name, "object": "model", "created": 0, "owned_by": "trimaran"}
