@@ -1,0 +1,202 @@
+"""HTTP: a connection's bytes, the bodies of inference calls, and large JSON."""
+
+import asyncio
+import json
+from functools import cache
+from unittest.mock import patch
+
+from tests.parsers.echo_gateway import gateway, on_the_loop, settle
+from tests.parsers.targets import BINARY, NUMBERS, Target, cut
+from trimaran.gateway.connections import Connections
+from trimaran.gateway.http import json_codec, large_json
+from trimaran.gateway.http.connection import HttpConnection
+from trimaran.gateway.http.router import Router
+from trimaran.gateway.plans import Memo
+from trimaran.gateway.ports import DOORS
+
+_JSON_WORDS = [
+    *NUMBERS,
+    *b'true null [] {} [[1]] [1,[2]] "" "\\ud800" "\\u0000" "%b" "\xff" "\\\\" \\ , : [ ] { }'.split(),
+]
+
+
+class _Socket(asyncio.Transport):
+    def __init__(self):
+        self.written, self._is_closed = b"", False
+
+    def write(self, data):
+        self.written += bytes(data)
+
+    def close(self):
+        self._is_closed = True
+
+    def is_closing(self):
+        return self._is_closed
+
+    def is_reading(self):
+        return True
+
+    def can_write_eof(self):
+        return False
+
+    def pause_reading(self):
+        pass
+
+    resume_reading = pause_reading
+
+
+def _connect(router, heads):
+    connection = HttpConnection(gateway(), Connections(gateway().limits, None), heads, router, "127.0.0.1", False)
+    connection.connection_made(socket := _Socket())
+    return connection, socket
+
+
+class _Recorder:
+    """A router that answers at once."""
+
+    def __init__(self):
+        self.requests = []
+
+    def handle(self, connection, request):
+        self.requests.append((request.method, request.target, request.headers, request.body, request.keep_alive))
+        connection.reply(200)
+
+    def screen(self, *_):
+        pass
+
+    count_refusal = screen
+
+    def error_body(self, _request, status, _message):
+        assert status < 500
+        return b""
+
+
+def requests_in(pieces, heads):
+    connection, _ = _connect(recorder := _Recorder(), heads)
+    for piece in pieces:
+        connection.data_received(piece)
+    connection.connection_lost(None)
+    assert gateway().budget.held_bytes == 0
+    return recorder.requests
+
+
+_POST = b"POST /v2/models/m/infer HTTP/1.1\r\nHost: a\r\n"
+_STREAMS = [
+    _POST + b"Content-Length: 5\r\n\r\nhello",
+    _POST + b"Content-Length: 12\r\nExpect: 100-continue\r\n\r\nab\r\n\r\nGET / ",
+    _POST + b"Transfer-Encoding: chunked\r\n\r\n3\r\nabc\r\n1;x=y\r\nd\r\n0\r\nTrailer: t\r\n\r\n",
+    _POST + b"Connection: Upgrade\r\nUpgrade: h2c\r\nContent-Length: 2\r\n\r\nhiGET / HTTP/1.1\r\n\r\n",
+    b"GET /a?b HTTP/1.0\r\nConnection: keep-alive\r\n\r\nHEAD / HTTP/1.1\r\nConnection: close\r\n\r\n",
+]
+
+
+@on_the_loop
+async def check_connection(data):
+    """The same requests come out however the bytes are cut, and whatever heads the port has seen before."""
+    expected, heads = requests_in(cut(data), Memo()), Memo()
+    for seed in _STREAMS:
+        requests_in([seed], heads)
+    assert requests_in([data], heads) == expected
+    assert requests_in([data], heads) == expected
+    await asyncio.sleep(0)
+    return bool(expected)
+
+
+CONNECTION = Target(
+    check_connection,
+    _STREAMS,
+    [*NUMBERS, *BINARY, b"\r\n", b"\r\n\r\n", b"\n", b" ", b"\t", b"CONNECT", b"Upgrade: a\r\n", *_STREAMS],
+)
+
+
+@cache
+def _router():
+    routes = {route.pattern: route for table in DOORS.values() for route in table(gateway())}
+    return Router(gateway(), [route for route in routes.values() if route.category == "inference"])
+
+
+async def _outcome(router, data):
+    """`data` is a path, a line of JSON and perhaps a line of binary tensors."""
+    path, _, body = data.partition(b"\n")
+    text, has_tensors, tensors = body.partition(b"\n")
+    length = b"Inference-Header-Content-Length: %d\r\n" % len(text) if has_tensors else b""
+    connection, socket = _connect(router, Memo())
+    head = b"POST %b HTTP/1.1\r\n%bContent-Length: %d\r\n\r\n" % (path, length, len(text + tensors))
+    connection.data_received(head + text + tensors)
+    requests = await settle()
+    connection.connection_lost(None)
+    return socket.written, repr(requests)
+
+
+def _infer(*inputs, tensors=b"", **members):
+    entries = [{"name": datatype, "datatype": datatype, "shape": shape, **rest} for datatype, shape, rest in inputs]
+    return b"/v2/models/m/infer\n" + json.dumps({"inputs": entries, **members}).encode() + tensors
+
+
+_BODIES = [
+    _infer(("INT32", [2], {"data": [1, -2]}), ("FP32", [1, 2], {"data": [[0.5, 3]]}), id="a"),
+    _infer(("BYTES", [2], {"data": ["x", "\u00e9"]}), ("BOOL", [1], {"data": [True]}), outputs=[{"name": "BYTES"}]),
+    _infer(("UINT64", [1], {"data": [10]}), parameters={"sequence_id": 10, "priority": 1, "timeout": 10, "own": 0.5}),
+    _infer(("INT32", [2], {"data": [10, 20]}), outputs=[{"name": "INT32", "parameters": {"classification": 10}}]),
+    _infer(
+        ("FP16", [2], {"parameters": {"binary_data_size": 4}}),
+        ("BYTES", [1], {"parameters": {"binary_data_size": 6}}),
+        tensors=b"\nabcd\x02\0\0\0hi",
+        parameters={"binary_data_output": True},
+    ),
+    _infer(("INT32", [1], {"parameters": {"binary_data_size": 4}}), tensors=b"\nabcd"),
+    b'/v2/models/m/generate\n{"BYTES": "hi", "FP32": [10, 0.5], "id": "a", "parameters": {"own": 10}}',
+    b'/v2/models/m/versions/1/generate_stream\n{"INT32": [10], "BOOL": false, "own": "a"}',
+]
+
+
+@on_the_loop
+async def check_body(data):
+    """No body makes the server fail, or reaches a model unchecked. A remembered plan changes no answer."""
+    with patch.object(Memo, "get", lambda *_: None):
+        answer, requests = await _outcome(_router(), data)
+    assert answer.startswith(b"HTTP/1.1 ") and not answer.startswith(b"HTTP/1.1 500"), answer
+    assert b"the server failed" not in answer, answer
+    assert await _outcome(_router(), data) == (answer, requests)
+    return answer.startswith(b"HTTP/1.1 200")
+
+
+BODY = Target(check_body, _BODIES, [*_JSON_WORDS, *BINARY, b'"shared_memory_region"', b'"binary_data"', b'"BF16"'])
+
+
+def _read(parse, text):
+    try:
+        return repr(parse(text))
+    except ValueError:
+        return None
+
+
+def _depth(value):
+    return 1 + max(map(_depth, value), default=0) if isinstance(value, list) else 0
+
+
+def check_json(data):
+    """In slices it is read as the library reads it whole, and its depth is measured exactly."""
+    text = data.decode(errors="surrogateescape")
+    if data.count(b"[") + data.count(b"{") > 100:
+        return False  # the limit on depth comes first
+    expected = _read(json.JSONDecoder(strict=False).decode, text)
+    with patch.object(large_json, "_SLICE_CHARACTERS", 1 + len(data) % 16):
+        assert _read(large_json.parse_in_slices, text) == expected
+    if expected is None:
+        return False
+    depth = _depth(json.loads(text, strict=False, object_pairs_hook=lambda pairs: [value for _, value in pairs]))
+    with patch.object(json_codec, "_SLICE_BYTES", 1 + len(data) % 16):
+        assert not json_codec._is_deeper(data, depth)
+        assert depth == 0 or json_codec._is_deeper(data, depth - 1)
+    return True
+
+
+JSON = Target(
+    check_json,
+    [
+        b'{"a": [1, -2.5e3 ,NaN,[], [[true,null],"x,]\\"", {"b\\\\": {}}], 12345678901234567890123, 1e999], "": 0} ',
+        b"[1,2]",
+    ],
+    _JSON_WORDS,
+)
