@@ -13,7 +13,7 @@ from trimaran.model.request import Request, Response
 from trimaran.wire import scheduler_links
 from trimaran.wire.dialling import listen
 from trimaran.wire.messages import Forwarded
-from trimaran.wire.proto.control_pb2 import Catalog
+from trimaran.wire.proto.control_pb2 import Catalog, Revision
 from trimaran.wire.room import Room
 
 PURE, IMPURE, PURE_ENSEMBLE, IMPURE_ENSEMBLE, OUTER_ENSEMBLE = range(1, 6)
@@ -41,7 +41,7 @@ class Stage:
         self.catalog = Catalog(epoch=1, number=1, schedulers=[{"address": self.address}])
         for key, (model, steps) in _MODELS.items():
             revision = self.catalog.revisions.add(id=key, model=model, version=1, scheduler_id=self.address)
-            revision.replay = key != IMPURE
+            revision.phase, revision.replay = Revision.PHASE_SERVING, key != IMPURE
             for step in steps:
                 revision.config.ensemble_scheduling.step.add(model_name=step)
 
@@ -119,6 +119,37 @@ def test_a_request_is_resent_three_times_with_its_name_and_less_time():
                 left_us = late.request.timeout_us
             await stage.restart()
             assert "the scheduler stopped" in await call.error()
+
+    uvloop.run(run())
+
+
+@pytest.mark.parametrize("revision", [PURE, PURE_ENSEMBLE])
+@pytest.mark.parametrize("is_sent_first", [True, False])
+@pytest.mark.parametrize(
+    ("phases", "is_resent"),
+    [
+        (["PHASE_INSPECTING"], True),
+        (["PHASE_INSPECTING", "PHASE_DRAINING"], True),
+        (["PHASE_INSPECTING", "PHASE_LOADING"], False),
+        (["PHASE_CANDIDATE"], False),
+        (["PHASE_SERVING", "PHASE_DRAINING"], False),
+    ],
+)
+def test_a_reload_turns_resending_off_only_once_its_config_is_final(revision, is_sent_first, phases, is_resent):
+    async def run():
+        async with staged() as stage:
+            call = stage.submit(revision) if is_sent_first else None
+            new = stage.catalog.revisions.add(id=99, model="pure", version=1, scheduler_id=stage.address, replay=False)
+            for new.phase in phases:
+                stage.links.apply(stage.catalog)
+            call = call or stage.submit(revision)
+            await stage.hear()
+            await stage.restart()
+            if is_resent:
+                assert call.empty()
+                await stage.hear()
+                stage.answer(call)
+            assert ((await call.get()).failure is None) == is_resent
 
     uvloop.run(run())
 

@@ -30,7 +30,7 @@ from trimaran.wire.messages import (
     Message,
     Ownership,
 )
-from trimaran.wire.proto.control_pb2 import Catalog
+from trimaran.wire.proto.control_pb2 import Catalog, Revision
 from trimaran.wire.questions import Questions
 from trimaran.wire.room import Room, Share, count_labels
 from trimaran.wire.tasks import spawn
@@ -46,6 +46,7 @@ _POLL_S = 0.02
 _MOST_RESENDS = 3  # in case it is the request that kills schedulers
 _REMEMBERED_REVISIONS = 4096
 _MOST_WAITING = 10_000
+_IN_SERVICE_OR_NEXT = (Revision.PHASE_LOADING, Revision.PHASE_CANDIDATE, Revision.PHASE_SERVING)
 
 _AWAY = "Server not ready: the model's scheduler is starting or cannot be reached; try again shortly"
 _OVERLOADED = "the server is overloaded: requests arrive faster than it can queue them; try again"
@@ -103,6 +104,7 @@ class SchedulerLinks:
         self._numbers = count(1)
         self._destinations: dict[int, _Destination] = {}  # by revision
         self._unknown = _Destination("", 0, Share(self.room), 0)
+        self._inspected: set[int] = set()  # revisions
         self._unreplayable: set[str] = set()
         self._waiting: dict[int, tuple[_Open, float]] = {}  # each with the end of its patience
         self._expiry: asyncio.Task[None] | None = None
@@ -221,13 +223,18 @@ class SchedulerLinks:
 
     def _learn_destinations(self, catalog: Catalog) -> None:
         """Those of past revisions are kept for a while, since a request may outlast the one that it names."""
-        self._unreplayable = models_with(catalog.revisions, lambda revision: not revision.replay)
+        # A revision has no say before its config is final, nor if it fails before that.
+        self._inspected = {
+            each.id for each in catalog.revisions if each.phase in _IN_SERVICE_OR_NEXT or each.id in self._inspected
+        }
+        inspected = [each for each in catalog.revisions if each.id in self._inspected]
+        self._unreplayable = models_with(inspected, lambda revision: not revision.replay)
         past = [(key, each) for key, each in self._destinations.items() if key not in self._models]
         shares = {each.model: each.share for each in self._destinations.values()}
         self._destinations = dict(past[-_REMEMBERED_REVISIONS:])
         for revision in catalog.revisions:
             share = shares.setdefault(revision.model, Share(self.room))
-            resends = 0 if revision.model in self._unreplayable else _MOST_RESENDS
+            resends = _MOST_RESENDS if revision.replay and revision.model not in self._unreplayable else 0
             self._destinations[revision.id] = _Destination(revision.model, revision.version, share, resends)
 
     def _route(self, revision: int) -> "Connection | None":
