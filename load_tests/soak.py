@@ -7,6 +7,7 @@ Every answer is checked, as in the chaos run. It exits with 1 if a request fails
 
 import argparse
 import asyncio
+import gc
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
@@ -29,12 +30,12 @@ from tests.support.server import TRIMARAN, Server
 _SAMPLES = 40  # with a reload before each
 # The other models keep their workers, so that a leak in a worker has time to show.
 _RELOADED = (Model.BATCHED, Model.ONCE)
-_CANCEL_SHARE = 0.02
+_CANCEL_SHARE = 0.01
 
 
 def _callers(server: Server) -> Iterator[Caller]:
     http, grpc, shared = server.http_url, server.grpc_url, StreamClient(server.grpc_url)
-    for model, count in {Model.BATCHED: 64, Model.ONCE: 32, Model.ENSEMBLE: 16, Model.SEQUENCE: 16}.items():
+    for model, count in {Model.BATCHED: 192, Model.ONCE: 128, Model.ENSEMBLE: 32, Model.SEQUENCE: 32}.items():
         cancel_share = 0 if model is Model.SEQUENCE else _CANCEL_SHARE
         yield from (Caller(model, HttpClient(http), "gateway", cancel_share) for _ in range(count))
         yield Caller(model, GrpcClient(grpc), "gateway", _CANCEL_SHARE)
@@ -44,13 +45,16 @@ def _callers(server: Server) -> Iterator[Caller]:
 
 
 def _sample(server: Server) -> levels.Sample:
-    """Memory is the resident memory that no file backs."""
-    sample = {}
+    """Memory is what is resident and backed by no file. Descriptors leave out callers' live connections, which vary."""
+    sample, ports = {}, (server.http_port, server.grpc_port)
     for process in server.tree():
-        with suppress(psutil.NoSuchProcess):
+        with suppress(psutil.NoSuchProcess, FileNotFoundError):
             command, memory = process.cmdline(), process.memory_info()
             name = command[-2] if "trimaran.cli.service" in command else process.name()
-            sample[f"{name} {process.pid}"] = levels.Use(memory.rss - memory.shared, process.num_fds())
+            descriptors = {int(each.name) for each in Path(f"/proc/{process.pid}/fd").iterdir()}
+            live = (each for each in process.net_connections("tcp") if each.status == psutil.CONN_ESTABLISHED)
+            descriptors -= {each.fd for each in live if each.laddr.port in ports}
+            sample[f"{name} {process.pid}"] = levels.Use(memory.rss - memory.shared, len(descriptors))
     return sample
 
 
@@ -96,6 +100,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--launcher", choices=("ray", "process"), default="ray")
     arguments = parser.parse_args()
+    gc.set_threshold(50_000)  # or the callers are the bottleneck
     with tempfile.TemporaryDirectory() as folder:
         repository.write_models(Path(folder))
         command = (TRIMARAN, "serve", f"--launcher={arguments.launcher}")

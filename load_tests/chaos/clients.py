@@ -1,12 +1,12 @@
 """The three ways to call a gateway. Each writes down what it hears, judges nothing, and never retries or gives up."""
 
 import asyncio
-import json
 import struct
 from time import monotonic
 from typing import Protocol
 
 import grpc
+from msgspec import json
 
 from load_tests.chaos.history import Answer, Ending, Request, Status
 from trimaran.wire.proto.inference_pb2 import ModelInferRequest, ModelInferResponse, ModelStreamInferResponse
@@ -40,15 +40,18 @@ class HttpClient:
         self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
 
     async def infer(self, request: Request, parameters: Parameters) -> None:
-        tensor = {"name": "IN", "datatype": "INT64", "shape": [1, 2], "data": [request.tag, request.tag]}
-        body = {"id": str(request.tag), "inputs": [tensor], "parameters": parameters}
+        body = {
+            "id": str(request.tag),
+            "inputs": [{"name": "IN", "datatype": "INT64", "shape": [1, 2], "data": [request.tag, request.tag]}],
+            "parameters": parameters,
+        }
         try:
-            status, reply = await self.post(f"/v2/models/{request.model}/infer", json.dumps(body))
+            status, reply = await self.post(f"/v2/models/{request.model}/infer", json.encode(body).decode())
         except (OSError, EOFError) as error:
             end(request, Status.DISCONNECTED, repr(error))
             return
         if status == 200:
-            response = json.loads(reply)
+            response = json.decode(reply)
             request.heard.append(Answer(response["id"], *response["outputs"][0]["data"]))
             end(request, Status.OK)
         else:

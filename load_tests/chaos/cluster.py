@@ -1,7 +1,7 @@
 """A real cluster with each part on a host of its own, and the ways to hurt it."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -42,19 +42,22 @@ class Cluster(ExitStack):
         part = self.parts[name]
         await until(lambda: part.probe("ready") == 200, lambda: f"{name} to be ready")
 
-    async def stop_busy_worker(self, model: Model) -> psutil.Process:
-        """Returns a worker that SIGSTOP has caught in `execute`."""
+    async def stop_worker_holding(self, model: Model, tags: Container[int]) -> psutil.Process:
+        """Returns a worker that SIGSTOP has caught executing one of the tags, which may change meanwhile."""
         caught = []
 
+        def holds_one(process: psutil.Process) -> bool:
+            return any(tag in tags for tag in repository.running(self._journals, model, process.pid))
+
         def catch() -> bool:
-            busy = repository.busy_workers(self._journals, model)
             with suppress(psutil.NoSuchProcess):
-                for worker in (each for node in NODES for each in self.parts[node].tree() if each.pid in busy):
-                    worker.suspend()
-                    if worker.pid in repository.busy_workers(self._journals, model) and not is_gone(worker):
-                        caught.append(worker)
-                        return True
-                    worker.resume()
+                for worker in filter(holds_one, [each for node in NODES for each in self.parts[node].tree()]):
+                    if worker.status() not in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE):
+                        worker.suspend()
+                        if holds_one(worker):
+                            caught.append(worker)
+                            return True
+                        worker.resume()
             return False
 
         await until(catch, lambda: f"a worker of {model} to be busy")

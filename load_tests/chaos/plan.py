@@ -64,12 +64,16 @@ def plan(seed: int, faults: int) -> list[Round]:
 def short_plan(seed: int) -> list[Round]:
     """Each kind of process dies, and a freeze and a cut are long enough to be noticed."""
     random = Random(seed)
-    gateway, scheduler, node = (random.choice(parts) for parts in (GATEWAYS, SCHEDULERS, NODES))
+    scheduler, node, (killed, frozen) = random.choice(SCHEDULERS), random.choice(NODES), random.sample(GATEWAYS, 2)
     workers = [Step(Action.KILL_WORKER, model) for model in INSTANCES]
     cluster = [Step(Action.KILL, scheduler), Step(Action.KILL, CONTROL)]
     return [
-        [workers, cluster, [Step(Action.KILL, gateway)], [Step(Action.RELOAD, _model(random))]],
-        [[Step(Action.FREEZE, gateway, lasts_s=10)], [Step(Action.CUT, node, SCHEDULERS, lasts_s=10)]],
+        [workers, cluster, [Step(Action.RELOAD, _model(random))]],
+        [
+            [Step(Action.KILL, killed)],
+            [Step(Action.FREEZE, frozen, lasts_s=10)],
+            [Step(Action.CUT, node, SCHEDULERS, 10)],
+        ],
     ]
 
 

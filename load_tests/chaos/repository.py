@@ -57,6 +57,7 @@ def count_runs(journals: Path) -> Counter[int]:
     return Counter(int(tag) for journal in journals.iterdir() for tag in journal.read_bytes().split())
 
 
-def busy_workers(journals: Path, model: Model) -> set[int]:
-    """The ids of the processes that are in `execute`, or died there."""
-    return {int(each.suffix[1:]) for each in journals.glob(f"{model}.*") if each.read_bytes().endswith(b" ")}
+def running(journals: Path, model: Model, pid: int) -> set[int]:
+    """The tags that this process is executing, if it is a worker of the model."""
+    journal = journals / f"{model}.{pid}"
+    return set(map(int, journal.read_bytes().rpartition(b"\n")[2].split())) if journal.exists() else set()

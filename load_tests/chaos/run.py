@@ -42,7 +42,8 @@ class Run:
                 self._announce(step)
                 await reload(self._cluster.models, Model(step.target), self._cluster.parts[GATEWAYS[0]].http_url)
             elif step.action in _ON_WORKERS:  # the next does not wait for the recovery
-                worker = await self._cluster.stop_busy_worker(Model(step.target))
+                model = Model(step.target)
+                worker = await self._cluster.stop_worker_holding(model, self.traffic.awaited[model])
                 group.create_task(self._hurt_worker(step, worker, self._begin(step)))
             else:
                 await self._hurt_part(step, self._begin(step))

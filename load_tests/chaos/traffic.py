@@ -43,6 +43,7 @@ class Traffic:
     def __init__(self, callers: Iterable[Caller], seed: int, *, cancel_within_s: float) -> None:
         self.requests: list[Request] = []
         self.sent = 0
+        self.awaited: dict[Model, set[int]] = {model: set() for model in Model}  # open, and not to be cancelled
         self._callers = list(callers)
         self._seed = seed
         self._cancel_within_s = cancel_within_s
@@ -103,7 +104,9 @@ class Traffic:
         request = Request(self.sent, caller.model, caller.gateway, monotonic(), earlier)
         self.requests.append(request)
         if random.random() >= caller.cancel_share:
+            self.awaited[caller.model].add(request.tag)
             await caller.client.infer(request, parameters)
+            self.awaited[caller.model].remove(request.tag)
         else:
             with suppress(TimeoutError):
                 async with asyncio.timeout(random.uniform(0, self._cancel_within_s)):
