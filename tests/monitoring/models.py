@@ -18,7 +18,8 @@ class TritonPythonModel:
         match order.item().split():
             case [b"sleep", seconds]:
                 time.sleep(float(seconds))
-            case [b"fail"]:
+            case [b"fail", *seconds]:
+                time.sleep(sum(map(float, seconds)))
                 return pb.InferenceResponse(error=pb.TritonError("as ordered"))
             case [b"die"]:
                 os._exit(1)

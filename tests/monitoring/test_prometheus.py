@@ -21,7 +21,7 @@ from tests.support.prometheus import scraping
 from tests.support.server import peer, wait_until
 
 VARIABLES = {"$namespace": "ml", "$release": "main", "$model": "on_gpu", "$pool": ".*", "$__rate_interval": "10m"}
-ORDERS = [("on_cpu", "sleep 0.03"), ("on_gpu", "nothing"), ("on_cpu", "fail"), ("unknown", "nothing")]
+ORDERS = [("on_cpu", "sleep 0.03"), ("on_gpu", "nothing"), ("on_cpu", "fail 0.03"), ("unknown", "nothing")]
 _MOST_ROUNDS = 20_000
 
 
@@ -136,7 +136,7 @@ def test_totals_equal_the_clients_count(cluster):
         ("model", "trimaran_gateway_duration_seconds_count"): successes,
         ("model", "trimaran_request_duration_seconds_count"): successes,
         ("model", "nv_inference_request_success"): successes,
-        ("model", "trimaran_missed_targets_total"): {"on_cpu": rounds, "on_gpu": 0},
+        ("model", "trimaran_missed_targets_total"): {"on_cpu": 2 * rounds, "on_gpu": 0},
         ("phase", "trimaran_phase_duration_seconds_count"): dict.fromkeys(("queue", "transfer", "compute"), 2 * rounds),
         ("pool", "trimaran_pool_requests_total"): {"default": 2 * rounds, "gpu": rounds},
         ("pool", "trimaran_batch_rows_sum"): {"": 3 * rounds},
