@@ -1,0 +1,107 @@
+"""A repository entry while it is being written, and its arrival in the repository."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, cast
+
+from google.protobuf import text_format
+
+from trimaran.backends.interface import Backend, Config, Host, Model
+from trimaran.control.stores import is_model_name
+from trimaran.model.errors import invalid
+from trimaran.wire.config_json import config_from_dict, config_to_dict
+
+DEFAULT_MAX_BATCH_SIZE = 32
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """What the user has said about the model. Each kind of source heeds some of it."""
+
+    max_batch_size: int | None = None
+    signature: str = ""
+    task: str = ""
+    revision: str = ""
+    inputs: list[Config] = field(default_factory=list)
+    outputs: list[Config] = field(default_factory=list)
+
+    def batch_size(self, default: int = DEFAULT_MAX_BATCH_SIZE) -> int:
+        return default if self.max_batch_size is None else self.max_batch_size
+
+
+@dataclass
+class Entry:
+    folder: Path  # bears the model's name
+    config: Config = field(default_factory=dict)
+    left_behind: list[str] = field(default_factory=list)  # what could not be carried over, and what follows from that
+
+    def version_folder(self, version: int = 1) -> Path:
+        (self.folder / str(version)).mkdir(exist_ok=True)
+        return self.folder / str(version)
+
+    def complete_with(self, backend: type[Backend], version: int, max_batch_size: int) -> None:
+        """Writes out the tensors as the server would find them, which also shows that the model's file is sound."""
+        model = Model(self.folder.name, version, self.folder, {"default-max-batch-size": str(max_batch_size)})
+        given = config_to_dict(config_from_dict({"name": model.name, **self.config}))
+        self.config = backend(model, cast(Host, None)).complete_config(given)  # which calls on no host
+
+    def write_labels(self, output: dict[str, Any], labels: list[str]) -> None:
+        output["label_filename"] = "labels.txt"
+        lines = "".join(" ".join(label.splitlines()) + "\n" for label in labels)
+        (self.folder / "labels.txt").write_text(lines, "utf-8", "replace")
+
+
+@contextmanager
+def new_entry(repository: Path, name: str, *, force: bool) -> Iterator[Entry]:
+    """The entry appears whole when the block ends, or not at all. A server passes over the hidden folder meanwhile."""
+    if not (is_model_name(name) and name.isprintable()):
+        raise invalid(f"{name!r} cannot be a model's name, which is one folder's and starts with no dot; give --name")
+    target = repository / name
+    _require_free(target, force)
+    missing = [folder for folder in (repository, *repository.parents) if not folder.exists()]
+    repository.mkdir(parents=True, exist_ok=True)
+    try:
+        with tempfile.TemporaryDirectory(prefix=".import-", dir=repository) as scratch:
+            entry = Entry(Path(scratch, "new", name).absolute())
+            entry.folder.mkdir(parents=True)
+            yield entry
+            config = config_from_dict(entry.config)
+            config.ClearField("name")  # so that the folder can be renamed
+            text = text_format.MessageToString(config, use_short_repeated_primitives=True)
+            (entry.folder / "config.pbtxt").write_text(text, "utf-8")
+            _require_free(target, force)
+            _replace(target, entry.folder, Path(scratch, "old"))
+    finally:
+        with suppress(OSError):  # they are not empty once the entry is there
+            for folder in missing:
+                folder.rmdir()
+
+
+def copy_file(source: Path, target: Path) -> None:
+    if not source.is_file():
+        raise invalid(f"'{source}' is missing, or is not an ordinary file")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(source, target)
+
+
+def leads_out(relative: str) -> bool:
+    return Path(relative).is_absolute() or ".." in Path(relative).parts or "\0" in relative
+
+
+def _require_free(target: Path, force: bool) -> None:
+    if not force and (target.exists() or target.is_symlink()):
+        raise invalid(f"'{target}' exists already; give another --name, or --force to replace it with all its versions")
+
+
+def _replace(target: Path, new: Path, old: Path) -> None:
+    try:
+        with suppress(FileNotFoundError):
+            target.rename(old)
+        new.rename(target)
+    finally:
+        if new.exists() and (old.exists() or old.is_symlink()):
+            old.rename(target)
