@@ -5,7 +5,7 @@ INSTALL := $(BIN)/pip install --quiet --no-compile --disable-pip-version-check -
 # Packages are compiled as they are first imported, so every process would do that again if this were set.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-gpu test-k8s lint proto dashboards bench-capacity bench bench-rivals bench-scheduling bench-on-demand bench-chat bench-analyzer bench-k8s chaos soak
+.PHONY: run test test-gpu test-k8s lint proto dashboards bench-capacity bench bench-rivals bench-scheduling bench-on-demand bench-chat bench-analyzer bench-k8s chaos soak fuzz
 
 run: .venv/run.stamp
 	$(BIN)/trimaran examples build/model_repository
@@ -64,6 +64,10 @@ chaos: .venv/dev.stamp
 
 soak: .venv/dev.stamp
 	$(BIN)/python -m load_tests.soak $(ARGS)
+
+fuzz: .venv/dev.stamp
+	$(INSTALL) atheris
+	$(BIN)/python -m tests.parsers.fuzz $(ARGS)
 
 # These two use the cluster that KUBECONFIG names. The test also needs the image as $(IMAGE)-next, to upgrade to.
 NEEDED_IMAGE = $(or $(IMAGE),$(error name an image that the cluster can get: make $@ IMAGE=NAME:TAG))
