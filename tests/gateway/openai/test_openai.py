@@ -31,6 +31,8 @@ def repository(tmp_path_factory):
     (write_model(repository / "tiny") / "config.pbtxt").write_text(
         'backend: "vllm"\ninstance_group { kind: KIND_MODEL }'
     )
+    for name in ("tiny", "chat"):  # threads that wait for each other crawl on a busy machine
+        (repository / name / "trimaran.yaml").write_text("threads: 1")
     return repository
 
 
@@ -57,22 +59,6 @@ def tiny(repository):
 
 def metric(server, name):
     return MetricsPage(server.metrics()).value(f"vllm:{name}", model="tiny")
-
-
-def test_smollm2_gives_transformers_own_answers_alone_and_in_company(client, repository):
-    reference = Reference(repository / "chat")
-    chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
-    expected = [reference.text(chat, 14) for chat in chats]
-
-    def ask(chat):
-        stream = client.chat.completions.create(model="chat", messages=chat, temperature=0, max_tokens=14, stream=True)
-        return "".join(chunk.choices[0].delta.content or "" for chunk in stream)
-
-    alone = client.chat.completions.create(model="chat", messages=chats[0], temperature=0).choices[0]
-    assert (alone.message.content, alone.finish_reason) == (expected[0], "stop")
-    assert "Paris" in alone.message.content
-    with ThreadPoolExecutor(8) as pool:
-        assert list(pool.map(ask, chats * 2)) == expected * 2
 
 
 def test_a_chat_whole_and_streamed(client, tiny):
@@ -224,6 +210,22 @@ def test_tritons_grpc_stream(server, tiny):
             if result.get_response().parameters["triton_final_response"].bool_param:
                 break
     assert text.decode() == tiny.text("Hello", 20)
+
+
+def test_smollm2_gives_transformers_own_answers_alone_and_in_company(client, repository):
+    reference = Reference(repository / "chat")
+    chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
+    expected = [reference.text(chat, 14) for chat in chats]
+
+    def ask(chat):
+        stream = client.chat.completions.create(model="chat", messages=chat, temperature=0, max_tokens=14, stream=True)
+        return "".join(chunk.choices[0].delta.content or "" for chunk in stream)
+
+    alone = client.chat.completions.create(model="chat", messages=chats[0], temperature=0).choices[0]
+    assert (alone.message.content, alone.finish_reason) == (expected[0], "stop")
+    assert "Paris" in alone.message.content
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(ask, chats * 2)) == expected * 2
 
 
 def test_the_clients_api_key_is_the_servers(repository, tmp_path):
