@@ -12,7 +12,7 @@ from trimaran.model.errors import CANCELLED, internal
 from trimaran.model.options import RateLimitOptions, ServerOptions
 from trimaran.model.request import Request, Response, failed
 from trimaran.model.tensor import from_array, to_array
-from trimaran.scheduler import dispatcher, ensemble, pool, router, served
+from trimaran.scheduler import dispatcher, ensemble, ensemble_run, pool, router, served
 from trimaran.scheduler.job import Job
 from trimaran.scheduler.sequences import pool as sequence_pool
 from trimaran.wire.messages import Executed, Loaded
@@ -154,7 +154,7 @@ class Simulation:
         loop = SimpleNamespace(call_soon=self._soon.append)
         monkeypatch.setattr(dispatcher, "asyncio", SimpleNamespace(get_running_loop=lambda: loop))
         monkeypatch.setattr(router, "Alarms", lambda: self)
-        for module in (dispatcher, pool, sequence_pool, served, ensemble):
+        for module in (dispatcher, pool, sequence_pool, served, ensemble, ensemble_run):
             monkeypatch.setattr(module, "monotonic_ns", lambda: self.now_ns)
         rate_limit = RateLimitOptions(enabled=resources is not None, resources=resources or [])
         self.router = router.Router(ServerOptions(rate_limit=rate_limit, **options))

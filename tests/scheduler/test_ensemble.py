@@ -6,7 +6,7 @@ import pytest
 from tests.scheduler.made_up import DECOUPLED, Call, Repository, step
 from trimaran.model.errors import CANCELLED, Code, Failure
 from trimaran.model.request import STREAM_WINDOW_BYTES
-from trimaran.scheduler import ensemble
+from trimaran.scheduler import ensemble, ensemble_run
 
 MS = 1_000_000
 
@@ -33,7 +33,8 @@ class Clock:
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock()
-    monkeypatch.setattr(ensemble, "monotonic_ns", lambda: clock.now_ns)
+    for module in (ensemble, ensemble_run):
+        monkeypatch.setattr(module, "monotonic_ns", lambda: clock.now_ns)
     monkeypatch.setattr(ensemble.asyncio, "get_running_loop", lambda: clock)
     return clock
 

@@ -1,6 +1,6 @@
 """Which steps of an ensemble can run, as its tensors appear. No I/O."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -8,6 +8,7 @@ from trimaran.model.tensor import Tensor
 
 # Stands for the ensemble's own outputs where a step's index is expected.
 OUTPUTS = -1
+_INPUTS = -2
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,21 @@ class Plan:
         # Tensors that can have many values in one request.
         self.streamed = {tensor for index in streaming_steps for tensor in self.steps[index].outputs.values()}
 
+        # For a PlainWalk, by step: the steps that read what it makes, and where each of its own inputs is made.
+        made = {index: step.outputs for index, step in self.steps.items()}
+        made[_INPUTS] = {name: name for name in input_names}
+        self.followers = {
+            index: list(dict.fromkeys(reader for tensor in outputs.values() for reader in self.readers[tensor]))
+            for index, outputs in made.items()
+        }
+        self.followers[_INPUTS] += [index for index, step in self.steps.items() if not step.inputs]
+        self.source_counts = Counter(reader for readers in self.followers.values() for reader in readers)
+        sources = {tensor: (index, name) for index, outputs in made.items() for name, tensor in outputs.items()}
+        self.wiring = {
+            index: [(name, *sources[tensor]) for name, tensor in step.inputs.items() if tensor in sources]
+            for index, step in self.steps.items()
+        }
+
     def _downstream_of(self, start: int) -> set[int]:
         found: set[int] = set()
         unvisited = [start]
@@ -57,6 +73,34 @@ class Plan:
                 unvisited += set(self.readers[tensor]) - found
                 found.update(self.readers[tensor])
         return found
+
+
+class PlainWalk:
+    """One request's way through a plan that streams nothing. It finds what a Walk would, with less work."""
+
+    __slots__ = ("_given", "_plan", "ready")
+
+    def __init__(self, plan: Plan, inputs: list[Tensor]) -> None:
+        self.ready: list[tuple[int, list[Tensor]]] = []  # each with its inputs; whoever runs one removes it
+        self._plan = plan
+        self._given: dict[int, dict[int, list[Tensor]]] = {}  # by step that is not ready: what its sources have made
+        self.advance(_INPUTS, inputs)
+
+    def advance(self, index: int, outputs: list[Tensor]) -> None:
+        plan = self._plan
+        for follower in plan.followers[index]:
+            given = self._given.pop(follower, {})
+            given[index] = outputs
+            if len(given) < plan.source_counts[follower]:
+                self._given[follower] = given
+                continue
+            inputs = []
+            for name, source, made_as in plan.wiring[follower]:
+                for tensor in given[source]:
+                    if tensor.name == made_as:
+                        inputs.append(Tensor(name, tensor.datatype, tensor.shape, tensor.data))
+                        break
+            self.ready.append((follower, inputs))
 
 
 class Walk:
