@@ -67,7 +67,7 @@ class Arena:
                 return None
             self._drop(self._pop(0))
         try:
-            with open(os.memfd_create("trimaran-arena"), "r+b", buffering=0) as file:
+            with os.fdopen(os.memfd_create("trimaran-arena"), "r+b", buffering=0) as file:
                 file.truncate(block_bytes)
                 block = Block.map(os.dup(file.fileno()), mmap.ACCESS_WRITE)
         except OSError:

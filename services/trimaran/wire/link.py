@@ -107,8 +107,7 @@ class Link(asyncio.BufferedProtocol):
         # Any other exception here makes the event loop log it and close the link, which ends the peer's requests.
         try:
             messages = self._reader.advance(nbytes)
-        except OSError as error:
-            logger.warning("closing a link whose peer lent memory that cannot be opened: %s", error)
+        except OSError:  # see `Loans.borrow`
             self.abort()
             return
         if messages:

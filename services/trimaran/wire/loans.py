@@ -5,6 +5,7 @@ block read-only, lends it on, and returns it when it drops the payload. A worker
 so a model's arrays are its own. What is on loan when a link closes is spoiled, all the way back to its gateway.
 """
 
+import logging
 import mmap
 import os
 import socket
@@ -25,6 +26,9 @@ from trimaran.wire.blocks import Block, Lease
 _LOAN = struct.Struct("<5Q")  # its number; the block's descriptor and inode; the payload's start and size
 LOAN_BYTES = _LOAN.size
 _CREDENTIALS = struct.Struct("3i")
+
+logger = logging.getLogger(__name__)
+_failed_lenders: deque[str] = deque(maxlen=256)  # their next links carry bytes, or each would fail in turn
 
 
 class Note(Struct, gc=False, omit_defaults=True):
@@ -52,8 +56,9 @@ class Loans:
             credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
             descriptors = f"/proc/{_CREDENTIALS.unpack(credentials)[0]}/fd"
             Path(descriptors, "2").stat()
-            self._peer_descriptors = descriptors
-            self.notes.append(Note())
+            if descriptors not in _failed_lenders:
+                self._peer_descriptors = descriptors
+                self.notes.append(Note())
 
     def hear(self, note: Note) -> None:
         self._is_invited = True
@@ -70,7 +75,15 @@ class Loans:
         return _LOAN.pack(number, lease.block.descriptor, lease.block.inode, start, len(payload))
 
     def borrow(self, loan: memoryview) -> Array:
-        """Raises OSError if the lender has gone, or has closed the link."""
+        """Raises OSError, and the link must close then. The usual cause is that the lender has died."""
+        try:
+            return self._borrow(loan)
+        except OSError as error:
+            logger.warning("closing a link, since the memory that its peer has lent cannot be opened: %s", error)
+            _failed_lenders.append(self._peer_descriptors)
+            raise
+
+    def _borrow(self, loan: memoryview) -> Array:
         number, lenders_descriptor, inode, start, size_bytes = _LOAN.unpack(loan)
         if self._copies:
             payload = _read(self._open(lenders_descriptor, inode), start, size_bytes)

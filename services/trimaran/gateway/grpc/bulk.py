@@ -14,7 +14,9 @@ _DEFAULT_LIMITS = LimitOptions()
 _FIXED_SIZES = {1: 8, 5: 4}  # by wire type
 
 
-def parse_request(message: bytes | memoryview, limits: LimitOptions = _DEFAULT_LIMITS) -> tuple[ModelInferRequest, list[Payload]]:
+def parse_request(
+    message: bytes | memoryview, limits: LimitOptions = _DEFAULT_LIMITS
+) -> tuple[ModelInferRequest, list[Payload]]:
     """The request and, to be used in place of that field, its raw input contents. Raises ServingError."""
     if len(message) < BULK_BYTES:
         request = parse(ModelInferRequest, bytes(message))
