@@ -301,3 +301,24 @@ def test_text_in_an_answer_is_never_taken_for_a_part_of_its_template(server):
     with Client(server, post(body)) as client:
         _, answer = client.answer()
     assert (answer["id"], answer["outputs"][0]["data"]) == (request_id, [7])
+
+
+def test_http_1_0_gets_no_chunks_even_if_its_head_has_been_seen(server):
+    request = post(b'{"X":[1]}', "Connection: keep-alive", path="/v2/models/echo/generate_stream", version="1.0")
+    for _ in range(2):
+        with Client(server, request) as client:
+            assert "Transfer-Encoding" not in client.head()[1]
+            assert client.stream.read().startswith(b"data: ")
+
+
+@pytest.mark.parametrize(("rest", "expected"), [("", "%d"), ('"id":"0",', "0"), (r'"\u0069d":"0",', "0")])
+def test_requests_that_differ_only_in_their_ids_get_those_back(server, rest, expected):
+    inputs = '"inputs":[{"name":"X","datatype":"INT32","shape":[1],"parameters":{"binary_data_size":4}}]}'
+    with Client(server) as client:
+        for number in (0, 1, 2, 10, 11):
+            text = f'{{"id":"{number}",{rest}{inputs}'.encode()
+            client.socket.sendall(
+                post(text + struct.pack("<i", number), f"Inference-Header-Content-Length: {len(text)}")
+            )
+            answer = client.answer()[1]
+            assert (answer["id"], answer["outputs"][0]["data"]) == (expected.replace("%d", str(number)), [number])

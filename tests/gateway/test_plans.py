@@ -79,3 +79,23 @@ def test_a_memo_is_bounded():
         memo.keep(key, key)
     assert len(memo) <= 1024
     assert memo[4999] == 4999
+
+
+def labelled(label, name="m"):
+    parsed = ModelInferRequest.FromString(message(b"aaaa", b"bbbb"))
+    parsed.model_name, parsed.id = name, label
+    return parsed.SerializeToString()
+
+
+def test_a_message_with_another_id_is_recognised():
+    plans, other = learnt(labelled("17")), labelled("42")
+    known = plans.find(other)
+    assert other[known.id_span] == b"42"
+    assert [tensor.data for tensor in known.plan.fill(other, signature()).inputs] == [b"aaaa", b"bbbb"]
+    assert not plans.find(labelled("é"))
+    assert not plans.find(labelled("4", "mm"))
+
+
+def test_a_message_that_states_its_id_twice_is_not_learnt():
+    twice = labelled("17") + ModelInferRequest(id="17").SerializeToString()
+    assert not learnt(twice).find(twice)

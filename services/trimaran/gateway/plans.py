@@ -40,13 +40,13 @@ class Plan:
         self._passed: Signature | None = None  # it accepts this request whatever the values
         self._rows = self._size_bytes = 0
 
-    def fill(self, body: bytes | memoryview, signature: Signature) -> Request:
+    def fill(self, body: bytes | memoryview, signature: Signature, request_id: str = "") -> Request:
         """A request that has passed the signature. Raises ServingError."""
         inputs, is_small = [], len(body) < BULK_BYTES
         for name, datatype, shape, start, end in self._inputs:
             data = body[start:end] if is_small else payload_slice(body, start, end - start)
             inputs.append(Tensor(name, datatype, shape, data))
-        request = Request(inputs, self._outputs, 0, 0, self._rows, self._size_bytes)
+        request = Request(inputs, self._outputs, 0, 0, self._rows, self._size_bytes, False, request_id)
         if signature is not self._passed:
             signature.check(request)
             self._passed = None if signature.checks_values else signature

@@ -177,7 +177,12 @@ class LinkedHost:
 
     def _wait_for_reader(self, response: Response) -> bool:
         """Take the response's share of its stream's window. False if nobody will read it."""
-        call = response.call
+        call, size_bytes = response.call, response.credit_bytes
+        with self._streams_changed:
+            unread_bytes = self._unread_bytes.get(call, 0)
+            if unread_bytes < STREAM_WINDOW_BYTES and not self.is_cancelled(call):  # the usual case, in short
+                self._unread_bytes[call] = unread_bytes + size_bytes
+                return True
         shared = _runs_other_requests()
         window_bytes = SHARED_THREAD_WINDOW_BYTES if shared else STREAM_WINDOW_BYTES
         with self._streams_changed:
@@ -188,7 +193,7 @@ class LinkedHost:
             if self.is_cancelled(call):
                 return False
             if has_room:
-                self._unread_bytes[call] = self._unread_bytes.get(call, 0) + response.credit_bytes
+                self._unread_bytes[call] = self._unread_bytes.get(call, 0) + size_bytes
                 return True
             self._cancelled.add(call)
         self._link.send(Abandon(call, _READER_STALLED))

@@ -65,7 +65,7 @@ class GrpcInference:
         request.any_version = parsed.model_version in ANY_VERSION
         if self._rules.forwarded:
             request.parameters = (request.parameters or {}) | self._rules.forward(stream.headers)
-        elif not (parsed.id or parsed.parameters or call.treatments) and type(call) is UnaryInfer:
+        elif not (parsed.parameters or call.treatments) and type(call) is UnaryInfer:
             self.plans.learn(message, parsed, request)
         check(call.model, request)
         return request
@@ -101,10 +101,11 @@ class UnaryInfer(Rpc):
         known, name = inference.plans.find(message), ""
         try:
             if known and (model := gateway.models.direct.get(known.spelling)) and not model.signature.decoupled:
-                self.model, self._id, self.treatments, name = model, "", _UNTREATED, model.name
+                self.model, self.treatments, name = model, _UNTREATED, model.name
+                self._id = str(message[known.id_span], "ascii") if known.id_span else ""
                 if gateway.guard.is_on:
                     inference.admit(self._stream, name)
-                request = known.plan.fill(message, model.signature)
+                request = known.plan.fill(message, model.signature, self._id)
                 request.any_version = known.spelling[1] in ANY_VERSION
                 self._number = gateway.submit_checked(model, request, self)
                 return

@@ -1,4 +1,4 @@
-"""Recognises a ModelInferRequest that differs from an earlier one only in its raw contents."""
+"""Recognises a ModelInferRequest that differs from an earlier one only in its id and its raw contents."""
 
 from typing import NamedTuple
 
@@ -11,11 +11,12 @@ from trimaran.wire.proto.inference_pb2 import ModelInferRequest
 class Known(NamedTuple):
     spelling: tuple[str, str]  # the model's name and version
     plan: Plan
-    gaps: list[tuple[bytes, int]]  # what follows each content, and where
+    gaps: list[tuple[bytes, int]]  # what follows the id and each content, and where
+    id_span: slice | None
 
 
 class GrpcPlans:
-    """The head of a message is all that comes before its first content."""
+    """The head of a message is all that comes before its id or, if it has none, its first content."""
 
     def __init__(self) -> None:
         self._head_sizes: Memo[int, int] = Memo()  # by the message's size
@@ -29,13 +30,15 @@ class GrpcPlans:
             for gap, start in known.gaps:
                 if message[start : start + len(gap)] != gap:
                     return None
+            if known.id_span and not bytes(message[known.id_span]).isascii():  # protobuf judges any other
+                return None
         return known
 
     def learn(self, message: bytes | memoryview, parsed: ModelInferRequest, request: Request) -> None:
-        """`request` is what was read from the message, which has no id and no parameters."""
+        """`request` is what was read from the message, which has no parameters."""
         if not request.inputs or any(tensor.datatype == "BYTES" for tensor in request.inputs):
             return  # text seldom has the same length twice
-        _, spans = split(message) or (b"", [])
+        others, spans = split(message) or (b"", [])
         sizes = [end - start for start, end in spans]
         if (
             sizes != [len(tensor.data) for tensor in request.inputs]
@@ -44,9 +47,23 @@ class GrpcPlans:
             return
         if any(entry.parameters or entry.HasField("contents") for entry in parsed.inputs):
             return
+        plan, id_span = Plan(request, [start for start, _ in spans]), None
+        if parsed.id:
+            if not (id_span := _find_id(message, others, parsed)):
+                return
+            spans.insert(0, (id_span.start, id_span.stop))
         starts = [start for start, _ in spans]
         following = zip(spans, [*starts[1:], len(message)], strict=True)
         gaps = [(bytes(message[end:next_start]), end) for (_, end), next_start in following if next_start > end]
-        known = Known((parsed.model_name, parsed.model_version), Plan(request, starts), gaps)
+        known = Known((parsed.model_name, parsed.model_version), plan, gaps, id_span)
         self._head_sizes.keep(len(message), starts[0])
         self._known.keep((bytes(message[: starts[0]]), len(message)), known)
+
+
+def _find_id(message: bytes | memoryview, others: bytes, parsed: ModelInferRequest) -> slice | None:
+    """None unless it is where every protobuf library writes it, and only there."""
+    usual = ModelInferRequest(model_name=parsed.model_name, model_version=parsed.model_version, id=parsed.id)
+    start = usual.SerializeToString()
+    if message[: len(start)] != start or ModelInferRequest.FromString(others[len(start) :]).id:
+        return None
+    return slice(len(start) - len(parsed.id.encode()), len(start))

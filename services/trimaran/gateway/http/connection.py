@@ -109,6 +109,7 @@ class HttpConnection(asyncio.Protocol):
         self._pipelined: deque[HttpRequest] = deque()
         self._rejection: tuple[int, bytes, bytes] | None = None  # the last answer, after those that are owed
         self._has_chunks = True
+        self._chunks: list[bytes] = []
         self._is_shutting_down = is_spare
         self._waiting_bytes = self._charged_bytes = 0  # of bodies that are pipelined; and in the budget
         self._idle_s = self._age_s = self._unsent_bytes = 0
@@ -162,8 +163,8 @@ class HttpConnection(asyncio.Protocol):
         self.exchange = Aside(self._gateway.budget, self._current.size_bytes, work, then, self.refuse)
 
     def begin_chunks(self, headers: bytes) -> None:
-        """HTTP/1.0, which nginx speaks by default, has no chunks: there the answer ends with the connection."""
-        self._has_chunks = not self._parser or self._parser.get_http_version() != "1.0"
+        """Where there are no chunks, the answer ends with the connection."""
+        self._has_chunks = not self._current or self._current.has_chunks
         if self._has_chunks:
             headers += b"Transfer-Encoding: chunked\r\n"
         elif self._current:
@@ -171,10 +172,18 @@ class HttpConnection(asyncio.Protocol):
         self._write([_STATUS_LINES[200], headers, b"Connection: close\r\n\r\n" if self._is_last() else b"\r\n"])
 
     def send_chunk(self, data: bytes) -> None:
-        """An empty chunk ends the answer."""
-        self._write([b"%x\r\n%b\r\n" % (len(data), data) if self._has_chunks else data])
+        """The chunks of one turn of the event loop leave together. An empty one ends the answer."""
+        self._chunks.append(b"%x\r\n%b\r\n" % (len(data), data) if self._has_chunks else data)
         if not data:
+            self._write_chunks()
             self._answered()
+        elif len(self._chunks) == 1:
+            self._loop.call_soon(self._write_chunks)
+
+    def _write_chunks(self) -> None:
+        if self._chunks:
+            chunks, self._chunks = self._chunks, []
+            self._write([b"".join(chunks)])
 
     def _head(self, status: int, headers: bytes, size_bytes: int) -> bytes:
         if self._is_last():
@@ -266,6 +275,7 @@ class HttpConnection(asyncio.Protocol):
         elif self._parser:
             headers = {name.lower(): value for name, value in arrival.fields}
             arrival.head = HttpRequest(self._parser.get_method(), arrival.target, headers, arrival.fields)
+            arrival.head.has_chunks = self._parser.get_http_version() != "1.0"
             self._parts += 1
 
     def on_body(self, piece: bytes) -> None:
@@ -281,7 +291,7 @@ class HttpConnection(asyncio.Protocol):
             return
         request.body, request.keep_alive = b"".join(self._arrival.pieces), parser.should_keep_alive()
         key, self._key, self._is_midway, self._arrival = self._key, None, False, Arrival()
-        is_plain = request.keep_alive and _UNUSUAL_HEADERS.isdisjoint(request.headers)
+        is_plain = request.keep_alive and request.has_chunks and _UNUSUAL_HEADERS.isdisjoint(request.headers)
         if key and is_plain and len(key[0]) + len(request.body) == key[1]:
             self._heads.keep(key, (request.method, request.target, request.headers, request.fields))
         if self._current or self._pipelined or self.is_congested:

@@ -1,5 +1,6 @@
 """POST /v2/models/NAME/infer: JSON, with or without binary tensors after it."""
 
+import re
 from collections.abc import Callable
 from functools import lru_cache, partial
 from itertools import accumulate
@@ -30,6 +31,7 @@ from trimaran.model.request import Request, Response
 from trimaran.model.tensor import Payload, Tensor, format_shape, pack_strings, payload, payload_slice
 
 _BINARY_SIZE = "binary_data_size"
+_LEADING_ID = re.compile(rb'\{"id": ?"([ !#-\[\]-~]*)", ?(?=")')  # as Triton's clients write it, with nothing escaped
 
 
 class _Input(Struct, gc=False):
@@ -81,8 +83,8 @@ class HttpInference:
             no_scalar="parameter '{}' has invalid type",
         )
         self._rules = HeaderRules(gateway.options.http, authenticates=gateway.guard.is_on)
-        # For a JSON header that only describes binary tensors, by it and the size of the whole body.
-        self._plans: Memo[tuple[bytes, int], tuple[Plan, _Forms]] = Memo()
+        # For a JSON header that only describes binary tensors, by it, its leading id's size and the whole body's.
+        self._plans: Memo[tuple[bytes, int, int], tuple[Plan, _Forms]] = Memo()
 
     def infer(self, connection: HttpConnection, http: HttpRequest, name: str, version: str) -> None:
         models, body = self.gateway.models, http.shared_body or http.body
@@ -102,9 +104,9 @@ class HttpInference:
             call.encoding = _choose_encoding(accepted)
         is_heavy = len(body) > HEAVY_BYTES and (json_bytes > HEAVY_BYTES or model.signature.checks_values)
         may_have_plan = json_bytes <= LARGEST_KEPT_HEAD_BYTES and not (is_heavy or self._rules.forwarded)
-        if may_have_plan and (known := self._plans.get((text, len(body)))):
+        if may_have_plan and (known := self._plans.get((text, 0, len(body))) or self._plan_after_id(text, body, call)):
             plan, call.forms = known
-            request = plan.fill(body, model.signature)
+            request = plan.fill(body, model.signature, call.id)
             request.any_version = version in ANY_VERSION
             call.number = self.gateway.submit_checked(model, request, call)
             connection.exchange = call
@@ -153,6 +155,13 @@ class HttpInference:
         call.number = self.gateway.submit_checked(call.model, request, call, began_ns)
         call.connection.exchange = call
 
+    def _plan_after_id(self, text: bytes, body: bytes | memoryview, call: "InferCall") -> tuple[Plan, _Forms] | None:
+        found = _LEADING_ID.match(text)
+        if found and (known := self._plans.get((text[found.end() :], found.end(), len(body)))):
+            call.id = found[1].decode()
+            return known
+        return None
+
     def _read(self, text: bytes, http: HttpRequest, call: "InferCall") -> Request:
         body, limits = http.shared_body or http.body, self.gateway.limits
         document = _read_document(text, limits.max_json_depth)
@@ -161,10 +170,13 @@ class HttpInference:
         if len(text) == len(body) or len(text) > LARGEST_KEPT_HEAD_BYTES:
             return request
         # What is left of the parameters is for the scheduler or the model.
-        is_plain = not (document.id or document.parameters or call.treatments)
+        id_bytes = found.end() if (found := _LEADING_ID.match(text)) else 0
+        rest = text[id_bytes:]
+        has_other_id = (b'"id"' in rest or b"\\" in rest) if id_bytes else document.id
+        is_plain = not (has_other_id or document.parameters or call.treatments)
         if is_plain and all(_BINARY_SIZE in (entry.parameters or ()) for entry in document.inputs):
             *starts, _ = accumulate((len(tensor.data) for tensor in request.inputs), initial=len(text))
-            self._plans.keep((text, len(body)), (Plan(request, starts), call.forms))
+            self._plans.keep((rest, id_bytes, len(body)), (Plan(request, starts), call.forms))
         return request
 
     def _read_request(self, document: _Document, http: HttpRequest, json_bytes: int, call: "InferCall") -> Request:
@@ -323,9 +335,10 @@ class InferCall(HttpCall):
         return head, in_json, in_tail, sum(len(outputs[index].data) for index in in_tail)
 
     def _with_id_and_parameters(self, head: bytes, response: Response) -> bytes:
+        if not response.parameters:
+            return b'{"id":%b,%b' % (encode(self.id), head[1:])
         envelope = self._envelope()
-        if response.parameters:
-            envelope["parameters"] = response.parameters
+        envelope["parameters"] = response.parameters
         return encode(envelope)[:-1] + head[head.index(b',"outputs":') :]
 
 

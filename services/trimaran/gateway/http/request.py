@@ -19,6 +19,7 @@ class HttpRequest(Struct, gc=False):
     body: bytes = b""
     keep_alive: bool = True
     caller: Caller = STRANGER  # the router sets it
+    has_chunks: bool = True  # HTTP/1.0, which nginx speaks by default, has none
     shared_body: memoryview | None = None  # in place of `body`, if it `carries_tensors` and the arena had room
 
     @property
