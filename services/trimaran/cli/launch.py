@@ -47,6 +47,7 @@ def launch(options: ServerOptions, warnings: Iterable[str]) -> int:
     run_dir = _make_run_dir()
     options = replace(options, run_dir=run_dir, http_listener=http[0], grpc_listener=grpc[0], metrics_listener=metrics)
     options = with_secret(replace(options, door_listeners=doors[0]))
+    options = _with_sagemaker_shelf(options)
     gateways = [
         replace(
             options, replica=index, http_listener=http[index], grpc_listener=grpc[index], door_listeners=doors[index]
@@ -62,6 +63,15 @@ def launch(options: ServerOptions, warnings: Iterable[str]) -> int:
     if status and options.log.log_file:
         print(f"error: the server has stopped; its log is in '{options.log.log_file}'", file=sys.stderr)
     return status
+
+
+def _with_sagemaker_shelf(options: ServerOptions) -> ServerOptions:
+    if not (shelf := options.sagemaker_shelf):
+        return options
+    with suppress(OSError):  # control says what is wrong with --state-dir
+        shelf.parent.mkdir(0o700, parents=True, exist_ok=True)
+        shelf.mkdir(0o700, exist_ok=True)
+    return replace(options, repositories=[*options.repositories, str(shelf)])
 
 
 def _services(options: ServerOptions, gateways: list[ServerOptions]) -> list[Service]:
