@@ -314,6 +314,15 @@ def test_only_gateways_get_the_clients_secrets_and_every_file_is_mounted():
     assert {"http", "grpc"} < ports.keys()
 
 
+def test_only_the_parts_that_listen_get_the_clusters_key():
+    objects = render(SECURED)
+    for part, listens in {"control": True, "scheduler": True, "gateway": False, "pool-default": False}.items():
+        secrets = [each.get("secret", {}) for each in pod(objects, part)["spec"]["volumes"]]
+        has_key = any(each.get("secretName") == "internal" and "items" not in each for each in secrets)
+        is_given_key = any(each.startswith("--cluster-tls-key") for each in container(objects, part)["args"])
+        assert has_key == is_given_key == listens, part
+
+
 @pytest.mark.parametrize("values", ["jwt: {issuer: i, audience: a}", "jwt: {existingSecret: s}", "tls: {mutual: true}"])
 def test_half_a_security_setting_is_refused(values):
     assert f"security.{values[:3]}" in template(f"security: {{{values}}}").stderr

@@ -15,6 +15,7 @@ their objects' names. Each is its values, with the defaults filled in, and these
 {{- $defaults = include "trimaran.overlay" (list $defaults (include "trimaran.clusterTls" . | fromYaml)) | fromYaml }}
 {{- $identity := list "--cluster-secret-file=/etc/trimaran/token" "--advertise-address=$(POD_IP)" }}
 {{- $shared := concat $identity (include "trimaran.sharedFlags" . | fromYamlArray) }}
+{{- $listener := include "trimaran.clusterCertificate" . | fromYaml }}
 {{- $parts := dict }}
 
 {{- range $component := list "gateway" "scheduler" }}
@@ -28,14 +29,17 @@ their objects' names. Each is its values, with the defaults filled in, and these
 {{- $security := include "trimaran.gatewaySecurity" $ | fromYaml }}
 {{- $command = concat $command ($security.flags | default list) }}
 {{- $part = include "trimaran.overlay" (list $part (omit $security "flags")) | fromYaml }}
+{{- else }}
+{{- $command = concat $command ($listener.flags | default list) }}
+{{- $part = include "trimaran.overlay" (list $part (omit $listener "flags")) | fromYaml }}
 {{- end }}
 {{- $_ := set $parts $component (merge $part (dict "component" $component "command" $command "ports" $ports
   "graceSeconds" (add ($part.drainDelaySeconds | default 0) $part.exitTimeoutSeconds 5))) }}
 {{- end }}
 
 {{- $own := include "trimaran.controlSettings" . | fromYaml }}
-{{- $control := include "trimaran.overlay" (list $defaults $own $values.control) | fromYaml }}
-{{- $_ := set $control "command" (concat (list "control") $shared (list
+{{- $control := include "trimaran.overlay" (list $defaults $own (omit $listener "flags") $values.control) | fromYaml }}
+{{- $_ := set $control "command" (concat (list "control") $shared ($listener.flags | default list) (list
   "--state-dir=/var/lib/trimaran/state" "--model-cache-dir=/var/lib/trimaran/cache")) }}
 {{- $_ := set $parts "control" $control }}
 
@@ -94,15 +98,22 @@ their objects' names. Each is its values, with the defaults filled in, and these
 - --strict-readiness=false
 - --exit-on-error=false
 {{- if .Values.security.clusterTls.existingSecret }}
-- --cluster-tls-cert=/etc/trimaran-cluster-tls/tls.crt
-- --cluster-tls-key=/etc/trimaran-cluster-tls/tls.key
-- --cluster-tls-ca=/etc/trimaran-cluster-tls/ca.crt
+- --cluster-tls-ca=/etc/trimaran-cluster-ca/ca.crt
 {{- end }}
 {{- end }}
 
 {{- define "trimaran.clusterTls" -}}
 {{- with .Values.security.clusterTls.existingSecret }}
-env: [{name: TRIMARAN_CLUSTER_TLS_CA, value: /etc/trimaran-cluster-tls/ca.crt}]
+env: [{name: TRIMARAN_CLUSTER_TLS_CA, value: /etc/trimaran-cluster-ca/ca.crt}]
+volumeMounts: [{name: cluster-ca, mountPath: /etc/trimaran-cluster-ca, readOnly: true}]
+volumes: [{name: cluster-ca, secret: {secretName: {{ quote . }}, items: [{key: ca.crt, path: ca.crt}]}}]
+{{- end }}
+{{- end }}
+
+{{/* Only control and the schedulers listen, so the key stays away from models and from the pods that face clients. */}}
+{{- define "trimaran.clusterCertificate" -}}
+{{- with .Values.security.clusterTls.existingSecret }}
+flags: [--cluster-tls-cert=/etc/trimaran-cluster-tls/tls.crt, --cluster-tls-key=/etc/trimaran-cluster-tls/tls.key]
 volumeMounts: [{name: cluster-tls, mountPath: /etc/trimaran-cluster-tls, readOnly: true}]
 volumes: [{name: cluster-tls, secret: {secretName: {{ quote . }}}}]
 {{- end }}
