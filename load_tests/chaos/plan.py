@@ -5,7 +5,6 @@ while the other or control is away, when requests may rightly run out of their 1
 """
 
 from enum import StrEnum
-from itertools import cycle
 from random import Random
 from typing import NamedTuple
 
@@ -50,14 +49,16 @@ Round = list[list[Step]]  # its lanes
 def plan(seed: int, faults: int) -> list[Round]:
     """Reloads come on top of the faults."""
     random = Random(seed)
-    lanes_in_turn = cycle([0, 1, 0, 1, 2, 0, 1, 0, 0, 1])
-    rounds: list[Round] = []
-    for number in range(faults):
-        if number % 10 == 0:
-            rounds.append([[], [], [], [Step(Action.RELOAD, _model(random), delay_s=random.uniform(0, 5))]])
-        lane = next(lanes_in_turn)
-        step = (_worker_fault, _cluster_fault, _gateway_fault)[lane](random)
-        rounds[-1][lane].append(step._replace(delay_s=random.uniform(0, (3, 0.5, 8)[lane])))
+    workers, cluster, gateways = _worker_fault, _cluster_fault, _gateway_fault
+    turns = [workers, cluster, workers, cluster, gateways, workers, cluster, workers, workers, cluster]
+    longest_delays_s = {workers: 3, cluster: 0.5, gateways: 8}
+    rounds = []
+    for planned in range(0, faults, len(turns)):
+        reload = Step(Action.RELOAD, _model(random), delay_s=random.uniform(0, 5))
+        lanes = {choose: [] for choose in longest_delays_s}
+        for choose in turns[: faults - planned]:
+            lanes[choose].append(choose(random)._replace(delay_s=random.uniform(0, longest_delays_s[choose])))
+        rounds.append([*lanes.values(), [reload]])
     return rounds
 
 

@@ -1,0 +1,35 @@
+"""The chaos run's short form, and its proof that it can fail. Their verdicts do not depend on the machine's speed."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from load_tests.chaos.checker import Violation
+from load_tests.chaos.network import OWN_NETWORK
+
+pytestmark = pytest.mark.timeout(900)
+
+
+def chaos(logs, *arguments):
+    if not shutil.which("ip") or subprocess.run([*OWN_NETWORK, "true"], check=False).returncode:
+        pytest.skip("it needs iproute2, and a user who may make a network namespace")
+    command = [sys.executable, "-m", "load_tests.chaos", f"--logs={logs}", *arguments]
+    done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
+    print(done.stdout)
+    return done.returncode, done.stdout
+
+
+def test_every_promise_holds_through_the_short_form(tmp_path):
+    status, report = chaos(tmp_path, "--short")
+    assert status == 0
+    assert "through 9 faults" in report
+    assert re.search(r"Answered after running more than once: [1-9]", report)
+
+
+def test_the_checker_fails_a_cluster_with_replay_off(tmp_path):
+    status, report = chaos(tmp_path, "--seed=2", "--faults=1", "--no-replay")  # it kills a worker of `batched`
+    assert status == 1
+    assert re.findall(r"VIOLATED: \d+ (.*)", report) == [Violation.REPLAYABLE_FAILED]
