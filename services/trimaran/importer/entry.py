@@ -11,6 +11,7 @@ from typing import Any, cast
 from google.protobuf import text_format
 
 from trimaran.backends.interface import Backend, Config, Host, Model
+from trimaran.control.repository import ReadOptions, read_model
 from trimaran.control.stores import is_model_name
 from trimaran.model.errors import invalid
 from trimaran.wire.config_json import config_from_dict, config_to_dict
@@ -73,6 +74,7 @@ def new_entry(repository: Path, name: str, *, force: bool) -> Iterator[Entry]:
             config.ClearField("name")  # so that the folder can be renamed
             text = text_format.MessageToString(config, use_short_repeated_primitives=True)
             (entry.folder / "config.pbtxt").write_text(text, "utf-8")
+            read_model(entry.folder, ReadOptions(), shown_as=target)  # the server's own rules
             _require_free(target, force)
             _replace(target, entry.folder, Path(scratch, "old"))
     finally:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
 from trimaran.control.config.text import decode
 from trimaran.importer.entry import Entry, Wishes, copy_file, leads_out
@@ -32,7 +32,7 @@ class _Config(Struct):
     auto_map: dict[str, Any] | None = None
     model_type: str = ""
     hidden_size: int = -1
-    id2label: dict[int, str] = {0: "LABEL_0", 1: "LABEL_1"}  # transformers leaves these out
+    id2label: dict[int, str] = field(default_factory=lambda: {0: "LABEL_0", 1: "LABEL_1"})  # as in transformers
 
 
 class _Module(Struct):

@@ -46,8 +46,8 @@ class RedirectingRouter(Router):
     Whoever may ask Vertex AI for a prediction can send the header, so it leads to no route that changes the server.
     """
 
-    def __init__(self, gateway: Gateway, routes: list[Route]) -> None:
-        super().__init__(gateway, routes)
+    def __init__(self, gateway: Gateway, routes: list[Route], *, is_admin_port: bool = False) -> None:
+        super().__init__(gateway, routes, is_admin_port=is_admin_port)
         self._predict_route = gateway.options.vertex_ai.predict_route.encode()
         reachable = [
             dataclasses.replace(each, methods=POST, handle=partial(_handle_redirected, each))  # it sends only POST
