@@ -86,7 +86,7 @@ class Management:
         return pb.ServerMetadataResponse(name=name, version=__version__, extensions=_EXTENSIONS)
 
     async def model_metadata(self, request: pb.ModelMetadataRequest) -> pb.ModelMetadataResponse:
-        model = await self._find_or_load(request.name, request.version)
+        model = await self.find_or_load(request.name, request.version)
         versions = [model] if request.version else self._models.versions(model.name)
         config = model.revision.config
         response = pb.ModelMetadataResponse(
@@ -101,10 +101,10 @@ class Management:
         return response
 
     async def model_config(self, request: pb.ModelConfigRequest) -> pb.ModelConfigResponse:
-        model = await self._find_or_load(request.name, request.version)
+        model = await self.find_or_load(request.name, request.version)
         return pb.ModelConfigResponse(config=model.revision.config)
 
-    async def _find_or_load(self, name: str, version: str) -> Model:
+    async def find_or_load(self, name: str, version: str) -> Model:
         """Many clients ask what a model takes before their first request."""
         if self._gateway.on_demand and self._caller.meets(Need.INFER):
             await self._gateway.on_demand.load(name)

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 
 from trimaran.gateway.core import Gateway
+from trimaran.gateway.doors import sagemaker, tfserving, torchserve, vertex_ai
 from trimaran.gateway.grpc import grpcio_transport, ngh2_transport
 from trimaran.gateway.grpc.servicer import Servicer
 from trimaran.gateway.http import routes
@@ -17,7 +18,15 @@ from trimaran.wire.watched import Watched
 
 
 def main_routes(gateway: Gateway) -> list[Route]:
-    return routes.api_routes(gateway) + (openai_routes(gateway) if gateway.options.allow_openai else [])
+    """The first that matches answers, and TensorFlow Serving's status has a path of the OpenAI API's."""
+    options = gateway.options
+    tables = (
+        (True, routes.api_routes),
+        (options.allow_tfserving, tfserving.routes),
+        (options.allow_torchserve, torchserve.routes),
+        (options.allow_openai, openai_routes),
+    )
+    return [route for is_on, table in tables if is_on for route in table(gateway)]
 
 
 # Every table of HTTP routes, by the name of its listener.
@@ -25,6 +34,8 @@ DOORS: dict[str, Callable[[Gateway], list[Route]]] = {
     "http": main_routes,
     "admin-http": main_routes,
     "metrics": routes.metrics_routes,
+    "sagemaker": sagemaker.routes,
+    "vertex-ai": vertex_ai.routes,
 }
 
 
@@ -53,7 +64,8 @@ class Ports:
             for name, listener in self._grpc.items():
                 self._drains.append(ngh2_transport.listen(listener, self._servicer(name), self._grpc_tls))
         for name, listener in self._http.items():
-            router = Router(gateway, DOORS[name](gateway), is_admin_port=name == "admin-http")
+            router_type = vertex_ai.RedirectingRouter if name == "vertex-ai" else Router
+            router = router_type(gateway, DOORS[name](gateway), is_admin_port=name == "admin-http")
             if name == "metrics":  # it answers to the end, and speaks TLS only to protect a credential
                 is_guarded = gateway.guard.is_on and not gateway.options.access.public_metrics
                 listen(listener, gateway, router, self._http_tls if is_guarded else None)

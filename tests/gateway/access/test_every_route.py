@@ -32,6 +32,7 @@ TOO_LOW = {Need.DESCRIBE: [], Need.INFER: ["read"], Need.READ: ["infer"], Need.A
 ENOUGH = {Need.DESCRIBE: ["infer", "read"], Need.INFER: ["infer"], Need.READ: ["read"], Need.ADMIN: ["admin"]}
 WRONG = [{}, bearer("nobody"), {"authorization": bearer("admin")["authorization"].replace("Bearer", "Basic")}]
 MODEL = "absent"  # so that a call which is let in changes nothing
+BODY = f'{{"model": "{MODEL}", "model_name": "{MODEL}", "url": "/nonexistent"}}'
 SERVICE = inference_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 OWN_PORTS = [name for name in DOORS if name not in ("http", "metrics", "admin-http")]
 EVERY_DOOR = [f"{flag.name}=true" for flag in HONOURED if flag.name.startswith("--allow-")]
@@ -87,7 +88,7 @@ def example(pattern):
 
 def http_status(port, method, path, headers):
     with closing(http.client.HTTPConnection(HOST, port, timeout=PATIENCE_S)) as connection:
-        connection.request(method, path, b'{"model": "%b"}' % MODEL.encode() if method == "POST" else None, headers)
+        connection.request(method, path, BODY if method == "POST" else None, headers)
         return connection.getresponse().status
 
 
@@ -116,6 +117,7 @@ def test_every_http_route(server):
     assert public <= {"/v2/health/live", "/v2/health/ready", "/ping"}
     assert for_admins >= {"/v2/logging", "/v2/trace/setting", "/v2/models/M/trace/setting"}
     assert for_admins >= {"/v2/repository/models/M/load", "/v2/repository/models/M/unload"}
+    assert for_admins >= {"/models", "/models/M"}
     assert http_status(server.http_port, "GET", "/nowhere", {}) == 401
 
 
