@@ -35,7 +35,15 @@ Answered = tuple[Call, dict[str, Array]]
 
 
 def checked_call(server: Server, protocol: str, model: str, question: Question) -> Call:
-    """Make the call once. Raises BenchmarkError unless the answer is right. A stream's outputs are joined."""
+    """Raises BenchmarkError unless the answer is right. A stream's outputs are joined.
+
+    It calls twice: a server may take a shorter way with a request like an earlier one, and that way is the one timed.
+    """
+    _call_and_check(server, protocol, model, question)
+    return _call_and_check(server, protocol, model, question)
+
+
+def _call_and_check(server: Server, protocol: str, model: str, question: Question) -> Call:
     inputs = [from_array(name, array) for name, array in question.inputs.items()]
     call, outputs = _PROTOCOLS[protocol](server, model, inputs)
     for name, expected in question.expected.items():

@@ -18,7 +18,7 @@ from load_tests.calls import checked_call
 from load_tests.h2load import Measurement, measure
 from load_tests.models import ADD_SUB, EMBED, IMAGE, LARGE, PIPELINE, TOKENS, Model, write_library, write_repository
 from load_tests.report import print_table, progress, verdict
-from load_tests.servers import PEERS_BIN, BenchmarkError, serving, trimaran_command, triton_command
+from load_tests.servers import PEERS_BIN, BenchmarkError, Server, serving, trimaran_command, triton_command
 from trimaran.cluster.cpus import usable_cpus
 
 TRITON = "triton"  # a contender is this, or the name of one of Trimaran's launchers
@@ -36,6 +36,12 @@ class Case:
 
     def __str__(self) -> str:
         return f"{self.model.name}, {self.protocol}, {self.in_flight} in flight"
+
+    def judge(self, ours: Measurement, theirs: Measurement) -> str:
+        is_met = ours.requests_per_s >= self.goal * theirs.requests_per_s
+        if self.model is ADD_SUB and self.protocol in BINARY and self.in_flight > 1:
+            return verdict(f"{self.goal}, p99 no worse", is_met and ours.p99_us <= theirs.p99_us)
+        return verdict(str(self.goal), is_met)
 
 
 WORKLOADS = {
@@ -92,21 +98,30 @@ class Bench:
                     progress(f"  {_title(contender)}, {case}, instances {count}: {results[case].requests_per_s:,.0f}/s")
         return results
 
-    def idle_row(self, contender: str, duration_s: float) -> list[str]:
+    def first_answer_s(self, contender: str) -> float:
+        with self._answering(contender) as (_, waited_s):
+            return waited_s
+
+    def idle_cells(self, contender: str, duration_s: float) -> list[str]:
+        with self._answering(contender) as (server, _):
+            time.sleep(1)
+            cpu_before_s = server.cpu_s()
+            time.sleep(duration_s)
+            cpu_share = (server.cpu_s() - cpu_before_s) / duration_s
+            pss_mb = server.pss_bytes() / 1e6
+        goal_mb = IDLE_GOALS_MB.get(contender)
+        judged = verdict(f"under {goal_mb}", pss_mb < goal_mb) if goal_mb else ""
+        return [f"{cpu_share:.1%}", f"{pss_mb:.0f}", judged]
+
+    @contextmanager
+    def _answering(self, contender: str) -> Iterator[tuple[Server, float]]:
+        """A new server with add_sub, and the seconds from its start to its first answer."""
         (question,) = ADD_SUB.questions(self._library)
         with self._repository(contender, ADD_SUB, 1) as repository:
             started = time.monotonic()
             with serving(_command(contender), repository) as server:
                 checked_call(server, "http", ADD_SUB.name, question)
-                first_answer_s = time.monotonic() - started
-                time.sleep(1)
-                cpu_before_s = server.cpu_s()
-                time.sleep(duration_s)
-                cpu_share = (server.cpu_s() - cpu_before_s) / duration_s
-                pss_mb = server.pss_bytes() / 1e6
-        goal_mb = IDLE_GOALS_MB.get(contender)
-        judged = verdict(f"under {goal_mb}", pss_mb < goal_mb) if goal_mb else ""
-        return [_title(contender), f"{first_answer_s:.1f}", f"{cpu_share:.1%}", f"{pss_mb:.0f}", judged]
+                yield server, time.monotonic() - started
 
     @contextmanager
     def _repository(self, contender: str, model: Model, instances: int) -> Iterator[Path]:
@@ -143,7 +158,7 @@ def compare_throughput(bench: Bench, cases: list[Case], arguments: argparse.Name
             [
                 str(case),
                 f"{ratio:.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
-                verdict(str(case.goal), ratio >= case.goal),
+                case.judge(ours, theirs),
                 *(f"{a:,.0f} / {b:,.0f}" for a, b in zip(astuple(ours), astuple(theirs), strict=True)),
                 " / ".join(str(instances[contender][case]) for contender in contenders),
             ]
@@ -156,10 +171,17 @@ def compare_throughput(bench: Bench, cases: list[Case], arguments: argparse.Name
     print_table(titles, rows)
 
 
-def compare_idle(bench: Bench, duration_s: float) -> None:
-    rows = [bench.idle_row(contender, duration_s) for contender in (*IDLE_GOALS_MB, TRITON)]
-    print("\nIdle with add_sub, whole process tree")
+def compare_idle(bench: Bench, duration_s: float, rounds: int) -> None:
+    """The starts are timed last, when every server's files have been read from disk."""
+    contenders = (*IDLE_GOALS_MB, TRITON)
+    cells = {each: bench.idle_cells(each, duration_s) for each in contenders}
+    turns = [{each: bench.first_answer_s(each) for each in contenders} for _ in range(rounds)]
+    starts_s = {each: statistics.median(turn[each] for turn in turns) for each in contenders}
+    rows = [[_title(each), f"{starts_s[each]:.2f}", *cells[each]] for each in contenders]
+    print(f"\nIdle with add_sub, whole process tree. The first answer is the median of {rounds} starts")
     print_table(["Server", "First answer, s", "CPU, of one core", "PSS, MB", "Goal"], rows)
+    is_as_soon = starts_s["process"] <= starts_s[TRITON]
+    print(f"\n{verdict('A first answer as soon as Triton, with --launcher=process', is_as_soon)}")
 
 
 def main() -> int:
@@ -190,7 +212,7 @@ def main() -> int:
             if cases:
                 compare_throughput(bench, cases, arguments)
             if "idle" in arguments.workloads:
-                compare_idle(bench, 2 * arguments.duration)
+                compare_idle(bench, 2 * arguments.duration, arguments.rounds)
         except BenchmarkError as error:
             print(f"error: {error}", file=sys.stderr)
             return 1

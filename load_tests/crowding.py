@@ -7,6 +7,7 @@ import sys
 import tempfile
 from collections import defaultdict
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from statistics import median
 
@@ -40,22 +41,22 @@ def main() -> int:
         alone = shutil.copytree(library / ADD_SUB.name, Path(scratch, "alone", ADD_SUB.name)).parent
         (question,) = ADD_SUB.questions(library)
         command = trimaran_command(arguments.launcher)
-        with serving(command, alone) as plain, serving(command, crowd) as crowded:
-            cases = {
-                _BASELINE: (plain, IN_FLIGHT, 0),
-                f"{CONNECTIONS:,} connections, all busy": (plain, CONNECTIONS, CONNECTIONS),
-                f"{MODELS} models loaded, one of them called": (crowded, IN_FLIGHT, 0),
-            }
-            for round_number in range(arguments.rounds):
-                progress(f"Round {round_number + 1} of {arguments.rounds}")
-                for protocol in ("http", "grpc"):
-                    for title, (server, in_flight, connections) in cases.items():
+        cases = {
+            alone: [(_BASELINE, IN_FLIGHT, 0), (f"{CONNECTIONS:,} connections, all busy", CONNECTIONS, CONNECTIONS)],
+            crowd: [(f"{MODELS} models loaded, one of them called", IN_FLIGHT, 0)],
+        }
+        for round_number in range(arguments.rounds):
+            progress(f"Round {round_number + 1} of {arguments.rounds}")
+            # One server at a time, or what the idle models cost would slow the baseline too, and so be hidden.
+            for repository in list(cases)[:: -1 if round_number % 2 else 1]:
+                with serving(command, repository) as server:
+                    for protocol, (title, in_flight, connections) in product(("http", "grpc"), cases[repository]):
                         call = replace(checked_call(server, protocol, ADD_SUB.name, question), connections=connections)
                         result = measure(server, ADD_SUB.name, [call], in_flight, arguments.duration)
                         rates[protocol, title].append(result.requests_per_s)
 
     rows = []
-    for (protocol, title), runs in rates.items():
+    for (protocol, title), runs in sorted(rates.items(), key=lambda entry: entry[0][0]):
         share = median(runs) / median(rates[protocol, _BASELINE])
         judged = "" if title == _BASELINE else verdict(f"{GOAL:.0%}", share >= GOAL)
         rows.append([f"{protocol}, {title}", f"{median(runs):,.0f}", f"{share:.0%}", judged])

@@ -93,19 +93,24 @@ def _load(library: Path, threads: int) -> tuple[Any, Any]:
 
 
 def _sentences_per_s(library: Path, threads: int, batch_rows: int, duration_s: float) -> float:
-    """A batch holds the sentences in the order in which they come, padded to its longest."""
+    """The server batches sentences of similar length, so the loop sorts as many as the server has in hand."""
     tokenizer, session = _load(library, threads)
     texts, done, started = cycle(sentences()), 0, time.monotonic()
     while (elapsed_s := time.monotonic() - started) < duration_s:
-        rows = [tokenizer.encode(text).ids for text in islice(texts, batch_rows)]
-        ids, mask = np.zeros((2, batch_rows, max(map(len, rows))), np.int64)
-        for index, row in enumerate(rows):
-            ids[index, : len(row)], mask[index, : len(row)] = row, 1
-        states = session.run(None, {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)})[0]
-        sums = (states * mask[:, :, None]).sum(axis=1)
-        sums /= np.linalg.norm(sums, axis=1, keepdims=True)
-        done += batch_rows
+        rows = sorted((tokenizer.encode(text).ids for text in islice(texts, _IN_FLIGHT)), key=len)
+        for start in range(0, len(rows), batch_rows):
+            _embed(session, rows[start : start + batch_rows])
+        done += len(rows)
     return done / elapsed_s
+
+
+def _embed(session: Any, rows: list[list[int]]) -> None:
+    ids, mask = np.zeros((2, len(rows), max(map(len, rows))), np.int64)
+    for index, row in enumerate(rows):
+        ids[index, : len(row)], mask[index, : len(row)] = row, 1
+    states = session.run(None, {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)})[0]
+    sums = (states * mask[:, :, None]).sum(axis=1)
+    sums /= np.linalg.norm(sums, axis=1, keepdims=True)
 
 
 if __name__ == "__main__":
