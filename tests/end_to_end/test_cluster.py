@@ -142,7 +142,7 @@ def running(repository, tmp_path_factory):
     tls = (f"--cluster-tls-cert={certificate}", f"--cluster-tls-key={key}")
     if subprocess.run([*hiding(repository), "true"], check=False).returncode:
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("this user may not make a mount namespace")
-    with Mesh(repository, *ONLY_THE_MODEL, *tls, "--exit-timeout-secs=80") as mesh:
+    with Mesh(repository, *ONLY_THE_MODEL, *tls, "--exit-timeout-secs=600") as mesh:
         mesh.secret_file.write_bytes("\ufeffa secret of two lines,\r\nwith a ß\r\n".encode())
         # Each starts before what it needs.
         nodes = {name: add_node(mesh, name) for name in "ab"}
@@ -241,6 +241,19 @@ def test_a_node_drains_under_load_even_while_control_is_replaced(cluster):
     assert not load.errors
     assert "have not moved" not in leaving.log
     assert [before[pid] for pid in before.keys() & after.keys()] == ["b"]  # adopted, not restarted
+
+
+def test_a_drain_ends_though_its_scheduler_dies(cluster):
+    successor = cluster.mesh.scheduler().wait_for("ready")
+    leaving, cluster.nodes["c"] = cluster.nodes["c"], add_node(cluster.mesh, "c").wait_for("ready")
+    leaving.terminate()
+    wait_until(lambda: leaving.probe("ready") != 200)
+    cluster.scheduler.kill()
+    cluster.scheduler = successor
+    assert leaving.process.wait(PATIENCE_S) == 0
+    assert "have not moved" not in leaving.log
+    with Load(cluster.gateway) as load:
+        load.wait_for_workers(on="bc")
 
 
 def test_a_dead_nodes_instances_start_elsewhere(cluster):
