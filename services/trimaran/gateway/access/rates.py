@@ -6,6 +6,7 @@ from typing import NamedTuple
 from trimaran.model.errors import Code, ServingError
 
 _MOST_TENANTS = 100_000
+_LONGEST_INTERVAL_S = 1e9  # so that no rate is small enough to make a wait infinite
 
 
 class Rate(NamedTuple):
@@ -34,9 +35,10 @@ class Rates:
         if not rate.requests_per_s:
             return
         owed_s = max(self._full_at_s.get(tenant, now_s) - now_s, 0)
-        wait_s = owed_s - (rate.burst - 1) / rate.requests_per_s
+        interval_s = min(1 / rate.requests_per_s, _LONGEST_INTERVAL_S)
+        wait_s = owed_s - (rate.burst - 1) * interval_s
         if wait_s > 1e-9:
             raise RateLimitError(tenant, rate, wait_s)
         if len(self._full_at_s) >= _MOST_TENANTS:
             self._full_at_s.clear()
-        self._full_at_s[tenant] = now_s + owed_s + requests / rate.requests_per_s
+        self._full_at_s[tenant] = now_s + owed_s + requests * interval_s
