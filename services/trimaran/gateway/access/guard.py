@@ -14,6 +14,7 @@ from trimaran.wire.watched import Watched
 
 _LOOK_INTERVAL_S = 0.1
 _MOST_REMEMBERED = 10_000
+_LONGEST_REMEMBERED_BYTES = 8192  # spaces around one good token make any number of good headers
 # A call with one of these came through a proxy or from a web page, so its peer says nothing of who is behind it.
 _ON_BEHALF = frozenset([b"origin", b"forwarded", b"x-forwarded-for", b"x-real-ip", b"via"])
 
@@ -52,7 +53,9 @@ class Guard:
         header = headers.get(b"authorization", b"")
         caller = self._verified.get(header)
         if caller is None or caller.expires_s <= time():
-            caller = self._verified.keep(header, self._verify(header), _MOST_REMEMBERED)
+            caller = self._verify(header)
+            if len(header) <= _LONGEST_REMEMBERED_BYTES:
+                self._verified.keep(header, caller, _MOST_REMEMBERED)
         return caller
 
     def anonymous(self, peer: str, headers: dict[bytes, bytes]) -> Caller:
