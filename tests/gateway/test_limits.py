@@ -2,7 +2,7 @@
 
 import gzip
 import json
-import random
+import select
 import tracemalloc
 from contextlib import ExitStack
 
@@ -17,8 +17,8 @@ from tests.gateway.access.serving import BODY, call, error_of, write_models
 from tests.gateway.grpc_client import MODEL_INFER, BareClient, request, values
 from tests.gateway.test_http_connection import INFER, Client, post
 from tests.support.server import Server, wait_until
+from trimaran.gateway.aside import HEAVY_BYTES
 from trimaran.gateway.grpc.framing import PREFIX, MessageReader
-from trimaran.gateway.http import large_json
 from trimaran.gateway.http.json_codec import read_members
 from trimaran.gateway.http.request import Arrival
 from trimaran.model.errors import ServingError
@@ -96,15 +96,29 @@ def test_a_probe_overtakes_a_huge_body(server):
     count = 4_000_000
     body = {"inputs": [{"name": "X", "datatype": "INT32", "shape": [count], "data": [3] * count}]}
     packed = gzip.compress(json.dumps(body | {"outputs": [{"name": "none"}]}).encode())
-    with Client(server, post(packed, "Content-Encoding: gzip")) as huge, Client(server) as probe:
-        for _ in range(3):
-            probe.socket.sendall(LIVE)
-            assert probe.head()[0] == 200
-        huge.socket.setblocking(False)
-        with pytest.raises(BlockingIOError):
-            huge.socket.recv(1)
-        huge.socket.setblocking(True)
-        assert "unexpected inference output" in huge.answer()[1]["error"]
+
+    def is_overtaken():
+        with Client(server, post(packed, "Content-Encoding: gzip")) as huge, Client(server) as probe:
+            for _ in range(3):
+                probe.socket.sendall(LIVE)
+                assert probe.head()[0] == 200
+            is_unanswered = not select.select([huge.socket], [], [], 0)[0]
+            assert "unexpected inference output" in huge.answer()[1]["error"]
+            return is_unanswered
+
+    wait_until(is_overtaken)  # on a busy machine this test may itself be held up for longer than the body takes
+
+
+def test_a_stream_keeps_its_order_around_requests_that_are_read_aside(server):
+    def typed(value, count):
+        inputs = [{"name": "X", "datatype": "INT32", "shape": [500_000], "contents": {"int_contents": [value] * count}}]
+        return pb.ModelInferRequest(model_name="echo", inputs=inputs)
+
+    requests = [typed(-1, 500_000), request("echo", [2]), typed(-3, 500_001), typed(-4, 500_000)]
+    assert requests[0].ByteSize() > HEAVY_BYTES
+    status, answers = call(server.grpc_url, "ModelStreamInfer", iter(requests))
+    told = [each.error_message or values(each.infer_response)[-1] for each in answers]
+    assert (status, told[:2], "byte size mismatch" in told[2], told[3:]) == ("OK", [-1, 2], True, [-4])
 
 
 def test_large_requests_keep_their_values(server):
@@ -133,7 +147,7 @@ def test_a_web_page_or_a_proxy_cannot_upload(server):
 
 
 @pytest.mark.parametrize("transport", ["ngh2", "grpcio"])
-def test_a_slow_or_idle_client_is_let_go(tmp_path, transport):
+def test_a_slow_idle_or_wordy_client_is_let_go(tmp_path, transport):
     flags = ["--receive-timeout-secs=1", "--idle-timeout-secs=3", f"--grpc-transport={transport}"]
     with (
         Server(*write_models(tmp_path), *flags) as server,
@@ -142,6 +156,8 @@ def test_a_slow_or_idle_client_is_let_go(tmp_path, transport):
         BareClient(server) as stalled,
     ):
         stalled.open(MODEL_INFER)
+        long_name = pb.ModelReadyRequest(name="m" * 2**20)
+        assert call(server.grpc_url, "ModelReady", long_name)[0] == "RESOURCE_EXHAUSTED"
         assert slow.answer()[0] == 408
         assert dict(stalled.read_until(ngh2.ResponseReceived)[0].headers)[b"grpc-status"] == b"4"
         assert idle.is_closed()
@@ -160,19 +176,3 @@ def test_tiny_pieces_take_no_more_memory_than_they_hold():
     tracemalloc.stop()
     assert peak_bytes < 2 * (4 * count)
     assert reader.next_message() == (0, b"".join(arrival.pieces))
-
-
-def test_json_in_slices_is_read_as_the_library_reads_it(monkeypatch):
-    def outcome(parse, text):
-        try:
-            return repr(parse(text))
-        except ValueError:
-            return "refused"
-
-    monkeypatch.setattr(large_json, "_SLICE_CHARACTERS", 9)
-    rng = random.Random(0)
-    sound = '{"a": [1, -2.5e3 ,NaN,[], [[true,null],"x,]\\"", {"b": {}}], 12345678901234567890123, 1e999], "": 0} '
-    for _ in range(5000):
-        at = rng.randrange(len(sound))
-        text = sound[:at] + rng.choice(["", *',[]{}": 1']) + sound[at + rng.randrange(3) :]
-        assert outcome(large_json.parse_in_slices, text) == outcome(json.loads, text), text

@@ -11,7 +11,7 @@ import grpc
 from trimaran.gateway.access.callers import STRANGER
 from trimaran.gateway.access_log import Visit
 from trimaran.gateway.core import Gateway
-from trimaran.gateway.grpc.framing import shorten
+from trimaran.gateway.grpc.framing import shorten, too_large
 from trimaran.gateway.grpc.rpc import CONGESTED_BYTES, Rpc
 from trimaran.gateway.grpc.servicer import Servicer
 from trimaran.gateway.limits import too_slow
@@ -32,7 +32,7 @@ async def listen(
     """Returns the function that drains the port."""
     handler, options, limits = _Handler(servicer), servicer.gateway.options.grpc, servicer.gateway.limits
     settings = {
-        "grpc.max_receive_message_length": options.max_message_bytes,
+        "grpc.max_receive_message_length": min(options.max_message_bytes, limits.max_receiving_bytes),
         "grpc.max_send_message_length": -1,
         "grpc.max_metadata_size": limits.max_header_bytes,
         "grpc.absolute_max_metadata_size": limits.max_header_bytes,
@@ -112,7 +112,7 @@ class _Stream:
 
     def __init__(self, gateway: Gateway, context: Any) -> None:
         self.caller = STRANGER
-        self.max_message_bytes = gateway.options.grpc.max_message_bytes  # grpcio has one limit for all
+        self.max_message_bytes = gateway.options.grpc.max_message_bytes  # grpcio knows only this one, for all calls
         self.headers = {
             name.encode(): value if isinstance(value, bytes) else value.encode()
             for name, value in context.invocation_metadata() or ()
@@ -181,6 +181,8 @@ class _Stream:
             except TimeoutError:
                 raise ServingError(Code.DEADLINE_EXCEEDED, too_slow(self._limits)) from None
             while message is not grpc.aio.EOF and not self._is_over:
+                if len(message) > self.max_message_bytes:
+                    raise too_large(self.max_message_bytes)
                 rpc.receive(message)
                 await self._may_read.wait()
                 message = await self._context.read()

@@ -16,14 +16,15 @@ class Method(NamedTuple):
     category: str  # as --grpc-restricted-protocol names it
     is_audited: bool = False  # as every call for admins is
     changes_field: str = ""  # with anything in this field of its request, it is a call for admins
+    takes_bulk: bool = False  # tensors or files
 
 
 _SHARED_MEMORY_STATUS = Method(Need.INFER, None, "shared-memory")
 _SHARED_MEMORY_CHANGE = Method(Need.INFER, None, "shared-memory", is_audited=True)
 
 METHODS = {
-    f"/{INFERENCE}/ModelInfer": Method(Need.INFER, "model_name", "inference"),
-    f"/{INFERENCE}/ModelStreamInfer": Method(Need.INFER, "model_name", "inference"),
+    f"/{INFERENCE}/ModelInfer": Method(Need.INFER, "model_name", "inference", takes_bulk=True),
+    f"/{INFERENCE}/ModelStreamInfer": Method(Need.INFER, "model_name", "inference", takes_bulk=True),
     f"/{INFERENCE}/ServerLive": Method(Need.NOTHING, None, "health"),
     f"/{INFERENCE}/ServerReady": Method(Need.NOTHING, None, "health"),
     f"/{INFERENCE}/ModelReady": Method(Need.DESCRIBE, "name", "health"),
@@ -32,7 +33,7 @@ METHODS = {
     f"/{INFERENCE}/ModelConfig": Method(Need.DESCRIBE, "name", "model-config"),
     f"/{INFERENCE}/ModelStatistics": Method(Need.READ, "name", "statistics"),
     f"/{INFERENCE}/RepositoryIndex": Method(Need.READ, None, "model-repository"),
-    f"/{INFERENCE}/RepositoryModelLoad": Method(Need.ADMIN, "model_name", "model-repository"),
+    f"/{INFERENCE}/RepositoryModelLoad": Method(Need.ADMIN, "model_name", "model-repository", takes_bulk=True),
     f"/{INFERENCE}/RepositoryModelUnload": Method(Need.ADMIN, "model_name", "model-repository"),
     f"/{INFERENCE}/SystemSharedMemoryStatus": _SHARED_MEMORY_STATUS,
     f"/{INFERENCE}/SystemSharedMemoryRegister": _SHARED_MEMORY_CHANGE,

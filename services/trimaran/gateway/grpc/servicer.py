@@ -29,6 +29,7 @@ from trimaran.wire.tasks import spawn
 _WATCH_INTERVAL_S = 1
 # A call that needs no credential has no use for more, so a stranger cannot make the server hold more.
 _LARGEST_PROBE_BYTES = 1024
+_LARGEST_PLAIN_CALL_BYTES = 1024 * 1024  # with no tensors or files; protobuf parses it on the event loop
 
 _Call = Callable[[Management, Any], Awaitable[Message]]
 
@@ -78,6 +79,8 @@ class Servicer:
         else:
             stream.caller = guard.identify(headers) if guard.is_on else guard.anonymous(stream.peer, headers)
             guard.require(stream.caller, method.need, is_admin_port=self._is_admin_port)
+            if not method.takes_bulk:
+                stream.max_message_bytes = min(stream.max_message_bytes, _LARGEST_PLAIN_CALL_BYTES)
         if key := self._rules.missing_key(method.category, headers):
             raise unavailable(f"This protocol is restricted, expecting header '{key}'")
         guard.spend(stream.caller, 0 if method.category == "inference" else 1)  # there each message counts
