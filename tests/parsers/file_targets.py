@@ -19,16 +19,7 @@ _YAML_WORDS = [
     *NUMBERS,
     *b"~ null .inf -.inf 0x10 [] {} [[]] [~] {a:b} &a *a <<: ? - : , # | > !!x %x --- '' \xff \0".split(),
 ]
-_YAML_WORDS += [
-    b"\n",
-    b"\t",
-    b"\r\n",
-    b"\xef\xbb\xbf",
-    b'"\\ud800"',
-    b'"\\U7fffffff"',
-    b'"\\0"',
-    b"0." + b"0" * 320 + b"1",
-]
+_YAML_WORDS += [b"\n", b"\t", b"\r\n", b"\xef\xbb\xbf", b'"\\ud800"', b'"\\U7fffffff"', b'"\\0"']
 
 _TYPES = {"f": "TYPE_FP16", "i": "TYPE_INT8", "s": "TYPE_STRING", "b": "TYPE_BOOL"}
 _TENSORS = [{"name": name, "data_type": data_type, "dims": [-1]} for name, data_type in _TYPES.items()]

@@ -2,6 +2,7 @@
 
 import argparse
 import multiprocessing
+import random
 import sys
 from pathlib import Path
 
@@ -9,22 +10,26 @@ import atheris
 
 with atheris.instrument_imports(include=["trimaran"], exclude=["trimaran.wire.proto"]):
     from tests.parsers.every_target import TARGETS
-from tests.parsers.targets import LONGEST_INPUT_BYTES, mutations
-
-_FIRST_MUTATIONS = 200
+from tests.parsers.targets import LONGEST_INPUT_BYTES, damage
 
 
 def fuzz(name, seconds):
     """It never returns: libFuzzer ends the process."""
     target, folder = TARGETS[name], Path("build/fuzz", name)
     (corpus := folder / "corpus").mkdir(parents=True, exist_ok=True)
-    for number, data in enumerate([*target.seeds, *mutations(target, _FIRST_MUTATIONS, seed=0)]):
+    for number, data in enumerate(target.seeds):
         (corpus / f"seed-{number}").write_bytes(data)
     words = ['"' + "".join(f"\\x{byte:02x}" for byte in word) + '"\n' for word in target.words]
     (folder / "words").write_text("".join(words))
     flags = [f"-max_total_time={seconds}", f"-max_len={LONGEST_INPUT_BYTES}", "-timeout=20", "-verbosity=0"]
     flags += [f"-dict={folder}/words", f"-artifact_prefix={folder}/", "-print_final_stats=1", "-print_funcs=0"]
-    atheris.Setup([name, *flags, str(corpus)], target.check)
+
+    def mutate(data, most_bytes, seed):
+        if seed % 2:
+            return atheris.Mutate(data, most_bytes)
+        return damage(bytes(data), target, random.Random(seed))[:most_bytes]
+
+    atheris.Setup([name, *flags, str(corpus)], target.check, custom_mutator=mutate)
     atheris.Fuzz()
 
 

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 LONGEST_INPUT_BYTES = 4096
 _WORD = re.compile(rb'"[^"\n]*"|[\w.+-]+|.', re.DOTALL)
+_NUMBER = re.compile(rb"-?[0-9.]+")
 
 NUMBERS = b"0 1 -1 2 255 256 0.5 -0 1e999 1e-999 1e39 NaN -Infinity 2147483648 9223372036854775808".split()
-NUMBERS += [b"18446744073709551616", b"-9223372036854775809", b"9" * 400]
+NUMBERS += [b"18446744073709551616", b"-9223372036854775809", b"9" * 400, b"0." + b"0" * 320 + b"1"]
 BINARY = [bytes([byte]) * count for byte in (0, 1, 0x7F, 0x80, 0xFF) for count in (1, 4, 9)]
 
 
@@ -20,28 +21,35 @@ class Target(NamedTuple):
 
 
 def mutations(target: Target, count: int, seed: int) -> Iterator[bytes]:
-    """Seeds with a few words or bytes changed. Half the words that are put in come from other seeds."""
     rng = random.Random(seed)
-    known = _WORD.findall(b"".join(target.seeds))
     for _ in range(count):
-        words = _WORD.findall(rng.choice(target.seeds))
+        data = rng.choice(target.seeds)
         for _ in range(rng.choice((1, 1, 2, 4))):
-            at = rng.randrange(len(words) + 1)
-            match rng.randrange(8):
-                case 0:
-                    del words[at : at + rng.randint(1, 6)]
-                case 1:
-                    words[at:at] = words[at : at + rng.randint(1, 12)]
-                case 2:
-                    words.insert(at, rng.choice(target.words))
-                case 3:
-                    if data := bytearray(b"".join(words)):
-                        data[rng.randrange(len(data))] = rng.randrange(256)
-                    words = _WORD.findall(data)
-                case _:
-                    at = next((later for later in range(at, len(words)) if len(words[later]) > 1), at) if at % 2 else at
-                    words[at : at + 1] = [rng.choice(rng.choice((target.words, known)))]
-        yield b"".join(words)[:LONGEST_INPUT_BYTES]
+            data = damage(data, target, rng)
+        yield data
+
+
+def damage(data: bytes, target: Target, rng: random.Random) -> bytes:
+    """One change. Most are to whole words, since a document that stays well formed gets further."""
+    words = _WORD.findall(data) or [b""]
+    at = rng.randrange(len(words))
+    match rng.randrange(10):
+        case 0:
+            del words[at : at + rng.randint(1, 6)]
+        case 1:
+            words[at:at] = words[at : at + rng.randint(1, 12)]
+        case 2:
+            words.insert(at, rng.choice(target.words))
+        case 3:
+            at = rng.randrange(len(data) + 1)
+            words = [data[:at], rng.randbytes(1), data[at + 1 :]]
+        case 4 | 5 if numbers := [index for index, word in enumerate(words) if _NUMBER.fullmatch(word)]:
+            words[rng.choice(numbers)] = rng.choice(NUMBERS)
+        case 6 | 7:
+            words[at] = rng.choice(_WORD.findall(rng.choice(target.seeds)))
+        case _:
+            words[rng.choices(range(len(words)), [len(word) + 1 for word in words])[0]] = rng.choice(target.words)
+    return b"".join(words)[:LONGEST_INPUT_BYTES]
 
 
 def cut(data: bytes) -> list[bytes]:
