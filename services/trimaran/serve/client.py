@@ -20,6 +20,7 @@ from trimaran.wire.watched import Watched
 _SERVICE = "/inference.GRPCInferenceService"
 _TOKEN_VARIABLE = "TRIMARAN_TOKEN"
 _ERRORS_AS_STATUS = ("triton_grpc_error", "true")  # or a stream's errors come as text, with no code
+_OWN_COMPLAINT = re.compile("last error:|resolving|lookup failed")  # gRPC's words, not the server's
 _CHANNEL_OPTIONS = [
     ("grpc.enable_http_proxy", 0),
     ("grpc.lb_policy_name", "round_robin"),  # over every gateway that the name resolves to
@@ -87,7 +88,7 @@ class Client:
     def _translate(self, error: grpc.aio.AioRpcError) -> ServingError:
         code = Code.__members__.get(error.code().name, Code.UNKNOWN)
         message = error.details() or error.code().name
-        if code == Code.UNAVAILABLE and "failed to connect" in message:
+        if code == Code.UNAVAILABLE and _OWN_COMPLAINT.search(message):
             message = f"no answer from {self._endpoint}, which must be Trimaran's gRPC address ({message})"
         elif code == Code.UNAUTHENTICATED:
             message += f"; give Trimaran.bind a token_file, or set {_TOKEN_VARIABLE} where its replicas run"
