@@ -10,7 +10,7 @@ import subprocess
 import tarfile
 import threading
 import zipfile
-from contextlib import redirect_stdout
+from contextlib import closing, redirect_stdout
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib import import_module
 
@@ -21,8 +21,10 @@ import torch
 import transformers
 
 from tests.backends.llm import tiny
-from tests.support.server import HOST, TRIMARAN, Server
+from tests.support.server import HOST, TRIMARAN, Server, wait_until
 from trimaran.model.errors import ServingError
+
+pytestmark = pytest.mark.timeout(900)
 
 WEIGHTS = np.arange(12, dtype=np.float32).reshape(4, 3)
 ROWS = np.arange(8, dtype=np.float32).reshape(2, 4)
@@ -171,7 +173,10 @@ def server(sources, tmp_path_factory):
         (sentences / unsafe).touch()
     asked = import_from_hub("someone/sentences", sentences, repository)
     (repository / "talk" / "trimaran.yaml").write_text("threads: 1")
-    with Server(repository, "--allow-tfserving", "--allow-torchserve", "--allow-openai") as running:
+    doors = ("--allow-tfserving", "--allow-torchserve", "--allow-openai")
+    with closing(Server(repository, *doors).start()) as running:  # six runtimes take long to load
+        wait_until(lambda: running.process.poll() is not None or "Trimaran has started" in running.log, 600)
+        assert running.process.poll() is None, running.log
         running.reports, running.asked = reports, asked
         yield running
 

@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from io import FileIO
 from pathlib import Path
 from typing import IO, Annotated, Any, NamedTuple, TypeVar, cast
 
@@ -102,7 +103,7 @@ def _members(source: Path, opened: ExitStack) -> dict[str, _Member]:
     """The ordinary files, by their paths from the folder that holds MAR-INF."""
     if source.is_dir():
         files = {str(path.relative_to(source)): path for path in source.rglob("*") if path.is_file()}
-        found = {name: _Member(path.stat().st_size, partial(path.open, "rb")) for name, path in files.items()}
+        found = {name: _Member(path.stat().st_size, partial(FileIO, path)) for name, path in files.items()}
     elif tarfile.is_tarfile(source):
         tar = opened.enter_context(tarfile.open(source))  # noqa: SIM115 (the stack closes it)
         extract = cast(Callable[[tarfile.TarInfo], IO[bytes]], tar.extractfile)

@@ -66,6 +66,9 @@ def test_an_ensemble_has_its_own_steps(server, tmp_path):
     assert load(server, "pipe", tmp_path).status == 200
     assert result(server.sagemaker("POST", "/models/pipe/invoke", TWO)) == [18]
     assert result(server.sagemaker("POST", "/invocations", TWO)) == [4]
+    assert load(server, "pipe.double", tmp_path / "double").status == 409
+    server.json("/v2/repository/models/pipe/unload", {})  # which leaves its step behind
+    assert load(server, "pipe", tmp_path).status == 200
     assert server.sagemaker("DELETE", "/models/pipe").status == 200
     assert not [each for each in server.json("/v2/repository/index", {"ready": True}) if "pipe" in each["name"]]
 

@@ -111,6 +111,14 @@ def test_status_shares_its_path_with_the_openai_api(server):
     assert server.main("GET", "/v1/models").json["object"] == "list"
 
 
+def test_the_status_of_an_unloaded_model(server):
+    server.json("/v2/repository/models/sensors/unload", {})
+    states = [each["state"] for each in server.main("GET", "/v1/models/sensors").json["model_version_status"]]
+    predicted = server.main("POST", "/v1/models/sensors:predict", {"instances": ROWS})
+    server.json("/v2/repository/models/sensors/load", {})
+    assert (states, predicted.status) == (["END"], 404)
+
+
 def test_metadata(server):
     shape = {"dim": [{"size": "-1", "name": ""}], "unknown_rank": False}
     signature = {

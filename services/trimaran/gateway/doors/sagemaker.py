@@ -96,8 +96,9 @@ class _ManyModels:
         if models.serves(name) or name in models.catalog.loading:
             raise HttpError(409, f"model '{name}' is loaded already; unload it first")
         with self._alone(name):
+            await self._remove(shelf, name)  # what is left of one that was unloaded by other means
             try:
-                await asyncio.to_thread(shelf.add, name, url)
+                await asyncio.to_thread(shelf.add, name, url, models.serves)
                 await Management(self._gateway).repository_model_load(pb.RepositoryModelLoadRequest(model_name=name))
             except ServingError as error:
                 await self._remove(shelf, name)

@@ -7,6 +7,7 @@ Everything here blocks.
 import json
 import re
 import shutil
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -34,17 +35,16 @@ class Shelf:
         """The model, and then its steps."""
         return self._recall(name)[1]
 
-    def add(self, name: str, url: str) -> None:
+    def add(self, name: str, url: str, is_served: Callable[[str], bool]) -> None:
         """Raises ServingError, and `remove` then clears up."""
         if not _NAME.fullmatch(name):
             raise invalid("'model_name' must be up to 128 letters, digits, dots, hyphens and underscores")
         try:
-            self.remove(name)  # what is left of one that was unloaded by other means
             configs = {folder: _read_config(folder) for folder in _model_folders(Path(url))}
             main = _main_model(url, configs)
             names = {main.name: name} | {each.name: f"{name}.{each.name}" for each in configs if each != main}
-            if taken := [each for each in names.values() if (self._folder / each).exists()]:
-                raise invalid(f"another model has a part named '{taken[0]}'; choose another 'model_name'")
+            if taken := [each for each in names.values() if is_served(each) or (self._folder / each).exists()]:
+                raise invalid(f"there is a model named '{taken[0]}' already; choose another 'model_name'")
             self._record(name).write_text(json.dumps([url, list(names.values())]))
             for folder, config in configs.items():
                 self._link(folder, config, names)

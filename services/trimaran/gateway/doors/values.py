@@ -18,7 +18,7 @@ from trimaran.model.tensor import Array, Shape, Tensor, to_array
 
 def only_input(signature: Signature) -> str:
     """The input that a value without a name is for. Raises ServingError."""
-    names = [name for name, spec in signature.inputs.items() if not spec.optional] or list(signature.inputs)
+    names: list[str] = [name for name, spec in signature.inputs.items() if not spec.optional] or list(signature.inputs)
     if len(names) != 1:
         raise invalid(f"model '{signature.model}' has the inputs {names}; give each value under its input's name")
     return names[0]
@@ -82,7 +82,7 @@ def encode_values(document: Any) -> bytes:
 
 
 def _flatten(name: str, value: Any) -> tuple[list[int], list[Any]]:
-    shape, level = [], [value]
+    shape, level = list[int](), [value]
     while list in (types := set(map(type, level))):
         if len(types) > 1 or len(set(map(len, level))) > 1:
             raise invalid(f"input '{name}' is ragged: at depth {len(shape)}, its lists must all have one length")
