@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from trimaran.model.errors import ServingError
 from trimaran.model.samples import difference, sample_tensor
 from trimaran.model.settings import Sample
 from trimaran.model.signature import TensorSpec
@@ -43,6 +44,12 @@ def test_floats_agree_within_the_tolerance(actual, expected, phrase):
     found = difference(from_array("T", np.array([actual], np.float32)), tensor(expected, [2]), 0.001)
     assert phrase in found
     assert bool(found) == bool(phrase)
+
+
+@pytest.mark.parametrize(("text", "datatype"), [("70000", "FP16"), ("-1e39", "BF16"), ("1e999", "FP64")])
+def test_a_number_that_is_too_large_does_not_become_infinity(text, datatype):
+    with pytest.raises(ServingError, match=f"not a value of type {datatype}"):
+        tensor([text], [], datatype)
 
 
 def test_integers_must_be_equal():

@@ -60,10 +60,14 @@ def _element(text: str, datatype: str) -> bytes | bool | int | float:
         if datatype == "BOOL":
             return _FLAGS[word]
         if _is_float(datatype):
-            return float(word.replace(".inf", "inf").replace(".nan", "nan"))
-        limits = np.iinfo(numpy_dtype(datatype))
-        if limits.min <= (number := int(word.removesuffix(".0"))) <= limits.max:
-            return number
+            value = float(word.replace(".inf", "inf").replace(".nan", "nan"))
+            with np.errstate(over="ignore"):
+                if "inf" in word or not np.isinf(np.array(value, numpy_dtype(datatype))):
+                    return value
+        else:
+            limits = np.iinfo(numpy_dtype(datatype))
+            if limits.min <= (number := int(word.removesuffix(".0"))) <= limits.max:
+                return number
     except (KeyError, ValueError):
         pass
     raise invalid(f"'{text[:80]}' is not a value of type {datatype}")
