@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -12,6 +11,7 @@ import pytest
 import tritonclient.grpc
 import tritonclient.http
 
+from tests.gateway.test_http_connection import Client
 from tests.support.server import HOST, Server, wait_until
 
 ELEMENTS = 150_000
@@ -41,7 +41,7 @@ class TritonPythonModel:
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
+def repository(tmp_path_factory):
     repository = tmp_path_factory.mktemp("large")
     steps = STEP.format("X", "between") + STEP.format("between", "Y")
     files = {
@@ -55,6 +55,11 @@ def server(tmp_path_factory):
     for name, text in files.items():
         (repository / name).parent.mkdir(parents=True, exist_ok=True)
         (repository / name).write_text(text)
+    return repository
+
+
+@pytest.fixture(scope="module")
+def server(repository, tmp_path_factory):
     environment = {"MARKS": str(tmp_path_factory.mktemp("marks"))}
     with Server(repository, "--cache-config=local,size=20000000", env=environment) as running:
         yield running
@@ -76,12 +81,16 @@ def ask(server, protocol, seed, model="negate", label=None):
     assert np.array_equal(result.as_numpy("Y"), -values if model == "negate" else values)
 
 
-def hang_up(server, sent_share):
+def http_request(values):
     text = b'{"inputs":[{"name":"X","datatype":"INT32","shape":[%d],"parameters":{"binary_data_size":%d}}]}'
     text %= (ELEMENTS, 4 * ELEMENTS)
     head = b"POST /v2/models/negate/infer HTTP/1.1\r\nInference-Header-Content-Length: %d\r\nContent-Length: %d\r\n\r\n"
-    with socket.create_connection((HOST, server.http_port)) as client:
-        client.sendall(head % (len(text), len(text) + 4 * ELEMENTS) + text + b"\xff" * int(4 * ELEMENTS * sent_share))
+    return head % (len(text), len(text) + 4 * ELEMENTS) + text + values.tobytes()
+
+
+def hang_up(server, sent_share):
+    request = http_request(np.full(ELEMENTS, -1, np.int32))
+    Client(server, request[: int(len(request) * sent_share)]).__exit__()
 
 
 def blocks_of(process):
@@ -100,6 +109,25 @@ def ask_many(server, trouble):
 
 def test_each_request_gets_its_own_values_while_other_clients_hang_up(server):
     ask_many(server, lambda seed: hang_up(server, (0.5, 1)[seed % 2]))
+
+
+def test_large_requests_may_be_pipelined_with_small_ones(server):
+    live = b"GET /v2 HTTP/1.1\r\n\r\n"
+    requests = [http_request(np.full(ELEMENTS, number, np.int32)) + live for number in range(4)]
+    with Client(server) as client, ThreadPoolExecutor(1) as sender:
+        sender.submit(client.socket.sendall, b"".join(requests))
+        for number in range(4):
+            assert client.data() == [-number] * ELEMENTS
+            assert "extensions" in client.answer()[1]
+
+
+def test_a_large_body_that_stalls_is_refused_and_its_rest_is_discarded(repository):
+    request = http_request(np.zeros(ELEMENTS, np.int32))
+    with Server(repository, "--receive-timeout-secs=1") as strict, Client(strict, request[:1000]) as client:
+        assert client.answer()[0] == 408
+        client.socket.sendall(request[1000:])
+        assert client.is_closed()
+        assert "Traceback" not in strict.log
 
 
 @pytest.mark.parametrize("protocol", ["http", "grpc"])

@@ -42,6 +42,7 @@ class Connections:
         descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         self._most = min(limits.max_connections, max(descriptors // 2 - 2 * _MOST_SPARE, 64))  # HTTP and gRPC share
         self._tls = tls
+        self.has_tls = tls is not None
         self._open: set[Connection] = set()
         self._opening: set[asyncio.Task[None]] = set()
         self._regular: set[object] = set()  # those that are opening too

@@ -8,9 +8,15 @@ from typing import Any
 import numpy as np
 
 
+def address_of(array: np.ndarray[Any, Any]) -> int:
+    address: int = array.__array_interface__["data"][0]
+    return address
+
+
 class Block(mmap.mmap):
     descriptor = -1
     inode: int
+    address: int
     is_spoiled = False  # somebody who is out of reach may still read it, so it is never written again
 
     @classmethod
@@ -22,6 +28,7 @@ class Block(mmap.mmap):
             os.close(descriptor)
             raise
         block.descriptor, block.inode = descriptor, os.fstat(descriptor).st_ino
+        block.address = address_of(np.frombuffer(block, np.uint8))
         return block
 
     def __del__(self) -> None:

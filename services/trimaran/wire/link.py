@@ -87,6 +87,7 @@ class Link(asyncio.BufferedProtocol):
             logger.warning("closing a link whose peer is frozen or cut off: %s", transport.get_extra_info("peername"))
             transport.abort()
             return
+        self._loans.tidy()
         transport.writelines(self._writer.encode([]))
         self.keep_alive(peer_beats=peer_beats)
 

@@ -21,11 +21,13 @@ import numpy as np
 from msgspec import Struct
 
 from trimaran.model.tensor import Array
-from trimaran.wire.blocks import Block, Lease
+from trimaran.wire.blocks import Block, Lease, address_of
 
 _LOAN = struct.Struct("<5Q")  # its number; the block's descriptor and inode; the payload's start and size
 LOAN_BYTES = _LOAN.size
 _CREDENTIALS = struct.Struct("3i")
+# Beside the work on a larger block, mapping it again costs nothing.
+_MOST_KEPT_BLOCKS, _LARGEST_KEPT_BYTES = 16, 4 * 1024 * 1024
 
 logger = logging.getLogger(__name__)
 _failed_lenders: deque[str] = deque(maxlen=256)  # their next links carry bytes, or each would fail in turn
@@ -49,6 +51,7 @@ class Loans:
         self._lent: dict[int, Lease] = {}
         self._peer_descriptors = ""
         self._mapped: WeakValueDictionary[int, Block] = WeakValueDictionary()  # by inode
+        self._kept: deque[Block] = deque(maxlen=_MOST_KEPT_BLOCKS)  # mapped between loans
 
     def invite(self, connection: socket.socket) -> None:
         """Asks the peer of a Unix socket for loans, if the kernel lets this process open that one's files."""
@@ -71,7 +74,7 @@ class Loans:
         if not (self._is_invited and isinstance(lease, Lease)):
             return None
         self._lent[number := next(self._numbers)] = lease
-        start = payload.ctypes.data - lease.ctypes.data
+        start = address_of(payload) - lease.block.address
         return _LOAN.pack(number, lease.block.descriptor, lease.block.inode, start, len(payload))
 
     def borrow(self, loan: memoryview) -> Array:
@@ -91,10 +94,17 @@ class Loans:
             return payload
         if (block := self._mapped.get(inode)) is None:
             block = self._mapped[inode] = Block.map(self._open(lenders_descriptor, inode), mmap.ACCESS_READ)
+            if len(block) <= _LARGEST_KEPT_BYTES:
+                self._kept.append(block)
         view = Lease.view_of(block, partial(self._give_back, number, block))
         return np.frombuffer(view, np.uint8, size_bytes, start)
 
+    def tidy(self) -> None:
+        """Call it now and then, or blocks that the lender has dropped stay in memory."""
+        self._kept.clear()
+
     def close(self) -> None:
+        self.tidy()
         for lease in self._lent.values():
             lease.block.is_spoiled = True
         self._lent.clear()

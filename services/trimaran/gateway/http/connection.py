@@ -14,6 +14,7 @@ from trimaran.gateway.access_log import Visit
 from trimaran.gateway.aside import Aside
 from trimaran.gateway.connections import LINGER_S, SPARE_LIFE_S, Connections
 from trimaran.gateway.core import Gateway
+from trimaran.gateway.http.body_reader import BodyReader
 from trimaran.gateway.http.errors import HttpError, status_and_headers, too_large
 from trimaran.gateway.http.request import Arrival, HttpRequest
 from trimaran.gateway.limits import too_slow
@@ -246,6 +247,8 @@ class HttpConnection(asyncio.Protocol):
         """Refuse the request that is arriving, and whatever follows it."""
         if self._parser is not None:
             head, self._arrival, self._parser = self._arrival.head, Arrival(), None
+            if head and head.shared_body and not self.connections.has_tls:
+                self._transport.set_protocol(self)  # which discards the rest
             self._router.count_refusal(head, error)
             self._rejection = self._error_answer(head, error)
             self._charge()
@@ -363,8 +366,19 @@ class HttpConnection(asyncio.Protocol):
         else:
             if head.carries_tensors and (room := self._gateway.arena.take(head.stated_bytes)):
                 self._arrival.move_to(room)
+                if not self.connections.has_tls:
+                    self._transport.set_protocol(BodyReader(self, self._arrival, room, self._body_read))
             if b"expect" in head.headers and not self._current and not self._pipelined:
                 self._write([b"HTTP/1.1 100 Continue\r\n\r\n"])
+
+    def _body_read(self) -> None:
+        self._idle_s = 0
+        if (head := self._arrival.head) and self._arrival.body_bytes == head.size_bytes:
+            self._transport.set_protocol(self)
+            self.on_message_complete()
+            self._parser = self._parser and httptools.HttpRequestParser(self)  # the old one still waits for the body
+        if not self._charge():
+            self._reject(self._gateway.budget.refusal(self._arrival.body_bytes))
 
     def _decline_upgrades(self, rest: memoryview) -> None:
         """Java and curl offer HTTP/2. The parser stops at such an offer, so it gets the request again without it."""

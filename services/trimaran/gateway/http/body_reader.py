@@ -1,0 +1,34 @@
+"""Stands in for a connection while the rest of a large body arrives, so that the kernel writes it where it belongs."""
+
+import asyncio
+from collections.abc import Callable
+
+from trimaran.gateway.http.request import Arrival
+
+
+class BodyReader(asyncio.BufferedProtocol):
+    """It reads no byte beyond the body, and the parser sees none of what it reads."""
+
+    def __init__(
+        self, connection: asyncio.Protocol, arrival: Arrival, room: memoryview, on_read: Callable[[], None]
+    ) -> None:
+        self._connection = connection
+        self._arrival = arrival
+        self._room = room
+        self._on_read = on_read
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._room[self._arrival.body_bytes :]
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._arrival.body_bytes += nbytes
+        self._on_read()
+
+    def pause_writing(self) -> None:
+        self._connection.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._connection.resume_writing()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._connection.connection_lost(exc)
