@@ -84,6 +84,7 @@ def listen(
 class HttpConnection(asyncio.Protocol):
     protocol = "HTTP"
     visit: Visit | None = None
+    caller: Caller = STRANGER  # of the request that is being answered; the router sets it
 
     def __init__(
         self, gateway: Gateway, connections: Connections, heads: _Heads, router: Routing, peer: str, is_spare: bool
@@ -118,10 +119,6 @@ class HttpConnection(asyncio.Protocol):
     @property
     def headers(self) -> dict[bytes, bytes]:
         return self._current.headers if self._current else {}
-
-    @property
-    def caller(self) -> Caller:
-        return self._current.caller if self._current else STRANGER
 
     # Answering.
 

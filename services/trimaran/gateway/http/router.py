@@ -87,6 +87,7 @@ class Router:
             if self._is_audited(route):
                 connection.on_status = partial(self._audit, connection, request, match.model)
             self._admit(connection, request, match, requests=1)
+            connection.caller = request.caller
         if request.headers.get(b"content-encoding", b"").lower() in (b"", b"identity"):
             self._dispatch(connection, request, match)
         else:
