@@ -16,6 +16,9 @@ from trimaran.model.tensor import to_array
 from trimaran.wire.proto.control_pb2 import Catalog, Revision
 
 _DIMS = {"INT32": [-1], "FP32": [-1, 2], "BYTES": [-1], "BOOL": [1], "UINT64": [-1], "FP16": [-1]}
+_TEXTS = ["text_input", "text_output", "sampling_parameters"]
+_SWITCHES = ["is_chat", "stream", "exclude_input_in_output", "return_finish_reason"]
+_SWITCHES += ["return_num_input_tokens", "return_num_output_tokens"]
 _runner = asyncio.Runner()
 _numbers = count(1)
 submitted = []
@@ -31,12 +34,17 @@ def on_the_loop(check):
 
 @cache
 def gateway():
-    """Its model `m` has an optional input and an output for each of several types, named after the type."""
-    made = Gateway(ServerOptions(run_dir="/nonexistent", http=HttpOptions(max_body_bytes=10_000)), logs=None)
-    outputs = [{"name": name, "data_type": to_config_name(name), "dims": dims} for name, dims in _DIMS.items()]
-    config = {"name": "m", "input": [each | {"optional": True} for each in outputs], "output": outputs}
-    revision = Revision(id=1, model="m", version=1, phase=Revision.PHASE_SERVING, config=config)
-    made.models.apply(Catalog(number=1, revisions=[revision]))
+    """Each tensor of `m` is optional, and named after its type. `lm` takes what a language model does."""
+    doors = {"allow_openai": True, "allow_tfserving": True, "allow_torchserve": True}
+    made = Gateway(ServerOptions(run_dir="/nonexistent", http=HttpOptions(max_body_bytes=10_000), **doors), logs=None)
+    typed = [{"name": name, "data_type": to_config_name(name), "dims": dims} for name, dims in _DIMS.items()]
+    texts = [{"name": name, "data_type": "TYPE_STRING", "dims": [1]} for name in _TEXTS]
+    switches = [{"name": name, "data_type": "TYPE_BOOL", "dims": [1]} for name in _SWITCHES]
+    catalog = Catalog(number=1)
+    for number, (name, tensors) in enumerate({"m": typed, "lm": texts + switches}.items(), 1):
+        config = {"name": name, "input": [each | {"optional": True} for each in tensors], "output": tensors}
+        catalog.revisions.add(id=number, model=name, version=1, phase=Revision.PHASE_SERVING, config=config)
+    made.models.apply(catalog)
     made.scheduler.submit = _echo
     return made
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from functools import cache
 from unittest.mock import patch
 
@@ -18,6 +19,7 @@ _JSON_WORDS = [
     *NUMBERS,
     *b'true null [] {} [[1]] [1,[2]] "" "\\ud800" "\\u0000" "%b" "\xff" "\\\\" \\ , : [ ] { }'.split(),
 ]
+_FRESH = re.compile(rb'cmpl-\w+|"created":\d+')  # in each of OpenAI's answers
 
 
 class _Socket(asyncio.Transport):
@@ -116,16 +118,18 @@ def _router():
 
 
 async def _outcome(router, data):
-    """`data` is a path, a line of JSON and perhaps a line of binary tensors."""
-    path, _, body = data.partition(b"\n")
-    text, has_tensors, tensors = body.partition(b"\n")
-    length = b"Inference-Header-Content-Length: %d\r\n" % len(text) if has_tensors else b""
+    """`data` is a path, perhaps a content type, and after a newline the body. A ~ parts JSON from binary tensors."""
+    line, _, body = data.partition(b"\n")
+    path, _, content_type = line.partition(b" ")
+    text, has_tensors, tensors = body.partition(b"~")
+    fields = b"Content-Type: %b\r\n" % content_type
+    fields += b"Inference-Header-Content-Length: %d\r\n" % len(text) if has_tensors else b""
     connection, socket = _connect(router, Memo())
-    head = b"POST %b HTTP/1.1\r\n%bContent-Length: %d\r\n\r\n" % (path, length, len(text + tensors))
+    head = b"POST %b HTTP/1.1\r\n%bContent-Length: %d\r\n\r\n" % (path, fields, len(text + tensors))
     connection.data_received(head + text + tensors)
     requests = await settle()
     connection.connection_lost(None)
-    return socket.written, repr(requests)
+    return _FRESH.sub(b"", socket.written), _FRESH.sub(b"", repr(requests).encode())
 
 
 def _infer(*inputs, tensors=b"", **members):
@@ -141,12 +145,19 @@ _BODIES = [
     _infer(
         ("FP16", [2], {"parameters": {"binary_data_size": 4}}),
         ("BYTES", [1], {"parameters": {"binary_data_size": 6}}),
-        tensors=b"\nabcd\x02\0\0\0hi",
+        tensors=b"~abcd\x02\0\0\0hi",
         parameters={"binary_data_output": True},
     ),
-    _infer(("INT32", [1], {"parameters": {"binary_data_size": 4}}), tensors=b"\nabcd"),
+    _infer(("INT32", [1], {"parameters": {"binary_data_size": 4}}), tensors=b"~abcd"),
     b'/v2/models/m/generate\n{"BYTES": "hi", "FP32": [10, 0.5], "id": "a", "parameters": {"own": 10}}',
     b'/v2/models/m/versions/1/generate_stream\n{"INT32": [10], "BOOL": false, "own": "a"}',
+    b'/v1/models/m:predict\n{"instances": [{"INT32": 10, "BYTES": {"b64": "aGk="}, "FP32": [1, 0.5]}]}',
+    b'/v1/models/m:predict\n{"inputs": {"UINT64": [10], "FP16": [0.5], "BOOL": [true]}, "signature_name": ""}',
+    b'/predictions/m application/json\n{"FP32": [[10, 0.5]], "BYTES": ["a"]}',
+    b"/predictions/m/1.0 application/x-www-form-urlencoded\nINT32=%5B10%5D&BYTES=a+b",
+    b'/predictions/m multipart/form-data; boundary=b\n--b\r\nContent-Disposition: a; name="BYTES"\r\n\r\nhi\r\n--b--',
+    b'/v1/completions\n{"model": "lm", "prompt": ["a"], "max_tokens": 10, "stream": true, "stop": ["b"]}',
+    b'/v1/chat/completions\n{"model":"lm","messages":[{"role":"user","content":[{"type":"text","text":"a"}]}],"n":1}',
 ]
 
 
