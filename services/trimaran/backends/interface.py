@@ -86,6 +86,9 @@ class Host(Protocol):
 
     def read_metric(self, series: Series) -> float: ...
 
+    def give_up(self, reason: str) -> None:
+        """Have this instance replaced now: InstanceBrokenError, for a fault that is found outside `execute`."""
+
 
 class Backend(ABC):
     """One instance of one model. Apart from `is_ready`, methods run on the worker's main thread.

@@ -22,6 +22,7 @@ class LocalHost:
 
     def __init__(self, targets: Mapping[str, Target], unloaded: Collection[str]) -> None:
         self.rescheduled: list[int] = []
+        self.reason_to_give_up = ""
         self.target_faults: list[BaseException] = []
         self.metrics: dict[tuple[str, tuple[tuple[str, str], ...]], float] = {}  # by sample name and labels
         self._targets = targets
@@ -97,6 +98,9 @@ class LocalHost:
 
     def is_model_ready(self, name: str, version: int) -> bool:
         return name in self._targets and name not in self._unloaded
+
+    def give_up(self, reason: str) -> None:
+        self.reason_to_give_up = reason
 
     def update_metric(self, series: Series, operation: MetricOperation, value: float) -> None:
         changes = {series.family: value}

@@ -36,6 +36,7 @@ class Request(Struct, array_like=True, gc=False, omit_defaults=True, tag=1):
     sequence_end: bool = False
     trace: TraceContext | None = None
     tenant: str = ""  # whose credential it came with; sequences and cached answers are a tenant's own
+    queued_us: int = 0  # how long it waited for its instance; only a decoupled model is told
 
 
 class Response(Struct, array_like=True, gc=False, omit_defaults=True, tag=2):
