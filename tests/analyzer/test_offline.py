@@ -82,6 +82,23 @@ def test_a_cut_at_any_byte_resumes_to_the_same_file(source, output):
             assert output.read_bytes() == whole
 
 
+@pytest.mark.parametrize("model", ["running_mean", "mean_pipeline"])
+def test_sequences_keep_their_order_and_their_state_across_a_stop(trimaran, source, output, model):
+    def row(sequence_id, step):
+        flags = {"sequence_id": sequence_id, "sequence_start": step == 0, "sequence_end": step == 19}
+        return json.dumps({"VALUE": 2 * step, "parameters": flags}) + "\n"
+
+    places = [(1, step) for step in range(20)] + [(number, step) for step in range(20) for number in (2, 3)]
+    rows = ["bad\n", *(row(*place) for place in places)]
+    source.write_text("".join(rows[:40]))
+    assert answer(trimaran.http_url, model, source, output) == 1
+    output.write_bytes(b"".join(output.read_bytes().splitlines(keepends=True)[:30]))  # the server has seen ten more
+
+    source.write_text("".join(rows))
+    assert answer(trimaran.http_url, model, source, output) == 1
+    assert [entry["outputs"]["MEAN"] for entry in entries(output)[1:]] == [[[step]] for _, step in places]
+
+
 def test_no_other_file_is_resumed_or_harmed(source, output):
     write_numbers(source, [1, 2])
     with PlainServer() as plain:

@@ -9,8 +9,10 @@ import json
 import time
 from collections import deque
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from http import HTTPStatus
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,7 @@ from trimaran.analyzer.endpoint import Target
 from trimaran.analyzer.load.calls import TIMED_OUT, Call
 from trimaran.analyzer.load.http_client import HttpClient
 from trimaran.analyzer.offline.ledger import Ledger, json_values, open_ledger
+from trimaran.analyzer.offline.sequences import Sequences
 from trimaran.analyzer.remote import Description, HttpRemote, describe
 from trimaran.analyzer.rows import Line, open_lines, parse_json, row_id, to_row
 from trimaran.analyzer.terminal import Progress
@@ -57,20 +60,32 @@ def answer_file(target: Target, source: Path, output: Path, concurrency: int) ->
         raise invalid(f"'{source}' is empty; write one request on each line, as in {{\"NAME\": VALUE}}")
     if output.exists() and output.samefile(source):
         raise invalid("--output is the same file as --input; name another")
-    with open_lines(source) as lines, open_ledger(output, target.path) as ledger:
-        ledger.resume(lines)
+    with open_ledger(output, target.path) as ledger, _lines_to_answer(source, total, ledger) as lines:
         if ledger.rows:
             progress.say(f"Resuming after {ledger.rows:,} rows")
         try:
-            # A sequence's requests must arrive in order.
-            batch = _Batch(remote, model, lines, ledger, 1 if model.has_sequences else concurrency, progress, total)
-            uvloop.run(batch.run())
+            uvloop.run(_Batch(remote, model, lines, ledger, concurrency, progress, total).run())
         except (KeyboardInterrupt, ServingError):
             progress.say(f"Stopped after {ledger.rows:,} rows. The same command resumes from there.")
             raise
     failed = f'; {ledger.failures:,} failed, and have an "error" there' if ledger.failures else ""
     progress.say(f"{ledger.rows:,} rows are in {output}{failed}")
     return ledger.failures
+
+
+@contextmanager
+def _lines_to_answer(source: Path, total: int | None, ledger: Ledger) -> Iterator[Iterator[Line]]:
+    sequences = Sequences()
+    with open_lines(source) as lines:
+        ledger.resume(sequences.follow(lines))
+        if ledger.rows in (sequences.settled_rows, total):
+            yield lines
+            return
+    if total is None:
+        raise invalid(f"the run stopped inside a sequence, and '{source}' cannot be read twice; save it to a file")
+    ledger.rewind(sequences.settled_rows)
+    with open_lines(source) as lines:
+        yield islice(lines, ledger.rows, None)
 
 
 def _count_rows(source: Path) -> int | None:
@@ -153,10 +168,12 @@ class _Batch:
         try:
             document = parse_json(job.line[1])
             job.id = row_id(document)
-            job.message = self._client.encode(to_row(document, self._model.inputs))
+            job.message = self._client.encode(row := to_row(document, self._model.inputs))
         except ServingError as error:
             self._end(job, error.message)
         else:
+            if row.parameters.get("sequence_id"):  # the config would not tell of a sequence inside an ensemble
+                self._concurrency = 1  # its requests must arrive in order
             self._call(job)
 
     def _call(self, job: _Job) -> None:

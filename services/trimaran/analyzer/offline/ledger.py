@@ -11,6 +11,7 @@ import os
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -39,6 +40,9 @@ class _Written(msgspec.Struct):
     error: str | None = None
 
 
+_read_written = msgspec.json.Decoder(_Written).decode
+
+
 class Ledger:
     def __init__(self, file: BinaryIO, path: Path, model_path: str) -> None:
         self.rows = 0
@@ -54,13 +58,22 @@ class Ledger:
             if not text.endswith(b"\n") and text[: len(_LINE_START)] == _LINE_START[: len(text)]:
                 break
             try:
-                entry = msgspec.json.decode(text, type=_Written)
+                entry = _read_written(text)
             except (msgspec.DecodeError, UnicodeDecodeError):
                 raise self._refusal(f"its line {self.rows + 1} was not written by `trimaran infer`") from None
             if (line := next(lines, None)) is None or entry.checksum != self._checksum(line):
                 raise self._refusal(f"its line {self.rows + 1} answers another input or another model")
             self.rows += 1
             self.failures += entry.error is not None
+            end += len(text)
+        self._file.truncate(end)
+
+    def rewind(self, rows: int) -> None:
+        """Keeps only so many."""
+        self._file.seek(0)
+        self.rows, self.failures, end = rows, 0, 0
+        for text in islice(self._file, rows):
+            self.failures += _read_written(text).error is not None
             end += len(text)
         self._file.truncate(end)
 
