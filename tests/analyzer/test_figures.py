@@ -12,6 +12,7 @@ import pytest
 from trimaran.analyzer.load.summary import is_overloaded, is_steady, summarize, with_omitted
 from trimaran.analyzer.load.window import Window, side_by_side
 from trimaran.analyzer.load.workload import Load
+from trimaran.analyzer.remote import Description
 from trimaran.analyzer.reports.outputs import new_report
 from trimaran.analyzer.reports.page import to_html
 from trimaran.analyzer.reports.table import to_csv
@@ -22,6 +23,12 @@ from trimaran.cli import bench
 def window(answers, latency_s=0.01, **fields):
     times = array("f", [latency_s] * answers)
     return Window(duration_s=1, latencies_s=times, service_s=times, **fields)
+
+
+@pytest.mark.parametrize("is_iterative", [False, True])
+def test_an_iterative_sequence_is_one_request(is_iterative):
+    model = Description("", True, [], {"sequence_batching": {"iterative_sequence": is_iterative}})
+    assert model.has_sequences != is_iterative
 
 
 def test_a_stall_is_filled_in_at_the_mean_pace():

@@ -41,7 +41,8 @@ class Description:
 
     @property
     def has_sequences(self) -> bool:
-        return "sequence_batching" in self.config
+        """Whether a client must send them. An iterative sequence is one request."""
+        return "sequence_batching" in self.config and not self.config["sequence_batching"].get("iterative_sequence")
 
     @property
     def has_text_sequence_ids(self) -> bool:
