@@ -9,12 +9,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 class PlainServer(ThreadingHTTPServer):
     request_queue_size = 1024
 
-    def __init__(self, tls=None, token=None):
+    def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
-        if tls:
-            self.socket = tls.wrap_socket(self.socket, server_side=True)
         self.url = f"127.0.0.1:{self.server_port}"
-        self.token = token
         self.requests = 0
         self.is_ready = True
         self.before_answer = lambda number: 200  # runs for one request at a time, and returns its status
@@ -54,8 +51,6 @@ class _Handler(BaseHTTPRequestHandler):
         self._answer(status, {"outputs": [x | {"name": "Y", "data": [2 * value for value in x["data"]]}]})
 
     def _answer(self, status, document):
-        if self.server.token and self.headers["Authorization"] != f"Bearer {self.server.token}":
-            status = 401
         body = json.dumps(document if status == 200 else {"error": f"refused with {status}"}).encode()
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))

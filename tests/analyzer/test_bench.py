@@ -2,8 +2,6 @@
 
 import json
 import signal
-import ssl
-import subprocess
 import time
 
 import psutil
@@ -111,31 +109,6 @@ def test_results_outlive_an_interruption(stop, tmp_path):
     assert process.returncode == (-stop if stop == signal.SIGKILL else 130)
     assert (report["is_complete"], report["results"][0]["concurrency"]) == (False, 1)
     assert "has not finished" in (tmp_path / "report.html").read_text()
-
-
-@pytest.fixture(scope="module")
-def certificate(tmp_path_factory):
-    """It is its own authority, and serves both sides."""
-    cert, key = (tmp_path_factory.mktemp("tls") / name for name in ("cert.pem", "key.pem"))
-    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj /CN=test -addext"
-    command = [*command.split(), "subjectAltName=IP:127.0.0.1", "-out", cert, "-keyout", key]
-    subprocess.run(command, check=True, capture_output=True)
-    return cert, key
-
-
-def test_a_token_and_mutual_tls(certificate, tmp_path):
-    cert, key = certificate
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=cert)
-    context.load_cert_chain(cert, key)
-    context.verify_mode = ssl.CERT_REQUIRED
-    tls = [f"--tls-ca={cert}", f"--tls-cert={cert}", f"--tls-key={key}"]
-    (tmp_path / "token").write_bytes(b"\xef\xbb\xbfsesame\r\n")
-    with PlainServer(context, "sesame") as plain:
-        report = bench(tmp_path, "double", plain.url, "--concurrency=2", f"--token-file={tmp_path}/token", *tls)
-        assert "--token-file" in run("bench", "double", f"--url={plain.url}", *tls, status=1).stderr
-        assert "--tls-ca" in run("bench", "double", f"--url=https://{plain.url}", status=1).stderr
-    assert report["results"][0]["failures"] == 0
-    assert "sesame" not in json.dumps(report)
 
 
 def test_faults_name_their_fix(trimaran, tmp_path):

@@ -69,11 +69,14 @@ class Endpoint:
         if isinstance(error, TimeoutError):
             return unavailable(f"{self} did not answer in time; raise --timeout to wait longer")
         if isinstance(error, ssl.SSLCertVerificationError):
-            return unavailable(f"{self} is not trusted ({error.verify_message}); name its authority with --tls-ca")
+            return self.untrusted(error.verify_message)
         return unavailable(
             f"no answer from {self} ({getattr(error, 'strerror', None) or error}); "
             f"start a server with `trimaran serve`, or give its {protocol} address with --url"
         )
+
+    def untrusted(self, reason: str) -> ServingError:
+        return unavailable(f"{self} is not trusted ({reason}); name its authority with --tls-ca")
 
     def __str__(self) -> str:
         return f"{'https://' if self.tls else ''}{self.authority}{self.prefix}"

@@ -1,5 +1,6 @@
 """`Remote` over gRPC, for a server whose HTTP port is closed or unknown."""
 
+import ssl
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,8 @@ class GrpcRemote:
             code, details = error.code(), error.details() or error.code().name
             if code == grpc.StatusCode.DEADLINE_EXCEEDED:
                 raise endpoint.unreachable(TimeoutError()) from error
+            if code == grpc.StatusCode.UNAVAILABLE and "CERTIFICATE_VERIFY_FAILED" in details:
+                raise endpoint.untrusted("certificate verify failed") from error
             if code == grpc.StatusCode.UNAVAILABLE and "connect" in details:
                 raise endpoint.unreachable(OSError(details), "gRPC") from error
             if code in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED):
@@ -53,6 +56,7 @@ class GrpcRemote:
         endpoint = self.target.endpoint
         if not (tls := endpoint.tls):
             return grpc.insecure_channel(endpoint.authority, _OPTIONS)
-        files = (tls.ca_file, tls.key_file or tls.cert_file, tls.cert_file)
+        # Left to itself, grpcio trusts the authorities that it ships with, and not the system's.
+        files = (tls.ca_file or ssl.get_default_verify_paths().cafile, tls.key_file or tls.cert_file, tls.cert_file)
         credentials = grpc.ssl_channel_credentials(*(Path(file).read_bytes() if file else None for file in files))
         return grpc.secure_channel(endpoint.authority, credentials, _OPTIONS)

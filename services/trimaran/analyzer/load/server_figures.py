@@ -3,9 +3,10 @@
 import re
 from collections import Counter
 from collections.abc import Collection
+from http import HTTPStatus
 
 from trimaran.analyzer.endpoint import Endpoint
-from trimaran.analyzer.remote import Remote, fetch
+from trimaran.analyzer.remote import TOKEN_ADVICE, Remote, fetch
 from trimaran.analyzer.results import Memory, Phases
 from trimaran.model.errors import ServingError, invalid
 
@@ -41,6 +42,8 @@ def phases(spent: Counter[str], service_ms: float) -> Phases | None:
 def read_memory(metrics: Endpoint, models: Collection[str]) -> Memory:
     """Trimaran tells what the models hold, and Triton only what the whole machine does. Raises ServingError."""
     response, page = fetch(metrics, "" if metrics.prefix else "/metrics")
+    if response.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+        raise invalid(f"{metrics} refuses to show metrics; {TOKEN_ADVICE}, and name the host as --url does")
     labels = {model.replace("\\", r"\\").replace('"', r"\"").replace("\n", r"\n") for model in models}
     sums: Counter[str] = Counter()
     for name, labelled, value in _SAMPLE.findall(page.decode(errors="replace")):
