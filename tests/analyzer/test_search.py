@@ -10,7 +10,7 @@ import pytest
 from msgspec.structs import replace
 
 from trimaran.analyzer.results import Latencies, Memory, Result, Settings, Trial
-from trimaran.analyzer.tuning.search import Limits, Space, best_load, best_of, confirm, search
+from trimaran.analyzer.tuning.search import Limits, Space, best_load, best_of, confirm, is_a_gain, search
 
 GIB = 2**30
 SPACE = Space(cpus=8, instances=range(1, 17), batch_sizes=range(1, 257), tunes_batching=True)
@@ -138,3 +138,10 @@ def test_confirming_keeps_only_the_changes_that_pay(parallel, threads):
         return Trial(0, settings, surface.result(settings, 64))
 
     assert confirm(measure, Settings(32, 1, 2, 5000, (), 50), POOR, limits).settings == Settings(32, 1, threads, 0)
+
+
+def test_the_same_settings_are_no_gain_however_they_measure():
+    current = Trial(1, POOR, Surface(8, 1).result(POOR, 1))
+    twice_as_fast = Surface(4, 0.5).result(POOR, 1)
+    assert is_a_gain(Trial(2, replace(POOR, threads=1), twice_as_fast), current, Limits(100))
+    assert not is_a_gain(Trial(2, POOR, twice_as_fast), current, Limits(100))

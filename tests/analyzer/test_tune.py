@@ -63,6 +63,17 @@ def test_limits_that_nothing_meets_change_nothing(model):
     assert files_of(model) == before
 
 
-def test_faults_name_their_fix(model):
+def test_a_step_with_sequences_is_tuned_through_its_ensemble(analyzer_models, tmp_path):
+    flags = ["--through=mean_pipeline", "--sequence-length=3", "--max-trials=2", "--max-in-flight=2"]
+    run("tune", analyzer_models / "running_mean", *FLAGS, *flags, f"--json={tmp_path}/report.json")
+    trials = json.loads((tmp_path / "report.json").read_text())["trials"]
+    assert [each["settings"]["max_batch_size"] for each in trials[:2]] == [64, 128]
+    for each in trials:
+        assert (each["fault"], each["best"]["failures"], each["settings"]["max_queue_delay_us"]) == ("", 0, None)
+        assert each["best"]["phases_ms"]["compute_infer"] > 0  # the step's own
+
+
+def test_faults_name_their_fix(model, analyzer_models):
+    assert "(running_mean) with --through" in run("tune", analyzer_models / "mean_pipeline", *FLAGS, status=1).stderr
     assert "--latency-limit-ms" in run("tune", model, status=1).stderr
     assert "--model-repository" in run("tune", model / "nothing", *FLAGS, status=1).stderr

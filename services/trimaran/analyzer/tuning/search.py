@@ -139,6 +139,11 @@ def best_of(trials: Sequence[Trial], limits: Limits) -> Trial:
     return best
 
 
+def is_a_gain(best: Trial, current: Trial, limits: Limits) -> bool:
+    """`confirm` may have dropped every change, and then any difference is noise."""
+    return best.settings != current.settings and not best.fault and limits.is_better(best.best, current.best)
+
+
 def _cannot_fit(settings: Settings, known: Trial, limits: Limits) -> bool:
     """Memory grows with instances, and a trial that would run out of it is better not run."""
     growth = settings.instances / known.settings.instances

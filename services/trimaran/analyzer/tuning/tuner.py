@@ -16,7 +16,7 @@ from trimaran.analyzer.terminal import Progress
 from trimaran.analyzer.tuning import edits
 from trimaran.analyzer.tuning.model_files import ModelFiles, Texts
 from trimaran.analyzer.tuning.sandbox import Sandbox
-from trimaran.analyzer.tuning.search import Limits, Space, best_load, best_of, confirm, search
+from trimaran.analyzer.tuning.search import Limits, Space, best_load, best_of, confirm, is_a_gain, search
 from trimaran.cluster.cpus import usable_cpus
 from trimaran.control.config.folder import SETTINGS_FILE
 from trimaran.control.repository import ModelSource
@@ -120,7 +120,7 @@ class Tuner:
 
     def _conclude(self, first: Trial, best: Trial) -> Texts | None:
         report, limits = self.report, self._goal.limits
-        wins = not best.fault and limits.is_better(best.best, first.best)
+        wins = is_a_gain(best, first, limits)
         chosen = best if wins else first
         texts = self._texts(best.settings) if wins else None
         report.best_trial = None if chosen.fault else chosen.number
