@@ -1,20 +1,25 @@
 """Measures the same models with `trimaran bench` and with perf_analyzer, in turns, and prints how far they differ.
 
+The two spend different amounts of CPU on a request, so the server gets half of the cores to itself. Otherwise the
+lighter tool would leave it more, and they would be measuring different servers.
 Exits non-zero if either fails. A missed goal is only reported, since timings vary.
 """
 
 import argparse
 import csv
+import os
 import statistics
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import product
 from pathlib import Path
 
 from load_tests.analyzer import bench, run
 from load_tests.models import ADD_SUB, SIMULATED, write_library, write_repository
 from load_tests.report import print_table, progress, verdict
-from load_tests.servers import HOST, PEERS_BIN, BenchmarkError, serving, trimaran_command, triton_command
+from load_tests.servers import HOST, PEERS_BIN, BenchmarkError, Server, serving, trimaran_command, triton_command
 
 GOAL = 0.1
 LOADS = {SIMULATED: (1, 32), ADD_SUB: (1, 16)}  # in flight
@@ -51,7 +56,20 @@ def compare(model: str, url: str, protocol: str, in_flight: int, arguments: argp
     ours, theirs = ([statistics.median(values) for values in zip(*runs, strict=True)] for runs in rounds.values())
     pairs = list(zip(ours, theirs, strict=True))
     agrees = all(abs(a / b - 1) <= GOAL for a, b in pairs)
-    return [title, *(f"{a:,.0f} / {b:,.0f} ({a / b - 1:+.0%})" for a, b in pairs), verdict(f"{GOAL:.0%}", agrees)]
+    spreads = [max(values) / min(values) - 1 for values in zip(*rounds[with_perf_analyzer], strict=True)]
+    figures = [f"{a:,.0f} / {b:,.0f} ({a / b - 1:+.0%})" for a, b in pairs]
+    return [title, *figures, verdict(f"{GOAL:.0%}", agrees), ", ".join(f"{each:.0%}" for each in spreads)]
+
+
+@contextmanager
+def serving_apart(command: list[str], repository: Path) -> Iterator[Server]:
+    """A process inherits its cores, so the server gets some, and the tools that start later get the others."""
+    cores = sorted(os.sched_getaffinity(0))
+    half = len(cores) // 2
+    os.sched_setaffinity(0, cores[half:])
+    with serving(command, repository) as server:
+        os.sched_setaffinity(0, cores[:half] or cores)
+        yield server
 
 
 def main() -> int:
@@ -71,7 +89,8 @@ def main() -> int:
             write_library(Path(library), set(LOADS))
             for model in LOADS:
                 write_repository(Path(library), Path(repository), model, 1, for_triton=is_triton)
-            with serving(triton_command() if is_triton else trimaran_command("process"), Path(repository)) as server:
+            command = triton_command() if is_triton else trimaran_command("process")
+            with serving_apart(command, Path(repository)) as server:
                 rows = [
                     compare(model.name, f"{HOST}:{server.ports[protocol]}", protocol, in_flight, arguments)
                     for model, loads in LOADS.items()
@@ -81,7 +100,7 @@ def main() -> int:
             print(f"error: {error}", file=sys.stderr)
             return 1
     print(f"\nbench / perf_analyzer on {arguments.server}: medians of {arguments.rounds} x {arguments.duration:g} s")
-    print_table(["Workload", *FIGURES, "Goal"], rows)
+    print_table(["Workload", *FIGURES, "Goal", "perf_analyzer's spread between rounds"], rows)
     return 0
 
 
