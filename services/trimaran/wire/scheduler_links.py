@@ -12,7 +12,7 @@ from typing import Any, Literal, Protocol
 from msgspec import Struct
 
 from trimaran.model.errors import ServingError, internal, unavailable
-from trimaran.model.request import Request, Response, failed
+from trimaran.model.request import STREAM_WINDOW_BYTES, Request, Response, failed
 from trimaran.model.tensor import BULK_BYTES
 from trimaran.wire.credentials import Credentials
 from trimaran.wire.dialling import dial
@@ -46,6 +46,7 @@ _POLL_S = 0.02
 _MOST_RESENDS = 3  # in case it is the request that kills schedulers
 _REMEMBERED_REVISIONS = 4096
 _MOST_WAITING = 10_000
+_LEAST_CREDIT_BYTES = STREAM_WINDOW_BYTES // 32  # a credit for each token would double a stream's messages
 _IN_SERVICE_OR_NEXT = (Revision.PHASE_LOADING, Revision.PHASE_CANDIDATE, Revision.PHASE_SERVING)
 
 _AWAY = "Server not ready: the model's scheduler is starting or cannot be reached; try again shortly"
@@ -68,6 +69,7 @@ class _Open(Struct, gc=False):
     since_s: float  # when its `timeout_us`, if it has one, was true
     message: Request | Forwarded | None  # None once it can no longer be sent again
     resends_left: int
+    read_bytes: int = 0  # of its stream, since the last credit
 
 
 class _Destination(Struct, frozen=True):
@@ -164,8 +166,11 @@ class SchedulerLinks:
 
     def credit(self, number: int, size_bytes: int) -> None:
         for connection in self.connections.values():
-            if number in connection.calls:
-                connection.link.send(Credit(number, size_bytes))
+            if (opened := connection.calls.get(number)) is not None:
+                opened.read_bytes += size_bytes
+                if opened.read_bytes >= _LEAST_CREDIT_BYTES:
+                    connection.link.send(Credit(number, opened.read_bytes))
+                    opened.read_bytes = 0
 
     def owner(self, revision: int) -> str:
         """Empty if it has none."""

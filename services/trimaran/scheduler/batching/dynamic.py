@@ -49,9 +49,7 @@ class QueueBatcher(Batcher):
         return self._queue.next_timeout_ns()
 
     def _batch(self, jobs: list[Job], rows: int, reason: Reason) -> Batch:
-        remove = self._queue.remove
-        for job in jobs:
-            remove(job)
+        self._queue.remove_all(jobs)
         return Batch(jobs, [job.request for job in jobs], rows, reason)
 
 
@@ -73,7 +71,9 @@ class DynamicBatcher(QueueBatcher):
         self._delay_ends_ns = NEVER
 
     def add(self, job: Job, now_ns: int) -> None:
-        super().add(job, now_ns)
+        if self._batch_key is not None:  # `QueueBatcher.add` written out, which saves each request a call
+            job.batch_key = self._batch_key(job.request)
+        self._queue.add(job)
         if self._delay_ns and self._queue.rows_by_key[job.batch_key] >= self._least_preferred_rows:
             self._large_keys[job.batch_key] = None
 

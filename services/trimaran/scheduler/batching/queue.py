@@ -81,6 +81,18 @@ class RequestQueue:
         else:
             del self.rows_by_key[job.batch_key]
 
+    def remove_all(self, jobs: list[Job]) -> None:
+        if len(jobs) < self.size:
+            for job in jobs:
+                self.remove(job)
+            return
+        for job in jobs:  # usually a batch empties the queue
+            job.place = None
+        self._lanes.clear()
+        self._lanes_by_rank.clear()
+        self.rows_by_key.clear()
+        self.size = self._size_bytes = 0
+
     def __iter__(self) -> Iterator[Job]:
         """Every job, in the order of service."""
         for lane in self._lanes:
@@ -111,8 +123,7 @@ class RequestQueue:
 
     def clear(self) -> list[Job]:
         jobs = list(self)
-        for job in jobs:
-            self.remove(job)
+        self.remove_all(jobs)
         return jobs
 
     def expire(self, now_ns: int) -> list[tuple[Job, Failure]]:
