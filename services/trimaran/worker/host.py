@@ -1,5 +1,7 @@
 """What the server does for a backend, carried out over the worker's links."""
 
+import logging
+import os
 import sys
 import threading
 from collections.abc import Callable, Mapping
@@ -29,6 +31,8 @@ from trimaran.wire.messages import (
 )
 from trimaran.worker.padding import Padder
 from trimaran.worker.sequence_state import StatesInPlace
+
+logger = logging.getLogger(__name__)
 
 # Waiting on the thread that runs `execute` holds up the instance's other requests too, so such a stream may run much
 # further ahead of its reader, and is ended if the reader stops altogether.
@@ -148,6 +152,10 @@ class LinkedHost:
 
     def read_metric(self, series: Series) -> float:
         return float(self._ask(AskMetric(series)))
+
+    def give_up(self, reason: str) -> None:
+        logger.error("the worker exits: this instance cannot go on: %s", reason)
+        os._exit(1)
 
     def _ask(self, question: AnyQuestion) -> Any:
         question.call = next(self._own_calls)
