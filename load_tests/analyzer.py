@@ -26,7 +26,7 @@ def bench(model: str, url: str, duration_s: float, *flags: str) -> list[dict[str
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.json")
         run(TRIMARAN, "bench", model, f"--url={url}", f"--duration={duration_s}", f"--json={report}", *flags)
-        results = json.loads(report.read_text())["results"]
+        results: list[dict[str, Any]] = json.loads(report.read_text())["results"]
     if failed := [result["errors"] for result in results if result["failures"]]:
         raise BenchmarkError(f"requests failed: {failed[0]}")
     return results

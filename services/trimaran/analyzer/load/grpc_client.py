@@ -166,7 +166,7 @@ class _Connection(asyncio.Protocol):
     def _read(self, stream: int, reader: MessageReader, data: bytes) -> None:
         reader.feed(data)
         while (message := reader.next_message()) and (call := self.calls.get(stream)):
-            answer = ModelStreamInferResponse.FromString(message[1])
+            answer = ModelStreamInferResponse.FromString(bytes(message[1]))
             if answer.error_message:
                 self._reset(stream, answer.error_message)  # more may follow, which the next call must not take
                 return

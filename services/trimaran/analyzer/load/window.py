@@ -4,7 +4,6 @@ from array import array
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from operator import iadd
 
 _MOST_KINDS_OF_ERROR = 20
 _LISTS = ("latencies_s", "service_s", "first_s", "abandoned_s")
@@ -37,7 +36,9 @@ def in_turn(windows: Sequence[Window]) -> Window:
     total = Window()
     for window in windows:
         for name in (*_LISTS, "duration_s", "busy_s", "due", "late_s", "responses", "errors"):
-            setattr(total, name, iadd(getattr(total, name), getattr(window, name)))  # in place: a long run has many
+            so_far = getattr(total, name)
+            so_far += getattr(window, name)  # in place, since a long run has many
+            setattr(total, name, so_far)
     return total
 
 
