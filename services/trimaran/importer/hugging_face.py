@@ -1,5 +1,6 @@
 """A transformers model, from Hugging Face's hub or from a folder. Only safetensors, JSON and vocabularies are taken."""
 
+import errno
 import json
 import os
 from collections.abc import Iterator
@@ -80,6 +81,10 @@ def _hub(name: str) -> Iterator[Any]:
     try:
         yield import_module("huggingface_hub")
     except Exception as error:  # the hub lets its HTTP library's errors through
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EACCES, errno.EROFS):
+            raise invalid(
+                f"cannot write to Hugging Face's cache: {error}; make room, or move it with HF_HOME"
+            ) from None
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
         raise unavailable(
             f"there is no file or folder '{name}', and Hugging Face did not give a model of that name ({reason}); "
@@ -94,6 +99,8 @@ def import_transformers(name: Path, entry: Entry, wishes: Wishes) -> None:
     task = wishes.task or _task(source, config)
     folder = entry.version_folder()
     if task == "generation":
+        if wishes.max_batch_size is not None:
+            raise invalid("--max-batch-size means nothing for a language model; set max_num_seqs in its model.json")
         entry.config = {"backend": "llm"}
         (folder / "model.json").write_text('{\n  "model": "weights"\n}\n')
     else:

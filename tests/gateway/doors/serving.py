@@ -39,6 +39,10 @@ MODELS = {
         output {{ name: "halved" data_type: TYPE_FP16 dims: [2, 2] }}""",
         '{"tag_bytes": tag, "peak": signal.max(1), "halved": sensor / 2}',
     ),
+    "total": (
+        'input { name: "file" data_type: TYPE_UINT8 dims: -1 } output { name: "sum" data_type: TYPE_INT64 dims: 1 }',
+        '{"sum": file.sum(1, "int64", keepdims=True)}',
+    ),
     "echo": (
         'input { name: "file" data_type: TYPE_STRING dims: 1 } output { name: "same" data_type: TYPE_STRING dims: 1 }',
         '{"same": file if file[0, 0] != b"crash" else 1 / 0}',

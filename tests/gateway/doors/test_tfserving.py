@@ -78,6 +78,8 @@ def test_a_large_body(server):
         (PREDICT, {}, 400, "either 'instances'"),
         (PREDICT, {"instances": [1], "inputs": [1]}, 400, "not both"),
         (PREDICT, {"instances": []}, 400, "at least one row"),
+        (PREDICT, {"instances": [1] * 20_000}, 400, "send at most 16384"),
+        ("/v1/models/echo:predict", {"instances": ["a" * 5_000_000] * 5}, 400, "send at most 4 rows"),
         (PREDICT, {"inputs": []}, 400, "at least one row"),
         (PREDICT, {"inputs": {}}, 400, "missing required input"),
         (PREDICT, {"instances": [1], "signature_name": "other"}, 400, '"other" not found in signature def'),

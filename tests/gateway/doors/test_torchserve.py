@@ -34,6 +34,7 @@ def test_a_file_goes_in_and_out_as_it_is(server):
     [
         (b"data=caf%C3%A9+noir", FORM, "café noir"),
         (b"1+1=2", FORM, "1+1=2"),
+        (b"data", FORM, "data"),
         ({"data": "hello"}, {}, "hello"),
         ({"question": "why"}, {}, '{"question": "why"}'),
     ],
@@ -51,6 +52,8 @@ def test_text(server, body, headers, expected):
         ("double/1", b'{"body": [4]}', FORM, [8]),
         ("double", b"\xef\xbb\xbf[4]\r\n", {}, [8]),
         ("half_plus_three", 4, {}, 5),
+        ("total", b"\xff\x01", {}, [256]),
+        ("total", [1, 2], {}, [3]),
         ("sensors", SENSORS, {}, {"tag_bytes": "foo", "peak": 5, "halved": [[0.5, 1], [1.5, 2]]}),
         (
             "sensors",

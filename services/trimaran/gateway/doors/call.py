@@ -9,9 +9,13 @@ from trimaran.gateway.http.infer import HttpCall, HttpInference
 from trimaran.gateway.http.request import HttpRequest
 from trimaran.gateway.limits import check_tensor_count
 from trimaran.gateway.models import Model
-from trimaran.model.errors import Code, ServingError
+from trimaran.model.errors import Code, ServingError, invalid
 from trimaran.model.request import Request, Response
 from trimaran.model.tensor import Array, from_array
+
+# Bounds on a call that is split, since it counts once against a rate limit and its answers are kept until the last.
+_MOST_ROWS = 16_384
+_MOST_GATHERED_BYTES = 16 * 1024**2
 
 
 class ValuesCall(HttpCall):
@@ -23,6 +27,7 @@ class ValuesCall(HttpCall):
         self._inference = inference
         self._inputs: dict[str, Array] = {}
         self._outputs: dict[str, Any] = {}
+        self._gathered_bytes = 0
         self._rows = self._sent_rows = 0  # both stay 0 for a call that is not split
 
     @classmethod
@@ -57,6 +62,7 @@ class ValuesCall(HttpCall):
             self.connection.fail(response.failure)
             return
         for tensor in response.outputs or ():
+            self._gathered_bytes += len(tensor.data)
             value = to_value(tensor, self.model.signature.outputs[tensor.name])
             if tensor.name in self._outputs:
                 self._outputs[tensor.name] += value
@@ -64,6 +70,10 @@ class ValuesCall(HttpCall):
                 self._outputs[tensor.name] = value
         if self._sent_rows >= self._rows:
             self.answer(self._outputs)
+            return
+        if self._gathered_bytes > _MOST_GATHERED_BYTES:
+            problem = f"the answer is larger than {_MOST_GATHERED_BYTES} bytes"
+            self.connection.fail(invalid(f"{problem}; send at most {self._sent_rows} rows at a time").failure)
             return
         version = self.model.version  # one answer comes from one version
         if self.model.revision_id not in self.gateway.models.by_revision:
@@ -77,6 +87,8 @@ class ValuesCall(HttpCall):
         rows = {len(array) if array.ndim and signature.inputs[name].is_batched else 0 for name, array in inputs.items()}
         if len(rows) == 1 and max(rows) > signature.max_batch_size:
             self._rows = max(rows)
+            if self._rows > _MOST_ROWS:
+                raise invalid(f"the request has {self._rows} rows; send at most {_MOST_ROWS} at a time")
             return self._next_batch()
         return Request([from_array(name, array) for name, array in inputs.items()], [])
 

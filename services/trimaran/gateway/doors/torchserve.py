@@ -5,6 +5,8 @@ from functools import partial
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
+import numpy as np
+
 from trimaran.gateway.access.callers import Need
 from trimaran.gateway.core import Gateway
 from trimaran.gateway.doors.call import ValuesCall
@@ -68,16 +70,18 @@ class _Prediction(ValuesCall):
 
     def read(self) -> dict[str, Any]:
         signature = self.model.signature
-        values = {}
+        values: dict[str, Any] = {}
         for key, value in self._fields():
             name = only_input(signature) if key in _ANY_INPUT and key not in signature.inputs else key
             if name in values:
                 raise invalid(f"input '{name}' is given twice; send one request for each value")
             spec = input_spec(signature, name)
-            if type(value) is bytes and spec.datatype != "BYTES":
-                is_file = spec.datatype == "UINT8" and len(spec.shape) == 1 + spec.is_batched
-                value = list(value) if is_file else self._json(value)  # noqa: PLW2901
-            values[name] = [value] if spec.is_batched else value
+            if type(value) is bytes and spec.datatype == "UINT8" and len(spec.shape) == 1 + spec.is_batched:
+                file = np.frombuffer(value, np.uint8)
+                values[name] = file[np.newaxis] if spec.is_batched else file
+            else:
+                row = self._json(value) if type(value) is bytes and spec.datatype != "BYTES" else value
+                values[name] = [row] if spec.is_batched else row
         return values
 
     def answer(self, outputs: dict[str, Any]) -> None:
@@ -102,7 +106,8 @@ class _Prediction(ValuesCall):
             return self._parts(content_type)
         names = {*inputs, *_ANY_INPUT}
         # curl gives this type to whatever follows -d, so it is a form only if it begins like one.
-        if kind == b"application/x-www-form-urlencoded" and _name(_unquote(body[:1024].partition(b"=")[0])) in names:
+        first, equals, _ = body[:1024].partition(b"=")
+        if kind == b"application/x-www-form-urlencoded" and equals and _name(_unquote(first)) in names:
             pairs = (field.partition(b"=") for field in self._split(body, b"&"))
             return [(_name(_unquote(name)), _unquote(value)) for name, _, value in pairs]
         required = [spec.datatype for spec in inputs.values() if not spec.optional]

@@ -42,6 +42,9 @@ def natural_shape(spec: TensorSpec) -> Shape:
 def read_value(name: str, value: Any, signature: Signature, limits: LimitOptions) -> Array:
     """A last dimension of 1 may be left out. Raises ServingError."""
     spec = input_spec(signature, name)
+    if isinstance(value, np.ndarray):  # a file, as numbers
+        check_shape(limits, name, value.shape)
+        return value
     shape, elements = _flatten(name, value)
     if len(shape) == len(spec.shape) - 1 and (spec.shape[-1] == 1 or (spec.shape[-1], spec.datatype) == (-1, "BYTES")):
         shape.append(1)
