@@ -176,6 +176,9 @@ class Dispatcher(Served):
             self._alarms.call_at(wake_ns, self._ring)
 
     def _send(self, instance: Instance, batch: Batch, now_ns: int) -> None:
+        if self.signature.decoupled:
+            for job in batch.jobs:
+                job.request.queued_us = (now_ns - job.arrived_ns) // 1000
         instance.worker.send_work(Execute(batch.requests))
         self._free.remove(instance)
         instance.batch, instance.batch_started_ns, instance.busy_since_ns = batch, now_ns, now_ns
