@@ -14,7 +14,7 @@ class AddSub(Worker):
         return data
 
     def forward(self, data: list[bytes] | bytes) -> list[bytes] | bytes:
-        return add_sub(data) if isinstance(data, bytes) else [add_sub(each) for each in data]
+        return [add_sub(each) for each in data] if isinstance(data, list) else add_sub(data)
 
     def serialize(self, data: bytes) -> bytes:
         return data

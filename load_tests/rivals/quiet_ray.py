@@ -1,6 +1,7 @@
 """A Ray cluster that can run Serve, on loopback. A stock `ray.init()` would query cloud metadata addresses."""
 
 import logging
+import os
 import secrets
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,8 @@ def start_ray(folder: Path) -> None:
     files.root.mkdir(mode=0o700)
     files.token.write_text(secrets.token_hex(32))
     files.configure_environment()
+    # On a busy machine, Serve would kill its proxy for being slow to start.
+    os.environ.update(RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S="120", RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S="120")
 
     import ray  # noqa: PLC0415 (after the environment is set)
 

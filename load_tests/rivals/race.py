@@ -12,7 +12,7 @@ from load_tests.h2load import Measurement, measure
 from load_tests.models import ADD_SUB
 from load_tests.report import print_table, progress, verdict
 from load_tests.rivals.contenders import CONTENDERS, Contender, Setup, entrances
-from load_tests.servers import Server
+from load_tests.servers import BenchmarkError, Server
 from trimaran.cluster.cpus import usable_cpus
 
 IN_FLIGHT = 64
@@ -95,9 +95,14 @@ def print_results(setups: dict[Entry, Setup], results: Results, idle_cores: floa
 def _turn(server: Server, entry: Entry, setup: Setup, duration_s: float) -> Measurement:
     contender, protocol = entry
     (question,) = ADD_SUB.questions(Path())
-    calls = [checked_call(each, protocol, ADD_SUB.name, question) for each in entrances(server)]
-    result = measure(server, ADD_SUB.name, calls, IN_FLIGHT, duration_s)
-    progress(f"  {contender.title}, {protocol}, {setup}: {result.requests_per_s:,.0f}/s")
+    name = f"  {contender.title}, {protocol}, {setup}"
+    try:
+        calls = [checked_call(each, protocol, ADD_SUB.name, question) for each in entrances(server)]
+        result = measure(server, ADD_SUB.name, calls, IN_FLIGHT, duration_s)
+    except BenchmarkError:
+        progress(f"{name}: FAILED")  # the error itself is passed through every server that is up
+        raise
+    progress(f"{name}: {result.requests_per_s:,.0f}/s")
     return result
 
 

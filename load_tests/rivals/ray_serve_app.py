@@ -1,7 +1,8 @@
 """add_sub on Ray Serve in its high-throughput mode, where each replica has an HTTP port of its own.
 
 In production HAProxy stands before those ports. It listens on every address, so here the load goes straight to the
-replicas, in equal shares, which spares Serve that hop.
+replicas, in equal shares, which spares Serve that hop. Each replica still opens one gRPC port on every address, which
+needs the cluster's token.
 """
 
 import json

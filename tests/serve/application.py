@@ -1,6 +1,5 @@
 """Runs in a process of its own, which is the driver of a real Ray cluster with Serve on it."""
 
-import os
 import re
 from pathlib import Path
 
@@ -10,7 +9,6 @@ PAGE = Path(__file__).parents[2] / "docs/ray-serve.md"
 
 
 def start(folder, http_port):
-    os.environ["RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S"] = os.environ["RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S"] = "120"
     start_ray(Path(folder))
     from ray import serve  # noqa: PLC0415 (after the environment is set)
 
