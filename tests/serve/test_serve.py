@@ -286,7 +286,7 @@ def add(arguments):
     """With a replica's code, outside Serve, which takes seconds to start each."""
 
     async def run():
-        return await Client(**arguments).infer(Call("add_sub"), PAIR)
+        return await Client(**arguments).infer(Call("add_sub", outputs=None, parameters=None), PAIR)
 
     return asyncio.run(run())["OUTPUT0"][0, 0]
 

@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 
 if not find_spec("starlette"):
-    raise ImportError("trimaran.serve needs Ray Serve; in Trimaran's source folder, run: pip install '.[serve]'")
+    raise ImportError("trimaran.serve needs Ray Serve; in a checkout of Trimaran, run: pip install '.[serve]'")
 
 from trimaran.model.errors import Code, ServingError
 from trimaran.serve.deployment import ModelHandle, Trimaran

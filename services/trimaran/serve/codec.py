@@ -1,7 +1,7 @@
 """Between dicts of numpy arrays and the protocol's gRPC messages."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -17,8 +17,8 @@ class Call:
 
     model: str
     version: str = ""
-    outputs: Sequence[str] = ()
-    parameters: Parameters = field(default_factory=dict)
+    outputs: Sequence[str] | None = None
+    parameters: Parameters | None = None
     sequence_id: int | str = 0
     sequence_start: bool = False
     sequence_end: bool = False
@@ -32,14 +32,14 @@ def encode_request(call: Call, inputs: object) -> ModelInferRequest:
     if isinstance(call.outputs, str):
         raise invalid(f"outputs must be a list of names, such as [{call.outputs!r}]")
     sequence = {name: getattr(call, name) for name in ("sequence_id", "sequence_start", "sequence_end")}
-    parameters = call.parameters | {name: value for name, value in sequence.items() if value}
+    parameters = (call.parameters or {}) | {name: value for name, value in sequence.items() if value}
     tensors = [_tensor(name, value) for name, value in inputs.items()]
     return ModelInferRequest(
         model_name=call.model,
         model_version=call.version,
         parameters={name: _parameter(name, value) for name, value in parameters.items()},
         inputs=[{"name": each.name, "datatype": each.datatype, "shape": each.shape} for each in tensors],
-        outputs=[{"name": name} for name in call.outputs],
+        outputs=[{"name": name} for name in call.outputs or ()],
         raw_input_contents=[bytes(each.data) for each in tensors],
     )
 

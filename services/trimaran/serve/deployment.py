@@ -16,8 +16,8 @@ Trimaran = serve.deployment(name="Trimaran", max_ongoing_requests=1024, ray_acto
 
 
 class CallOptions(TypedDict, total=False):
-    outputs: Sequence[str]
-    parameters: Parameters
+    outputs: Sequence[str] | None
+    parameters: Parameters | None
     sequence_id: int | str
     sequence_start: bool
     sequence_end: bool
