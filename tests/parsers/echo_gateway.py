@@ -4,9 +4,11 @@ import asyncio
 from functools import cache, wraps
 from itertools import count
 from math import prod
+from unittest.mock import patch
 
 from msgspec import msgpack
 
+from trimaran.gateway import arena
 from trimaran.gateway.core import Gateway
 from trimaran.gateway.scheduler_link import as_serving_error
 from trimaran.model.datatypes import ELEMENT_BYTES, to_config_name
@@ -27,7 +29,8 @@ submitted = []
 def on_the_loop(check):
     @wraps(check)
     def run(data):
-        return _runner.get_loop().run_until_complete(check(data))
+        with patch.object(arena, "LEAST_SHARED_BYTES", 8):  # so that small inputs go the way of large ones too
+            return _runner.get_loop().run_until_complete(check(data))
 
     return run
 

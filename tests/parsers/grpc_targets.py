@@ -32,15 +32,16 @@ def _messages_in(data):
     return messages, "midway" if data else "whole"
 
 
-def check_framing(data):
+@on_the_loop
+async def check_framing(data):
     expected = _messages_in(data)
-    for pieces in ([data], cut(data)):
-        reader, messages = MessageReader(_LARGEST_MESSAGE_BYTES), []
+    for pieces, arena in (([data], None), (cut(data), None), (cut(data), gateway().arena)):
+        reader, messages = MessageReader(_LARGEST_MESSAGE_BYTES, arena), []
         try:
             for piece in pieces:
-                while reader.feed(piece) and (message := reader.next_message()):
-                    messages.append(message)
-                    piece = b""  # noqa: PLW2901
+                if reader.feed(piece):
+                    for flag, message in iter(reader.next_message, None):
+                        messages.append((flag, bytes(message)))
             end = "midway" if reader.is_midway else "whole"
         except ServingError:
             end = "refused"
@@ -114,6 +115,7 @@ def _message(*inputs, **fields):
 _MESSAGES = [
     _message(("INT32", [1], None), ("FP32", [1, 2], None), raw_input_contents=[b"a b ", b"c d e f "]),
     _message(("INT32", [2], None), raw_input_contents=[b"a b c d "], outputs=[{"name": "INT32"}], model_version="1"),
+    _message(("BOOL", [1], None), raw_input_contents=[b"\1"], id="a b"),
     _message(("BYTES", [2], None), raw_input_contents=[b"\1\0\0\0a\0\0\0\0"], id="a"),
     _message(("INT32", [2], {"int_contents": [1, -2]}), ("BYTES", [1], {"bytes_contents": [b"a"]})),
     _message(("BOOL", [1], {"bool_contents": [True]}), parameters={"sequence_id": {"int64_param": 7}}),
@@ -132,7 +134,7 @@ async def check_message(data):
     _check_bulk(data)
     with patch.object(Memo, "get", lambda *_: None), patch.object(Memo, "keep", lambda _, _key, value, *_most: value):
         sent, failure, requests = expected = await _outcome("ModelInfer", data)
-    for message in _MESSAGES[:2]:
+    for message in _MESSAGES[:3]:
         await _outcome("ModelInfer", message)
     for _ in range(2):
         assert await _outcome("ModelInfer", data) == expected

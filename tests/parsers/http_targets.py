@@ -24,7 +24,20 @@ _FRESH = re.compile(rb'cmpl-\w+|"created":\d+')  # in each of OpenAI's answers
 
 class _Socket(asyncio.Transport):
     def __init__(self):
-        self.written, self._is_closed = b"", False
+        self.written, self._is_closed, self._protocol = b"", False, None
+
+    def set_protocol(self, protocol):
+        self._protocol = protocol
+
+    def receive(self, data):
+        while data and isinstance(self._protocol, asyncio.BufferedProtocol):
+            buffer = self._protocol.get_buffer(-1)
+            count = min(len(buffer), len(data))
+            assert count, "an empty buffer would read as the end of the stream"
+            buffer[:count], data = data[:count], data[count:]
+            self._protocol.buffer_updated(count)
+        if data:
+            self._protocol.data_received(data)
 
     def write(self, data):
         self.written += bytes(data)
@@ -50,6 +63,7 @@ class _Socket(asyncio.Transport):
 def _connect(router, heads):
     connection = HttpConnection(gateway(), Connections(gateway().limits, None), heads, router, "127.0.0.1", False)
     connection.connection_made(socket := _Socket())
+    socket.set_protocol(connection)
     return connection, socket
 
 
@@ -60,7 +74,10 @@ class _Recorder:
         self.requests = []
 
     def handle(self, connection, request):
-        self.requests.append((request.method, request.target, request.headers, request.body, request.keep_alive))
+        body = bytes(request.shared_body or request.body)
+        self.requests.append(
+            (request.method, request.target, request.headers, body, request.keep_alive, request.has_chunks)
+        )
         connection.reply(200)
 
     def screen(self, *_):
@@ -74,9 +91,9 @@ class _Recorder:
 
 
 def requests_in(pieces, heads):
-    connection, _ = _connect(recorder := _Recorder(), heads)
+    connection, socket = _connect(recorder := _Recorder(), heads)
     for piece in pieces:
-        connection.data_received(piece)
+        socket.receive(piece)
     connection.connection_lost(None)
     assert gateway().budget.held_bytes == 0
     return recorder.requests
@@ -85,6 +102,10 @@ def requests_in(pieces, heads):
 _POST = b"POST /v2/models/m/infer HTTP/1.1\r\nHost: a\r\n"
 _STREAMS = [
     _POST + b"Content-Length: 5\r\n\r\nhello",
+    _POST
+    + b"Content-Length: 50\r\nInference-Header-Content-Length: 0\r\n\r\n"
+    + b"ab" * 25
+    + b"GET / HTTP/1.1\r\n\r\n",
     _POST + b"Content-Length: 12\r\nExpect: 100-continue\r\n\r\nab\r\n\r\nGET / ",
     _POST + b"Transfer-Encoding: chunked\r\n\r\n3\r\nabc\r\n1;x=y\r\nd\r\n0\r\nTrailer: t\r\n\r\n",
     _POST + b"Connection: Upgrade\r\nUpgrade: h2c\r\nContent-Length: 2\r\n\r\nhiGET / HTTP/1.1\r\n\r\n",
@@ -126,7 +147,7 @@ async def _outcome(router, data):
     fields += b"Inference-Header-Content-Length: %d\r\n" % len(text) if has_tensors else b""
     connection, socket = _connect(router, Memo())
     head = b"POST %b HTTP/1.1\r\n%bContent-Length: %d\r\n\r\n" % (path, fields, len(text + tensors))
-    connection.data_received(head + text + tensors)
+    socket.receive(head + text + tensors)
     requests = await settle()
     connection.connection_lost(None)
     return _FRESH.sub(b"", socket.written), _FRESH.sub(b"", repr(requests).encode())
@@ -149,6 +170,8 @@ _BODIES = [
         parameters={"binary_data_output": True},
     ),
     _infer(("INT32", [1], {"parameters": {"binary_data_size": 4}}), tensors=b"~abcd"),
+    b'/v2/models/m/infer\n{"id": "ab", "inputs": [{"name": "BOOL", "datatype": "BOOL", "shape": [1], '
+    b'"parameters": {"binary_data_size": 1}}]}~\1',
     b'/v2/models/m/generate\n{"BYTES": "hi", "FP32": [10, 0.5], "id": "a", "parameters": {"own": 10}}',
     b'/v2/models/m/versions/1/generate_stream\n{"INT32": [10], "BOOL": false, "own": "a"}',
     b'/v1/models/m:predict\n{"instances": [{"INT32": 10, "BYTES": {"b64": "aGk="}, "FP32": [1, 0.5]}]}',
@@ -168,6 +191,9 @@ async def check_body(data):
         answer, requests = await _outcome(_router(), data)
     assert answer.startswith(b"HTTP/1.1 ") and not answer.startswith(b"HTTP/1.1 500"), answer
     assert b"the server failed" not in answer, answer
+    for seed in _BODIES:
+        if b"~" in seed:
+            await _outcome(_router(), seed)
     assert await _outcome(_router(), data) == (answer, requests)
     return answer.startswith(b"HTTP/1.1 200")
 

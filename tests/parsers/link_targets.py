@@ -51,7 +51,7 @@ def _frames_in(pieces):
                 assert count, "an empty buffer would read as the end of the stream"
                 buffer[:count], piece = piece[:count], piece[count:]  # noqa: PLW2901
                 messages += reader.advance(count)
-    except DecodeError:
+    except (DecodeError, ConnectionResetError):  # the second is for a loan, which no peer has been asked for
         return None
     return msgpack.encode(messages, enc_hook=lambda array: ("bulk", array.tobytes()))
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 LONGEST_INPUT_BYTES = 4096
 _WORD = re.compile(rb'"[^"\n]*"|[\w.+-]+|.', re.DOTALL)
-_NUMBER = re.compile(rb"-?[0-9.]+")
+_NUMBER = re.compile(rb"(?<!\w)-?[0-9.]+(?!\w)")
 
 NUMBERS = b"0 1 -1 2 255 256 0.5 -0 1e999 1e-999 1e39 NaN -Infinity 2147483648 9223372036854775808".split()
 NUMBERS += [b"18446744073709551616", b"-9223372036854775809", b"9" * 400, b"0." + b"0" * 320 + b"1"]
@@ -21,6 +21,10 @@ class Target(NamedTuple):
 
 
 def mutations(target: Target, count: int, seed: int) -> Iterator[bytes]:
+    """Each awkward number in each number's place, and then `count` inputs that are damaged at random."""
+    for data in target.seeds:
+        for found in _NUMBER.finditer(data):
+            yield from (data[: found.start()] + number + data[found.end() :] for number in NUMBERS)
     rng = random.Random(seed)
     for _ in range(count):
         data = rng.choice(target.seeds)
