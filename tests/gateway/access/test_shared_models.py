@@ -9,7 +9,7 @@ from tritonclient.grpc import service_pb2 as pb
 
 from tests.gateway.access.serving import BODY, call, error_of, replace_file
 from tests.gateway.grpc_client import request, values
-from tests.support.server import Server, wait_until
+from tests.support.server import Server, free_ports, wait_until
 
 SECRET = "0123456789abcdef" * 2
 TENSORS = 'input { name: "X" data_type: TYPE_INT32 dims: -1 } output { name: "X" data_type: TYPE_INT32 dims: -1 }'
@@ -69,7 +69,10 @@ def server(tmp_path_factory, secret_file):
         if source:
             (repository / name / "1" / "model.py").write_text(source)
     flags = [f"--jwt-secret-file={secret_file}", "--jwt-issuer=https://id.test", "--jwt-audience=models"]
+    [vertex_port] = free_ports(1)
+    flags += ["--allow-vertex-ai=true", f"--vertex-ai-port={vertex_port}", "--vertex-ai-default-model=cached"]
     with Server(repository, *flags, "--cache-config=local,size=1000000", "--log-verbose=1") as running:
+        running.vertex_port = vertex_port
         yield running
         assert "eyJ" not in running.log and SECRET not in running.log
 
@@ -94,6 +97,9 @@ def test_a_sequence_is_its_tenants_own_until_it_ends(server, model, sequence_id)
         assert "must specify the START flag" in step(server, way, rival, sequence_id)
         assert "must specify the START flag" in step(server, way, rival, sequence_id, "end")
         assert "another tenant's" in step(server, way, rival, sequence_id, "start")
+    redirected = rival | {"X-Vertex-Ai-Triton-Redirect": "v2/models/stateful/infer"}
+    body = BODY | {"parameters": {"sequence_id": sequence_id}}
+    assert "START flag" in error_of(server.http("/predict", body, redirected, server.vertex_port))[1]
     message = request("stateful", [1])
     message.parameters["sequence_id"].int64_param = sequence_id
     message.parameters["sequence_start"].bool_param = True
