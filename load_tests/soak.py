@@ -31,6 +31,7 @@ _SAMPLES = 40  # with a reload before each
 # The other models keep their workers, so that a leak in a worker has time to show.
 _RELOADED = (Model.BATCHED, Model.ONCE)
 _CANCEL_SHARE = 0.01
+_PADDING = 20_000  # 160 kB, which crosses links in shared memory
 
 
 def _callers(server: Server) -> Iterator[Caller]:
@@ -40,6 +41,7 @@ def _callers(server: Server) -> Iterator[Caller]:
         yield from (Caller(model, HttpClient(http), "gateway", cancel_share) for _ in range(count))
         yield Caller(model, GrpcClient(grpc), "gateway", _CANCEL_SHARE)
         yield Caller(model, shared, "gateway")
+    yield Caller(Model.ENSEMBLE, GrpcClient(grpc), "gateway", 10 * _CANCEL_SHARE, _PADDING)
     yield from (Caller(Model.STREAM, shared, "gateway") for _ in range(4))
     yield Caller(Model.STREAM, StreamClient(grpc), "gateway", _CANCEL_SHARE)
 

@@ -75,7 +75,7 @@ def expected_answers(request: Request) -> list[Answer]:
             values = [tag + place for place in range(STREAM_LENGTH)]
         case Model.SEQUENCE:
             values = [tag + sum(each.tag for each in request.earlier if each.is_answered)]
-    return [Answer(str(tag), tag, value) for value in values]
+    return [Answer(str(tag), tag, value, request.padding) for value in values]
 
 
 def _judge_failure(request: Request, ending: Ending, faults: Sequence[Fault]) -> Outcome | Violation:

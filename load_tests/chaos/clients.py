@@ -1,11 +1,11 @@
 """The three ways to call a gateway. Each writes down what it hears, judges nothing, and never retries or gives up."""
 
 import asyncio
-import struct
 from time import monotonic
 from typing import Protocol
 
 import grpc
+import numpy as np
 from msgspec import json
 
 from load_tests.chaos.history import Answer, Ending, Request, Status
@@ -13,7 +13,6 @@ from trimaran.wire.proto.inference_pb2 import ModelInferRequest, ModelInferRespo
 
 Parameters = dict[str, bool | int]
 
-_PAIR = struct.Struct("<2q")
 _SERVICE = "/inference.GRPCInferenceService/"
 _CHANNEL_OPTIONS = [("grpc.enable_retries", 0), ("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
 _REMEMBERED_REQUESTS = 1000
@@ -200,13 +199,14 @@ def _encode(request: Request, parameters: Parameters) -> bytes:
             name: {"bool_param" if isinstance(value, bool) else "int64_param": value}
             for name, value in parameters.items()
         },
-        inputs=[{"name": "IN", "datatype": "INT64", "shape": [1, 2]}],
-        raw_input_contents=[_PAIR.pack(request.tag, request.tag)],
+        inputs=[{"name": "IN", "datatype": "INT64", "shape": [1, 2 + request.padding]}],
+        raw_input_contents=[np.full(2 + request.padding, request.tag, np.int64).tobytes()],
     ).SerializeToString()
 
 
 def _answer(response: ModelInferResponse) -> Answer:
-    return Answer(response.id, *_PAIR.unpack(response.raw_output_contents[0]))
+    row = np.frombuffer(response.raw_output_contents[0], np.int64)
+    return Answer(response.id, *row[:2].tolist(), padding=np.count_nonzero(row[2:] == row[0]))
 
 
 def _status(error: grpc.aio.AioRpcError) -> Status:

@@ -26,6 +26,7 @@ class Answer(NamedTuple):
     id: str  # the response's own, which the gateway writes
     tag: int  # of the request that the model made it for
     value: int
+    padding: int = 0  # how many copies of the tag follow
 
 
 class Ending(NamedTuple):
@@ -42,6 +43,7 @@ class Request:
     sent_s: float
     earlier: tuple["Request", ...] = ()  # of its sequence
     heard: list[Answer | Ending] = field(default_factory=list)  # in order
+    padding: int = 0  # copies of the tag that make it large, and that must come back; only gRPC sends them
 
     @property
     def endings(self) -> list[Ending]:

@@ -12,8 +12,8 @@ INSTANCES = {Model.BATCHED: 2, Model.STREAM: 1, Model.SEQUENCE: 2, Model.ONCE: 1
 
 _TENSORS = """
 max_batch_size: 64
-input { name: "IN" data_type: TYPE_INT64 dims: 2 }
-output { name: "OUT" data_type: TYPE_INT64 dims: 2 }
+input { name: "IN" data_type: TYPE_INT64 dims: -1 }
+output { name: "OUT" data_type: TYPE_INT64 dims: -1 }
 """
 _SCHEDULING = {
     Model.BATCHED: "dynamic_batching {}",

@@ -36,6 +36,7 @@ class Caller:
     client: Client
     gateway: str
     cancel_share: float = 0
+    padding: int = 0
     answered_s: float = 0  # when it sent the last request that was answered
 
 
@@ -101,7 +102,7 @@ class Traffic:
         self, caller: Caller, random: Random, parameters: Parameters, earlier: tuple[Request, ...] = ()
     ) -> Request:
         self.sent += 1
-        request = Request(self.sent, caller.model, caller.gateway, monotonic(), earlier)
+        request = Request(self.sent, caller.model, caller.gateway, monotonic(), earlier, padding=caller.padding)
         self.requests.append(request)
         if random.random() >= caller.cancel_share:
             self.awaited[caller.model].add(request.tag)

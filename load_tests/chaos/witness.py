@@ -30,7 +30,7 @@ class TritonPythonModel:
         elif self.name == "sequence":
             responses = list(map(add_to_sum, requests, pairs))
         else:
-            responses = [respond(OUT=pair * (1, 3) + (0, 1)) for pair in pairs]
+            responses = list(map(triple_and_add_one, pairs))
         self.journal.write(b"\n")
         return responses
 
@@ -42,6 +42,12 @@ class TritonPythonModel:
             time.sleep(self.work_s / self.stream_length)
         for sender in senders:
             sender.send(flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+
+
+def triple_and_add_one(pair):
+    out = pair.copy()  # with any padding
+    out[0, 1] = 3 * pair[0, 1] + 1
+    return respond(OUT=out)
 
 
 def add_to_sum(request, pair):

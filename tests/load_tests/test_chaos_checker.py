@@ -46,6 +46,7 @@ DOCTORINGS = [
     (lambda heard: [heard[0]._replace(value=-1), *heard[1:]], Violation.WRONG_ANSWER),
     (lambda heard: [heard[0]._replace(value=-1), LOST], Violation.WRONG_ANSWER),
     (lambda heard: [heard[0], *heard], Violation.WRONG_ANSWER),
+    (lambda heard: [heard[0]._replace(padding=1), *heard[1:]], Violation.WRONG_ANSWER),
     (lambda heard: heard[1:], Violation.WRONG_ANSWER),
 ]
 
