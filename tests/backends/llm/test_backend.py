@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
+from tokenizers import decoders
 
 from tests.backends.llm.hosted import hosted, pieces, text_of
 from tests.backends.llm.tiny import END, Reference, write_model
@@ -70,6 +71,14 @@ def test_a_first_word_keeps_its_space_with_a_tokenizer_that_drops_a_leading_one(
     words = ["", " one", " two"]
     detokenizer = Detokenizer(lambda ids: "".join(words[each] for each in ids).removeprefix(" "), [1])
     assert [detokenizer.add(token) for token in (2, 0, 1)] == [" two", "", " one"]
+
+
+def test_an_answer_may_continue_a_run_of_byte_tokens():
+    def decode(ids):
+        return decoders.ByteFallback().decode([f"<0x{each:02X}>" for each in ids])
+
+    detokenizer = Detokenizer(decode, "日本語の".encode())
+    assert [detokenizer.add(byte) for byte in "船".encode()] == ["", "", "船"]
 
 
 def test_sampling_is_read_as_tritons_clients_send_it():

@@ -76,6 +76,9 @@ class Detokenizer:
     def __init__(self, decode: Callable[[list[int]], str], prompt: Sequence[int]) -> None:
         self._decode = decode
         self._context = list(prompt[-_CONTEXT_TOKENS:])
+        # Some tokenizers garble a whole run of bytes that begins inside a character, the answer's part of it too.
+        while decode(self._context).startswith(_UNFINISHED_CHARACTER):
+            del self._context[0]
         self._context_chars = len(decode(self._context))
         self._unspoken: list[int] = []
 
