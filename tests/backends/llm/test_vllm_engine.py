@@ -144,6 +144,6 @@ def test_its_death_ends_the_requests_and_then_the_instance(model):
     model.vllm._fault = "die"
     with pytest.raises(ServingError, match="vLLM has stopped"):
         model.text("a")
-    assert not model.backend.is_ready()
+    wait_until(lambda: "vLLM has stopped" in model.host.reason_to_give_up)
     with pytest.raises(InstanceBrokenError):
         model.start("a")

@@ -2,6 +2,7 @@
 
 import json
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 
@@ -22,15 +23,34 @@ QUESTIONS = [
     "Say hi.",
     "Why is the sky blue? Answer as a poet would.",
 ]
+LENGTHS_CONFIG = """
+max_batch_size: 2
+input { name: "TEXT", data_type: TYPE_STRING, dims: [1] }
+output { name: "VECTOR", data_type: TYPE_FP32, dims: [1] }
+output { name: "num_input_tokens", data_type: TYPE_INT32, dims: [1] }
+"""
+LENGTHS_MODEL = """
+import numpy as np
+from triton_python_backend_utils import InferenceResponse, Tensor
+
+class TritonPythonModel:
+    def execute(self, requests):
+        [request] = requests
+        lengths = np.int32([[len(text)] for text in request.inputs()[0].as_numpy().flat])
+        return [InferenceResponse([Tensor("VECTOR", np.float32(lengths)), Tensor("num_input_tokens", lengths)])]
+"""
 
 
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
     repository = tmp_path_factory.mktemp("models")
     write_examples(repository, optional=["chat"])
-    (write_model(repository / "tiny") / "config.pbtxt").write_text(
+    (write_model(repository / "tiny", max_num_seqs=2) / "config.pbtxt").write_text(
         'backend: "vllm"\ninstance_group { kind: KIND_MODEL }'
     )
+    (repository / "lengths/1").mkdir(parents=True)
+    (repository / "lengths/config.pbtxt").write_text(LENGTHS_CONFIG)
+    (repository / "lengths/1/model.py").write_text(LENGTHS_MODEL)
     for name in ("tiny", "chat"):  # threads that wait for each other crawl on a busy machine
         (repository / name / "trimaran.yaml").write_text("threads: 1")
     return repository
@@ -39,7 +59,7 @@ def repository(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(repository):
     with Server(repository, "--allow-openai", "--model-control-mode=explicit") as server:
-        for name in ("tiny", "chat", "embed"):
+        for name in ("tiny", "chat", "embed", "lengths"):
             server.json(f"/v2/repository/models/{name}/load", {})
         yield server
 
@@ -161,6 +181,28 @@ def test_a_client_that_leaves_stops_its_answer(server, stream):
     assert metric(server, "e2e_request_latency_seconds_count") == finished
 
 
+def test_time_to_the_first_token_includes_the_wait_in_the_queue(client, server):
+    def queued():
+        return MetricsPage(server.metrics()).value("nv_inference_pending_request_count", model="tiny")
+
+    endless = {"model": "tiny", "messages": HELLO, "stream": True, "extra_body": {"ignore_eos": True}}
+    with ThreadPoolExecutor(1) as pool, client.chat.completions.create(**endless):
+        with client.chat.completions.create(**endless):  # now the engine is full
+            wait_until(lambda: metric(server, "num_requests_running") == 2)
+            before_s = metric(server, "time_to_first_token_seconds_sum")
+            third = pool.submit(client.completions.create, model="tiny", prompt="a", max_tokens=1)
+            wait_until(lambda: queued() == 1)
+            time.sleep(0.5)
+        third.result()
+        wait_until(lambda: metric(server, "time_to_first_token_seconds_sum") - before_s >= 0.5)
+
+
+def test_the_usage_of_embeddings_adds_up_over_their_batches(client):
+    answer = client.embeddings.create(model="lengths", input=["a", "bb", "cccc"], encoding_format="float")
+    assert [each.embedding for each in answer.data] == [[1], [2], [4]]
+    assert answer.usage.to_dict() == {"prompt_tokens": 7, "total_tokens": 7}
+
+
 def test_embeddings_equal_the_models_own_beyond_one_batch(client, server):
     texts = [f"sentence number {index}" for index in range(35)]
     inputs = [{"name": "TEXT", "datatype": "BYTES", "shape": [2, 1], "data": [texts[0], texts[34]]}]
@@ -183,7 +225,7 @@ def test_bad_embedding_requests(client, change):
 
 
 def test_the_models_that_it_can_call_are_listed(client):
-    assert [model.id for model in client.models.list()] == ["chat", "embed", "tiny"]
+    assert [model.id for model in client.models.list()] == ["chat", "embed", "lengths", "tiny"]
     assert client.models.retrieve("chat").id == "chat"
     with pytest.raises(openai.NotFoundError):
         client.models.retrieve("absent")

@@ -58,18 +58,11 @@ class LlmBackend(Backend):
                 self._runner.admit(answer)
         return refusals
 
-    @property
-    def checks_readiness(self) -> bool:
-        return True
-
-    def is_ready(self) -> bool:
-        return self._runner.is_working
-
     def close(self) -> None:
         self._runner.close()
 
     def _begin(self, request: Request) -> Answer:
-        arrived_s = monotonic()
+        arrived_s = monotonic() - request.queued_us / 1e6
         order = tensors.read_order(request)
         sampling, vocabulary = order.sampling, self._vocabulary
         if order.is_chat:

@@ -26,10 +26,6 @@ class Runner:
         self._thread = threading.Thread(target=self._run, name="llm-engine", daemon=True)
         self._thread.start()
 
-    @property
-    def is_working(self) -> bool:
-        return self._closure is None
-
     def admit(self, answer: Answer) -> None:
         """Returns when there is room for another, so that the rest wait in the model's queue and under its limits."""
         with self._changed:
@@ -51,6 +47,7 @@ class Runner:
             self._changed.notify_all()
 
     def _run(self) -> None:
+        fault = None
         try:
             while self._wait_for_work():
                 self._take_arrivals()
@@ -62,11 +59,13 @@ class Runner:
                     self._step()
                     self._release_ended()
         except Exception as error:
-            self._stop(_failure(error))
+            self._stop(fault := _failure(error))
         assert self._closure
         for answer in (*self._running.values(), *self._arrivals):
             answer.fail(self._closure)
         self._metrics.set_running(0)
+        if fault:
+            self._host.give_up(fault.message)
 
     def _wait_for_work(self) -> bool:
         with self._changed:
