@@ -17,6 +17,7 @@ from pathlib import Path
 from load_tests.calls import checked_call
 from load_tests.h2load import Measurement, measure
 from load_tests.models import ADD_SUB, EMBED, IMAGE, LARGE, PIPELINE, TOKENS, Model, write_library, write_repository
+from load_tests.plot import Ratio, draw_ratios
 from load_tests.report import print_table, progress, verdict
 from load_tests.servers import PEERS_BIN, BenchmarkError, Server, serving, trimaran_command, triton_command
 from trimaran.cluster.cpus import usable_cpus
@@ -148,16 +149,16 @@ def compare_throughput(bench: Bench, cases: list[Case], arguments: argparse.Name
                 for case, result in bench.turn(contender, chosen, arguments.duration, round_number).items():
                     rounds[contender, case].append(result)
 
-    rows = []
+    rows, ratios = [], []
     for case in cases:
         runs = [rounds[contender, case] for contender in contenders]
         ours, theirs = map(_median, runs)
-        ratio = ours.requests_per_s / theirs.requests_per_s
-        ratios = [a.requests_per_s / b.requests_per_s for a, b in zip(*runs, strict=True)]
+        by_round = [a.requests_per_s / b.requests_per_s for a, b in zip(*runs, strict=True)]
+        ratios.append(Ratio(str(case), ours.requests_per_s / theirs.requests_per_s, min(by_round), max(by_round)))
         rows.append(
             [
                 str(case),
-                f"{ratio:.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
+                str(ratios[-1]),
                 case.judge(ours, theirs),
                 *(f"{a:,.0f} / {b:,.0f}" for a, b in zip(astuple(ours), astuple(theirs), strict=True)),
                 " / ".join(str(instances[contender][case]) for contender in contenders),
@@ -169,6 +170,8 @@ def compare_throughput(bench: Bench, cases: list[Case], arguments: argparse.Name
     )
     titles = ["Workload", "Ratio (range)", "Goal", "Requests/s", "CPU µs/request", "p50 µs", "p99 µs", "Instances"]
     print_table(titles, rows)
+    if arguments.plot:
+        arguments.plot.write_text(draw_ratios("Trimaran's throughput as a multiple of Triton's", ratios))
 
 
 def compare_idle(bench: Bench, duration_s: float, rounds: int) -> None:
@@ -193,7 +196,10 @@ def main() -> int:
     parser.add_argument("--duration", type=float, default=3, metavar="SECONDS", help="of a run (default: %(default)s)")
     parser.add_argument("--rounds", type=int, default=5, help="default: %(default)s")
     parser.add_argument("--instances", type=int, help="give both servers this many, and skip the search for the best")
+    parser.add_argument("--plot", type=Path, metavar="FILE.svg", help="also draw the ratios")
     arguments = parser.parse_args()
+    if arguments.plot and not arguments.plot.parent.is_dir():
+        parser.error(f"there is no folder '{arguments.plot.parent}' for the plot")
     if not all(value is None or value > 0 for value in (arguments.duration, arguments.rounds, arguments.instances)):
         parser.error("--duration, --rounds and --instances must be positive")
     if not (PEERS_BIN / "tritonserver").exists() or not (PEERS_BIN / "h2load").exists():
