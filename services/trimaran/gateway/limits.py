@@ -8,6 +8,8 @@ from trimaran.model.options import LimitOptions
 
 # Smaller pieces are joined as they come, since an object for each would take more memory than they hold.
 SMALL_PIECE_BYTES = 2048
+# A call that needs no credential has no use for more, so a stranger cannot make the server hold more.
+LARGEST_PROBE_BYTES = 1024
 
 
 def check_tensor_count(limits: LimitOptions, inputs: int, outputs: int) -> None:

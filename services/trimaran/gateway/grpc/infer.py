@@ -184,7 +184,7 @@ class StreamInfer(Rpc):
         self._is_ending = False  # it finishes, with `_status`, once no call is open
         self._status: Failure | None = None
         self._aside: Aside | None = None  # it is reading a heavy request
-        self._unread: deque[bytes | None] = deque()  # what has come meanwhile; None is the client's end
+        self._unread: deque[bytes | memoryview | None] = deque()  # what came meanwhile; None is the client's end
 
     def receive(self, message: bytes | memoryview) -> None:
         if self._aside:

@@ -22,6 +22,7 @@ from trimaran.model.tensor import Payload
 
 _ACKNOWLEDGED_BYTES = 1024 * 1024  # at a time, while a large message arrives
 _LEAST_COMPRESSED_BYTES = 256
+_PROBE_PATIENCE_S = 5  # anyone may open these calls, by the thousand
 
 _HEADERS = [
     (b":status", b"200"),
@@ -138,6 +139,8 @@ class Ngh2Stream:
             self._waited_s += 1
             if self._waited_s > limits.receive_timeout_s:
                 self._fail(ServingError(Code.DEADLINE_EXCEEDED, too_slow(limits)))
+            elif self.caller is STRANGER and self._waited_s > _PROBE_PATIENCE_S:
+                self._fail(ServingError(Code.DEADLINE_EXCEEDED, f"a probe must arrive within {_PROBE_PATIENCE_S} s"))
 
     def cancel(self) -> None:
         if rpc := self._end():

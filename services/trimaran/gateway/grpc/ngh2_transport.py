@@ -56,6 +56,8 @@ class _Connection(asyncio.BufferedProtocol):
         self.streams: dict[int, Ngh2Stream] = {}
         self.congested: set[Ngh2Stream] = set()
         self._connections = connections
+        self._is_spare = is_spare
+        self._left_open: set[int] = set()  # streams that waited only for their client's end at the last tick
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._flush_is_due = False
         self._can_write = True
@@ -189,12 +191,32 @@ class _Connection(asyncio.BufferedProtocol):
         is_busy = unsent_bytes != self._unsent_bytes or not all(stream.is_over for stream in self.streams.values())
         self._idle_s = 0 if is_busy else self._idle_s + 1
         self._age_s += 1
+        if not self._is_spare:
+            self.refusal = self._refusal_for_unread_answers()
+        if self._can_write and (self.streams or self._left_open):
+            self._guarded(self._reset_left_open)
         most_idle_s = self.gateway.limits.idle_timeout_s or inf
-        overdue_s = self._age_s - SPARE_LIFE_S if self.refusal else self._idle_s - most_idle_s
+        overdue_s = self._age_s - SPARE_LIFE_S if self._is_spare else self._idle_s - most_idle_s
         if overdue_s > LINGER_S:
             self._abort("it is idle, or spare")
         elif overdue_s > 0:
             self._guarded(self._go_away)
+
+    def _refusal_for_unread_answers(self) -> str:
+        most_bytes = self.gateway.budget.most_bytes
+        if self._unsent_bytes <= most_bytes:
+            return ""
+        return f"this connection has over {most_bytes} bytes of answers to read (--max-receiving-size); retry shortly"
+
+    def _reset_left_open(self) -> None:
+        """A stream whose call is over holds memory until its client ends it, which a refused one may never do."""
+        h2, earlier = self.h2, self._left_open
+        left_open = {
+            number for number, each in self.streams.items() if each.is_over and not h2.queued_body_size(number)
+        }
+        self._left_open = left_open - earlier
+        for number in left_open & earlier:
+            h2.reset_stream(number, ngh2.ErrorCode.NO_ERROR)
 
     def _set_timer(self, name: str, delay_ms: float, callback: Callable[[], None]) -> None:
         """A delay of 0 means never."""

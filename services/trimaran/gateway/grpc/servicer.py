@@ -15,10 +15,12 @@ from trimaran.gateway.access.callers import EVERY_MODEL, REMOTE, Need
 from trimaran.gateway.access.headers import HeaderRules
 from trimaran.gateway.access_log import Visit
 from trimaran.gateway.core import Gateway
+from trimaran.gateway.grpc.health_watch import Watch, Watchers, require_known_service
 from trimaran.gateway.grpc.infer import GrpcInference, StreamInfer, UnaryInfer
 from trimaran.gateway.grpc.methods import HEALTH, INFERENCE, METHODS, Method
 from trimaran.gateway.grpc.on_demand import loading_first
 from trimaran.gateway.grpc.rpc import Rpc, Stream, not_one_request, parse
+from trimaran.gateway.limits import LARGEST_PROBE_BYTES
 from trimaran.gateway.management import Management
 from trimaran.gateway.scheduler_link import as_serving_error
 from trimaran.model.errors import Code, ServingError, unavailable
@@ -26,9 +28,6 @@ from trimaran.wire.proto import POOL
 from trimaran.wire.proto import inference_pb2 as pb
 from trimaran.wire.tasks import spawn
 
-_WATCH_INTERVAL_S = 1
-# A call that needs no credential has no use for more, so a stranger cannot make the server hold more.
-_LARGEST_PROBE_BYTES = 1024
 _LARGEST_PLAIN_CALL_BYTES = 1024 * 1024  # with no tensors or files; protobuf parses it on the event loop
 
 _Call = Callable[[Management, Any], Awaitable[Message]]
@@ -73,7 +72,7 @@ class Servicer:
     def _admit(self, method: Method, stream: Stream, refusal: str) -> None:
         guard, headers = self._guard, stream.headers
         if method.need is Need.NOTHING:
-            stream.max_message_bytes = _LARGEST_PROBE_BYTES
+            stream.max_message_bytes = LARGEST_PROBE_BYTES
         elif refusal:
             raise unavailable(refusal)
         else:
@@ -96,10 +95,13 @@ class Servicer:
                 kind = UnaryInfer if name == "ModelInfer" else StreamInfer
                 return loading_first(self.gateway.on_demand, partial(kind, self._inference))
             case "ServerReflectionInfo":
-                return partial(_Reflection, self._reflection)
-            case "Check" | "Watch":
+                return partial(_Reflection, self._reflection, partial(self._admit, method, refusal=""))
+            case "Check":
                 answer = partial(self._answer, path, method, _check_health)
-                return partial(_Unary if name == "Check" else _Watch, health_pb2.HealthCheckRequest, answer)
+                return partial(_Unary, health_pb2.HealthCheckRequest, answer)
+            case "Watch":
+                check = partial(_check_health, Management(self.gateway), health_pb2.HealthCheckRequest())
+                return partial(Watch, Watchers(check, self.gateway.limits.max_connections))
         request_type = GetMessageClass(
             pb.DESCRIPTOR.services_by_name["GRPCInferenceService"].methods_by_name[name].input_type
         )
@@ -132,8 +134,7 @@ class Servicer:
 
 
 async def _check_health(calls: Management, request: Any) -> Any:
-    if request.service not in ("", INFERENCE):
-        raise ServingError(Code.NOT_FOUND, f"there is no service '{request.service}'; leave the name empty")
+    require_known_service(request)
     is_ready = (await calls.server_ready(pb.ServerReadyRequest())).ready
     return health_pb2.HealthCheckResponse(status="SERVING" if is_ready else "NOT_SERVING")
 
@@ -164,40 +165,26 @@ class _Unary(Rpc):
 
     async def _run(self, request: Message) -> None:
         try:
-            await self._answer(request)
+            self._stream.send([(await self._call(request)).SerializeToString()])
         except Exception as error:
             self._stream.finish(as_serving_error(error).failure)
         else:
             self._stream.finish()
 
-    async def _answer(self, request: Message) -> None:
-        self._stream.send([(await self._call(request)).SerializeToString()])
-
-
-class _Watch(_Unary):
-    """Answers again whenever the answer changes."""
-
-    async def _answer(self, request: Message) -> None:
-        previous = None
-        while True:
-            if (answer := await self._call(request)) != previous:
-                self._stream.send([answer.SerializeToString()])
-            previous = answer
-            await asyncio.sleep(_WATCH_INTERVAL_S)
-
-    def shut_down(self) -> None:
-        self.cancelled()
-        self._stream.finish(unavailable("Server is stopping").failure)
-
 
 class _Reflection(Rpc):
     is_streaming = True
 
-    def __init__(self, servicer: Any, stream: Stream) -> None:
+    def __init__(self, servicer: Any, admit: Callable[[Stream], None], stream: Stream) -> None:
         self._servicer = servicer
+        self._admit = admit
         self._stream = stream
+        self._is_first = True  # which was admitted with the call
 
     def receive(self, message: bytes) -> None:
+        if not self._is_first:
+            self._admit(self._stream)
+        self._is_first = False
         request = parse(reflection_pb2.ServerReflectionRequest, message)
         for response in self._servicer.ServerReflectionInfo([request], None):
             self._stream.send([response.SerializeToString()])

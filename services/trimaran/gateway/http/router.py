@@ -17,6 +17,7 @@ from trimaran.gateway.http.connection import JSON, HttpConnection
 from trimaran.gateway.http.errors import ErrorForm, HttpError, status_and_headers, too_large, triton_error
 from trimaran.gateway.http.json_codec import encode
 from trimaran.gateway.http.request import HttpRequest
+from trimaran.gateway.limits import LARGEST_PROBE_BYTES
 from trimaran.model.errors import Code, ServingError, invalid, unavailable
 from trimaran.wire.tasks import spawn
 
@@ -88,7 +89,7 @@ class Router:
                 connection.on_status = partial(self._audit, connection, request, match.model)
             self._admit(connection, request, match, requests=1)
             connection.caller = request.caller
-        if request.headers.get(b"content-encoding", b"").lower() in (b"", b"identity"):
+        if route.need is Need.NOTHING or request.headers.get(b"content-encoding", b"").lower() in (b"", b"identity"):
             self._dispatch(connection, request, match)
         else:
             self._decompress(connection, request, match)
@@ -116,7 +117,9 @@ class Router:
 
     def _admit(self, connection: HttpConnection, request: HttpRequest, match: _Match, requests: int) -> None:
         guard, route = self._guard, match.route
-        if route.need is not Need.NOTHING:
+        if route.need is Need.NOTHING:
+            _require_small_body(request)
+        else:
             if connection.is_spare:
                 raise unavailable(connection.connections.refusal)
             headers = request.headers
@@ -188,7 +191,8 @@ class Router:
         return error
 
     def _is_unchecked(self, route: Route) -> bool:
-        is_refusable = self._guard.is_on or route.category in self._rules.required or route.need is Need.ADMIN
+        is_refusable = self._guard.is_on or route.category in self._rules.required
+        is_refusable |= route.need in (Need.NOTHING, Need.ADMIN)
         return not (is_refusable or self._is_audited(route)) and isinstance(route.model, Naming)
 
     def _is_audited(self, route: Route) -> bool:
@@ -197,6 +201,11 @@ class Router:
     def _audit(self, connection: HttpConnection, request: HttpRequest, model: str, status: int) -> None:
         call = f"{request.method.decode()} {_path(request.target)}"
         self._guard.audit.record(request.caller, connection.peer, call, model, str(status), is_refusal=status >= 400)
+
+
+def _require_small_body(probe: HttpRequest) -> None:
+    if probe.stated_bytes > LARGEST_PROBE_BYTES or b"transfer-encoding" in probe.headers:
+        raise invalid(f"this route reads no body; send none, or one of a stated length up to {LARGEST_PROBE_BYTES}")
 
 
 def _path(target: bytes) -> str:
