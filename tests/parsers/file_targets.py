@@ -71,7 +71,7 @@ def check_keys(data):
         assert caller.tenant.encode(), "a caller with no tenant would be free of every tenant's bounds"
         assert not caller.may_use("../m") or caller.may_use("")
     rates = Rates(0)
-    rates.by_tenant = keys.rates
+    rates.assign(keys.rates)
     for spend in [partial(rates.spend, tenant, 0) for tenant in keys.rates] * 3:
         try:
             spend()

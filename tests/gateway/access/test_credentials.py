@@ -228,6 +228,17 @@ def test_a_rate_allows_a_burst_and_then_its_pace():
     assert [served(0), served(0.05), served(0.3), served(0.3, "b"), served(1000)] == [10, 0, 3, 10, 10]
 
 
+def test_a_raised_rate_holds_at_once_and_forgives_no_other_tenant():
+    rates, slow = Rates(0), Rate(requests_per_s=0.01, burst=1)
+    rates.assign({"raised": slow, "other": slow})
+    for tenant in ("raised", "other"):
+        rates.spend(tenant, 0)
+    rates.assign({"raised": Rate(requests_per_s=100, burst=100), "other": slow})
+    rates.spend("raised", 1)
+    with pytest.raises(RateLimitError):
+        rates.spend("other", 1)
+
+
 @pytest.mark.parametrize(
     ("peer", "sent", "is_local"),
     [
@@ -270,3 +281,11 @@ def test_what_is_taken_out_of_an_error(message, told):
     http = HttpOptions(restricted={"trace": ("k", "open-sesame")})
     options = ServerOptions(state_dir="/srv/state", repositories=["/models", "s3://bucket/all"], http=http)
     assert Redactor(options, b"").redact(message) == told
+
+
+@pytest.mark.parametrize("padding", range(0, 24, 3))
+def test_a_huge_error_keeps_both_ends_and_no_piece_of_a_path(padding):
+    message = f"start{'.' * padding} {'/srv/state/hidden/file ' * 100_000}{'.' * padding}cause"
+    told = Redactor(ServerOptions(state_dir="/srv/state"), b"").redact(message)
+    assert set(told.replace(".", "").split()) == {"start", "file", "[]", "cause"}
+    assert len(told) < 2**16

@@ -90,7 +90,7 @@ class Guard:
         if keys is not self._verified_with[0] or signing_keys is not self._verified_with[1]:
             self._verified.clear()
             self._verified_with = (keys, signing_keys)
-            self._rates.by_tenant = keys.rates if keys else {}
+            self._rates.assign(keys.rates if keys else {})
 
     def _verify(self, header: bytes) -> Caller:
         scheme, _, token = header.strip().partition(b" ")

@@ -25,13 +25,20 @@ class Rates:
     """Token buckets, each kept as the time at which it is full again."""
 
     def __init__(self, default_requests_per_s: float) -> None:
-        self.by_tenant: Mapping[str, Rate] = {}
+        self._by_tenant: Mapping[str, Rate] = {}
         self._default = Rate(default_requests_per_s, max(1, default_requests_per_s))
         self._full_at_s: dict[str, float] = {}
 
+    def assign(self, by_tenant: Mapping[str, Rate]) -> None:
+        """A tenant whose rate changes starts afresh. What it owed at a low rate would shut it out at a high one."""
+        for tenant in by_tenant.keys() | self._by_tenant.keys():
+            if by_tenant.get(tenant) != self._by_tenant.get(tenant):
+                self._full_at_s.pop(tenant, None)
+        self._by_tenant = by_tenant
+
     def spend(self, tenant: str, now_s: float, requests: int = 1) -> None:
         """Raises RateLimitError unless there is room for a request. A refused one costs nothing."""
-        rate = self.by_tenant.get(tenant, self._default)
+        rate = self._by_tenant.get(tenant, self._default)
         if not rate.requests_per_s:
             return
         owed_s = max(self._full_at_s.get(tenant, now_s) - now_s, 0)

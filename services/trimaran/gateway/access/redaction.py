@@ -9,6 +9,7 @@ import trimaran
 from trimaran.model.options import ServerOptions
 
 _SHORTEST_SECRET = 8  # a shorter one would be found in ordinary words
+_LONGEST_MESSAGE = 64 * 1024  # an error may quote a client's text, and searching megabytes would hold up the event loop
 _NAME = r"[^\s'\"/:,;()]"
 _PATH_START = rf"(?<!{_NAME})(?<!/)"
 # Each node has a private folder of its own, which the gateway knows only by the form of its name.
@@ -34,11 +35,19 @@ class Redactor:
         """Of a private path only the last name stays, and of one in a repository what follows the repository."""
         for secret in self._secrets:
             message = message.replace(secret, "<secret>")
+        if len(message) > _LONGEST_MESSAGE:
+            message = _both_ends(message)
         if "/" not in message:
             return message
         message = _URL_PASSWORD.sub("", _TRACEBACK_FOLDER.sub("", message))
         message = self._repositories.sub("<repository>", message)
         return self._private.sub(lambda path: path[0].rpartition("/")[2], message)
+
+
+def _both_ends(message: str) -> str:
+    """Whole words only, since a piece of a path would not be recognised."""
+    start, end = message[: _LONGEST_MESSAGE // 2], message[-_LONGEST_MESSAGE // 2 :]
+    return f"{start.rpartition(' ')[0]} [...] {end.partition(' ')[2]}"
 
 
 def _spellings(folders: list[str]) -> list[str]:
