@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Any
 
 import grpc
@@ -30,6 +30,7 @@ from trimaran.wire.proto import control_pb2
 from trimaran.wire.tasks import until_terminated
 
 _Calls = dict[str, Callable[[Any], Awaitable[Any]]]
+_MOST_TENANT_REGIONS = 1024  # each takes a descriptor in every gateway, and a place in every catalog
 
 
 async def serve(options: ServerOptions, logs: Logs) -> None:
@@ -55,6 +56,14 @@ async def serve(options: ServerOptions, logs: Logs) -> None:
         await until_terminated(controller.connect(), schedulers.once_any(models.run), scaler.run(), rollouts.run())
     finally:
         await hosts.leave(controller)
+
+
+def require_room_for_region(name: str, registered: Iterable[str]) -> None:
+    """With authentication, gateways put `TENANT/` before each name. Without it, every caller is an admin."""
+    prefix = name[: name.find("/") + 1]
+    if prefix and sum(each.startswith(prefix) for each in registered) >= _MOST_TENANT_REGIONS:
+        problem = f"a tenant may have {_MOST_TENANT_REGIONS} shared memory regions; unregister some, or use offsets"
+        raise ServingError(Code.RESOURCE_EXHAUSTED, problem)
 
 
 class _ControlApi:
@@ -101,6 +110,7 @@ class _ControlApi:
             raise ServingError(
                 Code.ALREADY_EXISTS, f"shared memory region '{region.name}' already in manager; unregister it first"
             )
+        require_room_for_region(region.name, self._state.regions)
         self._state.regions[region.name] = Region(
             region.key, region.offset, region.byte_size, region.cuda_handle, region.device_id
         )

@@ -10,7 +10,7 @@ from trimaran.gateway.access.callers import STRANGER, Caller, Need
 from trimaran.gateway.core import Gateway
 from trimaran.gateway.cuda_memory import CudaRegion
 from trimaran.gateway.models import Model, parse_version
-from trimaran.gateway.shared_memory import Region, name_prefix, require_own_key
+from trimaran.gateway.shared_memory import Region, name_prefix, require_own_key, require_short_names
 from trimaran.model.errors import Code, ServingError, invalid, unavailable
 from trimaran.wire.messages import AskReady, AskStatistics
 from trimaran.wire.proto import control_pb2
@@ -183,6 +183,7 @@ class Management:
         self._gateway.regions.require_allowed()
         if not request.name:
             raise invalid("'region name' is necessary to register system shared memory region")
+        require_short_names(request.name, request.key)
         require_own_key(self._caller, request.key)
         spec = control_pb2.Region(
             name=name_prefix(self._caller) + request.name,
@@ -217,6 +218,7 @@ class Management:
         self._gateway.regions.require_allowed()
         if not request.name:
             raise invalid("failed to register shared memory region: it needs a name")
+        require_short_names(request.name)
         spec = control_pb2.Region(
             name=name_prefix(self._caller) + request.name,
             cuda_handle=request.raw_handle,

@@ -3,6 +3,7 @@
 import json
 import secrets
 from collections.abc import Mapping, Sequence
+from pathlib import PurePath
 from typing import Any
 
 from msgspec.structs import asdict
@@ -34,7 +35,8 @@ async def update_log_settings(gateway: Gateway, wanted: Mapping[str, Any]) -> di
         await gateway.control.call(
             "UpdateLogSettings", control_pb2.LogSettingsUpdate(settings_json=json.dumps(changes))
         )
-    return asdict(gateway.logs.settings)
+    settings = asdict(gateway.logs.settings)
+    return settings | {"log_file": _shown_path(gateway, settings["log_file"])}
 
 
 async def update_trace_settings(
@@ -69,7 +71,14 @@ def _trace_settings(gateway: Gateway, model: str) -> dict[str, list[str]]:
         settings["bsp_schedule_delay"] = [str(export.delay_ms)]
         settings["bsp_max_export_batch_size"] = [str(export.max_batch_spans)]
         settings["bsp_max_queue_size"] = [str(export.max_queue_spans)]
+    else:
+        settings["trace_file"] = [_shown_path(gateway, path) for path in settings["trace_file"]]
     return settings
+
+
+def _shown_path(gateway: Gateway, path: str) -> str:
+    """Triton tells the whole path, and with no authentication so do we."""
+    return PurePath(path).name if gateway.guard.is_on else path
 
 
 def _check_trace_levels(levels: Sequence[str], current: dict[str, list[str]]) -> None:

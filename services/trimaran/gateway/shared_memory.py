@@ -19,10 +19,18 @@ from trimaran.wire.proto import control_pb2
 
 logger = logging.getLogger(__name__)
 
+_LONGEST_NAME = 1024
+
 
 def name_prefix(caller: Caller) -> str:
     """Each tenant has names of its own. In the catalog they begin with this."""
     return f"{quote(caller.tenant, safe='')}/" if caller.tenant else ""
+
+
+def require_short_names(*names: str) -> None:
+    """Every catalog carries them to every service."""
+    if max(map(len, names)) > _LONGEST_NAME:
+        raise invalid(f"the name and the key of a shared memory region may have {_LONGEST_NAME} characters at most")
 
 
 def require_own_key(caller: Caller, key: str) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import grpc
 import pytest
+from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 from tritonclient.grpc import service_pb2 as pb
 from tritonclient.grpc import service_pb2_grpc
 
@@ -15,15 +16,18 @@ from tests.gateway.access.serving import BODY, bearer, call, error_of, key, writ
 from tests.gateway.grpc_client import request, values
 from tests.gateway.test_http_connection import Client, post
 from tests.support.server import HOST, Server, free_ports, wait_until
+from trimaran.control.service import require_room_for_region
+from trimaran.model.errors import ServingError
 
 CALLERS = {
     "root": {"roles": ["admin"]},
     "acme": {"roles": ["infer", "read"], "models": ["ec*"]},
     "rival": {"roles": ["infer"], "models": ["tell"]},
     "slow": {"roles": ["infer"]},
+    "curious": {"roles": ["read"]},
     "slow-too": {"roles": ["infer"], "tenant": "slow"},
 }
-RATES = {"slow": {"requests_per_s": 0.001, "burst": 4}}
+RATES = {"slow": {"requests_per_s": 0.001, "burst": 4}, "curious": {"requests_per_s": 0.001, "burst": 2}}
 ECHO, TELL = "/v2/models/echo/infer", "/v2/models/tell/infer"
 
 
@@ -38,6 +42,7 @@ def server(folder):
     flags = [write_keys(folder / "keys", CALLERS, **RATES), f"--audit-log-file={folder}/audit", "--load-model=tell"]
     flags += [f"--admin-http-port={http_port}", f"--admin-grpc-port={grpc_port}", "--allow-client-shm=true"]
     flags += ["--http-header-forward-pattern=.*", "--grpc-header-forward-pattern=.*", "--log-verbose=1"]
+    flags += [f"--trace-config=triton,file={folder}/trace.json"]
     with Server(*write_models(folder / "models"), *flags, "--load-on-demand", "--access-log=true") as running:
         running.admin_port, running.admin_url = http_port, f"{HOST}:{grpc_port}"
         yield running
@@ -75,6 +80,16 @@ def test_a_tenants_keys_protocols_and_streams_share_one_rate(server):
         status, headers = client.head()
     assert (status, 0 < int(headers["Retry-After"]) <= 1000) == (429, True)
     assert server.http(ECHO, BODY, bearer("acme"))[0] == 200
+
+
+def test_each_question_of_reflection_counts(server):
+    questions = iter([reflection_pb2.ServerReflectionRequest(list_services="")] * 3)
+    with grpc.insecure_channel(server.grpc_url) as channel:
+        stub = reflection_pb2_grpc.ServerReflectionStub(channel)
+        answers = stub.ServerReflectionInfo(questions, metadata=list(bearer("curious").items()))
+        assert all(next(answers).list_services_response.service for _ in range(2))
+        with pytest.raises(grpc.RpcError, match="over its rate limit"):
+            next(answers)
 
 
 def test_a_key_that_is_removed_stops_working_on_an_open_stream(server, folder):
@@ -119,6 +134,7 @@ def test_no_reply_names_a_path_of_the_server(server, folder):
     assert all("model.py.missing" in reply for reply in replies), replies
     for reply in [*replies, server.http("/v2/health/deep", None, root)[1].decode()]:
         assert "/trimaran-" not in reply and str(folder) not in reply, reply
+    assert json.loads(server.http("/v2/trace/setting", None, root)[1])["trace_file"] == "trace.json"
 
 
 def test_admin_calls_are_taken_only_on_their_ports_and_recorded(server, folder):
@@ -153,6 +169,8 @@ def test_shared_memory_is_a_tenants_own(server, request):
 
     assert server.http(f"{base}/region/r/register", region, bearer("rival"))[0] == 403
     assert server.http(f"{base}/region/r/register", region | {"key": "acme./../../etc/x"}, bearer("acme"))[0] == 403
+    for name, key_given in [("r" * 2000, region["key"]), ("r", "/" * 2000 + region["key"])]:
+        assert server.http(f"{base}/region/{name}/register", region | {"key": key_given}, bearer("acme"))[0] == 400
     assert server.http(f"{base}/region/r/register", region, bearer("acme"))[0] == 200
     assert server.http(f"{base}/status", None, bearer("rival")) == (200, b"[]")
     assert [infer(TELL, "rival", shared_memory_region=name)[0] for name in ("r", "acme/r")] == [404, 404]
@@ -165,6 +183,14 @@ def test_shared_memory_is_a_tenants_own(server, request):
     assert "has shrunk" in error_of(infer(ECHO, "acme"))[1]
     assert server.http(f"{base}/unregister", b"", bearer("acme"))[0] == 200
     assert infer(ECHO, "acme")[0] == 404
+
+
+def test_a_tenant_has_only_so_many_regions_and_takes_none_of_anothers():
+    registered = [f"{prefix}{number}" for prefix in ("acme/", "") for number in range(1024)]
+    for name, others in [("acme/r", registered[1:]), ("acm/r", registered), ("r", registered)]:
+        require_room_for_region(name, others)
+    with pytest.raises(ServingError, match="unregister some"):
+        require_room_for_region("acme/r", registered)
 
 
 def test_the_servers_sockets_are_private(server):
