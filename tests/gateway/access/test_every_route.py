@@ -94,10 +94,11 @@ def http_status(port, method, path, headers):
 
 @pytest.mark.parametrize("server", ["ngh2"], indirect=True)
 def test_every_http_route(server):
-    public, for_admins = set(), set()
+    public, for_admins, walked = set(), set(), set()
     for door, routes in tables(server.flags).items():
         for route, method in [(each, method.decode()) for each in routes for method in each.methods]:
             target = (server.ports.get(door, server.http_port), method, example(route.pattern))
+            walked.add(target[2].replace(MODEL, "M"))
             if route.need is Need.NOTHING:
                 public.add(target[2])
                 assert http_status(*target, {}) not in (401, 403), target
@@ -109,16 +110,33 @@ def test_every_http_route(server):
                 assert http_status(*target, bearer(name)) == 403, (name, target)
             for name in ENOUGH[route.need]:
                 assert http_status(*target, bearer(name)) not in (401, 403), (name, target)
-            if route.model in (Naming.IN_PATH, Naming.EVERY):
+            if route.model not in (Naming.NONE, Naming.LISTED):
                 assert http_status(*target, bearer("narrow")) == 403, target
-            elif callable(route.model):  # which may find no name in our body
-                assert 400 <= http_status(*target, bearer("narrow")) < 500, target
 
-    assert public <= {"/v2/health/live", "/v2/health/ready", "/ping"}
+    assert walked >= {"/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/models"}  # OpenAI
+    assert walked >= {"/v1/models/M:predict", "/predictions/M", "/invocations", "/predict"}  # the four doors
+    assert public == {"/v2/health/live", "/v2/health/ready", "/ping"}
     assert for_admins >= {"/v2/logging", "/v2/trace/setting", "/v2/models/M/trace/setting"}
     assert for_admins >= {"/v2/repository/models/M/load", "/v2/repository/models/M/unload"}
     assert for_admins >= {"/models", "/models/M"}
     assert http_status(server.http_port, "GET", "/nowhere", {}) == 401
+
+
+@pytest.mark.parametrize("server", ["ngh2"], indirect=True)
+def test_every_route_by_way_of_vertex_ais_header(server):
+    def status(path, headers):
+        redirect = {"X-Vertex-Ai-Triton-Redirect": path}
+        return http_status(server.ports["vertex-ai"], "POST", "/predict", headers | redirect)
+
+    routes = tables(server.flags)
+    for route in routes["http"] + routes["metrics"]:
+        if (path := example(route.pattern)) in ("/v2/health/live", "/v2/health/ready"):
+            continue
+        assert [status(path, headers) for headers in WRONG] == [401] * len(WRONG), path
+        if route.need is Need.ADMIN:
+            assert status(path, bearer("admin")) == 404, path
+        for name in TOO_LOW.get(route.need, ()):
+            assert status(path, bearer(name)) in (403, 404), (name, path)
 
 
 def grpc_status(channel, path, message, headers):
