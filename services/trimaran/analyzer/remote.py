@@ -50,10 +50,6 @@ class Description:
         return any(control.get("data_type") == "TYPE_STRING" for each in inputs for control in each["control"])
 
     @property
-    def optional_inputs(self) -> set[str]:
-        return {each["name"] for each in self.config.get("input", []) if each.get("optional")}
-
-    @property
     def steps(self) -> list[str]:
         return [step["model_name"] for step in self.config.get("ensemble_scheduling", {}).get("step", [])]
 
@@ -61,7 +57,7 @@ class Description:
         return spec.shape[:1] == (-1,) and bool(self.config.get("max_batch_size", not self.config))
 
 
-def input_specs(remote: Remote) -> list[TensorSpec]:
+def _input_specs(remote: Remote) -> list[TensorSpec]:
     try:
         return msgspec.convert(remote.metadata()["inputs"], list[TensorSpec], strict=False)
     except (KeyError, msgspec.ValidationError) as error:
@@ -69,13 +65,15 @@ def input_specs(remote: Remote) -> list[TensorSpec]:
 
 
 def describe(remote: Remote) -> Description:
-    inputs = input_specs(remote)
+    inputs = _input_specs(remote)
     server: Document = {}
     config: Document = {}
     with suppress(ServingError):
         server = remote.server_metadata()
     with suppress(ServingError):
         config = remote.config()
+    optional = {each["name"] for each in config.get("input", []) if each.get("optional")}
+    inputs = [msgspec.structs.replace(spec, is_optional=spec.name in optional) for spec in inputs]
     name = f"{server.get('name', '')} {server.get('version', '')}".strip()
     return Description(name, not server or "binary_tensor_data" in server.get("extensions", []), inputs, config)
 

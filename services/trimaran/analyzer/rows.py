@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from trimaran.analyzer.values import TensorSpec, convert, reshape
+from trimaran.analyzer.values import TensorSpec, convert, reshape, unnamed_input
 from trimaran.control.config.text import has_undecoded_bytes, wide_encoding
 from trimaran.model.errors import invalid
 from trimaran.model.request import Parameter
@@ -87,15 +87,15 @@ def row_id(document: Any) -> str | int | None:
 
 
 def to_row(document: Any, specs: list[TensorSpec]) -> Row:
-    """From values by name, the protocol's own request, or a bare value if the model has one input."""
+    """From values by name, the protocol's own request, or a bare value if the model requires one input."""
     by_name = {spec.name: spec for spec in specs}
     expected = f"the model takes {', '.join(map(str, specs)) or 'no inputs'}"
     if isinstance(document, list) and any(isinstance(each, dict) and not _is_base64(each) for each in document):
         raise invalid(f"this line is a list of objects; {_ONE_ON_EACH_LINE}")
     if not isinstance(document, dict) or _is_base64(document):
-        if len(specs) != 1:
+        if not (unnamed := unnamed_input(specs)):
             raise invalid(f'write each row as {{"NAME": VALUE, ...}}; {expected}')
-        document = {specs[0].name: document}
+        document = {unnamed.name: document}
 
     values = dict(document)
     extras = {name: values.pop(name) for name in ("id", "parameters", "inputs") if name in values.keys() - by_name}

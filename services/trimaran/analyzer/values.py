@@ -15,9 +15,16 @@ class TensorSpec(Struct):
     name: str
     datatype: str
     shape: Shape  # -1 stands for any size
+    is_optional: bool = False  # only a model's config tells
 
     def __str__(self) -> str:
         return f"{self.name} ({self.datatype} {format_shape(self.shape)})"
+
+
+def unnamed_input(specs: list[TensorSpec]) -> TensorSpec | None:
+    """The one that a value with no name is for."""
+    candidates = [spec for spec in specs if not spec.is_optional] or specs
+    return candidates[0] if len(candidates) == 1 else None
 
 
 def convert(values: Any, spec: TensorSpec) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 from trimaran.analyzer.binary_http import http_outputs, http_request
 from trimaran.analyzer.endpoint import Target
 from trimaran.analyzer.offline.batch import answer_file
-from trimaran.analyzer.remote import HttpRemote, input_specs
+from trimaran.analyzer.remote import HttpRemote, describe
 from trimaran.cli.client_arguments import add_access_arguments, endpoint, stop_as_on_ctrl_c, whole_number
 from trimaran.cli.infer_inputs import parse_inputs
 from trimaran.model.errors import invalid
@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         metavar="[NAME=]VALUE",
         help="text, numbers with commas, a JSON array, or @FILE (.npy, .json, or any file for a BYTES input). "
-        "NAME may be left out if the model has one input. Several values for one input form a batch",
+        "NAME may be left out if the model requires one input. Several values for one input form a batch",
     )
     values.required = False
     parser.add_argument("--url", default="localhost:8000", help="the server's HTTP address (default: %(default)s)")
@@ -59,7 +59,8 @@ def run(arguments: argparse.Namespace) -> int:
         return _EXIT_ROWS_FAILED if answer_file(target, arguments.input, arguments.output, arguments.concurrency) else 0
 
     remote = HttpRemote(target)
-    headers, body = http_request(parse_inputs(arguments.values, input_specs(remote)))  # JSON cannot carry every type
+    inputs = parse_inputs(arguments.values, describe(remote).inputs)
+    headers, body = http_request(inputs)  # JSON cannot carry every type
     outputs = http_outputs(*remote.call(f"{target.path}/infer", body, headers))
     if arguments.json:
         print(json.dumps({output.name: _printable(output).tolist() for output in outputs}))

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from trimaran.analyzer.values import TensorSpec, convert, reshape
+from trimaran.analyzer.values import TensorSpec, convert, reshape, unnamed_input
 from trimaran.model.errors import invalid
 from trimaran.model.tensor import Array, Tensor, format_shape, from_array
 
 
 def parse_inputs(words: list[str], specs: list[TensorSpec]) -> list[Tensor]:
-    """Each word is NAME=VALUE, or a bare value if the model has one input. Several for one input form a batch."""
-    by_name = {spec.name: spec for spec in specs}
+    """Each word is NAME=VALUE, or a bare value for the only required input. Several for one input form a batch."""
+    by_name, unnamed = {spec.name: spec for spec in specs}, unnamed_input(specs)
     expected = f"the model takes {', '.join(map(str, specs)) or 'no inputs'}"
     if specs and not words:
         raise invalid(f"give a value for each input, as NAME=VALUE; {expected}")
@@ -25,12 +25,12 @@ def parse_inputs(words: list[str], specs: list[TensorSpec]) -> list[Tensor]:
         name, equals, value = word.partition("=")
         if equals and name in by_name:
             arrays[name].append(_parse(value, by_name[name]))
-        elif len(specs) == 1 and specs[0].datatype == "BYTES":
-            arrays[specs[0].name].append(convert([os.fsencode(word)], specs[0]))  # whatever it looks like, it is text
+        elif unnamed and unnamed.datatype == "BYTES" and (len(specs) == 1 or not equals):  # or a name may be misspelt
+            arrays[unnamed.name].append(convert([os.fsencode(word)], unnamed))  # whatever it looks like, it is text
         elif equals:
             raise invalid(f"unknown input {name!r}; {expected}")
-        elif len(specs) == 1:
-            arrays[specs[0].name].append(_parse(word, specs[0]))
+        elif unnamed:
+            arrays[unnamed.name].append(_parse(word, unnamed))
         else:
             raise invalid(f"say which input {word!r} is for, as NAME=VALUE; {expected}")
     return [from_array(name, _batch(parts, by_name[name])) for name, parts in arrays.items()]

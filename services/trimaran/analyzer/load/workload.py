@@ -97,7 +97,7 @@ def _read_rows(path: Path, model: Description) -> list[Row]:
 def _make_up_rows(model: Description, shapes: dict[str, Shape], batch_size: int) -> list[Row]:
     if unknown := shapes.keys() - {spec.name for spec in model.inputs}:
         raise invalid(f"--shape: unknown input {min(unknown)!r}; the model takes {', '.join(map(str, model.inputs))}")
-    specs = [spec for spec in model.inputs if spec.name in shapes or spec.name not in model.optional_inputs]
+    specs = [spec for spec in model.inputs if spec.name in shapes or not spec.is_optional]
     if batch_size > 1 and not any(map(model.is_batched, specs)):
         raise invalid("the model takes no batches; leave out --batch-size")
     chosen = [(spec, _shape(spec, shapes.get(spec.name), batch_size * model.is_batched(spec))) for spec in specs]
