@@ -231,6 +231,13 @@ def test_the_models_that_it_can_call_are_listed(client):
         client.models.retrieve("absent")
 
 
+def test_a_route_that_is_not_served_names_those_that_are(client):
+    for call in (lambda: client.responses.create(model="tiny", input="Hello"), client.files.list):
+        with pytest.raises(openai.NotFoundError, match="POST /v1/chat/completions") as caught:
+            call()
+        assert (caught.value.type, caught.value.code) == ("invalid_request_error", None)
+
+
 def test_tritons_generate_repeats_the_prompt(server, tiny):
     request = {"text_input": "Hello", "parameters": {"stream": False, "temperature": 0}}
     answer = server.json("/v2/models/tiny/generate", request)

@@ -33,6 +33,8 @@ def embedding_tensors(signature: Signature) -> tuple[str, str] | None:
     vectors = [name for name, spec in signature.outputs.items() if spec.datatype in _VECTOR_TYPES]
     if signature.decoupled or len(inputs) != 1 or len(vectors) != 1 or signature.inputs[inputs[0]].datatype != "BYTES":
         return None
+    if any(spec.datatype == "BYTES" for spec in signature.outputs.values()):  # a classifier's labels, beside its scores
+        return None
     return inputs[0], vectors[0]
 
 
@@ -52,7 +54,7 @@ class _Embeddings(HttpCall):
         if tensors is None:
             raise invalid(
                 f"Invalid parameter 'model': '{model.name}' is not an embedding model; name one with a single input "
-                "of strings and a single output of floats"
+                "of strings, a single output of floats and none of strings"
             )
         self._input, self._output = tensors
         self._inference = inference

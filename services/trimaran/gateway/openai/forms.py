@@ -12,6 +12,8 @@ from trimaran.model.language import TOO_LONG
 
 T = TypeVar("T")
 
+INVALID_URL = "Invalid URL"
+
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _CODES = {401: "invalid_api_key", 404: "model_not_found", 429: "rate_limit_exceeded"}
 _NAMED_PARAMETER = re.compile(r"parameter:? '(\w+)'")
@@ -23,11 +25,12 @@ _IGNORED = frozenset(
 
 def openai_error(status: int, message: str) -> bytes:
     named = _NAMED_PARAMETER.search(message)
+    code = None if message.startswith(INVALID_URL) else _CODES.get(status)
     error = {
         "message": message,
         "type": _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error"),
         "param": named and named[1],
-        "code": "context_length_exceeded" if message.startswith(TOO_LONG) else _CODES.get(status),
+        "code": "context_length_exceeded" if message.startswith(TOO_LONG) else code,
     }
     return encode({"error": error})
 

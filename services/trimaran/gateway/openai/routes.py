@@ -15,8 +15,8 @@ from trimaran.gateway.http.request import HttpRequest
 from trimaran.gateway.http.router import GET, POST, Naming, Route
 from trimaran.gateway.openai.completions import complete
 from trimaran.gateway.openai.embeddings import embed, embedding_tensors
-from trimaran.gateway.openai.forms import openai_error
-from trimaran.model.errors import invalid
+from trimaran.gateway.openai.forms import INVALID_URL, openai_error
+from trimaran.model.errors import Code, ServingError, invalid
 from trimaran.model.language import TEXT_INPUT
 
 
@@ -44,14 +44,21 @@ def routes(gateway: Gateway) -> list[Route]:
 
         return Route(POST, path, handle, need=Need.INFER, model=named_model, category="inference", errors=openai_error)
 
-    describes = partial(Route, GET, need=Need.DESCRIBE, category="metadata", errors=openai_error)
+    describes = partial(Route, need=Need.DESCRIBE, category="metadata", errors=openai_error)
     return [
         infers("/v1/chat/completions", partial(complete, inference, True)),
         infers("/v1/completions", partial(complete, inference, False)),
         infers("/v1/embeddings", partial(embed, inference)),
-        describes("/v1/models", partial(_list_models, gateway), model=Naming.LISTED),
-        describes("/v1/models/(?P<model>[^/]+)", partial(_show_model, gateway), model=Naming.IN_PATH),
+        describes(GET, "/v1/models", partial(_list_models, gateway), model=Naming.LISTED),
+        describes(GET, "/v1/models/(?P<model>[^/]+)", partial(_show_model, gateway), model=Naming.IN_PATH),
+        # What is under /v1/models may be meant for TensorFlow Serving.
+        describes((*GET, *POST, b"DELETE"), "/v1/(?!models).+", _refuse_url, model=Naming.NONE),
     ]
+
+
+def _refuse_url(*_: object) -> None:
+    served = "POST /v1/chat/completions, /v1/completions and /v1/embeddings, and GET /v1/models"
+    raise ServingError(Code.NOT_FOUND, f"{INVALID_URL}: of the OpenAI API, this server has only {served}")
 
 
 def _list_models(gateway: Gateway, connection: HttpConnection, http: HttpRequest) -> None:
