@@ -7,6 +7,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import tarfile
 import threading
 import zipfile
@@ -234,11 +235,37 @@ def test_classification(server, sources):
                 prediction["SCORES"], [scores[each] for each in ("no", "yes", "maybe")], atol=1e-5
             )
     assert server.http("/predictions/judge", b"\xff")[0] == 400
+    assert "TEXT_PAIR: BYTES [-1,1], optional" in server.reports["judge"]
+
+
+def test_a_classifiers_scores_are_no_embedding(server):
+    assert [each["id"] for each in server.json("/v1/models")["data"]] == ["sentences", "talk"]
+    status, body = server.http("/v1/embeddings", {"model": "judge", "input": "good"})
+    assert (status, json.loads(body)["error"]["param"]) == (400, "model")
+
+
+def test_infer_needs_no_name_beside_an_optional_input(server, tmp_path):
+    def infer(*words):
+        return subprocess.check_output([TRIMARAN, "infer", "judge", f"--url={server.http_url}", *words])
+
+    expected = json.loads(infer("TEXT=good", "--json"))
+    assert json.loads(infer("good", "--json")) == expected
+    (tmp_path / "rows").write_text('"good"')
+    infer(f"--input={tmp_path / 'rows'}", f"--output={tmp_path / 'answers'}")
+    assert json.loads((tmp_path / "answers").read_text())["outputs"] == expected
 
 
 def test_generation(server, sources):
     answer = server.json("/v1/completions", {"model": "talk", "prompt": "Hello", "max_tokens": 8, "temperature": 0})
     assert answer["choices"][0]["text"] == tiny.Reference(sources / "talk").text("Hello", 8)
+    assert server.reports["talk"].endswith(" --allow-openai\n")
+
+
+def test_a_missing_extra_is_named(tmp_path, monkeypatch):
+    source = write_bert(tmp_path / "bert", transformers.BertModel)
+    assert "pip install" not in run_import(source, tmp_path / "with")
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert 'pip install ".[llm]"' in run_import(source, tmp_path / "without")
 
 
 def tree(folder):

@@ -6,6 +6,7 @@ import shlex
 import signal
 from collections.abc import Callable
 from dataclasses import fields
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,14 +30,16 @@ _TENSOR = re.compile(r"(.+):(\w+):((?:-1|[1-9][0-9]{0,17})(?:,(?:-1|[1-9][0-9]{0
 class _Kind(NamedTuple):
     title: str
     write: Callable[[Path, Entry, Wishes], None]
+    extra: str  # which serving the entry needs
+    module: str  # by which that extra is known
     wishes: tuple[str, ...] = ()  # those that it heeds, besides the batch size
 
 
-_ONNX = _Kind("an ONNX file", import_onnx)
-_SAVED_MODEL = _Kind("a SavedModel", import_saved_model, ("signature",))
-_ARCHIVE = _Kind("a TorchServe archive", import_archive, ("inputs", "outputs"))
-_FOLDER = _Kind("a transformers folder", import_transformers, ("task",))
-_HUB = _Kind("a Hugging Face model", import_transformers, ("task", "revision"))
+_ONNX = _Kind("an ONNX file", import_onnx, "onnx", "onnxruntime")
+_SAVED_MODEL = _Kind("a SavedModel", import_saved_model, "tensorflow", "tensorflow", ("signature",))
+_ARCHIVE = _Kind("a TorchServe archive", import_archive, "pytorch", "torch", ("inputs", "outputs"))
+_FOLDER = _Kind("a transformers folder", import_transformers, "llm", "transformers", ("task",))
+_HUB = _Kind("a Hugging Face model", import_transformers, "llm", "transformers", ("task", "revision"))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -107,9 +110,14 @@ def _report(kind: _Kind, entry: Entry, repository: Path) -> list[str]:
     for role in ("input", "output"):
         for tensor in entry.config.get(role, ()):
             datatype, shape = from_config_name(tensor["data_type"]), format_shape([*batch, *tensor["dims"]])
-            lines.append(f"  {role} {tensor['name']}: {datatype} {shape}")
+            lines.append(
+                f"  {role} {tensor['name']}: {datatype} {shape}{', optional' if tensor.get('optional') else ''}"
+            )
     lines += [f"Not carried over: {what}" for what in entry.left_behind]
-    return [*lines, f"Serve it with: trimaran serve --model-repository={shlex.quote(str(repository))}"]
+    if not find_spec(kind.module):
+        lines.append(f'It needs {kind.module}: run `pip install ".[{kind.extra}]"` in a checkout of Trimaran')
+    door = " --allow-openai" if entry.config["backend"] == "llm" else ""
+    return [*lines, f"Serve it with: trimaran serve --model-repository={shlex.quote(str(repository))}{door}"]
 
 
 def _batch_size(text: str) -> int:
