@@ -14,6 +14,13 @@ from trimaran.wire.proto.control_pb2 import Report
 
 logger = logging.getLogger(__name__)
 
+_DOOR_TITLES = {
+    "sagemaker": "SageMaker",
+    "vertex-ai": "Vertex AI",
+    "admin-http": "Admin HTTP",
+    "admin-grpc": "Admin gRPC",
+}
+
 
 def check_repositories(sources: Sources, options: ServerOptions) -> None:
     """Once they have been listed. Raises ServingError if the server should exit."""
@@ -46,10 +53,12 @@ async def announce(controller: Controller, options: ServerOptions) -> None:
     listeners = {
         "HTTP": options.http_listener,
         "gRPC": options.grpc_listener,
+        **{_DOOR_TITLES[name]: listener for name, listener in options.door_listeners.items()},
         "Metrics": options.metrics_listener,
         "Control": options.control_address or f"unix:{options.control_socket}",
     }
-    addresses = [f"{name:8} {listener}" for name, listener in listeners.items() if listener]
+    width = max(map(len, listeners))
+    addresses = [f"{name:{width}}  {listener}" for name, listener in listeners.items() if listener]
     logger.info("%s", "\n".join(["Trimaran has started", "", _table(controller.state), "", *addresses]))
 
 

@@ -34,6 +34,7 @@ def columns(rows):
             {"instances": ["fö", {"b64": "/w=="}]},
             {"predictions": [["fö"], [{"b64": "/w=="}]]},
         ),
+        ("/v1/models/echo:predict", {"inputs": [{"b64": "_w"}]}, {"outputs": [[{"b64": "/w=="}]]}),
         ("/v1/models/sensors:predict", {"instances": ROWS}, {"predictions": PREDICTIONS}),
         ("/v1/models/sensors:predict", {"inputs": columns(ROWS)}, {"outputs": columns(PREDICTIONS)}),
     ],

@@ -1,12 +1,19 @@
 """Vertex AI's contract for a container, and the header that Triton adds to it."""
 
+import re
 import struct
 
 from tests.gateway.access.serving import bearer, write_keys
 from tests.gateway.doors.serving import BINARY_JSON, BINARY_TWO, HEALTH_ROUTE, PREDICT_ROUTE, TWO, Door, write_model
-from tests.support.server import Server, free_ports
+from tests.support.server import Server, free_ports, wait_until
 
 REDIRECT = "X-Vertex-Ai-Triton-Redirect"
+
+
+def test_the_log_gives_each_platforms_port(server):
+    wait_until(lambda: "Trimaran has started" in server.log)
+    for title, door in (("Vertex AI", server.vertex), ("SageMaker", server.sagemaker)):
+        assert re.search(rf"^ +{title} +\S+:{door.port}$", server.log, re.MULTILINE)
 
 
 def test_health_and_predictions(server):

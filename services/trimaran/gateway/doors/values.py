@@ -102,7 +102,8 @@ def _read_string(name: str, element: Any) -> bytes:
             case str():
                 return element.encode(errors="surrogateescape")
             case {"b64": str(text)} if len(element) == 1:
-                return b64decode("".join(text.split()), altchars=b"-_", validate=True)
+                digits = "".join(text.split())  # TensorFlow's own encode_base64 leaves the padding out
+                return b64decode(digits + "=" * (-len(digits) % 4), altchars=b"-_", validate=True)
     except ValueError as error:
         raise invalid(f"input '{name}' holds a string that cannot be decoded: {error}") from None
     raise invalid(f"input '{name}' takes strings, or {{\"b64\": ...}} for bytes, but got {type(element).__name__}")
