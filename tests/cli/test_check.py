@@ -51,7 +51,7 @@ def test_the_report(models, run):
 
 def test_the_example_repository_is_clean(tmp_path, run):
     examples = Path(__file__).parents[2] / "model_repository"
-    files = [*examples.glob("*/config.pbtxt"), *examples.glob("*/trimaran.yaml"), *examples.glob("*/1/model.py")]
+    files = [*examples.glob("*/config.pbtxt"), *examples.glob("*/trimaran.yaml"), *examples.glob("*/1/model.*")]
     write(tmp_path, {file.relative_to(examples): file.read_bytes() for file in files})
     write(tmp_path, {"embed_encoder/1/model.onnx": "weights are downloaded, and check never opens them"})
     status, report = run(tmp_path)

@@ -1,6 +1,7 @@
-"""`trimaran check` foretells what the server says of a model, word for word."""
+"""`trimaran check` foretells what the server says of a model, word for word but for the path in a reply."""
 
 import json
+import re
 import subprocess
 
 import pytest
@@ -57,12 +58,13 @@ def server(repositories):
 
 
 @pytest.mark.parametrize("model", BROKEN)
-def test_an_error_is_the_same_in_the_load_call_the_index_and_the_log(findings, server, model):
+def test_an_error_is_the_same_in_the_load_call_the_index_and_the_log(repositories, findings, server, model):
     kind, _, message = findings[model][-1].partition(": ")
     assert kind == "error"
+    shown = re.sub("|".join(re.escape(str(each)) for each in repositories), "<repository>", message)
     _, answer = server.http(f"/v2/repository/models/{model}/load", b"")
-    assert json.loads(answer)["error"].endswith(f": {message}")
-    assert {entry["reason"] for entry in server.json("/v2/repository/index", {}) if entry["name"] == model} == {message}
+    assert json.loads(answer)["error"].endswith(f": {shown}")
+    assert {entry["reason"] for entry in server.json("/v2/repository/index", {}) if entry["name"] == model} == {shown}
     assert f": {message}\n" in server.log
 
 

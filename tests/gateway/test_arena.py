@@ -1,6 +1,7 @@
 """A block is written again only when nothing can read it any more."""
 
 import asyncio
+import gc
 import os
 import random
 from pathlib import Path
@@ -65,6 +66,7 @@ def test_a_spoiled_block_is_replaced():
 
 
 def test_blocks_that_go_unused_are_closed():
+    gc.collect()  # the other tests' blocks
     before, arena = open_blocks(), Arena(8 * SIZE)
     rooms = [arena.take(SIZE) for _ in range(3)]
     assert open_blocks() > before

@@ -121,7 +121,7 @@ class Ensemble(Served):
         split = {at: self._choices[model] for at, model in unversioned.items() if model in self._choices}
         for at, choice in () if job.is_probe else split.items():
             members[at] = choice.pick(job.request.sequence_id)
-        key = (*outputs, *members) if split else outputs
+        key: tuple[str | Served, ...] = (*outputs, *members) if split else outputs
         if route := self._routes.get(key):
             return route
         steps = [

@@ -62,6 +62,6 @@ class _Lines(io.BufferedIOBase):
 def log_prints(logs: Logs) -> None:
     """Native code and child processes still write straight to the descriptors."""
     sys.stdout, sys.stderr = (
-        io.TextIOWrapper(_Lines(logs, name, descriptor), "utf-8", "backslashreplace", write_through=True)  # type: ignore[type-var]
+        io.TextIOWrapper(_Lines(logs, name, descriptor), "utf-8", "backslashreplace", write_through=True)
         for name, descriptor in (("stdout", 1), ("stderr", 2))
     )

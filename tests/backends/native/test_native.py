@@ -97,7 +97,7 @@ def test_a_library_in_cpp_serves_and_is_destroyed_with_its_state(client, farewel
     [
         ("later", r"built for version 2 of the native interface, and this server has version 1: compile it again"),
         ("unfinished", r"does not export trimaran_destroy"),
-        ("unrelated", r"does not export trimaran_abi_version: include /.*/trimaran\.h"),
+        ("unrelated", r"does not export trimaran_abi_version: include trimaran\.h"),
         ("frozen", r"trimaran_create failed: temperature must be a number above 0"),
     ],
 )

@@ -120,7 +120,7 @@ def test_requirements_that_cannot_be_installed(model, text, expected):
         ("tritonclient[grpc]", True),
         ("numpy<1", False),
         ("numpy\nflavour", False),
-        ("ray[serve]", False),
+        ("ray[rllib]", False),
         ("-r more.txt", False),
     ],
 )
