@@ -18,7 +18,7 @@ test: .venv/dev.stamp
 	-scripts/install-tensorrt-bindings
 	-scripts/install-vllm-source
 	$(BIN)/trimaran examples build/test_models --with resnet50 --with chat
-	$(ISOLATE) $(BIN)/pytest --numprocesses=2 --dist=loadfile $(ARGS)
+	$(ISOLATE) $(BIN)/pytest --numprocesses=4 --dist=loadfile $(ARGS)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

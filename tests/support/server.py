@@ -9,7 +9,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing, suppress
+from itertools import cycle, islice
 from pathlib import Path
 
 import psutil
@@ -44,9 +45,24 @@ def is_gone(process):
     return True
 
 
+def _own_ports():
+    """A range for each test process, above Ray's and below the kernel's, so that nothing else takes a port."""
+    first = 20_000 + int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw")) % 8 * 1200
+    return islice(cycle(range(first, first + 1200)), os.getpid() % 1200, None)
+
+
+def _is_free(port):
+    with suppress(OSError), socket.socket() as trial:
+        trial.bind((HOST, port))
+        return True
+    return False
+
+
+_FREE_PORTS = filter(_is_free, _own_ports())
+
+
 def free_ports(count):
-    with ExitStack() as held:
-        return [held.enter_context(socket.create_server((HOST, 0))).getsockname()[1] for _ in range(count)]
+    return list(islice(_FREE_PORTS, count))
 
 
 class Server:
