@@ -9,7 +9,7 @@ from unittest.mock import patch
 from tests.parsers.echo_gateway import gateway, on_the_loop, settle
 from tests.parsers.targets import BINARY, NUMBERS, Target, cut
 from trimaran.gateway.connections import Connections
-from trimaran.gateway.http import json_codec, large_json
+from trimaran.gateway.http import infer, json_codec, large_json
 from trimaran.gateway.http.connection import HttpConnection
 from trimaran.gateway.http.router import Router
 from trimaran.gateway.plans import Memo
@@ -160,6 +160,8 @@ def _infer(*inputs, tensors=b"", **members):
 
 _BODIES = [
     _infer(("INT32", [2], {"data": [1, -2]}), ("FP32", [1, 2], {"data": [[0.5, 3]]}), id="a"),
+    _infer(("INT32", [1], {"data": [10]}), ("FP32", [1, 2], {"data": [0.5, 10]}), id="a", outputs=[{"name": "FP32"}]),
+    _infer(("UINT64", [2], {"data": [10, 10]})),
     _infer(("BYTES", [2], {"data": ["x", "\u00e9"]}), ("BOOL", [1], {"data": [True]}), outputs=[{"name": "BYTES"}]),
     _infer(("UINT64", [1], {"data": [10]}), parameters={"sequence_id": 10, "priority": 1, "timeout": 10, "own": 0.5}),
     _infer(("INT32", [2], {"data": [10, 20]}), outputs=[{"name": "INT32", "parameters": {"classification": 10}}]),
@@ -186,8 +188,8 @@ _BODIES = [
 
 @on_the_loop
 async def check_body(data):
-    """No body makes the server fail, or reaches a model unchecked. A remembered plan changes no answer."""
-    with patch.object(Memo, "get", lambda *_: None):
+    """No body makes the server fail, or reaches a model unchecked. A short way changes no answer."""
+    with patch.object(Memo, "get", lambda *_: None), patch.object(infer, "read_plain", lambda *_: None):
         answer, requests = await _outcome(_router(), data)
     assert answer.startswith(b"HTTP/1.1 ") and not answer.startswith(b"HTTP/1.1 500"), answer
     assert b"the server failed" not in answer, answer

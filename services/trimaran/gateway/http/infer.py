@@ -18,6 +18,7 @@ from trimaran.gateway.compression import WINDOW_BITS, compress
 from trimaran.gateway.core import Gateway, check
 from trimaran.gateway.http.connection import JSON, HttpConnection
 from trimaran.gateway.http.json_codec import JsonReader, encode, encode_elements, pack_elements
+from trimaran.gateway.http.plain_json import LARGEST_PLAIN_BYTES, read_plain
 from trimaran.gateway.http.request import JSON_LENGTH, HttpRequest
 from trimaran.gateway.limits import check_shape, check_tensor_count
 from trimaran.gateway.models import ANY_VERSION, Model
@@ -102,6 +103,9 @@ class HttpInference:
         call = self._call_type(self.gateway, connection, model)
         if accepted := http.headers.get(b"accept-encoding"):
             call.encoding = _choose_encoding(accepted)
+        if json_bytes == len(body) <= LARGEST_PLAIN_BYTES and (plain := read_plain(text, self.gateway.limits)):
+            self.submit(call, plain, http, version)
+            return
         is_heavy = len(body) > HEAVY_BYTES and (json_bytes > HEAVY_BYTES or model.signature.checks_values)
         may_have_plan = json_bytes <= LARGEST_KEPT_HEAD_BYTES and not (is_heavy or self._rules.forwarded)
         if may_have_plan and (known := self._plans.get((text, 0, len(body))) or self._plan_after_id(text, body, call)):
