@@ -12,10 +12,10 @@ from typing import Any
 import msgspec
 
 from trimaran.analyzer.values import TensorSpec, convert, reshape, unnamed_input
-from trimaran.control.config.text import has_undecoded_bytes, wide_encoding
 from trimaran.model.errors import invalid
 from trimaran.model.request import Parameter
 from trimaran.model.tensor import Tensor, from_array
+from trimaran.model.text_files import has_undecoded_bytes, wide_encoding
 
 _MOST_LINE_CHARACTERS = 2**28
 _BLANK = " \t\n\ufeff\x1a\x1e\x00"  # with byte order marks, DOS's end of file, and the separator of JSON sequences

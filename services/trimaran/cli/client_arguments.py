@@ -9,8 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from trimaran.analyzer.endpoint import Endpoint, Tls
-from trimaran.control.config.text import decode
 from trimaran.model.errors import invalid
+from trimaran.model.text_files import decode
 
 _TOKEN_VARIABLE = "TRIMARAN_TOKEN"
 _HEADER = re.compile(r"\s*([\w.-]+)\s*:\s*([ -~]*?)\s*", re.ASCII)

@@ -11,9 +11,9 @@ from trimaran.cli.terminal import print_line
 from trimaran.control.config.folder import CONFIG_FILE
 from trimaran.control.config.pbtxt import parse_config
 from trimaran.control.config.place import printable
-from trimaran.control.config.text import decode, has_undecoded_bytes
 from trimaran.control.snapshot import model_files
 from trimaran.model.errors import invalid
+from trimaran.model.text_files import decode, has_undecoded_bytes
 from trimaran.wire.proto.control_pb2 import LoadRequest
 
 _MOST_UPLOAD_BYTES = 2**31 - 2**24  # a protobuf message holds 2 GiB

@@ -10,9 +10,9 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from trimaran.control.config.text import has_undecoded_bytes
 from trimaran.model.errors import invalid, unavailable
 from trimaran.model.options import MeshOptions
+from trimaran.model.text_files import has_undecoded_bytes
 from trimaran.wire.control_client import ControlClient
 from trimaran.wire.credentials import Credentials
 

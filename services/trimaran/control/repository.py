@@ -30,11 +30,11 @@ from trimaran.control.config.rules import check_config
 from trimaran.control.config.settings import parse_settings
 from trimaran.control.config.settings_rules import check_scheduler, resolve_settings
 from trimaran.control.config.tensors import CANNOT_READ
-from trimaran.control.config.text import as_windows_1252, has_undecoded_bytes
 from trimaran.control.stores import is_litter
 from trimaran.model.errors import ServingError
 from trimaran.model.json_fault import json_fault
 from trimaran.model.settings import ModelSettings
+from trimaran.model.text_files import as_windows_1252, has_undecoded_bytes
 from trimaran.wire.config_json import config_from_dict
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
 

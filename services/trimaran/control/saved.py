@@ -16,10 +16,10 @@ from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
 from trimaran.control.config.place import unreadable
-from trimaran.control.config.text import decode
 from trimaran.control.snapshot import Snapshot
 from trimaran.model.errors import ServingError, invalid, unavailable
 from trimaran.model.options import ServerOptions
+from trimaran.model.text_files import decode
 
 FORMAT = 1
 _FILE = "wanted.json"

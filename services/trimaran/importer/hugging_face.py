@@ -14,10 +14,10 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Struct, field
 
-from trimaran.control.config.text import decode
 from trimaran.importer.entry import Entry, Wishes, copy_file, leads_out
 from trimaran.model.errors import invalid, unavailable
 from trimaran.model.language import INPUT_TOKENS
+from trimaran.model.text_files import decode
 
 T = TypeVar("T")
 

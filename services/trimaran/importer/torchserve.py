@@ -19,9 +19,9 @@ import msgspec
 import yaml
 from msgspec import Meta, Struct
 
-from trimaran.control.config.text import decode
 from trimaran.importer.entry import Entry, Wishes, leads_out
 from trimaran.model.errors import invalid
+from trimaran.model.text_files import decode
 
 T = TypeVar("T")
 

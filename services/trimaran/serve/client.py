@@ -10,9 +10,9 @@ from pathlib import Path
 import grpc
 
 from trimaran.analyzer.endpoint import Endpoint, Tls
-from trimaran.control.config.text import decode
 from trimaran.model.errors import Code, ServingError, invalid
 from trimaran.model.tensor import Array
+from trimaran.model.text_files import decode
 from trimaran.serve.codec import Call, decode_outputs, encode_request
 from trimaran.wire.proto.inference_pb2 import ModelInferRequest, ModelInferResponse, ModelStreamInferResponse
 from trimaran.wire.watched import Watched

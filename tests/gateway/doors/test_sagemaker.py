@@ -59,6 +59,14 @@ def test_the_life_of_a_model(server, tmp_path):
     assert (tmp_path / "double" / "1" / "model.py").exists()
 
 
+def test_a_config_as_powershell_saves_it(server, tmp_path):
+    config = write_model(tmp_path / "double", "double") / "config.pbtxt"
+    config.write_text(config.read_text(), "utf-16")
+    assert load(server, "wide", tmp_path).status == 200
+    assert result(server.sagemaker("POST", "/models/wide/invoke", TWO)) == [4]
+    assert server.sagemaker("DELETE", "/models/wide").status == 200
+
+
 def test_an_ensemble_has_its_own_steps(server, tmp_path):
     write_model(tmp_path / "double", "double", '{"Y": X * 3}')
     (tmp_path / "twice" / "1").mkdir(parents=True)

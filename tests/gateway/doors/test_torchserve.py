@@ -96,3 +96,8 @@ def test_errors(server, path, body, headers, status, exception, phrase):
     answer = server.main("POST", path, body, headers)
     assert (answer.status, answer.json["code"], answer.json["type"]) == (status, status, f"{exception}Exception")
     assert phrase in answer.json["message"]
+
+
+def test_a_wrong_method_gets_this_apis_form(server):
+    answer = server.main("DELETE", "/predictions/double")
+    assert (answer.status, answer.json["code"], answer.json["type"]) == (405, 405, "MethodNotAllowedException")

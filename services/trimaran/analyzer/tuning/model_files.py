@@ -10,8 +10,8 @@ from trimaran.analyzer.files import replace_files
 from trimaran.analyzer.results import Settings
 from trimaran.analyzer.tuning import edits
 from trimaran.control.config.folder import CONFIG_FILE, SETTINGS_FILE
-from trimaran.control.config.text import decode, wide_encoding
 from trimaran.model.errors import invalid
+from trimaran.model.text_files import decode, wide_encoding
 
 _BATCHING, _GROUP = "dynamic_batching", ("instance_group", 0)
 _BYTE_ORDER_MARK = "\ufeff"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trimaran.control.config.place import Place, closest
-from trimaran.control.config.text import decode
+from trimaran.model.text_files import decode
 from trimaran.wire.proto.model_config_pb2 import ModelVersionPolicy
 
 CONFIG_FILE = "config.pbtxt"

@@ -13,7 +13,6 @@ import msgspec
 import yaml
 
 from trimaran.control.config.place import FieldPath, Place, suggest
-from trimaran.control.config.text import as_windows_1252, stray_line
 from trimaran.model.settings import (
     Amount,
     Count,
@@ -31,6 +30,7 @@ from trimaran.model.settings import (
     Utilization,
     Version,
 )
+from trimaran.model.text_files import as_windows_1252, stray_line
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
 
 FORMAT_VERSION = 1

@@ -6,8 +6,8 @@ from math import prod
 
 from trimaran.control.config.place import Place, suggest
 from trimaran.control.config.review import Review
-from trimaran.control.config.text import has_undecoded_bytes
 from trimaran.model.tensor import format_shape
+from trimaran.model.text_files import has_undecoded_bytes
 from trimaran.wire.proto.model_config_pb2 import (
     TYPE_FP32,
     TYPE_INT32,

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trimaran.control.config.place import suggest
-from trimaran.control.config.text import decode
+from trimaran.model.text_files import decode
 
 _PATH_VARIABLE = "TRITON_CLOUD_CREDENTIAL_PATH"
 # Each field of an entry, with the variable that gives it when there is no entry. AWS's own chain reads AWS_*.

@@ -14,6 +14,7 @@ from pathlib import Path
 from google.protobuf import text_format
 
 from trimaran.model.errors import invalid
+from trimaran.model.text_files import as_windows_1252, decode
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
 
 _CONFIG = "config.pbtxt"
@@ -93,7 +94,7 @@ def _is_model(folder: Path) -> bool:
 
 def _read_config(folder: Path) -> ModelConfig | None:
     try:
-        return text_format.Parse((folder / _CONFIG).read_text("utf-8-sig", "replace"), ModelConfig())
+        return text_format.Parse(as_windows_1252(decode((folder / _CONFIG).read_bytes())), ModelConfig())
     except FileNotFoundError:
         return None
     except (text_format.ParseError, ValueError, RecursionError) as error:

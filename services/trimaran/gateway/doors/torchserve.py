@@ -33,6 +33,7 @@ _EXCEPTIONS = {
     401: "InvalidKeyException",
     403: "InvalidKeyException",
     404: "ModelNotFoundException",
+    405: "MethodNotAllowedException",
     429: "ServiceUnavailableException",
     503: "ServiceUnavailableException",
 }

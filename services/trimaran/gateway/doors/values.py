@@ -55,7 +55,8 @@ def read_value(name: str, value: Any, signature: Signature, limits: LimitOptions
         carrier = spec.datatype if spec.datatype in ARRAY_CODES else "FP32"
         array = np.frombuffer(pack_elements(name, carrier, elements)[0], numpy_dtype(carrier))
     try:
-        return array.astype(numpy_dtype(spec.datatype), copy=False).reshape(shape)
+        with np.errstate(over="ignore"):  # too large for 16 bits is infinite, as it is for 32
+            return array.astype(numpy_dtype(spec.datatype), copy=False).reshape(shape)
     except ValueError as error:  # more dimensions than numpy has
         raise invalid(f"input '{name}' is nested too deeply: {error}") from None
 

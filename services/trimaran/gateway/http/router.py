@@ -108,8 +108,13 @@ class Router:
             raise
 
     def error_body(self, request: HttpRequest | None, status: int, message: str) -> bytes:
-        match = self._known(request)
-        return (match.route.errors if match else triton_error)(status, self._gateway.redact(message))
+        """In the form of the API that the path belongs to, even if the method is wrong."""
+        if match := self._known(request):
+            errors = match.route.errors
+        else:
+            path = _path(request.target) if request else ""
+            errors = next((route.errors for pattern, route in self._routes if pattern.fullmatch(path)), triton_error)
+        return errors(status, self._gateway.redact(message))
 
     def count_refusal(self, request: HttpRequest | None, error: ServingError) -> None:
         if (match := self._known(request)) and match.route.need is Need.INFER and match.route.model is not Naming.NONE:
