@@ -76,7 +76,7 @@ def test_a_canary_that_cannot_wake_does_not_keep_the_old_version_down(server, ro
     load(server, "asleep")
     assert operate(server, "scale", "asleep", 0)[0] == 0
     (tmp_path / "broken").touch()
-    assert infer(server, "asleep")[0] == 503
+    assert infer(server, "asleep")[0] in (1, 503)  # the old version answers, if it is picked and is up in time
     assert "it cannot start again" in rollout(server, "asleep", "--wait").stdout
     wait_until(lambda: infer(server, "asleep") == (1, 1))
 
