@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from trimaran.cli.lifeline import end_with_supervisor
-from trimaran.cluster.memory import keep_freed_memory, quieten_collector
+from trimaran.cluster.memory import collect_regularly, keep_freed_memory, quieten_collector
 from trimaran.model.errors import ServingError
 from trimaran.model.options import EXIT_FATAL, ServerOptions
 from trimaran.telemetry.logs import Logs
@@ -49,7 +49,9 @@ def _serve(name: str, options: ServerOptions, logs: Logs) -> None:
         keep_freed_memory()
     service = import_module(f"trimaran.{_PACKAGES.get(name, name)}.service")
     quieten_collector()
-    import_module("uvloop").new_event_loop().run_until_complete(service.serve(options, logs))
+    loop = import_module("uvloop").new_event_loop()
+    collect_regularly(loop.call_later)
+    loop.run_until_complete(service.serve(options, logs))
 
 
 if __name__ == "__main__":

@@ -2,9 +2,11 @@
 
 import ctypes
 import gc
+from collections.abc import Callable
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _MIB = 1024 * 1024
+_COLLECTION_INTERVAL_S = 30
 
 
 def keep_freed_memory() -> None:
@@ -19,3 +21,13 @@ def quieten_collector() -> None:
     gc.collect()
     gc.freeze()
     gc.set_threshold(20_000, 10, 10)
+
+
+def collect_regularly(call_later: Callable[[float, Callable[[], None]], object]) -> None:
+    """A closed link or a replaced model is a cycle of few objects and large buffers, so no count would trigger this."""
+
+    def collect() -> None:
+        gc.collect()
+        collect_regularly(call_later)
+
+    call_later(_COLLECTION_INTERVAL_S, collect)
