@@ -23,7 +23,7 @@ _MIB = 1024 * 1024
 # Far above a stream's window, so that streams that we have paused leave room for the others.
 _CONNECTION_WINDOW_BYTES = 1024 * _MIB
 # Every connection reads into this, as ngh2 copies what it keeps.
-_RECEIVED = memoryview(bytearray(256 * 1024))
+_RECEIVED = memoryview(bytearray(_MIB))
 _GOAWAY_PING, _KEEPALIVE_PING = b"go away?", b"alive?  "
 _GOAWAY_PATIENCE_S = 1
 
