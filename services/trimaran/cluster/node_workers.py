@@ -24,7 +24,7 @@ from trimaran.cluster.worker_watch import WorkerWatch
 from trimaran.model.errors import ServingError
 from trimaran.model.options import ServerOptions
 from trimaran.wire.control_client import ControlClient
-from trimaran.wire.tasks import spawn
+from trimaran.wire.tasks import keep_listening, spawn
 
 logger = logging.getLogger(__name__)
 
@@ -69,7 +69,9 @@ class NodeWorkers:
                 self._watch(msgspec.json.decode(record.with_suffix(".json").read_bytes(), type=Facts), process)
         self._remove_unused_folders()
         (self._run_dir / AGENT_SOCKET).unlink(missing_ok=True)
-        await asyncio.start_unix_server(self._greet, self._run_dir / AGENT_SOCKET, limit=_LONGEST_SPEC_BYTES)
+        keep_listening(
+            await asyncio.start_unix_server(self._greet, self._run_dir / AGENT_SOCKET, limit=_LONGEST_SPEC_BYTES)
+        )
 
     def kill(self, worker_id: str) -> None:
         if worker := self._workers.get(worker_id):

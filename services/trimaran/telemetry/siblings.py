@@ -6,6 +6,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from trimaran.model.options import ServerOptions
+from trimaran.wire.tasks import keep_listening
 
 _PATIENCE_S = 2
 
@@ -20,7 +21,7 @@ async def offer_page(options: ServerOptions, name: str, render: Callable[[], str
     if options.metrics_listener and not options.part:
         path = Path(options.run_dir, f"{name}.metrics")
         path.unlink(missing_ok=True)
-        await asyncio.start_unix_server(answer, path)
+        keep_listening(await asyncio.start_unix_server(answer, path))
 
 
 async def offered_pages(options: ServerOptions) -> list[str]:

@@ -9,6 +9,7 @@ from typing import Any
 logger = logging.getLogger(__name__)
 
 _running: set[asyncio.Task[Any]] = set()  # the event loop itself holds tasks only weakly
+_listening: set[asyncio.Server] = set()
 
 
 def spawn(coroutine: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
@@ -17,6 +18,11 @@ def spawn(coroutine: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
     _running.add(task)
     task.add_done_callback(_ended)
     return task
+
+
+def keep_listening(server: asyncio.Server) -> None:
+    """For as long as the process lives. uvloop lets a server be collected, and then closes its descriptor twice."""
+    _listening.add(server)
 
 
 async def until_terminated(*essential: Coroutine[Any, Any, Any]) -> None:
