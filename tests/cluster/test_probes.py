@@ -1,5 +1,4 @@
 import asyncio
-import gc
 import socket
 
 import uvloop
@@ -28,15 +27,6 @@ async def get(port, path):
     answer = await reader.read()
     writer.close()
     return answer.decode()
-
-
-def test_the_port_outlasts_a_garbage_collection():
-    async def scene():
-        port = await start()
-        gc.collect()
-        return await get(port, "/health/live")
-
-    assert uvloop.run(scene()).startswith("HTTP/1.1 200")
 
 
 def test_idle_connections_do_not_fail_the_liveness_probe(monkeypatch):

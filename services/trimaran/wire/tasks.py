@@ -21,7 +21,7 @@ def spawn(coroutine: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
 
 
 def keep_listening(server: asyncio.Server) -> None:
-    """For as long as the process lives. uvloop lets a server be collected, and then closes its descriptor twice."""
+    """For as long as the process lives. uvloop lets a Unix server be collected, and closes its descriptor twice."""
     _listening.add(server)
 
 
