@@ -10,6 +10,7 @@ import psutil
 
 from trimaran.model.options import ServerOptions
 from trimaran.telemetry.prometheus import NO_LABELS, Family, Labels, Page
+from trimaran.wire.tasks import keep_listening
 
 PART_READY = Family("trimaran_part_ready", "gauge", "1 while this part of a cluster passes its readiness probe")
 PROCESS_CPU = Family("process_cpu_seconds_total", "counter", "CPU time of this part's main process")
@@ -37,7 +38,7 @@ async def serve_probes(
         listening = socket.socket(fileno=options.metrics_listener.descriptor)
         listening.set_inheritable(False)
         probes = _Probes(part, has_started, why_unready, metrics)
-        await asyncio.start_server(probes.answer, sock=listening, limit=_LONGEST_REQUEST_BYTES)
+        keep_listening(await asyncio.start_server(probes.answer, sock=listening, limit=_LONGEST_REQUEST_BYTES))
 
 
 class _Probes:
