@@ -162,10 +162,11 @@ class _Connection(asyncio.BufferedProtocol):
             self._abort(error)
 
     def _owes_nothing(self) -> bool:
+        return self._can_write and not self._flush_is_due and all(map(self._has_sent_everything, self.streams))
+
+    def _has_sent_everything(self, number: int) -> bool:
         """A stream stays after its call is over until it has sent everything, and the client has closed its side."""
-        if not self._can_write or self._flush_is_due:
-            return False
-        return all(stream.is_over and not self.h2.queued_body_size(number) for number, stream in self.streams.items())
+        return self.streams[number].is_over and not self.h2.queued_body_size(number)
 
     def _linger(self) -> None:
         self._is_lingering = True
@@ -210,13 +211,10 @@ class _Connection(asyncio.BufferedProtocol):
 
     def _reset_left_open(self) -> None:
         """A stream whose call is over holds memory until its client ends it, which a refused one may never do."""
-        h2, earlier = self.h2, self._left_open
-        left_open = {
-            number for number, each in self.streams.items() if each.is_over and not h2.queued_body_size(number)
-        }
+        earlier, left_open = self._left_open, set(filter(self._has_sent_everything, self.streams))
         self._left_open = left_open - earlier
         for number in left_open & earlier:
-            h2.reset_stream(number, ngh2.ErrorCode.NO_ERROR)
+            self.h2.reset_stream(number, ngh2.ErrorCode.NO_ERROR)
 
     def _set_timer(self, name: str, delay_ms: float, callback: Callable[[], None]) -> None:
         """A delay of 0 means never."""

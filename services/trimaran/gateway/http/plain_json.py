@@ -7,7 +7,9 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
+from trimaran.gateway.limits import check_shape, check_tensor_count
 from trimaran.model.datatypes import ARRAY_CODES
+from trimaran.model.errors import ServingError
 from trimaran.model.options import LimitOptions
 from trimaran.model.request import Request
 from trimaran.model.tensor import Tensor, payload
@@ -40,19 +42,19 @@ _decode = msgspec.json.Decoder(_Document).decode
 
 def read_plain(text: bytes, limits: LimitOptions) -> Request | None:
     """None for any other text, even a wrong one: the full reader takes those, and words the errors."""
+    if limits.max_json_depth < _DEPTH:
+        return None
     inputs = []
     try:
         document = _decode(text)
+        check_tensor_count(limits, len(document.inputs), len(document.outputs))
         for entry in document.inputs:
-            if len(entry.shape) > limits.max_rank or (elements := prod(entry.shape)) > limits.max_elements:
-                return None
-            if elements != len(entry.data):
+            check_shape(limits, entry.name, entry.shape)
+            if (elements := prod(entry.shape)) != len(entry.data):
                 return None
             data = struct.pack(_FORMATS[entry.datatype] % elements, *entry.data)
             inputs.append(Tensor(entry.name, entry.datatype, entry.shape, payload(data)))
-    except (msgspec.MsgspecError, struct.error, KeyError, OverflowError, ValueError):
-        return None
-    if len(inputs) > limits.max_tensors or len(document.outputs) > limits.max_tensors or limits.max_json_depth < _DEPTH:
+    except (ServingError, msgspec.MsgspecError, struct.error, KeyError, OverflowError, ValueError):
         return None
     outputs = [output.name for output in document.outputs] if document.outputs else []
     return Request(inputs, outputs, id=document.id)
