@@ -67,7 +67,7 @@ def test_sequences_are_started_and_ended(server, protocol, load, tmp_path):
     assert result["answers"] > 0
     assert result["errors"] == {}
     if "trimaran_open_sequences" in server.metrics():
-        wait_until(lambda: 'trimaran_open_sequences{model="running_mean",version="1"} 0' in server.metrics(), 30)
+        wait_until(lambda: 'trimaran_open_sequences{model="running_mean",version="1"} 0' in server.metrics())
 
 
 @pytest.mark.parametrize("load", [("--rate=100", "--max-in-flight=1", "--arrivals=even"), ("--concurrency=1",)])

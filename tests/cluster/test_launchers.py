@@ -17,11 +17,11 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.support.server import PATIENCE_S
 from trimaran.cluster.processes import ProcessHandle, record_process
 
 ROOT = Path(__file__).parents[2]
 RUN_HEAD = "import sys, pathlib, trimaran.cluster.ray_node as node; node.run_head(pathlib.Path(sys.argv[1]))"
-PATIENCE_S = 60
 KERNEL_KEEPS_EXIT_CODES = tuple(map(int, os.uname().release.split("-")[0].split(".")[:2])) >= (6, 15)
 
 

@@ -380,4 +380,4 @@ def test_serve_joins_a_ray_cluster_and_leaves_unlabelled_nodes_alone(repository,
                 actors = actors_on(ours)
                 assert len(actors) == 3  # the workers and their agent
                 assert not actors_on(theirs)
-            wait_until(lambda: all(map(is_gone, actors)), patience_s=30)
+            wait_until(lambda: all(map(is_gone, actors)))

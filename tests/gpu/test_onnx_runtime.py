@@ -12,7 +12,7 @@ from tests.backends.onnx_models import accelerator, node, parameters, save, tens
 from tests.backends.tensorrt.served import FLAGS, infer
 from tests.support.server import Server
 
-pytestmark = [pytest.mark.gpu, pytest.mark.timeout(900)]
+pytestmark = pytest.mark.gpu
 
 WEIGHTS = np.random.default_rng(0).random((64, 64), np.float32)
 ON_GPU = "instance_group { kind: KIND_GPU gpus: [0] }"

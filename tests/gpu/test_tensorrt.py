@@ -6,7 +6,7 @@ from tests.backends.tensorrt.served import FLAGS, ServedEngines, write_repositor
 from tests.support.server import Server
 from trimaran import cuda
 
-pytestmark = [pytest.mark.gpu, pytest.mark.timeout(900)]
+pytestmark = pytest.mark.gpu
 
 
 def build(network):

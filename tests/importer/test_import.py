@@ -11,7 +11,7 @@ import sys
 import tarfile
 import threading
 import zipfile
-from contextlib import closing, redirect_stdout
+from contextlib import redirect_stdout
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib import import_module
 
@@ -22,10 +22,8 @@ import torch
 import transformers
 
 from tests.backends.llm import tiny
-from tests.support.server import HOST, TRIMARAN, Server, wait_until
+from tests.support.server import HOST, TRIMARAN, Server
 from trimaran.model.errors import ServingError
-
-pytestmark = pytest.mark.timeout(900)
 
 WEIGHTS = np.arange(12, dtype=np.float32).reshape(4, 3)
 ROWS = np.arange(8, dtype=np.float32).reshape(2, 4)
@@ -175,9 +173,7 @@ def server(sources, tmp_path_factory):
     asked = import_from_hub("someone/sentences", sentences, repository)
     (repository / "talk" / "trimaran.yaml").write_text("threads: 1")
     doors = ("--allow-tfserving", "--allow-torchserve", "--allow-openai")
-    with closing(Server(repository, *doors).start()) as running:  # six runtimes take long to load
-        wait_until(lambda: running.process.poll() is not None or "Trimaran has started" in running.log, 600)
-        assert running.process.poll() is None, running.log
+    with Server(repository, *doors) as running:
         running.reports, running.asked = reports, asked
         yield running
 

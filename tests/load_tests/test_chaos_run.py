@@ -10,8 +10,6 @@ import pytest
 from load_tests.chaos.checker import Violation
 from load_tests.chaos.network import OWN_NETWORK
 
-pytestmark = pytest.mark.timeout(900)
-
 
 def chaos(logs, *arguments):
     if not shutil.which("ip") or subprocess.run([*OWN_NETWORK, "true"], check=False).returncode:

@@ -144,4 +144,4 @@ def test_a_canary_shows(server, repository):
 def test_an_unloaded_model_leaves_no_series(server):
     for model in ("first", "second", "broken"):
         server.json(f"/v2/repository/models/{model}/unload", {})
-    wait_until(lambda: not any(sample.labels.get("model") for sample in MetricsPage(server.metrics()).samples), 30)
+    wait_until(lambda: not any(sample.labels.get("model") for sample in MetricsPage(server.metrics()).samples))

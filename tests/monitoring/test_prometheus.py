@@ -97,7 +97,7 @@ def unanswered(prometheus, *queries):
 def eventually(read, expected):
     """The next scrapes may have to come first."""
     try:
-        wait_until(lambda: read() == expected, 30)
+        wait_until(lambda: read() == expected)
     except AssertionError:
         assert read() == expected
 

@@ -17,7 +17,9 @@ import psutil
 import pytest
 
 HOST = "127.0.0.1"
-PATIENCE_S = 90  # only a broken server uses it up
+# Only a broken server uses these up, even on a slow machine that runs other tests too.
+PATIENCE_S = 240
+_START_PATIENCE_S = 600  # a dozen frameworks take minutes to import for the first time
 TRIMARAN = str(Path(sys.executable).with_name("trimaran"))
 
 
@@ -86,7 +88,7 @@ class Server:
     def __enter__(self):
         self.start()
         try:
-            wait_until(lambda: self.process.poll() is not None or self._has_started())
+            wait_until(lambda: self.process.poll() is not None or self._has_started(), _START_PATIENCE_S)
             assert self.process.poll() is None, "the server exited"
         except BaseException as error:
             error.add_note(self.log)

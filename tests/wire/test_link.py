@@ -3,6 +3,7 @@ import socket
 
 import uvloop
 
+from tests.support.server import PATIENCE_S
 from trimaran.wire.frames import FrameReader
 from trimaran.wire.link import FRAME_MESSAGES, Link
 from trimaran.wire.messages import Cancel
@@ -15,7 +16,7 @@ class SilentPeer:
 
 def test_a_burst_leaves_in_full_frames_and_the_rest_at_the_end_of_the_turn():
     ours, theirs = socket.socketpair()
-    theirs.settimeout(5)
+    theirs.settimeout(PATIENCE_S)
     reader, burst = FrameReader(), [Cancel(call) for call in range(FRAME_MESSAGES + 2)]
 
     def received():

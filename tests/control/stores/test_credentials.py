@@ -235,4 +235,4 @@ def test_https_with_a_private_authority(s3, tmp_path, monkeypatch):
         repository = s3.open(f"s3://https://127.0.0.1:{secure.port}/absent")
         assert "certificate is not trusted" in refusal(repository)
         monkeypatch.setenv("AWS_CA_BUNDLE", str(certificates / "public.crt"))
-        wait_until(lambda: "NoSuchBucket" in refusal(repository), 20)
+        wait_until(lambda: "NoSuchBucket" in refusal(repository))

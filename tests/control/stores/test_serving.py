@@ -4,7 +4,7 @@ import hashlib
 import subprocess
 from pathlib import Path
 
-from tests.support.server import TRIMARAN, Server, wait_until
+from tests.support.server import PATIENCE_S, TRIMARAN, Server, wait_until
 
 EXAMPLE = Path(__file__).parents[3] / "model_repository/add_sub"
 CODE, CONFIG = (EXAMPLE / "1/model.py").read_bytes(), (EXAMPLE / "config.pbtxt").read_bytes()
@@ -68,7 +68,7 @@ def test_check_reads_a_bucket(s3):
 def test_a_server_with_wrong_credentials_exits_and_says_why(s3):
     server = Server(s3.location, env={"AWS_SECRET_ACCESS_KEY": "wrong-sesame"}).start()
     try:
-        assert server.process.wait(90) != 0
+        assert server.process.wait(PATIENCE_S) != 0
     finally:
         server.close()
     assert "access was refused" in server.log
