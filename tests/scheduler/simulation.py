@@ -220,6 +220,7 @@ class Simulation:
         """`x` is a number, a row of them, or the input tensors."""
         inputs = [row("X", x)] if isinstance(x, int) else [row("X", *x)] if isinstance(x, tuple) else x
         call = Call(Request(inputs, list(outputs), **fields), self.now_ns)
+        call.job.came_alone = settle and not (parent or self._soon)
         if parent:
             parent.job.adopt(call.job)
         self.router.submit_by_name(call.job, model, version)

@@ -85,7 +85,7 @@ class Dispatcher(Served):
         self._free.append(instance)
         if executed.raised and len(batch.jobs) > 1:
             self._retry_apart(instance, executed)
-        if instance.claim is None:
+        if instance.claim is None and (not self._batcher.is_eager or self._batcher or self._is_shrinking):
             self._dispatch()  # before the responses, so that the worker does not idle while they are passed on
 
         # Moving the tensors there and back is timed only as a whole.
@@ -111,6 +111,14 @@ class Dispatcher(Served):
                 self.finish(job, response, now_ns, compute)
 
     # Dispatch.
+
+    def _send_past_queue(self, job: Job) -> bool:
+        """If the batcher would send it on at once anyway. The queue is much of what a lone request costs here."""
+        batcher, free = self._batcher, self._free
+        if not (free and free[-1].runs_unasked and batcher.is_eager) or batcher or self._limiter is not None:
+            return False
+        self._send(free[-1], batcher.batch_of_one(job), monotonic_ns())
+        return True
 
     def _dispatch_soon(self) -> None:
         """At the end of this turn of the event loop, so that requests that came together can leave together."""

@@ -30,6 +30,7 @@ class Job(Struct, eq=False, gc=False):
     caller: Caller
     caller_call: int  # the caller's number for it; `request.call` is the scheduler's
     arrived_ns: int
+    came_alone: bool = False  # no other job is about to join it
     parent: "Job | None" = None  # the ensemble request or model call that it serves
     children: "set[Job] | None" = None
     owner: Owner | None = None  # None before it is accepted and after it ends

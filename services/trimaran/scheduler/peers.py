@@ -99,10 +99,10 @@ class CallerPeer(_Peer):
 
     def receive(self, received: list[Message]) -> None:
         now_ns = monotonic_ns()
-        router = self._scheduler.router
+        router, is_alone = self._scheduler.router, len(received) == 1
         for message in received:
             if type(message) is Request:
-                job = self._jobs[message.call] = Job(message, self, message.call, now_ns)
+                job = self._jobs[message.call] = Job(message, self, message.call, now_ns, is_alone)
                 router.submit(job)
             elif type(message) is Forwarded:
                 router.submit(self._forwarded_job(message, now_ns), message.name)

@@ -151,6 +151,8 @@ class Pool(Dispatcher):
             raise unavailable(f"model '{self.revision.model}' is scaled to zero")
         if job.parent is not None:
             self._refuse_deadlock(job)
+        if job.came_alone and self._send_past_queue(job):
+            return
         self._batcher.add(job, job.arrived_ns)
         if not self._dispatch_is_due:
             self._dispatch_soon()

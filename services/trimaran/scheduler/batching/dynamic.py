@@ -21,6 +21,7 @@ class QueueBatcher(Batcher):
     def __init__(self, queue: RequestQueue, batch_key: BatchKey = None) -> None:
         self._queue = queue
         self._batch_key = batch_key
+        self.is_eager = not queue.has_timeouts
 
     def __len__(self) -> int:
         return self._queue.size
@@ -69,6 +70,7 @@ class DynamicBatcher(QueueBatcher):
         self._delay_ns = config.max_queue_delay_microseconds * 1000
         self._large_keys: dict[Hashable, None] = {}  # shapes that may have reached a preferred size
         self._delay_ends_ns = NEVER
+        self.is_eager &= not self._delay_ns
 
     def add(self, job: Job, now_ns: int) -> None:
         if self._batch_key is not None:  # `QueueBatcher.add` written out, which saves each request a call
@@ -102,6 +104,15 @@ class DynamicBatcher(QueueBatcher):
 
     def wake_ns(self) -> int:
         return min(self._delay_ends_ns, self._queue.next_timeout_ns())
+
+    def batch_of_one(self, job: Job) -> Batch:
+        rows = job.request.rows
+        reason: Reason = "instance_free"
+        if rows == self._max_rows:
+            reason = "full"
+        elif rows in self._preferred_rows or rows > self._most_preferred_rows:
+            reason = "preferred"
+        return Batch([job], [job.request], rows, reason)
 
     def _candidates(self, key: Hashable) -> Iterable[Job]:
         return self._queue.matching(key)
@@ -140,6 +151,7 @@ class PaddingBatcher(DynamicBatcher):
         super().__init__(queue, batch_key, max_rows, config)
         self._lengths = lengths
         self._costs = BatchCosts()
+        self.is_eager = False
 
     def executed(self, worker_id: str, batch: Batch, duration_ns: int, now_ns: int) -> None:
         self._costs.record(self._lengths.padded_size(batch.jobs), duration_ns)

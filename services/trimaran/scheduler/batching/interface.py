@@ -25,6 +25,9 @@ class Batch(Struct, gc=False):
 class Batcher(ABC):
     """The queue of one revision. Times are monotonic nanoseconds."""
 
+    # It gives a free instance whatever is queued, sets no timer and learns nothing. While empty, it need not be asked.
+    is_eager = False
+
     @abstractmethod
     def __len__(self) -> int:
         """How many jobs are queued."""
@@ -52,6 +55,10 @@ class Batcher(ABC):
     @abstractmethod
     def wake_ns(self) -> int:
         """When `expire` or `take` may next have something, if nothing happens before. NEVER for no such time."""
+
+    def batch_of_one(self, job: Job) -> Batch:
+        """What `add` and then `take` would give, if it `is_eager` and empty."""
+        return Batch([job], [job.request], job.request.rows, "instance_free")
 
     def has_work_for(self, worker_id: str) -> bool:
         """Whether any queued job could go to this instance, now or after a delay."""

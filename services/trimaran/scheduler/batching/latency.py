@@ -39,6 +39,7 @@ class LatencyBatcher(QueueBatcher):
         self, queue: RequestQueue, batch_key: BatchKey, max_rows: int, target_ms: float, lengths: Lengths | None
     ) -> None:
         super().__init__(queue, batch_key)
+        self.is_eager = False
         self._max_rows = max_rows
         self._target_ns = int(target_ms * 1e6)
         self._lengths = lengths

@@ -42,6 +42,8 @@ class RequestQueue:
         self._max_requests = limits.max_requests or DEFAULT_MAX_REQUESTS
         self._max_bytes = limits.max_bytes or DEFAULT_MAX_BYTES
         self._timeout_ns = int((limits.timeout_ms or 0) * 1e6)
+        policies = (self._default_policy, *self._policies.values())
+        self.has_timeouts = bool(self._timeout_ns) or any(policy.has_timeouts for policy in policies)
 
         self._lanes: list[_Lane] = []  # by rank
         self._lanes_by_rank: dict[tuple[int, bool], _Lane] = {}
