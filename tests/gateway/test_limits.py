@@ -57,6 +57,15 @@ def test_headers_depth_and_streams_past_their_limits(server):
         assert client.read_until(ngh2.SettingsReceived)[0].settings[ngh2.Setting.MAX_CONCURRENT_STREAMS] == 7
 
 
+def test_blank_lines_between_requests_do_not_add_up_to_a_large_head(server):
+    with Client(server) as client:
+        for _ in range(10):
+            client.socket.sendall(LIVE)
+            assert client.head()[0] == 200
+            client.socket.sendall(b"\r\n" * 500)
+            assert server.http("/v2/health/live")[0] == 200  # by now it has read them
+
+
 def test_brackets_in_text_are_not_depth():
     document = {"a": '\\"[[[[{{{{' * 200_000, "b\\": [[[]]] * 9}
     assert read_members(json.dumps(document).encode(), 4) == document

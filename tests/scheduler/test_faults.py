@@ -32,6 +32,14 @@ def send(server, *xs, model="m"):
     return [server.send(model, x) for x in xs]
 
 
+def test_a_dead_instance_keeps_no_tensors(server):
+    worker = load(server, ALONE)
+    send(server, 1)
+    assert worker.instance.batch
+    worker.die()
+    assert (worker.instance.batch, worker.instance.jobs) == (None, {})
+
+
 def test_a_dead_workers_requests_run_again_alone_and_first(server):
     worker = load(server, replay=True)
     calls = send(server, 1, 2, 3, 4, 5, 6)

@@ -40,23 +40,25 @@ class Aside:
         if not budget.change(0, size_bytes):
             self._let_go()
             raise budget.refusal(size_bytes)
-        self._then = then
-        self._failed = failed
         self._is_abandoned = False
-        self._future = asyncio.get_running_loop().run_in_executor(_thread, work)
-        self._future.add_done_callback(self._done)
+        self._future: asyncio.Future[Any] | None = asyncio.get_running_loop().run_in_executor(_thread, work)
+        self._future.add_done_callback(partial(self._done, then, failed))
 
     def abandon(self) -> None:
         self._is_abandoned = True
-        self._future.cancel()
+        if self._future:
+            self._future.cancel()
 
     def drained(self) -> None:
         pass
 
-    def _done(self, future: "asyncio.Future[Any]") -> None:
+    def _done(self, then: Callable[[T], None], failed: Callable[[Exception], None], future: asyncio.Future[T]) -> None:
+        """It leaves no cycle, which would keep the body, outside any budget, until the next collection."""
         self._let_go()
+        self._future = None
         if not self._is_abandoned:
             try:
-                self._then(future.result())
+                then(future.result())
             except Exception as error:
-                self._failed(error)
+                del future  # it holds the error, whose traceback holds this frame
+                failed(error)

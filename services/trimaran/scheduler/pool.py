@@ -280,6 +280,7 @@ class Pool(Dispatcher):
             else:
                 lost.append(job)
         instance.jobs.clear()
+        instance.batch = None  # or its tensors would stay until the instance is collected
         if replayed:
             logger.warning(
                 "replaying %d request(s) of model instance '%s'",

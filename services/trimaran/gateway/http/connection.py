@@ -318,6 +318,7 @@ class HttpConnection(asyncio.Protocol):
             head_bytes = data.find(b"\r\n\r\n", 0, LARGEST_KEPT_HEAD_BYTES) + 4
             key = (data[:head_bytes], len(data))
             if known := self._heads.get(key):
+                self._unparsed_bytes = 0
                 self._handle(HttpRequest(*known, data[head_bytes:]))
                 return
             self._key = key
