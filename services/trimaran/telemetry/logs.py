@@ -30,6 +30,7 @@ class Logs:
         self._handler.addFilter(self._is_wanted)
         logging.basicConfig(level=logging.INFO, handlers=[self._handler], force=True)
         logging.captureWarnings(True)
+        logging.getLogger("grpc._cython.cygrpc").addFilter(_is_not_a_client_leaving)
         self.apply({})
 
     def apply(self, changes: Mapping[str, Any]) -> None:
@@ -62,3 +63,8 @@ class Logs:
         if record.levelno >= logging.WARNING:
             return self.settings.log_warning
         return self.settings.log_info or record.levelno < logging.INFO
+
+
+def _is_not_a_client_leaving(record: logging.LogRecord) -> bool:
+    """grpcio may log a traceback for a call that is closed just before its status is sent."""
+    return not (record.exc_info and type(record.exc_info[1]).__name__ == "ExecuteBatchError")
