@@ -80,7 +80,9 @@ def a_model_calls(api):
         "a model": through(api, "double", [1, 2]).gives(Y=[2, 4]),
         "a version": through(api, "double", [1], version=1).gives(Y=[2]),
         "an ensemble": through(api, "nested", [1]).gives(Y=[8]),
-        "twice at once": through(api, "double", [3], how="async").gives(Y=[6, 6]),
+        "twice at once": through(api, "double", [3], how="async").ours_only(
+            "Triton 2.51 often crashes on a busy machine", Success(outputs={"Y": [6, 6]})
+        ),
         "a decoupled model": through(api, "repeat", [1, 2, 3], how="decoupled").gives(Y=[1, 2, 3]),
         "a decoupled model, awaiting it": through(api, "repeat", [1, 2], how="async decoupled").gives(Y=[1, 2]),
     }

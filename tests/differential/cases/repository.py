@@ -210,7 +210,9 @@ def broken_models(api):
     assert causes.keys() == FAILING.keys()
     phrases = {model: f"failed to load '{model}', {UNREADABLE}" for model in INVALID}
     phrases |= {model: (f"load failed for model '{model}': ", cause) for model, cause in causes.items()}
-    return {
-        model: [api.load(model).refused(phrase), api.model_unready(model), api.unload(model)]
-        for model, phrase in phrases.items()
-    } | {"no_program": api.load("no_program").ours_only("Triton 2.51 never answers", invalid("model file not found"))}
+    loads = {model: api.load(model).refused(phrase) for model, phrase in phrases.items()}
+    warm_up = loads["failing_warm_up"]
+    loads["failing_warm_up"] = warm_up.ours_only("Triton 2.51 often hangs on a busy machine", warm_up.expected)
+    return {model: [load, api.model_unready(model), api.unload(model)] for model, load in loads.items()} | {
+        "no_program": api.load("no_program").ours_only("Triton 2.51 never answers", invalid("model file not found"))
+    }

@@ -14,7 +14,8 @@ from tests.differential.harness.steps import mismatch
 from tests.support.server import Server
 
 TRANSPORTS = ("ngh2", "grpcio")
-TRITON_RESTARTS = 2  # for each setup
+TRITON_RESTARTS = 8  # for each setup
+TRITON_RETRIES = 3  # for each case
 SHOWN_CHARACTERS = 3000
 
 
@@ -74,13 +75,16 @@ class Fleet:
             our_play = threads.submit(self._ours[transport].play, case)
             their_play = threads.submit(self._triton.play, case)
         ours = our_play.result()
-        trouble = their_play.exception() or _reports(ours, their_play.result())
-        if trouble and self._restarts_left and all(step.expected.met_by(answer) for step, answer in ours):
+        is_as_declared = all(step.expected.met_by(answer) for step, answer in ours)
+        for _ in range(min(TRITON_RETRIES, self._restarts_left) if is_as_declared else 0):
+            if not (trouble := their_play.exception() or _reports(ours, their_play.result())):
+                break
             warnings.warn(f"asking a fresh Triton, after: {trouble!r}", stacklevel=1)
             self._restarts_left -= 1
             self._triton.close()
             self._triton = Player(self._make_triton)
-            return _reports(ours, self._triton.play(case))
+            with ThreadPoolExecutor(1) as thread:
+                their_play = thread.submit(self._triton.play, case)
         return _reports(ours, their_play.result())
 
     def close(self):
