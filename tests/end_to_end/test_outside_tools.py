@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 import subprocess
 from array import array
@@ -14,7 +15,9 @@ from tests.support.server import PATIENCE_S, Server, peer
 
 ADD_SUB = Path(__file__).parents[2] / "model_repository/add_sub"
 SERVICE = "inference.GRPCInferenceService"
-REQUESTS = 200
+WINDOW_REQUESTS = 50
+# Not --request-count: on a busy machine perf_analyzer may get every answer and still wait for that count forever.
+WINDOWS = f"--measurement-mode=count_windows --measurement-request-count={WINDOW_REQUESTS} --stability-percentage=999"
 
 
 @pytest.fixture(scope="module", params=["ngh2", "grpcio"])
@@ -53,11 +56,12 @@ def test_perf_analyzer(server, protocol, flags, tmp_path):
     before = statistics(server)
 
     url = server.http_url if protocol == "http" else server.grpc_url
-    load = f"-m add_sub -i {protocol} -u {url} --concurrency-range=4 --request-count={REQUESTS} {flags}"
+    load = f"-m add_sub -i {protocol} -u {url} --concurrency-range=4 {WINDOWS} {flags}"
     printed = run(peer("perf_analyzer"), *load.split(), "--input-data=data.json", "-f", "report.csv", cwd=tmp_path)
 
     after = statistics(server)
-    assert after["success"]["count"] - before["success"]["count"] == REQUESTS
+    answered = int(re.search(r"Request count: (\d+)", printed)[1])
+    assert after["success"]["count"] - before["success"]["count"] >= answered >= WINDOW_REQUESTS
     assert after["fail"] == before["fail"]
     assert "Successful request count" in printed  # which it takes from the server's statistics
     [row] = csv.DictReader((tmp_path / "report.csv").read_text().splitlines())
