@@ -58,12 +58,14 @@ class Control:
         self.machine = machine
         read_fd, write_fd = os.pipe()
         arguments = ("-m", "tests.cluster.stand_in.control", machine.kind, machine.run_dir, write_fd)
-        self.process = machine.spawn(*arguments, stdin=subprocess.PIPE, pass_fds=[write_fd], bufsize=0)
+        self.process = machine.spawn(*arguments, stdin=subprocess.PIPE, pass_fds=[write_fd])
         os.close(write_fd)
         self._exits = os.fdopen(read_fd, "rb", buffering=0)
 
     def call(self, *command):
-        self.process.stdin.write(json.dumps(command).encode() + b"\n")
+        assert self.process.poll() is None, self.machine.log.read_text()
+        self.process.stdin.write(json.dumps(command).encode() + b"\n")  # buffered: a signal cuts a raw write short
+        self.process.stdin.flush()
 
     def next_exit(self):
         assert select.select([self._exits], [], [], PATIENCE_S)[0], self.machine.log.read_text()
