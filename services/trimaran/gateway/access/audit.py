@@ -23,6 +23,7 @@ class Audit:
         self._path = path
         self._refusals = Rates(_REFUSALS_PER_S)
         self._left_out = 0
+        self._is_mid_line = False  # a full disk cut the last line short
         try:
             if path:
                 self._append(b"")
@@ -59,7 +60,10 @@ class Audit:
     def _append(self, line: bytes) -> None:
         """The file is opened each time, so it can be rotated, and several gateways can share it."""
         descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        unwritten = b"\n" + line if self._is_mid_line else line
         try:
-            os.write(descriptor, line)
+            while unwritten:
+                unwritten = unwritten[os.write(descriptor, unwritten) :]
+                self._is_mid_line = bool(unwritten)
         finally:
             os.close(descriptor)
