@@ -15,7 +15,7 @@ from tests.support.server import PATIENCE_S, Server, peer
 
 ADD_SUB = Path(__file__).parents[2] / "model_repository/add_sub"
 SERVICE = "inference.GRPCInferenceService"
-WINDOW_REQUESTS = 50
+WINDOW_REQUESTS = 200
 # Not --request-count: on a busy machine perf_analyzer may get every answer and still wait for that count forever.
 WINDOWS = f"--measurement-mode=count_windows --measurement-request-count={WINDOW_REQUESTS} --stability-percentage=999"
 
