@@ -90,7 +90,7 @@ def with_tls(folder, name):
 async def refusals(address, credentials):
     """What each kind of link makes of it."""
     with pytest.raises(OSError) as on_a_loop:
-        await dial(address, credentials, End().link)
+        await dial(address, credentials, End())
     with pytest.raises(OSError) as in_a_worker:
         await asyncio.to_thread(BlockingLink, address, credentials, HELLO)
     return str(on_a_loop.value), str(in_a_worker.value)
@@ -113,7 +113,7 @@ def test_a_large_tensor_crosses_both_kinds_of_link_whole(tmp_path, uses_tls):
     async def run():
         async with listening(credentials) as (address, _):
             end = End()
-            await dial(address, credentials, end.link)
+            end.link = await dial(address, credentials, end)
             end.link.send(message)
             return await end.heard.get(), await asyncio.to_thread(as_a_worker, address)
 

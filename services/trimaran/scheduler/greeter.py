@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 
 from trimaran.wire.link import Link
+from trimaran.wire.local_link import AnyLink, LocalLink
 from trimaran.wire.messages import LINK_VERSION, Hello, Message, Welcome
 
 logger = logging.getLogger(__name__)
@@ -15,13 +16,20 @@ _PATIENCE_S = 30
 class Reception:
     """Calls `admit` with a caller's one link or a worker's two, by role. It must give each link its peer."""
 
-    def __init__(self, address: str, admit: Callable[[Hello, dict[str, Link]], None]) -> None:
+    def __init__(self, address: str, admit: Callable[[Hello, dict[str, AnyLink]], None]) -> None:
         self._address = address
         self._admit = admit
         self._half_connected: dict[str, dict[str, _Greeter]] = {}  # workers with one link so far
 
     def new_link(self) -> Link:
-        return _Greeter(self).link
+        greeter = _Greeter(self)
+        link = greeter.link = Link(greeter)
+        return link
+
+    def new_local_link(self) -> LocalLink:
+        greeter = _Greeter(self)
+        link = greeter.link = LocalLink(greeter)
+        return link
 
     def greeted(self, hello: Hello, greeter: "_Greeter") -> None:
         greeters: dict[str, _Greeter] = {hello.role: greeter}
@@ -44,8 +52,9 @@ class Reception:
 class _Greeter:
     """Stands for a peer until it has said who it is and, if it is a worker, opened both its links."""
 
+    link: AnyLink
+
     def __init__(self, reception: Reception) -> None:
-        self.link = Link(self)
         self.unhandled: list[Message] = []
         self._reception = reception
         self._hello: Hello | None = None

@@ -17,7 +17,7 @@ from trimaran.scheduler.router import Router
 from trimaran.scheduler.usage import WorkerProcess
 from trimaran.scheduler.waking import Waker
 from trimaran.wire import addresses, messages
-from trimaran.wire.link import Link
+from trimaran.wire.local_link import AnyLink
 from trimaran.wire.messages import Answer, AnyQuestion, Cancel, Credit, Executed, Forwarded, Message, Question
 from trimaran.wire.proto.control_pb2 import WorkerReport
 from trimaran.wire.questions import Questions
@@ -36,7 +36,7 @@ class Services(Protocol):
     router: Router
     waker: Waker
     links: SchedulerLinks
-    callers: dict["CallerPeer", Link]
+    callers: dict["CallerPeer", AnyLink]
     workers: dict[str, "WorkerPeer"]
     model_metrics: ModelMetrics
 
@@ -53,7 +53,7 @@ class Services(Protocol):
 class _Peer:
     """A peer that submits jobs and asks questions. Its jobs are cancelled when it goes."""
 
-    def __init__(self, scheduler: Services, replies: Link) -> None:
+    def __init__(self, scheduler: Services, replies: AnyLink) -> None:
         self._scheduler = scheduler
         self._reply = replies.send
         self._jobs: dict[int, Job] = {}
@@ -93,7 +93,7 @@ class _Peer:
 class CallerPeer(_Peer):
     """A gateway, or another scheduler."""
 
-    def __init__(self, scheduler: Services, hello: messages.Hello, link: Link) -> None:
+    def __init__(self, scheduler: Services, hello: messages.Hello, link: AnyLink) -> None:
         super().__init__(scheduler, link)
         self.is_gateway = hello.role == "gateway"
 
@@ -128,7 +128,7 @@ class CallerPeer(_Peer):
 class WorkerPeer(_Peer):
     """Both links of one worker. Implements `instance.Worker`."""
 
-    def __init__(self, scheduler: Services, hello: messages.Hello, work: Link, side: Link) -> None:
+    def __init__(self, scheduler: Services, hello: messages.Hello, work: AnyLink, side: AnyLink) -> None:
         super().__init__(scheduler, side)
         self.report = WorkerReport(worker_id=hello.worker_id)
         self.is_connected = True

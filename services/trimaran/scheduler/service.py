@@ -30,7 +30,7 @@ from trimaran.wire import addresses, messages
 from trimaran.wire.control_client import ControlClient
 from trimaran.wire.credentials import Credentials
 from trimaran.wire.dialling import listen
-from trimaran.wire.link import Link
+from trimaran.wire.local_link import AnyLink
 from trimaran.wire.messages import AnyQuestion, Hello
 from trimaran.wire.proto import control_pb2, inference_pb2
 from trimaran.wire.scheduler_links import SchedulerLinks
@@ -65,7 +65,7 @@ class Scheduler:
         self.links.on_change = self._follow_owners
         self.router = Router(options, self.links)
         self.model_metrics = ModelMetrics()
-        self.callers: dict[CallerPeer, Link] = {}
+        self.callers: dict[CallerPeer, AnyLink] = {}
         self.workers: dict[str, WorkerPeer] = {}
         self.has_started = False
         self.is_leaving = False
@@ -125,7 +125,7 @@ class Scheduler:
     def _has_workers(self) -> bool:
         return any(worker.is_connected for worker in self.workers.values())
 
-    def _admit(self, hello: Hello, links: dict[str, Link]) -> None:
+    def _admit(self, hello: Hello, links: dict[str, AnyLink]) -> None:
         if not hello.worker_id:
             link = links[hello.role]
             link.peer = caller = CallerPeer(self, hello, link)

@@ -10,26 +10,39 @@ from typing import cast
 from trimaran.model.errors import unavailable
 from trimaran.wire import addresses, handshake
 from trimaran.wire.credentials import Credentials
-from trimaran.wire.link import Link
+from trimaran.wire.link import Link, Peer
+from trimaran.wire.local_link import AnyLink, LocalLink
 
 logger = logging.getLogger(__name__)
 
 _BACKLOG = 1024
 _COMPLAINT_INTERVAL_S = 5
 
+_in_process: dict[str, Callable[[], LocalLink]] = {}  # by address
 
-async def dial(address: str, credentials: Credentials, link: Link) -> None:
+
+async def dial(address: str, credentials: Credentials, peer: Peer) -> AnyLink:
     """Raises OSError: a HandshakeError if something answers that is no scheduler of this cluster."""
-    loop = asyncio.get_running_loop()
+    if accept := _in_process.get(address):
+        local = LocalLink(peer)
+        local.join(accept())
+        return local
+    loop, link = asyncio.get_running_loop(), Link(peer)
     if addresses.is_unix(address):
         await loop.create_unix_connection(lambda: link, address.removeprefix(addresses.UNIX))
-        return
+        return link
     outcome: asyncio.Queue[OSError | None] = asyncio.Queue()
     opener = _Opener(handshake.as_dialler(credentials), lambda: link, outcome.put_nowait)
     async with asyncio.timeout(handshake.PATIENCE_S):
         await loop.create_connection(lambda: opener, *addresses.split(address), ssl=credentials.dialling_tls())
     if error := await outcome.get():
         raise error
+    return link
+
+
+def accept_in_process(address: str, new_link: Callable[[], LocalLink]) -> None:
+    """From now on, whoever dials the address from this process gets a link with no socket."""
+    _in_process[address] = new_link
 
 
 async def listen(address: str, credentials: Credentials, new_link: Callable[[], Link]) -> asyncio.Server:

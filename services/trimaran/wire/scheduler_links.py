@@ -18,6 +18,7 @@ from trimaran.wire.credentials import Credentials
 from trimaran.wire.dialling import dial
 from trimaran.wire.ensembles import models_with
 from trimaran.wire.link import Link
+from trimaran.wire.local_link import AnyLink
 from trimaran.wire.messages import (
     LINK_VERSION,
     Answer,
@@ -290,7 +291,7 @@ class Connection:
     """One scheduler's link. It is dialled for as long as the scheduler is listed, and kept until its calls end."""
 
     def __init__(self, links: SchedulerLinks, address: str) -> None:
-        self.link = Link(self)
+        self.link: AnyLink = Link(self)
         self.calls: dict[int, _Open] = {}
         self.questions = Questions()
         self.opened = asyncio.Event()
@@ -359,9 +360,8 @@ class Connection:
         self.link.close()
 
     async def _open(self) -> Exception | None:
-        link = self.link = Link(self)
         try:
-            await dial(self._address, self._links.credentials, link)
+            link = self.link = await dial(self._address, self._links.credentials, self)
         except (OSError, ServingError) as error:
             return error
         if link.is_open:
