@@ -1,4 +1,4 @@
-"""Large tensors cross in the gateway's shared memory. Each request must still get its own bytes, whatever happens."""
+"""Large tensors cross in shared memory, both ways. Each request must still get its own bytes, whatever happens."""
 
 import os
 import signal
@@ -93,7 +93,7 @@ def hang_up(server, sent_share):
     Client(server, request[: int(len(request) * sent_share)]).__exit__()
 
 
-def blocks_of(process):
+def segments_of(process):
     return sum("trimaran-arena" in os.path.realpath(each) for each in Path(f"/proc/{process.pid}/fd").iterdir())
 
 
@@ -147,5 +147,5 @@ def test_requests_are_resent_with_their_own_values_when_the_scheduler_dies(serve
 
 def test_a_tensor_lies_in_shared_memory_that_is_freed_when_traffic_ends(server):
     ask(server, "grpc", 0)
-    assert blocks_of(server.service("gateway"))
-    wait_until(lambda: not any(map(blocks_of, server.tree())))
+    assert segments_of(server.service("gateway"))
+    wait_until(lambda: not any(map(segments_of, server.tree())))

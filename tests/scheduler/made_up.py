@@ -157,7 +157,7 @@ class Call:
         request = Request(fields.pop("inputs", None) or tensors(**keywords), list(outputs), **fields)
         served.signature.check(request)
         self.responses = []
-        self.job = Job(request, self, 0, ensemble.monotonic_ns())
+        self.job = Job([request], self, [0], ensemble.monotonic_ns())
         if parent:
             parent.adopt(self.job)
         served.submit(self.job)

@@ -12,10 +12,11 @@ from trimaran.model.errors import CANCELLED, internal
 from trimaran.model.options import RateLimitOptions, ServerOptions
 from trimaran.model.request import Request, Response, failed
 from trimaran.model.tensor import from_array, to_array
-from trimaran.scheduler import dispatcher, ensemble, ensemble_run, pool, router, served
+from trimaran.scheduler import dispatcher, ensemble, ensemble_run, peers, pool, router, served
 from trimaran.scheduler.job import Job
+from trimaran.scheduler.peers import CallerPeer
 from trimaran.scheduler.sequences import pool as sequence_pool
-from trimaran.wire.messages import Executed, Loaded
+from trimaran.wire.messages import Executed, Hello, Loaded, Recall
 from trimaran.wire.proto.control_pb2 import Revision
 
 MS = 1_000_000
@@ -35,7 +36,7 @@ def values(tensors):
 class Call:
     def __init__(self, request, now_ns):
         self.responses = []
-        self.job = Job(request, self, 0, now_ns)
+        self.job = Job([request], self, [0], now_ns)
 
     def deliver(self, job, response):
         assert not self.has_ended, "a response came after the final one"
@@ -59,22 +60,81 @@ class Call:
         return self.responses[-1].failure.message
 
 
+class Gateway:
+    """Sends frames to a real `CallerPeer`, which groups their requests."""
+
+    def __init__(self, simulation):
+        self.simulation, self.responses, self._calls = simulation, {}, count(1)
+        link = SimpleNamespace(send=self._hear, send_all=lambda responses: list(map(self._hear, responses)))
+        scheduler = SimpleNamespace(router=simulation.router, callers={})
+        self.peer = CallerPeer(scheduler, Hello(0, "gateway"), link)
+        scheduler.callers[self.peer] = link
+
+    def _hear(self, response):
+        assert response.call not in self.responses, "a response came after the final one"
+        self.responses[response.call] = response
+
+    def request(self, x, model="m", **fields):
+        """`x` is a number, or a list of rows."""
+        revision = self.simulation.revision(model).id
+        inputs = [row("X", x) if isinstance(x, int) else from_array("X", np.array(x, np.int32))]
+        request = Request(inputs, [], next(self._calls), revision, **fields)
+        self.simulation.router.reachable[revision].signature.check(request)
+        return request
+
+    def send(self, *messages):
+        """One frame. A number or a list stands for a request. Returns the calls."""
+        messages = [self.request(each) if isinstance(each, int | list) else each for each in messages]
+        calls = [message.call for message in messages]
+        self.peer.receive(messages)
+        self.simulation.settle()
+        return calls
+
+    def outcome(self, call):
+        """Y, an error's message, or None while it is open."""
+        if response := self.responses.get(call):
+            return response.failure.message if response.failure else values(response.outputs)["Y"]
+        return None
+
+
 class Worker:
     def __init__(self, simulation, worker_id):
         self.simulation, self.id = simulation, worker_id
         self.batch = None  # the requests that it is running
+        self.ahead = None  # the Execute that it starts next
+        self.is_deaf = False  # to recalls
         self.asides, self.calls = [], []
         self.is_stopped = False
         self.pool, spec = simulation.router.placement(worker_id)
         self.instance = self.pool.add_instance(self, spec, Loaded(False))
 
     def send_work(self, message):
-        assert self.batch is None and not self.is_stopped
+        assert not self.is_stopped
+        if message.number and self.batch is not None:
+            assert self.ahead is None
+            self.ahead = message
+            return
+        assert self.batch is None
         self.batch = message.requests
         self.simulation.on_batch(self)
 
     def send_aside(self, message):
         self.asides.append(message)
+        if type(message) is Recall and not self.is_deaf:
+            self.simulation.soon(lambda: self.hear_recall(message))
+
+    def hear_recall(self, recall):
+        if self.ahead and self.ahead.number == recall.number:
+            self.ahead = None
+            self.pool.recalled(self.instance, recall.number)
+
+    def _executed(self, executed):
+        ahead, self.ahead = self.ahead, None
+        self.batch = ahead and ahead.requests
+        if ahead:
+            self.simulation.on_batch(self)
+        self.pool.executed(self.instance, executed)
+        self.simulation.settle()
 
     def stop(self):
         assert self.batch is None
@@ -91,17 +151,19 @@ class Worker:
     def xs(self):
         return [inputs["X"] for inputs in self.inputs]
 
+    @property
+    def xs_ahead(self):
+        return [values(request.inputs)["X"] for request in self.ahead.requests] if self.ahead else []
+
     def finish(self, responses=None, rescheduled=()):
         """Unless told otherwise, Y is X."""
-        batch, self.batch = self.batch, None
         if responses is None:
             responses = [
                 Response(request.call, [msgspec.structs.replace(request.inputs[0], name="Y")])
-                for request in batch
+                for request in self.batch
                 if request.call not in rescheduled
             ]
-        self.pool.executed(self.instance, Executed(responses, 0, list(rescheduled)))
-        self.simulation.settle()
+        self._executed(Executed(responses, 0, list(rescheduled)))
 
     def answer(self, *outputs):
         """For a batch of one."""
@@ -122,22 +184,20 @@ class Worker:
         return self.calls[-1]
 
     def raises(self, message):
-        batch, self.batch = self.batch, None
-        responses = [failed(request.call, internal(message).failure) for request in batch]
-        self.pool.executed(self.instance, Executed(responses, 0, raised=True))
-        self.simulation.settle()
+        responses = [failed(request.call, internal(message).failure) for request in self.batch]
+        self._executed(Executed(responses, 0, raised=True))
 
     def die(self, cause="was killed by SIGKILL"):
         """Control says how, unless there is no `cause`."""
-        self.drop()
+        self.drop(has_said_all=True)
         if cause:
             self.pool.revision.deaths.add(worker_id=self.id, cause=cause)
             self.pool.update(self.pool.revision)
             self.simulation.settle()
 
-    def drop(self):
-        self.batch, self.is_stopped = None, True
-        self.pool.lose_instance(self.instance)
+    def drop(self, has_said_all=False):
+        self.batch, self.ahead, self.is_stopped = None, None, True
+        self.pool.lose_instance(self.instance, has_said_all=has_said_all)
         for job in self.open_calls():
             job.cancel(CANCELLED)
         self.simulation.settle()
@@ -151,10 +211,11 @@ class Simulation:
         self.revisions = []
         self._soon, self._alarms = deque(), {}
         self._ids = count(1)
+        self.soon = self._soon.append
         loop = SimpleNamespace(call_soon=self._soon.append)
         monkeypatch.setattr(dispatcher, "asyncio", SimpleNamespace(get_running_loop=lambda: loop))
         monkeypatch.setattr(router, "Alarms", lambda: self)
-        for module in (dispatcher, pool, sequence_pool, served, ensemble, ensemble_run):
+        for module in (dispatcher, peers, pool, sequence_pool, served, ensemble, ensemble_run):
             monkeypatch.setattr(module, "monotonic_ns", lambda: self.now_ns)
         rate_limit = RateLimitOptions(enabled=resources is not None, resources=resources or [])
         self.router = router.Router(ServerOptions(rate_limit=rate_limit, **options))

@@ -41,7 +41,7 @@ def test_each_request_is_reported_once_by_how_it_ended():
 def test_a_probe_does_not_keep_a_model_awake():
     model = Repository().model("probed")
     take = reporting(model)
-    Call(model, x=1, parent=Job(Request([], []), None, 0, 0, is_probe=True))
+    Call(model, x=1, parent=Job([Request([], [])], None, [0], 0, is_probe=True))
     assert take() == []
     model.answer(y=1)
     assert take() == []

@@ -172,7 +172,7 @@ def test_an_ensembles_step_is_replayed_by_itself(server):
 
 def test_a_late_request_finds_a_revision_that_this_scheduler_never_saw(server):
     worker = load(server, ALONE)
-    server.router.submit(Job(Request([row("X", 7)], [], revision=999), None, 0, server.now_ns), ("m", 1))
+    server.router.submit(Job([Request([row("X", 7)], [], revision=999)], None, [0], server.now_ns), ("m", 1))
     server.settle()
     assert worker.xs == [7]
 

@@ -62,7 +62,7 @@ def test_a_passive_instance_does_not_get_it(server):
 def test_its_batch_is_the_one_that_the_queue_gives(batching, rows):
     simulation = BatcherSimulation("" if batching is None else f"dynamic_batching {{ {batching} }}")
     assert simulation.batcher.is_eager
-    batch = simulation.batcher.batch_of_one(job := simulation.arrive(0, rows))
+    batch = simulation.batcher.batch_of(job := simulation.arrive(0, rows))
     assert (batch.jobs, batch.requests) == ([job], [job.request])
     assert simulation.run().timeline == [(0, batch.rows, batch.reason)]
 

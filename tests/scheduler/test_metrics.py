@@ -63,13 +63,13 @@ def test_values_and_units():
         more="load_duration_s: 1.5 instances {} instances {} instances { retiring: true }", options=EVERYTHING
     )
     statistics, start_ns = model.statistics, monotonic_ns()
-    job = Job(Request([], [], rows=3), None, 0, start_ns, started_ns=start_ns + 1000)
+    job = Job([Request([], [], rows=3)], None, [0], start_ns, started_ns=start_ns + 1000)
     statistics.count_execution(3, (2000, 3000, 4000))
     statistics.batch_reasons["delay"] += 1
     for _ in range(2):
         statistics.count_success(job, start_ns + 11_000, (2000, 3000, 4000))
     statistics.count_failure(job, Failure(Code.INTERNAL, "it broke"), start_ns)
-    statistics.count_failure(Job(job.request, None, 0, start_ns), Failure(Code.UNAVAILABLE, "full"), start_ns)
+    statistics.count_failure(Job([job.request], None, [0], start_ns), Failure(Code.UNAVAILABLE, "full"), start_ns)
 
     page = scrape(model, options=EVERYTHING)
     counts = {
@@ -99,7 +99,7 @@ def test_values_and_units():
 def test_cache_values():
     model = served(config="response_cache { enable: true }", options=EVERYTHING)
     now_ns = monotonic_ns()
-    model.statistics.count_cache_hit(Job(Request([], []), None, 0, now_ns - 9000), now_ns, 5000)
+    model.statistics.count_cache_hit(Job([Request([], [])], None, [0], now_ns - 9000), now_ns, 5000)
     model.statistics.count_cache_miss(7000)
     model.statistics.count_cache_miss(1000)
     page = scrape(model, options=EVERYTHING)
@@ -156,7 +156,7 @@ def test_each_request_counts_the_phases_of_its_own_batch():
     for batch, requests in ((slow, 3), (quick, 5)):
         model.statistics.count_execution(requests, batch)
         for _ in range(requests):
-            job = Job(Request([], []), None, 0, 0, started_ns=20_000_000)
+            job = Job([Request([], [])], None, [0], 0, started_ns=20_000_000)
             model.statistics.count_success(job, job.started_ns + sum(batch), batch)
 
     for page in (scrape(model), scrape(model)):  # a scrape counts nothing twice

@@ -24,7 +24,7 @@ def config(text=""):
 
 
 def job(rows=1, started_ns=130, **fields):
-    return Job(Request([], [], rows=rows), None, 0, 100, started_ns=started_ns, **fields)
+    return Job([Request([], [], rows=rows)], None, [0], 100, started_ns=started_ns, **fields)
 
 
 def written(statistics):

@@ -17,7 +17,9 @@ class Caller:
 
 
 def accepted(model, parent=None):
-    job = Job(Request([], [], trace=None if parent else TraceContext("t", "s")), caller := Caller(), 0, monotonic_ns())
+    job = Job(
+        [Request([], [], trace=None if parent else TraceContext("t", "s"))], caller := Caller(), [0], monotonic_ns()
+    )
     if parent:
         parent.adopt(job)
     record(job, model, 1)

@@ -1,7 +1,5 @@
 """A gateway, a scheduler and a worker, as the frames between them."""
 
-import mmap
-import os
 import socket
 
 import numpy as np
@@ -10,16 +8,18 @@ import pytest
 from trimaran.model.request import Request
 from trimaran.model.tensor import BULK_BYTES, Tensor, to_array
 from trimaran.wire import loans
-from trimaran.wire.blocks import Block, Lease
+from trimaran.wire.arena import Arena
 from trimaran.wire.frames import FrameReader, FrameWriter
 from trimaran.wire.loans import Loans
+from trimaran.wire.segments import Lease
 
 VALUES = np.random.default_rng(0).bytes(BULK_BYTES)
+ROOM_BYTES = BULK_BYTES + 4096
 
 
 class End:
-    def __init__(self, *, copies=False):
-        self.loans = Loans(copies=copies)
+    def __init__(self, arena=None):
+        self.loans = Loans(arena)
         self.writer, self.reader = FrameWriter(self.loans), FrameReader(self.loans)
 
     def send(self, other, *messages):
@@ -29,95 +29,116 @@ class End:
         return other.reader.advance(len(data))
 
 
-def link(*, copies=False):
-    lender, borrower = End(), End(copies=copies)
+def link(arena=None):
+    """The second end has the arena."""
+    ends = End(), End(arena)
     one, other = socket.socketpair()
     with one, other:
-        borrower.loans.invite(one)
-    borrower.send(lender)
-    return lender, borrower
+        for end in ends:
+            end.loans.invite(one)
+    ends[0].send(ends[1]), ends[1].send(ends[0])
+    return ends
 
 
 @pytest.fixture
-def block():
-    descriptor = os.memfd_create("test")
-    os.write(descriptor, b"head" + VALUES)
-    return Block.map(descriptor, mmap.ACCESS_WRITE)
+def arena():
+    return Arena(ROOM_BYTES)
 
 
-@pytest.fixture
-def ended():
-    return []
+def carrying(data):
+    return Request([Tensor("x", "UINT8", (BULK_BYTES,), data)], [])
 
 
-@pytest.fixture
-def request_in(ended):
-    def make(block):
-        view = Lease.view_of(block, lambda: ended.append(True))
-        return Request([Tensor("x", "UINT8", (BULK_BYTES,), np.frombuffer(view, np.uint8, BULK_BYTES, 4))], [])
-
-    return make
+def request_in(arena):
+    body = arena.take(ROOM_BYTES)
+    body[: 4 + BULK_BYTES] = b"head" + VALUES
+    return carrying(np.frombuffer(body, np.uint8, BULK_BYTES, 4))
 
 
-def test_a_payload_reaches_the_worker_without_crossing_a_link_and_is_its_own(block, request_in, ended):
-    (gateway, from_gateway), (to_worker, worker) = link(), link(copies=True)
-    (queued,) = gateway.send(from_gateway, request_in(block))
+def is_free(arena):
+    return arena.take(ROOM_BYTES) is not None
+
+
+def test_an_input_reaches_the_worker_without_crossing_a_link_and_its_array_is_its_own(arena):
+    (gateway, from_gateway), (to_worker, worker) = link(), link()
+    (queued,) = gateway.send(from_gateway, request_in(arena))
     (running,) = to_worker.send(worker, queued)
-    assert gateway.sent_bytes < 100
-    assert to_worker.sent_bytes < 100
+    assert max(gateway.sent_bytes, to_worker.sent_bytes) < 100
     array = to_array(running.inputs[0])
     assert array.tobytes() == VALUES
     array[:] = 0
     assert bytes(queued.inputs[0].data) == VALUES
-    assert not queued.inputs[0].data.flags.writeable
+    assert not running.inputs[0].data.flags.writeable
 
     del queued
     from_gateway.send(gateway)
-    assert not ended, "the worker has not said that it has its copy"
+    assert not is_free(arena), "the worker may still read it"
+    del running
     worker.send(to_worker)
     from_gateway.send(gateway)
-    assert ended
-    assert not block.is_spoiled
-    block[:] = b"\1" * len(block)
+    arena.take(ROOM_BYTES)[:] = b"\1" * ROOM_BYTES
     assert not array.any()
 
 
-def test_a_peer_that_has_not_asked_for_loans_gets_the_bytes(block, request_in, ended):
+def test_an_output_is_copied_once_and_then_lent_all_the_way(arena):
+    (gateway, from_gateway), (to_worker, worker) = link(), link(arena)
+    output = np.frombuffer(bytearray(VALUES), np.uint8)
+    (passing,) = worker.send(to_worker, carrying(output))
+    output[:] = 0
+    (answer,) = from_gateway.send(gateway, passing)
+    assert max(worker.sent_bytes, from_gateway.sent_bytes) < 100
+    assert bytes(answer.inputs[0].data) == VALUES
+
+    (second,) = worker.send(to_worker, carrying(output))
+    assert worker.sent_bytes > BULK_BYTES, "the arena is full"
+    assert not second.inputs[0].data.any()
+    assert bytes(answer.inputs[0].data) == VALUES
+
+
+def test_an_input_that_a_model_passes_on_is_not_copied(arena):
+    (gateway, from_gateway), (to_worker, worker) = link(), link(own := Arena(ROOM_BYTES))
+    (running,) = to_worker.send(worker, *gateway.send(from_gateway, request_in(arena)))
+    (called,) = worker.send(to_worker, running)
+    assert (bytes(called.inputs[0].data), own.size_bytes) == (VALUES, 0)
+    assert worker.sent_bytes < 100
+
+
+def test_a_peer_that_has_not_asked_for_loans_gets_the_bytes(arena):
     gateway, from_gateway = link()
-    (queued,) = gateway.send(from_gateway, request_in(block))
+    (queued,) = gateway.send(from_gateway, request_in(arena))
     (forwarded,) = (over_tcp := End()).send(End(), queued)
     assert over_tcp.sent_bytes > BULK_BYTES
     assert bytes(forwarded.inputs[0].data) == VALUES
 
 
-def test_what_a_lost_scheduler_had_is_spoiled(block, request_in, ended):
+def test_what_a_lost_peer_had_is_never_written_again(arena):
     gateway, from_gateway = link()
-    gateway.send(from_gateway, request_in(block))
+    (queued,) = gateway.send(from_gateway, request_in(arena))
     gateway.loans.close()
-    assert ended
-    assert block.is_spoiled
+    arena.take(ROOM_BYTES)[:] = bytes(ROOM_BYTES)
+    assert bytes(queued.inputs[0].data) == VALUES
 
 
-def test_what_a_lost_worker_had_is_spoiled_and_can_be_replayed(block, request_in, ended):
-    (gateway, from_gateway), (to_lost, _), (to_next, worker) = link(), link(copies=True), link(copies=True)
-    (queued,) = gateway.send(from_gateway, request_in(block))
-    to_lost.writer.encode([queued])
+def test_what_a_lost_worker_had_can_be_replayed_and_is_never_written_again(arena):
+    (gateway, from_gateway), (to_lost, lost), (to_next, worker) = link(), link(), link()
+    (queued,) = gateway.send(from_gateway, request_in(arena))
+    (stranded,) = to_lost.send(lost, queued)
     to_lost.loans.close()
     assert bytes(to_next.send(worker, queued)[0].inputs[0].data) == VALUES
     del queued
     worker.send(to_next)
     from_gateway.send(gateway)
-    assert ended
-    assert block.is_spoiled
+    arena.take(ROOM_BYTES)[:] = bytes(ROOM_BYTES)
+    assert bytes(stranded.inputs[0].data) == VALUES
 
 
-@pytest.mark.parametrize("copies", [False, True])
-def test_another_file_is_not_read_and_the_next_link_carries_bytes(block, request_in, copies, monkeypatch):
+def test_another_file_is_not_read_and_the_next_link_carries_bytes(arena, monkeypatch):
     monkeypatch.setattr(loans, "_failed_lenders", [])
-    lender, borrower = link(copies=copies)
-    block.inode += 1
+    lender, borrower = link()
+    request = request_in(arena)
+    Lease.under(request.inputs[0].data).segment.inode += 1
     with pytest.raises(ConnectionResetError):
-        lender.send(borrower, request_in(block))
-    lender, borrower = link(copies=copies)
-    assert bytes(lender.send(borrower, request_in(block))[0].inputs[0].data) == VALUES
+        lender.send(borrower, request)
+    lender, borrower = link()
+    assert bytes(lender.send(borrower, request)[0].inputs[0].data) == VALUES
     assert lender.sent_bytes > BULK_BYTES

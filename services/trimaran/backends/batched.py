@@ -1,19 +1,21 @@
 """The base of every runtime that takes whole arrays: gather a batch, run it once, scatter the rows."""
 
 from abc import abstractmethod
-from collections import defaultdict
-from collections.abc import Iterable
-from itertools import accumulate, pairwise
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import accumulate, chain, pairwise
+from math import prod
 
 import numpy as np
 
-from trimaran.backends.interface import Backend, Config, Instance
+from trimaran.backends.buffers import Buffers
+from trimaran.backends.interface import Backend, Config, Execution, Instance
 from trimaran.backends.ragged import RaggedLayout
 from trimaran.backends.signature import FileSignature
-from trimaran.model.datatypes import numpy_dtype
+from trimaran.model.datatypes import datatype_of, numpy_dtype
 from trimaran.model.errors import internal, invalid
 from trimaran.model.request import Request, Response
-from trimaran.model.tensor import Array, Tensor, format_shape, from_array, unpack_strings
+from trimaran.model.tensor import BULK_BYTES, Array, Tensor, format_shape, from_array, payload, unpack_strings
 
 
 def require_inputs(names: Iterable[str], inputs: dict[str, Array]) -> None:
@@ -24,6 +26,9 @@ def require_inputs(names: Iterable[str], inputs: dict[str, Array]) -> None:
 
 
 class BatchedBackend(Backend):
+    # False where `join` writes to memory that the running batch may be using.
+    _gathers_ahead = True
+
     @abstractmethod
     def load_runtime(self, config: Config, instance: Instance) -> None: ...
 
@@ -35,6 +40,7 @@ class BatchedBackend(Backend):
         self._has_batch_dimension = config["max_batch_size"] > 0
         self._all_outputs = [tensor["name"] for tensor in config["output"]]
         self._ragged = RaggedLayout(config)
+        self._buffers = Buffers()
         self._file_scalar_inputs: set[str] = set()
         self._file_scalar_outputs: set[str] = set()
         self.load_runtime(config, instance)
@@ -46,58 +52,80 @@ class BatchedBackend(Backend):
         self._file_scalar_outputs = signature.scalars(config, "output")
 
     def execute(self, requests: list[Request]) -> list[Response]:
-        if not self._has_batch_dimension:
-            return [self._execute_alone(request) for request in requests]
+        return list(self._gather_and_run(requests))
 
+    def prepare(self, requests: list[Request], *, is_ahead: bool) -> Execution:
+        if is_ahead and self._gathers_ahead and (self._has_batch_dimension or len(requests) == 1):
+            return partial(self._run_gathered, requests, self.gather(requests))
+        return partial(self._gather_and_run, requests)
+
+    def _gather_and_run(self, requests: list[Request]) -> Iterator[Response]:
+        if self._has_batch_dimension:
+            return self._run_gathered(requests, self.gather(requests))
+        return chain(*[self._run_gathered([request], self.gather([request])) for request in requests])
+
+    def _run_gathered(self, requests: list[Request], inputs: dict[str, Array]) -> Iterator[Response]:
         wanted = [request.outputs or self._all_outputs for request in requests]
-        names = list(dict.fromkeys(name for outputs in wanted for name in outputs))
-        arrays = self.run(self.gather(requests), names)
-        parts = {name: self.scatter(name, array, requests) for name, array in zip(names, arrays, strict=True)}
-        return [
-            Response(request.call, [from_array(name, parts[name][index]) for name in wanted[index]])
-            for index, request in enumerate(requests)
-        ]
+        names = wanted[0]
+        if wanted.count(names) < len(wanted):
+            names = list(dict.fromkeys(chain(*wanted)))
+        return self._responses(requests, wanted, names, self.run_batch(requests, inputs, names))
 
-    def _execute_alone(self, request: Request) -> Response:
-        names = request.outputs or self._all_outputs
-        inputs = {
-            tensor.name: self.join([tensor]).reshape(() if tensor.name in self._file_scalar_inputs else tensor.shape)
-            for tensor in request.inputs
-        }
-        outputs = [
-            from_array(name, np.atleast_1d(array) if name in self._file_scalar_outputs else array)
-            for name, array in zip(names, self.run(inputs, names), strict=True)
-        ]
-        return Response(request.call, outputs)
+    def run_batch(self, requests: list[Request], inputs: dict[str, Array], output_names: list[str]) -> list[Array]:
+        """For a runtime that needs more than `run` is given."""
+        return self.run(inputs, output_names)
+
+    def _responses(
+        self, requests: list[Request], wanted: list[list[str]], names: list[str], arrays: list[Array]
+    ) -> Iterator[Response]:
+        """Nothing is scattered until the first is asked for."""
+        columns = [self.scatter(name, array, requests) for name, array in zip(names, arrays, strict=True)]
+        for index, request in enumerate(requests):
+            outputs = []
+            for column in columns if wanted[index] == names else [columns[names.index(n)] for n in wanted[index]]:
+                outputs.append(column[index])
+            yield Response(request.call, outputs)
 
     def gather(self, requests: list[Request]) -> dict[str, Array]:
-        columns: dict[str, list[Tensor]] = defaultdict(list)
-        for request in requests:
-            for tensor in request.inputs:
-                columns[tensor.name].append(tensor)
-        rows = sum(request.rows for request in requests)
+        if not self._has_batch_dimension:
+            (request,) = requests
+            scalars = self._file_scalar_inputs
+            return {t.name: self.join([t]).reshape(() if t.name in scalars else t.shape) for t in request.inputs}
+        tensors = [tensor for request in requests for tensor in request.inputs]
+        rows = sum([request.rows for request in requests])
         inputs = self._ragged.batch_inputs(requests)
-        for name, tensors in columns.items():
-            flat = self.join(tensors)
-            inputs[name] = flat if name in self._ragged.inputs else flat.reshape(rows, *tensors[0].shape[1:])
+        for first in requests[0].inputs:  # the requests of a batch have the same inputs, if not in the same order
+            name = first.name
+            flat = self.join([tensor for tensor in tensors if tensor.name == name])
+            inputs[name] = flat if name in self._ragged.inputs else flat.reshape(rows, *first.shape[1:])
         return inputs
 
-    def scatter(self, name: str, array: Array, requests: list[Request]) -> list[Array]:
+    def scatter(self, name: str, array: Array, requests: list[Request]) -> list[Tensor]:
+        """Each request's part of an output."""
+        if not self._has_batch_dimension:
+            return [from_array(name, np.atleast_1d(array) if name in self._file_scalar_outputs else array)]
         if name in self._ragged.outputs:
-            return self._ragged.scatter(name, array, requests)
-        bounds = list(accumulate((request.rows for request in requests), initial=0))
+            return [from_array(name, part) for part in self._ragged.scatter(name, array, requests)]
+        bounds = [0, *accumulate([request.rows for request in requests])]
         if array.shape[:1] != (bounds[-1],):
             raise internal(
                 f"output '{name}' of model '{self.model.name}' has shape {format_shape(array.shape)} for a batch of "
                 f"{bounds[-1]}: its first dimension must be the batch size; if the model cannot batch, set "
                 "max_batch_size to 0 and write every dimension in dims"
             )
-        return [array[start:end] for start, end in pairwise(bounds)]
+        datatype, dims = datatype_of(array.dtype), array.shape[1:]
+        row_bytes = prod(dims) * array.itemsize
+        if datatype == "BYTES" or row_bytes >= BULK_BYTES or len(requests) == 1:
+            return [from_array(name, array[start:end]) for start, end in pairwise(bounds)]
+        data = array.astype(numpy_dtype(datatype), copy=False).tobytes()
+        return [
+            Tensor(name, datatype, (end - start, *dims), payload(data[start * row_bytes : end * row_bytes]))
+            for start, end in pairwise(bounds)
+        ]
 
     def join(self, tensors: list[Tensor]) -> Array:
-        """The tensors' elements in one flat array. A lone tensor of numbers is not copied."""
-        first = tensors[0]
-        if first.datatype == "BYTES":
+        """The tensors' elements in one flat array."""
+        datatype = tensors[0].datatype
+        if datatype == "BYTES":
             return np.array([string for tensor in tensors for string in unpack_strings(tensor.data)], dtype=object)
-        data = first.data if len(tensors) == 1 else b"".join([tensor.data for tensor in tensors])
-        return np.frombuffer(data, numpy_dtype(first.datatype))
+        return np.frombuffer(self._buffers.join([tensor.data for tensor in tensors]), numpy_dtype(datatype))

@@ -1,8 +1,9 @@
 """The contract between a worker and the runtime that it hosts."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
@@ -13,6 +14,9 @@ from trimaran.model.request import Request, Response
 
 # A model config in Triton's JSON form: defaults written out, integers as numbers and enums as names.
 Config: TypeAlias = dict[str, Any]
+
+# Runs a batch. Responses that come as an iterator may be taken on another thread, while the next batch runs.
+Execution: TypeAlias = Callable[[], list[Response] | Iterator[Response]]
 
 
 @dataclass(frozen=True)
@@ -91,7 +95,7 @@ class Host(Protocol):
 
 
 class Backend(ABC):
-    """One instance of one model. Apart from `is_ready`, methods run on the worker's main thread.
+    """One instance of one model. Apart from `is_ready` and `prepare`, methods run on the worker's main thread.
 
     The order is `complete_config` (in one worker of a revision only), `load`, `execute` many times, `close`.
     A ServingError reaches the user as it is; any other exception is reported with its type and logged.
@@ -115,6 +119,13 @@ class Backend(ABC):
         Return the final responses that are ready, and send the others later through `Host.send`. If this raises,
         each request of the batch that has not ended fails. A response holds only the outputs that were asked for.
         """
+
+    def prepare(self, requests: list[Request], *, is_ahead: bool) -> Execution:
+        """`execute` in steps. If the batch `is_ahead`, this runs on another thread, while the one before it runs.
+
+        The execution may then never be called.
+        """
+        return partial(self.execute, requests)
 
     @property
     def checks_readiness(self) -> bool:

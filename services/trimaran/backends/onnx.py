@@ -104,6 +104,7 @@ class OnnxBackend(BatchedBackend):
         self._staging = (
             Staging(self._device, instance.pinned_pool_bytes) if self._device and self._binds and pins else None
         )
+        self._gathers_ahead = self._staging is None
 
     @property
     def pinned_bytes(self) -> int:

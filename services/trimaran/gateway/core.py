@@ -5,7 +5,6 @@ from time import monotonic_ns
 
 from trimaran.gateway.access.guard import Guard
 from trimaran.gateway.access.redaction import Redactor
-from trimaran.gateway.arena import MOST_ARENA_BYTES, Arena
 from trimaran.gateway.limits import Budget
 from trimaran.gateway.models import Model, Models
 from trimaran.gateway.on_demand import OnDemand
@@ -32,7 +31,7 @@ class Gateway:
         self.models = Models()
         self.regions = Regions(options.allow_client_shm)
         self.scheduler = SchedulerLink(options)
-        self.arena = Arena(min(MOST_ARENA_BYTES, self.scheduler.room.limit_bytes // 2))
+        self.arena = self.scheduler.arena
         self.metrics = self.scheduler.metrics
         self.control = ControlClient(options.control_address, self.scheduler.credentials)
         self.redact = Redactor(options, self.scheduler.credentials.secret).redact

@@ -11,6 +11,7 @@ from trimaran.gateway.metrics import GatewayMetrics
 from trimaran.model.errors import unavailable
 from trimaran.model.options import ServerOptions
 from trimaran.telemetry.merging import merge_pages
+from trimaran.wire.arena import TRIM_INTERVAL_S, Arena
 from trimaran.wire.credentials import Credentials
 from trimaran.wire.ensembles import models_with
 from trimaran.wire.messages import (
@@ -35,6 +36,12 @@ class SchedulerLink(SchedulerLinks):
         self.metrics = GatewayMetrics(options.replica)
         self.on_responses = self.metrics.count_responses
         self._on_cancel: Callable[[int], None] = lambda _: None
+        self.arena = Arena(self.room.limit_bytes // 2)  # large bodies are received into it
+        self._keep_trimming()
+
+    def _keep_trimming(self) -> None:
+        self.arena.trim()
+        asyncio.get_running_loop().call_later(TRIM_INTERVAL_S / 2, self._keep_trimming)
 
     def watch(self, on_cancel: Callable[[int], None], on_frame: Callable[[list[Message]], None]) -> None:
         """For the tracer."""

@@ -38,7 +38,8 @@ class Traffic:
         if request.sequence_id:
             return self._scheduler.submit(request, _InSequence(call, self._models))
         if (shadow := steering.shadow) and random() < steering.shadow_share:
-            copy = replace(request, inputs=list(request.inputs), revision=shadow.revision_id, any_version=False)
+            inputs = [replace(tensor) for tensor in request.inputs]  # a scheduler in this process may reshape them
+            copy = replace(request, inputs=inputs, revision=shadow.revision_id, any_version=False)
             copy.trace = None  # it runs after the trace has ended
             return self._scheduler.submit(request, _Followed(call, lambda: self._send_copy(shadow, copy)))
         return self._scheduler.submit(request, call)

@@ -56,7 +56,7 @@ def unpack_strings(data: Payload) -> list[bytes]:
 
 
 def to_array(tensor: Tensor) -> Array:
-    """A writable array. It shares memory only with a bulk payload that a link received, which has no other reader."""
+    """A writable array. It shares memory only with a writable bulk payload, which a loan never is."""
     data = tensor.data
     if tensor.datatype == "BYTES":
         return np.array(unpack_strings(data), dtype=object).reshape(tensor.shape)

@@ -12,9 +12,11 @@ from trimaran.scheduler.batching.choose import choose_batcher
 from trimaran.scheduler.batching.interface import NEVER, Batch, Batcher
 from trimaran.scheduler.instance import Instance
 from trimaran.scheduler.job import Job
+from trimaran.scheduler.life_cycle import State
+from trimaran.scheduler.look_ahead import LookAhead, batch_numbers
 from trimaran.scheduler.rate_limiter import RateLimiter
 from trimaran.scheduler.served import Served
-from trimaran.scheduler.statistics import Statistics
+from trimaran.scheduler.statistics import ComputeTimes, Statistics
 from trimaran.scheduler.watchdog import Watchdog
 from trimaran.wire.messages import Cancel, Credit, Execute, Executed, Forget
 from trimaran.wire.proto import control_pb2
@@ -35,8 +37,8 @@ class Dispatcher(Served):
         self._free: list[Instance] = []  # the one that ran last is at the end, and goes first: its caches are warm
         self._dispatch_is_due = False
         self._alarm_ns = NEVER
-        self._is_shrinking = False
-        self.is_asleep = False  # scaled to zero, and no instance is on its way
+        self._ahead = LookAhead(self.instances.values())
+        self.state = State.SERVING  # only `Pool` changes it
         timeout_ms = self.settings.execution_timeout_ms
         self._watchdog = Watchdog(timeout_ms, self.instances, alarms) if timeout_ms else None
 
@@ -44,12 +46,12 @@ class Dispatcher(Served):
         return choose_batcher(self.revision.config, self.settings)
 
     @abstractmethod
-    def _stop_idle_instances(self) -> None:
-        """Called after each dispatch while it is shrinking."""
+    def _tend(self) -> None:
+        """Called after each dispatch, unless it is serving and no idle instance is retiring."""
 
     @abstractmethod
-    def _wake_up(self) -> None:
-        """Called while it is asleep and jobs wait."""
+    def _requeued(self) -> None:
+        """A batch that was ahead is in the queue again."""
 
     @abstractmethod
     def _retry_apart(self, instance: Instance, executed: Executed) -> None:
@@ -57,10 +59,36 @@ class Dispatcher(Served):
 
     # Jobs.
 
+    def single_out(self, job: Job, index: int) -> Job:
+        return self._dissolve(job)[index] if job.worker_id else self._batcher.split(job, index, index + 1)
+
+    def _dissolve(self, job: Job) -> list[Job]:
+        """`Job.split_all` for a job that a worker has."""
+        instance, parts = self.instances[job.worker_id], job.split_all()
+        for batch in (instance.batch, self._ahead.batches.get(instance)):
+            if batch and job in batch.jobs:
+                at = batch.jobs.index(job)
+                batch.jobs[at : at + 1] = parts
+        if job.started_ns:
+            instance.jobs.update({part.request.call: part for part in parts})
+        return parts
+
+    def running(self, instance: Instance, call: int) -> Job | None:
+        """The job of that request alone."""
+        job = instance.jobs.get(call)
+        if job is not None and len(job.requests) > 1:
+            self._dissolve(job)
+            return instance.jobs[call]
+        return job
+
     def cancel(self, job: Job) -> None:
         assert job.cancelled
         if job.worker_id:
-            self.instances[job.worker_id].worker.send_aside(Cancel(job.request.call))
+            instance = self.instances[job.worker_id]
+            if not job.started_ns:
+                self._ahead.recall(instance)
+            for request in job.requests:
+                instance.worker.send_aside(Cancel(request.call))
         else:
             self._batcher.remove(job)
             self.fail(job, job.cancelled)
@@ -73,19 +101,28 @@ class Dispatcher(Served):
     def responded(self, instance: Instance, response: Response) -> None:
         if response.final:
             self._end(instance, [response], monotonic_ns(), None)
-        elif job := instance.jobs.get(response.call):
+            if instance.spec.retiring:
+                self._dispatch_soon()
+        elif job := self.running(instance, response.call):
             self.stream(job, response)
 
     def executed(self, instance: Instance, executed: Executed) -> None:
         now_ns = monotonic_ns()
         batch, instance.batch = instance.batch, None
         assert batch is not None
-        duration_ns = now_ns - instance.batch_started_ns
-        self._batcher.executed(instance.id, batch, duration_ns, now_ns)
-        self._free.append(instance)
-        if executed.raised and len(batch.jobs) > 1:
+        duration_ns, busy_ns = now_ns - instance.batch_started_ns, now_ns - instance.busy_since_ns
+        batcher, ahead = self._batcher, self._ahead
+        batcher.executed(instance.id, batch, duration_ns, now_ns)
+        if instance in ahead.batches:
+            self._start_ahead(instance, now_ns)
+        else:
+            self._free.append(instance)
+        if ahead.batches:
+            ahead.recall_overtaken(batch)
+        if executed.raised and len(batch.requests) > 1:
             self._retry_apart(instance, executed)
-        if instance.claim is None and (not self._batcher.is_eager or self._batcher or self._is_shrinking):
+        is_settled = self._batcher.is_eager and self.state is State.SERVING
+        if instance.claim is None and (self._batcher or ahead.batches or not is_settled):
             self._dispatch()  # before the responses, so that the worker does not idle while they are passed on
 
         # Moving the tensors there and back is timed only as a whole.
@@ -94,30 +131,86 @@ class Dispatcher(Served):
         if self.open_probes < len(batch.jobs) or not all(job.is_probe for job in batch.jobs):
             self.statistics.count_execution(batch.rows, compute)
             self.tally.busy_ns += duration_ns
-            instance.work.busy_ns += now_ns - instance.busy_since_ns
+            instance.work.busy_ns += busy_ns
         self._end(instance, executed.responses, now_ns, compute)
         if instance.claim and self._limiter:  # after the responses, since a caller that has its answer stops lending
             self._limiter.release(instance.claim)
             self._dispatch()
+        elif instance.spec.retiring:
+            self._dispatch_soon()
 
-    def _end(
-        self, instance: Instance, responses: list[Response], now_ns: int, compute: tuple[int, int, int] | None
-    ) -> None:
-        for response in responses:
-            if job := instance.jobs.pop(response.call, None):
+    def _end(self, instance: Instance, responses: list[Response], now_ns: int, compute: ComputeTimes | None) -> None:
+        jobs, index = instance.jobs, 0
+        while index < len(responses):
+            response = responses[index]
+            job = jobs.get(response.call)
+            if job is None:
+                index += 1
+            elif len(job.requests) == 1:
+                index += 1
+                del jobs[response.call]
                 job.worker_id = ""
                 if job.cancelled or job.responses:
                     instance.worker.send_aside(Forget(response.call))
                 self.finish(job, response, now_ns, compute)
+            else:
+                own, calls = responses[index : index + len(job.requests)], [each.call for each in job.requests]
+                if job.cancelled or calls != [each.call for each in own if each.failure is None]:
+                    self._dissolve(job)
+                    continue
+                index += len(own)
+                for call in calls:
+                    del jobs[call]
+                job.worker_id = ""
+                self.finish_group(job, own, now_ns, compute)
+
+    # Look-ahead.
+
+    def recalled(self, instance: Instance, number: int) -> None:
+        """The batch before it may have ended meanwhile, and then it was taken for started."""
+        batch = instance.batch
+        if batch and batch.number == number:
+            for job in batch.jobs:
+                job.started_ns = 0
+            for request in batch.requests:
+                del instance.jobs[request.call]
+            self._count_start(instance, batch, instance.batch_started_ns, -1)
+            self._batcher.started(batch, -1)
+            instance.batch = None
+            self._free.append(instance)
+        else:
+            batch = self._ahead.batches.pop(instance)
+        for job in batch.jobs:
+            for request in job.requests if job.cancelled else ():
+                instance.worker.send_aside(Forget(request.call))
+        self._put_back(batch)
+        self._dispatch()
+
+    def _put_back(self, batch: Batch) -> None:
+        for job in batch.jobs:
+            job.worker_id = ""
+        self._batcher.put_back(batch)
+        cancelled = [(job, job.cancelled) for job in batch.jobs if job.cancelled]
+        for job, _ in cancelled:
+            self._batcher.remove(job)
+        self._fail_unqueued(cancelled)
+        self._requeued()
+
+    def _start_ahead(self, instance: Instance, now_ns: int) -> None:
+        batch = self._ahead.batches.pop(instance)
+        self._batcher.started(batch)
+        self._mark_started(instance, batch, now_ns)
 
     # Dispatch.
 
     def _send_past_queue(self, job: Job) -> bool:
-        """If the batcher would send it on at once anyway. The queue is much of what a lone request costs here."""
+        """If the batcher would send it on at once anyway. The queue is much of what a lone job costs here."""
         batcher, free = self._batcher, self._free
         if not (free and free[-1].runs_unasked and batcher.is_eager) or batcher or self._limiter is not None:
             return False
-        self._send(free[-1], batcher.batch_of_one(job), monotonic_ns())
+        if self._ahead.batches or not (batch := batcher.batch_of(job)):
+            return False
+        self._send(free[-1], batch, monotonic_ns())
         return True
 
     def _dispatch_soon(self) -> None:
@@ -142,12 +235,16 @@ class Dispatcher(Served):
         for instance in self._free[::-1]:
             if instance.runs_unasked and (batch := batcher.take(instance.id, now_ns)):
                 self._send(instance, batch, now_ns)
+        # The watchdog drops a worker that may just have started its next batch, which only replay can make good.
+        if batcher and (self._watchdog is None or self.revision.replay):
+            for instance, batch in self._ahead.take(batcher):
+                self._hand_out(instance, batch, now_ns, batch.number)
+        if self._ahead.batches:
+            self._wake_at(self._ahead.review(now_ns, sum(instance.runs_unasked for instance in self._free)))
         if expired:
             self._fail_unqueued(expired)
-        if self._is_shrinking:
-            self._stop_idle_instances()
-        if self.is_asleep and batcher:
-            self._wake_up()
+        if self.state is not State.SERVING or any(instance.spec.retiring for instance in self._free):
+            self._tend()
         if self._limiter is not None:
             self._consult(self._limiter)
             self._stand_by(now_ns)
@@ -184,19 +281,35 @@ class Dispatcher(Served):
             self._alarms.call_at(wake_ns, self._ring)
 
     def _send(self, instance: Instance, batch: Batch, now_ns: int) -> None:
+        """To a free instance."""
+        self._hand_out(instance, batch, now_ns)
+        batch.number = next(batch_numbers)
+        self._free.remove(instance)
+        self._mark_started(instance, batch, now_ns)
+
+    def _hand_out(self, instance: Instance, batch: Batch, now_ns: int, ahead_number: int = 0) -> None:
         if self.signature.decoupled:
             for job in batch.jobs:
                 job.request.queued_us = (now_ns - job.arrived_ns) // 1000
-        instance.worker.send_work(Execute(batch.requests))
-        self._free.remove(instance)
-        instance.batch, instance.batch_started_ns, instance.busy_since_ns = batch, now_ns, now_ns
-        instance.work.count_sent(batch.jobs, now_ns)
+        instance.worker.send_work(Execute(batch.requests, ahead_number))
         for job in batch.jobs:
-            job.worker_id, job.started_ns = instance.id, now_ns
-            instance.jobs[job.request.call] = job
-        self.statistics.batch_reasons[batch.reason] += 1
+            job.worker_id = instance.id
+
+    def _mark_started(self, instance: Instance, batch: Batch, now_ns: int) -> None:
+        instance.batch, instance.batch_started_ns, instance.busy_since_ns = batch, now_ns, now_ns
+        instance.has_recalled = batch.is_recalled
+        self._count_start(instance, batch, now_ns, 1)
+        jobs = instance.jobs
+        for job in batch.jobs:
+            job.started_ns = now_ns
+            for request in job.requests:
+                jobs[request.call] = job
         if self._watchdog is not None:
             self._watchdog.batch_started(now_ns)
+
+    def _count_start(self, instance: Instance, batch: Batch, now_ns: int, sign: int) -> None:
+        instance.work.count_started(batch.jobs, now_ns, sign)
+        self.statistics.batch_reasons[batch.reason] += sign
 
     def _fail_unqueued(self, jobs: list[tuple[Job, Failure]]) -> None:
         for job, _ in jobs:  # first for all, because ending one job can cancel another

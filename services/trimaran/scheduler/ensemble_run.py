@@ -102,7 +102,7 @@ class Run:
         except ServingError as error:
             self._fail(error.failure)
             return None
-        job = Job(request, self, step, monotonic_ns())
+        job = Job([request], self, [step], monotonic_ns())
         self._job.adopt(job)
         return job
 
@@ -128,7 +128,7 @@ class PlainRun(Run):
         if response.failure or response.outputs is None or not response.final:
             self._fail(response.failure or (_NO_RESPONSE if response.final else _NOW_STREAMS))
         else:
-            self._walk.advance(job.caller_call, response.outputs)
+            self._walk.advance(job.caller_calls[0], response.outputs)
             if not self._is_busy:
                 self._proceed()
 
@@ -163,7 +163,7 @@ class StreamingRun(Run):
         if response.failure:
             self._fail(response.failure)
         else:
-            self._open[job.caller_call][job].append(response)
+            self._open[job.caller_calls[0]][job].append(response)
             self._proceed()
 
     def credit(self, size_bytes: int) -> None:
@@ -240,7 +240,7 @@ class StreamingRun(Run):
         """A decoupled step may go on while the client and the steps after it keep up."""
         if self._unread_bytes < STREAM_WINDOW_BYTES:
             for job in list(self._owed_bytes):
-                later_steps = self._route.plan.downstream[job.caller_call]
+                later_steps = self._route.plan.downstream[job.caller_calls[0]]
                 if not any(self._unsent.get(step) or self._walk.is_held_up(step) for step in later_steps):
                     job.credit(self._owed_bytes.pop(job, 0))
 

@@ -42,8 +42,14 @@ class Instance:
         self.takes_work = False
         self.claim: Claim | None = None  # set while the rate limiter is on
         self.runs_unasked = False  # it takes work, and needs nothing from the rate limiter
-        self.jobs: dict[int, Job] = {}  # sent and not ended, by call
+        self.jobs: dict[int, Job] = {}  # started and not ended, by call
         self.batch: Batch | None = None  # None while it is free
+        self.has_recalled = False  # the batch that it runs, or one that was to follow it
         self.batch_started_ns = 0
         self.work = PoolWork()  # its pool's, once that is known
         self.busy_since_ns = 0  # the part of its batch before this is in `work` already
+
+    @property
+    def takes_ahead(self) -> bool:
+        """Not under the rate limiter, which decides anew after each batch."""
+        return self.batch is not None and self.takes_work and self.claim is None and not self.has_recalled

@@ -1,9 +1,10 @@
-"""A request while the scheduler holds it."""
+"""Requests while the scheduler holds them."""
 
 from collections.abc import Hashable, Iterator
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from trimaran.model.errors import Failure
 from trimaran.model.request import Request, Response, failed
@@ -17,6 +18,16 @@ class Caller(Protocol):
         """The response is the caller's to change. The final one comes exactly once, and may come during submission."""
 
 
+class GroupCaller(Caller, Protocol):
+    """A caller that submits groups."""
+
+    def deliver_group(self, job: "Job", responses: list[Response]) -> None:
+        """The final responses, in the order of the requests."""
+
+    def regroup(self, part: "Job") -> None:
+        """Some requests of a group are now this job."""
+
+
 class Owner(Protocol):
     """The revision that accepted a job."""
 
@@ -26,29 +37,64 @@ class Owner(Protocol):
 
 
 class Job(Struct, eq=False, gc=False):
-    request: Request
+    """One request, or a group that came together and is queued, sent and counted as one.
+
+    The requests of a group are alike in all that decides their place in the queue. One that comes to need something
+    of its own, such as a cancellation, a failure or a call to another model, is split off first.
+    """
+
+    requests: list[Request]
     caller: Caller
-    caller_call: int  # the caller's number for it; `request.call` is the scheduler's
+    caller_calls: list[int]  # the caller's numbers for them; `Request.call` is the scheduler's
     arrived_ns: int
     came_alone: bool = False  # no other job is about to join it
     parent: "Job | None" = None  # the ensemble request or model call that it serves
     children: "set[Job] | None" = None
     owner: Owner | None = None  # None before it is accepted and after it ends
     worker_id: str = ""  # set while a worker has it
-    started_ns: int = 0
+    started_ns: int = 0  # 0 while it waits, in the queue or in a batch that was sent ahead
     responses: int = 0  # how many it has streamed
     responded_ns: int = 0  # when it last streamed one
     cancelled: Failure | None = None  # how a cancelled job ends
     is_probe: bool = False  # a health check's, or made for one: it is not cached or counted
     ancestry: tuple[tuple[str, int], ...] = ()  # the running requests that it serves elsewhere, as (worker, call)
     has_lost_worker: bool = False  # one died while running it, so this is its last try
+    may_go_ahead: bool = True  # not after its worker died with it waiting: it may be the cause, and must be found out
     recorder: Recorder | None = None  # set while it is traced
+
+    # These follow from `requests`.
+    request: Request = None  # type: ignore[assignment]  # the first, which is the only one except in a group
+    rows: int = 0
+    size_bytes: int = 0
 
     # The batcher's own notes.
     batch_key: Hashable = None
     place: Any = None
     deadline_ns: int = 0
     slot: int = 0
+
+    def __post_init__(self) -> None:
+        self.request = self.requests[0]
+        rows = size_bytes = 0
+        for request in self.requests:
+            rows += request.rows
+            size_bytes += request.size_bytes
+        self.rows, self.size_bytes = rows, size_bytes
+
+    def split(self, start: int, stop: int) -> "Job":
+        """Moves some, and not all, of a group's requests to a new job in the same state."""
+        part = replace(self, requests=self.requests[start:stop], caller_calls=self.caller_calls[start:stop])
+        del self.requests[start:stop], self.caller_calls[start:stop]
+        self.request = self.requests[0]
+        self.rows -= part.rows
+        self.size_bytes -= part.size_bytes
+        cast(GroupCaller, self.caller).regroup(part)
+        return part
+
+    def split_all(self) -> "list[Job]":
+        """A job for each request, in order. This one is the first."""
+        parts = [self.split(index, index + 1) for index in range(len(self.requests) - 1, 0, -1)]
+        return [self, *reversed(parts)]
 
     def cancel(self, failure: Failure) -> None:
         """Drop the job if it is queued, and tell whatever works on it otherwise. It still gets a final response."""
@@ -63,7 +109,8 @@ class Job(Struct, eq=False, gc=False):
     def refuse(self, failure: Failure) -> None:
         """End a job that no revision has accepted."""
         self.leave_parent()
-        self.caller.deliver(self, failed(0, failure))
+        for job in self.split_all():
+            job.caller.deliver(job, failed(0, failure))
 
     def credit(self, size_bytes: int) -> None:
         if self.owner is not None:

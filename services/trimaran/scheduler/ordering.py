@@ -73,6 +73,9 @@ class _Ordering(Pool):
     def _in_order(self) -> InOrder:
         return InOrder(super()._deliver)
 
+    def groups(self, job: Job) -> list[Job]:
+        return job.split_all()
+
     def submit(self, job: Job) -> None:
         if self._in_order.is_full:
             self.statistics.count_failure(job, _PILED_UP, job.arrived_ns)

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterable
 from functools import partial
 from time import monotonic_ns
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from trimaran.model.errors import CANCELLED, ServingError, internal, unavailable
 from trimaran.model.request import Request, Response
@@ -17,6 +17,7 @@ from trimaran.scheduler.router import Router
 from trimaran.scheduler.usage import WorkerProcess
 from trimaran.scheduler.waking import Waker
 from trimaran.wire import addresses, messages
+from trimaran.wire.link import Link
 from trimaran.wire.local_link import AnyLink
 from trimaran.wire.messages import Answer, AnyQuestion, Cancel, Credit, Executed, Forwarded, Message, Question
 from trimaran.wire.proto.control_pb2 import WorkerReport
@@ -27,6 +28,7 @@ from trimaran.wire.tasks import spawn
 logger = logging.getLogger(__name__)
 
 _READINESS_TIMEOUT_S = 5
+_LAST_WORDS_TIMEOUT_S = 1
 
 
 class Services(Protocol):
@@ -59,9 +61,9 @@ class _Peer:
         self._jobs: dict[int, Job] = {}
 
     def deliver(self, job: Job, response: Response) -> None:
-        response.call = job.caller_call
+        response.call = job.caller_calls[0]
         if response.final:
-            del self._jobs[job.caller_call]
+            del self._jobs[response.call]
         self._reply(response)
 
     def disconnected(self) -> None:
@@ -74,6 +76,8 @@ class _Peer:
                 job.credit(message.size_bytes)
         elif type(message) is Cancel:
             if job := self._jobs.get(message.call):
+                if len(job.requests) > 1:
+                    job = cast(Pool, job.owner).single_out(job, job.caller_calls.index(message.call))
                 job.cancel(CANCELLED)
         elif isinstance(message, Question):
             spawn(self._answer(message))
@@ -91,25 +95,65 @@ class _Peer:
 
 
 class CallerPeer(_Peer):
-    """A gateway, or another scheduler."""
+    """A gateway, or another scheduler. Implements `job.GroupCaller`."""
 
     def __init__(self, scheduler: Services, hello: messages.Hello, link: AnyLink) -> None:
         super().__init__(scheduler, link)
         self.is_gateway = hello.role == "gateway"
+        self._reply_all = link.send_all
 
     def receive(self, received: list[Message]) -> None:
+        """A revision's requests form a group until one comes that must be queued apart, so their order is kept."""
         now_ns = monotonic_ns()
-        router, is_alone = self._scheduler.router, len(received) == 1
+        groups: dict[int, list[Request]] = {}  # by revision
+        is_alone = True
         for message in received:
-            if type(message) is Request:
-                job = self._jobs[message.call] = Job(message, self, message.call, now_ns, is_alone)
-                router.submit(job)
-            elif type(message) is Forwarded:
-                router.submit(self._forwarded_job(message, now_ns), message.name)
-            elif type(message) is messages.Ownership:
-                self._scheduler.links.hear(message)
-            else:
+            if type(message) is Request and not message.sequence_id:
+                group = groups.get(message.revision)
+                if group is None:
+                    groups[message.revision] = [message]
+                elif _may_join(message, group[0]):
+                    group.append(message)
+                else:
+                    is_alone = False
+                    self._submit(group, now_ns, is_alone)
+                    groups[message.revision] = [message]
+            elif type(message) is Credit:
                 self._handle(message)
+            else:
+                is_alone = False
+                for group in groups.values():
+                    self._submit(group, now_ns, is_alone)
+                groups.clear()
+                self._handle(message)
+        for group in groups.values():
+            self._submit(group, now_ns, is_alone)
+
+    def deliver_group(self, job: Job, responses: list[Response]) -> None:
+        jobs = self._jobs
+        for response, call in zip(responses, job.caller_calls, strict=True):
+            response.call = call
+            del jobs[call]
+        self._reply_all(responses)
+
+    def regroup(self, part: Job) -> None:
+        for call in part.caller_calls:
+            self._jobs[call] = part
+
+    def _submit(self, requests: list[Request], now_ns: int, is_alone: bool) -> None:
+        job = Job(requests, self, [request.call for request in requests], now_ns, is_alone)
+        self.regroup(job)
+        self._scheduler.router.submit(job)
+
+    def _handle(self, message: Message) -> None:
+        if type(message) is Request:
+            self._submit([message], monotonic_ns(), is_alone=False)
+        elif type(message) is Forwarded:
+            self._scheduler.router.submit(self._forwarded_job(message, monotonic_ns()), message.name)
+        elif type(message) is messages.Ownership:
+            self._scheduler.links.hear(message)
+        else:
+            super()._handle(message)
 
     def disconnected(self) -> None:
         del self._scheduler.callers[self]
@@ -117,7 +161,7 @@ class CallerPeer(_Peer):
 
     def _forwarded_job(self, message: Forwarded, now_ns: int) -> Job:
         request, workers = message.request, self._scheduler.workers
-        job = self._jobs[request.call] = Job(request, self, request.call, now_ns)
+        job = self._jobs[request.call] = Job([request], self, [request.call], now_ns)
         job.ancestry, job.is_probe, job.has_lost_worker = message.ancestry, message.is_probe, message.has_lost_worker
         # To find deadlocks. Cancellation comes on the link.
         running = (workers[worker_id].running(call) for worker_id, call in job.ancestry if worker_id in workers)
@@ -125,11 +169,17 @@ class CallerPeer(_Peer):
         return job
 
 
+def _may_join(request: Request, first: Request) -> bool:
+    is_alike = request.priority == first.priority and request.timeout_us == first.timeout_us
+    return is_alike and request.trace is None and first.trace is None
+
+
 class WorkerPeer(_Peer):
     """Both links of one worker. Implements `instance.Worker`."""
 
-    def __init__(self, scheduler: Services, hello: messages.Hello, work: AnyLink, side: AnyLink) -> None:
+    def __init__(self, scheduler: Services, hello: messages.Hello, work: Link, side: Link) -> None:
         super().__init__(scheduler, side)
+        side.share_loans(work)
         self.report = WorkerReport(worker_id=hello.worker_id)
         self.is_connected = True
         self.is_moving = False
@@ -182,9 +232,6 @@ class WorkerPeer(_Peer):
         self.send_work(messages.Stop())
         self._report(WorkerReport.STATE_STOPPING)
 
-    def drop(self) -> None:
-        self.disconnected()
-
     async def is_ready(self) -> bool:
         if not self._checks_readiness:
             return True
@@ -206,10 +253,20 @@ class WorkerPeer(_Peer):
             elif type(message) is Response:
                 if pool and instance:
                     pool.responded(instance, message)
+            elif type(message) is messages.Recalled:
+                if pool and instance:
+                    pool.recalled(instance, message.number)
             else:
                 self._handle(message)
 
     def disconnected(self) -> None:
+        work, side = self._links
+        if work.is_open and side.was_read_to_end:  # what is still to be read tells whether its next batch has started
+            asyncio.get_running_loop().call_later(_LAST_WORDS_TIMEOUT_S, self.drop)
+        else:
+            self.drop()
+
+    def drop(self) -> None:
         if not self.is_connected:
             return
         self.is_connected = False
@@ -217,7 +274,7 @@ class WorkerPeer(_Peer):
             link.abort()
         if self._pool and self._instance:
             self.lost_calls = list(self._instance.jobs)
-            self._pool.lose_instance(self._instance)
+            self._pool.lose_instance(self._instance, has_said_all=self._links[0].was_read_to_end)
         self._questions.fail_all(unavailable("the worker is gone"))
         super().disconnected()
         self._report(WorkerReport.STATE_STOPPING)
@@ -257,10 +314,10 @@ class WorkerPeer(_Peer):
                 self._report(WorkerReport.STATE_READY)
 
     def running(self, call: int) -> Job | None:
-        return self._instance.jobs.get(call) if self._instance else None
+        return self._pool.running(self._instance, call) if self._pool and self._instance else None
 
     def _call_model(self, call: messages.CallModel) -> None:
-        job = self._jobs[call.request.call] = Job(call.request, self, call.request.call, monotonic_ns())
+        job = self._jobs[call.request.call] = Job([call.request], self, [call.request.call], monotonic_ns())
         if parent := self.running(call.parent_call):
             parent.adopt(job)
         elif call.holds_instance and self._instance and self._instance.batch:

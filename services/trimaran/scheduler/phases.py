@@ -1,12 +1,11 @@
 """Where a model's requests spend their time, and in which pool of nodes."""
 
-from bisect import bisect_left
 from collections.abc import Iterable
 
 from msgspec import Struct
 
 from trimaran.scheduler.job import Job
-from trimaran.telemetry.distributions import TIMING_BOUNDS_NS, Timings
+from trimaran.telemetry.distributions import Timings
 
 ComputeTimes = tuple[int, int, int]  # input, infer and output, in nanoseconds
 
@@ -22,16 +21,13 @@ class Phases:
         self._batch: ComputeTimes = (0, 0, 0)
         self._batch_requests = 0  # that have yet to be counted
 
-    def count(self, request_ns: int, queue_ns: int, batch: ComputeTimes) -> None:
-        total, queue = self.total, self._queue  # `observe` written out, which saves each request two calls
-        total.counts[bisect_left(TIMING_BOUNDS_NS, request_ns)] += 1
-        total.sum_ns += request_ns
-        queue.counts[bisect_left(TIMING_BOUNDS_NS, queue_ns)] += 1
-        queue.sum_ns += queue_ns
+    def count(self, request_ns: int, queue_ns: int, batch: ComputeTimes, requests: int) -> None:
+        self.total.observe(request_ns, requests)
+        self._queue.observe(queue_ns, requests)
         if batch is not self._batch:
             self._count_batch()
             self._batch = batch
-        self._batch_requests += 1
+        self._batch_requests += requests
 
     def by_name(self) -> dict[str, Timings]:
         self._count_batch()
@@ -51,9 +47,10 @@ class PoolWork(Struct, gc=False):
     queue_ns: int = 0
     busy_ns: int = 0
 
-    def count_sent(self, jobs: Iterable[Job], now_ns: int) -> None:
-        """Before they are marked as started: a rescheduled job counts only the first time."""
+    def count_started(self, jobs: Iterable[Job], now_ns: int, sign: int = 1) -> None:
+        """While they are not marked as started: a rescheduled job counts only the first time."""
         for job in jobs:
             if not (job.started_ns or job.is_probe):
-                self.requests += 1
-                self.queue_ns += now_ns - job.arrived_ns
+                requests = sign * len(job.requests)
+                self.requests += requests
+                self.queue_ns += (now_ns - job.arrived_ns) * requests

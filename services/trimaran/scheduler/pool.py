@@ -16,6 +16,7 @@ from trimaran.scheduler.batching.retries import Retries
 from trimaran.scheduler.dispatcher import Dispatcher, Runner
 from trimaran.scheduler.instance import Instance, Worker
 from trimaran.scheduler.job import Job
+from trimaran.scheduler.life_cycle import DORMANT, PASSING_ON, STOPPED, TRANSITIONS, Event, State
 from trimaran.scheduler.losses import Losses
 from trimaran.scheduler.rate_limiter import Claim, RateLimiter
 from trimaran.scheduler.served import FIRST_CALL
@@ -33,26 +34,27 @@ class Pool(Dispatcher):
         self, revision: control_pb2.Revision, statistics: Statistics, alarms: Alarms, limiter: RateLimiter | None
     ) -> None:
         super().__init__(revision, statistics, alarms, limiter)
-        self._refusal: Failure | None = None  # why new jobs are turned away
         self._losses = Losses(alarms, self._fail_unqueued)
-        self._stopped = False
-        self._arrivals: Arrivals | None = None
-        self._resubmit: Callable[[Job], None] | None = None  # set once it has been handed over
+        self._refusal: Failure | None = None  # why the catalog has new jobs turned away
+        self._arrivals: Arrivals | None = None  # while it waits for workers from another scheduler
+        self._resubmit: Callable[[Job], None]  # where jobs go in a state that passes them on
         self.wake: Callable[[Pool], None] = lambda _: None  # called while it is asleep and jobs wait
-        self._has_slept = False  # and has gained no instance since
+
+    def _happen(self, event: Event) -> None:
+        self.state = TRANSITIONS[self.state].get(event, self.state)
 
     @property
     def stopped(self) -> bool:
-        return self._stopped
+        return self.state in STOPPED
 
     @property
     def pending(self) -> int:
-        return len(self._batcher)
+        return len(self._batcher) + self._ahead.requests
 
     async def is_ready(self) -> bool:
         if self.probe_problem:
             return False
-        if (self._arrivals or self._has_slept) and not self.instances:
+        if (self._arrivals or self.state in DORMANT) and not self.instances:
             return not self.revision.unready_reason
         checks = [instance.worker.is_ready() for instance in self.instances.values()]
         return bool(checks) and all(await asyncio.gather(*checks))
@@ -65,10 +67,9 @@ class Pool(Dispatcher):
                 self._configure(instance)
         if self._arrivals:
             self._arrivals.keep_only(spec.worker_id for spec in revision.instances)
-        self._is_shrinking = self.draining or any(spec.retiring for spec in revision.instances)
-        is_out_of_service = self.draining or revision.phase == revision.PHASE_LOADING or bool(revision.unready_reason)
-        self.is_asleep = not is_out_of_service and all(spec.retiring for spec in revision.instances)
-        self._has_slept |= self.is_asleep
+        is_in_service = revision.phase != revision.PHASE_LOADING and not revision.unready_reason
+        sleeps = is_in_service and all(spec.retiring for spec in revision.instances)
+        self._happen(Event.DRAIN if self.draining else Event.SLEEP if sleeps else Event.SERVE)
         self._refusal = None
         if revision.failing:
             self._refuse_all(f"model '{revision.model}' is not ready: {revision.unready_reason}")
@@ -78,15 +79,12 @@ class Pool(Dispatcher):
         self._dispatch_soon()
 
     def close(self) -> None:
-        self._stopped = True
+        self._happen(Event.CLOSE)
         self._refuse_all(f"model '{self.revision.model}' was unloaded before the request could run")
         self._losses.give_up()
         self._alarms.cancel(self._ring)
 
     # With no instance.
-
-    def _wake_up(self) -> None:
-        self.wake(self)
 
     def fail_waiting(self, failure: Failure) -> None:
         """It could not be woken."""
@@ -95,8 +93,8 @@ class Pool(Dispatcher):
 
     def make_way(self, resubmit: Callable[[Job], None], *, has_no_future: bool = False) -> None:
         """It has been replaced. If it was still to wake, or its last worker died, its jobs go to its successor."""
-        if (has_no_future or (self._has_slept and not self.instances)) and not self._resubmit:
-            self._stopped = True
+        if (has_no_future or (self.state is State.ABANDONED and not self.instances)) and self.state not in PASSING_ON:
+            self._happen(Event.MAKE_WAY)
             self.hand_over(resubmit)
 
     # Moves between schedulers.
@@ -112,7 +110,8 @@ class Pool(Dispatcher):
         self.release()
 
     def hand_over(self, resubmit: Callable[[Job], None]) -> None:
-        self._resubmit, self._is_shrinking = resubmit, True
+        self._happen(Event.MOVE)
+        self._resubmit = resubmit
         for job in self._surrender():
             self._pass_on(job)
         if self._arrivals:
@@ -124,13 +123,16 @@ class Pool(Dispatcher):
 
     def _pass_on(self, job: Job) -> None:
         """As if this pool had never accepted it."""
-        assert self._resubmit
+        if len(job.requests) > 1:
+            for each in job.split_all():
+                self._pass_on(each)
+            return
         if self.cache is not None:
             self.cache.keep(job, failed(0, CANCELLED))
         if self.signature.reshapes_inputs:
             self.signature.restore_inputs(job.request.inputs)
         job.owner, job.started_ns, job.request.revision = None, 0, self.revision.id
-        self.share.give_back(job.request.size_bytes)
+        self.share.give_back(job.size_bytes)
         self.open_probes -= job.is_probe
         self.release()
         self._resubmit(job)
@@ -141,26 +143,40 @@ class Pool(Dispatcher):
 
     # Jobs.
 
+    def groups(self, job: Job) -> list[Job]:
+        if self.cache is not None or self.signature.decoupled or self._target_ns:
+            return job.split_all()
+        return self._batcher.groups(job) if self.share.has_room(job.size_bytes, len(job.requests)) else job.split_all()
+
     def _start(self, job: Job) -> None:
-        if self._resubmit:
+        if self.state in PASSING_ON:
             self._pass_on(job)
             return
         if self._refusal:
             raise self._refusal.error()
-        if self.is_asleep and job.is_probe:
+        if job.is_probe and self.state is State.ASLEEP:
             raise unavailable(f"model '{self.revision.model}' is scaled to zero")
         if job.parent is not None:
             self._refuse_deadlock(job)
         if job.came_alone and self._send_past_queue(job):
             return
         self._batcher.add(job, job.arrived_ns)
+        if self._ahead.batches:
+            self._ahead.recall_for(job, self._batcher)
         if not self._dispatch_is_due:
             self._dispatch_soon()
 
-    def release(self) -> None:
-        self.holds -= 1
-        if self._is_shrinking:
+    def release(self, holds: int = 1) -> None:
+        self.holds -= holds
+        if self.state is not State.SERVING:
             self._dispatch_soon()
+
+    def _requeued(self) -> None:
+        if self.state in PASSING_ON:
+            for job in self._surrender():
+                self._pass_on(job)
+        elif self._refusal:
+            self._fail_unqueued([(job, self._refusal) for job in self._batcher.clear()])
 
     # Instances.
 
@@ -177,7 +193,7 @@ class Pool(Dispatcher):
                 self._limiter.check(self.revision.model, group.rate_limiter, spec.device_id)
             instance.claim = Claim(Runner(self, instance), self.revision.model)
         self.instances[instance.id] = instance
-        self._has_slept = self.is_asleep
+        self._happen(Event.GAIN_INSTANCE)
         self._configure(instance)
         self._free.append(instance)
         self._unpack(instance, loaded)
@@ -215,16 +231,17 @@ class Pool(Dispatcher):
             self._limiter.remove(instance.claim)
             self._dispatch_soon()
 
-    def _stop_idle_instances(self) -> None:
-        if self._resubmit and not self._stopped:
-            for instance in [each for each in self._free if not each.jobs]:
-                self._let_go(instance)
-            return
-        if self.draining and not self.holds and not self.open_sequences:
-            self._stopped = True
+    def _tend(self) -> None:
+        if not self.holds and not self.open_sequences:
+            self._happen(Event.RUN_DRY)
         for instance in self._free[:]:
-            if self._stopped or instance.spec.retiring:
+            if self.state is State.MOVING:
+                if not instance.jobs:
+                    self._let_go(instance)
+            elif self.stopped or instance.spec.retiring:
                 self._stop_if_idle(instance)
+        if self.state is State.ASLEEP and self._batcher:
+            self.wake(self)
 
     def _stop_if_idle(self, instance: Instance) -> None:
         if not instance.jobs:
@@ -233,6 +250,7 @@ class Pool(Dispatcher):
 
     def _refuse_all(self, reason: str) -> None:
         self._refusal = failure = unavailable(reason).failure
+        self._ahead.recall_all()
         self._fail_unqueued([(job, failure) for job in self._batcher.clear()])
 
     def _refuse_deadlock(self, job: Job) -> None:
@@ -256,14 +274,22 @@ class Pool(Dispatcher):
 
     # Faults.
 
-    def lose_instance(self, instance: Instance) -> None:
-        """Its worker is gone. What it was running is replayed or fails; what is queued waits for the replacement."""
+    def lose_instance(self, instance: Instance, *, has_said_all: bool = False) -> None:
+        """Its worker is gone. What it was running is replayed or fails; what is queued waits for the replacement.
+
+        Its next batch goes back to the queue, unless it may have started: the worker's last words may be missing.
+        """
         if instance.id not in self.instances:
             return
         now_ns = monotonic_ns()
+        timed_out = self._watchdog.verdict(instance, now_ns) if self._watchdog else None
+        if instance in self._ahead.batches and not (has_said_all or self.revision.replay):
+            self._start_ahead(instance, now_ns)
+        unstarted = self._ahead.batches.pop(instance, None)
+        for call in list(instance.jobs):
+            self.running(instance, call)  # each request has a fate of its own
         orphans = self._take_orphans(instance)
         self._remove(instance)
-        timed_out = self._watchdog.verdict(instance, now_ns) if self._watchdog else None
         if timed_out:
             logger.error(
                 "model instance '%s' has outlasted execution_timeout_ms",
@@ -281,6 +307,10 @@ class Pool(Dispatcher):
                 lost.append(job)
         instance.jobs.clear()
         instance.batch = None  # or its tensors would stay until the instance is collected
+        if unstarted:
+            for job in unstarted.jobs:
+                job.may_go_ahead = False
+            self._put_back(unstarted)
         if replayed:
             logger.warning(
                 "replaying %d request(s) of model instance '%s'",
@@ -306,7 +336,7 @@ class Pool(Dispatcher):
         return self.revision.replay and not (job.responses or job.cancelled)
 
     def _retry_apart(self, instance: Instance, executed: Executed) -> None:
-        running = (instance.jobs.get(response.call) for response in executed.responses)
+        running = (self.running(instance, response.call) for response in executed.responses)
         jobs = [job for job in running if job is not None and self._may_replay(job)]
         for job in jobs:
             del instance.jobs[job.request.call]
@@ -317,7 +347,7 @@ class Pool(Dispatcher):
         for job in jobs:
             if job.cancelled:
                 self.fail(job, job.cancelled)
-            elif self._resubmit:
+            elif self.state in PASSING_ON:
                 self._pass_on(job)
             elif self._refusal:
                 self.fail(job, self._refusal)

@@ -112,7 +112,7 @@ class _Attempt:
 
     async def run(self) -> str | None:
         served = self._served
-        job = Job(self._request(), self, 0, monotonic_ns(), is_probe=True)
+        job = Job([self._request()], self, [0], monotonic_ns(), is_probe=True)
         patience_s = max(_ANSWER_PATIENCE_S, (self._probe.max_latency_ms or 0) / 1000)
         successes = served.statistics.successes
         served.submit(job)

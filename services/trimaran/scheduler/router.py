@@ -114,7 +114,14 @@ class Router:
         """A job from a gateway, which has validated it against the revision that it names. See `Forwarded.name`."""
         served = self.reachable.get(job.request.revision)
         if served is not None and not served.stopped:
-            served.submit(job)
+            jobs = served.groups(job) if len(job.requests) > 1 else [job]
+            for each in jobs:
+                each.came_alone &= len(jobs) == 1
+                served.submit(each)
+        elif len(job.requests) > 1:
+            for each in job.split_all():
+                each.came_alone = False
+                self.submit(each, name)
         elif served is not None:  # it crossed a reload on its way here
             self.submit_by_name(job, served.revision.model, served.revision.version)
         elif gone := self._gone.get(job.request.revision) or name:

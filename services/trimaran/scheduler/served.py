@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from itertools import count
 from time import monotonic_ns
-from typing import Protocol
+from typing import Protocol, cast
 
 import msgspec
 
@@ -13,7 +13,7 @@ from trimaran.model.errors import Failure, ServingError
 from trimaran.model.request import Response, failed
 from trimaran.model.settings import ModelSettings
 from trimaran.model.signature import Signature
-from trimaran.scheduler.job import Job
+from trimaran.scheduler.job import GroupCaller, Job
 from trimaran.scheduler.statistics import ComputeTimes, Statistics
 from trimaran.scheduler.tally import Tally
 from trimaran.scheduler.tracing import record
@@ -46,37 +46,47 @@ class Served(ABC):
         self.tally = Tally()
         self.cache: Cache | None = None
         self.share = Share(Room())  # the router gives it one of the scheduler's room
-        self.draining = False
         self.probe_problem: str | None = None  # why its last probe failed; empty if it passed, None if none has run
-        # Open jobs, and ensemble requests that may yet send one. A draining revision stops when there are none.
+        # Open requests, and ensemble requests that may yet send one. A draining revision stops when there are none.
         self.holds = 0
         self.open_probes = 0  # among them
 
     def update(self, revision: Revision) -> None:
         """Follow the catalog. Of a revision's config, only its instance groups can change."""
         self.revision = revision
-        self.draining = revision.phase == Revision.PHASE_DRAINING
+
+    @property
+    def draining(self) -> bool:
+        return self.revision.phase == Revision.PHASE_DRAINING
 
     @property
     def stopped(self) -> bool:
         """Whether it can no longer run a new job."""
         return False
 
+    def groups(self, job: Job) -> list[Job]:
+        """Splits a group into jobs that `submit` can take, in order. Most features need a job for each request."""
+        return job.split_all()
+
     def submit(self, job: Job) -> None:
-        """Take a job whose request has passed this revision's signature."""
+        """Take a job whose requests have passed this revision's signature. See `groups`."""
         job.owner = self
-        request = job.request
-        request.call = next(_calls)
-        if request.id or request.parameters or request.sequence_id:
-            count_labels(request)
-        is_fair = self.share.take(request.size_bytes)
-        self.holds += 1
+        request, count = job.request, len(job.requests)
+        if count == 1:  # a check, in this process, sets the size afresh
+            if request.id or request.parameters or request.sequence_id:
+                count_labels(request)
+            job.rows, job.size_bytes = request.rows, request.size_bytes
+        for each in job.requests:
+            each.call = next(_calls)
+        is_fair = self.share.take(job.size_bytes, count)
+        self.holds += count
         if job.is_probe:
             self.open_probes += 1
         if request.trace is not None:
             record(job, self.revision.model, self.revision.version)
         if self.signature.reshapes_inputs:
-            self.signature.reshape_inputs(request.inputs)
+            for each in job.requests:
+                self.signature.reshape_inputs(each.inputs)
         try:
             if job.cancelled:
                 raise job.cancelled.error()
@@ -103,14 +113,14 @@ class Served(ABC):
 
     def answer_from_cache(self, job: Job, response: Response) -> None:
         self.tally.count_success(job, monotonic_ns())
-        self.share.give_back(job.request.size_bytes)
+        self.share.give_back(job.size_bytes)
         job.owner = None
         job.leave_parent()
         self._deliver(job, response)
         self.release()
 
-    def release(self) -> None:
-        self.holds -= 1
+    def release(self, holds: int = 1) -> None:
+        self.holds -= holds
 
     def stream(self, job: Job, response: Response) -> None:
         """Pass on a response that is not the job's last."""
@@ -121,6 +131,7 @@ class Served(ABC):
             self._deliver(job, response)
 
     def finish(self, job: Job, response: Response, now_ns: int, compute: ComputeTimes | None = None) -> None:
+        """For a job of one request."""
         if job.cancelled:
             response = failed(response.call, job.cancelled)
         if self.signature.decoupled and not job.is_probe:
@@ -139,15 +150,32 @@ class Served(ABC):
             self.cache.keep(job, response)
         if job.recorder is not None:
             job.recorder.finished(now_ns, compute)
-        self.share.give_back(job.request.size_bytes)
+        self.share.give_back(job.size_bytes)
         job.owner = None
         if job.parent is not None:
             job.leave_parent()
         self._deliver(job, response)
         self.release()
 
+    def finish_group(self, job: Job, responses: list[Response], now_ns: int, compute: ComputeTimes | None) -> None:
+        """For a group whose requests have all succeeded."""
+        self.statistics.count_success(job, now_ns, compute)
+        self.tally.count_success(job, now_ns)
+        self.share.give_back(job.size_bytes, len(responses))
+        job.owner = None
+        if self.signature.reshapes_outputs:
+            for response in responses:
+                self.signature.reshape_outputs(response.outputs or [])
+        cast(GroupCaller, job.caller).deliver_group(job, responses)
+        self.release(len(responses))
+
     def fail(self, job: Job, failure: Failure) -> None:
-        self.finish(job, failed(0, failure), monotonic_ns())
+        for each in job.split_all():
+            self.finish(each, failed(0, failure), monotonic_ns())
+
+    def single_out(self, job: Job, index: int) -> Job:
+        """One request of a group that it has taken, as a job of its own."""
+        raise NotImplementedError
 
     def _deliver(self, job: Job, response: Response) -> None:
         if self.signature.reshapes_outputs and response.outputs:
@@ -169,7 +197,7 @@ class Served(ABC):
 
     @property
     def pending(self) -> int:
-        """How many jobs wait to be run."""
+        """How many requests wait to be run."""
         return 0
 
     @property

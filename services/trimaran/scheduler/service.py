@@ -30,6 +30,7 @@ from trimaran.wire import addresses, messages
 from trimaran.wire.control_client import ControlClient
 from trimaran.wire.credentials import Credentials
 from trimaran.wire.dialling import listen
+from trimaran.wire.link import Link
 from trimaran.wire.local_link import AnyLink
 from trimaran.wire.messages import AnyQuestion, Hello
 from trimaran.wire.proto import control_pb2, inference_pb2
@@ -134,10 +135,11 @@ class Scheduler:
             link.keep_alive()
             return
         if replaced := self.workers.get(hello.worker_id):
-            replaced.disconnected()
-        worker = self.workers[hello.worker_id] = WorkerPeer(self, hello, links["work"], links["side"])
-        links["work"].peer = links["side"].peer = worker
-        links["side"].keep_alive(peer_beats=False)
+            replaced.drop()
+        work, side = links["work"], links["side"]
+        assert isinstance(work, Link) and isinstance(side, Link)
+        work.peer = side.peer = worker = self.workers[hello.worker_id] = WorkerPeer(self, hello, work, side)
+        side.keep_alive(peer_beats=False)
         worker.send_aside(messages.ConfigureLogs(self._log_changes()))
         worker.send_aside(messages.KnownSchedulers(self.links.ownership.schedulers))
         for call in replaced.lost_calls if replaced else ():

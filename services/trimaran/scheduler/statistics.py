@@ -142,21 +142,22 @@ class Statistics:
         input_ns, infer_ns, output_ns = compute
         request_ns = now_ns - job.arrived_ns
         queue_ns = job.started_ns - job.arrived_ns
-        self.rows += job.request.rows
-        self.request_ns += request_ns
-        self.queue_ns += queue_ns
-        self.phases.count(request_ns, queue_ns, compute)
+        requests = len(job.requests)
+        self.rows += job.rows
+        self.request_ns += request_ns * requests
+        self.queue_ns += queue_ns * requests
+        self.phases.count(request_ns, queue_ns, compute, requests)
         computed = self.computed
-        computed.count += 1
-        computed.input_ns += input_ns
-        computed.infer_ns += infer_ns
-        computed.output_ns += output_ns
+        computed.count += requests
+        computed.input_ns += input_ns * requests
+        computed.infer_ns += infer_ns * requests
+        computed.output_ns += output_ns * requests
         if (summaries := self.summaries) is not None:
-            summaries.request.observe(request_ns, now_ns)
-            summaries.queue.observe(queue_ns, now_ns)
-            summaries.input.observe(input_ns, now_ns)
-            summaries.infer.observe(infer_ns, now_ns)
-            summaries.output.observe(output_ns, now_ns)
+            summaries.request.observe(request_ns, now_ns, requests)
+            summaries.queue.observe(queue_ns, now_ns, requests)
+            summaries.input.observe(input_ns, now_ns, requests)
+            summaries.infer.observe(infer_ns, now_ns, requests)
+            summaries.output.observe(output_ns, now_ns, requests)
 
     def count_failure(self, job: Job, failure: Failure, now_ns: int) -> None:
         reason: FailureReason

@@ -21,9 +21,9 @@ class Tally(Struct, gc=False):
     is_empty: bool = True
 
     def count_success(self, job: Job, now_ns: int) -> None:
-        self.latency_counts[bisect_left(BOUNDS_NS, now_ns - job.arrived_ns)] += 1
+        self.latency_counts[bisect_left(BOUNDS_NS, now_ns - job.arrived_ns)] += len(job.requests)
         if job.started_ns:  # an answer from the cache has not queued
-            self.queue_ns += job.started_ns - job.arrived_ns
+            self.queue_ns += (job.started_ns - job.arrived_ns) * len(job.requests)
         self.is_empty = False
 
     def count_failure(self, job: Job, failure: Failure) -> None:

@@ -7,10 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import psutil
-
 from trimaran.cluster.gpus import GpuProbe
 from trimaran.cluster.host_metrics import GpuMeter
+from trimaran.cluster.memory import own_resident_bytes
 from trimaran.cluster.nvml import Reading
 from trimaran.model.errors import ServingError
 from trimaran.model.options import ServerOptions
@@ -130,6 +129,6 @@ class UsageMeter:
 def _resident_bytes(pids: Iterable[int]) -> dict[int, int]:
     found = {}
     for pid in pids:
-        with suppress(psutil.Error):
-            found[pid] = psutil.Process(pid).memory_info().rss
+        with suppress(OSError):
+            found[pid] = own_resident_bytes(pid)
     return found

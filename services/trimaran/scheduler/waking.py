@@ -3,6 +3,7 @@
 import asyncio
 
 from trimaran.model.errors import ServingError
+from trimaran.scheduler.life_cycle import State
 from trimaran.scheduler.pool import Pool
 from trimaran.scheduler.router import Router
 from trimaran.wire.control_client import ControlClient
@@ -36,7 +37,7 @@ class Waker:
 
     async def _wake(self, pool: Pool) -> None:
         try:
-            while pool.pending and pool.is_asleep:
+            while pool.pending and pool.state is State.ASLEEP:
                 try:
                     await wake(self._control, pool.revision.model)
                 except ServingError as error:

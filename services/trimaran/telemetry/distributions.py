@@ -63,15 +63,15 @@ class Summary:
         self._tally: dict[int, int] = {}  # the newest slice's
         self._slice_end_ns = 0
 
-    def observe(self, value: int, now_ns: int) -> None:
-        self.count += 1
-        self.sum += value
+    def observe(self, value: int, now_ns: int, times: int = 1) -> None:
+        self.count += times
+        self.sum += value * times
         if now_ns >= self._slice_end_ns:
             self._tally, self._slice_end_ns = {}, now_ns + _SLICE_NS
             self._slices.append((now_ns, self._tally))
         if (excess_bits := value.bit_length() - _SIGNIFICANT_BITS) > 0:
             value = value >> excess_bits << excess_bits
-        self._tally[value] = self._tally.get(value, 0) + 1
+        self._tally[value] = self._tally.get(value, 0) + times
 
     def quantiles(self, fractions: Sequence[float], now_ns: int) -> list[float]:
         """By nearest rank. NaN when the window is empty."""

@@ -5,6 +5,7 @@ import socket
 import struct
 import threading
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
 from weakref import WeakSet
@@ -39,16 +40,18 @@ class _Stream(Protocol):
 class BlockingLink:
     """Any thread may send; one thread receives."""
 
-    def __init__(self, address: str, credentials: Credentials, hello: Hello) -> None:
+    def __init__(self, address: str, credentials: Credentials, hello: Hello, loans: Loans | None = None) -> None:
         """Raises OSError if no scheduler of this cluster answers there."""
         self._socket = _connect(address)
         self._stream: _Stream = self._socket
         _sockets.add(self._socket)
-        loans = Loans(copies=True)
-        if addresses.is_unix(address) and hello.role == "work":  # on a side link, no frame would take them back
-            loans.invite(self._socket)
-        self._reader = FrameReader(loans)
-        self._writer = FrameWriter(loans)
+        self._loans = loans or Loans()
+        if addresses.is_unix(address):
+            self._loans.invite(self._socket)
+        self._reader = FrameReader(self._loans)
+        self._writer = FrameWriter(self._loans)
+        self.is_broken = False  # a send has failed
+        self._on_heartbeat: Callable[[], None] = lambda: None
         self._inbox: deque[Message] = deque()
         # Re-entrant: a finalizer that runs in the middle of a send may send too. Its frame waits in the backlog.
         self._send_lock = threading.RLock()
@@ -63,8 +66,12 @@ class BlockingLink:
             raise
         self.send(hello)
 
-    def expect_heartbeats(self) -> None:
-        """`receive` then takes silence for a closed link. The kernel times it, so a busy interpreter cannot."""
+    def expect_heartbeats(self, on_heartbeat: Callable[[], None]) -> None:
+        """`receive` then takes silence for a closed link. The kernel times it, so a busy interpreter cannot.
+
+        `on_heartbeat` runs after each read that completes no message, so at least every few seconds while it is idle.
+        """
+        self._on_heartbeat = on_heartbeat
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", HEARTBEAT_S, 0))
 
     def send(self, message: Message) -> None:
@@ -80,11 +87,25 @@ class BlockingLink:
                         self._stream.sendall(piece, socket.MSG_NOSIGNAL)
             except OSError:
                 self._backlog.clear()
+                self.is_broken = True
             finally:
                 self._sending = False
 
+    def return_loans(self) -> None:
+        """For a link that may have no other frame to take them back."""
+        if self._loans.ended and self._send_lock.acquire(blocking=False):
+            try:
+                with suppress(OSError):
+                    self._stream.sendall(self._writer.encode([])[0], socket.MSG_NOSIGNAL)
+            finally:
+                self._send_lock.release()
+
     def receive(self) -> Message | None:
-        """The next message, or None once the link has closed."""
+        """The next message, or None once the link has closed or a send has failed."""
+        return self._inbox.popleft() if self.peek() else None
+
+    def peek(self) -> Message | None:
+        """As `receive`, but the message stays the next."""
         silent_beats = 0
         while not self._inbox:
             try:
@@ -99,7 +120,9 @@ class BlockingLink:
             except OSError:
                 return None
             silent_beats = 0
-        return self._inbox.popleft()
+            if not self._inbox:
+                self._on_heartbeat()
+        return None if self.is_broken else self._inbox[0]
 
     def receive_within(self, patience_s: float) -> Message | None:
         """Only while no other thread uses the link."""
@@ -116,6 +139,7 @@ class BlockingLink:
     def close(self) -> None:
         self.shut_down()
         self._socket.close()
+        self._loans.close()
 
     def _shake_hands(self, credentials: Credentials) -> None:
         if context := credentials.dialling_tls():

@@ -38,7 +38,7 @@ _read_note = msgpack.Decoder(Note).decode
 
 class FrameWriter:
     def __init__(self, loans: Loans | None = None) -> None:
-        self._loans = loans or Loans()
+        self.loans = loans or Loans()
         self._encoder = msgpack.Encoder(enc_hook=self._set_aside)
         self._pieces: list[bytearray | memoryview] = []
 
@@ -48,8 +48,8 @@ class FrameWriter:
         self._pieces = [head]
         self._encoder.encode_into(messages, head, _LENGTH.size)
         _LENGTH.pack_into(head, 0, len(head) - _LENGTH.size)
-        while self._loans.notes:
-            note = self._encoder.encode(self._loans.notes.popleft())
+        if self.loans.ended:
+            note = self._encoder.encode(self.loans.take_note())
             head[:0] = _LENGTH.pack(len(note)) + note
         pieces, self._pieces = self._pieces, []
         return pieces
@@ -57,7 +57,7 @@ class FrameWriter:
     def _set_aside(self, value: object) -> msgpack.Ext:
         if not isinstance(value, np.ndarray):
             raise TypeError(f"a {type(value).__name__} cannot travel on a link")
-        if loan := self._loans.lend(value):
+        if loan := self.loans.lend(value):
             return msgpack.Ext(_LOAN_EXTENSION, loan)
         self._pieces.append(value.data)
         return msgpack.Ext(_BULK_EXTENSION, _BULK_SIZE.pack(len(value)))
@@ -67,7 +67,7 @@ class FrameReader:
     """Read into `buffer()`, then call `advance()`. A bulk payload is read straight into an array of its own."""
 
     def __init__(self, loans: Loans | None = None) -> None:
-        self._loans = loans or Loans()
+        self.loans = loans or Loans()
         self._decoder = msgpack.Decoder(list[Message], ext_hook=self._allocate)
         self._buffer = memoryview(bytearray(_BUFFER_BYTES))
         self._filled = 0
@@ -102,7 +102,7 @@ class FrameReader:
                 break
             frame, start = buffer[start + _LENGTH.size : end], end
             if frame and frame[0] & 0xF0 == _SMALL_MAP:
-                self._loans.hear(_read_note(frame))
+                self.loans.hear(_read_note(frame))
                 continue
             messages = self._decoder.decode(frame)
             while self._unfilled_bulk and start < filled:
@@ -125,7 +125,7 @@ class FrameReader:
 
     def _allocate(self, code: int, value: memoryview) -> object:
         if code == _LOAN_EXTENSION and len(value) == LOAN_BYTES:
-            return self._loans.borrow(value)
+            return self.loans.borrow(value)
         if code != _BULK_EXTENSION:
             raise DecodeError(f"unknown extension type {code}")
         try:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import socket
+from collections.abc import Sequence
 from typing import Protocol, cast
 
 from trimaran.wire.frames import HEARTBEAT_S, MISSED_HEARTBEATS, SEND_BUFFER_BYTES, FrameReader, FrameWriter
@@ -28,6 +29,7 @@ class Link(asyncio.BufferedProtocol):
 
     def __init__(self, peer: Peer) -> None:
         self.peer = peer
+        self.was_read_to_end = False  # the peer has closed it, and nothing that it sent before is missing
         self._call_soon = asyncio.get_running_loop().call_soon
         self._loans = Loans()
         self._reader = FrameReader(self._loans)
@@ -35,6 +37,11 @@ class Link(asyncio.BufferedProtocol):
         self._outbox: list[Message] = []
         self._transport: asyncio.Transport | None = None
         self._silent_beats = 0
+        self._is_aborted = False
+
+    def share_loans(self, other: "Link") -> None:
+        """With another link to the same process, so that a frame on either takes loans back."""
+        self._loans = self._reader.loans = self._writer.loans = other._loans
 
     def send(self, message: Message) -> None:
         """The message must not change until the end of this turn."""
@@ -43,6 +50,11 @@ class Link(asyncio.BufferedProtocol):
         self._outbox.append(message)
         if len(self._outbox) >= FRAME_MESSAGES:
             self.flush()
+
+    def send_all(self, messages: Sequence[Message]) -> None:
+        if not self._outbox:
+            self._call_soon(self.flush)
+        self._outbox += messages
 
     def send_now(self, message: Message) -> None:
         self._outbox.append(message)
@@ -76,6 +88,7 @@ class Link(asyncio.BufferedProtocol):
     def abort(self) -> None:
         """Close it without waiting for the peer to take what is unsent."""
         if self._transport is not None:
+            self._is_aborted = True
             self._transport.abort()
 
     def _beat(self, peer_beats: bool) -> None:
@@ -85,7 +98,7 @@ class Link(asyncio.BufferedProtocol):
         self._silent_beats = self._silent_beats + 1 if peer_beats or _is_unacknowledged(transport) else 0
         if self._silent_beats > MISSED_HEARTBEATS:
             logger.warning("closing a link whose peer is frozen or cut off: %s", transport.get_extra_info("peername"))
-            transport.abort()
+            self.abort()
             return
         self._loans.tidy()
         transport.writelines(self._writer.encode([]))
@@ -116,6 +129,7 @@ class Link(asyncio.BufferedProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._transport = None
+        self.was_read_to_end = not self._is_aborted and (exc is None or isinstance(exc, ConnectionError))
         self._loans.close()
         self.peer.disconnected()
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Sequence
 from typing import TypeAlias
 
 from trimaran.wire.link import Link, Peer
@@ -37,6 +38,12 @@ class LocalLink:
             if not self._outbox:
                 self._call_soon(self.flush)  # uvloop runs this before it next polls
             self._outbox.append(message)
+
+    def send_all(self, messages: Sequence[Message]) -> None:
+        if self.is_open:
+            if not self._outbox:
+                self._call_soon(self.flush)
+            self._outbox += messages
 
     def send_now(self, message: Message) -> None:
         if self._is_delivering or self._other._is_delivering:

@@ -16,7 +16,7 @@ from trimaran.model.settings import ModelSettings
 from trimaran.model.tensor import Tensor
 
 # Raise it with any change to these messages other than a new last field with a default.
-LINK_VERSION = 3
+LINK_VERSION = 4
 
 # A scheduler numbers its calls within a random range of this size, so a worker never takes one's for another's.
 CALLS_PER_SCHEDULER = 2**44
@@ -112,6 +112,7 @@ class Load(_Message, tag=10):
 
 class Execute(_Message, tag=11):
     requests: list[Request]
+    number: int = 0  # from 1 upwards, if it is sent ahead: while the batch before it still runs
 
 
 class Stop(_Message, tag=12):
@@ -140,6 +141,12 @@ class Forget(_Message, tag=14):
     call: int
 
 
+class Recall(_Message, tag=18):
+    """Drop the batch that was sent ahead under this number, unless it has started."""
+
+    number: int
+
+
 class ConfigureLogs(_Message, tag=13):
     changes: dict[str, Any]
 
@@ -162,12 +169,18 @@ class LoadFailed(_Message, tag=22):
 
 
 class Executed(_Message, tag=23):
-    """The instance is free. Requests with no response here stay open until a Response ends them."""
+    """A batch has ended. Its requests with no response here stay open until a Response ends them."""
 
     responses: list[Response]
     execute_ns: int
     rescheduled: list[int] = []
     raised: bool = False  # the batch failed as a whole, so one request may be to blame for all
+
+
+class Recalled(_Message, tag=28):
+    """The batch has not started, and never will. A Recall that comes too late gets no answer."""
+
+    number: int
 
 
 class PinnedMemory(_Message, tag=27):
@@ -302,11 +315,13 @@ Message: TypeAlias = (
     | Move
     | KnownSchedulers
     | Forget
+    | Recall
     | ConfigureLogs
     | Inspected
     | Loaded
     | LoadFailed
     | Executed
+    | Recalled
     | PinnedMemory
     | Abandon
     | CallModel

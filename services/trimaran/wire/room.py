@@ -36,16 +36,20 @@ class Share:
         self._room = room
         self._held_bytes = 0
 
-    def take(self, size_bytes: int) -> bool:
+    def has_room(self, size_bytes: int, requests: int) -> bool:
+        size_bytes += requests * _REQUEST_OVERHEAD_BYTES
+        return self._held_bytes + size_bytes <= _GREED * (self._room.free_bytes - size_bytes)
+
+    def take(self, size_bytes: int, requests: int = 1) -> bool:
         """It is taken in any case. False if that is more than is fair: see `refuse`."""
         room = self._room
-        size_bytes += _REQUEST_OVERHEAD_BYTES
+        size_bytes += requests * _REQUEST_OVERHEAD_BYTES
         self._held_bytes += size_bytes
         room.free_bytes -= size_bytes
         return self._held_bytes <= _GREED * room.free_bytes
 
-    def give_back(self, size_bytes: int) -> None:
-        size_bytes += _REQUEST_OVERHEAD_BYTES
+    def give_back(self, size_bytes: int, requests: int = 1) -> None:
+        size_bytes += requests * _REQUEST_OVERHEAD_BYTES
         self._held_bytes -= size_bytes
         self._room.free_bytes += size_bytes
 

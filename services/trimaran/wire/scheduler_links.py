@@ -329,7 +329,8 @@ class Connection:
     def disconnected(self) -> None:
         self.opened.clear()
         self.look_again()
-        resent = [number for number, opened in self.calls.items() if self._links.may_resend(opened)]
+        kept = self.calls if isinstance(self.link, Link) else {}  # a scheduler in this process has changed its requests
+        resent = [number for number, opened in kept.items() if self._links.may_resend(opened)]
         if resent:
             logger.warning("resending %d request(s) that the scheduler at %s held", len(resent), self._address)
         for number in resent:

@@ -5,14 +5,17 @@ from time import monotonic, sleep
 from typing import Literal
 
 from trimaran.model.options import WorkerSpec
+from trimaran.wire.arena import Arena
 from trimaran.wire.blocking_link import BlockingLink
 from trimaran.wire.credentials import Credentials
+from trimaran.wire.loans import Loans
 from trimaran.wire.messages import LINK_VERSION, Hello, Welcome
 
 _PATIENCE_S = 60
 _GREETING_PATIENCE_S = 5
 _INTERVAL_S = 0.02
 _LONGEST_INTERVAL_S = 0.25
+_ARENA_BYTES = 1024**3  # for outputs that are on their way; beyond it they travel on the link
 
 
 class Finder:
@@ -23,6 +26,7 @@ class Finder:
         self._owner = ""  # as a scheduler has just said
         self._last = ""
         self._dialled_s = 0.0
+        self._arena = Arena(_ARENA_BYTES)
 
     def go_to(self, address: str) -> None:
         self._owner = address
@@ -49,17 +53,25 @@ class Finder:
 
     def _open(self, address: str) -> tuple[BlockingLink, BlockingLink]:
         """Both must reach one scheduler, though the address may stand for many: the second goes where the first did."""
-        work = self._link(address, "work")
+        loans = Loans(self._arena)
+        work = self._link(address, "work", loans)
         try:
             greeting = work.receive_within(_GREETING_PATIENCE_S)
             if not isinstance(greeting, Welcome):
                 raise ConnectionResetError("it did not say who it is")
-            side = self._link(greeting.address, "side")
+            side = self._link(greeting.address, "side", loans)
         except OSError:
             work.close()
             raise
-        side.expect_heartbeats()
+
+        def tidy() -> None:
+            work.return_loans()
+            loans.tidy()
+            self._arena.trim()
+
+        side.expect_heartbeats(tidy)
         return work, side
 
-    def _link(self, address: str, role: Literal["work", "side"]) -> BlockingLink:
-        return BlockingLink(address, self._credentials, Hello(LINK_VERSION, role, self._spec.worker_id, os.getpid()))
+    def _link(self, address: str, role: Literal["work", "side"], loans: Loans) -> BlockingLink:
+        hello = Hello(LINK_VERSION, role, self._spec.worker_id, os.getpid())
+        return BlockingLink(address, self._credentials, hello, loans)

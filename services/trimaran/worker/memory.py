@@ -4,8 +4,7 @@ import os
 from contextlib import suppress
 from functools import cache
 
-import psutil
-
+from trimaran.cluster.memory import own_resident_bytes
 from trimaran.cluster.nvml import Nvml, NvmlError
 
 
@@ -16,7 +15,7 @@ def own_memory() -> tuple[int, dict[str, int]]:
         for device in nvml.devices():
             if size_bytes := nvml.reading(device.uuid).bytes_by_pid.get(os.getpid()):
                 gpu_bytes[device.uuid] = size_bytes
-    return psutil.Process().memory_info().rss, gpu_bytes
+    return own_resident_bytes(os.getpid()), gpu_bytes
 
 
 @cache

@@ -38,6 +38,11 @@ class Padder:
         if self._output_axes:
             self._lengths.update({call: (length, longest) for call, length in lengths.items()})
 
+    def forget(self, requests: list[Request]) -> None:
+        """They were padded, and will not run."""
+        for request in requests:
+            self._lengths.pop(request.call, None)
+
     def trim(self, response: Response) -> Response:
         lengths = self._lengths.pop(response.call, None) if response.final else self._lengths.get(response.call)
         if lengths is None or not response.outputs:

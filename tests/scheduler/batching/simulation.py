@@ -78,7 +78,7 @@ class Simulation:
 
     def arrive(self, at_ms, rows=1, length=1, inputs=None, **fields):
         inputs = inputs or [Tensor("X", "INT8", (rows, length), b"")]
-        job = Job(Request(inputs, [], rows=rows, **fields), None, 0, max(self.now_ns, round(at_ms * 1e6)))
+        job = Job([Request(inputs, [], rows=rows, **fields)], None, [0], max(self.now_ns, round(at_ms * 1e6)))
         self.at(at_ms, lambda: self._add(job))
         return job
 

@@ -6,14 +6,14 @@ import sys
 import traceback
 from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from trimaran.backends.interface import Backend, Config, Host, Instance, Model
+from trimaran.backends.interface import Backend, Config, Execution, Host, Instance, Model
 from trimaran.backends.python import context
 from trimaran.backends.python.model_config import ModelConfig, using_decoupled_model_transaction_policy
 from trimaran.backends.python.model_file import import_model
@@ -81,12 +81,24 @@ class PythonBackend(Backend):
 
     def execute(self, requests: list[Request]) -> list[Response]:
         outlet = self._outlet
-        batch = [ServedRequest(request, outlet) for request in requests]
+        return self._execute([ServedRequest(request, outlet) for request in requests])
+
+    def prepare(self, requests: list[Request], *, is_ahead: bool) -> Execution:
+        if not is_ahead:
+            return partial(self.execute, requests)
+        batch = [ServedRequest(request, self._outlet) for request in requests]
+        for request in batch:
+            for tensor in request._inputs:
+                tensor.as_numpy()  # the model's own copy
+        return partial(self._execute, batch)
+
+    def _execute(self, batch: list[ServedRequest]) -> list[Response]:
+        outlet = self._outlet
         if self._iterative:
             for request in batch:
                 request.get_response_sender()  # the model may answer through the one it kept from an earlier turn
                 request._is_last_turn = request.is_cancelled()
-        token = context.executing.set((self, requests[0].call if len(requests) == 1 else 0))
+        token = context.executing.set((self, batch[0]._request.call if len(batch) == 1 else 0))
         try:
             result = self._user_model.execute(batch.copy())  # the model may change its list
             if type(result) is CoroutineType:

@@ -25,7 +25,7 @@ from trimaran.backends.signature import model_dims
 from trimaran.backends.tensor_lists import model_inputs, model_outputs
 from trimaran.model.datatypes import from_config_name, to_config_name
 from trimaran.model.errors import Code, ServingError, internal
-from trimaran.model.request import Request, Response
+from trimaran.model.request import Request
 from trimaran.model.tensor import Array, format_shape
 
 logger = logging.getLogger(__name__)
@@ -58,10 +58,10 @@ class PyTorchBackend(BatchedBackend):
             datatypes = {tensor["name"]: from_config_name(tensor["data_type"]) for tensor in config["input"]}
             self._program.bind(model_inputs(config), datatypes)
 
-    def execute(self, requests: list[Request]) -> list[Response]:
+    def run_batch(self, requests: list[Request], inputs: dict[str, Array], output_names: list[str]) -> list[Array]:
         self._rows = sum(request.rows for request in requests)
         try:
-            return super().execute(requests)
+            return self.run(inputs, output_names)
         except ServingError:
             raise
         except Exception as error:

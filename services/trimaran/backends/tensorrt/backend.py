@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path, PurePath
 from typing import Literal
 
@@ -10,7 +11,7 @@ from msgspec.structs import replace
 
 from trimaran import cuda
 from trimaran.backends.batched import BatchedBackend
-from trimaran.backends.interface import Config, Instance, InstanceBrokenError
+from trimaran.backends.interface import Config, Execution, Instance, InstanceBrokenError
 from trimaran.backends.parameters import Parameters, load_error, model_path
 from trimaran.backends.staging import Staging
 from trimaran.backends.tensorrt import config as rules
@@ -19,7 +20,7 @@ from trimaran.backends.tensorrt.profiles import MisfitError, graph_batches, larg
 from trimaran.backends.tensorrt.runner import Runner
 from trimaran.model.errors import Code, ServingError, internal, invalid
 from trimaran.model.request import Request, Response, failed
-from trimaran.model.tensor import Array, Tensor, to_array
+from trimaran.model.tensor import Array, Tensor, from_array, to_array
 
 _DEFAULT_FILENAME = "model.plan"
 _STREAM_PRIORITIES: dict[str, Literal["min", "max"]] = {"PRIORITY_MIN": "min", "PRIORITY_MAX": "max"}
@@ -68,6 +69,10 @@ class TensorRtBackend(BatchedBackend):
     def pinned_bytes(self) -> int:
         return self._staging.size_bytes
 
+    def prepare(self, requests: list[Request], *, is_ahead: bool) -> Execution:
+        """The batch that runs has the staging memory, and `execute` may have to cut the next in two."""
+        return partial(self.execute, requests)
+
     def execute(self, requests: list[Request]) -> list[Response]:
         try:
             return super().execute(requests)
@@ -90,9 +95,9 @@ class TensorRtBackend(BatchedBackend):
         staged = self._staging.join(tensors) if tensors[0].name in self._staged else None
         return super().join(tensors) if staged is None else staged
 
-    def scatter(self, name: str, array: Array, requests: list[Request]) -> list[Array]:
+    def scatter(self, name: str, array: Array, requests: list[Request]) -> list[Tensor]:
         if name in self._shape_tensors:
-            return [np.insert(array[1:], 0, request.rows) for request in requests]
+            return [from_array(name, np.insert(array[1:], 0, request.rows)) for request in requests]
         return super().scatter(name, array, requests)
 
     def run(self, inputs: dict[str, Array], output_names: list[str]) -> list[Array]:

@@ -4,9 +4,9 @@ import struct
 from collections import deque
 from urllib.parse import quote
 
-from trimaran.gateway.arena import Arena
 from trimaran.gateway.limits import SMALL_PIECE_BYTES
 from trimaran.model.errors import Code, Failure, ServingError, invalid
+from trimaran.wire.arena import Arena
 
 PREFIX = struct.Struct(">BI")  # whether the message is compressed, and its size
 

@@ -1,6 +1,7 @@
 """Triton's default scheduler and its dynamic batcher."""
 
 from collections.abc import Callable, Hashable, Iterable
+from itertools import groupby
 
 from trimaran.model.errors import Failure
 from trimaran.model.request import Request
@@ -41,17 +42,47 @@ class QueueBatcher(Batcher):
         return self._queue.expire(now_ns)
 
     def take(self, worker_id: str, now_ns: int) -> Batch | None:
-        if not self._queue.size:
-            return None
-        job = self._queue.first()
-        return self._batch([job], job.request.rows, "instance_free")
+        return self._full_batch() if self._queue.size else None
 
     def wake_ns(self) -> int:
         return self._queue.next_timeout_ns()
 
+    def split(self, job: Job, start: int, stop: int) -> Job:
+        return self._queue.split(job, start, stop)
+
+    def take_ahead(self, *, is_only_instance: bool) -> Batch | None:
+        """Where priorities mix, another instance could start a lower one while a higher one waits ahead."""
+        queue = self._queue
+        if not (queue.size and queue.first().may_go_ahead):
+            return None
+        if len(ranks := queue.ranks) > 1 and not is_only_instance:
+            return None
+        if any(is_delayed for _, is_delayed in ranks) or not (batch := self._full_batch()):
+            return None
+        queue.count_ahead(batch.jobs, 1)
+        if queue.has_timeouts:
+            batch.due_ns = min([due_ns for job in batch.jobs for due_ns, _ in queue.timeouts_of(job)], default=NEVER)
+        return batch
+
+    def must_recall(self, batch: Batch, job: Job, *, is_only_instance: bool) -> bool:
+        level, last_level = self._queue.level(job.request), self._queue.level(batch.requests[-1])
+        return level < last_level or (level > last_level and not is_only_instance)
+
+    def started(self, batch: Batch, sign: int = 1) -> None:
+        self._queue.count_ahead(batch.jobs, -sign)
+
+    def put_back(self, batch: Batch) -> None:
+        self._queue.count_ahead(batch.jobs, -1)
+        self._queue.put_back(batch.jobs)
+
+    def _full_batch(self) -> Batch | None:
+        """The queue's next batch, if there is no room in it for a later arrival."""
+        job = self._queue.first()
+        return self._batch([job], job.rows, "instance_free")
+
     def _batch(self, jobs: list[Job], rows: int, reason: Reason) -> Batch:
         self._queue.remove_all(jobs)
-        return Batch(jobs, [job.request for job in jobs], rows, reason)
+        return Batch(jobs, [request for job in jobs for request in job.requests], rows, reason)
 
 
 class DynamicBatcher(QueueBatcher):
@@ -73,9 +104,7 @@ class DynamicBatcher(QueueBatcher):
         self.is_eager &= not self._delay_ns
 
     def add(self, job: Job, now_ns: int) -> None:
-        if self._batch_key is not None:  # `QueueBatcher.add` written out, which saves each request a call
-            job.batch_key = self._batch_key(job.request)
-        self._queue.add(job)
+        super().add(job, now_ns)
         if self._delay_ns and self._queue.rows_by_key[job.batch_key] >= self._least_preferred_rows:
             self._large_keys[job.batch_key] = None
 
@@ -105,14 +134,32 @@ class DynamicBatcher(QueueBatcher):
     def wake_ns(self) -> int:
         return min(self._delay_ends_ns, self._queue.next_timeout_ns())
 
-    def batch_of_one(self, job: Job) -> Batch:
-        rows = job.request.rows
+    def batch_of(self, job: Job) -> Batch | None:
+        rows = job.rows
         reason: Reason = "instance_free"
         if rows == self._max_rows:
             reason = "full"
         elif rows in self._preferred_rows or rows > self._most_preferred_rows:
             reason = "preferred"
-        return Batch([job], [job.request], rows, reason)
+        is_whole = len(job.requests) == 1 or rows <= self._least_preferred_rows
+        return Batch([job], job.requests[:], rows, reason) if is_whole else None
+
+    def groups(self, job: Job) -> list[Job]:
+        if self._queue.exceeded_limit(job):
+            return job.split_all()
+        if self._batch_key is None:
+            return [job]
+        *sizes, _ = [len(list(run)) for _, run in groupby(job.requests, self._batch_key)]
+        return [*(job.split(0, size) for size in sizes), job]
+
+    def put_back(self, batch: Batch) -> None:
+        super().put_back(batch)
+        if self._delay_ns:
+            self._large_keys[batch.jobs[0].batch_key] = None
+
+    def _full_batch(self) -> Batch | None:
+        key = self._queue.first().batch_key
+        return self._form(key, otherwise=None) if self._queue.rows_by_key[key] >= self._max_rows else None
 
     def _candidates(self, key: Hashable) -> Iterable[Job]:
         return self._queue.matching(key)
@@ -120,26 +167,40 @@ class DynamicBatcher(QueueBatcher):
     def _form(self, key: Hashable, otherwise: Reason | None) -> Batch | None:
         """A full or preferred batch. Failing that all that fits, if there is a reason to send it."""
         jobs: list[Job] = []
-        rows = preferred_jobs = preferred_rows = 0
+        rows = requests = preferred_requests = preferred_rows = 0
         is_full = False
         for job in self._candidates(key):
-            if rows + job.request.rows > self._max_rows:
-                is_full = True
-                break
             jobs.append(job)
-            rows += job.request.rows
-            if rows in self._preferred_rows:
-                preferred_jobs, preferred_rows = len(jobs), rows
+            if rows + job.rows < self._least_preferred_rows:
+                rows, requests = rows + job.rows, requests + len(job.requests)
+                continue
+            for request in job.requests:
+                if is_full := rows + request.rows > self._max_rows:
+                    break
+                rows, requests = rows + request.rows, requests + 1
+                if rows in self._preferred_rows:
+                    preferred_requests, preferred_rows = requests, rows
+            if is_full:
+                break
 
+        reason: Reason | None
         if preferred_rows and preferred_rows < rows and otherwise != "delay":
-            return self._batch(jobs[:preferred_jobs], preferred_rows, "preferred")
-        if is_full or rows == self._max_rows:
-            return self._batch(jobs, rows, "full")
-        if rows == preferred_rows or rows > self._most_preferred_rows:
-            return self._batch(jobs, rows, "preferred")
-        if otherwise is None:
-            return None
-        return self._batch(jobs, rows, "no_matching_shape" if len(jobs) < self._queue.size else otherwise)
+            requests, rows, reason = preferred_requests, preferred_rows, "preferred"
+        elif is_full or rows == self._max_rows:
+            reason = "full"
+        elif rows == preferred_rows or rows > self._most_preferred_rows:
+            reason = "preferred"
+        else:
+            reason = otherwise and ("no_matching_shape" if requests < self._queue.size else otherwise)
+        return self._batch(self._first_requests(jobs, requests), rows, reason) if reason else None
+
+    def _first_requests(self, jobs: list[Job], count: int) -> list[Job]:
+        """The last of them may be split off a group."""
+        for index, job in enumerate(jobs):
+            if count < len(job.requests):
+                return [*jobs[:index], self._queue.split(job, 0, count)] if count else jobs[:index]
+            count -= len(job.requests)
+        return jobs
 
 
 class PaddingBatcher(DynamicBatcher):
@@ -155,6 +216,14 @@ class PaddingBatcher(DynamicBatcher):
 
     def executed(self, worker_id: str, batch: Batch, duration_ns: int, now_ns: int) -> None:
         self._costs.record(self._lengths.padded_size(batch.jobs), duration_ns)
+
+    def groups(self, job: Job) -> list[Job]:
+        return job.split_all()
+
+    def take_ahead(self, *, is_only_instance: bool) -> Batch | None:
+        """Only once there is as much to choose from as `Lengths.pick` looks at."""
+        is_deep = self._queue.size and self._queue.rows_by_key[self._queue.first().batch_key] >= self._lengths.seen_rows
+        return super().take_ahead(is_only_instance=is_only_instance) if is_deep else None
 
     def _candidates(self, key: Hashable) -> Iterable[Job]:
         return self._lengths.pick(self._queue.matching(key), self._costs.fixed_size)

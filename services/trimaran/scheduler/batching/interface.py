@@ -20,6 +20,10 @@ class Batch(Struct, gc=False):
     requests: list[Request]  # what the worker gets
     rows: int
     reason: Reason
+    number: int = 0  # in the order of sending
+    # These are for a batch that is sent ahead.
+    due_ns: int = NEVER  # when the first of its jobs times out, unless it has started
+    is_recalled: bool = False
 
 
 class Batcher(ABC):
@@ -30,7 +34,7 @@ class Batcher(ABC):
 
     @abstractmethod
     def __len__(self) -> int:
-        """How many jobs are queued."""
+        """How many requests are queued."""
 
     @abstractmethod
     def add(self, job: Job, now_ns: int) -> None:
@@ -56,9 +60,35 @@ class Batcher(ABC):
     def wake_ns(self) -> int:
         """When `expire` or `take` may next have something, if nothing happens before. NEVER for no such time."""
 
-    def batch_of_one(self, job: Job) -> Batch:
-        """What `add` and then `take` would give, if it `is_eager` and empty."""
-        return Batch([job], [job.request], job.request.rows, "instance_free")
+    def batch_of(self, job: Job) -> Batch | None:
+        """What `add` and then `take` would give, if it `is_eager` and empty. None if that is not all of the job."""
+        return Batch([job], [job.request], job.rows, "instance_free") if len(job.requests) == 1 else None
+
+    def groups(self, job: Job) -> list[Job]:
+        """Splits a group into jobs that `add` can take or refuse whole, in order."""
+        return job.split_all()
+
+    def split(self, job: Job, start: int, stop: int) -> Job:
+        """`Job.split` for a queued group. The new job is queued too, for the caller to remove."""
+        raise NotImplementedError
+
+    # Look-ahead. A batch that is sent ahead counts against the queue's limits until `started` or `put_back`.
+
+    def take_ahead(self, *, is_only_instance: bool) -> Batch | None:
+        """Remove the next batch for an instance that is still busy, if no later arrival could make it a better one."""
+        return None
+
+    def must_recall(self, batch: Batch, job: Job, *, is_only_instance: bool) -> bool:
+        """Whether a job that has just been added could be served out of turn while that batch is ahead."""
+        raise NotImplementedError
+
+    def started(self, batch: Batch, sign: int = 1) -> None:
+        """A sign of -1 takes that back."""
+        raise NotImplementedError
+
+    def put_back(self, batch: Batch) -> None:
+        """Its jobs are first in the queue again."""
+        raise NotImplementedError
 
     def has_work_for(self, worker_id: str) -> bool:
         """Whether any queued job could go to this instance, now or after a delay."""

@@ -120,6 +120,9 @@ class LatencyBatcher(QueueBatcher):
             self._wake_ns = now_ns
         return None
 
+    def take_ahead(self, *, is_only_instance: bool) -> None:
+        """What a batch holds depends on when it starts."""
+
     def wake_ns(self) -> int:
         late_ns = [] if self._idle else map(self._give_up_ns, self._queue.heads())
         return min(self._wake_ns, self._queue.next_timeout_ns(), *late_ns)

@@ -10,13 +10,14 @@ from trimaran.model.settings import Padding
 from trimaran.scheduler.job import Job
 
 # How far into the queue to look for similar lengths, in full batches. It keeps the cost flat as the queue grows.
-_LOOK_AHEAD_BATCHES = 4
+_SEEN_BATCHES = 4
 
 
 class Lengths:
     def __init__(self, padding: Padding, max_rows: int) -> None:
         self.axes = padding.input_axes()
         self._max_rows = max_rows
+        self.seen_rows = _SEEN_BATCHES * max_rows
 
     def of(self, request: Request) -> int:
         """At least 1, so that no batch has size 0."""
@@ -40,7 +41,7 @@ class Lengths:
         A batch wastes its fixed cost and its padding. So where the fixed cost is high, as on a GPU, batches are full,
         and where it is low only close lengths mix.
         """
-        jobs = list(islice(waiting, _LOOK_AHEAD_BATCHES * self._max_rows))
+        jobs = list(islice(waiting, self.seen_rows))
         # Each side of the first job, as a stack of (length, position) with the nearest and then the oldest on top.
         (longest, _), *others = [(self.of(job.request), position) for position, job in enumerate(jobs)]
         shorter = sorted((each for each in others if each[0] <= longest), key=lambda each: (each[0], -each[1]))

@@ -2,7 +2,7 @@
 
 import heapq
 from bisect import insort
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
@@ -26,6 +26,7 @@ class _Lane:
     """Jobs of one rank, in order of arrival. A priority level has one lane, and one behind it for delayed jobs."""
 
     rank: tuple[int, bool]
+    requests: int = 0
     rows: int = 0
     jobs: OrderedDict[Job, None] = field(default_factory=OrderedDict)
     by_key: dict[Hashable, OrderedDict[Job, None]] = field(default_factory=dict)
@@ -50,41 +51,74 @@ class RequestQueue:
         self._timeouts: list[tuple[int, int, bool, Job]] = []  # a heap of (due, tiebreak, only delay it, job)
         self._tiebreaks = count()
         self._size_bytes = 0
-        self.size = 0
+        self.size = 0  # in requests
+        # Requests that have left in a batch which has not started. They count against the limits.
+        self._ahead = self._ahead_bytes = 0
+        self._ahead_by_level: Counter[int] = Counter()
         self.rows_by_key: dict[Hashable, int] = {}
+
+    def exceeded_limit(self, job: Job) -> tuple[str, str] | None:
+        """The limit that the job would take the queue beyond, and the setting for it."""
+        requests, held = len(job.requests), self.size + self._ahead
+        if held + requests > self._max_requests:
+            return f"{self._max_requests} requests", "queue.max_requests in trimaran.yaml"
+        if held + requests > 1 and self._size_bytes + self._ahead_bytes + job.size_bytes > self._max_bytes:
+            return f"{self._max_bytes} bytes", "queue.max_bytes in trimaran.yaml"
+        level = self.level(job.request)
+        max_size = self._policies.get(level, self._default_policy).max_size
+        if max_size and self._level_size(level) + requests > max_size:
+            return f"{max_size} requests", "max_queue_size in config.pbtxt"
+        return None
 
     def add(self, job: Job) -> None:
         """`job.batch_key` must be set. Raises ServingError if the queue is full."""
-        request = job.request
-        level = self.level(request)
-        policy = self._policies.get(level, self._default_policy)
-        if self.size >= self._max_requests:
-            raise _full(f"{self._max_requests} requests", "queue.max_requests in trimaran.yaml")
-        if self.size and self._size_bytes + request.size_bytes > self._max_bytes:
-            raise _full(f"{self._max_bytes} bytes", "queue.max_bytes in trimaran.yaml")
-        if policy.max_size and self._level_size(level) >= policy.max_size:
-            raise _full(f"{policy.max_size} requests", "max_queue_size in config.pbtxt")
+        if exceeded := self.exceeded_limit(job):
+            raise _full(*exceeded)
+        self._admit(job)
 
-        self._enter((level, False), job)
-        self.size += 1
-        self._size_bytes += request.size_bytes
-        self.rows_by_key[job.batch_key] = self.rows_by_key.get(job.batch_key, 0) + request.rows
-        if policy.has_timeouts and (timeout_us := policy.timeout_us(request.timeout_us)):
-            self._time_out(job, timeout_us * 1000, policy.delays)
+    def split(self, job: Job, start: int, stop: int) -> Job:
+        """The new job is last in its lane, and has no timeout: it is for the caller to remove."""
+        part = job.split(start, stop)
+        job.place.jobs[part] = job.place.by_key[job.batch_key][part] = None
+        return part
+
+    def count_ahead(self, jobs: list[Job], sign: int) -> None:
+        for job in jobs:
+            self._ahead += sign * len(job.requests)
+            self._ahead_bytes += sign * job.size_bytes
+            self._ahead_by_level[self.level(job.request)] += sign * len(job.requests)
+
+    def put_back(self, jobs: list[Job]) -> None:
+        """They were first, and are so again."""
+        for job in reversed(jobs):
+            self._admit(job)
+            job.place.jobs.move_to_end(job, last=False)
+            job.place.by_key[job.batch_key].move_to_end(job, last=False)
+
+    @property
+    def ranks(self) -> list[tuple[int, bool]]:
+        """Each priority level that has jobs, with whether they are delayed ones, in the order of service."""
+        return [lane.rank for lane in self._lanes]
+
+    def timeouts_of(self, job: Job) -> Iterator[tuple[int, bool]]:
+        """When each is due, and whether it only delays the job."""
+        policy = self._policies.get(self.level(job.request), self._default_policy)
+        if timeout_us := policy.timeout_us(job.request.timeout_us):
+            yield job.arrived_ns + timeout_us * 1000, policy.delays
         if self._timeout_ns:
-            self._time_out(job, self._timeout_ns, False)
+            yield job.arrived_ns + self._timeout_ns, False
 
     def remove(self, job: Job) -> None:
         self._leave(job)
-        self.size -= 1
-        self._size_bytes -= job.request.size_bytes
-        if rows := self.rows_by_key[job.batch_key] - job.request.rows:
+        self.size -= len(job.requests)
+        self._size_bytes -= job.size_bytes
+        if rows := self.rows_by_key[job.batch_key] - job.rows:
             self.rows_by_key[job.batch_key] = rows
         else:
             del self.rows_by_key[job.batch_key]
 
     def remove_all(self, jobs: list[Job]) -> None:
-        if len(jobs) < self.size:
+        if len(self._lanes) != 1 or len(jobs) < len(self._lanes[0].jobs):
             for job in jobs:
                 self.remove(job)
             return
@@ -148,16 +182,25 @@ class RequestQueue:
             heapq.heappop(timeouts)
         return timeouts[0][0] if timeouts else NEVER
 
-    def _time_out(self, job: Job, timeout_ns: int, delays: bool) -> None:
+    def _admit(self, job: Job) -> None:
+        self._enter((self.level(job.request), False), job)
+        self.size += len(job.requests)
+        self._size_bytes += job.size_bytes
+        self.rows_by_key[job.batch_key] = self.rows_by_key.get(job.batch_key, 0) + job.rows
+        if self.has_timeouts:
+            for due_ns, delays in self.timeouts_of(job):
+                self._time_out(job, due_ns, delays)
+
+    def _time_out(self, job: Job, due_ns: int, delays: bool) -> None:
         # Entries of jobs that have left stay in the heap, with their tensors, until they surface or are swept here.
         if len(self._timeouts) > 4 * self.size + 64:
             self._timeouts = [entry for entry in self._timeouts if entry[3].place is not None]
             heapq.heapify(self._timeouts)
-        heapq.heappush(self._timeouts, (job.arrived_ns + timeout_ns, next(self._tiebreaks), delays, job))
+        heapq.heappush(self._timeouts, (due_ns, next(self._tiebreaks), delays, job))
 
     def _level_size(self, level: int) -> int:
         lanes = (self._lanes_by_rank.get((level, delayed)) for delayed in (False, True))
-        return sum(len(lane.jobs) for lane in lanes if lane)
+        return self._ahead_by_level[level] + sum(lane.requests for lane in lanes if lane)
 
     def _enter(self, rank: tuple[int, bool], job: Job) -> None:
         lane = self._lanes_by_rank.get(rank)
@@ -168,13 +211,15 @@ class RequestQueue:
         if group is None:
             group = lane.by_key[job.batch_key] = OrderedDict()
         lane.jobs[job] = group[job] = None
-        lane.rows += job.request.rows
+        lane.requests += len(job.requests)
+        lane.rows += job.rows
         job.place = lane
 
     def _leave(self, job: Job) -> None:
         lane: _Lane = job.place
         job.place = None
-        lane.rows -= job.request.rows
+        lane.requests -= len(job.requests)
+        lane.rows -= job.rows
         group = lane.by_key[job.batch_key]
         del lane.jobs[job], group[job]
         if not group:

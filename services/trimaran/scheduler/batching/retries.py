@@ -47,6 +47,18 @@ class Retries(Batcher):
         job = self._forget(next(iter(self._due_ns)))
         return Batch([job], [job.request], job.request.rows, "instance_free")
 
+    def split(self, job: Job, start: int, stop: int) -> Job:
+        return self._batcher.split(job, start, stop)
+
+    def must_recall(self, batch: Batch, job: Job, *, is_only_instance: bool) -> bool:
+        return self._batcher.must_recall(batch, job, is_only_instance=is_only_instance)
+
+    def started(self, batch: Batch, sign: int = 1) -> None:
+        self._batcher.started(batch, sign)
+
+    def put_back(self, batch: Batch) -> None:
+        self._batcher.put_back(batch)
+
     def wake_ns(self) -> int:
         return min(next(iter(self._due_ns.values()), NEVER), self._batcher.wake_ns())
 

@@ -333,7 +333,7 @@ class SequenceBatcher(Batcher):
         if self._replaced_inputs:
             inputs = [tensor for tensor in inputs if tensor.name not in self._replaced_inputs]
         flags = self._controls.flags[start][request.sequence_end]
-        job.request = replace(
+        job.request = job.requests[0] = replace(
             request,
             inputs=[*inputs, *flags, *sequence.id_input, *self.state.inputs(sequence.state, sequence.slot.number)],
             outputs=self.state.outputs_to_ask_for(request.outputs) if self.state.exists else request.outputs,
@@ -347,7 +347,7 @@ class SequenceBatcher(Batcher):
         turn, sequence.turn = sequence.turn, None
         assert turn is not None and sequence.slot is not None
         self._strategies[sequence.slot.worker_id].remove(turn.job)
-        turn.job.request = turn.request
+        turn.job.request = turn.job.requests[0] = turn.request
         sequence.waiting.appendleft(turn.job)
 
     def _end_turn(self, sequence: _Sequence, now_ns: int) -> None:

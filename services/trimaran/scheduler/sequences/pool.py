@@ -10,6 +10,7 @@ from trimaran.scheduler.batching.interface import Batch
 from trimaran.scheduler.batching.queue import DEFAULT_MAX_REQUESTS
 from trimaran.scheduler.instance import Instance, Worker
 from trimaran.scheduler.job import Job
+from trimaran.scheduler.life_cycle import PASSING_ON
 from trimaran.scheduler.pool import Pool
 from trimaran.scheduler.sequences.batcher import SequenceBatcher
 from trimaran.wire.messages import Executed, Loaded
@@ -59,7 +60,7 @@ class SequencePool(Pool):
 
     def _workers_arrived(self) -> None:
         super()._workers_arrived()
-        if not self._resubmit:
+        if self.state not in PASSING_ON:
             self._batcher.watch_idle(monotonic_ns())
         held = self._held[:]
         self._held.clear()
