@@ -37,7 +37,7 @@ bench-capacity: .venv/dev.stamp
 	$(BIN)/python -m load_tests.capacity $(ARGS)
 
 bench: .venv/dev.stamp
-	scripts/install-peers triton h2load
+	scripts/install-peers triton triton_onnx h2load
 	$(BIN)/python -m load_tests.compare $(ARGS)
 
 bench-rivals: .venv/dev.stamp
@@ -51,7 +51,7 @@ bench-chat: .venv/dev.stamp
 	$(BIN)/python -m load_tests.chat $(ARGS)
 
 bench-scheduling: .venv/dev.stamp
-	scripts/install-peers triton
+	scripts/install-peers triton triton_onnx
 	$(BIN)/python -m load_tests.scheduling $(ARGS)
 
 bench-analyzer: .venv/dev.stamp

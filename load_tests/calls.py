@@ -31,7 +31,7 @@ class Call:
     connections: int = 0  # 0 leaves it to the load generator
 
 
-Answered = tuple[Call, dict[str, Array]]
+Answered = tuple[Call, str, dict[str, Array]]  # with the answer's id and outputs
 
 
 def checked_call(server: Server, protocol: str, model: str, question: Question) -> Call:
@@ -45,7 +45,9 @@ def checked_call(server: Server, protocol: str, model: str, question: Question) 
 
 def _call_and_check(server: Server, protocol: str, model: str, question: Question) -> Call:
     inputs = [from_array(name, array) for name, array in question.inputs.items()]
-    call, outputs = _PROTOCOLS[protocol](server, model, inputs)
+    call, answer_id, outputs = _PROTOCOLS[protocol](server, model, inputs, question.id)
+    if question.id and answer_id != question.id:
+        raise BenchmarkError(f"{model} over {protocol} gave the id '{answer_id}' for '{question.id}'")
     for name, expected in question.expected.items():
         output = outputs.get(name)
         if output is None or output.shape != expected.shape:
@@ -65,41 +67,52 @@ def _post(server: Server, path: str, headers: dict[str, str], body: bytes) -> tu
     return call, answer[:end], answer[end:]
 
 
-def _call_http(server: Server, model: str, inputs: list[Tensor]) -> Answered:
-    call, text, tail = _post(server, f"/v2/models/{model}/infer", *http_request(inputs))
-    return call, _arrays(http_outputs(json.loads(text), tail))
+def _call_http(server: Server, model: str, inputs: list[Tensor], request_id: str) -> Answered:
+    headers, body = http_request(inputs)
+    end = int(headers[HEADER_LENGTH])
+    head = json.dumps(_id_field(request_id) | json.loads(body[:end]), separators=(",", ":")).encode()
+    headers[HEADER_LENGTH] = str(len(head))
+    call, text, tail = _post(server, f"/v2/models/{model}/infer", headers, head + body[end:])
+    answer = json.loads(text)
+    return call, answer.get("id", ""), _arrays(http_outputs(answer, tail))
 
 
-def _call_json(server: Server, model: str, inputs: list[Tensor]) -> Answered:
+def _call_json(server: Server, model: str, inputs: list[Tensor], request_id: str) -> Answered:
     entries = [
         {"name": each.name, "datatype": each.datatype, "shape": each.shape, "data": to_array(each).ravel().tolist()}
         for each in inputs
     ]
-    call, text, _ = _post(server, f"/v2/models/{model}/infer", JSON_HEADERS, json.dumps({"inputs": entries}).encode())
-    return call, {each["name"]: np.reshape(each["data"], each["shape"]) for each in json.loads(text)["outputs"]}
+    body = json.dumps(_id_field(request_id) | {"inputs": entries}).encode()
+    call, text, _ = _post(server, f"/v2/models/{model}/infer", JSON_HEADERS, body)
+    answer = json.loads(text)
+    outputs = {each["name"]: np.reshape(each["data"], each["shape"]) for each in answer["outputs"]}
+    return call, answer.get("id", ""), outputs
 
 
-def _call_events(server: Server, model: str, inputs: list[Tensor]) -> Answered:
-    body = json.dumps({each.name: to_array(each).ravel().tolist() for each in inputs}).encode()
+def _call_events(server: Server, model: str, inputs: list[Tensor], request_id: str) -> Answered:
+    body = json.dumps(_id_field(request_id) | {each.name: to_array(each).ravel().tolist() for each in inputs}).encode()
     call, text, _ = _post(server, f"/v2/models/{model}/generate_stream", JSON_HEADERS, body)
     events = [json.loads(event.removeprefix(b"data: ")) for event in text.split(b"\n\n") if event]
-    return call, {name: np.array([[event[name]] for event in events]) for name in events[0]}
+    return call, events[0].get("id", ""), {name: np.array([[event[name]] for event in events]) for name in events[0]}
 
 
-def _call_grpc(server: Server, model: str, inputs: list[Tensor]) -> Answered:
-    call, (answer,) = _rpc(server, "ModelInfer", model, inputs)
-    return call, _grpc_arrays(service_pb2.ModelInferResponse.FromString(answer))
+def _call_grpc(server: Server, model: str, inputs: list[Tensor], request_id: str) -> Answered:
+    call, (answer,) = _rpc(server, "ModelInfer", model, inputs, request_id)
+    response = service_pb2.ModelInferResponse.FromString(answer)
+    return call, response.id, _grpc_arrays(response)
 
 
-def _call_grpc_stream(server: Server, model: str, inputs: list[Tensor]) -> Answered:
-    call, answers = _rpc(server, "ModelStreamInfer", model, inputs)
-    parts = [_grpc_arrays(service_pb2.ModelStreamInferResponse.FromString(each).infer_response) for each in answers]
-    return call, {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+def _call_grpc_stream(server: Server, model: str, inputs: list[Tensor], request_id: str) -> Answered:
+    call, answers = _rpc(server, "ModelStreamInfer", model, inputs, request_id)
+    responses = [service_pb2.ModelStreamInferResponse.FromString(each).infer_response for each in answers]
+    parts = list(map(_grpc_arrays, responses))
+    return call, responses[0].id, {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
-def _rpc(server: Server, method: str, model: str, inputs: list[Tensor]) -> tuple[Call, list[bytes]]:
+def _rpc(server: Server, method: str, model: str, inputs: list[Tensor], request_id: str) -> tuple[Call, list[bytes]]:
     message = service_pb2.ModelInferRequest(
         model_name=model,
+        id=request_id,
         inputs=[{"name": each.name, "datatype": each.datatype, "shape": each.shape} for each in inputs],
         raw_input_contents=[bytes(each.data) for each in inputs],
     ).SerializeToString()
@@ -114,6 +127,10 @@ def _rpc(server: Server, method: str, model: str, inputs: list[Tensor]) -> tuple
     return Call(f"http://{address}{path}", True, _GRPC_HEADERS, body, answer_bytes), answers
 
 
+def _id_field(request_id: str) -> dict[str, str]:
+    return {"id": request_id} if request_id else {}
+
+
 def _grpc_arrays(response: service_pb2.ModelInferResponse) -> dict[str, Array]:
     pairs = zip(response.outputs, response.raw_output_contents, strict=False)
     return _arrays([Tensor(output.name, output.datatype, tuple(output.shape), data) for output, data in pairs])
@@ -126,7 +143,7 @@ def _arrays(outputs: list[Tensor]) -> dict[str, Array]:
         raise BenchmarkError(f"an output holds too few bytes for its shape: {error}") from None
 
 
-_PROTOCOLS: dict[str, Callable[[Server, str, list[Tensor]], Answered]] = {
+_PROTOCOLS: dict[str, Callable[[Server, str, list[Tensor], str], Answered]] = {
     "http": _call_http,
     "json": _call_json,
     "events": _call_events,

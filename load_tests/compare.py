@@ -16,44 +16,80 @@ from pathlib import Path
 
 from load_tests.calls import checked_call
 from load_tests.h2load import Measurement, measure
-from load_tests.models import ADD_SUB, EMBED, IMAGE, LARGE, PIPELINE, TOKENS, Model, write_library, write_repository
+from load_tests.models import (
+    ADD_SUB,
+    EMBED,
+    IMAGE,
+    IMAGE_IN,
+    IMAGE_IN_OUT,
+    LARGE,
+    MLP,
+    PIPELINE,
+    TOKENS,
+    TRITON_PAD_MULTIPLE,
+    Model,
+    timed_questions,
+    write_library,
+    write_repository,
+)
 from load_tests.plot import Ratio, draw_ratios
 from load_tests.report import print_table, progress, verdict
-from load_tests.servers import PEERS_BIN, BenchmarkError, Server, serving, trimaran_command, triton_command
+from load_tests.servers import PEERS_BIN, TRITON_ONNX, BenchmarkError, Server, serving, trimaran_command, triton_command
 from trimaran.cluster.cpus import usable_cpus
 
 TRITON = "triton"  # a contender is this, or the name of one of Trimaran's launchers
 BINARY = ("http", "grpc")
 PROTOCOLS = (*BINARY, "json", "events", "grpc-stream")
 IDLE_GOALS_MB = {"ray": 600, "process": 250}
+METHOD = f"""
+Both servers get the same model files and configs, with dynamic batching. Native ONNX Runtime is triton_onnx.c in
+load_tests/, which runs in Triton's process on the same release as Trimaran. For `embed` alone, Triton's tokenizer pads
+to multiples of {TRITON_PAD_MULTIPLE} and its encoder's instances get equal shares of the CPUs;
+Trimaran pads by trimaran.yaml and shares the CPUs out itself.
+
+h2load sends the requests, with a process for each distinct body, which it repeats. Half of the requests have one row
+and no id. Two further bodies, a quarter each, have an id of their own and another shape: 2 or 3 rows, or an image of
+the same bytes with other sides. With 1 in flight they take turns. `tokens` has one shape, and `embed` has 16 sentences
+of mixed length in a round; half of their requests have ids. Each body's answer is checked by value and id before the
+run, and the timed answers by status, size and the server's counts.
+"""
 
 
 @dataclass(frozen=True)
 class Case:
     model: Model
     in_flight: int
-    goal: float  # Trimaran's throughput over Triton's
     protocol: str
+    goal: float  # Trimaran's throughput over Triton's
+    judges_p99: bool
 
     def __str__(self) -> str:
         return f"{self.model.name}, {self.protocol}, {self.in_flight} in flight"
 
     def judge(self, ours: Measurement, theirs: Measurement) -> str:
         is_met = ours.requests_per_s >= self.goal * theirs.requests_per_s
-        if self.model is ADD_SUB and self.protocol in BINARY and self.in_flight > 1:
+        if self.judges_p99:
             return verdict(f"{self.goal}, p99 no worse", is_met and ours.p99_us <= theirs.p99_us)
         return verdict(str(self.goal), is_met)
 
 
+def _cases(model: Model, in_flight: int, goals: dict[str, float], *, judges_p99: bool = False) -> list[Case]:
+    return [Case(model, in_flight, protocol, goal, judges_p99) for protocol, goal in goals.items()]
+
+
 WORKLOADS = {
-    "small": (ADD_SUB, 64, 3, BINARY),
-    "single": (ADD_SUB, 1, 1, BINARY),
-    "json": (ADD_SUB, 64, 1.5, ("json",)),
-    "image": (IMAGE, 8, 1.5, BINARY),
-    "large": (LARGE, 4, 1.5, BINARY),
-    "pipeline": (PIPELINE, 64, 1.5, BINARY),
-    "tokens": (TOKENS, 16, 1.5, ("events", "grpc-stream")),
-    "embed": (EMBED, 16, 1.2, BINARY),
+    "mlp": _cases(MLP, 64, {"http": 2, "grpc": 2}, judges_p99=True),
+    "mlp-single": _cases(MLP, 1, {"http": 0.8, "grpc": 0.8}),
+    "image-in": _cases(IMAGE_IN, 8, {"http": 1.4, "grpc": 1.1}),
+    "image-in-out": _cases(IMAGE_IN_OUT, 8, {"http": 1.4, "grpc": 1.1}),
+    "embed": _cases(EMBED, 16, {"http": 1.2, "grpc": 1.2}),
+    "small": _cases(ADD_SUB, 64, {"http": 3, "grpc": 3}, judges_p99=True),
+    "single": _cases(ADD_SUB, 1, {"http": 1, "grpc": 1}),
+    "json": _cases(ADD_SUB, 64, {"json": 1.5}),
+    "image": _cases(IMAGE, 8, {"http": 1.5, "grpc": 1.5}),
+    "large": _cases(LARGE, 4, {"http": 1.5, "grpc": 1.5}),
+    "pipeline": _cases(PIPELINE, 64, {"http": 1.5, "grpc": 1.5}),
+    "tokens": _cases(TOKENS, 16, {"events": 1.5, "grpc-stream": 1.5}),
 }
 
 
@@ -65,7 +101,8 @@ class Bench:
 
     def best_instances(self, contender: str, cases: list[Case], duration_s: float) -> dict[Case, int]:
         """Double each case's instance count for as long as that raises its throughput."""
-        best: dict[Case, int] = {}
+        best = dict.fromkeys(cases, 1)
+        cases = [case for case in cases if case.in_flight > 1]  # a lone request can use only one
         best_rates: dict[Case, float] = defaultdict(float)
         instances = 1
         while cases and instances <= 2 * usable_cpus():
@@ -86,14 +123,12 @@ class Bench:
 
         results = {}
         for (model, count), cases in by_setup.items():
-            questions = model.questions(self._library)
             with (
                 self._repository(contender, model, count) as repository,
                 serving(_command(contender), repository) as server,
             ):
                 for case in cases:
-                    width = min(case.in_flight, len(questions))
-                    chosen = [questions[(round_number * width + index) % len(questions)] for index in range(width)]
+                    chosen = timed_questions(model, self._library, case.in_flight, round_number)
                     calls = [checked_call(server, case.protocol, model.name, question) for question in chosen]
                     results[case] = measure(server, model.name, calls, case.in_flight, duration_s)
                     progress(f"  {_title(contender)}, {case}, instances {count}: {results[case].requests_per_s:,.0f}/s")
@@ -158,6 +193,7 @@ def compare_throughput(bench: Bench, cases: list[Case], arguments: argparse.Name
         rows.append(
             [
                 str(case),
+                case.model.triton_backend,
                 str(ratios[-1]),
                 case.judge(ours, theirs),
                 *(f"{a:,.0f} / {b:,.0f}" for a, b in zip(astuple(ours), astuple(theirs), strict=True)),
@@ -168,8 +204,9 @@ def compare_throughput(bench: Bench, cases: list[Case], arguments: argparse.Name
         f"\n{_title(arguments.launcher)} / Triton: medians of {arguments.rounds} rounds of {arguments.duration:g} s, "
         f"on {usable_cpus()} CPUs shared with the load generator"
     )
-    titles = ["Workload", "Ratio (range)", "Goal", "Requests/s", "CPU µs/request", "p50 µs", "p99 µs", "Instances"]
-    print_table(titles, rows)
+    titles = ["Workload", "Triton's backend", "Ratio (range)", "Goal"]
+    print_table([*titles, "Requests/s", "CPU µs/request", "p50 µs", "p99 µs", "Instances"], rows)
+    print(METHOD, end="")
     if arguments.plot:
         arguments.plot.write_text(draw_ratios("Trimaran's throughput as a multiple of Triton's", ratios))
 
@@ -193,8 +230,8 @@ def main() -> int:
     parser.add_argument("--workloads", nargs="+", choices=names, default=names, help="default: all")
     parser.add_argument("--protocols", nargs="+", choices=PROTOCOLS, default=PROTOCOLS, help="default: all")
     parser.add_argument("--launcher", choices=IDLE_GOALS_MB, default="ray", help="default: %(default)s")
-    parser.add_argument("--duration", type=float, default=3, metavar="SECONDS", help="of a run (default: %(default)s)")
-    parser.add_argument("--rounds", type=int, default=5, help="default: %(default)s")
+    parser.add_argument("--duration", type=float, default=2, metavar="SECONDS", help="of a run (default: %(default)s)")
+    parser.add_argument("--rounds", type=int, default=3, help="default: %(default)s")
     parser.add_argument("--instances", type=int, help="give both servers this many, and skip the search for the best")
     parser.add_argument("--plot", type=Path, metavar="FILE.svg", help="also draw the ratios")
     arguments = parser.parse_args()
@@ -202,14 +239,16 @@ def main() -> int:
         parser.error(f"there is no folder '{arguments.plot.parent}' for the plot")
     if not all(value is None or value > 0 for value in (arguments.duration, arguments.rounds, arguments.instances)):
         parser.error("--duration, --rounds and --instances must be positive")
-    if not (PEERS_BIN / "tritonserver").exists() or not (PEERS_BIN / "h2load").exists():
-        parser.error(f"Triton or h2load is missing from {PEERS_BIN}; run scripts/install-peers triton h2load")
+    if not TRITON_ONNX.exists() or not (PEERS_BIN / "h2load").exists():
+        parser.error(
+            f"Triton or h2load is missing from {PEERS_BIN}; run scripts/install-peers triton triton_onnx h2load"
+        )
 
     cases = [
-        Case(model, in_flight, goal, protocol)
-        for name, (model, in_flight, goal, protocols) in WORKLOADS.items()
-        for protocol in protocols
-        if name in arguments.workloads and protocol in arguments.protocols
+        case
+        for name, workload in WORKLOADS.items()
+        for case in workload
+        if name in arguments.workloads and case.protocol in arguments.protocols
     ]
     with tempfile.TemporaryDirectory() as library:
         try:

@@ -8,12 +8,14 @@ import tempfile
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
 
 from load_tests.calls import Call
 from load_tests.servers import PEERS_BIN, BenchmarkError, Server
+from trimaran.model.tensor import Array
 
 _GRPC_CONNECTIONS = 4  # gRPC clients share a few connections among their calls
 _SILENCE_LIMIT_S = 60
@@ -28,46 +30,57 @@ class Measurement:
 
 
 def measure(server: Server, model: str, calls: list[Call], in_flight: int, duration_s: float) -> Measurement:
-    """Warm up, then time a run of about `duration_s`. The calls take equal shares of the requests in flight.
+    """Warm up, then time a run of about `duration_s`.
 
     A run is a count of requests, not a time, so that none is cut off and every one can be accounted for.
     """
     requests = 2 * in_flight
     while True:
-        rate = _run(server, model, calls, in_flight, requests).requests_per_s
+        rate = run(server, model, calls, in_flight, requests).requests_per_s
         if requests / rate >= duration_s / 8:
-            return _run(server, model, calls, in_flight, math.ceil(rate * duration_s))
+            return run(server, model, calls, in_flight, math.ceil(rate * duration_s))
         requests = max(2 * requests, math.ceil(rate * duration_s / 5))
 
 
-def _run(server: Server, model: str, calls: list[Call], in_flight: int, at_least_requests: int) -> Measurement:
-    """h2load sends only one body, so each call gets a process. All send equally many, whichever is answered faster."""
-    requests = in_flight * math.ceil(at_least_requests / in_flight)
-    requests_each = requests // len(calls)
+def run(server: Server, model: str, calls: list[Call], in_flight: int, at_least_requests: int) -> Measurement:
+    """The calls take equal shares of the requests, and of those in flight. With one in flight, they take turns."""
+    turns = [[call] for call in calls] if in_flight == 1 else [calls]
+    requests = len(turns) * in_flight * math.ceil(at_least_requests / len(turns) / in_flight)
     counts_before, cpu_before_s = _settled_counts(server, model), server.cpu_s()
-    with tempfile.TemporaryDirectory() as scratch, ExitStack() as running:
-        logs = [Path(scratch, f"{index}.log") for index in range(len(calls))]
-        processes = []
-        for call, log in zip(calls, logs, strict=True):
-            processes.append(running.enter_context(_start(call, in_flight // len(calls), requests_each, log)))
-            running.callback(processes[-1].kill)
-        reports = [process.communicate()[0] for process in processes]
-        cpu_s = server.cpu_s() - cpu_before_s
-        for call, report in zip(calls, reports, strict=True):
-            _check_report(report, requests_each, call.answer_bytes)
-        start_us, _, latency_us = np.concatenate([np.loadtxt(log, np.int64, ndmin=2) for log in logs]).T
-
+    logs = [_send(turn, in_flight, requests // len(turns)) for turn in turns]
+    cpu_s = server.cpu_s() - cpu_before_s
     if server.has_statistics:
         _check_statistics(server, model, (counts_before[0] + requests, counts_before[1]))
-    elapsed_s = ((start_us + latency_us).max() - start_us.min()) / 1e6
-    p50_us, p99_us = np.percentile(latency_us, [50, 99])
+    elapsed_s = sum((start_us + latency_us).max() - start_us.min() for start_us, latency_us in logs) / 1e6
+    p50_us, p99_us = np.percentile(np.concatenate([latency_us for _, latency_us in logs]), [50, 99])
     return Measurement(requests / elapsed_s, cpu_s * 1e6 / requests, p50_us, p99_us)
 
 
-def _start(call: Call, in_flight: int, requests: int, log: Path) -> subprocess.Popen[str]:
+def _send(calls: list[Call], in_flight: int, requests: int) -> tuple[Array, Array]:
+    """Each request's start and latency, in µs. h2load sends only one body, so each distinct call gets a process."""
+    distinct = [call for index, call in enumerate(calls) if call not in calls[:index]]
+    shares = [Fraction(calls.count(call), len(calls)) for call in distinct]
+    if in_flight % len(calls):
+        raise BenchmarkError(f"{len(calls)} calls cannot take equal shares of {in_flight} requests in flight")
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as running:
+        logs = [Path(scratch, f"{index}.log") for index in range(len(distinct))]
+        processes = []
+        for call, share, log in zip(distinct, shares, logs, strict=True):
+            processes.append(running.enter_context(_start(call, share, in_flight, requests, log)))
+            running.callback(processes[-1].kill)
+        reports = [process.communicate()[0] for process in processes]
+        for call, share, report in zip(distinct, shares, reports, strict=True):
+            _check_report(report, int(share * requests), call.answer_bytes)
+        start_us, _, latency_us = np.concatenate([np.loadtxt(log, np.int64, ndmin=2) for log in logs]).T
+    return start_us, latency_us
+
+
+def _start(call: Call, share: Fraction, all_in_flight: int, all_requests: int, log: Path) -> subprocess.Popen[str]:
     body = log.with_suffix(".body")
     body.write_bytes(call.body)
-    connections = call.connections or (math.gcd(in_flight, _GRPC_CONNECTIONS) if call.is_grpc else in_flight)
+    in_flight, requests = int(share * all_in_flight), int(share * all_requests)
+    grpc_connections = math.gcd(in_flight, math.ceil(share * _GRPC_CONNECTIONS))
+    connections = call.connections or (grpc_connections if call.is_grpc else in_flight)
     command = [
         shutil.which("h2load") or str(PEERS_BIN / "h2load"),
         f"--no-tls-proto={'h2c' if call.is_grpc else 'http/1.1'}",

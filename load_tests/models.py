@@ -4,24 +4,33 @@ import os
 import re
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 
+from load_tests import onnx_models
 from load_tests.servers import BenchmarkError
 from trimaran.cli.examples import write_examples
+from trimaran.cluster.cpus import usable_cpus
 from trimaran.model.tensor import Array
 
 _HERE = Path(__file__).parent
 _PIPELINE_STEPS = ("add_sub_1", "add_sub_2", "add_sub_3")
+_SHARES = 4  # of the requests in flight, for a model with one question
+_OTHER_ROWS = (2, 3)
+TRITON_PAD_MULTIPLE = 8
+NATIVE_ONNX = "native ONNX Runtime"
+
+Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Question:
     inputs: dict[str, Array]
     expected: dict[str, Array]
+    id: str = ""
 
 
 @dataclass(frozen=True)
@@ -30,6 +39,22 @@ class Model:
     folders: tuple[str, ...]
     scaled_folders: tuple[str, ...]  # those whose instance count is swept
     questions: Callable[[Path], list[Question]]  # given the library
+    other_shapes: Callable[[], list[Question]] = list
+    triton_backend: str = "Python"
+
+
+def timed_questions(model: Model, library: Path, in_flight: int, round_number: int = 0) -> list[Question]:
+    """Each is for an equal share of the requests. Every other one has an id, and another shape if the model has any.
+
+    A model with many questions moves on to its next ones in each round.
+    """
+    usual, others = model.questions(library), model.other_shapes()
+    count = max(_SHARES, min(in_flight, len(usual)))
+    questions = [usual[(round_number * count + index) % len(usual)] for index in range(count)]
+    for number, index in enumerate(range(1, count, 2)):
+        question = others[number % len(others)] if others else questions[index]
+        questions[index] = replace(question, id=f"request-{round_number}-{7**index}")  # of several lengths
+    return questions
 
 
 def write_library(library: Path, models: set[Model]) -> None:
@@ -39,20 +64,22 @@ def write_library(library: Path, models: set[Model]) -> None:
     for step in _PIPELINE_STEPS:
         shutil.copytree(library / ADD_SUB.name, library / step)
     shutil.copytree(library / IMAGE.name, library / LARGE.name)
-    substitute(library / LARGE.name / "config.pbtxt", "3, 224, 224", "3, 1024, 1366")
+    onnx_models.write_onnx_models(library)
     for model in models:
         if not (library / model.name).is_dir():
             raise BenchmarkError(f"'{model.name}' needs its weights; leave it out to run offline")
 
 
 def write_repository(library: Path, repository: Path, model: Model, instances: int, *, for_triton: bool) -> None:
-    """Both servers get the same files, except where `embed` makes up for Triton's lack of ONNX and of padding."""
+    """Both servers get the same files, except where `embed` makes up for Triton neither padding nor sharing CPUs."""
     for folder in model.folders:
         shutil.copytree(library / folder, repository / folder)
     if for_triton and model is EMBED:
-        shutil.copytree(library / "triton_encoder", repository / "embed_encoder", dirs_exist_ok=True)
+        with (repository / "embed_encoder/config.pbtxt").open("a") as config:
+            threads = max(1, usable_cpus() // instances)
+            config.write(f'parameters {{ key: "intra_op_thread_count", value: {{ string_value: "{threads}" }} }}\n')
         # Only equal lengths share a run there, so coarser lengths are faster.
-        coarser = ' |= {"strategy": "BatchLongest", "pad_to_multiple_of": 8}'
+        coarser = f' |= {{"strategy": "BatchLongest", "pad_to_multiple_of": {TRITON_PAD_MULTIPLE}}}'
         substitute(repository / "embed_tokenizer/1/model.py", r'\["strategy"\] = "BatchLongest"', coarser)
     for folder in model.scaled_folders:
         substitute(repository / folder / "config.pbtxt", r"\bcount: \d+", f"count: {instances}")
@@ -65,23 +92,28 @@ def substitute(file: Path, pattern: str, replacement: str) -> None:
     file.write_text(text)
 
 
-def _add_sub_questions(_: Path) -> list[Question]:
-    a, b = np.random.default_rng(0).random((2, 1, 16), np.float32)
-    return [Question({"INPUT0": a, "INPUT1": b}, {"OUTPUT0": a + b, "OUTPUT1": a - b})]
+def _add_sub_question(shape: Shape) -> Question:
+    a, b = np.random.default_rng(shape).random((2, *shape), np.float32)
+    return Question({"INPUT0": a, "INPUT1": b}, {"OUTPUT0": a + b, "OUTPUT1": a - b})
 
 
-def _pipeline_questions(_: Path) -> list[Question]:
-    a, b = np.random.default_rng(0).random((2, 1, 16), np.float32)
-    return [Question({"INPUT0": a, "INPUT1": b}, {"OUTPUT0": 2 * (a + b), "OUTPUT1": 2 * (a - b)})]
+def _pipeline_question(shape: Shape) -> Question:
+    once = _add_sub_question(shape)
+    return Question(once.inputs, {name: 2 * array for name, array in once.expected.items()})
+
+
+def _means_question(shape: Shape) -> Question:
+    image = np.random.default_rng(shape).random(shape, np.float32)
+    return Question({"IMAGE": image}, {"MEANS": image.mean(axis=(2, 3))})
+
+
+def _onnx_question(twin: Callable[[Array], Array], shape: Shape) -> Question:
+    x = np.random.default_rng(shape).random(shape, np.float32)
+    return Question({"X": x}, {"Y": twin(x)})
 
 
 def _token_questions(_: Path) -> list[Question]:
     return [Question({"FIRST": np.array([[100]], np.int32)}, {"TOKEN": np.arange(100, 132).reshape(32, 1)})]
-
-
-def _image_questions(height: int, width: int, _: Path) -> list[Question]:
-    image = np.random.default_rng(0).random((1, 3, height, width), np.float32)
-    return [Question({"IMAGE": image}, {"MEANS": image.mean(axis=(2, 3))})]
 
 
 def _simulated_questions(_: Path) -> list[Question]:
@@ -111,12 +143,41 @@ def _embed_questions(library: Path) -> list[Question]:
     return questions
 
 
-ADD_SUB = Model("add_sub", ("add_sub",), ("add_sub",), _add_sub_questions)
-IMAGE = Model("channel_means", ("channel_means",), ("channel_means",), partial(_image_questions, 224, 224))
-LARGE = Model("large_means", ("large_means",), ("large_means",), partial(_image_questions, 1024, 1366))
-PIPELINE = Model("pipeline", ("pipeline", *_PIPELINE_STEPS), _PIPELINE_STEPS, _pipeline_questions)
+def _row_shapes(width: int) -> list[Shape]:
+    return [(rows, width) for rows in (1, *_OTHER_ROWS)]
+
+
+def _image_shapes(height: int, width: int) -> list[Shape]:
+    """All hold the same number of bytes."""
+    return [(1, 3, height, width), (1, 3, height // 2, width * 2), (1, 3, height * 2, width // 2)]
+
+
+def _shaped_model(name: str, ask: Callable[[Shape], Question], shapes: list[Shape], backend: str = "Python") -> Model:
+    """The first shape is the usual one."""
+    return Model(name, (name,), (name,), lambda _: [ask(shapes[0])], lambda: list(map(ask, shapes[1:])), backend)
+
+
+def _onnx_model(twin: Callable[[Array], Array], shapes: list[Shape]) -> Model:
+    return _shaped_model(twin.__name__, partial(_onnx_question, twin), shapes, NATIVE_ONNX)
+
+
+ADD_SUB = _shaped_model("add_sub", _add_sub_question, _row_shapes(16))
+IMAGE = _shaped_model("channel_means", _means_question, _image_shapes(224, 224))
+LARGE = _shaped_model("large_means", _means_question, _image_shapes(1024, 1366))
+PIPELINE = replace(
+    _shaped_model("pipeline", _pipeline_question, _row_shapes(16)),
+    folders=("pipeline", *_PIPELINE_STEPS),
+    scaled_folders=_PIPELINE_STEPS,
+)
 TOKENS = Model("tokens", ("tokens",), ("tokens",), _token_questions)
 SIMULATED = Model("simulated_gpu", ("simulated_gpu",), ("simulated_gpu",), _simulated_questions)
+MLP = _onnx_model(onnx_models.mlp, _row_shapes(64))
+IMAGE_IN = _onnx_model(onnx_models.image_in, _image_shapes(224, 224))
+IMAGE_IN_OUT = _onnx_model(onnx_models.image_in_out, _image_shapes(224, 224))
 EMBED = Model(
-    "embed", ("embed", "embed_tokenizer", "embed_encoder", "embed_pooling"), ("embed_encoder",), _embed_questions
+    "embed",
+    ("embed", "embed_tokenizer", "embed_encoder", "embed_pooling"),
+    ("embed_encoder",),
+    _embed_questions,
+    triton_backend=f"{NATIVE_ONNX} and Python",
 )

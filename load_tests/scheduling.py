@@ -16,7 +16,7 @@ from load_tests.depth import compare_depths
 from load_tests.goodput import LOADS, SUBJECTS, Contest
 from load_tests.models import write_library
 from load_tests.plot import Chart, draw
-from load_tests.servers import PEERS_BIN, BenchmarkError
+from load_tests.servers import TRITON_ONNX, BenchmarkError
 
 PARTS = ("day", "load", "depth")
 
@@ -53,8 +53,8 @@ def main() -> int:
         parser.error("--duration must be above 0 and at most 10: a server with no timeout queues all that it is sent")
     if not arguments.plot.parent.is_dir():
         parser.error(f"there is no folder '{arguments.plot.parent}' for the plot")
-    if not (PEERS_BIN / "tritonserver").exists():
-        parser.error(f"Triton is missing from {PEERS_BIN}; run scripts/install-peers triton")
+    if not TRITON_ONNX.exists():
+        parser.error(f"{TRITON_ONNX} is missing; run scripts/install-peers triton triton_onnx")
 
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # each waiting request has a connection
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))

@@ -15,10 +15,9 @@ from pathlib import Path
 
 import psutil
 
-from trimaran.cluster.cpus import usable_cpus
-
 HOST = "127.0.0.1"
 PEERS_BIN = Path(os.environ.get("PEERS") or Path.home() / ".cache/trimaran/peers") / "bin"
+TRITON_ONNX = PEERS_BIN / "tritonserver-onnx"
 _PATIENCE_S = 120
 
 
@@ -27,7 +26,8 @@ class BenchmarkError(Exception):
 
 
 def triton_command() -> list[str]:
-    return [str(PEERS_BIN / "tritonserver")]  # it listens on loopback
+    """It listens on loopback, and serves ONNX models only if that backend has been built."""
+    return [str(TRITON_ONNX if TRITON_ONNX.exists() else PEERS_BIN / "tritonserver")]
 
 
 def trimaran_command(launcher: str) -> list[str]:
@@ -84,9 +84,8 @@ def serving(
     """Yields the server once it is ready."""
     ports = _free_ports("http", "grpc", "metrics")
     flags = [f"--model-repository={repository}", *(f"--{service}-port={port}" for service, port in ports.items())]
-    environment = os.environ | {"USABLE_CPUS": str(usable_cpus())}  # for the encoder that Triton runs
     with tempfile.TemporaryFile("w+", errors="replace") as log:
-        process = subprocess.Popen([*command, *flags], stdout=log, stderr=log, env=environment)
+        process = subprocess.Popen([*command, *flags], stdout=log, stderr=log)
         server = kind(psutil.Process(process.pid), ports)
         try:
             deadline = time.monotonic() + _PATIENCE_S
