@@ -1,5 +1,6 @@
 """The benchmark must refuse to time a server that answers wrongly."""
 
+import json
 import shutil
 import subprocess
 from dataclasses import replace
@@ -8,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from load_tests.calls import checked_call
-from load_tests.h2load import measure
-from load_tests.models import ADD_SUB, Question
+from load_tests.h2load import measure, run
+from load_tests.models import ADD_SUB, Question, timed_questions
 from load_tests.servers import BenchmarkError, serving, triton_command
 
 ROOT = Path(__file__).parents[2]
@@ -31,6 +32,19 @@ def test_right_answers_are_measured(server, protocol):
     result = measure(server, "add_sub", [checked_call(server, protocol, "add_sub", QUESTION)], 4, duration_s=0.05)
     assert result.requests_per_s > 0
     assert 0 < result.p50_us <= result.p99_us
+
+
+@pytest.mark.parametrize("in_flight", [1, 8])
+def test_half_of_the_timed_requests_have_ids_and_other_shapes(server, protocol, in_flight):
+    def rows():
+        return json.loads(server.http("/v2/models/add_sub/stats")[1])["model_stats"][0]["inference_count"]
+
+    calls = [checked_call(server, protocol, "add_sub", each) for each in timed_questions(ADD_SUB, ROOT, in_flight)]
+    assert [b"request-" in call.body for call in calls] == [False, True, False, True]
+    run(server, "add_sub", calls, in_flight, 8)  # which waits until the server has counted everything
+    before = rows()
+    run(server, "add_sub", calls, in_flight, 40)
+    assert rows() - before == 20 * 1 + 10 * 2 + 10 * 3
 
 
 def test_a_wrong_value_is_caught(server, protocol):
