@@ -15,6 +15,7 @@ from dataclasses import astuple, dataclass
 from pathlib import Path
 
 from load_tests.calls import checked_call
+from load_tests.device import report_use
 from load_tests.h2load import Measurement, measure
 from load_tests.models import (
     ADD_SUB,
@@ -225,7 +226,7 @@ def compare_idle(bench: Bench, duration_s: float, rounds: int) -> None:
 
 
 def main() -> int:
-    names = [*WORKLOADS, "idle"]
+    names = [*WORKLOADS, "device", "idle"]
     parser = argparse.ArgumentParser(prog="python -m load_tests.compare", description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=names, default=names, help="default: all")
     parser.add_argument("--protocols", nargs="+", choices=PROTOCOLS, default=PROTOCOLS, help="default: all")
@@ -256,6 +257,8 @@ def main() -> int:
             bench = Bench(Path(library))
             if cases:
                 compare_throughput(bench, cases, arguments)
+            if "device" in arguments.workloads and (binary := [each for each in BINARY if each in arguments.protocols]):
+                report_use(arguments.launcher, binary, arguments.duration, arguments.rounds)
             if "idle" in arguments.workloads:
                 compare_idle(bench, 2 * arguments.duration, arguments.rounds)
         except BenchmarkError as error:

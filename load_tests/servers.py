@@ -79,13 +79,17 @@ class Server:
 
 @contextmanager
 def serving(
-    command: list[str], repository: Path, kind: Callable[[psutil.Process, dict[str, int]], Server] = Server
+    command: list[str],
+    repository: Path,
+    kind: Callable[[psutil.Process, dict[str, int]], Server] = Server,
+    *,
+    variables: dict[str, str] | None = None,
 ) -> Iterator[Server]:
-    """Yields the server once it is ready."""
+    """Yields the server once it is ready. `variables` are added to its environment."""
     ports = _free_ports("http", "grpc", "metrics")
     flags = [f"--model-repository={repository}", *(f"--{service}-port={port}" for service, port in ports.items())]
     with tempfile.TemporaryFile("w+", errors="replace") as log:
-        process = subprocess.Popen([*command, *flags], stdout=log, stderr=log)
+        process = subprocess.Popen([*command, *flags], stdout=log, stderr=log, env=os.environ | (variables or {}))
         server = kind(psutil.Process(process.pid), ports)
         try:
             deadline = time.monotonic() + _PATIENCE_S
