@@ -15,10 +15,9 @@ from pathlib import Path
 
 import psutil
 
-from trimaran.cluster.cpus import usable_cpus
-
 HOST = "127.0.0.1"
 PEERS_BIN = Path(os.environ.get("PEERS") or Path.home() / ".cache/trimaran/peers") / "bin"
+TRITON_ONNX = PEERS_BIN / "tritonserver-onnx"
 _PATIENCE_S = 120
 
 
@@ -27,7 +26,8 @@ class BenchmarkError(Exception):
 
 
 def triton_command() -> list[str]:
-    return [str(PEERS_BIN / "tritonserver")]  # it listens on loopback
+    """It listens on loopback, and serves ONNX models only if that backend has been built."""
+    return [str(TRITON_ONNX if TRITON_ONNX.exists() else PEERS_BIN / "tritonserver")]
 
 
 def trimaran_command(launcher: str) -> list[str]:
@@ -79,14 +79,17 @@ class Server:
 
 @contextmanager
 def serving(
-    command: list[str], repository: Path, kind: Callable[[psutil.Process, dict[str, int]], Server] = Server
+    command: list[str],
+    repository: Path,
+    kind: Callable[[psutil.Process, dict[str, int]], Server] = Server,
+    *,
+    variables: dict[str, str] | None = None,
 ) -> Iterator[Server]:
-    """Yields the server once it is ready."""
+    """Yields the server once it is ready. `variables` are added to its environment."""
     ports = _free_ports("http", "grpc", "metrics")
     flags = [f"--model-repository={repository}", *(f"--{service}-port={port}" for service, port in ports.items())]
-    environment = os.environ | {"USABLE_CPUS": str(usable_cpus())}  # for the encoder that Triton runs
     with tempfile.TemporaryFile("w+", errors="replace") as log:
-        process = subprocess.Popen([*command, *flags], stdout=log, stderr=log, env=environment)
+        process = subprocess.Popen([*command, *flags], stdout=log, stderr=log, env=os.environ | (variables or {}))
         server = kind(psutil.Process(process.pid), ports)
         try:
             deadline = time.monotonic() + _PATIENCE_S
