@@ -6,6 +6,8 @@ import pytest
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+# A server with no flags has the same processes on any host: one for the gateway and the scheduler.
+os.environ["TRIMARAN_SERVE_CPUS"] = "2"
 
 
 def pytest_addoption(parser):

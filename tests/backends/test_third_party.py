@@ -60,7 +60,7 @@ def test_control_reads_the_spec_and_only_a_worker_imports_the_runtime(server, si
     def importers(module):
         return {int(path.suffix[1:]) for path in site.glob(f"npz_backend/{module}.py.imported_by.*")}
 
-    services = {name: server.service(name).pid for name in ("control", "gateway", "scheduler")}
+    services = {name: server.service(name).pid for name in ("control", "gateway")}
     assert services["control"] in importers("__init__")
     assert importers("runtime")
     assert not importers("runtime") & {server.process.pid, *services.values()}

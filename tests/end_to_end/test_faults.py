@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from tests.end_to_end.probes import EXPLICIT, Probes, ask, ask_grpc, post
-from tests.support.server import PATIENCE_S, TRIMARAN, Server, is_gone, wait_until
+from tests.support.server import APART, PATIENCE_S, TRIMARAN, Server, is_gone, wait_until
 
 THREE_AT_ONCE = "max_batch_size: 3 dynamic_batching { max_queue_delay_microseconds: 600000000 }"
 
@@ -31,7 +31,7 @@ def probes(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(probes):
-    with probes.server(*EXPLICIT, "--log-file=/dev/full") as server:
+    with probes.server(*EXPLICIT, APART, "--log-file=/dev/full") as server:
         yield server
 
 
@@ -116,7 +116,7 @@ def test_a_full_disk_fails_only_what_needs_it_and_only_while_it_is_full(tmp_path
     # `Server` learns from the output that the start is over.
     script = f'{mount} && touch /mnt/log && {{ tail -f --pid=$$ /mnt/log & exec "$@" >>/mnt/log 2>&1; }}'
     command = ["unshare", "-rm", "sh", "-c", script, "sh", TRIMARAN, "serve", "--launcher=process"]
-    flags = ["--model-control-mode=explicit", "--load-model=serving", "--state-dir=/mnt/state"]
+    flags = ["--model-control-mode=explicit", "--load-model=serving", "--state-dir=/mnt/state", APART]
     with Server(probes.repository, *flags, command=command, env=probes.env | {"TMPDIR": "/mnt"}) as server:
         wait_until(lambda: "Trimaran has started" in server.log)
         filler = Path(f"/proc/{server.process.pid}/root/mnt/filler")

@@ -12,7 +12,7 @@ import tritonclient.grpc
 import tritonclient.http
 
 from tests.gateway.test_http_connection import Client
-from tests.support.server import HOST, Server, wait_until
+from tests.support.server import APART, HOST, Server, wait_until
 
 ELEMENTS = 150_000
 TENSORS = 'input { name: "X" data_type: TYPE_INT32 dims: -1 } output { name: "Y" data_type: TYPE_INT32 dims: -1 }\n'
@@ -141,8 +141,10 @@ def test_requests_are_replayed_with_their_own_values_when_the_worker_dies(server
     assert "replaying 1 request" in server.log
 
 
-def test_requests_are_resent_with_their_own_values_when_the_scheduler_dies(server):
-    ask_many(server, lambda seed: seed == 20 and os.kill(server.service("scheduler").pid, signal.SIGKILL))
+def test_requests_are_resent_with_their_own_values_when_the_scheduler_dies(repository, tmp_path):
+    with Server(repository, APART, "--cache-config=local,size=20000000", env={"MARKS": str(tmp_path)}) as server:
+        ask_many(server, lambda seed: seed == 20 and os.kill(server.service("scheduler").pid, signal.SIGKILL))
+    assert "Traceback" not in server.log
 
 
 def test_a_tensor_lies_in_shared_memory_that_is_freed_when_traffic_ends(server):

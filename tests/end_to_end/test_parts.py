@@ -49,10 +49,6 @@ def echo(server, model, value):
     return server.json(f"/v2/models/{model}/infer", body)["outputs"][0]["data"][0]
 
 
-def services(server, name):
-    return [process for process in server.tree() if process.cmdline()[-3:-1] == ["trimaran.cli.service", name]]
-
-
 def test_gateways_share_the_connections_and_metrics_count_once(repository):
     with Server(repository, "--gateways=2", "--schedulers=2") as server, ExitStack() as held:
         assert [echo(server, model, value) for value in range(20) for model in ("one", "two")][::2] == list(range(20))
@@ -60,11 +56,11 @@ def test_gateways_share_the_connections_and_metrics_count_once(repository):
         for model in ("one", "two"):
             assert page.count(f'nv_inference_request_success{{model="{model}",version="1"}} 20\n') == 1
         assert page.count("\nnv_cpu_utilization ") == 1
-        assert len(services(server, "scheduler")) == 2
+        assert len(server.services("scheduler")) == 2
 
         for _ in range(40):
             held.enter_context(socket.create_connection((HOST, server.http_port)))
-        gateways = services(server, "gateway")
+        gateways = server.services("gateway")
         assert len(gateways) == 2
         wait_until(lambda: all(any(each.raddr for each in gateway.net_connections("tcp")) for gateway in gateways))
 

@@ -10,7 +10,7 @@ import pytest
 from tritonclient.utils import InferenceServerException
 
 from tests.end_to_end.probes import DECOUPLED, EXPLICIT, LAUNCHERS, Probes, ask, ask_grpc, post, stream
-from tests.support.server import PATIENCE_S, is_gone, wait_until
+from tests.support.server import APART, PATIENCE_S, is_gone, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +20,7 @@ def probes(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=LAUNCHERS)
 def server(request, probes):
-    with probes.server(*EXPLICIT, launcher=request.param) as server:
+    with probes.server(*EXPLICIT, APART, launcher=request.param) as server:
         yield server
 
 

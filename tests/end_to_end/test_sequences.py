@@ -150,6 +150,7 @@ def second_gateway(server, tmp_path):
     """Another gateway process for the same scheduler, with only an HTTP port."""
     *command, options_file = server.service("gateway").cmdline()
     options = json.loads(Path(options_file).read_text()) | {"grpc_listener": None, "metrics_listener": None}
+    options["scheduler_in_gateway"] = False
     with socket.create_server((HOST, 0)) as listening:
         port = listening.getsockname()[1]
         options["http_listener"] = {"address": HOST, "port": port, "descriptor": listening.fileno()}

@@ -20,6 +20,7 @@ HOST = "127.0.0.1"
 # Only a broken server uses these up, even on a slow machine that runs other tests too.
 PATIENCE_S = 240
 _START_PATIENCE_S = 600  # a dozen frameworks take minutes to import for the first time
+APART = "--schedulers=1"  # or else the scheduler is in the gateway's process; see conftest.py
 TRIMARAN = str(Path(sys.executable).with_name("trimaran"))
 
 
@@ -132,12 +133,16 @@ class Server:
         return [root, *root.children(recursive=True)]
 
     def service(self, name):
-        """The process of the gateway, the scheduler or control."""
+        """The process of the gateway, of control, or of a scheduler that is `APART`."""
+        return next(iter(self.services(name)), None)
+
+    def services(self, name):
+        found = []
         for process in self.tree():
             with suppress(psutil.NoSuchProcess):
                 if process.cmdline()[-3:-1] == ["trimaran.cli.service", name]:
-                    return process
-        return None
+                    found.append(process)
+        return found
 
     def http(self, path, body=None, headers=None, port=None):
         """GET, or POST if there is a body. Returns the status and the body. A dict or a list is sent as JSON."""

@@ -11,13 +11,16 @@ import tempfile
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import count, islice
+from math import inf
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from trimaran.cli.lifeline import run_guarded
 from trimaran.cli.network import settle_addresses, with_secret
+from trimaran.cli.processes import cpus_to_plan_for, plan_processes
 from trimaran.cli.supervisor import Service, Supervisor
+from trimaran.cluster.cpus import usable_memory_bytes
 from trimaran.model.errors import invalid
 from trimaran.model.options import FINALIZE_PATIENCE_S, Listener, ServerOptions
 from trimaran.telemetry.logs import Logs
@@ -34,10 +37,10 @@ def launch(options: ServerOptions, warnings: Iterable[str]) -> int:
     options = _start_logging(options)
     for warning in warnings:
         logger.warning("%s", warning)
-    options = settle_addresses(options)
+    options = settle_addresses(options if options.part else _with_processes(options))
 
     metrics = _listen("metrics", options.metrics_listener)
-    copies = 1 if options.part else options.gateways
+    copies = 1 if options.part else options.gateways or 1
     has_gateway = options.part in ("", "gateway")
     http = _listen_for_each("http", options.http_listener if has_gateway else None, copies)
     grpc = _listen_for_each(
@@ -65,6 +68,13 @@ def launch(options: ServerOptions, warnings: Iterable[str]) -> int:
     return status
 
 
+def _with_processes(options: ServerOptions) -> ServerOptions:
+    options, remark = plan_processes(options, cpus_to_plan_for(os.environ), usable_memory_bytes())
+    if remark:
+        logger.info("%s", remark)
+    return options
+
+
 def _with_sagemaker_shelf(options: ServerOptions) -> ServerOptions:
     if not (shelf := options.sagemaker_shelf):
         return options
@@ -79,18 +89,25 @@ def _services(options: ServerOptions, gateways: list[ServerOptions]) -> list[Ser
     drain_s = options.drain_delay_s + options.exit_timeout_s
     match options.part:
         case "":
-            return [
-                *ray,
-                Service("control", options, stop_turn=2, stop_patience_s=FINALIZE_PATIENCE_S),
-                *(Service("scheduler", _for_scheduler(options, index)) for index in range(options.schedulers)),
-                *(Service("gateway", each, each.listening_descriptors, 1, drain_s) for each in gateways),
-            ]
+            control = Service("control", options, stop_turn=2, stop_patience_s=FINALIZE_PATIENCE_S)
+            return [*ray, control, *_on_the_request_path(options, gateways, drain_s)]
         case "control":
             return [*ray, Service("control", options, options.listening_descriptors, 1, FINALIZE_PATIENCE_S)]
         case "node":
             return [Service("ray", options), Service("node", options, options.listening_descriptors, 1, drain_s)]
         case name:
             return [Service(name, options, options.listening_descriptors, 1, drain_s)]
+
+
+def _on_the_request_path(options: ServerOptions, gateways: list[ServerOptions], drain_s: float) -> list[Service]:
+    if options.scheduler_in_gateway:
+        both = _for_scheduler(gateways[0], 0)
+        heir = Service("scheduler", replace(both, scheduler_in_gateway=False), due_s=inf)
+        return [heir, Service("gateway", both, both.listening_descriptors, 1, drain_s, heir)]
+    return [
+        *(Service("scheduler", _for_scheduler(options, index)) for index in range(options.schedulers or 1)),
+        *(Service("gateway", each, each.listening_descriptors, 1, drain_s) for each in gateways),
+    ]
 
 
 def _for_scheduler(options: ServerOptions, replica: int) -> ServerOptions:

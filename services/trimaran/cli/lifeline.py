@@ -19,6 +19,7 @@ import psutil
 logger = logging.getLogger(__name__)
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+DRAINED_SIGNAL = signal.SIGUSR1  # to the supervisor, from a gateway that stays on for the scheduler's sake
 _PR_SET_CHILD_SUBREAPER = 36
 _SESSION_VARIABLE = "_TRIMARAN_SESSION"
 

@@ -19,8 +19,6 @@ from trimaran.telemetry.output import never_fail_to_print
 
 logger = logging.getLogger("trimaran")
 
-_PACKAGES = {"node": "cluster"}
-
 
 def main(name: str, options_file: str) -> int:
     options = msgspec.json.decode(Path(options_file).read_bytes(), type=ServerOptions)
@@ -47,11 +45,17 @@ def _serve(name: str, options: ServerOptions, logs: Logs) -> None:
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         keep_freed_memory()
-    service = import_module(f"trimaran.{_PACKAGES.get(name, name)}.service")
+    service = import_module(_module(name, options))
     quieten_collector()
     loop = import_module("uvloop").new_event_loop()
     collect_regularly(loop.call_later)
     loop.run_until_complete(service.serve(options, logs))
+
+
+def _module(name: str, options: ServerOptions) -> str:
+    if name == "gateway" and options.scheduler_in_gateway:
+        return "trimaran.cli.shared_process"
+    return f"trimaran.{'cluster' if name == 'node' else name}.service"
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from time import monotonic
 
 import msgspec
 
-from trimaran.cli.lifeline import STOP_SIGNALS
+from trimaran.cli.lifeline import DRAINED_SIGNAL, STOP_SIGNALS
 from trimaran.cluster.freezes import FROZEN, LOOK_INTERVAL_S, FreezeWatch
 from trimaran.cluster.processes import describe_exit
 from trimaran.model.options import EXIT_FATAL, ServerOptions
@@ -35,12 +35,14 @@ class Service:
     descriptors: Sequence[int] = ()  # the listening sockets that it inherits
     stop_turn: int = 0  # when it gets SIGTERM, counting from 1; with 0 it runs to the end and is killed
     stop_patience_s: float = 0
+    heir: "Service | None" = None  # the scheduler that it holds, started alone if it ends while the server stops
 
     pid: int = 0  # 0 while it is not running
     started_s: float = 0
     due_s: float = 0  # when to start it next
     failures: int = 0  # in a row
     is_stopping: bool = False
+    has_drained: bool = False  # it has had its turn to stop, and runs on to the end for its scheduler
     freeze: FreezeWatch | None = None
 
 
@@ -57,7 +59,7 @@ class Supervisor:
         self._lifeline = lifeline
         self._signals, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wake)
-        for number in (*STOP_SIGNALS, signal.SIGCHLD):
+        for number in (*STOP_SIGNALS, DRAINED_SIGNAL, signal.SIGCHLD):
             signal.signal(number, lambda *_: None)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
@@ -108,16 +110,26 @@ class Supervisor:
             service.is_stopping, service.due_s = True, inf
             if service.pid:
                 os.kill(service.pid, signal.SIGTERM)
+            elif service.heir:
+                service.heir.due_s = 0
         deadline_s = monotonic() + max(service.stop_patience_s for service in services) + _EXIT_SLACK_S
-        while any(service.pid for service in services) and not self._is_abandoned and monotonic() < deadline_s:
+        while not self._is_abandoned and monotonic() < deadline_s:
+            if all(service.has_drained or not service.pid for service in services):
+                return
             self._wait(min(deadline_s, self._start_due()))
+        for service in services:
+            if service.heir and service.pid and not service.has_drained:  # a stuck one must make way
+                os.kill(service.pid, signal.SIGKILL)
 
     def _wait(self, until_s: float) -> None:
         """Handle whatever happens first."""
         timeout_s = min(max(0, until_s - monotonic()), 3600)
         readable, _, _ = select.select([self._lifeline, self._signals], [], [], timeout_s)
-        if self._signals in readable and not set(os.read(self._signals, 1024)).isdisjoint(STOP_SIGNALS):
+        signals = set(os.read(self._signals, 1024) if self._signals in readable else b"")
+        if not signals.isdisjoint(STOP_SIGNALS):
             self._begin_stop(0)
+        if DRAINED_SIGNAL in signals:
+            self._hear_drained()
         if self._lifeline in readable:
             heard = os.read(self._lifeline, 1)
             is_second_ctrl_c = heard == bytes([signal.SIGINT]) and self._exit_status is not None
@@ -130,6 +142,14 @@ class Supervisor:
                     if service.pid == ended[0]:
                         self._exited(service, os.waitstatus_to_exitcode(ended[1]))
 
+    def _hear_drained(self) -> None:
+        for service in self._services:
+            if service.heir and service.pid:
+                if service.is_stopping:
+                    service.has_drained = True
+                else:  # somebody else sent it SIGTERM, and a new gateway is due
+                    os.kill(service.pid, signal.SIGKILL)
+
     def _begin_stop(self, exit_status: int) -> None:
         if self._exit_status is None:
             self._exit_status = exit_status
@@ -139,6 +159,8 @@ class Supervisor:
     def _exited(self, service: Service, exit_code: int) -> None:
         service.pid = 0
         if service.is_stopping:
+            if service.heir:
+                service.heir.due_s = 0
             return
         service.failures = service.failures + 1 if monotonic() - service.started_s < _STEADY_S else 1
         if exit_code == EXIT_FATAL:

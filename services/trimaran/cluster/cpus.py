@@ -11,6 +11,10 @@ def usable_cpus() -> int:
     return math.ceil(min(len(os.sched_getaffinity(0)), quota_cpus()))
 
 
+def usable_memory_bytes() -> int:
+    return int(min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), memory_limit_bytes()))
+
+
 def quota_cpus(proc_dir: Path = Path("/proc/self")) -> float:
     """The tightest CPU quota on the process's cgroup or an ancestor, or infinity."""
     try:

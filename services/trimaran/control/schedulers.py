@@ -22,7 +22,7 @@ class Schedulers:
         self._state = state = controller.state
         options = controller.options
         # On one machine they are started again at the same addresses.
-        replicas = range(0 if options.mesh.control_address else options.schedulers)
+        replicas = range(0 if options.mesh.control_address else options.schedulers or 1)
         self._own = [addresses.scheduler_socket(options, replica) for replica in replicas]
         self._roster = Roster([*self._own, *state.owners.values()], monotonic())
         known = (control_pb2.WorkerReport(worker_id=slot.worker_id, state=slot.report) for _, slot in state.slots())  # type: ignore[arg-type]

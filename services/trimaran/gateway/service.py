@@ -3,11 +3,13 @@
 import asyncio
 import logging
 from contextlib import suppress
+from pathlib import Path
 
 from trimaran.cluster.probes import serve_probes
 from trimaran.gateway.core import Gateway
 from trimaran.gateway.management import Management
 from trimaran.gateway.ports import Ports
+from trimaran.gateway.shared_budget import SharedBudget
 from trimaran.model.errors import ServingError
 from trimaran.model.options import ServerOptions
 from trimaran.telemetry.logs import Logs
@@ -25,8 +27,12 @@ _CATALOG_PATIENCE_S = 2
 _SEQUENCE_POLL_S = 0.05
 
 
-async def serve(options: ServerOptions, logs: Logs) -> None:
+async def serve(options: ServerOptions, logs: Logs) -> bool:
+    """Returns after SIGTERM: True once its clients have left, False if the exit must drop some."""
     gateway = Gateway(options, logs)
+    if options.gateways_share_budget:
+        file = Path(options.run_dir, "receiving")
+        gateway.budget = SharedBudget(gateway.budget.most_bytes, file, options.replica, options.gateways or 1)
     ports = Ports(gateway)
     has_catalog, is_listening = asyncio.Event(), asyncio.Event()
 
@@ -77,7 +83,10 @@ async def serve(options: ServerOptions, logs: Logs) -> None:
             await ports.drain()
     except TimeoutError:
         logger.warning("dropping the requests still open after %g s (--exit-timeout-secs)", options.exit_timeout_s)
-    gateway.tracer.close()
+        return False
+    finally:
+        gateway.tracer.close()
+    return True
 
 
 async def _sequences_ended(gateway: Gateway) -> None:

@@ -175,8 +175,10 @@ class ServerOptions(Struct, frozen=True, kw_only=True):
     trace_export: TraceExportOptions = field(default_factory=TraceExportOptions)
 
     part: Literal["", "gateway", "scheduler", "control", "node"] = ""  # empty under `trimaran serve`
-    gateways: int = 1
-    schedulers: int = 1
+    gateways: int | None = None  # None if no flag says: `trimaran serve` then chooses, and a part is the only one
+    schedulers: int | None = None
+    scheduler_in_gateway: bool = False  # the two share one process and its event loop
+    gateways_share_budget: bool = False  # `limits.max_receiving_bytes` holds for all of them together
     replica: int = 0  # which of this machine's gateways or schedulers the process is
     ray_address: str = ""  # HOST:PORT; empty for the embedded node
     ray_node_port: int = 6380

@@ -29,7 +29,7 @@ from trimaran.telemetry.process import ProcessMeter
 from trimaran.wire import addresses, messages
 from trimaran.wire.control_client import ControlClient
 from trimaran.wire.credentials import Credentials
-from trimaran.wire.dialling import listen
+from trimaran.wire.dialling import accept_in_process, listen
 from trimaran.wire.local_link import AnyLink
 from trimaran.wire.messages import AnyQuestion, Hello
 from trimaran.wire.proto import control_pb2, inference_pb2
@@ -72,7 +72,7 @@ class Scheduler:
         self._options = options
         self._logs = logs
         self._meter = UsageMeter(GpuProbe(), options)
-        self._process = ProcessMeter("scheduler", options.replica)
+        self._process = None if options.scheduler_in_gateway else ProcessMeter("scheduler", options.replica)
         self._control = ControlClient(options.control_address, self._credentials)
         self.waker = Waker(self._control, self.router, options.load_on_demand)
         self._activity = ActivityReporter(
@@ -97,6 +97,8 @@ class Scheduler:
             tasks.create_task(self._probes.run())
             await first_catalog
             tasks.create_task(self._activity.run(self._control, self.address))
+            if self._options.scheduler_in_gateway:
+                accept_in_process(self.address, reception.new_local_link)
             await server.start_serving()
             self.has_started = True
 
@@ -114,6 +116,11 @@ class Scheduler:
                 "a hand-over needs control and another scheduler",
                 self._options.exit_timeout_s,
             )
+
+    def cancel_calls(self) -> None:
+        """For a gateway that has drained and stays in the process. Its exit would have ended its shadows' copies."""
+        for caller in list(self.callers):
+            caller.disconnected()
 
     def _is_needed(self) -> bool:
         schedulers = self.links.ownership.schedulers
@@ -214,7 +221,7 @@ class Scheduler:
             options = replace(options, metrics=replace(options.metrics, cpu=False))
             usage.readings = {}
         page = await render_metrics(self.router.revisions.values(), options, self.router.cache, usage)
-        return page + self._process.render() + self.model_metrics.render()
+        return page + (self._process.render() if self._process else "") + self.model_metrics.render()
 
     async def _usage(self, with_host: bool) -> Usage:
         return await self._meter.measure(self._processes(), with_host=with_host)

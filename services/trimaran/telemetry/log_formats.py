@@ -36,7 +36,7 @@ class TextFormatter(logging.Formatter):
             prefix = f"{time.strftime('%Y-%m-%dT%H:%M:%SZ', moment)} {level}"
         else:
             prefix = f"{level}{time.strftime('%m%d %H:%M:%S', moment)}.{_microseconds(record)}"
-        head = f"{prefix} {record.process} {self._source}{_as_pairs(_request_fields())}"
+        head = f"{prefix} {record.process} {_source_of(record, self._source)}{_as_pairs(_request_fields())}"
         return _escape(f"{head}] {super().format(record)}{_as_pairs(_access_fields(record))}").replace("\n", "\n    ")
 
 
@@ -52,7 +52,7 @@ class JsonFormatter(logging.Formatter):
         entry: dict[str, Any] = {
             "time": f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(record.created))}.{_microseconds(record)}Z",
             "level": _level(record),
-            "source": self._source,
+            "source": _source_of(record, self._source),
             "pid": record.process,
             "logger": record.name,
             "message": record.getMessage(),
@@ -65,6 +65,11 @@ class JsonFormatter(logging.Formatter):
         if record.stack_info:
             entry["stack"] = record.stack_info
         return _as_json(entry)
+
+
+def _source_of(record: logging.LogRecord, source: str) -> str:
+    """A gateway's process may hold the scheduler too."""
+    return "scheduler" if record.name.startswith("trimaran.scheduler.") else source
 
 
 def _escape(text: str) -> str:

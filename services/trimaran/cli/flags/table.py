@@ -111,8 +111,11 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
              "vertex_ai.default_model"),
     ),
     "Several processes and hosts": (
-        Flag("--gateways", integer("COUNT", 1, 256), "how many gateways `serve` runs", "gateways"),
-        Flag("--schedulers", integer("COUNT", 1, 256), "how many schedulers `serve` runs", "schedulers"),
+        Flag("--gateways", integer("COUNT", 1, 256),
+             "how many gateways `serve` runs; by default one for every 3 CPUs, and 8 at most", "gateways"),
+        Flag("--schedulers", integer("COUNT", 1, 256),
+             "how many schedulers `serve` runs; by default one, which on up to 3 CPUs shares the gateway's process "
+             "unless this flag or --gateways is given", "schedulers"),
         Flag("--drain-delay-secs", integer("SECONDS"), "how long to go on serving, unready, after SIGTERM",
              "drain_delay_s"),
         Flag("--control-address", values.HOST_AND_PORT, "where control answers; it listens on this port",
