@@ -52,7 +52,7 @@ def plan_processes(options: ServerOptions, cpus: int, memory_bytes: int) -> tupl
 
 
 def _what_each_gateway_keeps(options: ServerOptions) -> str:
-    """The first feature in use whose state is one process's. Rates and trace counts may be set while the server runs."""
+    """The first feature in use whose state is one process's. Rates and trace counts can be set at run time."""
     access, trace = options.access, options.trace_settings
     features = {
         "rate limits and audit": access.api_keys_file or access.takes_jwts or access.audit_log_file,
