@@ -52,6 +52,12 @@ def gateway():
     return made
 
 
+def forget_layouts():
+    for model in gateway().models.all:
+        model.signature._layouts.clear()
+        model.reply_heads.clear()
+
+
 async def settle():
     """Returns the requests that have been submitted since the last time, once they are answered."""
     for _ in range(2):

@@ -5,13 +5,12 @@ from unittest.mock import patch
 
 from google.protobuf.message import DecodeError
 
-from tests.parsers.echo_gateway import gateway, on_the_loop, settle
+from tests.parsers.echo_gateway import forget_layouts, gateway, on_the_loop, settle
 from tests.parsers.targets import BINARY, Target, cut
 from trimaran.gateway.grpc import bulk
 from trimaran.gateway.grpc.framing import PREFIX, MessageReader
 from trimaran.gateway.grpc.methods import INFERENCE
 from trimaran.gateway.grpc.servicer import Servicer
-from trimaran.gateway.plans import Memo
 from trimaran.model.errors import Code, ServingError
 from trimaran.wire.proto.inference_pb2 import ModelInferRequest, ModelInferResponse
 
@@ -67,6 +66,11 @@ class _Stream:
 
     def send(self, pieces):
         self.sent.append(b"".join(pieces))
+
+    def reply(self, pieces, size_bytes):
+        assert sum(map(len, pieces)) == size_bytes
+        self.send(pieces)
+        self.finish()
 
     def finish(self, failure=None):
         self.ends.append(failure)
@@ -130,10 +134,10 @@ _MESSAGES = [
 
 @on_the_loop
 async def check_message(data):
-    """No message makes the server fail, and one that is recognised is read as if it were new."""
+    """No message makes the server fail, and earlier ones change no answer."""
     _check_bulk(data)
-    with patch.object(Memo, "get", lambda *_: None), patch.object(Memo, "keep", lambda _, _key, value, *_most: value):
-        sent, failure, requests = expected = await _outcome("ModelInfer", data)
+    forget_layouts()
+    sent, failure, requests = expected = await _outcome("ModelInfer", data)
     for message in _MESSAGES[:3]:
         await _outcome("ModelInfer", message)
     for _ in range(2):

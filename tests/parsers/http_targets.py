@@ -6,13 +6,12 @@ import re
 from functools import cache
 from unittest.mock import patch
 
-from tests.parsers.echo_gateway import gateway, on_the_loop, settle
+from tests.parsers.echo_gateway import forget_layouts, gateway, on_the_loop, settle
 from tests.parsers.targets import BINARY, NUMBERS, Target, cut
 from trimaran.gateway.connections import Connections
-from trimaran.gateway.http import infer, json_codec, large_json
+from trimaran.gateway.http import json_codec, large_json
 from trimaran.gateway.http.connection import HttpConnection
 from trimaran.gateway.http.router import Router
-from trimaran.gateway.plans import Memo
 from trimaran.gateway.ports import DOORS
 
 _JSON_WORDS = [
@@ -60,8 +59,8 @@ class _Socket(asyncio.Transport):
     resume_reading = pause_reading
 
 
-def _connect(router, heads):
-    connection = HttpConnection(gateway(), Connections(gateway().limits, None), heads, router, "127.0.0.1", False)
+def _connect(router):
+    connection = HttpConnection(gateway(), Connections(gateway().limits, None), router, "127.0.0.1", False)
     connection.connection_made(socket := _Socket())
     socket.set_protocol(connection)
     return connection, socket
@@ -90,8 +89,8 @@ class _Recorder:
         return b""
 
 
-def requests_in(pieces, heads):
-    connection, socket = _connect(recorder := _Recorder(), heads)
+def requests_in(pieces):
+    connection, socket = _connect(recorder := _Recorder())
     for piece in pieces:
         socket.receive(piece)
     connection.connection_lost(None)
@@ -115,12 +114,9 @@ _STREAMS = [
 
 @on_the_loop
 async def check_connection(data):
-    """The same requests come out however the bytes are cut, and whatever heads the port has seen before."""
-    expected, heads = requests_in(cut(data), Memo()), Memo()
-    for seed in _STREAMS:
-        requests_in([seed], heads)
-    assert requests_in([data], heads) == expected
-    assert requests_in([data], heads) == expected
+    """The same requests come out however the bytes are cut."""
+    expected = requests_in(cut(data))
+    assert requests_in([data]) == expected
     await asyncio.sleep(0)
     return bool(expected)
 
@@ -145,7 +141,7 @@ async def _outcome(router, data):
     text, has_tensors, tensors = body.partition(b"~")
     fields = b"Content-Type: %b\r\n" % content_type
     fields += b"Inference-Header-Content-Length: %d\r\n" % len(text) if has_tensors else b""
-    connection, socket = _connect(router, Memo())
+    connection, socket = _connect(router)
     head = b"POST %b HTTP/1.1\r\n%bContent-Length: %d\r\n\r\n" % (path, fields, len(text + tensors))
     socket.receive(head + text + tensors)
     requests = await settle()
@@ -188,9 +184,9 @@ _BODIES = [
 
 @on_the_loop
 async def check_body(data):
-    """No body makes the server fail, or reaches a model unchecked. A short way changes no answer."""
-    with patch.object(Memo, "get", lambda *_: None), patch.object(infer, "read_plain", lambda *_: None):
-        answer, requests = await _outcome(_router(), data)
+    """No body makes the server fail, or reaches a model unchecked. Earlier requests change no answer."""
+    forget_layouts()
+    answer, requests = await _outcome(_router(), data)
     assert answer.startswith(b"HTTP/1.1 ") and not answer.startswith(b"HTTP/1.1 500"), answer
     assert b"the server failed" not in answer, answer
     for seed in _BODIES:

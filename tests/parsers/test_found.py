@@ -2,12 +2,11 @@
 
 from tests.parsers.echo_gateway import on_the_loop
 from tests.parsers.http_targets import requests_in
-from trimaran.gateway.plans import Memo
 
 
 def test_any_number_of_offers_to_upgrade_may_come_in_one_packet():
     @on_the_loop
     async def count_requests(data):
-        return len(requests_in([data], Memo()))
+        return len(requests_in([data]))
 
     assert count_requests(b"GET / HTTP/1.1\r\nConnection: Upgrade\r\nUpgrade: h2c\r\n\r\n" * 2000) == 2000

@@ -2,13 +2,20 @@
 
 import zlib
 
+from trimaran.gateway.encoder import Steps
 from trimaran.model.errors import invalid
 
 WINDOW_BITS = {b"gzip": 31, b"deflate": 15}
+_STEP_BYTES = 256 * 1024
 
 
-def compress(data: bytes, encoding: bytes) -> bytes:
-    return zlib.compress(data, level=1, wbits=WINDOW_BITS[encoding])  # higher levels cost far more than they save
+def compress(pieces: Steps, encoding: bytes) -> Steps:
+    compressor = zlib.compressobj(level=1, wbits=WINDOW_BITS[encoding])  # higher levels cost far more than they save
+    for piece in pieces:
+        view = memoryview(piece)
+        for start in range(0, len(view) or 1, _STEP_BYTES):
+            yield compressor.compress(view[start : start + _STEP_BYTES])
+    yield compressor.flush()
 
 
 def decompress(data: bytes, encoding: bytes, most_bytes: int) -> bytes | None:

@@ -1,20 +1,26 @@
-"""What every protocol shares: the catalog's contents, and the way in for a request."""
+"""What every protocol shares: the catalog's contents, and the one way in for an inference request.
+
+Each way in calls `choose`, decodes the request for that model, and calls `submit`. Whatever fails goes to `refuse`.
+"""
 
 import json
+from collections.abc import Callable
+from functools import partial
 from time import monotonic_ns
 
 from trimaran.gateway.access.guard import Guard
 from trimaran.gateway.access.redaction import Redactor
 from trimaran.gateway.arena import MOST_ARENA_BYTES, Arena
-from trimaran.gateway.limits import Budget
-from trimaran.gateway.models import Model, Models
+from trimaran.gateway.limits import Budget, check_inputs, check_tensor_count
+from trimaran.gateway.models import ANY_VERSION, Model, Models
 from trimaran.gateway.on_demand import OnDemand
 from trimaran.gateway.origin import ClientCall
-from trimaran.gateway.scheduler_link import SchedulerLink
+from trimaran.gateway.scheduler_link import SchedulerLink, as_serving_error
 from trimaran.gateway.shared_memory import Regions
 from trimaran.gateway.tracing import Tracer
 from trimaran.gateway.traffic import ModelCall, Traffic
-from trimaran.model.errors import unavailable
+from trimaran.gateway.unread import AnswerMemory
+from trimaran.model.errors import Code, ServingError, unavailable
 from trimaran.model.options import ServerOptions
 from trimaran.model.request import Request
 from trimaran.telemetry.logs import Logs
@@ -33,6 +39,7 @@ class Gateway:
         self.regions = Regions(options.allow_client_shm)
         self.scheduler = SchedulerLink(options)
         self.arena = Arena(min(MOST_ARENA_BYTES, self.scheduler.room.limit_bytes // 2))
+        self.answers = AnswerMemory(self.scheduler.room)
         self.metrics = self.scheduler.metrics
         self.control = ControlClient(options.control_address, self.scheduler.credentials)
         self.redact = Redactor(options, self.scheduler.credentials.secret).redact
@@ -41,6 +48,7 @@ class Gateway:
         self.tracer = Tracer(options, self.scheduler)
         self._is_observed = self.tracer.is_on or options.access_log
         self._traffic = Traffic(self.models, self.scheduler)
+        self._screen = partial(check_inputs, options.limits)
 
     def apply(self, catalog: Catalog) -> None:
         self.scheduler.apply(catalog)
@@ -53,22 +61,35 @@ class Gateway:
         if self.on_demand:
             self.on_demand.catalog_applied()
 
-    def submit(self, model: Model, request: Request, call: ClientCall, began_ns: int = 0) -> int:
-        """Validate a request and send it on. See `SchedulerLink.submit`. `began_ns` is when its parsing began."""
-        check(model, request)
-        return self.submit_checked(model, request, call, began_ns)
+    def choose(self, call: ClientCall, name: str, version: str, sequence_id: int | str = 0) -> None:
+        """Sets the call's model. Raises ServingError."""
+        if self.guard.is_on:
+            call.origin.caller.require_model(name)
+        models = self.models
+        model = models.direct.get((name, version)) or models.steer(name, version, call.origin.headers, sequence_id)
+        if model.signature.decoupled and call.no_streams:
+            raise ServingError(Code.UNIMPLEMENTED, call.no_streams.format(name))
+        call.model = model
 
-    def still_serving(self, model: Model, version: str, request: Request) -> Model:
-        """For a request that was checked aside: its model, or whatever has replaced that meanwhile."""
-        if model.revision_id not in self.models.by_revision or model.revision.phase == Revision.PHASE_DRAINING:
-            check(model := self.models.find(model.name, version), request)
-        return model
+    def read_and_check(self, model: Model, read: Callable[[], Request]) -> Request:
+        """For a heavy request, aside. It is then submitted with `is_checked`. Raises ServingError."""
+        self._check(model, request := read())
+        return request
 
-    def submit_checked(self, model: Model, request: Request, call: ClientCall, began_ns: int = 0) -> int:
-        """The same, for a request that has passed the model's signature."""
+    def submit(
+        self, request: Request, call: ClientCall, version: str, began_ns: int = 0, *, is_checked: bool = False
+    ) -> int:
+        """Admits a request and sends it on. See `SchedulerLink.submit`. `began_ns` is when its parsing began."""
+        model = call.model
+        if not is_checked:
+            self._check(model, request)
+        elif model.revision_id not in self.models.by_revision or model.revision.phase == Revision.PHASE_DRAINING:
+            self.choose(call, model.name, version, request.sequence_id)  # it has been replaced meanwhile
+            self._check(model := call.model, request)
         if self.is_stopping and not self.options.part and self._starts_sequence(model, request):
             raise unavailable("Server is stopping, and starts no new sequence; send it to another server")
         request.revision = model.revision_id
+        request.any_version = version in ANY_VERSION
         if self.guard.is_on:
             request.tenant = call.origin.caller.tenant
         if self._is_observed:
@@ -82,6 +103,18 @@ class Gateway:
         self.metrics.open[number] = (model.name, began_ns or monotonic_ns())
         return number
 
+    def refuse(self, model: str, error: Exception) -> ServingError:
+        """Counts a request that has reached no scheduler, and returns what to tell its client. `model` is any text."""
+        refusal = as_serving_error(error)
+        self.metrics.count_refusal(model, refusal)
+        return refusal
+
+    def _check(self, model: Model, request: Request) -> None:
+        if len(request.outputs) > 1:
+            check_tensor_count(self.limits, 0, len(request.outputs))
+            request.outputs = list(dict.fromkeys(request.outputs))
+        model.signature.check(request, self._screen)
+
     def _send(self, model: Model, request: Request, call: ModelCall) -> int:
         if model.is_split and request.any_version:
             return self._traffic.submit(model, request, call)
@@ -89,10 +122,3 @@ class Gateway:
 
     def _starts_sequence(self, model: Model, request: Request) -> bool:
         return request.sequence_start or (model.name in self.scheduler.iterative_models and not request.sequence_id)
-
-
-def check(model: Model, request: Request) -> None:
-    """Raises ServingError. It is safe to run aside."""
-    if len(request.outputs) > 1:
-        request.outputs = list(dict.fromkeys(request.outputs))
-    model.signature.check(request)

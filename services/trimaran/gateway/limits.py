@@ -5,11 +5,19 @@ from math import prod
 
 from trimaran.model.errors import ServingError, invalid, unavailable
 from trimaran.model.options import LimitOptions
+from trimaran.model.tensor import Tensor
 
 # Smaller pieces are joined as they come, since an object for each would take more memory than they hold.
 SMALL_PIECE_BYTES = 2048
 # A call that needs no credential has no use for more, so a stranger cannot make the server hold more.
 LARGEST_PROBE_BYTES = 1024
+
+
+def check_inputs(limits: LimitOptions, inputs: list[Tensor]) -> None:
+    """Admission does this for every request. A decoder checks a limit sooner only where that bounds its own work."""
+    check_tensor_count(limits, len(inputs), 0)
+    for tensor in inputs:
+        check_shape(limits, tensor.name, tensor.shape)
 
 
 def check_tensor_count(limits: LimitOptions, inputs: int, outputs: int) -> None:

@@ -27,4 +27,8 @@ class Origin(Protocol):
 
 class ClientCall(ModelCall, Protocol):
     @property
+    def no_streams(self) -> str:
+        """Why it cannot call a decoupled model, with {} for the model's name. Empty if it can."""
+
+    @property
     def origin(self) -> Origin: ...

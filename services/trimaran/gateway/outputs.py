@@ -1,13 +1,16 @@
 """What a client may ask to have done with an output: classify it, or write it to shared memory."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 
 import numpy as np
 from msgspec import Struct
 
+from trimaran.gateway.encoder import STEP_ELEMENTS, Steps
 from trimaran.gateway.shared_memory import Place
 from trimaran.model.errors import invalid
 from trimaran.model.tensor import Array, Tensor, pack_strings, payload, to_array
+
+_STEP_CLASSES = 2048
 
 
 class Classes(Struct, gc=False):
@@ -20,18 +23,29 @@ class Classes(Struct, gc=False):
 Treatments = dict[str, Classes | Place]
 
 
-def treat(outputs: list[Tensor], treatments: Treatments) -> None:
-    """Replace the outputs that have a treatment. One that went to shared memory is left with no data."""
+def size_of(outputs: list[Tensor] | None) -> int:
+    size_bytes = 0
+    for tensor in outputs or ():
+        size_bytes += len(tensor.data)
+    return size_bytes
+
+
+def write_places(outputs: list[Tensor], treatments: Treatments) -> None:
+    """An output that goes to shared memory is left with no data."""
     for index, tensor in enumerate(outputs):
-        treatment = treatments.get(tensor.name)
-        if isinstance(treatment, Classes):
-            outputs[index] = classify(tensor, treatment)
-        elif treatment is not None:
-            treatment.write(tensor.name, tensor.data)
-            tensor.data = b""
+        if isinstance(place := treatments.get(tensor.name), Place):
+            place.write(tensor.name, tensor.data)
+            outputs[index] = Tensor(tensor.name, tensor.datatype, tensor.shape, b"")
 
 
-def classify(tensor: Tensor, classes: Classes) -> Tensor:
+def classify_outputs(outputs: list[Tensor], treatments: Treatments) -> Steps:
+    """Replaces those that are wanted as classes. Its steps are empty."""
+    for index, tensor in enumerate(outputs):
+        if isinstance(classes := treatments.get(tensor.name), Classes):
+            outputs[index] = yield from _classify(tensor, classes)
+
+
+def _classify(tensor: Tensor, classes: Classes) -> Generator[bytes, None, Tensor]:
     """The highest values of each row, as "value:index:label". Among equals, the lower index comes first."""
     if tensor.datatype in ("BYTES", "BOOL"):
         raise invalid(
@@ -40,25 +54,34 @@ def classify(tensor: Tensor, classes: Classes) -> Tensor:
         )
     array = to_array(tensor)
     is_batched = classes.is_batched and bool(array.ndim)
-    is_integer = array.dtype.kind in "iu"
     row_count = len(array) if is_batched else 1
-    rows: Array = (array if is_integer else array.astype(np.float64)).reshape(
-        row_count, array.size // max(row_count, 1)
-    )
-    order = _lowest(~rows if is_integer else -rows, classes.count)
+    width = array.size // max(row_count, 1)
+    rows, step_rows = array.reshape(row_count, width), max(1, STEP_ELEMENTS // max(width, 1))
+    is_integer, packed = array.dtype.kind in "iu", []
+    for first in range(0, row_count, step_rows):
+        block: Array = rows[first : first + step_rows].astype(array.dtype if is_integer else np.float64, copy=False)
+        order = _lowest(~block if is_integer else -block, classes.count)
+        indexes, values = order.ravel(), np.take_along_axis(block, order, 1).ravel()
+        for start in range(0, len(indexes), _STEP_CLASSES):
+            step = slice(start, start + _STEP_CLASSES)
+            packed.append(_describe(indexes[step].tolist(), values[step].tolist(), classes.labels))
+            yield b""
+    count = min(width, classes.count)
+    return Tensor(tensor.name, "BYTES", (row_count, count) if is_batched else (count,), payload(b"".join(packed)))
 
+
+def _describe(indexes: list[int], values: list[int] | list[float], labels: Sequence[str]) -> bytes:
     strings = []
-    for indexes, values in zip(order.tolist(), np.take_along_axis(rows, order, 1).tolist(), strict=True):
-        for index, value in zip(indexes, values, strict=True):
-            text = f"{value}:{index}" if is_integer else f"{value:f}:{index}"
-            label = classes.labels[index] if index < len(classes.labels) else ""
-            strings.append((f"{text}:{label}" if label else text).encode())
-    return Tensor(tensor.name, "BYTES", order.shape if is_batched else order.shape[1:], payload(pack_strings(strings)))
+    for index, value in zip(indexes, values, strict=True):
+        text = f"{value}:{index}" if type(value) is int else f"{value:f}:{index}"
+        label = labels[index] if index < len(labels) else ""
+        strings.append((f"{text}:{label}" if label else text).encode())
+    return pack_strings(strings)
 
 
 def _lowest(rows: Array, count: int) -> Array:
     """Where each row's lowest values are. Sorting whole rows of a vocabulary's size would hold up every other call."""
-    if rows.shape[1] <= count or not len(rows):
+    if rows.shape[1] <= count:
         return np.argsort(rows, kind="stable")[:, :count]
     order = []
     for row in rows:

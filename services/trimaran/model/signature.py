@@ -1,16 +1,14 @@
 """What a model accepts. A signature is built once, at load, and checks every request before it is queued."""
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from math import prod
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from trimaran.model.datatypes import ELEMENT_BYTES, from_config_name
 from trimaran.model.errors import ServingError, invalid
 from trimaran.model.request import Request
 from trimaran.model.tensor import Shape, Tensor, format_shape, from_array, to_array
-
-_Layout: TypeAlias = tuple[tuple[str, str, Shape], ...]  # each input's name, data type and shape
 
 _KEPT_LAYOUTS = 1024
 _VARIES = -1
@@ -43,22 +41,35 @@ class Signature:
         self._batches_shape_tensors = self.max_batch_size > 0 and not all(s.is_batched for s in self.inputs.values())
         # Otherwise a request's layout and sizes alone decide whether it passes.
         self.checks_values = self._batches_shape_tensors or any(s.datatype == "BYTES" for s in self.inputs.values())
-        # Layouts that have passed, with their rows and the size of each input.
-        self._layouts: dict[_Layout, tuple[int, list[int]]] = {}
+        # The rows of each layout that has passed. A key has each input's name, type, shape and, but for BYTES, size.
+        self._layouts: dict[tuple[object, ...], int] = {}
 
-    def check(self, request: Request) -> None:
-        """Sets the request's `rows` and `size_bytes`, or raises ServingError."""
-        inputs = request.inputs
-        try:
-            if self._batches_shape_tensors:
+    def check(self, request: Request, screen: Callable[[list[Tensor]], None] | None = None) -> None:
+        """Sets the request's `rows` and `size_bytes`, or raises ServingError.
+
+        `screen` is the caller's own check of the inputs' count and shapes. It comes first, once for each layout.
+        """
+        inputs, size_bytes = request.inputs, 0
+        if self._batches_shape_tensors:
+            try:
                 inputs[:] = [self._without_batch_size(tensor, inputs) for tensor in inputs]
-            layout = tuple([(tensor.name, tensor.datatype, tensor.shape) for tensor in inputs])
-            request.rows, sizes = self._layouts.get(layout) or self._learn(layout)
-            actual_sizes = [len(tensor.data) for tensor in inputs]
-            if actual_sizes != sizes:
+            except ServingError as error:
+                raise _with_id(request, error) from None
+        layout: list[object] = []
+        for tensor in inputs:
+            datatype, tensor_bytes = tensor.datatype, len(tensor.data)
+            layout += (tensor.name, datatype, tensor.shape, datatype == "BYTES" or tensor_bytes)
+            size_bytes += tensor_bytes
+        rows = self._layouts.get(tuple(layout))
+        if rows is None and screen:
+            screen(inputs)
+        try:
+            if rows is None:
+                rows = self._learn(tuple(layout), inputs)
+            elif self.checks_values:
                 for tensor in inputs:
                     check_byte_size(tensor, self.model)
-            request.size_bytes = sum(actual_sizes)
+            request.rows, request.size_bytes = rows, size_bytes
             if request.outputs and not self._output_names.issuperset(request.outputs):
                 unknown = next(name for name in request.outputs if name not in self.outputs)
                 raise invalid(
@@ -66,7 +77,7 @@ class Signature:
                     f"its outputs are {list(self.outputs)}"
                 )
         except ServingError as error:
-            raise invalid(f"[request id: {request.id or '<id_unknown>'}] {error.message}") from None
+            raise _with_id(request, error) from None
 
     def reshape_inputs(self, inputs: list[Tensor]) -> None:
         for tensor in inputs:
@@ -120,16 +131,17 @@ class Signature:
             )
         return from_array(tensor.name, values[1:])
 
-    def _learn(self, layout: _Layout) -> tuple[int, list[int]]:
-        self._check_names([name for name, _, _ in layout])
-        for name, datatype, shape in layout:
-            self._check_input(name, datatype, shape)
-        sizes = [prod(shape) * ELEMENT_BYTES[datatype] if datatype != "BYTES" else -1 for _, datatype, shape in layout]
-        known = (self._rows(layout), sizes)
+    def _learn(self, key: tuple[object, ...], inputs: list[Tensor]) -> int:
+        self._check_names([tensor.name for tensor in inputs])
+        for tensor in inputs:
+            self._check_input(tensor.name, tensor.datatype, tensor.shape)
+        rows = self._rows(inputs)
+        for tensor in inputs:
+            check_byte_size(tensor, self.model)
         if len(self._layouts) >= _KEPT_LAYOUTS:
             self._layouts.clear()
-        self._layouts[layout] = known
-        return known
+        self._layouts[key] = rows
+        return rows
 
     def _check_names(self, names: list[str]) -> None:
         seen = set()
@@ -183,8 +195,8 @@ class Signature:
         if prod(filter(None, shape)) > _MOST_ELEMENTS:
             raise invalid(f"input '{name}' for model '{self.model}' has too large a shape, {format_shape(shape)}")
 
-    def _rows(self, layout: _Layout) -> int:
-        batched = [(name, shape[0]) for name, _, shape in layout if self.inputs[name].is_batched]
+    def _rows(self, inputs: list[Tensor]) -> int:
+        batched = [(each.name, each.shape[0]) for each in inputs if self.inputs[each.name].is_batched]
         first, rows = batched[0] if batched else ("", 1)
         for name, other_rows in batched:
             if other_rows != rows:
@@ -200,6 +212,10 @@ class Signature:
                 f"but input '{first}' has {rows} rows; split the request, or raise max_batch_size"
             )
         return rows
+
+
+def _with_id(request: Request, error: ServingError) -> ServingError:
+    return invalid(f"[request id: {request.id or '<id_unknown>'}] {error.message}")
 
 
 def check_byte_size(tensor: Tensor, model: str) -> None:

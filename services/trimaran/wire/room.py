@@ -8,6 +8,7 @@ _REQUEST_OVERHEAD_BYTES = 1024
 _PARAMETER_OVERHEAD_BYTES = 128
 # A model may hold this many times what is left free: the first to be overloaded gets 3/4, and the next 3/4 of the rest.
 _GREED = 3
+FAIR_SHARE = _GREED / (_GREED + 1)
 
 
 def count_labels(request: Request) -> None:
@@ -21,10 +22,11 @@ def count_labels(request: Request) -> None:
 
 
 class Room:
-    __slots__ = ("free_bytes", "limit_bytes")
+    __slots__ = ("free_bytes", "has_refused", "limit_bytes")
 
     def __init__(self, limit_bytes: int = 2**62) -> None:
         self.limit_bytes = self.free_bytes = limit_bytes
+        self.has_refused = False  # a request; whoever can then make room clears it
 
 
 class Share:
@@ -57,6 +59,7 @@ class Share:
         room = self._room
         is_alone = room.limit_bytes - room.free_bytes == request.size_bytes + _REQUEST_OVERHEAD_BYTES
         if not (is_alone or (request.sequence_id and not request.sequence_start and room.free_bytes >= 0)):
+            room.has_refused = True
             raise unavailable(
                 f"Exceeds maximum queue size: the server is overloaded, and the model has its share of the "
                 f"{room.limit_bytes} bytes for open requests; retry later, add instances, or raise "

@@ -8,7 +8,6 @@ from typing import Any
 from trimaran.gateway.access.audit import Audit
 from trimaran.gateway.access.callers import LOCAL, REMOTE, STRANGER, Caller, Need, denied, unauthenticated
 from trimaran.gateway.access.rates import Rates
-from trimaran.gateway.plans import Memo
 from trimaran.model.options import ServerOptions
 from trimaran.wire.watched import Watched
 
@@ -28,7 +27,7 @@ class Guard:
         self._allows_remote_uploads = access.allow_remote_uploads
         self._has_admin_port = any(name.startswith("admin") for name in options.door_listeners)
         self._rates = Rates(access.tenant_requests_per_s)
-        self._verified: Memo[bytes, Caller] = Memo()  # by the whole header
+        self._verified: dict[bytes, Caller] = {}  # by the whole header
         self._verified_with: tuple[Any, Any] = (None, None)
         self._next_look_s = 0.0
         self._keys = self._tokens = None
@@ -55,7 +54,9 @@ class Guard:
         if caller is None or caller.expires_s <= time():
             caller = self._verify(header)
             if len(header) <= _LONGEST_REMEMBERED_BYTES:
-                self._verified.keep(header, caller, _MOST_REMEMBERED)
+                if len(self._verified) >= _MOST_REMEMBERED:
+                    self._verified.clear()
+                self._verified[header] = caller
         return caller
 
     def anonymous(self, peer: str, headers: dict[bytes, bytes]) -> Caller:

@@ -2,16 +2,16 @@
 
 from typing import Any
 
-from trimaran.gateway.aside import HEAVY_BYTES
 from trimaran.gateway.doors.values import read_value, to_value
+from trimaran.gateway.encoder import Steps
+from trimaran.gateway.http.call import HttpCall, HttpInference
 from trimaran.gateway.http.connection import HttpConnection
-from trimaran.gateway.http.infer import HttpCall, HttpInference
 from trimaran.gateway.http.request import HttpRequest
 from trimaran.gateway.limits import check_tensor_count
-from trimaran.gateway.models import Model
+from trimaran.gateway.outputs import size_of
 from trimaran.model.errors import Code, ServingError, invalid
 from trimaran.model.request import Request, Response
-from trimaran.model.tensor import Array, from_array
+from trimaran.model.tensor import Array, Tensor, from_array
 
 # Bounds on a call that is split, since it counts once against a rate limit and its answers are kept until the last.
 _MOST_ROWS = 16_384
@@ -21,12 +21,12 @@ _MOST_GATHERED_BYTES = 16 * 1024**2
 class ValuesCall(HttpCall):
     """More rows than the model takes go a batch at a time, each batch when the one before it has been answered."""
 
-    def __init__(self, inference: HttpInference, connection: HttpConnection, model: Model, http: HttpRequest) -> None:
-        super().__init__(inference.gateway, connection, model)
-        self.http = http
-        self._inference = inference
+    no_streams = "model '{}' streams its answers, which this API cannot; use generate_stream or gRPC"
+
+    def __init__(self, inference: HttpInference, connection: HttpConnection, http: HttpRequest) -> None:
+        super().__init__(inference, connection, http)
         self._inputs: dict[str, Array] = {}
-        self._outputs: dict[str, Any] = {}
+        self._outputs: list[Tensor] = []  # of every batch
         self._gathered_bytes = 0
         self._rows = self._sent_rows = 0  # both stay 0 for a call that is not split
 
@@ -34,16 +34,12 @@ class ValuesCall(HttpCall):
     def infer(
         cls, inference: HttpInference, connection: HttpConnection, http: HttpRequest, name: str, version: str
     ) -> None:
-        models = inference.gateway.models
+        call = cls(inference, connection, http)
         try:
-            model = models.direct.get((name, version)) or models.steer(name, version, http.headers, 0)
+            inference.gateway.choose(call, name, version)
         except ServingError as error:
             raise reworded(error, cls.not_found(name, version)) from None
-        if model.signature.decoupled:
-            problem = f"model '{name}' streams its answers, which this API cannot; use generate_stream or gRPC"
-            raise ServingError(Code.UNIMPLEMENTED, problem)
-        call = cls(inference, connection, model, http)
-        inference.read_and_submit(call, call._read, http, version, is_heavy=len(http.body) > HEAVY_BYTES)
+        call.read_and_submit(call._read, version)
 
     @staticmethod
     def not_found(name: str, version: str) -> str:
@@ -54,31 +50,35 @@ class ValuesCall(HttpCall):
         """The value of each input. It may run aside. Raises ServingError."""
         raise NotImplementedError
 
-    def answer(self, outputs: dict[str, Any]) -> None:
+    def answer(self, outputs: dict[str, Any]) -> Steps:
+        """Each value is an array, or a list of its rows. It may run aside. Raises ServingError."""
         raise NotImplementedError
 
     def respond(self, response: Response) -> None:
         if response.failure:
             self.connection.fail(response.failure)
             return
-        for tensor in response.outputs or ():
-            self._gathered_bytes += len(tensor.data)
-            value = to_value(tensor, self.model.signature.outputs[tensor.name])
-            if tensor.name in self._outputs:
-                self._outputs[tensor.name] += value
-            else:
-                self._outputs[tensor.name] = value
+        self._outputs += response.outputs or ()
+        self._gathered_bytes += size_of(response.outputs)
         if self._sent_rows >= self._rows:
-            self.answer(self._outputs)
+            self.encode(self._gathered_bytes, self._steps(), self.reply)
             return
         if self._gathered_bytes > _MOST_GATHERED_BYTES:
             problem = f"the answer is larger than {_MOST_GATHERED_BYTES} bytes"
             self.connection.fail(invalid(f"{problem}; send at most {self._sent_rows} rows at a time").failure)
             return
-        version = self.model.version  # one answer comes from one version
-        if self.model.revision_id not in self.gateway.models.by_revision:
-            self.model = self.gateway.models.find(self.model.name, version)
-        self._inference.submit(self, self._next_batch(), self.http, version)
+        self.submit_more(self._next_batch())
+
+    def _steps(self) -> Steps:
+        values: dict[str, Any] = {}
+        for tensor in self._outputs:
+            value = to_value(tensor, self.model.signature.outputs[tensor.name])
+            if self._rows:  # the rows of two batches may differ in shape
+                values.setdefault(tensor.name, []).extend(value)
+            else:
+                values[tensor.name] = value
+            yield b""
+        yield from self.answer(values)
 
     def _read(self) -> Request:
         signature, limits, values = self.model.signature, self.gateway.limits, self.read()

@@ -14,9 +14,10 @@ from trimaran.gateway.access.callers import Need
 from trimaran.gateway.core import Gateway
 from trimaran.gateway.doors.hosted import default_model, note_json_size
 from trimaran.gateway.doors.shelf import Shelf
+from trimaran.gateway.http.call import HttpInference
 from trimaran.gateway.http.connection import HttpConnection
 from trimaran.gateway.http.errors import HttpError
-from trimaran.gateway.http.infer import HttpInference, InferCall
+from trimaran.gateway.http.infer import InferCall
 from trimaran.gateway.http.json_codec import JsonReader
 from trimaran.gateway.http.manage import HttpManagement
 from trimaran.gateway.http.on_demand import loading_first
@@ -44,7 +45,7 @@ class _Invocation(InferCall):
 
 def routes(gateway: Gateway) -> list[Route]:
     options, manage, many = gateway.options.sagemaker, HttpManagement(gateway), _ManyModels(gateway)
-    infer = loading_first(gateway.on_demand, HttpInference(gateway, _Invocation).infer)
+    infer = loading_first(gateway.on_demand, partial(_Invocation.infer, HttpInference(gateway)))
 
     def invoke(connection: HttpConnection, http: HttpRequest, name: str) -> None:
         note_json_size(http)

@@ -6,9 +6,16 @@ from typing import Any
 from trimaran.gateway.access.callers import Need
 from trimaran.gateway.core import Gateway
 from trimaran.gateway.doors.call import ValuesCall, reworded
-from trimaran.gateway.doors.values import encode_values, is_by_name, natural_shape, only_input, with_text
-from trimaran.gateway.http.connection import JSON
-from trimaran.gateway.http.infer import HttpInference
+from trimaran.gateway.doors.values import (
+    encode_list,
+    encode_object,
+    encode_values,
+    is_by_name,
+    natural_shape,
+    only_input,
+)
+from trimaran.gateway.encoder import Steps
+from trimaran.gateway.http.call import HttpInference
 from trimaran.gateway.http.json_codec import read_members
 from trimaran.gateway.http.on_demand import loading_first
 from trimaran.gateway.http.request import HttpRequest
@@ -77,24 +84,24 @@ class _Predict(ValuesCall):
                 raise invalid(f"element {index} of 'instances' must be an object with the same inputs as the first")
         return {name: [row[name] for row in rows] for name in rows[0]}
 
-    def answer(self, outputs: dict[str, Any]) -> None:
-        specs = self.model.signature.outputs
-        for name, value in outputs.items():
-            if specs[name].datatype == "BYTES":
-                outputs[name] = with_text(value, is_binary=name.endswith("_bytes"))
-        member = "outputs" if self._rows_given is None else "predictions"
-        if len(outputs) == len(specs) == 1:
-            [result] = outputs.values()
+    def answer(self, outputs: dict[str, Any]) -> Steps:
+        if len(outputs) == len(self.model.signature.outputs) == 1:
+            [result] = _encode_each(outputs).values()
         else:
-            result = outputs if self._rows_given is None else _as_rows(outputs)
-        self.connection.reply(200, JSON, encode_values({member: result}))
+            result = encode_object(_encode_each(outputs)) if self._rows_given is None else _encode_rows(outputs)
+        return encode_object({"outputs" if self._rows_given is None else "predictions": result})
 
 
-def _as_rows(columns: dict[str, Any]) -> list[dict[str, Any]]:
-    lengths = {len(column) if type(column) is list else None for column in columns.values()}
+def _encode_each(values: dict[str, Any]) -> dict[str, Steps]:
+    return {name: encode_values(value, is_binary=name.endswith("_bytes")) for name, value in values.items()}
+
+
+def _encode_rows(columns: dict[str, Any]) -> Steps:
+    lengths = {len(column) if type(column) is list or column.ndim else None for column in columns.values()}
     if len(lengths) > 1 or None in lengths:
         raise invalid("the model's outputs do not share a first dimension; send 'inputs' in place of 'instances'")
-    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+    return encode_list(encode_object(_encode_each(row)) for row in rows)
 
 
 async def _status(gateway: Gateway, _: HttpRequest, name: str, version: str) -> dict[str, Any]:

@@ -10,9 +10,10 @@ import numpy as np
 from trimaran.gateway.access.callers import Need
 from trimaran.gateway.core import Gateway
 from trimaran.gateway.doors.call import ValuesCall
-from trimaran.gateway.doors.values import encode_values, input_spec, is_by_name, only_input, with_text
+from trimaran.gateway.doors.values import encode_object, encode_values, input_spec, is_by_name, only_input, with_text
+from trimaran.gateway.encoder import Steps
+from trimaran.gateway.http.call import HttpInference
 from trimaran.gateway.http.connection import JSON, HttpConnection
-from trimaran.gateway.http.infer import HttpInference
 from trimaran.gateway.http.json_codec import JsonReader, encode
 from trimaran.gateway.http.on_demand import loading_first
 from trimaran.gateway.http.request import HttpRequest
@@ -85,19 +86,17 @@ class _Prediction(ValuesCall):
                 values[name] = [row] if spec.is_batched else row
         return values
 
-    def answer(self, outputs: dict[str, Any]) -> None:
+    def answer(self, outputs: dict[str, Any]) -> Steps:
         specs = self.model.signature.outputs
-        row = {name: value[0] if specs[name].is_batched else value for name, value in outputs.items()}
-        texts = {name: with_text(value) if specs[name].datatype == "BYTES" else value for name, value in row.items()}
+        row = {name: value[0, ...] if specs[name].is_batched else value for name, value in outputs.items()}
         if len(specs) != 1 or not row:
-            self.connection.reply(200, JSON, encode_values(texts))
-            return
-        [value], [text] = row.values(), texts.values()
-        match value:
-            case bytes(string) | [bytes(string)]:
-                self.connection.reply(200, _TEXT if type(with_text(string)) is str else _BINARY, string)
-            case _:
-                self.connection.reply(200, JSON, encode_values(text))
+            return encode_object({name: encode_values(value) for name, value in row.items()})
+        [value] = row.values()
+        if value.dtype != object or value.shape not in ((), (1,)):
+            return encode_values(value)
+        string = value.item()
+        self.content_headers = _TEXT if type(with_text(string)) is str else _BINARY
+        return iter([string])
 
     def _fields(self) -> list[tuple[str, Any]]:
         """Each value is parsed JSON, or bytes as they came."""

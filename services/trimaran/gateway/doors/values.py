@@ -2,11 +2,13 @@
 
 import json
 from base64 import b64decode, b64encode
+from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
+from trimaran.gateway.encoder import STEP_ELEMENTS, Steps
 from trimaran.gateway.http.json_codec import encode, pack_elements
 from trimaran.gateway.limits import check_shape
 from trimaran.model.datatypes import ARRAY_CODES, numpy_dtype
@@ -61,16 +63,16 @@ def read_value(name: str, value: Any, signature: Signature, limits: LimitOptions
         raise invalid(f"input '{name}' is nested too deeply: {error}") from None
 
 
-def to_value(tensor: Tensor, spec: TensorSpec) -> Any:
-    """Strings stay bytes: see `with_text`."""
+def to_value(tensor: Tensor, spec: TensorSpec) -> Array:
+    """Strings stay bytes: see `encode_values`."""
     array = to_array(tensor)
     if natural_shape(spec) != spec.shape and array.shape[-1:] == (1,):
         array = array[..., 0]
-    return (array.astype(np.float32) if tensor.datatype == "BF16" else array).tolist()
+    return array.astype(np.float32) if tensor.datatype == "BF16" else array
 
 
 def with_text(value: Any, *, is_binary: bool = False) -> Any:
-    """For a tensor of strings. One that is not UTF-8 is binary too."""
+    """For strings, in lists or not. One that is not UTF-8 is binary too."""
     if type(value) is list:
         return [with_text(each, is_binary=is_binary) for each in value]
     try:
@@ -79,10 +81,42 @@ def with_text(value: Any, *, is_binary: bool = False) -> Any:
         return with_text(value, is_binary=True)
 
 
-def encode_values(document: Any) -> bytes:
+def encode_values(value: Any, *, is_binary: bool = False) -> Steps:
+    """An array or an element of one, or a list of those. `is_binary` is for strings."""
+    if type(value) is list:
+        yield from encode_list(encode_values(each, is_binary=is_binary) for each in value)
+    elif not isinstance(value, np.ndarray) or value.size <= STEP_ELEMENTS:
+        yield _encode_few(value, is_binary)
+    elif step_rows := STEP_ELEMENTS // (value.size // len(value)):
+        starts = range(0, len(value), step_rows)
+        yield from encode_list(iter([_encode_few(value[at : at + step_rows], is_binary)[1:-1]]) for at in starts)
+    else:
+        yield from encode_list(encode_values(row, is_binary=is_binary) for row in value)
+
+
+def encode_list(entries: Iterator[Steps]) -> Steps:
+    yield b"["
+    for index, entry in enumerate(entries):
+        yield b"," if index else b""
+        yield from entry
+    yield b"]"
+
+
+def encode_object(members: dict[str, Steps]) -> Steps:
+    yield b"{"
+    for index, (name, member) in enumerate(members.items()):
+        yield b"%b%b:" % (b"," if index else b"", encode(name))
+        yield from member
+    yield b"}"
+
+
+def _encode_few(value: Any, is_binary: bool) -> bytes:
     """Keeps NaN and Infinity, which the fast encoder writes as null."""
-    encoded = encode(document)
-    return json.dumps(document, separators=(",", ":")).encode() if b"null" in encoded else encoded
+    plain = value if type(value) is bytes else value.tolist()
+    if type(value) is bytes or value.dtype == object:
+        return encode(with_text(plain, is_binary=is_binary))
+    encoded = encode(plain)
+    return json.dumps(plain, separators=(",", ":")).encode() if b"null" in encoded else encoded
 
 
 def _flatten(name: str, value: Any) -> tuple[list[int], list[Any]]:

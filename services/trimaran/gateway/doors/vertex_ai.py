@@ -9,8 +9,9 @@ from msgspec.structs import replace
 from trimaran.gateway.access.callers import Need
 from trimaran.gateway.core import Gateway
 from trimaran.gateway.doors.hosted import default_model, note_json_size
+from trimaran.gateway.http.call import HttpInference
 from trimaran.gateway.http.connection import HttpConnection
-from trimaran.gateway.http.infer import HttpInference
+from trimaran.gateway.http.infer import InferCall
 from trimaran.gateway.http.manage import HttpManagement
 from trimaran.gateway.http.on_demand import loading_first
 from trimaran.gateway.http.request import HttpRequest
@@ -24,7 +25,7 @@ _FIX = "start it with --vertex-ai-default-model=NAME, or send X-Vertex-Ai-Triton
 
 def routes(gateway: Gateway) -> list[Route]:
     options = gateway.options.vertex_ai
-    infer = loading_first(gateway.on_demand, HttpInference(gateway).infer)
+    infer = loading_first(gateway.on_demand, partial(InferCall.infer, HttpInference(gateway)))
 
     def predict(connection: HttpConnection, http: HttpRequest, name: str) -> None:
         note_json_size(http)

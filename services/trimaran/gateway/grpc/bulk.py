@@ -19,9 +19,9 @@ def parse_request(
 ) -> tuple[ModelInferRequest, list[Payload]]:
     """The request and, to be used in place of that field, its raw input contents. Raises ServingError."""
     if len(message) < BULK_BYTES:
-        request = parse(ModelInferRequest, bytes(message))
+        request = parse(ModelInferRequest, message if type(message) is bytes else bytes(message))
         return request, request.raw_input_contents[:]
-    if parts := split(message):
+    if parts := _split(message):
         others, spans = parts
         return parse(ModelInferRequest, others), [payload_slice(message, start, end - start) for start, end in spans]
     if _has_more_fields(
@@ -56,7 +56,7 @@ def _varint(message: bytes | memoryview, position: int) -> tuple[int, int]:
     return 0, len(message)
 
 
-def split(message: bytes | memoryview) -> tuple[bytes, list[tuple[int, int]]] | None:
+def _split(message: bytes | memoryview) -> tuple[bytes, list[tuple[int, int]]] | None:
     """The other fields, and where raw contents start and end. None for anything unusual, which protobuf then judges."""
     others, raw = [], []
     start = 0

@@ -6,7 +6,7 @@ from typing import Any
 
 from trimaran.gateway.access.callers import Caller
 from trimaran.gateway.core import Gateway
-from trimaran.gateway.limits import check_shape, check_tensor_count
+from trimaran.gateway.limits import check_shape, too_many_tensors
 from trimaran.gateway.management import plain_values
 from trimaran.gateway.models import Model
 from trimaran.gateway.outputs import Treatments
@@ -14,7 +14,7 @@ from trimaran.gateway.parameters import ParameterReader
 from trimaran.model.datatypes import ARRAY_CODES
 from trimaran.model.errors import invalid
 from trimaran.model.request import Parameters, Request
-from trimaran.model.tensor import Payload, Tensor, pack_strings, payload
+from trimaran.model.tensor import Payload, Shape, Tensor, pack_strings, payload
 from trimaran.wire.proto.inference_pb2 import ModelInferRequest, ModelInferResponse
 
 # The field of InferTensorContents for each data type.
@@ -34,13 +34,15 @@ _TYPED_CONTENTS = {
 }
 _SLICE_ELEMENTS = 256 * 1024
 _RAW_OUTPUT_CONTENTS = ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
+_ID = ModelInferResponse.ID_FIELD_NUMBER
 _PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
 
 
 class RequestReader:
     def __init__(self, gateway: Gateway) -> None:
         self._limits = gateway.limits
-        self._parameters = ParameterReader(
+        self._rank_slice = slice(gateway.limits.max_rank + 1)  # enough of a shape to refuse it
+        self.parameters = ParameterReader(
             gateway,
             wrong_type="invalid value type for '{}' parameter",
             wrong_value="invalid value for '{}'",
@@ -50,48 +52,62 @@ class RequestReader:
     def read(
         self, message: ModelInferRequest, raw: list[Payload], model: Model, caller: Caller, treatments: Treatments
     ) -> Request:
-        """Adds to `treatments` what the client wants done with the outputs."""
-        check_tensor_count(self._limits, len(message.inputs), len(message.outputs))
-        request = Request(self._read_inputs(message, raw, model, caller), [], id=message.id)
-        if message.parameters:
-            self._parameters.apply(plain_values(message.parameters), request)
-        for output in message.outputs[:]:
-            name = output.name
-            request.outputs.append(name)
-            if output.parameters and (
-                wanted := self._parameters.treatment(caller, model, name, plain_values(output.parameters))
-            ):
-                treatments[name] = wanted
-        return request
+        """All but its id and its parameters. Adds to `treatments` what the client wants done with the outputs."""
+        most = self._limits.max_tensors
+        entries = message.inputs[: most + 1]  # a slice is a list, which is much quicker to walk than the field
+        if len(entries) > most:
+            raise too_many_tensors(self._limits)
+        inputs: list[Tensor] = []
+        used = 0  # of the raw contents
+        for entry in entries:
+            shape = tuple(entry.shape[self._rank_slice])
+            is_plain = used < len(raw) and not (entry.parameters or entry.HasField("contents"))
+            if is_plain or (data := self._read_other_data(entry, shape, raw, used, model, caller, inputs)) is None:
+                data = raw[used]
+                used += 1
+            inputs.append(Tensor(entry.name, entry.datatype, shape, data))
+        if used < len(raw):
+            extra = len(raw) - used
+            raise invalid(f"raw_input_contents has {extra} more entries than there are inputs for '{model.name}'")
+        names = []
+        if outputs := message.outputs:
+            if len(outputs) > most:
+                raise too_many_tensors(self._limits)
+            for output in outputs[:]:
+                names.append(name := output.name)
+                if output.parameters and (
+                    wanted := self.parameters.treatment(caller, model, name, plain_values(output.parameters))
+                ):
+                    treatments[name] = wanted
+        return Request(inputs, names)
 
-    def _read_inputs(
-        self, message: ModelInferRequest, raw: list[Payload], model: Model, caller: Caller
-    ) -> list[Tensor]:
-        raw.reverse()
-        has_raw = bool(raw)
-        tensors: list[Tensor] = []
-        for entry in message.inputs[:]:  # a slice is a list, which is much quicker to walk than the field
-            name, shape = entry.name, tuple(entry.shape[: self._limits.max_rank + 1])
-            check_shape(self._limits, name, shape)
-            if entry.parameters and (place := self._parameters.place(caller, plain_values(entry.parameters))):
-                data = self._parameters.read_place(place, tensors)
-            elif entry.HasField("contents") and (entry.contents.ByteSize() or not has_raw):
-                if has_raw:
-                    raise invalid(
-                        "contents field must not be specified when using raw_input_contents "
-                        f"for '{name}' for model '{model.name}'"
-                    )
-                data = _typed_contents(entry, model)
-            elif raw:
-                data = raw.pop()
-            elif 0 in shape:
-                data = b""
-            else:
-                raise invalid(f"unable to find data for input tensor '{name}' for model '{model.name}' in request")
-            tensors.append(Tensor(name, entry.datatype, shape, data))
-        if raw:
-            raise invalid(f"raw_input_contents has {len(raw)} more entries than there are inputs for '{model.name}'")
-        return tensors
+    def _read_other_data(
+        self,
+        entry: ModelInferRequest.InferInputTensor,
+        shape: Shape,
+        raw: list[Payload],
+        used: int,
+        model: Model,
+        caller: Caller,
+        earlier: list[Tensor],
+    ) -> Payload | None:
+        """None if its data is the next of the raw contents after all."""
+        name = entry.name
+        check_shape(self._limits, name, shape)
+        if entry.parameters and (place := self.parameters.place(caller, plain_values(entry.parameters))):
+            return self.parameters.read_place(place, earlier)
+        if entry.HasField("contents") and (entry.contents.ByteSize() or not raw):
+            if raw:
+                raise invalid(
+                    "contents field must not be specified when using raw_input_contents "
+                    f"for '{name}' for model '{model.name}'"
+                )
+            return _typed_contents(entry, model)
+        if used < len(raw):
+            return None
+        if 0 in shape:
+            return b""
+        raise invalid(f"unable to find data for input tensor '{name}' for model '{model.name}' in request")
 
 
 def _typed_contents(entry: ModelInferRequest.InferInputTensor, model: Model) -> Payload:
@@ -118,21 +134,25 @@ def _typed_contents(entry: ModelInferRequest.InferInputTensor, model: Model) -> 
 
 def encode_response(
     model: Model, request_id: str, outputs: list[Tensor], parameters: Parameters | None
-) -> list[Payload]:
-    """The pieces of a ModelInferResponse."""
-    layout: list[object] = []
+) -> tuple[list[Payload], int]:
+    """The pieces of a ModelInferResponse, and their size."""
+    key: tuple[object, ...] = ()
     pieces: list[Payload] = [b""]
+    size_bytes = 0
     for tensor in outputs:
-        layout += (tensor.name, tensor.datatype, tensor.shape)
-        pieces += (field_prefix(_RAW_OUTPUT_CONTENTS, len(tensor.data)), tensor.data)
-    key = tuple(layout)
-    pieces[0] = model.reply_heads.get(key) or model.remember(key, _encode_head(model, outputs))
+        key += (tensor.name, tensor.datatype, tensor.shape)
+        data = tensor.data
+        prefix = field_prefix(_RAW_OUTPUT_CONTENTS, len(data))
+        pieces += (prefix, data)
+        size_bytes += len(prefix) + len(data)
+    head = model.reply_heads.get(key) or model.remember(key, _encode_head(model, outputs))
     if request_id:
         encoded_id = request_id.encode()
-        pieces[0] += field_prefix(ModelInferResponse.ID_FIELD_NUMBER, len(encoded_id)) + encoded_id
+        head += field_prefix(_ID, len(encoded_id)) + encoded_id
     if parameters:
-        pieces[0] += encode_parameters(parameters)
-    return pieces
+        head += encode_parameters(parameters)
+    pieces[0] = head
+    return pieces, size_bytes + len(head)
 
 
 def encode_parameters(parameters: Parameters) -> bytes:

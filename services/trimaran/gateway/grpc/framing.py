@@ -31,15 +31,15 @@ class MessageReader:
     def is_midway(self) -> bool:
         return bool(self.buffered_bytes or self._prefix)
 
-    def feed(self, data: bytes) -> bool:
+    def feed(self, data: bytes | bytearray | memoryview) -> bool:
         """False if `next_message` surely has nothing new."""
         if (shared := self._shared) is not None and (start := self.buffered_bytes) < len(shared):
             self.buffered_bytes = end = start + len(data)
             if end <= len(shared):
                 shared[start:end] = data
                 return end == len(shared)
-            shared[start:] = data[: len(shared) - start]
-            self._pieces.append(data[len(shared) - start :])
+            shared[start:] = memoryview(data)[: len(shared) - start]
+            self._pieces.append(memoryview(data)[len(shared) - start :])
             return True
         pieces = self._pieces
         if pieces and len(data) < SMALL_PIECE_BYTES:
@@ -71,11 +71,12 @@ class MessageReader:
         return is_compressed, shared
 
     def _find_room(self, is_compressed: int, size_bytes: int) -> None:
-        if self._arena and not is_compressed and self.buffered_bytes < size_bytes <= self._max_message_bytes:
+        if self._arena and not is_compressed and size_bytes <= self._max_message_bytes:
             self._shared = self._arena.take(size_bytes)
             if self._shared is not None:
-                self._shared[: self.buffered_bytes] = b"".join(self._pieces)
-                self._pieces.clear()
+                pieces, self._pieces, self.buffered_bytes = self._pieces, deque(), 0
+                for piece in pieces:
+                    self.feed(piece)
 
     def _take(self, size_bytes: int) -> bytes:
         self.buffered_bytes -= size_bytes

@@ -16,6 +16,7 @@ from trimaran.gateway.grpc.rpc import CONGESTED_BYTES, Rpc
 from trimaran.gateway.grpc.servicer import Servicer
 from trimaran.gateway.limits import too_slow
 from trimaran.gateway.scheduler_link import as_serving_error
+from trimaran.gateway.unread import LARGE_ANSWER_BYTES
 from trimaran.model.errors import CANCELLED, Code, Failure, ServingError, invalid
 from trimaran.model.options import Listener
 from trimaran.model.tensor import Payload
@@ -118,6 +119,7 @@ class _Stream:
             for name, value in context.invocation_metadata() or ()
         }
         self._limits = gateway.limits
+        self._answers = gateway.answers
         self._context = context
         self._outbox: asyncio.Queue[bytes | Failure | None] = asyncio.Queue()  # messages, then the status
         self._unsent_bytes = 0
@@ -138,7 +140,12 @@ class _Stream:
         if not self._is_over:
             message = b"".join(pieces)
             self._unsent_bytes += len(message)
+            self._answers.change(len(message))
             self._outbox.put_nowait(message)
+
+    def reply(self, pieces: list[Payload], size_bytes: int) -> None:
+        self.send(pieces)
+        self.finish()
 
     def finish(self, failure: Failure | None = None) -> None:
         self._is_over = True
@@ -159,7 +166,10 @@ class _Stream:
         reader = asyncio.create_task(self._read(rpc))
         try:
             while isinstance(item := await self._outbox.get(), bytes):
+                if len(item) >= LARGE_ANSWER_BYTES:
+                    self._context.disable_next_message_compression()  # grpcio would compress it on the event loop
                 await self._context.write(item)
+                self._answers.change(-len(item))
                 was_congested = self.is_congested
                 self._unsent_bytes -= len(item)
                 if was_congested and not self.is_congested:
@@ -169,6 +179,7 @@ class _Stream:
             raise asyncio.CancelledError from None
         finally:
             reader.cancel()
+            self._answers.change(-self._unsent_bytes)
             if not self._is_over:
                 self._is_over = True
                 rpc.cancelled()

@@ -1,27 +1,34 @@
 """One gRPC call on a connection of the ngh2 transport."""
 
 import asyncio
+from contextlib import suppress
 from functools import partial
+from math import inf
+from time import monotonic
 from typing import Protocol
 
 import ngh2
 
 from trimaran.gateway.access.callers import STRANGER
 from trimaran.gateway.access_log import Visit
+from trimaran.gateway.arena import LEAST_SHARED_BYTES
 from trimaran.gateway.aside import HEAVY_BYTES, Aside
 from trimaran.gateway.compression import WINDOW_BITS, compress, decompress
 from trimaran.gateway.core import Gateway
 from trimaran.gateway.grpc.framing import PREFIX, MessageReader, parse_timeout_s, status_fields, too_large
+from trimaran.gateway.grpc.ngh2_sender import Sender
 from trimaran.gateway.grpc.rpc import CONGESTED_BYTES, Rpc
 from trimaran.gateway.grpc.servicer import Servicer
 from trimaran.gateway.limits import too_slow
 from trimaran.gateway.scheduler_link import as_serving_error
+from trimaran.gateway.unread import LARGE_ANSWER_BYTES
 from trimaran.model.errors import CANCELLED, Code, Failure, ServingError, invalid
 from trimaran.model.options import GrpcOptions
 from trimaran.model.tensor import Payload
 
 _ACKNOWLEDGED_BYTES = 1024 * 1024  # at a time, while a large message arrives
 _LEAST_COMPRESSED_BYTES = 256
+_PREFIX_BYTES = PREFIX.size
 _PROBE_PATIENCE_S = 5  # anyone may open these calls, by the thousand
 
 _HEADERS = [
@@ -29,6 +36,7 @@ _HEADERS = [
     (b"content-type", b"application/grpc"),
     (b"grpc-accept-encoding", b"identity,deflate,gzip"),
 ]
+_GZIP_HEADERS = [*_HEADERS, (b"grpc-encoding", b"gzip")]
 _OK = [(b"grpc-status", b"0")]
 _DEADLINE_EXCEEDED = ServingError(Code.DEADLINE_EXCEEDED, "Deadline Exceeded")
 
@@ -44,6 +52,11 @@ class _Connection(Protocol):
     options: GrpcOptions
     loop: asyncio.AbstractEventLoop
     congested: set["Ngh2Stream"]
+    sending: dict["Ngh2Stream", Sender]  # in the order of their turns
+    uncharged: set["Ngh2Stream"]  # it calls their `charge` at the end of the read
+    next_deadline_s: float
+
+    def expect_deadline(self, deadline_s: float) -> None: ...
 
     def flush_soon(self) -> None: ...
 
@@ -55,16 +68,17 @@ class Ngh2Stream:
         "_aside",
         "_charged_bytes",
         "_connection",
-        "_deadline",
         "_encoding",
         "_has_ended",
         "_id",
         "_is_paused",
         "_reader",
         "_rpc",
+        "_sender",
         "_unacknowledged_bytes",
         "_waited_s",
         "caller",
+        "deadline_s",
         "headers",
         "max_message_bytes",
         "visit",
@@ -76,11 +90,12 @@ class Ngh2Stream:
         self.caller = STRANGER
         self.visit: Visit | None = None
         self.max_message_bytes = connection.options.max_message_bytes
+        self.deadline_s = inf
         self._connection = connection
         self._id = stream_id
         self._rpc: Rpc | None = None  # None once the call is over
         self._reader: MessageReader | None = None
-        self._deadline: asyncio.TimerHandle | None = None
+        self._sender: Sender | None = None  # while it has a large message to send
         self._encoding: bytes | None = None  # of our messages; None until our headers are sent
         self._is_paused = False
         self._has_ended = False  # the client's side has, and the call has not heard yet
@@ -95,16 +110,17 @@ class Ngh2Stream:
         return self._rpc is None
 
     def open(self) -> None:
-        headers = self.headers
+        connection, headers = self._connection, self.headers
         try:
-            if not headers.get(b"content-type", b"").startswith(b"application/grpc"):
-                self._connection.h2.send_response(self._id, [(b":status", b"415")], end_stream=True)
+            kind = headers.get(b"content-type", b"")
+            if kind != b"application/grpc" and not kind.startswith(b"application/grpc"):
+                connection.h2.send_response(self._id, [(b":status", b"415")], end_stream=True)
                 return
             if timeout := headers.get(b"grpc-timeout"):
-                self._deadline = self._connection.loop.call_later(
-                    parse_timeout_s(timeout), self._fail, _DEADLINE_EXCEEDED
-                )
-            self._rpc = self._connection.servicer.open(headers.pop(b":path", b""), self, self._connection.refusal)
+                self.deadline_s = monotonic() + parse_timeout_s(timeout)
+                if self.deadline_s < connection.next_deadline_s:
+                    connection.expect_deadline(self.deadline_s)
+            self._rpc = connection.servicer.open(headers.pop(b":path", b""), self, connection.refusal)
         except ngh2.StreamProtocolError:
             pass  # the client has reset it already
         except Exception as error:
@@ -112,23 +128,60 @@ class Ngh2Stream:
             self._send_status(as_serving_error(error).failure)
 
     def receive(self, data: bytes, is_last: bool) -> None:
+        rpc, reader = self._rpc, self._reader
+        if reader is None and rpc is not None:
+            size_bytes = len(data) - _PREFIX_BYTES
+            if (
+                is_last
+                and 0 <= size_bytes < LEAST_SHARED_BYTES
+                and size_bytes <= self.max_message_bytes
+                and PREFIX.unpack_from(data) == (0, size_bytes)
+            ):  # the whole stream is one message in one frame, which needs no reader
+                self._waited_s = -1
+                try:
+                    self._connection.h2.acknowledge_received_data(len(data), self._id)
+                    rpc.receive(data[_PREFIX_BYTES:])
+                    rpc.half_closed()
+                except ngh2.NGH2Error:
+                    pass  # the connection is closed, and its event is on the way
+                except Exception as error:
+                    self._fail(error)
+                return
+            arena = self._connection.gateway.arena if rpc.carries_tensors else None
+            reader = self._reader = MessageReader(self.max_message_bytes, arena)
         self._unacknowledged_bytes += len(data)
         self._has_ended = is_last
-        if self._rpc is None:
+        if reader is None:
             self._acknowledge()
-            return
-        if self._reader is None:
-            size_bytes = len(data) - PREFIX.size
-            is_one_plain_message = is_last and size_bytes >= 0 and PREFIX.unpack_from(data) == (0, size_bytes)
-            if is_one_plain_message and size_bytes <= self.max_message_bytes:
-                self._deliver_only(self._rpc, data[PREFIX.size :])
-                return
-            arena = self._connection.gateway.arena if self._rpc.carries_tensors else None
-            self._reader = MessageReader(self.max_message_bytes, arena)
-        if self._reader.feed(data) or is_last or self._unacknowledged_bytes >= _ACKNOWLEDGED_BYTES:
+        elif reader.feed(data) or is_last or self._unacknowledged_bytes >= _ACKNOWLEDGED_BYTES:
             self._deliver()
         else:
-            self._charge()
+            self._connection.uncharged.add(self)
+
+    def charge(self) -> None:
+        budget, size_bytes = self._connection.gateway.budget, self._reader.buffered_bytes if self._reader else 0
+        old_bytes, self._charged_bytes = self._charged_bytes, size_bytes
+        if not budget.change(old_bytes, size_bytes):
+            self._fail(budget.refusal(size_bytes))
+
+    def feed(self) -> bool:
+        """Gives ngh2 a slice of a large message, or the status after the last. False if it has to wait, or is done."""
+        h2, sender = self._connection.h2, self._sender
+        if sender is None:
+            return False
+        try:
+            is_fed = sender.feed(h2, self._id)
+            if sender.is_empty:
+                self._close_sender()
+                if sender.status:
+                    h2.send_trailers(self._id, sender.status)
+                return True
+        except ngh2.NGH2Error:
+            return False  # as in `_send`
+        return is_fed
+
+    def expire(self) -> None:
+        self._fail(_DEADLINE_EXCEEDED)
 
     def tick(self) -> None:
         """A second has passed."""
@@ -143,7 +196,9 @@ class Ngh2Stream:
                 self._fail(ServingError(Code.DEADLINE_EXCEEDED, f"a probe must arrive within {_PROBE_PATIENCE_S} s"))
 
     def cancel(self) -> None:
-        if rpc := self._end():
+        if self._sender is not None:
+            self._close_sender()
+        if self._rpc is not None and (rpc := self._end()):
             if self.visit:
                 self.visit.end_grpc(CANCELLED, self.caller.tenant)
             rpc.cancelled()
@@ -153,7 +208,7 @@ class Ngh2Stream:
             self._rpc.shut_down()
 
     def check_drained(self) -> None:
-        if self._rpc and self._connection.h2.queued_body_size(self._id) < CONGESTED_BYTES:
+        if self._rpc and not self._sender and self._connection.h2.queued_body_size(self._id) < CONGESTED_BYTES:
             self._connection.congested.discard(self)
             self._rpc.drained()
 
@@ -165,31 +220,21 @@ class Ngh2Stream:
 
     @property
     def is_congested(self) -> bool:
-        if (
-            self._rpc is None
-            or self._encoding is None
-            or self._connection.h2.queued_body_size(self._id) < CONGESTED_BYTES
-        ):
+        if self._rpc is None or (not self._sender and self._connection.h2.queued_body_size(self._id) < CONGESTED_BYTES):
             return False
         self._connection.congested.add(self)
         return True
 
     def send(self, pieces: list[Payload]) -> None:
-        if self._rpc is None:
-            return
-        connection = self._connection
-        size_bytes = sum(map(len, pieces))
-        try:
-            if self._encoding is None:
-                self._send_headers()
-            if self._encoding and size_bytes >= _LEAST_COMPRESSED_BYTES:
-                compressed = compress(b"".join(pieces), self._encoding)
-                connection.h2.send_data(self._id, PREFIX.pack(1, len(compressed)) + compressed)
-            else:
-                connection.h2.send_data(self._id, b"".join([PREFIX.pack(0, size_bytes), *pieces]))
-        except ngh2.NGH2Error:
-            return  # the stream or the connection is closed, and its event is on the way
-        connection.flush_soon()
+        if self._rpc is not None:
+            self._send(pieces, sum(map(len, pieces)))
+            self._connection.flush_soon()
+
+    def reply(self, pieces: list[Payload], size_bytes: int) -> None:
+        if self._rpc is not None:
+            self._send(pieces, size_bytes)
+            self._end()
+            self._send_status(None)
 
     def finish(self, failure: Failure | None = None) -> None:
         if self._end():
@@ -206,23 +251,13 @@ class Ngh2Stream:
         self._deliver()
         self._connection.flush_soon()  # the client may be waiting for the window that this has opened
 
-    def _deliver_only(self, rpc: Rpc, message: bytes) -> None:
-        """The short way, for the usual call."""
-        self._acknowledge()
-        self._has_ended, self._waited_s = False, -1
-        try:
-            rpc.receive(message)
-            rpc.half_closed()
-        except Exception as error:
-            self._fail(error)
-
     def _deliver(self) -> None:
         reader = self._reader
         try:
             while reader and self._rpc and not (self._is_paused or self._aside):
                 if message := reader.next_message():
                     self._waited_s = -1
-                    self._charge()
+                    self.charge()
                     if self._rpc:
                         self._pass_on(self._rpc, *message)
                     continue
@@ -235,19 +270,13 @@ class Ngh2Stream:
                 break
         except Exception as error:
             self._fail(error)
-        self._charge()
+        self.charge()
 
     def _pass_on(self, rpc: Rpc, is_compressed: int, message: bytes | memoryview) -> None:
         if isinstance(message, memoryview):
             rpc.receive_shared(message)
         elif (plain := self._decompress(message) if is_compressed else message) is not None:
             rpc.receive(plain)
-
-    def _charge(self) -> None:
-        budget, size_bytes = self._connection.gateway.budget, self._reader.buffered_bytes if self._reader else 0
-        old_bytes, self._charged_bytes = self._charged_bytes, size_bytes
-        if not budget.change(old_bytes, size_bytes):
-            self._fail(budget.refusal(size_bytes))
 
     def _decompress(self, message: bytes) -> bytes | None:
         """None for a large one, which is delivered later."""
@@ -280,28 +309,63 @@ class Ngh2Stream:
             except ngh2.NGH2Error:
                 return  # the connection is closed
 
-    def _send_headers(self) -> None:
-        wants_gzip = self._connection.options.response_compression != "none"
-        self._encoding = b"gzip" if wants_gzip and b"gzip" in self.headers.get(b"grpc-accept-encoding", b"") else b""
-        headers = [*_HEADERS, (b"grpc-encoding", self._encoding)] if self._encoding else _HEADERS
-        self._connection.h2.send_response(self._id, headers)
+    def _send(self, pieces: list[Payload], size_bytes: int) -> None:
+        connection, encoding = self._connection, self._encoding
+        try:
+            if encoding is None:
+                may_compress = connection.options.response_compression != "none"
+                is_gzip = may_compress and b"gzip" in self.headers.get(b"grpc-accept-encoding", b"")
+                self._encoding = encoding = b"gzip" if is_gzip else b""
+                connection.h2.send_response(self._id, _GZIP_HEADERS if is_gzip else _HEADERS)
+            if size_bytes >= LARGE_ANSWER_BYTES or self._sender is not None:
+                self._open_sender().add(pieces, size_bytes, encoding)
+            elif encoding and size_bytes >= _LEAST_COMPRESSED_BYTES:
+                compressed = b"".join(compress(iter(pieces), encoding))
+                connection.h2.send_data(self._id, PREFIX.pack(1, len(compressed)) + compressed)
+            else:
+                connection.h2.send_data(self._id, b"".join([PREFIX.pack(0, size_bytes), *pieces]))
+        except ngh2.NGH2Error:
+            pass  # the stream or the connection is closed, and its event is on the way
+
+    def _open_sender(self) -> Sender:
+        if self._sender is None:
+            connection = self._connection
+            self._sender = Sender(connection.gateway.answers, connection.flush_soon, self._drop, self._sending_failed)
+            connection.sending[self] = self._sender
+        return self._sender
+
+    def _close_sender(self) -> None:
+        self._sender = None
+        self._connection.sending.pop(self).close()
+
+    def _sending_failed(self, error: Exception) -> None:
+        """A message is lost, so even a call that has finished well has failed."""
+        if self._rpc is None:
+            self._send_status(as_serving_error(error).failure)
+        self._fail(error)
+
+    def _drop(self) -> None:
+        """No status can follow a part of a message. Clients report this code as RESOURCE_EXHAUSTED."""
+        self.cancel()
+        with suppress(ngh2.NGH2Error):
+            self._connection.h2.reset_stream(self._id, ngh2.ErrorCode.ENHANCE_YOUR_CALM)
+        self._connection.flush_soon()
 
     def _send_status(self, failure: Failure | None) -> None:
+        connection = self._connection
         if self.visit:
             self.visit.end_grpc(failure, self.caller.tenant)
-        if self._deadline:
-            self._deadline.cancel()
-        status = (
-            status_fields(Failure(failure.code, self._connection.gateway.redact(failure.message))) if failure else _OK
-        )
+        status = status_fields(Failure(failure.code, connection.gateway.redact(failure.message))) if failure else _OK
         try:
-            if self._encoding is None:
-                self._connection.h2.send_response(self._id, _HEADERS + status, end_stream=True)
+            if self._sender is not None:
+                self._sender.status = status
+            elif self._encoding is None:
+                connection.h2.send_response(self._id, _HEADERS + status, end_stream=True)
             else:
-                self._connection.h2.send_trailers(self._id, status)
+                connection.h2.send_trailers(self._id, status)
         except ngh2.NGH2Error:
-            return  # as in `send`
-        self._connection.flush_soon()
+            return  # as in `_send`
+        connection.flush_soon()
 
     def _fail(self, error: Exception) -> None:
         if rpc := self._end():
@@ -312,13 +376,11 @@ class Ngh2Stream:
         """Returns the call, unless it was over already."""
         rpc, self._rpc = self._rpc, None
         if rpc is not None:
-            if self._deadline:
-                self._deadline.cancel()
             if self._reader:
                 self._reader = None
-                self._charge()
+                self.charge()
                 if self._aside:
                     self._aside.abandon()
+                self._acknowledge()
             self._connection.congested.discard(self)
-            self._acknowledge()
         return rpc

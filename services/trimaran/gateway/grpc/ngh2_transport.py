@@ -5,12 +5,14 @@ import logging
 from collections.abc import Awaitable, Callable
 from functools import partial
 from math import inf
+from time import monotonic
 from typing import Any, cast
 
 import ngh2
 from ngh2 import DataReceived, RequestReceived, Setting, StreamClosed
 
 from trimaran.gateway.connections import LINGER_S, SPARE_LIFE_S, Connections
+from trimaran.gateway.grpc.ngh2_sender import Sender
 from trimaran.gateway.grpc.ngh2_stream import Ngh2Stream
 from trimaran.gateway.grpc.servicer import Servicer
 from trimaran.model.options import Listener
@@ -26,6 +28,9 @@ _CONNECTION_WINDOW_BYTES = 1024 * _MIB
 _RECEIVED = memoryview(bytearray(_MIB))
 _GOAWAY_PING, _KEEPALIVE_PING = b"go away?", b"alive?  "
 _GOAWAY_PATIENCE_S = 1
+_FRAME_BYTES = 128 * 1024  # ngh2 copies a frame twice more if it comes in several reads
+_MOST_SLICES_PER_TURN = 32
+_DEADLINE_SLACK_S = 5e-6  # for each stream, so that looking through thousands of them takes a small part of the time
 
 
 def listen(listener: Listener, servicer: Servicer, tls: Watched[Identity] | None) -> Callable[[], Awaitable[None]]:
@@ -55,6 +60,9 @@ class _Connection(asyncio.BufferedProtocol):
         self.loop = asyncio.get_running_loop()
         self.streams: dict[int, Ngh2Stream] = {}
         self.congested: set[Ngh2Stream] = set()
+        self.sending: dict[Ngh2Stream, Sender] = {}
+        self.uncharged: set[Ngh2Stream] = set()
+        self.next_deadline_s = inf
         self._connections = connections
         self._is_spare = is_spare
         self._left_open: set[int] = set()  # streams that waited only for their client's end at the last tick
@@ -74,7 +82,7 @@ class _Connection(asyncio.BufferedProtocol):
                 Setting.MAX_CONCURRENT_STREAMS: self.gateway.limits.max_streams,
                 Setting.MAX_HEADER_LIST_SIZE: self.gateway.limits.max_header_bytes,
                 Setting.INITIAL_WINDOW_SIZE: 8 * _MIB,
-                Setting.MAX_FRAME_SIZE: 4 * _MIB,
+                Setting.MAX_FRAME_SIZE: _FRAME_BYTES,
             }
         )
         self.h2.set_local_window_size(_CONNECTION_WINDOW_BYTES)
@@ -92,7 +100,9 @@ class _Connection(asyncio.BufferedProtocol):
         try:
             self.h2.receive_data(_RECEIVED[:nbytes])
             self._handle(self.h2.events())
-            if self.h2.want_write or self.congested or self._has_said_goodbye:
+            while self.uncharged:
+                self.uncharged.pop().charge()
+            if self.h2.want_write or self.congested or self.sending or self._has_said_goodbye:
                 self.flush_soon()
         except ngh2.NGH2Error as error:
             self._abort(error)
@@ -149,9 +159,9 @@ class _Connection(asyncio.BufferedProtocol):
         if self._is_lingering or transport.is_closing():
             return
         try:
-            # What the socket cannot take stays queued by stream, which is how a stream learns that it is congested.
-            while self._can_write and (data := h2.data_to_send(_MIB)):
-                transport.write(data)
+            self._write()
+            if self.sending:
+                self._write_large_messages()
             self._handle(h2.events())
             if self.congested:
                 for stream in list(self.congested):
@@ -161,12 +171,37 @@ class _Connection(asyncio.BufferedProtocol):
         except ngh2.NGH2Error as error:
             self._abort(error)
 
+    def _write(self) -> None:
+        """What the socket cannot take stays queued by stream, which is how a stream learns that it is congested."""
+        h2, transport = self.h2, self._transport
+        while self._can_write and not transport.is_closing():
+            if h2.queued_body_size() <= _MIB:
+                transport.write(h2.data_to_send())  # with no limit, it copies once less
+                return
+            if not (data := h2.data_to_send(_MIB)):
+                return
+            transport.write(data)
+
+    def _write_large_messages(self) -> None:
+        """A stream that is interrupted goes to the back."""
+        slices = 0
+        for stream in list(self.sending):
+            while self._can_write and stream.feed():
+                self._write()
+                slices += 1
+                if slices == _MOST_SLICES_PER_TURN or not self._can_write:
+                    if stream in self.sending:
+                        self.sending[stream] = self.sending.pop(stream)
+                    self.flush_soon()
+                    return
+
     def _owes_nothing(self) -> bool:
         return self._can_write and not self._flush_is_due and all(map(self._has_sent_everything, self.streams))
 
     def _has_sent_everything(self, number: int) -> bool:
         """A stream stays after its call is over until it has sent everything, and the client has closed its side."""
-        return self.streams[number].is_over and not self.h2.queued_body_size(number)
+        stream = self.streams[number]
+        return stream.is_over and stream not in self.sending and not self.h2.queued_body_size(number)
 
     def _linger(self) -> None:
         self._is_lingering = True
@@ -183,12 +218,29 @@ class _Connection(asyncio.BufferedProtocol):
             self.streams.popitem()[1].cancel()
         self._transport.abort()
 
-    # Keepalive, ageing and shutdown.
+    # Deadlines, keepalive, ageing and shutdown.
+
+    def expect_deadline(self, deadline_s: float) -> None:
+        """One timer, for the earliest, costs a call less than a timer of its own."""
+        self.next_deadline_s = deadline_s
+        delay_s = max(deadline_s - monotonic(), 1e-3, _DEADLINE_SLACK_S * len(self.streams))
+        self._set_timer("deadline", delay_s * 1000, self._expire)
+
+    def _expire(self) -> None:
+        now_s, self.next_deadline_s, earliest_s = monotonic(), inf, inf
+        for stream in [each for each in self.streams.values() if not each.is_over]:
+            if stream.deadline_s <= now_s:
+                stream.expire()
+            else:
+                earliest_s = min(earliest_s, stream.deadline_s)
+        if earliest_s < inf:
+            self.expect_deadline(earliest_s)
 
     def tick(self) -> None:
         for stream in list(self.streams.values()):
             stream.tick()
         unsent_bytes, self._unsent_bytes = self._unsent_bytes, self.h2.queued_body_size()
+        self._unsent_bytes += sum(sender.outbox.left_bytes for sender in self.sending.values())
         is_busy = unsent_bytes != self._unsent_bytes or not all(stream.is_over for stream in self.streams.values())
         self._idle_s = 0 if is_busy else self._idle_s + 1
         self._age_s += 1

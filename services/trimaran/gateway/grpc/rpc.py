@@ -35,6 +35,9 @@ class Stream(Protocol):
     def send(self, pieces: list[Payload]) -> None:
         """One message."""
 
+    def reply(self, pieces: list[Payload], size_bytes: int) -> None:
+        """One message of this size, and then `finish`."""
+
     def finish(self, failure: Failure | None = None) -> None: ...
 
     def pause_reading(self) -> None: ...

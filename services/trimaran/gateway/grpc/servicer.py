@@ -16,10 +16,11 @@ from trimaran.gateway.access.headers import HeaderRules
 from trimaran.gateway.access_log import Visit
 from trimaran.gateway.core import Gateway
 from trimaran.gateway.grpc.health_watch import Watch, Watchers, require_known_service
-from trimaran.gateway.grpc.infer import GrpcInference, StreamInfer, UnaryInfer
+from trimaran.gateway.grpc.infer import GrpcInference, UnaryInfer
 from trimaran.gateway.grpc.methods import HEALTH, INFERENCE, METHODS, Method
 from trimaran.gateway.grpc.on_demand import loading_first
 from trimaran.gateway.grpc.rpc import Rpc, Stream, not_one_request, parse
+from trimaran.gateway.grpc.stream_infer import StreamInfer
 from trimaran.gateway.limits import LARGEST_PROBE_BYTES
 from trimaran.gateway.management import Management
 from trimaran.gateway.scheduler_link import as_serving_error
@@ -64,7 +65,7 @@ class Servicer:
             self._admit(method, stream, refusal)
         except ServingError as error:
             if method.category == "inference":
-                self.gateway.metrics.count_refusal("", error)
+                self.gateway.refuse("", error)
             self._audit(path.decode(), method, stream, None, error.code.name)
             raise
         return open_call(stream)

@@ -18,8 +18,8 @@ from trimaran.gateway.http.body_reader import BodyReader
 from trimaran.gateway.http.errors import HttpError, status_and_headers, too_large
 from trimaran.gateway.http.request import Arrival, HttpRequest
 from trimaran.gateway.limits import too_slow
-from trimaran.gateway.plans import LARGEST_KEPT_HEAD_BYTES, Memo
 from trimaran.gateway.scheduler_link import as_serving_error
+from trimaran.gateway.unread import LARGE_ANSWER_BYTES, Outbox
 from trimaran.model.errors import Failure, ServingError, invalid
 from trimaran.model.options import Listener
 from trimaran.model.tensor import BULK_BYTES, Payload
@@ -34,16 +34,12 @@ _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".en
 _USUAL_HEAD = b"HTTP/1.1 200 OK\r\n%bContent-Length: %d\r\n\r\n%b"
 _KEPT_ALIVE_HEAD = b"HTTP/1.1 200 OK\r\n%bConnection: keep-alive\r\nContent-Length: %d\r\n\r\n%b"
 _OTHER_PROTOCOLS = "gRPC has a port of its own, and TLS needs --http-use-ssl"
-_UNUSUAL_HEADERS = frozenset([b"expect", b"transfer-encoding", b"upgrade"])
 # Reading stops at either of these, and no sooner: only a socket that is read tells that its client has gone.
 _MOST_PIPELINED, _LARGEST_PIPELINED_BYTES = 16, 1024 * 1024
 _MOST_PARTS_PER_TURN = 4096  # the loop reads megabytes in one turn, which as tiny chunks would hold up everyone else
 # On a connection that looks idle when the server stops, a request may be on its way.
 _IDLE_GRACE_S = 0.5
-
-
-# By a request's head and its whole size: what the parser made of that head.
-_Heads = Memo[tuple[bytes, int], tuple[bytes, bytes, dict[bytes, bytes], list[tuple[bytes, bytes]]]]
+_WRITE_BYTES, _MOST_WRITES_PER_TURN = 1024 * 1024, 8  # of a large answer
 
 
 class Exchange(Protocol):
@@ -77,41 +73,49 @@ def listen(
 ) -> Callable[[], Awaitable[None]]:
     """Returns the function that drains the port."""
     connections = Connections(gateway.limits, tls)
-    connections.listen(listener, partial(kind or HttpConnection, gateway, connections, _Heads(), router))
+    connections.listen(listener, partial(kind or HttpConnection, gateway, connections, router))
     return connections.drain
 
 
 class HttpConnection(asyncio.Protocol):
     protocol = "HTTP"
-    visit: Visit | None = None
-    caller: Caller = STRANGER  # of the request that is being answered; the router sets it
 
-    def __init__(
-        self, gateway: Gateway, connections: Connections, heads: _Heads, router: Routing, peer: str, is_spare: bool
-    ) -> None:
+    def __init__(self, gateway: Gateway, connections: Connections, router: Routing, peer: str, is_spare: bool) -> None:
         self.connections = connections
         self.peer = peer
         self.is_spare = is_spare
+        self.visit: Visit | None = None
+        self.caller: Caller = STRANGER  # of the request that is being answered; the router sets it
         self.is_congested = False
         self.exchange: Exchange | None = None  # set by a handler that wants to hear of the connection
         self.on_status: Callable[[int], None] | None = None  # hears of the next `reply`
         self._gateway = gateway
-        self._heads = heads
         self._router = router
         self._max_body_bytes = gateway.options.http.max_body_bytes
-        self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
+        self._short_read_bytes = gateway.limits.max_header_bytes // 2  # no head in so few bytes is too large
 
-        self._arrival = Arrival()
-        self._is_midway = False
-        self._key: tuple[bytes, int] | None = None  # in `_heads`, if it is all in the data that is being parsed
+        # The request that is arriving.
+        self._is_midway = self._head_may_be_long = False
+        self._target = b""
+        self._fields: list[tuple[bytes, bytes]] = []
+        self._headers: dict[bytes, bytes] = {}
+        self._head: HttpRequest | None = None  # once the headers are complete
+        self._pieces: list[bytes] = []  # of its body, in the data that is being parsed
+        self._arrival: Arrival | None = None  # once a read has ended within its body
+        self._arriving_s = 0
         self._parts = 0  # the heads and the pieces of body that the parser has found in that data
         self._unparsed_bytes = 0  # read since it last found one
+        self.on_body = self._pieces.append
+        self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
 
         self._current: HttpRequest | None = None
         self._pipelined: deque[HttpRequest] = deque()
         self._rejection: tuple[int, bytes, bytes] | None = None  # the last answer, after those that are owed
         self._has_chunks = True
         self._chunks: list[bytes] = []
+        self._outbox: Outbox | None = None  # until a large answer has left the process
+        self._can_write = True
+        self._closes_when_sent = False
         self._is_shutting_down = is_spare
         self._waiting_bytes = self._charged_bytes = 0  # of bodies that are pipelined; and in the budget
         self._idle_s = self._age_s = self._unsent_bytes = 0
@@ -126,21 +130,25 @@ class HttpConnection(asyncio.Protocol):
         if listener := self.on_status:
             self.on_status = None
             listener(status)
-        head = self._head(status, headers, len(body))
+        head = self._answer_head(status, headers, len(body))
         self._write([head] if self._current and self._current.method == b"HEAD" else [head, body])
         self._answered()
 
     def reply_in_pieces(self, headers: bytes, pieces: list[Payload], size_bytes: int) -> None:
         request = self._current
-        is_usual = request and request.keep_alive and not (self._is_shutting_down or self._pipelined or self._rejection)
-        if not (request and is_usual and size_bytes < BULK_BYTES):
-            self._write([self._head(200, headers, size_bytes), *pieces])
+        if (
+            request
+            and request.keep_alive
+            and size_bytes < BULK_BYTES
+            and not (self._is_shutting_down or self._pipelined or self._rejection or self._outbox)
+        ):
+            head = _KEPT_ALIVE_HEAD if b"connection" in request.headers else _USUAL_HEAD
+            self._current = self.exchange = None
+            if not self._transport.is_closing():
+                self._transport.write(head % (headers, size_bytes, b"".join(pieces)))
+        else:
+            self._write([self._answer_head(200, headers, size_bytes), *pieces])
             self._answered()
-            return
-        head = _KEPT_ALIVE_HEAD if b"connection" in request.headers else _USUAL_HEAD
-        self._current = self.exchange = None
-        if not self._transport.is_closing():
-            self._transport.write(head % (headers, size_bytes, b"".join(pieces)))
 
     def reply_error(self, status: int, message: str) -> None:
         self.reply(*self._error_answer(self._current, HttpError(status, message)))
@@ -178,12 +186,16 @@ class HttpConnection(asyncio.Protocol):
         elif len(self._chunks) == 1:
             self._loop.call_soon(self._write_chunks)
 
+    def send_chunk_in_pieces(self, pieces: list[Payload]) -> None:
+        self._write_chunks()
+        self._write([b"%x\r\n" % sum(map(len, pieces)), *pieces, b"\r\n"] if self._has_chunks else pieces)
+
     def _write_chunks(self) -> None:
         if self._chunks:
             chunks, self._chunks = self._chunks, []
             self._write([b"".join(chunks)])
 
-    def _head(self, status: int, headers: bytes, size_bytes: int) -> bytes:
+    def _answer_head(self, status: int, headers: bytes, size_bytes: int) -> bytes:
         if self._is_last():
             headers += b"Connection: close\r\n"
         elif self._current and b"connection" in self._current.headers:
@@ -194,8 +206,42 @@ class HttpConnection(asyncio.Protocol):
         return not (self._current and self._current.keep_alive) or (self._is_shutting_down and not self._pipelined)
 
     def _write(self, pieces: list[Payload]) -> None:
-        if not self._transport.is_closing():
-            self._transport.writelines(pieces)
+        if self._transport.is_closing():
+            return
+        if self._outbox is None:
+            if sum(map(len, pieces)) < LARGE_ANSWER_BYTES:
+                self._transport.writelines([each if type(each) is bytes else memoryview(each) for each in pieces])
+                return
+            self._outbox = Outbox(self._gateway.answers, self._transport.abort)
+        self._outbox.add(pieces)
+        self._write_outbox()
+
+    def _write_outbox(self) -> None:
+        outbox, transport = self._outbox, self._transport
+        if outbox is None or transport.is_closing():
+            return
+        for _ in range(_MOST_WRITES_PER_TURN):
+            if outbox.left_bytes and self._can_write and not transport.is_closing():
+                transport.writelines(outbox.take(_WRITE_BYTES))
+            else:
+                break
+        else:
+            self._loop.call_soon(self._write_on)
+        self.is_congested = bool(outbox.left_bytes) or not self._can_write
+        if not (outbox.left_bytes or transport.get_write_buffer_size()):  # or else it still refers to the pieces
+            outbox.close()
+            self._outbox = None
+
+    def _write_on(self) -> None:
+        was_congested, self.is_congested = self.is_congested, not self._can_write
+        self._write_outbox()
+        if was_congested and not self.is_congested:
+            if self._closes_when_sent:
+                self._close()
+            elif self.exchange:
+                self.exchange.drained()
+            if self._pipelined or self._rejection:
+                self._loop.call_soon(self._advance)
 
     def _answered(self) -> None:
         is_last = self._is_last()
@@ -217,7 +263,7 @@ class HttpConnection(asyncio.Protocol):
             self.refuse(error)
 
     def _advance(self) -> None:
-        if self._current or self.is_congested or self._transport.is_closing():
+        if self._current or self.is_congested or self._closes_when_sent or self._transport.is_closing():
             return
         if self._pipelined:
             request = self._pipelined.popleft()
@@ -232,6 +278,9 @@ class HttpConnection(asyncio.Protocol):
     def _close(self) -> None:
         self._parser = None
         self._pipelined.clear()
+        self._closes_when_sent = bool(self._outbox and self._outbox.left_bytes)
+        if self._closes_when_sent:
+            return
         if self._rejection and not self._transport.is_closing():
             self._rejection = None
             if self._transport.can_write_eof():  # TLS cannot
@@ -243,7 +292,7 @@ class HttpConnection(asyncio.Protocol):
     def _reject(self, error: ServingError) -> None:
         """Refuse the request that is arriving, and whatever follows it."""
         if self._parser is not None:
-            head, self._arrival, self._parser = self._arrival.head, Arrival(), None
+            head, self._head, self._arrival, self._parser = self._head, None, None, None
             if head and head.shared_body and not self.connections.has_tls:
                 self._transport.set_protocol(self)  # which discards the rest
             self._router.count_refusal(head, error)
@@ -253,47 +302,57 @@ class HttpConnection(asyncio.Protocol):
 
     def _charge(self) -> bool:
         """False if this connection has taken the budget past its bound."""
-        old_bytes, self._charged_bytes = self._charged_bytes, self._arrival.body_bytes + self._waiting_bytes
+        old_bytes = self._charged_bytes
+        self._charged_bytes = self._waiting_bytes + (self._arrival.body_bytes if self._arrival else 0)
         return self._gateway.budget.change(old_bytes, self._charged_bytes)
 
-    # httptools calls these.
+    def _charge_or_reject(self) -> None:
+        if not self._charge():
+            self._reject(self._gateway.budget.refusal(self._charged_bytes - self._waiting_bytes))
+
+    # httptools calls these, and `on_body`.
 
     def on_message_begin(self) -> None:
         self._is_midway = True
+        self._arriving_s = 0
+        self._target = b""
+        self._fields = []
+        self._headers = {}
 
     def on_url(self, piece: bytes) -> None:
-        self._arrival.target += piece
+        self._target += piece
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if not self._arrival.head:  # or else it is a trailer
-            self._arrival.fields.append((name, value))
+        if self._head is None:  # or else it is a trailer
+            self._headers[name.lower()] = value
+            self._fields.append((name, value))
 
     def on_headers_complete(self) -> None:
-        arrival, most_bytes = self._arrival, self._gateway.limits.max_header_bytes
-        if arrival.head_bytes > most_bytes:
+        parser, headers = self._parser, self._headers
+        if self._head_may_be_long and self._head_bytes() > self._gateway.limits.max_header_bytes:
             self._reject_head()
-        elif self._parser:
-            headers = {name.lower(): value for name, value in arrival.fields}
-            arrival.head = HttpRequest(self._parser.get_method(), arrival.target, headers, arrival.fields)
-            arrival.head.has_chunks = self._parser.get_http_version() != "1.0"
-            self._parts += 1
-
-    def on_body(self, piece: bytes) -> None:
-        if self._parser:
-            self._parts += 1
-            self._arrival.add(piece)
-            if self._arrival.body_bytes > self._max_body_bytes:
-                self._reject(too_large(self._max_body_bytes))
+        elif parser is not None:
+            keep_alive = parser.should_keep_alive()
+            head = self._head = HttpRequest(parser.get_method(), self._target, headers, self._fields, keep_alive)
+            if b"connection" in headers or not keep_alive:  # or else the version is what keeps it alive
+                head.has_chunks = parser.get_http_version() != "1.0"
 
     def on_message_complete(self) -> None:
-        parser, request = self._parser, self._arrival.head
+        parser, request, pieces = self._parser, self._head, self._pieces
         if parser is None or request is None or parser.should_upgrade():
             return
-        request.body, request.keep_alive = b"".join(self._arrival.pieces), parser.should_keep_alive()
-        key, self._key, self._is_midway, self._arrival = self._key, None, False, Arrival()
-        is_plain = request.keep_alive and request.has_chunks and _UNUSUAL_HEADERS.isdisjoint(request.headers)
-        if key and is_plain and len(key[0]) + len(request.body) == key[1]:
-            self._heads.keep(key, (request.method, request.target, request.headers, request.fields))
+        if self._arrival is None:
+            self._parts += 1 + len(pieces)
+            request.body = b"".join(pieces)
+            pieces.clear()
+        else:
+            self._keep_pieces(self._arrival)
+            request.body, self._arrival = b"".join(self._arrival.pieces), None
+        if len(request.body) > self._max_body_bytes:
+            self._reject(too_large(self._max_body_bytes))
+            return
+        self._head = None
+        self._is_midway = False
         if self._current or self._pipelined or self.is_congested:
             self._pipelined.append(request)
             self._waiting_bytes += request.size_bytes
@@ -313,17 +372,8 @@ class HttpConnection(asyncio.Protocol):
         parser = self._parser
         if parser is None:
             return
-        self._idle_s = 0
-        if not (self._is_midway or self._current or self._pipelined or self.is_congested):
-            head_bytes = data.find(b"\r\n\r\n", 0, LARGEST_KEPT_HEAD_BYTES) + 4
-            key = (data[:head_bytes], len(data))
-            if known := self._heads.get(key):
-                self._unparsed_bytes = 0
-                self._handle(HttpRequest(*known, data[head_bytes:]))
-                return
-            self._key = key
-        self._unparsed_bytes += len(data)
-        self._parts = 0
+        self._idle_s = self._parts = 0
+        self._head_may_be_long = self._is_midway or len(data) > self._short_read_bytes
         try:
             try:
                 parser.feed_data(data)
@@ -331,18 +381,40 @@ class HttpConnection(asyncio.Protocol):
                 self._decline_upgrades(memoryview(data)[upgrade.args[0] :])
         except httptools.HttpParserError as error:
             self._reject(invalid(f"the request is not valid HTTP/1.1 ({error}); {_OTHER_PROTOCOLS}"))
-        self._key = None
-        if self._parts > _MOST_PARTS_PER_TURN and self._transport.is_reading():
-            self._transport.pause_reading()
-            self._loop.call_soon(self._read_on)
+        if self._is_midway:
+            self._keep_the_rest()
         if self._parts:
             self._unparsed_bytes = 0
-        elif self._unparsed_bytes > self._gateway.limits.max_header_bytes:
-            self._reject_head()
-        if (head := self._arrival.head) and not self._arrival.is_screened:
-            self._screen(head)
-        if (self._is_midway or self._charged_bytes or self._pipelined) and not self._charge():
-            self._reject(self._gateway.budget.refusal(self._arrival.body_bytes))
+            if self._parts > _MOST_PARTS_PER_TURN and self._transport.is_reading():
+                self._transport.pause_reading()
+                self._loop.call_soon(self._read_on)
+        else:
+            self._unparsed_bytes += len(data)
+            if self._unparsed_bytes > self._gateway.limits.max_header_bytes:
+                self._reject_head()
+        if self._is_midway or self._charged_bytes or self._pipelined:
+            self._charge_or_reject()
+
+    def _keep_the_rest(self) -> None:
+        """A read has ended within a request."""
+        if self._head and self._arrival is None:
+            self._parts += 1
+            self._arrival = Arrival(self._head)
+            self._screen(self._arrival)
+        if self._arrival:
+            self._keep_pieces(self._arrival)
+            if self._arrival.body_bytes > self._max_body_bytes:
+                self._reject(too_large(self._max_body_bytes))
+        self._pieces.clear()
+
+    def _keep_pieces(self, arrival: Arrival) -> None:
+        self._parts += len(self._pieces)
+        for piece in self._pieces:
+            arrival.add(piece)
+        self._pieces.clear()
+
+    def _head_bytes(self) -> int:
+        return len(self._target) + sum([len(name) + len(value) + 4 for name, value in self._fields])
 
     def _read_on(self) -> None:
         if not (self._pipelined or self._transport.is_closing()):
@@ -352,9 +424,9 @@ class HttpConnection(asyncio.Protocol):
         most_bytes = self._gateway.limits.max_header_bytes
         self._reject(HttpError(431, f"the request's headers are larger than {most_bytes} bytes; see --max-header-size"))
 
-    def _screen(self, head: HttpRequest) -> None:
+    def _screen(self, arrival: Arrival) -> None:
         """The body is still to come."""
-        self._arrival.is_screened = True
+        head = arrival.head
         try:
             self._router.screen(self, head)
             if head.stated_bytes > self._max_body_bytes:
@@ -363,27 +435,26 @@ class HttpConnection(asyncio.Protocol):
             self._reject(as_serving_error(error))
         else:
             if head.carries_tensors and (room := self._gateway.arena.take(head.stated_bytes)):
-                self._arrival.move_to(room)
+                head.shared_body = room
                 if not self.connections.has_tls:
-                    self._transport.set_protocol(BodyReader(self, self._arrival, room, self._body_read))
+                    self._transport.set_protocol(BodyReader(self, arrival, room, self._body_read))
             if b"expect" in head.headers and not self._current and not self._pipelined:
                 self._write([b"HTTP/1.1 100 Continue\r\n\r\n"])
 
     def _body_read(self) -> None:
         self._idle_s = 0
-        if (head := self._arrival.head) and self._arrival.body_bytes == head.size_bytes:
+        if (arrival := self._arrival) and arrival.body_bytes == arrival.head.size_bytes:
             self._transport.set_protocol(self)
             self.on_message_complete()
             self._parser = self._parser and httptools.HttpRequestParser(self)  # the old one still waits for the body
-        if not self._charge():
-            self._reject(self._gateway.budget.refusal(self._arrival.body_bytes))
+        self._charge_or_reject()
 
     def _decline_upgrades(self, rest: memoryview) -> None:
         """Java and curl offer HTTP/2. The parser stops at such an offer, so it gets the request again without it."""
-        while (request := self._arrival.head) and b"upgrade" in request.headers:
+        while (request := self._head) and b"upgrade" in request.headers:
             fields = [b"%b: %b\r\n" % field for field in request.fields if field[0].lower() != b"upgrade"]
             self._parser = parser = httptools.HttpRequestParser(self)
-            self._arrival, self._key = Arrival(), None
+            self._head = None
             try:
                 parser.feed_data(b"%b %b HTTP/1.1\r\n%b\r\n" % (request.method, request.target, b"".join(fields)))
                 parser.feed_data(rest)
@@ -393,19 +464,20 @@ class HttpConnection(asyncio.Protocol):
         self._reject(HttpError(405, "Method Not Allowed"))
 
     def pause_writing(self) -> None:
-        self.is_congested = True
+        self._can_write, self.is_congested = False, True
 
     def resume_writing(self) -> None:
-        self.is_congested = False
-        if self.exchange:
-            self.exchange.drained()
-        self._loop.call_soon(self._advance)
+        self._can_write = True
+        self._loop.call_soon(self._write_on)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._parser = None
+        self._parser = self._head = self._arrival = None
         self.connections.remove(self)
         self._pipelined.clear()
-        self._arrival, self._waiting_bytes = Arrival(), 0
+        self._waiting_bytes = 0
+        if self._outbox:
+            self._outbox.close()
+            self._outbox = None
         self._charge()
         if self.exchange:
             self.exchange.abandon()
@@ -414,11 +486,14 @@ class HttpConnection(asyncio.Protocol):
     def tick(self) -> None:
         limits, transport = self._gateway.limits, self._transport
         if self._is_midway and transport.is_reading():
-            self._arrival.age_s += 1
-            if self._arrival.age_s > limits.receive_timeout_s:
+            self._arriving_s += 1
+            if self._arriving_s > limits.receive_timeout_s:
                 self._reject(HttpError(408, too_slow(limits)))
         # A client that takes none of its answer is idle too.
         unsent_bytes, self._unsent_bytes = self._unsent_bytes, transport.get_write_buffer_size()
+        if self._outbox:
+            self._unsent_bytes += self._outbox.left_bytes
+            self._write_on()  # the transport does not tell when its last few bytes have left
         is_busy = unsent_bytes != self._unsent_bytes or (self._current and not self.is_congested)
         self._idle_s = 0 if is_busy else self._idle_s + 1
         self._age_s += 1
@@ -431,4 +506,4 @@ class HttpConnection(asyncio.Protocol):
 
     def _close_if_idle(self) -> None:
         if not (self._current or self._pipelined or self._is_midway):
-            self._transport.close()
+            self._close()

@@ -5,19 +5,26 @@ from math import prod
 from typing import Any
 
 from msgspec import Raw
+from msgspec.structs import replace
 
-from trimaran.gateway.aside import HEAVY_BYTES
-from trimaran.gateway.core import Gateway
-from trimaran.gateway.http.connection import JSON, HttpConnection
-from trimaran.gateway.http.infer import HttpCall, HttpInference
-from trimaran.gateway.http.json_codec import encode, encode_elements, pack_elements, read_members
+from trimaran.gateway.encoder import Steps
+from trimaran.gateway.http.call import HttpCall, HttpInference
+from trimaran.gateway.http.connection import HttpConnection
+from trimaran.gateway.http.json_codec import (
+    encode,
+    encode_elements,
+    encode_elements_in_steps,
+    pack_elements,
+    read_members,
+)
 from trimaran.gateway.http.request import HttpRequest
-from trimaran.gateway.limits import check_shape
 from trimaran.gateway.models import Model
+from trimaran.gateway.outputs import size_of
+from trimaran.gateway.unread import LARGE_ANSWER_BYTES
 from trimaran.model.errors import Code, Failure, invalid
 from trimaran.model.request import Request, Response
 from trimaran.model.signature import TensorSpec
-from trimaran.model.tensor import Tensor, format_shape
+from trimaran.model.tensor import Payload, Tensor, format_shape
 
 _EVENT_HEADERS = b"Content-Type: text/event-stream; charset=utf-8\r\nCache-Control: no-cache\r\n"
 _EVENT = b"data: %b\n\n"
@@ -26,11 +33,9 @@ _EVENT = b"data: %b\n\n"
 def generate(
     inference: HttpInference, streamed: bool, connection: HttpConnection, http: HttpRequest, name: str, version: str
 ) -> None:
-    models = inference.gateway.models
-    model = models.direct.get((name, version)) or models.steer(name, version, http.headers, 0)
-    call = (_EventsCall if streamed else _GenerateCall)(inference.gateway, connection, model)
-    read = partial(_read, inference, model, http.body)
-    inference.read_and_submit(call, read, http, version, is_heavy=len(http.body) > HEAVY_BYTES)
+    call = (_EventsCall if streamed else _GenerateCall)(inference, connection, http)
+    inference.gateway.choose(call, name, version)
+    call.read_and_submit(partial(_read, inference, call.model, http.body), version)
 
 
 def _read(inference: HttpInference, model: Model, body: bytes) -> Request:
@@ -48,8 +53,6 @@ def _read(inference: HttpInference, model: Model, body: bytes) -> Request:
     request.inputs = [_tensor(key, specs[key], members.pop(key)) for key in list(members) if key in specs]
     for key, value in members.items():
         inference.parameters.pass_on(key, value, request)
-    for tensor in request.inputs:
-        check_shape(inference.gateway.limits, tensor.name, tensor.shape)
     return request
 
 
@@ -74,11 +77,27 @@ def _tensor(name: str, spec: TensorSpec, value: Any) -> Tensor:
 
 
 def _encode(envelope: dict[str, Any], response: Response) -> bytes:
-    document = envelope | (response.parameters or {})
+    document = envelope | response.parameters if response.parameters else envelope.copy()
     for tensor in response.outputs or ():
         elements = encode_elements(tensor)
         document[tensor.name] = Raw(elements[1:-1] if prod(tensor.shape) == 1 else elements)
     return encode(document)
+
+
+def _encode_in_steps(envelope: dict[str, Any], response: Response) -> Steps:
+    """The same, for outputs of any size."""
+    tensors = {tensor.name: tensor for tensor in response.outputs or ()}
+    opening = b"{"
+    for name, value in (envelope | (response.parameters or {}) | tensors).items():
+        yield b"%b%b:" % (opening, encode(name))
+        opening = b","
+        if type(value) is not Tensor:
+            yield encode(value)
+        elif prod(value.shape) == 1:
+            yield encode_elements(value)[1:-1]
+        else:
+            yield from encode_elements_in_steps(value)
+    yield b"}"
 
 
 def _refuse(call: HttpCall, failure: Failure, *, streamed: bool) -> None:
@@ -93,11 +112,7 @@ def _refuse(call: HttpCall, failure: Failure, *, streamed: bool) -> None:
 
 
 class _GenerateCall(HttpCall):
-    __slots__ = ("_answer",)
-
-    def __init__(self, gateway: Gateway, connection: HttpConnection, model: Model) -> None:
-        super().__init__(gateway, connection, model)
-        self._answer = b""
+    _answer: Response | None = None
 
     def respond(self, response: Response) -> None:
         if response.failure:
@@ -107,44 +122,66 @@ class _GenerateCall(HttpCall):
         has_outputs = response.outputs is not None
         if has_outputs == bool(self._answer) and (has_outputs or response.final):
             raise invalid("generate expects model to produce exactly 1 response; use generate_stream")
-        if has_outputs:
-            self._answer = _encode(self._envelope(), response)
+        answer = self._answer or response
         if response.final:
-            self.connection.reply(200, JSON, self._answer)
-        else:
-            self.gateway.scheduler.credit(self.number, response.credit_bytes)
+            self._answer = None
+            self.encode(size_of(answer.outputs), _encode_in_steps(self.envelope(), answer), self.reply)
+            return
+        if has_outputs:
+            self._answer = response
+        self.gateway.scheduler.credit(self.number, response.credit_bytes)
 
 
 class _EventsCall(HttpCall):
-    __slots__ = ("_has_begun", "_owed_bytes")
-
-    def __init__(self, gateway: Gateway, connection: HttpConnection, model: Model) -> None:
-        super().__init__(gateway, connection, model)
-        self._has_begun = False
+    def __init__(self, inference: HttpInference, connection: HttpConnection, http: HttpRequest) -> None:
+        super().__init__(inference, connection, http)
+        self._envelope: dict[str, Any] = {}  # empty until the answer has begun
         self._owed_bytes = 0
 
     def respond(self, response: Response) -> None:
-        connection = self.connection
-        if response.failure and not self._has_begun:
+        credit_bytes = response.credit_bytes
+        if credit_bytes >= LARGE_ANSWER_BYTES or self.encoder:
+            then = partial(self._send_encoded, replace(response, outputs=None), credit_bytes)
+            self.encode(credit_bytes, iter(()) if response.outputs is None else self._event_in_steps(response), then)
+            return
+        if response.failure and not self._envelope:
             self.abandon()
             _refuse(self, response.failure, streamed=True)
             return
-        if response.failure:
-            event = encode({"error": self.gateway.redact(response.failure.message)})
-        else:
-            event = b"" if response.outputs is None else _encode(self._envelope(), response)
-        if not self._has_begun:
-            self._has_begun = True
-            connection.begin_chunks(_EVENT_HEADERS)
-        if event:
-            connection.send_chunk(_EVENT % event)
-        if response.final:
-            connection.send_chunk(b"")
-        else:
-            self._owed_bytes += response.credit_bytes
-            if not connection.is_congested:
-                self.drained()
+        event = b"" if response.outputs is None else _encode(self._envelope or self.envelope(), response)
+        self._send(response, credit_bytes, event)
 
     def drained(self) -> None:
         self.gateway.scheduler.credit(self.number, self._owed_bytes)
         self._owed_bytes = 0
+
+    def _event_in_steps(self, response: Response) -> Steps:
+        yield b"data: "
+        yield from _encode_in_steps(self.envelope(), response)
+        yield b"\n\n"
+
+    def _send_encoded(self, response: Response, credit_bytes: int, pieces: list[Payload]) -> None:
+        self._begin()
+        if pieces:
+            self.connection.send_chunk_in_pieces(pieces)
+        self._send(response, credit_bytes, b"")
+
+    def _begin(self) -> None:
+        if not self._envelope:
+            self._envelope = self.envelope()
+            self.connection.begin_chunks(_EVENT_HEADERS)
+
+    def _send(self, response: Response, credit_bytes: int, event: bytes) -> None:
+        connection = self.connection
+        if not self._envelope:
+            self._begin()
+        if response.failure:
+            event = encode({"error": self.gateway.redact(response.failure.message)})
+        if event:
+            connection.send_chunk(_EVENT % event)
+        if response.final:
+            connection.send_chunk(b"")
+        elif connection.is_congested:
+            self._owed_bytes += credit_bytes
+        else:
+            self.gateway.scheduler.credit(self.number, credit_bytes)

@@ -2,17 +2,20 @@
 
 import json
 import re
+import struct
 from array import array
 from collections.abc import Callable, Iterator
 from functools import partial
+from types import GenericAlias
 from typing import Any, Generic, TypeVar
 
 import msgspec
 import numpy as np
 
 from trimaran.gateway.aside import HEAVY_BYTES
+from trimaran.gateway.encoder import STEP_ELEMENTS, Steps
 from trimaran.gateway.http.large_json import parse_in_slices
-from trimaran.model.datatypes import ARRAY_CODES
+from trimaran.model.datatypes import ARRAY_CODES, ELEMENT_BYTES
 from trimaran.model.errors import ServingError, invalid
 from trimaran.model.json_fault import json_fault
 from trimaran.model.options import LimitOptions
@@ -20,8 +23,16 @@ from trimaran.model.tensor import Payload, Tensor, pack_strings, payload, unpack
 
 T = TypeVar("T")
 
-_LIST_TYPES: dict[str, Any] = {"BOOL": list[bool], "FP32": list[float], "FP64": list[float]}  # the rest hold integers
-_INTEGERS = list[int]
+_ELEMENT_TYPES = {"BOOL": bool, "FP32": float, "FP64": float}  # the rest hold integers
+# msgspec prepares its check of a struct once, and that of a bare list at each call.
+_LISTS = {
+    datatype: msgspec.defstruct(
+        "List", [("elements", GenericAlias(list, _ELEMENT_TYPES.get(datatype, int)))], array_like=True, gc=False
+    )
+    for datatype in ARRAY_CODES
+}
+_FORMATS = {datatype: f"<%d{code}" for datatype, code in ARRAY_CODES.items()}
+_STRING_SIZE = struct.Struct("<I")
 _FAULTY_MEMBER = re.compile(r"missing required field `(\w+)`|\.(\w+)[^.]*`$")
 _NOT_OPENING = bytes(byte for byte in range(256) if byte not in b"[{")
 _NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'[]{}"')
@@ -40,7 +51,7 @@ class JsonReader(Generic[T]):
 
     def read(self, text: bytes, max_depth: int = LimitOptions().max_json_depth) -> T:
         """Raises ServingError. Bytes that are not UTF-8 become lone surrogates. A heavy text is for reading aside."""
-        if len(text) > max_depth and _is_deeper(text, max_depth):
+        if len(text) > 2 * max_depth and _is_deeper(text, max_depth):
             raise invalid(
                 f"failed to parse the request JSON buffer: it nests more than {max_depth} deep; see --max-json-depth"
             )
@@ -101,8 +112,11 @@ def _pack_flat(datatype: str, elements: list[Any]) -> tuple[Payload, int]:
     if datatype == "BYTES":
         strings = msgspec.convert(elements, list[str])
         return payload(pack_strings([string.encode(errors="surrogateescape") for string in strings])), len(strings)
-    numbers = msgspec.convert(elements, _LIST_TYPES.get(datatype, _INTEGERS))
-    return payload(array(ARRAY_CODES[datatype], numbers).tobytes()), len(elements)
+    checked: Any = msgspec.convert((elements,), _LISTS[datatype])
+    try:
+        return payload(struct.pack(_FORMATS[datatype] % len(elements), *checked.elements)), len(elements)
+    except (struct.error, OverflowError):  # `array` is slower, but makes a float that is too large infinite
+        return payload(array(ARRAY_CODES[datatype], checked.elements).tobytes()), len(elements)
 
 
 def _flatten(elements: list[Any]) -> Iterator[Any]:
@@ -114,7 +128,8 @@ def _flatten(elements: list[Any]) -> Iterator[Any]:
 
 
 def _bad_elements(name: str, datatype: str, error: Exception) -> ServingError:
-    problem = "a number is out of range" if isinstance(error, OverflowError) else str(error).replace("`$[", "`[")
+    path = "`$[" if datatype == "BYTES" else "`$[0]["
+    problem = "a number is out of range" if isinstance(error, OverflowError) else str(error).replace(path, "`[")
     what = "Unable to parse JSON bytes array: " if datatype == "BYTES" else ""
     return invalid(f"Unable to parse 'data': {what}input '{name}' is {datatype}, but {problem}")
 
@@ -135,3 +150,25 @@ def encode_elements(tensor: Tensor) -> bytes:
     numbers = memoryview(tensor.data).cast(code).tolist() if len(tensor.data) else []
     encoded = encode(numbers)
     return json.dumps(numbers, separators=(",", ":")).encode() if b"null" in encoded else encoded
+
+
+def encode_elements_in_steps(tensor: Tensor) -> Steps:
+    """The same, for a tensor of any size."""
+    if len(tensor.data) <= STEP_ELEMENTS:
+        yield encode_elements(tensor)
+        return
+    opening = b"["
+    for data in _runs_of_elements(tensor):
+        yield opening + encode_elements(Tensor(tensor.name, tensor.datatype, (), data))[1:-1]
+        opening = b","
+    yield b"]"
+
+
+def _runs_of_elements(tensor: Tensor) -> Iterator[memoryview]:
+    data, element_bytes = memoryview(tensor.data), ELEMENT_BYTES[tensor.datatype]
+    end = 0
+    while (start := end) < len(data):
+        end += STEP_ELEMENTS * element_bytes
+        while not element_bytes and end < min(len(data), start + STEP_ELEMENTS):
+            end += _STRING_SIZE.size + _STRING_SIZE.unpack_from(data, end)[0]
+        yield data[start:end]

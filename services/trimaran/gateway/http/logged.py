@@ -35,7 +35,7 @@ class LoggedConnection(HttpConnection):
 
     def _reject(self, error: ServingError) -> None:
         if self._parser is not None:
-            head = self._arrival.head or HttpRequest(b"-", self._arrival.target, {}, [])
+            head = self._head or HttpRequest(b"-", self._target if self._is_midway else b"", {}, [])
             self._rejected = self._begin(head), head
         super()._reject(error)
 

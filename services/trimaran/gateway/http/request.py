@@ -10,14 +10,12 @@ _ENCODINGS = frozenset([b"content-encoding", b"transfer-encoding", b"upgrade"])
 
 
 class HttpRequest(Struct, gc=False):
-    """Requests with the same head share their `headers` and `fields`, so nobody may change those."""
-
     method: bytes
     target: bytes
     headers: dict[bytes, bytes]  # by lower-case name
     fields: list[tuple[bytes, bytes]]  # as they came
-    body: bytes = b""
     keep_alive: bool = True
+    body: bytes = b""
     caller: Caller = STRANGER  # the router sets it
     has_chunks: bool = True  # HTTP/1.0, which nginx speaks by default, has none
     shared_body: memoryview | None = None  # in place of `body`, if it `carries_tensors` and the arena had room
@@ -39,33 +37,19 @@ class HttpRequest(Struct, gc=False):
 
 
 class Arrival:
-    """What has come of a request so far."""
+    """The body so far of a request that has not come in one read."""
 
-    __slots__ = ("age_s", "body_bytes", "fields", "head", "is_screened", "pieces", "target")
+    __slots__ = ("body_bytes", "head", "pieces")
 
-    def __init__(self) -> None:
-        self.target = b""
-        self.fields: list[tuple[bytes, bytes]] = []
-        self.head: HttpRequest | None = None  # once the headers are complete
-        self.is_screened = False
+    def __init__(self, head: HttpRequest) -> None:
+        self.head = head
         self.pieces: list[bytes | bytearray] = []
         self.body_bytes = 0
-        self.age_s = 0
-
-    @property
-    def head_bytes(self) -> int:
-        return len(self.target) + sum([len(name) + len(value) + 4 for name, value in self.fields])
-
-    def move_to(self, room: memoryview) -> None:
-        """What has come of the body goes there, and so will the rest."""
-        assert self.head
-        room[: self.body_bytes] = b"".join(self.pieces)
-        self.head.shared_body, self.pieces = room, []
 
     def add(self, piece: bytes) -> None:
         pieces, start = self.pieces, self.body_bytes
         self.body_bytes += len(piece)
-        if self.head and (shared := self.head.shared_body):
+        if shared := self.head.shared_body:
             shared[start : self.body_bytes] = piece
         elif not pieces or len(piece) >= SMALL_PIECE_BYTES:
             pieces.append(piece)

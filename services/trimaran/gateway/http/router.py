@@ -118,7 +118,7 @@ class Router:
 
     def count_refusal(self, request: HttpRequest | None, error: ServingError) -> None:
         if (match := self._known(request)) and match.route.need is Need.INFER and match.route.model is not Naming.NONE:
-            self._gateway.metrics.count_refusal(match.model, error)
+            self._gateway.refuse(match.model, error)
 
     def _admit(self, connection: HttpConnection, request: HttpRequest, match: _Match, requests: int) -> None:
         guard, route = self._guard, match.route

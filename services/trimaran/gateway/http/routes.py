@@ -7,9 +7,10 @@ from typing import Any
 from trimaran.gateway.access.callers import Need
 from trimaran.gateway.core import Gateway
 from trimaran.gateway.health import deep_health
+from trimaran.gateway.http.call import HttpInference
 from trimaran.gateway.http.connection import JSON, HttpConnection
 from trimaran.gateway.http.generate import generate
-from trimaran.gateway.http.infer import HttpInference
+from trimaran.gateway.http.infer import InferCall
 from trimaran.gateway.http.json_codec import encode
 from trimaran.gateway.http.manage import HttpManagement
 from trimaran.gateway.http.on_demand import loading_first
@@ -31,7 +32,7 @@ def api_routes(gateway: Gateway) -> list[Route]:
     loading, deep = partial(loading_first, gateway.on_demand), partial(_deep_health, gateway)
     infers = partial(Route, POST, need=Need.INFER, model=Naming.IN_PATH, category="inference")
     return [
-        infers(f"{MODEL}/infer", loading(inference.infer)),
+        infers(f"{MODEL}/infer", loading(partial(InferCall.infer, inference))),
         infers(f"{MODEL}/generate", loading(partial(generate, inference, False))),
         infers(f"{MODEL}/generate_stream", loading(partial(generate, inference, True))),
         _json(GET, "/v2/health/live", manage.live, Need.NOTHING, Naming.NONE, "health"),

@@ -8,14 +8,11 @@ from typing import Annotated, Any, Literal, cast
 
 from msgspec import Meta, Struct
 
-from trimaran.gateway.aside import HEAVY_BYTES
-from trimaran.gateway.core import Gateway
+from trimaran.gateway.http.call import HttpCall, HttpInference
 from trimaran.gateway.http.connection import JSON, HttpConnection
 from trimaran.gateway.http.errors import status_and_headers
-from trimaran.gateway.http.infer import HttpCall, HttpInference
 from trimaran.gateway.http.json_codec import encode, read_members
 from trimaran.gateway.http.request import HttpRequest
-from trimaran.gateway.models import Model
 from trimaran.gateway.openai.forms import openai_error, refuse_the_rest, take
 from trimaran.model import language as names
 from trimaran.model.errors import Failure, invalid
@@ -73,17 +70,17 @@ _PROMPT = cast(type[str | list[str]], str | Annotated[list[str], Meta(min_length
 def complete(
     inference: HttpInference, is_chat: bool, connection: HttpConnection, http: HttpRequest, name: str, version: str
 ) -> None:
-    models = inference.gateway.models
-    model = models.direct.get((name, version)) or models.steer(name, version, http.headers, 0)
-    if names.TEXT_INPUT not in model.signature.inputs or names.TEXT_OUTPUT not in model.signature.outputs:
+    call = _Completion(inference, connection, http, is_chat)
+    inference.gateway.choose(call, name, version)
+    signature = call.model.signature
+    if names.TEXT_INPUT not in signature.inputs or names.TEXT_OUTPUT not in signature.outputs:
         raise invalid(f"Invalid parameter 'model': '{name}' is not a language model; name one of the llm backend")
-    call = _Completion(inference.gateway, connection, model, is_chat)
-    inference.read_and_submit(call, partial(call.read, http.body), http, version, is_heavy=len(http.body) > HEAVY_BYTES)
+    call.read_and_submit(partial(call.read, http.body), version)
 
 
 class _Completion(HttpCall):
-    def __init__(self, gateway: Gateway, connection: HttpConnection, model: Model, is_chat: bool) -> None:
-        super().__init__(gateway, connection, model)
+    def __init__(self, inference: HttpInference, connection: HttpConnection, http: HttpRequest, is_chat: bool) -> None:
+        super().__init__(inference, connection, http)
         self._is_chat = is_chat
         self._is_streamed = self._streams_usage = self._has_begun = False
         self._created_s = int(time.time())
@@ -144,10 +141,12 @@ class _Completion(HttpCall):
         return text
 
     def _reply(self, text: str) -> None:
+        self.gateway.answers.require(len(text))
         content = {"message": {"role": "assistant", "content": text}} if self._is_chat else {"text": text}
         self.connection.reply(200, JSON, self._document([_choice(content, self._finish_reason)], self._usage()))
 
     def _stream(self, text: str, *, is_last: bool) -> None:
+        self.gateway.answers.require(len(text))
         events = []
         if not self._has_begun:
             self._has_begun = True

@@ -2,23 +2,22 @@
 
 from base64 import b64encode
 from functools import partial
-from typing import Annotated, Any, Literal, cast
+from typing import Annotated, Literal, cast
 
 import numpy as np
-from msgspec import Meta, Raw
+from msgspec import Meta
 
-from trimaran.gateway.aside import HEAVY_BYTES
-from trimaran.gateway.http.connection import JSON, HttpConnection
-from trimaran.gateway.http.infer import HttpCall, HttpInference
+from trimaran.gateway.encoder import Steps
+from trimaran.gateway.http.call import HttpCall, HttpInference
+from trimaran.gateway.http.connection import HttpConnection
 from trimaran.gateway.http.json_codec import encode, read_members
 from trimaran.gateway.http.request import HttpRequest
-from trimaran.gateway.models import Model
 from trimaran.gateway.openai.forms import refuse_the_rest, take
 from trimaran.model.errors import internal, invalid
 from trimaran.model.language import INPUT_TOKENS
 from trimaran.model.request import Request, Response
 from trimaran.model.signature import Signature
-from trimaran.model.tensor import Tensor, pack_strings, payload, to_array
+from trimaran.model.tensor import Array, Tensor, pack_strings, payload, to_array
 
 _MOST_TEXTS = 2048  # as OpenAI has it
 _Text = Annotated[str, Meta(min_length=1)]
@@ -39,28 +38,27 @@ def embedding_tensors(signature: Signature) -> tuple[str, str] | None:
 
 
 def embed(inference: HttpInference, connection: HttpConnection, http: HttpRequest, name: str, version: str) -> None:
-    models = inference.gateway.models
-    model = models.direct.get((name, version)) or models.steer(name, version, http.headers, 0)
-    call = _Embeddings(inference, connection, model, http)
-    inference.read_and_submit(call, partial(call.read, http.body), http, version, is_heavy=len(http.body) > HEAVY_BYTES)
+    call = _Embeddings(inference, connection, http, name, version)
+    call.read_and_submit(partial(call.read, http.body), version)
 
 
 class _Embeddings(HttpCall):
     """Sends the texts a batch at a time, each batch when the one before it has been answered."""
 
-    def __init__(self, inference: HttpInference, connection: HttpConnection, model: Model, http: HttpRequest) -> None:
-        super().__init__(inference.gateway, connection, model)
-        tensors = embedding_tensors(model.signature)
+    def __init__(
+        self, inference: HttpInference, connection: HttpConnection, http: HttpRequest, name: str, version: str
+    ) -> None:
+        super().__init__(inference, connection, http)
+        self.gateway.choose(self, name, version)
+        tensors = embedding_tensors(self.model.signature)
         if tensors is None:
             raise invalid(
-                f"Invalid parameter 'model': '{model.name}' is not an embedding model; name one with a single input "
+                f"Invalid parameter 'model': '{name}' is not an embedding model; name one with a single input "
                 "of strings, a single output of floats and none of strings"
             )
         self._input, self._output = tensors
-        self._inference = inference
-        self._http = http
         self._texts: list[bytes] = []
-        self._entries: list[Raw] = []
+        self._vectors: list[Array] = []
         self._is_base64 = False
         self._awaited_rows = self._tokens = 0
 
@@ -87,23 +85,24 @@ class _Embeddings(HttpCall):
         if vectors is None or not vectors.ndim or vectors.size != self._awaited_rows * vectors.shape[-1]:
             raise internal(f"model '{self.model.name}' did not give one vector for each text in '{self._output}'")
         self._tokens += int(np.sum(outputs.get(INPUT_TOKENS, 0)))
-        for vector in vectors.astype("<f4").reshape(self._awaited_rows, -1):
+        self._vectors += list(vectors.reshape(self._awaited_rows, -1))
+        if len(self._vectors) < len(self._texts):
+            self.submit_more(self._next_request())  # vectors of two versions could not be compared
+        else:
+            self.encode(sum(vector.nbytes for vector in self._vectors), self._steps(), self.reply)
+
+    def _steps(self) -> Steps:
+        opening = b'{"object":"list","data":['
+        for index, given in enumerate(self._vectors):
+            vector = given.astype("<f4")
             embedding = b64encode(vector.tobytes()).decode() if self._is_base64 else vector.tolist()
-            entry = {"object": "embedding", "index": len(self._entries), "embedding": embedding}
-            self._entries.append(Raw(encode(entry)))
-        if len(self._entries) < len(self._texts):
-            # Vectors of two versions cannot be compared, so the rest go to the one that answered.
-            version = self.model.version
-            if self.model.revision_id not in self.gateway.models.by_revision:
-                self.model = self.gateway.models.find(self.model.name, version)
-            self._inference.submit(self, self._next_request(), self._http, version)
-            return
+            yield opening + encode({"object": "embedding", "index": index, "embedding": embedding})
+            opening = b","
         usage = {"prompt_tokens": self._tokens, "total_tokens": self._tokens}
-        document: dict[str, Any] = {"object": "list", "data": self._entries, "model": self.model.name, "usage": usage}
-        self.connection.reply(200, JSON, encode(document))
+        yield b"]," + encode({"model": self.model.name, "usage": usage})[1:]
 
     def _next_request(self) -> Request:
-        signature, done = self.model.signature, len(self._entries)
+        signature, done = self.model.signature, len(self._vectors)
         texts = self._texts[done : done + (signature.max_batch_size or 1)]
         self._awaited_rows = len(texts)
         shape = (len(texts), *[1] * (len(signature.inputs[self._input].shape) - 1))

@@ -7,8 +7,8 @@ from msgspec import Struct
 
 from trimaran.gateway.access.callers import Need
 from trimaran.gateway.core import Gateway
+from trimaran.gateway.http.call import HttpInference
 from trimaran.gateway.http.connection import JSON, HttpConnection
-from trimaran.gateway.http.infer import HttpInference
 from trimaran.gateway.http.json_codec import JsonReader, encode
 from trimaran.gateway.http.on_demand import Infer, loading_first
 from trimaran.gateway.http.request import HttpRequest
