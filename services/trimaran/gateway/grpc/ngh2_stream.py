@@ -23,8 +23,7 @@ from trimaran.gateway.scheduler_link import as_serving_error
 from trimaran.gateway.unread import LARGE_ANSWER_BYTES
 from trimaran.model.errors import CANCELLED, Code, Failure, ServingError, invalid
 from trimaran.model.options import GrpcOptions
-from trimaran.model.tensor import Payload
-from trimaran.wire.arena import LEAST_SHARED_BYTES
+from trimaran.model.tensor import BULK_BYTES, Payload
 
 _ACKNOWLEDGED_BYTES = 1024 * 1024  # at a time, while a large message arrives
 _LEAST_COMPRESSED_BYTES = 256
@@ -133,7 +132,7 @@ class Ngh2Stream:
             size_bytes = len(data) - _PREFIX_BYTES
             if (
                 is_last
-                and 0 <= size_bytes < LEAST_SHARED_BYTES
+                and 0 <= size_bytes < BULK_BYTES
                 and size_bytes <= self.max_message_bytes
                 and PREFIX.unpack_from(data) == (0, size_bytes)
             ):  # the whole stream is one message in one frame, which needs no reader
