@@ -20,7 +20,7 @@ from tests.support.server import Server, wait_until
 from trimaran.gateway.aside import HEAVY_BYTES
 from trimaran.gateway.grpc.framing import PREFIX, MessageReader
 from trimaran.gateway.http.json_codec import read_members
-from trimaran.gateway.http.request import Arrival
+from trimaran.gateway.http.request import Arrival, HttpRequest
 from trimaran.model.errors import ServingError
 
 MOST_CONNECTIONS = 8
@@ -175,7 +175,7 @@ def test_a_slow_idle_or_wordy_client_is_let_go(tmp_path, transport):
 
 
 def test_tiny_pieces_take_no_more_memory_than_they_hold():
-    count, arrival, reader = 200_000, Arrival(), MessageReader(2**31)
+    count, arrival, reader = 200_000, Arrival(HttpRequest(b"POST", b"/", {}, [])), MessageReader(2**31)
     reader.feed(PREFIX.pack(0, 2 * count))
     tracemalloc.start()
     for index in range(count):

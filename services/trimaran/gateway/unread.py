@@ -61,7 +61,8 @@ class AnswerMemory:
 
     def _fits(self, size_bytes: int, own_bytes: int) -> bool:
         left_bytes = self._room.free_bytes + self._taken_bytes  # by the requests
-        return self.held_bytes == own_bytes or self.held_bytes + size_bytes <= left_bytes * FAIR_SHARE
+        is_alone = self.held_bytes - own_bytes < LARGE_ANSWER_BYTES
+        return is_alone or self.held_bytes + size_bytes <= left_bytes * FAIR_SHARE
 
     def _drop_stalled(self) -> None:
         for outbox in [each for each in self._outboxes if each.stalled_s > STALL_S]:
