@@ -91,7 +91,8 @@ class GrpcCall:
         self, response: Response, encoder: Encoder, then: Callable[[], None], failed: Callable[[Exception], None]
     ) -> None:
         """Does what the client asked for with the outputs. It is done aside if they are large, or others wait there."""
-        outputs = response.outputs or []
+        outputs = list(response.outputs or ())
+        response.outputs = response.outputs and outputs
         write_places(outputs, self.treatments)
         steps, size_bytes = classify_outputs(outputs, self.treatments), size_of(outputs)
         if size_bytes >= LARGE_ANSWER_BYTES or encoder:

@@ -60,6 +60,8 @@ class _Connection(Protocol):
 
     def flush_soon(self) -> None: ...
 
+    def flush_answer(self) -> None: ...
+
 
 class Ngh2Stream:
     """Implements `rpc.Stream`."""
@@ -231,10 +233,10 @@ class Ngh2Stream:
             self._connection.flush_soon()
 
     def reply(self, pieces: list[Payload], size_bytes: int) -> None:
-        if self._rpc is not None:
+        if self._end():
             self._send(pieces, size_bytes)
-            self._end()
-            self._send_status(None)
+            self._queue_status(None)
+            self._connection.flush_answer()
 
     def finish(self, failure: Failure | None = None) -> None:
         if self._end():
@@ -352,6 +354,10 @@ class Ngh2Stream:
         self._connection.flush_soon()
 
     def _send_status(self, failure: Failure | None) -> None:
+        self._queue_status(failure)
+        self._connection.flush_soon()
+
+    def _queue_status(self, failure: Failure | None) -> None:
         connection = self._connection
         if self.visit:
             self.visit.end_grpc(failure, self.caller.tenant)
@@ -364,8 +370,7 @@ class Ngh2Stream:
             else:
                 connection.h2.send_trailers(self._id, status)
         except ngh2.NGH2Error:
-            return  # as in `_send`
-        connection.flush_soon()
+            pass  # as in `_send`
 
     def _fail(self, error: Exception) -> None:
         if rpc := self._end():

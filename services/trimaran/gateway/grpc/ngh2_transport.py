@@ -125,7 +125,8 @@ class _Connection(asyncio.BufferedProtocol):
         for event in events:
             kind = type(event)
             if kind is RequestReceived:
-                stream = streams[event.stream_id] = Ngh2Stream(self, event.stream_id, dict(event.headers))
+                number = event.stream_id
+                stream = streams[number] = Ngh2Stream(self, number, dict(event.headers))
                 stream.open()
                 self._idle_s = 0
                 if event.end_stream:
@@ -152,6 +153,15 @@ class _Connection(asyncio.BufferedProtocol):
         if not self._flush_is_due:
             self._flush_is_due = True
             self.loop.call_soon(self._flush)
+
+    def flush_answer(self) -> None:
+        """A lone call has no other to wait for. It is never answered while `_handle` runs."""
+        if self._flush_is_due:
+            return
+        if len(self.streams) == 1:
+            self._flush()
+        else:
+            self.flush_soon()
 
     def _flush(self) -> None:
         self._flush_is_due = False

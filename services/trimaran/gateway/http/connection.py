@@ -233,15 +233,14 @@ class HttpConnection(asyncio.Protocol):
             self._outbox = None
 
     def _write_on(self) -> None:
-        was_congested, self.is_congested = self.is_congested, not self._can_write
+        self.is_congested = not self._can_write
         self._write_outbox()
-        if was_congested and not self.is_congested:
-            if self._closes_when_sent:
-                self._close()
-            elif self.exchange:
+        if self._closes_when_sent:
+            self._close()
+        elif not self.is_congested:
+            if self.exchange:
                 self.exchange.drained()
-            if self._pipelined or self._rejection:
-                self._loop.call_soon(self._advance)
+            self._advance()
 
     def _answered(self) -> None:
         is_last = self._is_last()
@@ -278,7 +277,7 @@ class HttpConnection(asyncio.Protocol):
     def _close(self) -> None:
         self._parser = None
         self._pipelined.clear()
-        self._closes_when_sent = bool(self._outbox and self._outbox.left_bytes)
+        self._closes_when_sent = self._outbox is not None  # a transport that is closing can no longer be aborted
         if self._closes_when_sent:
             return
         if self._rejection and not self._transport.is_closing():

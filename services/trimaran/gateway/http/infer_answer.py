@@ -1,9 +1,9 @@
 """The answer to POST /v2/models/NAME/infer: JSON, with or without binary tensors after it."""
 
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from trimaran.gateway.compression import WINDOW_BITS, compress
 from trimaran.gateway.encoder import Steps
@@ -19,7 +19,7 @@ from trimaran.model.tensor import Payload, Tensor
 BINARY_SIZE = "binary_data_size"
 
 
-class _Template(NamedTuple):
+class _Template(Struct, frozen=True):
     """What an answer has from the layout of its outputs. They are given by index."""
 
     start: bytes  # the JSON, from after its opening brace to the first elements
@@ -42,22 +42,22 @@ class InferAnswer(HttpCall):
         outputs, accepted = response.outputs or [], self.http.headers.get(b"accept-encoding")
         encoding = _choose_encoding(accepted) if accepted else b""
         if self.treatments or encoding or response.parameters:
-            self._answer_in_steps(outputs, response.parameters, encoding)
+            self._answer_in_steps(list(outputs), response.parameters, encoding)
             return
-        start, in_json, in_tail, tail_bytes, size_bytes = self._template(outputs)
-        if size_bytes >= LARGE_ANSWER_BYTES:
-            if size_bytes - tail_bytes >= LARGE_ANSWER_BYTES:
+        template = self._template(outputs)
+        if template.size_bytes >= LARGE_ANSWER_BYTES:
+            if template.size_bytes - template.tail_bytes >= LARGE_ANSWER_BYTES:
                 self._answer_in_steps(outputs, None, b"")
                 return
-            self.gateway.answers.require(size_bytes)
-        text = b'{"id":%b,%b' % (encode(self.id), start) if self.id else b"{" + start
-        for index, following in in_json:
+            self.gateway.answers.require(template.size_bytes)
+        text = b'{"id":%b,%b' % (encode(self.id), template.start) if self.id else b"{" + template.start
+        for index, following in template.in_json:
             text += encode_elements(outputs[index]) + following
         pieces: list[Payload] = [text]
-        for index in in_tail:
+        for index in template.in_tail:
             pieces.append(outputs[index].data)
-        headers = self.binary_headers % len(text) if tail_bytes else JSON
-        self.connection.reply_in_pieces(headers, pieces, len(text) + tail_bytes)
+        headers = self.binary_headers % len(text) if template.tail_bytes else JSON
+        self.connection.reply_in_pieces(headers, pieces, len(text) + template.tail_bytes)
 
     def _answer_in_steps(self, outputs: list[Tensor], parameters: Parameters | None, encoding: bytes) -> None:
         write_places(outputs, self.treatments)

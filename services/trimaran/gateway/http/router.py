@@ -5,8 +5,10 @@ from collections.abc import Awaitable, Callable
 from dataclasses import KW_ONLY, dataclass
 from enum import Enum, auto
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import unquote
+
+from msgspec import Struct
 
 from trimaran.gateway.access.callers import EVERY_MODEL, REMOTE, Need, denied
 from trimaran.gateway.access.headers import HeaderRules
@@ -56,9 +58,9 @@ class Route:
             raise ValueError(f"{self.pattern}: a route that needs no credential cannot concern a model")
 
 
-class _Match(NamedTuple):
+class _Match(Struct, frozen=True):
     route: Route
-    groups: list[str]
+    groups: tuple[str, ...]
     model: str  # if the path names one
     is_unchecked: bool  # with this server's flags, nothing can refuse it or record it
 
@@ -78,11 +80,11 @@ class Router:
             match = self._match(request.method, request.target)
         except ServingError as error:
             raise self._unknown(request, error) from None
-        route, groups, _, is_unchecked = match
-        if is_unchecked and not connection.is_spare:
+        route = match.route
+        if match.is_unchecked and not connection.is_spare:
             request.caller = REMOTE
             if b"content-encoding" not in request.headers:
-                route.handle(connection, request, *groups)
+                route.handle(connection, request, *match.groups)
                 return
         else:
             if self._is_audited(route):
@@ -177,7 +179,7 @@ class Router:
             if found := pattern.fullmatch(path):
                 if method in route.methods:
                     model = unquote(found.groupdict().get("model") or EVERY_MODEL)
-                    return _Match(route, [unquote(each) for each in found.groups("")], model, self._is_unchecked(route))
+                    return _Match(route, tuple(map(unquote, found.groups(""))), model, self._is_unchecked(route))
                 allowed |= dict.fromkeys(route.methods)
         if allowed:
             raise HttpError(405, "Method Not Allowed", b"Allow: %b\r\n" % b", ".join(allowed))
