@@ -220,17 +220,16 @@ class HttpConnection(asyncio.Protocol):
         outbox, transport = self._outbox, self._transport
         if outbox is None or transport.is_closing():
             return
-        for _ in range(_MOST_WRITES_PER_TURN):
-            if outbox.left_bytes and self._can_write and not transport.is_closing():
-                transport.writelines(outbox.take(_WRITE_BYTES))
-            else:
-                break
-        else:
-            self._loop.call_soon(self._write_on)
+        writes = 0
+        while outbox.left_bytes and self._can_write and writes < _MOST_WRITES_PER_TURN and not transport.is_closing():
+            transport.writelines(outbox.take(_WRITE_BYTES))
+            writes += 1
         self.is_congested = bool(outbox.left_bytes) or not self._can_write
         if not (outbox.left_bytes or transport.get_write_buffer_size()):  # or else it still refers to the pieces
             outbox.close()
             self._outbox = None
+        elif writes and self._can_write:
+            self._loop.call_soon(self._write_on)
 
     def _write_on(self) -> None:
         self.is_congested = not self._can_write
