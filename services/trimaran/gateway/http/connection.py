@@ -220,28 +220,26 @@ class HttpConnection(asyncio.Protocol):
         outbox, transport = self._outbox, self._transport
         if outbox is None or transport.is_closing():
             return
-        for _ in range(_MOST_WRITES_PER_TURN):
-            if outbox.left_bytes and self._can_write and not transport.is_closing():
-                transport.writelines(outbox.take(_WRITE_BYTES))
-            else:
-                break
-        else:
-            self._loop.call_soon(self._write_on)
+        writes = 0
+        while outbox.left_bytes and self._can_write and writes < _MOST_WRITES_PER_TURN and not transport.is_closing():
+            transport.writelines(outbox.take(_WRITE_BYTES))
+            writes += 1
         self.is_congested = bool(outbox.left_bytes) or not self._can_write
         if not (outbox.left_bytes or transport.get_write_buffer_size()):  # or else it still refers to the pieces
             outbox.close()
             self._outbox = None
+        elif writes and self._can_write:
+            self._loop.call_soon(self._write_on)
 
     def _write_on(self) -> None:
-        was_congested, self.is_congested = self.is_congested, not self._can_write
+        self.is_congested = not self._can_write
         self._write_outbox()
-        if was_congested and not self.is_congested:
-            if self._closes_when_sent:
-                self._close()
-            elif self.exchange:
+        if self._closes_when_sent:
+            self._close()
+        elif not self.is_congested:
+            if self.exchange:
                 self.exchange.drained()
-            if self._pipelined or self._rejection:
-                self._loop.call_soon(self._advance)
+            self._advance()
 
     def _answered(self) -> None:
         is_last = self._is_last()
@@ -278,7 +276,7 @@ class HttpConnection(asyncio.Protocol):
     def _close(self) -> None:
         self._parser = None
         self._pipelined.clear()
-        self._closes_when_sent = bool(self._outbox and self._outbox.left_bytes)
+        self._closes_when_sent = self._outbox is not None  # a transport that is closing can no longer be aborted
         if self._closes_when_sent:
             return
         if self._rejection and not self._transport.is_closing():
