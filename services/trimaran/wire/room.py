@@ -13,11 +13,14 @@ FAIR_SHARE = _GREED / (_GREED + 1)
 
 def count_labels(request: Request) -> None:
     """Makes `size_bytes` cover the ids and parameters, which a client can make as large as any tensor."""
-    size_bytes = sum([len(tensor.data) for tensor in request.inputs]) + len(request.id)
+    size_bytes = len(request.id)
+    for tensor in request.inputs:
+        size_bytes += len(tensor.data)
     if type(request.sequence_id) is str:
         size_bytes += len(request.sequence_id)
-    for name, value in (request.parameters or {}).items():
-        size_bytes += _PARAMETER_OVERHEAD_BYTES + len(name) + (len(value) if type(value) is str else 0)
+    if request.parameters:
+        for name, value in request.parameters.items():
+            size_bytes += _PARAMETER_OVERHEAD_BYTES + len(name) + (len(value) if type(value) is str else 0)
     request.size_bytes = size_bytes
 
 
