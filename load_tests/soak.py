@@ -22,8 +22,8 @@ from load_tests.chaos import repository
 from load_tests.chaos.checker import Findings
 from load_tests.chaos.clients import GrpcClient, HttpClient, StreamClient
 from load_tests.chaos.history import Model
-from load_tests.chaos.summary import print_findings
-from load_tests.chaos.traffic import Caller, Traffic, reload, until
+from load_tests.chaos.summary import print_findings, print_full_batches
+from load_tests.chaos.traffic import Caller, Traffic, large_callers, reload, until
 from load_tests.report import print_table, progress, verdict
 from tests.support.server import TRIMARAN, Server
 
@@ -31,7 +31,7 @@ _SAMPLES = 40  # with a reload before each
 # The other models keep their workers, so that a leak in a worker has time to show.
 _RELOADED = (Model.BATCHED, Model.ONCE)
 _CANCEL_SHARE = 0.01
-_PADDING = 20_000  # 160 kB, which crosses links in shared memory
+_BATCH_ROWS = 32  # the callers fill three or four batches for each instance
 
 
 def _callers(server: Server) -> Iterator[Caller]:
@@ -41,7 +41,7 @@ def _callers(server: Server) -> Iterator[Caller]:
         yield from (Caller(model, HttpClient(http), "gateway", cancel_share) for _ in range(count))
         yield Caller(model, GrpcClient(grpc), "gateway", _CANCEL_SHARE)
         yield Caller(model, shared, "gateway")
-    yield Caller(Model.ENSEMBLE, GrpcClient(grpc), "gateway", 10 * _CANCEL_SHARE, _PADDING)
+    yield from large_callers("gateway", http, grpc, _BATCH_ROWS, 10 * _CANCEL_SHARE)
     yield from (Caller(Model.STREAM, shared, "gateway") for _ in range(4))
     yield Caller(Model.STREAM, StreamClient(grpc), "gateway", _CANCEL_SHARE)
 
@@ -75,7 +75,7 @@ async def _soak(server: Server, models: Path, requests: int, seed: int) -> tuple
     return findings, samples
 
 
-def _report(findings: Findings, samples: list[levels.Sample]) -> bool:
+def _report(findings: Findings, samples: list[levels.Sample], journals: Path) -> bool:
     trends = levels.trends(samples)
     rows = [
         [name, *(f"{use.memory_bytes / 2**20:.1f}" for use in uses), *(str(use.descriptors) for use in uses)]
@@ -83,10 +83,13 @@ def _report(findings: Findings, samples: list[levels.Sample]) -> bool:
     ]
     print_table(["Process", "MiB early", "MiB late", "Descriptors early", "Descriptors late"], rows)
     print_findings(findings)
+    print_full_batches(journals, _BATCH_ROWS)
+    runs = repository.count_runs(journals, (Model.ONCE, Model.SEQUENCE))
     early, late = levels.process_counts(samples)
     lasting = {trend.process.split()[0] for trend in trends}
     goals = {
         f"{findings.outcomes.total():,} requests end rightly through {len(samples)} reloads": not findings.violations,
+        f"Each of the {len(runs):,} that ran and may not be replayed ran once": set(runs.values()) == {1},
         "No service restarts": lasting >= {"gateway", "scheduler", "control"},
         f"Processes do not pile up ({early}, then {late})": late <= early,
         "Every process is level": all(trend.is_level for trend in trends),
@@ -103,12 +106,12 @@ def main() -> None:
     parser.add_argument("--launcher", choices=("ray", "process"), default="ray")
     arguments = parser.parse_args()
     gc.set_threshold(50_000)  # or the callers are the bottleneck
-    with tempfile.TemporaryDirectory() as folder:
-        repository.write_models(Path(folder))
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as journals:
+        repository.write_models(Path(folder), Path(journals), batch_rows=_BATCH_ROWS)
         command = (TRIMARAN, "serve", f"--launcher={arguments.launcher}")
         with Server(folder, *repository.SERVE_ALL, command=command) as server:
             results = uvloop.run(_soak(server, Path(folder), arguments.requests, arguments.seed))
-    raise SystemExit(not _report(*results))
+        raise SystemExit(not _report(*results, Path(journals)))
 
 
 if __name__ == "__main__":

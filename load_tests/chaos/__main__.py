@@ -18,8 +18,8 @@ from load_tests.chaos.cluster import Cluster
 from load_tests.chaos.history import Model
 from load_tests.chaos.network import move_to_own_network
 from load_tests.chaos.plan import Round, plan, short_plan
-from load_tests.chaos.run import WORK_S, Run
-from load_tests.chaos.summary import print_findings
+from load_tests.chaos.run import BATCH_ROWS, WORK_S, Run
+from load_tests.chaos.summary import print_findings, print_full_batches
 from load_tests.chaos.traffic import StuckError
 from load_tests.report import print_table, verdict
 
@@ -27,7 +27,7 @@ from load_tests.report import print_table, verdict
 async def _run(rounds: list[Round], arguments: argparse.Namespace, folder: Path) -> bool:
     models, journals = folder / "models", folder / "journals"
     journals.mkdir()
-    repository.write_models(models, work_s=WORK_S, journals=journals, replay=arguments.replay)
+    repository.write_models(models, journals, batch_rows=BATCH_ROWS, work_s=WORK_S, replay=arguments.replay)
     stuck = ()
     with Cluster(models, journals, arguments.logs) as cluster:
         await cluster.start()
@@ -42,6 +42,7 @@ async def _run(rounds: list[Round], arguments: argparse.Namespace, folder: Path)
     steps = Counter(f"{step.action}: {step.target.partition('-')[0]}" for step in run.done)
     print_table(["Step", "Times"], [[step, str(times)] for step, times in sorted(steps.items())])
     print_findings(findings, run.faults)
+    print_full_batches(journals, BATCH_ROWS)
     replayable = (each for each in run.traffic.requests if each.model in (Model.BATCHED, Model.STREAM))
     print(
         f"Answered after running more than once: {sum(runs[each.tag] > 1 and each.is_answered for each in replayable)}"

@@ -32,6 +32,7 @@ class Violation(StrEnum):
 class Findings:
     outcomes: Counter[tuple[Outcome, Model]] = field(default_factory=Counter)
     violations: list[tuple[Violation, Request]] = field(default_factory=list)
+    large_answers: Counter[Model] = field(default_factory=Counter)
 
     def add(self, requests: Iterable[Request], faults: Sequence[Fault], runs: Mapping[int, int]) -> None:
         """`runs` says how often a model began each tag."""
@@ -41,6 +42,8 @@ class Findings:
                     self.violations.append((violation, request))
                 case outcome:
                     self.outcomes[outcome, request.model] += 1
+                    if request.padding and outcome is Outcome.ANSWERED:
+                        self.large_answers[request.model] += 1
 
 
 def judge(request: Request, faults: Sequence[Fault], runs: int) -> Outcome | Violation:

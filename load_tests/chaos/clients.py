@@ -9,6 +9,8 @@ import numpy as np
 from msgspec import json
 
 from load_tests.chaos.history import Answer, Ending, Request, Status
+from trimaran.analyzer.binary_http import HEADER_LENGTH
+from trimaran.model.tensor import Array
 from trimaran.wire.proto.inference_pb2 import ModelInferRequest, ModelInferResponse, ModelStreamInferResponse
 
 Parameters = dict[str, bool | int]
@@ -39,30 +41,38 @@ class HttpClient:
         self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
 
     async def infer(self, request: Request, parameters: Parameters) -> None:
-        body = {
-            "id": str(request.tag),
-            "inputs": [{"name": "IN", "datatype": "INT64", "shape": [1, 2], "data": [request.tag, request.tag]}],
-            "parameters": parameters,
-        }
+        """A large tensor travels in binary both ways, and a small one as JSON."""
+        tensor, data = {"name": "IN", "datatype": "INT64", "shape": _shape(request)}, b""
+        if request.padding:
+            data = input_bytes(request)
+            tensor["parameters"] = {"binary_data_size": len(data)}
+            parameters = parameters | {"binary_data_output": True}
+        else:
+            tensor["data"] = [request.tag, request.tag]
+        text = json.encode({"id": str(request.tag), "inputs": [tensor], "parameters": parameters})
         try:
-            status, reply = await self.post(f"/v2/models/{request.model}/infer", json.encode(body).decode())
+            status, reply, data = await self.post(f"/v2/models/{request.model}/infer", text, data)
         except (OSError, EOFError) as error:
             end(request, Status.DISCONNECTED, repr(error))
             return
         if status == 200:
             response = json.decode(reply)
-            request.heard.append(Answer(response["id"], *response["outputs"][0]["data"]))
+            name, output = response["id"], response["outputs"][0]
+            request.heard.append(read_answer(name, data) if data else Answer(name, *output["data"]))
             end(request, Status.OK)
         else:
             end(request, Status.UNAVAILABLE if status == 503 else Status.ERROR, reply.decode())
 
-    async def post(self, path: str, body: str = "") -> tuple[int, bytes]:
-        """Raises OSError or EOFError."""
+    async def post(self, path: str, text: bytes = b"", data: bytes = b"") -> tuple[int, bytes, bytes]:
+        """The reply's status, its text, and the binary data after that. Raises OSError or EOFError."""
+        lines = f"POST {path} HTTP/1.1\r\nHost: gateway\r\nContent-Length: {len(text) + len(data)}\r\n"
+        if data:
+            lines += f"{HEADER_LENGTH}: {len(text)}\r\n"
         try:
             self._streams = reader, writer = self._streams or await asyncio.open_connection(*self._address.split(":"))
-            writer.write(f"POST {path} HTTP/1.1\r\nHost: gateway\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+            writer.write(b"".join([lines.encode(), b"\r\n", text, data]))
             head = (await reader.readuntil(b"\r\n\r\n")).lower()
-            reply = await reader.readexactly(int(head.split(b"content-length:")[1].split()[0]))
+            reply = await reader.readexactly(_header_number(head, "Content-Length"))
         except RuntimeError as error:  # uvloop's word for a connection that has been reset
             await self.close()
             raise ConnectionResetError from error
@@ -71,7 +81,8 @@ class HttpClient:
             raise
         if b"connection: close" in head:
             await self.close()
-        return int(head.split(maxsplit=2)[1]), reply
+        text_end = _header_number(head, HEADER_LENGTH) or len(reply)
+        return int(head.split(maxsplit=2)[1]), reply[:text_end], reply[text_end:]
 
     async def close(self) -> None:
         if self._streams:
@@ -199,14 +210,38 @@ def _encode(request: Request, parameters: Parameters) -> bytes:
             name: {"bool_param" if isinstance(value, bool) else "int64_param": value}
             for name, value in parameters.items()
         },
-        inputs=[{"name": "IN", "datatype": "INT64", "shape": [1, 2 + request.padding]}],
-        raw_input_contents=[np.full(2 + request.padding, request.tag, np.int64).tobytes()],
+        inputs=[{"name": "IN", "datatype": "INT64", "shape": _shape(request)}],
+        raw_input_contents=[input_bytes(request)],
     ).SerializeToString()
 
 
 def _answer(response: ModelInferResponse) -> Answer:
-    row = np.frombuffer(response.raw_output_contents[0], np.int64)
-    return Answer(response.id, *row[:2].tolist(), padding=np.count_nonzero(row[2:] == row[0]))
+    return read_answer(response.id, response.raw_output_contents[0])
+
+
+def input_bytes(request: Request) -> bytes:
+    return np.concatenate([[request.tag, request.tag], _padding(request.tag, request.padding)]).tobytes()
+
+
+def read_answer(response_id: str, data: bytes) -> Answer:
+    values = np.frombuffer(data, np.int64)
+    (tag, value), padding = values[:2].tolist(), values[2:]
+    return Answer(response_id, tag, value, len(padding) if np.array_equal(padding, _padding(tag, len(padding))) else -1)
+
+
+def _padding(tag: int, count: int) -> Array:
+    """No two requests, and no two places, have the same value."""
+    return (np.arange(count, dtype=np.int64) << 32) ^ tag
+
+
+def _shape(request: Request) -> list[int]:
+    return [request.rows, (2 + request.padding) // request.rows]
+
+
+def _header_number(head: bytes, name: str) -> int:
+    """0 if there is none. The head is in lower case."""
+    _, found, rest = head.partition(b"\n%b:" % name.lower().encode())
+    return int(rest.split()[0]) if found else 0
 
 
 def _status(error: grpc.aio.AioRpcError) -> Status:

@@ -26,7 +26,7 @@ class Answer(NamedTuple):
     id: str  # the response's own, which the gateway writes
     tag: int  # of the request that the model made it for
     value: int
-    padding: int = 0  # how many copies of the tag follow
+    padding: int = 0  # how many values follow, or -1 unless each is the one that was sent
 
 
 class Ending(NamedTuple):
@@ -43,7 +43,8 @@ class Request:
     sent_s: float
     earlier: tuple["Request", ...] = ()  # of its sequence
     heard: list[Answer | Ending] = field(default_factory=list)  # in order
-    padding: int = 0  # copies of the tag that make it large, and that must come back; only gRPC sends them
+    padding: int = 0  # how many values follow the tag and the value, to make it large; they must come back
+    rows: int = 1  # over which all of those are spread
 
     @property
     def endings(self) -> list[Ending]:

@@ -2,6 +2,7 @@
 
 import shutil
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from load_tests.chaos.checker import STREAM_LENGTH
@@ -11,7 +12,6 @@ SERVE_ALL = ("--model-control-mode=explicit", "--load-model=*")
 INSTANCES = {Model.BATCHED: 2, Model.STREAM: 1, Model.SEQUENCE: 2, Model.ONCE: 1}
 
 _TENSORS = """
-max_batch_size: 64
 input { name: "IN" data_type: TYPE_INT64 dims: -1 }
 output { name: "OUT" data_type: TYPE_INT64 dims: -1 }
 """
@@ -33,11 +33,13 @@ _SCHEDULING = {
 }
 
 
-def write_models(root: Path, *, work_s: float = 0, journals: Path | None = None, replay: bool = True) -> None:
-    parameters = {"work_s": work_s, "journals": journals or "", "stream_length": STREAM_LENGTH}
+def write_models(root: Path, journals: Path, *, batch_rows: int, work_s: float = 0, replay: bool = True) -> None:
+    """`batch_rows` bounds the batches of `batched` and `once`. Their callers must overfill two for each instance."""
+    parameters = {"work_s": work_s, "journals": journals, "stream_length": STREAM_LENGTH}
     for model in Model:
         (root / model / "1").mkdir(parents=True)
-        config = [_TENSORS, _SCHEDULING[model]]
+        max_batch_size = 64 if model in (Model.STREAM, Model.SEQUENCE) else batch_rows
+        config = [f"max_batch_size: {max_batch_size}", _TENSORS, _SCHEDULING[model]]
         if model in INSTANCES:
             config += ['backend: "python" instance_group { kind: KIND_CPU }']
             config += [f'parameters {{ key: "{k}" value {{ string_value: "{v}" }} }}' for k, v in parameters.items()]
@@ -53,8 +55,17 @@ def edit(root: Path, model: Model) -> None:
         source.write("# edited\n")
 
 
-def count_runs(journals: Path) -> Counter[int]:
-    return Counter(int(tag) for journal in journals.iterdir() for tag in journal.read_bytes().split())
+def count_runs(journals: Path, models: Iterable[Model] = INSTANCES) -> Counter[int]:
+    return Counter(int(tag) for model in models for batch in _batches(journals, model) for tag in batch.split())
+
+
+def count_full_batches(journals: Path, model: Model, batch_rows: int) -> int:
+    """Those that had a request for each row."""
+    return sum(len(batch.split()) == batch_rows for batch in _batches(journals, model))
+
+
+def _batches(journals: Path, model: Model) -> Iterator[bytes]:
+    return (line for journal in journals.glob(f"{model}.*") for line in journal.read_bytes().splitlines())
 
 
 def running(journals: Path, model: Model, pid: int) -> set[int]:

@@ -12,10 +12,13 @@ from load_tests.chaos.clients import GrpcClient, HttpClient, StreamClient
 from load_tests.chaos.cluster import Cluster
 from load_tests.chaos.history import Fault, Model
 from load_tests.chaos.plan import CONTROL, GATEWAYS, NODES, Action, Round, Step
-from load_tests.chaos.traffic import Caller, Traffic, reload
+from load_tests.chaos.repository import INSTANCES
+from load_tests.chaos.traffic import Caller, Traffic, large_callers, reload
 from load_tests.report import progress
 
 WORK_S = 0.05  # of each batch, so that workers hold requests nearly always and cost little CPU
+BATCH_ROWS = 4
+_CANCEL_SHARE = 0.2
 _ON_WORKERS = (Action.KILL_WORKER, Action.FREEZE_WORKER)
 
 
@@ -23,7 +26,8 @@ class Run:
     def __init__(self, cluster: Cluster, seed: int) -> None:
         self.faults: list[Fault] = []
         self.done: list[Step] = []
-        self.traffic = Traffic(_callers(cluster), seed, cancel_within_s=2 * WORK_S)
+        # A cancellation may find its request in the queue, handed to a busy worker, or running.
+        self.traffic = Traffic(_callers(cluster), seed, cancel_within_s=6 * WORK_S)
         self._cluster = cluster
 
     async def carry_out(self, rounds: list[Round]) -> None:
@@ -97,5 +101,10 @@ def _callers(cluster: Cluster) -> Iterator[Caller]:
             yield Caller(model, GrpcClient(grpc), name)
         for model in (Model.STREAM, Model.STREAM, Model.BATCHED):
             yield Caller(model, shared, name)
-        yield Caller(Model.ENSEMBLE, HttpClient(http), name, cancel_share=0.2)
-        yield Caller(Model.STREAM, StreamClient(grpc), name, cancel_share=0.2)
+        yield Caller(Model.ENSEMBLE, HttpClient(http), name, _CANCEL_SHARE)
+        yield Caller(Model.STREAM, StreamClient(grpc), name, _CANCEL_SHARE)
+        for model in (Model.BATCHED, Model.ONCE):  # over the two gateways, two more full batches for each instance
+            yield from (
+                Caller(model, HttpClient(http), name, _CANCEL_SHARE) for _ in range(BATCH_ROWS * INSTANCES[model])
+            )
+        yield from large_callers(name, http, grpc, BATCH_ROWS, _CANCEL_SHARE)

@@ -3,17 +3,25 @@
 from collections import Counter
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from pathlib import Path
 from time import monotonic, time
 
 from load_tests.chaos.checker import Findings, Outcome, faults_between
 from load_tests.chaos.history import Fault, Model
+from load_tests.chaos.repository import count_full_batches
 from load_tests.report import print_table
 
 _EXAMPLES = 3  # of each kind of violation
 
 
+def print_full_batches(journals: Path, batch_rows: int) -> None:
+    counts = (f"{count_full_batches(journals, each, batch_rows):,} of {each}" for each in (Model.BATCHED, Model.ONCE))
+    print(f"Full batches, which a worker may get while it runs another: {', '.join(counts)}")
+
+
 def print_findings(findings: Findings, faults: Sequence[Fault] = ()) -> None:
     rows = [[outcome, *(f"{findings.outcomes[outcome, model]:,}" for model in Model)] for outcome in Outcome]
+    rows.insert(1, ["of which large", *(f"{findings.large_answers[model]:,}" for model in Model)])
     print_table(["Requests", *Model], rows)
     print()
     seen = Counter()

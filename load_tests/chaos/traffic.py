@@ -1,7 +1,7 @@
 """Callers who each send one request after another."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,12 +9,13 @@ from random import Random
 from time import monotonic
 
 from load_tests.chaos import repository
-from load_tests.chaos.clients import Client, HttpClient, Parameters, end
+from load_tests.chaos.clients import Client, GrpcClient, HttpClient, Parameters, end
 from load_tests.chaos.history import Model, Request, Status
 
 PATIENCE_S = 180  # only a broken server uses it up
 _PAUSE_AFTER_FAILURE_S = 0.25
 _LONGEST_SEQUENCE = 12
+_LARGE_VALUES = 51_200  # 410 KB in and out, which on one machine lie in shared memory
 
 
 class StuckError(Exception):
@@ -37,7 +38,15 @@ class Caller:
     gateway: str
     cancel_share: float = 0
     padding: int = 0
+    rows: int = 1
     answered_s: float = 0  # when it sent the last request that was answered
+
+
+def large_callers(gateway: str, http: str, grpc: str, batch_rows: int, cancel_share: float) -> Iterator[Caller]:
+    """Each of a gRPC caller's requests is a full batch, so that large tensors are handed to a busy worker too."""
+    for model in (Model.BATCHED, Model.ONCE, Model.ENSEMBLE):
+        yield Caller(model, HttpClient(http), gateway, cancel_share, _LARGE_VALUES - 2)
+        yield Caller(model, GrpcClient(grpc), gateway, cancel_share, _LARGE_VALUES - 2, batch_rows)
 
 
 class Traffic:
@@ -102,7 +111,9 @@ class Traffic:
         self, caller: Caller, random: Random, parameters: Parameters, earlier: tuple[Request, ...] = ()
     ) -> Request:
         self.sent += 1
-        request = Request(self.sent, caller.model, caller.gateway, monotonic(), earlier, padding=caller.padding)
+        request = Request(
+            self.sent, caller.model, caller.gateway, monotonic(), earlier, padding=caller.padding, rows=caller.rows
+        )
         self.requests.append(request)
         if random.random() >= caller.cancel_share:
             self.awaited[caller.model].add(request.tag)
@@ -130,7 +141,7 @@ async def reload(root: Path, model: Model, address: str) -> None:
         async with asyncio.timeout(PATIENCE_S):
             while True:
                 with suppress(OSError, EOFError):
-                    status, last = await client.post(f"/v2/repository/models/{model}/load")
+                    status, last, _ = await client.post(f"/v2/repository/models/{model}/load")
                     if status == 200:
                         return
                 await asyncio.sleep(1)

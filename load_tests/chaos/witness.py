@@ -18,7 +18,7 @@ class TritonPythonModel:
         self.name = args["model_name"]
         settings = {key: each["string_value"] for key, each in json.loads(args["model_config"])["parameters"].items()}
         self.work_s, self.stream_length = float(settings["work_s"]), int(settings["stream_length"])
-        path = Path(settings["journals"], f"{self.name}.{os.getpid()}") if settings["journals"] else Path(os.devnull)
+        path = Path(settings["journals"], f"{self.name}.{os.getpid()}")
         self.journal = path.open("ab", buffering=0)
 
     def execute(self, requests):

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from load_tests.chaos.checker import Findings, Outcome, Violation, judge
+from load_tests.chaos.clients import input_bytes, read_answer
 from load_tests.chaos.history import Answer, Ending, Fault, Model, Request, Status
 from load_tests.chaos.plan import Action, plan
 
@@ -124,3 +125,10 @@ def test_a_seed_fixes_a_plan_that_has_every_action():
     actions = [step.action for lanes in plan(1, 200) for lane in lanes for step in lane]
     assert len(actions) - actions.count(Action.RELOAD) == 200
     assert set(actions) == set(Action)
+
+
+def test_every_value_of_a_large_answer_is_checked():
+    own, other = (input_bytes(Request(tag, Model.ONCE, "own", 10, padding=6)) for tag in (7, 8))
+    assert read_answer("7", own) == Answer("7", 7, 7, padding=6)
+    others_end, swapped, longer = own[:-8] + other[-8:], own[:-16] + own[-8:] + own[-16:-8], own + bytes(8)
+    assert [read_answer("7", data).padding for data in (others_end, swapped, longer, own[:-8])] == [-1, -1, -1, 5]

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from load_tests.chaos.checker import Violation
+from load_tests.chaos.history import Model
 from load_tests.chaos.network import OWN_NETWORK
 
 
@@ -25,6 +26,10 @@ def test_every_promise_holds_through_the_short_form(tmp_path):
     assert status == 0
     assert "through 9 faults" in report
     assert re.search(r"Answered after running more than once: [1-9]", report)
+    assert re.search(r"Full batches.*: [1-9][\d,]* of batched, [1-9][\d,]* of once", report)
+    large = re.search(r"of which large *\|(.*)\|", report)[1].split("|")
+    answered = {model for model, count in zip(Model, large, strict=True) if count.strip() != "0"}
+    assert answered == {Model.BATCHED, Model.ENSEMBLE, Model.ONCE}
 
 
 def test_the_checker_fails_a_cluster_with_replay_off(tmp_path):
