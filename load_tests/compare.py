@@ -27,7 +27,6 @@ from load_tests.models import (
     MLP,
     PIPELINE,
     TOKENS,
-    TRITON_PAD_MULTIPLE,
     Model,
     timed_questions,
     write_library,
@@ -42,11 +41,10 @@ TRITON = "triton"  # a contender is this, or the name of one of Trimaran's launc
 BINARY = ("http", "grpc")
 PROTOCOLS = (*BINARY, "json", "events", "grpc-stream")
 IDLE_GOALS_MB = {"ray": 600, "process": 250}
-METHOD = f"""
+METHOD = """
 Both servers get the same model files and configs, with dynamic batching. Native ONNX Runtime is triton_onnx.c in
-load_tests/, which runs in Triton's process on the same release as Trimaran. For `embed` alone, Triton's tokenizer pads
-to multiples of {TRITON_PAD_MULTIPLE} and its encoder's instances get equal shares of the CPUs;
-Trimaran pads by trimaran.yaml and shares the CPUs out itself.
+load_tests/, which runs in Triton's process on the same release as Trimaran. For `embed`, the encoder's instances share
+the CPUs equally. Trimaran pads between requests, by trimaran.yaml, and Triton batches sentences of equal length.
 
 h2load sends the requests, with a process for each distinct body, which it repeats. Half of the requests have one row
 and no id. Two further bodies, a quarter each, have an id of their own and another shape: 2 or 3 rows, or an image of

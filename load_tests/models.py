@@ -20,7 +20,6 @@ _HERE = Path(__file__).parent
 _PIPELINE_STEPS = ("add_sub_1", "add_sub_2", "add_sub_3")
 _SHARES = 4  # of the requests in flight, for a model with one question
 _OTHER_ROWS = (2, 3)
-TRITON_PAD_MULTIPLE = 8
 NATIVE_ONNX = "native ONNX Runtime"
 
 Shape = tuple[int, ...]
@@ -71,16 +70,16 @@ def write_library(library: Path, models: set[Model]) -> None:
 
 
 def write_repository(library: Path, repository: Path, model: Model, instances: int, *, for_triton: bool) -> None:
-    """Both servers get the same files, except where `embed` makes up for Triton neither padding nor sharing CPUs."""
+    """Both servers get the same files, but Triton must be told the share of the CPUs for each of `embed`'s encoders.
+
+    Triton batches only sentences of equal length. On a CPU it gains nothing from a tokenizer that pads to coarser ones.
+    """
     for folder in model.folders:
         shutil.copytree(library / folder, repository / folder)
     if for_triton and model is EMBED:
         with (repository / "embed_encoder/config.pbtxt").open("a") as config:
             threads = max(1, usable_cpus() // instances)
             config.write(f'parameters {{ key: "intra_op_thread_count", value: {{ string_value: "{threads}" }} }}\n')
-        # Only equal lengths share a run there, so coarser lengths are faster.
-        coarser = f' |= {{"strategy": "BatchLongest", "pad_to_multiple_of": {TRITON_PAD_MULTIPLE}}}'
-        substitute(repository / "embed_tokenizer/1/model.py", r'\["strategy"\] = "BatchLongest"', coarser)
     for folder in model.scaled_folders:
         substitute(repository / folder / "config.pbtxt", r"\bcount: \d+", f"count: {instances}")
 
