@@ -29,8 +29,9 @@ from trimaran.telemetry.process import ProcessMeter
 from trimaran.wire import addresses, messages
 from trimaran.wire.control_client import ControlClient
 from trimaran.wire.credentials import Credentials
-from trimaran.wire.dialling import listen
+from trimaran.wire.dialling import accept_in_process, listen
 from trimaran.wire.link import Link
+from trimaran.wire.local_link import AnyLink
 from trimaran.wire.messages import AnyQuestion, Hello
 from trimaran.wire.proto import control_pb2, inference_pb2
 from trimaran.wire.scheduler_links import SchedulerLinks
@@ -65,14 +66,14 @@ class Scheduler:
         self.links.on_change = self._follow_owners
         self.router = Router(options, self.links)
         self.model_metrics = ModelMetrics()
-        self.callers: dict[CallerPeer, Link] = {}
+        self.callers: dict[CallerPeer, AnyLink] = {}
         self.workers: dict[str, WorkerPeer] = {}
         self.has_started = False
         self.is_leaving = False
         self._options = options
         self._logs = logs
         self._meter = UsageMeter(GpuProbe(), options)
-        self._process = ProcessMeter("scheduler", options.replica)
+        self._process = None if options.scheduler_in_gateway else ProcessMeter("scheduler", options.replica)
         self._control = ControlClient(options.control_address, self._credentials)
         self.waker = Waker(self._control, self.router, options.load_on_demand)
         self._activity = ActivityReporter(
@@ -97,6 +98,8 @@ class Scheduler:
             tasks.create_task(self._probes.run())
             await first_catalog
             tasks.create_task(self._activity.run(self._control, self.address))
+            if self._options.scheduler_in_gateway:
+                accept_in_process(self.address, reception.new_local_link)
             await server.start_serving()
             self.has_started = True
 
@@ -115,6 +118,11 @@ class Scheduler:
                 self._options.exit_timeout_s,
             )
 
+    def cancel_calls(self) -> None:
+        """For a gateway that has drained and stays in the process. Its exit would have ended its shadows' copies."""
+        for caller in list(self.callers):
+            caller.disconnected()
+
     def _is_needed(self) -> bool:
         schedulers = self.links.ownership.schedulers
         if self.address not in schedulers:  # its peers close their links once their calls have ended
@@ -125,7 +133,7 @@ class Scheduler:
     def _has_workers(self) -> bool:
         return any(worker.is_connected for worker in self.workers.values())
 
-    def _admit(self, hello: Hello, links: dict[str, Link]) -> None:
+    def _admit(self, hello: Hello, links: dict[str, AnyLink]) -> None:
         if not hello.worker_id:
             link = links[hello.role]
             link.peer = caller = CallerPeer(self, hello, link)
@@ -134,10 +142,11 @@ class Scheduler:
             link.keep_alive()
             return
         if replaced := self.workers.get(hello.worker_id):
-            replaced.disconnected()
-        worker = self.workers[hello.worker_id] = WorkerPeer(self, hello, links["work"], links["side"])
-        links["work"].peer = links["side"].peer = worker
-        links["side"].keep_alive(peer_beats=False)
+            replaced.drop()
+        work, side = links["work"], links["side"]
+        assert isinstance(work, Link) and isinstance(side, Link)
+        work.peer = side.peer = worker = self.workers[hello.worker_id] = WorkerPeer(self, hello, work, side)
+        side.keep_alive(peer_beats=False)
         worker.send_aside(messages.ConfigureLogs(self._log_changes()))
         worker.send_aside(messages.KnownSchedulers(self.links.ownership.schedulers))
         for call in replaced.lost_calls if replaced else ():
@@ -214,7 +223,7 @@ class Scheduler:
             options = replace(options, metrics=replace(options.metrics, cpu=False))
             usage.readings = {}
         page = await render_metrics(self.router.revisions.values(), options, self.router.cache, usage)
-        return page + self._process.render() + self.model_metrics.render()
+        return page + (self._process.render() if self._process else "") + self.model_metrics.render()
 
     async def _usage(self, with_host: bool) -> Usage:
         return await self._meter.measure(self._processes(), with_host=with_host)
