@@ -8,13 +8,13 @@ from unittest.mock import patch
 
 from msgspec import msgpack
 
-from trimaran.gateway import arena
 from trimaran.gateway.core import Gateway
 from trimaran.gateway.scheduler_link import as_serving_error
 from trimaran.model.datatypes import ELEMENT_BYTES, to_config_name
 from trimaran.model.options import HttpOptions, ServerOptions
 from trimaran.model.request import Request, Response
 from trimaran.model.tensor import to_array
+from trimaran.wire import arena
 from trimaran.wire.proto.control_pb2 import Catalog, Revision
 
 _DIMS = {"INT32": [-1], "FP32": [-1, 2], "BYTES": [-1], "BOOL": [1], "UINT64": [-1], "FP16": [-1]}
@@ -29,7 +29,7 @@ submitted = []
 def on_the_loop(check):
     @wraps(check)
     def run(data):
-        with patch.object(arena, "LEAST_SHARED_BYTES", 8):  # so that small inputs go the way of large ones too
+        with patch.object(arena, "BULK_BYTES", 8):  # so that small inputs go the way of large ones too
             return _runner.get_loop().run_until_complete(check(data))
 
     return run
