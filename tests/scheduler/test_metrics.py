@@ -67,7 +67,7 @@ def test_values_and_units():
     statistics.count_execution(3, (2000, 3000, 4000))
     statistics.batch_reasons["delay"] += 1
     for _ in range(2):
-        statistics.count_success(job, start_ns + 11_000, (2000, 3000, 4000))
+        statistics.count_successes([job], start_ns + 11_000, (2000, 3000, 4000))
     statistics.count_failure(job, Failure(Code.INTERNAL, "it broke"), start_ns)
     statistics.count_failure(Job([job.request], None, [0], start_ns), Failure(Code.UNAVAILABLE, "full"), start_ns)
 
@@ -157,7 +157,7 @@ def test_each_request_counts_the_phases_of_its_own_batch():
         model.statistics.count_execution(requests, batch)
         for _ in range(requests):
             job = Job([Request([], [])], None, [0], 0, started_ns=20_000_000)
-            model.statistics.count_success(job, job.started_ns + sum(batch), batch)
+            model.statistics.count_successes([job], job.started_ns + sum(batch), batch)
 
     for page in (scrape(model), scrape(model)):  # a scrape counts nothing twice
         queue, transfer, compute = (

@@ -65,8 +65,8 @@ def test_an_unused_model_has_every_stage_at_zero(statistics):
 def test_requests_rows_and_batches(statistics):
     before_ms = time.time_ns() // MS
     statistics.count_execution(4, (1, 20, 3))
-    statistics.count_success(job(1), 160, (1, 20, 3))
-    statistics.count_success(job(3), 160, (1, 20, 3))
+    statistics.count_successes([job(1)], 160, (1, 20, 3))
+    statistics.count_successes([job(3)], 160, (1, 20, 3))
     statistics.count_execution(2, (2, 9, 4))
     statistics.count_failure(job(2), BROKEN, 150)
     entry = written(statistics)
@@ -87,7 +87,7 @@ def test_requests_rows_and_batches(statistics):
 
 
 def test_a_request_that_outlives_its_batch_computes_until_it_ends(statistics):
-    statistics.count_success(job(), 1130, None)
+    statistics.count_successes([job()], 1130, None)
     assert pairs(written(statistics).inference_stats)["compute_infer"] == (1, 1000)
 
 

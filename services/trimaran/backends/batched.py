@@ -3,8 +3,9 @@
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, chain, pairwise, repeat
 from math import prod
+from operator import attrgetter
 
 import numpy as np
 
@@ -16,6 +17,8 @@ from trimaran.model.datatypes import datatype_of, numpy_dtype
 from trimaran.model.errors import internal, invalid
 from trimaran.model.request import Request, Response
 from trimaran.model.tensor import BULK_BYTES, Array, Tensor, format_shape, from_array, payload, unpack_strings
+
+_rows_of = attrgetter("rows")
 
 
 def require_inputs(names: Iterable[str], inputs: dict[str, Array]) -> None:
@@ -79,12 +82,11 @@ class BatchedBackend(Backend):
         self, requests: list[Request], wanted: list[list[str]], names: list[str], arrays: list[Array]
     ) -> Iterator[Response]:
         """Nothing is scattered until the first is asked for."""
-        columns = [self.scatter(name, array, requests) for name, array in zip(names, arrays, strict=True)]
-        for index, request in enumerate(requests):
-            outputs = []
-            for column in columns if wanted[index] == names else [columns[names.index(n)] for n in wanted[index]]:
-                outputs.append(column[index])
-            yield Response(request.call, outputs)
+        columns = list(map(self.scatter, names, arrays, repeat(requests)))
+        if len(arrays) != len(names):
+            raise internal(f"model '{self.model.name}' gave {len(arrays)} outputs, and was asked for {len(names)}")
+        for request, own, *outputs in zip(requests, wanted, *columns):  # noqa: B905 (the keyword is slow)
+            yield Response(request.call, outputs if own == names else [outputs[names.index(name)] for name in own])
 
     def gather(self, requests: list[Request]) -> dict[str, Array]:
         if not self._has_batch_dimension:
@@ -92,7 +94,7 @@ class BatchedBackend(Backend):
             scalars = self._file_scalar_inputs
             return {t.name: self.join([t]).reshape(() if t.name in scalars else t.shape) for t in request.inputs}
         tensors = [tensor for request in requests for tensor in request.inputs]
-        rows = sum([request.rows for request in requests])
+        rows = sum(map(_rows_of, requests))
         inputs = self._ragged.batch_inputs(requests)
         for first in requests[0].inputs:  # the requests of a batch have the same inputs, if not in the same order
             name = first.name
@@ -106,22 +108,27 @@ class BatchedBackend(Backend):
             return [from_array(name, np.atleast_1d(array) if name in self._file_scalar_outputs else array)]
         if name in self._ragged.outputs:
             return [from_array(name, part) for part in self._ragged.scatter(name, array, requests)]
-        bounds = [0, *accumulate([request.rows for request in requests])]
+        bounds = [0, *accumulate(map(_rows_of, requests))]
         if array.shape[:1] != (bounds[-1],):
             raise internal(
                 f"output '{name}' of model '{self.model.name}' has shape {format_shape(array.shape)} for a batch of "
                 f"{bounds[-1]}: its first dimension must be the batch size; if the model cannot batch, set "
                 "max_batch_size to 0 and write every dimension in dims"
             )
+        if len(requests) == 1:
+            return [from_array(name, array)]
         datatype, dims = datatype_of(array.dtype), array.shape[1:]
         row_bytes = prod(dims) * array.itemsize
-        if datatype == "BYTES" or row_bytes >= BULK_BYTES or len(requests) == 1:
+        if datatype == "BYTES" or row_bytes >= BULK_BYTES:
             return [from_array(name, array[start:end]) for start, end in pairwise(bounds)]
         data = array.astype(numpy_dtype(datatype), copy=False).tobytes()
-        return [
-            Tensor(name, datatype, (end - start, *dims), payload(data[start * row_bytes : end * row_bytes]))
+        parts = [
+            Tensor(name, datatype, (end - start, *dims), data[start * row_bytes : end * row_bytes])
             for start, end in pairwise(bounds)
         ]
+        for part in parts if len(data) >= BULK_BYTES else ():
+            part.data = payload(part.data)
+        return parts
 
     def join(self, tensors: list[Tensor]) -> Array:
         """The tensors' elements in one flat array."""

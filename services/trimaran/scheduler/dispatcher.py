@@ -100,7 +100,7 @@ class Dispatcher(Served):
 
     def responded(self, instance: Instance, response: Response) -> None:
         if response.final:
-            self._end(instance, [response], monotonic_ns(), None)
+            self._end(instance, response, monotonic_ns(), None)
             if instance.spec.retiring:
                 self._dispatch_soon()
         elif job := self.running(instance, response.call):
@@ -132,37 +132,37 @@ class Dispatcher(Served):
             self.statistics.count_execution(batch.rows, compute)
             self.tally.busy_ns += duration_ns
             instance.work.busy_ns += busy_ns
-        self._end(instance, executed.responses, now_ns, compute)
+        if self._is_plain_success(batch, executed.responses):
+            for response in executed.responses:
+                del instance.jobs[response.call]
+            self.succeed(batch.jobs, executed.responses, now_ns, compute)
+        else:
+            for response in executed.responses:
+                self._end(instance, response, now_ns, compute)
         if instance.claim and self._limiter:  # after the responses, since a caller that has its answer stops lending
             self._limiter.release(instance.claim)
             self._dispatch()
         elif instance.spec.retiring:
             self._dispatch_soon()
 
-    def _end(self, instance: Instance, responses: list[Response], now_ns: int, compute: ComputeTimes | None) -> None:
-        jobs, index = instance.jobs, 0
-        while index < len(responses):
-            response = responses[index]
-            job = jobs.get(response.call)
-            if job is None:
-                index += 1
-            elif len(job.requests) == 1:
-                index += 1
-                del jobs[response.call]
-                job.worker_id = ""
-                if job.cancelled or job.responses:
-                    instance.worker.send_aside(Forget(response.call))
-                self.finish(job, response, now_ns, compute)
-            else:
-                own, calls = responses[index : index + len(job.requests)], [each.call for each in job.requests]
-                if job.cancelled or calls != [each.call for each in own if each.failure is None]:
-                    self._dissolve(job)
-                    continue
-                index += len(own)
-                for call in calls:
-                    del jobs[call]
-                job.worker_id = ""
-                self.finish_group(job, own, now_ns, compute)
+    def _is_plain_success(self, batch: Batch, responses: list[Response]) -> bool:
+        """Whether `succeed` will do."""
+        if self.cache is not None or self.signature.decoupled or self._target_ns:
+            return False
+        started_ns = batch.jobs[0].started_ns
+        for job in batch.jobs:
+            if job.owner is not self or job.cancelled or job.is_probe or job.recorder or job.started_ns != started_ns:
+                return False
+        calls = [request.call for job in batch.jobs for request in job.requests]
+        return calls == [response.call for response in responses if response.failure is None]
+
+    def _end(self, instance: Instance, response: Response, now_ns: int, compute: ComputeTimes | None) -> None:
+        if job := self.running(instance, response.call):
+            del instance.jobs[response.call]
+            job.worker_id = ""
+            if job.cancelled or job.responses:
+                instance.worker.send_aside(Forget(response.call))
+            self.finish(job, response, now_ns, compute)
 
     # Look-ahead.
 
@@ -174,7 +174,8 @@ class Dispatcher(Served):
                 job.started_ns = 0
             for request in batch.requests:
                 del instance.jobs[request.call]
-            self._count_start(instance, batch, instance.batch_started_ns, -1)
+            instance.work.count_started(batch.jobs, instance.batch_started_ns, -1)
+            self.statistics.batch_reasons[batch.reason] -= 1
             self._batcher.started(batch, -1)
             instance.batch = None
             self._free.append(instance)
@@ -298,7 +299,8 @@ class Dispatcher(Served):
     def _mark_started(self, instance: Instance, batch: Batch, now_ns: int) -> None:
         instance.batch, instance.batch_started_ns, instance.busy_since_ns = batch, now_ns, now_ns
         instance.has_recalled = batch.is_recalled
-        self._count_start(instance, batch, now_ns, 1)
+        instance.work.count_started(batch.jobs, now_ns)
+        self.statistics.batch_reasons[batch.reason] += 1
         jobs = instance.jobs
         for job in batch.jobs:
             job.started_ns = now_ns
@@ -306,10 +308,6 @@ class Dispatcher(Served):
                 jobs[request.call] = job
         if self._watchdog is not None:
             self._watchdog.batch_started(now_ns)
-
-    def _count_start(self, instance: Instance, batch: Batch, now_ns: int, sign: int) -> None:
-        instance.work.count_started(batch.jobs, now_ns, sign)
-        self.statistics.batch_reasons[batch.reason] += sign
 
     def _fail_unqueued(self, jobs: list[tuple[Job, Failure]]) -> None:
         for job, _ in jobs:  # first for all, because ending one job can cancel another

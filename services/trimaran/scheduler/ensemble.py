@@ -9,6 +9,7 @@ from trimaran.model.errors import CANCELLED, ServingError, unavailable
 from trimaran.model.request import Response, failed
 from trimaran.model.routes import LATEST
 from trimaran.scheduler.batching.queue import DEFAULT_MAX_BYTES, DEFAULT_MAX_REQUESTS
+from trimaran.scheduler.ensemble_order import SequenceOrder
 from trimaran.scheduler.ensemble_run import PlainRun, Route, Run, StreamingRun
 from trimaran.scheduler.ensemble_walk import OUTPUTS, Plan, Step
 from trimaran.scheduler.job import Job
@@ -39,6 +40,7 @@ class Ensemble(Served):
         self._runs: dict[Job, Run] = {}
         self._size_bytes = 0
         self._is_closed = False
+        self.order = SequenceOrder()
         self.timeout_ns = int((self.settings.queue.timeout_ms or 0) * 1e6)
         self.open_calls_per_step = revision.config.ensemble_scheduling.max_inflight_requests or _DEFAULT_OPEN_CALLS
 
@@ -129,7 +131,14 @@ class Ensemble(Served):
             for step, member in zip(config.ensemble_scheduling.step, members, strict=True)
         ]
         plan = Plan(steps, [spec.name for spec in config.input], outputs or [spec.name for spec in config.output])
-        route = Route(plan, {step: members[step] for step in plan.steps if step != OUTPUTS}, frozenset(unversioned))
+        needed = {step: members[step] for step in plan.steps if step != OUTPUTS}
+        stateful = frozenset(
+            step
+            for step, member in needed.items()
+            if member.revision.config.WhichOneof("scheduling_choice") in ("sequence_batching", "ensemble_scheduling")
+            and plan.streamed.isdisjoint(plan.steps[step].inputs.values())
+        )
+        route = Route(plan, needed, frozenset(unversioned), stateful)
         if len(self._routes) >= _KEPT_ROUTES:
             self._routes.clear()
         if not self._is_closed:

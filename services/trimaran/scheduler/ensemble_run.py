@@ -13,6 +13,7 @@ from trimaran.model.errors import CANCELLED, Code, Failure, ServingError
 from trimaran.model.request import STREAM_WINDOW_BYTES, Response, failed
 from trimaran.model.signature import Signature
 from trimaran.model.tensor import Tensor
+from trimaran.scheduler.ensemble_order import SequenceOrder, Turn
 from trimaran.scheduler.ensemble_walk import OUTPUTS, PlainWalk, Plan, Walk
 from trimaran.scheduler.job import Job
 from trimaran.scheduler.served import Served
@@ -28,6 +29,7 @@ class Route:
     plan: Plan
     members: dict[int, Served]  # by step
     unversioned: frozenset[int]  # the steps that name no version
+    stateful: frozenset[int]  # those that are, or may hold one, and that are called once
 
 
 class _Ensemble(Protocol):
@@ -37,6 +39,7 @@ class _Ensemble(Protocol):
     signature: Signature
     timeout_ns: int
     open_calls_per_step: int
+    order: SequenceOrder
 
     def stream(self, job: Job, response: Response) -> None: ...
 
@@ -44,7 +47,7 @@ class _Ensemble(Protocol):
 
 
 class Run:
-    __slots__ = ("_ensemble", "_is_busy", "_is_closed", "_job", "_route", "_timeout")
+    __slots__ = ("_ensemble", "_is_busy", "_is_closed", "_job", "_route", "_timeout", "_turn")
 
     def __init__(self, ensemble: _Ensemble, job: Job, route: Route) -> None:
         self._ensemble = ensemble
@@ -53,6 +56,11 @@ class Run:
         self._is_busy = False  # a step may answer while it is being called, which must not recurse
         self._is_closed = False
         self._timeout: asyncio.TimerHandle | None = None
+        self._turn: Turn | None = None
+        request = job.request
+        # A call that a step makes to its own ensemble would wait for the request that it serves.
+        if request.sequence_id and route.stateful and all(each.owner is not job.owner for each in job.ancestors()):
+            self._turn = ensemble.order.enter((request.tenant, request.sequence_id), self._proceed)
         for member in route.members.values():
             member.holds += 1
         if ensemble.timeout_ns:
@@ -67,6 +75,17 @@ class Run:
     def credit(self, size_bytes: int) -> None:
         pass
 
+    def _proceed(self) -> None:
+        raise NotImplementedError
+
+    def _must_wait(self, step: int) -> bool:
+        return self._turn is not None and step in self._route.stateful and not self._turn.may_call(step)
+
+    def _submit(self, step: int, job: Job) -> None:
+        self._route.members[step].submit(job)
+        if self._turn:
+            self._ensemble.order.called(self._turn, step)
+
     def close(self) -> None:
         self._is_closed = True
         if self._timeout:
@@ -76,6 +95,9 @@ class Run:
                 job.cancel(CANCELLED)
         for member in self._route.members.values():
             member.release()
+        if turn := self._turn:
+            self._turn = None
+            self._ensemble.order.leave(turn)
 
     def _check_timeout(self) -> None:
         """The timeout bounds each wait in a step's queue. Time spent running does not count."""
@@ -129,17 +151,21 @@ class PlainRun(Run):
             self._fail(response.failure or (_NO_RESPONSE if response.final else _NOW_STREAMS))
         else:
             self._walk.advance(job.caller_calls[0], response.outputs)
-            if not self._is_busy:
-                self._proceed()
+            self._proceed()
 
     def _proceed(self) -> None:
+        if self._is_busy:
+            return
         self._is_busy, ready = True, self._walk.ready
         while ready and not self._is_closed:
-            step, inputs = ready.pop(0)
+            at = self._turn and next((at for at, (step, _) in enumerate(ready) if not self._must_wait(step)), -1)
+            if at == -1:
+                break
+            step, inputs = ready.pop(at or 0)
             if step == OUTPUTS:
                 self._ensemble.end(self._job, self._response(inputs))
             elif job := self._job_for(step, inputs):
-                self._route.members[step].submit(job)
+                self._submit(step, job)
         self._is_busy = False
 
 
@@ -191,6 +217,8 @@ class StreamingRun(Run):
             return
         if any(self._open.values()):
             self._return_credit()
+        elif any(self._unsent.values()):
+            return  # it waits for its turn
         elif self._ensemble.signature.decoupled:
             self._ensemble.end(self._job, Response(0, None))
         else:
@@ -214,7 +242,7 @@ class StreamingRun(Run):
 
     def _send_next(self) -> bool:
         for step, unsent in self._unsent.items():
-            if unsent and len(self._open[step]) < self._ensemble.open_calls_per_step:
+            if unsent and len(self._open[step]) < self._ensemble.open_calls_per_step and not self._must_wait(step):
                 if step == OUTPUTS:
                     self._respond(unsent.popleft())
                 else:
@@ -234,7 +262,7 @@ class StreamingRun(Run):
     def _call(self, step: int, inputs: list[Tensor]) -> None:
         if job := self._job_for(step, inputs):
             self._open[step][job] = deque()
-            self._route.members[step].submit(job)
+            self._submit(step, job)
 
     def _return_credit(self) -> None:
         """A decoupled step may go on while the client and the steps after it keep up."""

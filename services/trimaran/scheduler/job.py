@@ -1,6 +1,7 @@
 """Requests while the scheduler holds them."""
 
 from collections.abc import Hashable, Iterator
+from operator import attrgetter
 from typing import Any, Protocol, cast
 
 from msgspec import Struct
@@ -9,6 +10,8 @@ from msgspec.structs import replace
 from trimaran.model.errors import Failure
 from trimaran.model.request import Request, Response, failed
 from trimaran.scheduler.tracing import Recorder
+
+_rows_of, _size_of = attrgetter("rows"), attrgetter("size_bytes")
 
 
 class Caller(Protocol):
@@ -74,12 +77,11 @@ class Job(Struct, eq=False, gc=False):
     slot: int = 0
 
     def __post_init__(self) -> None:
-        self.request = self.requests[0]
-        rows = size_bytes = 0
-        for request in self.requests:
-            rows += request.rows
-            size_bytes += request.size_bytes
-        self.rows, self.size_bytes = rows, size_bytes
+        first = self.request = self.requests[0]
+        if len(self.requests) == 1:
+            self.rows, self.size_bytes = first.rows, first.size_bytes
+        else:
+            self.rows, self.size_bytes = sum(map(_rows_of, self.requests)), sum(map(_size_of, self.requests))
 
     def split(self, start: int, stop: int) -> "Job":
         """Moves some, and not all, of a group's requests to a new job in the same state."""

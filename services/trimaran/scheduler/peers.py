@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Iterable
 from functools import partial
+from operator import attrgetter
 from time import monotonic_ns
 from typing import Any, Protocol, cast
 
@@ -29,6 +30,7 @@ logger = logging.getLogger(__name__)
 
 _READINESS_TIMEOUT_S = 5
 _LAST_WORDS_TIMEOUT_S = 1
+_queueing_of = attrgetter("priority", "timeout_us", "trace")
 
 
 class Services(Protocol):
@@ -112,7 +114,7 @@ class CallerPeer(_Peer):
                 group = groups.get(message.revision)
                 if group is None:
                     groups[message.revision] = [message]
-                elif _may_join(message, group[0]):
+                elif _queueing_of(message) == _queueing_of(group[0]) and message.trace is None:
                     group.append(message)
                 else:
                     is_alone = False
@@ -167,11 +169,6 @@ class CallerPeer(_Peer):
         running = (workers[worker_id].running(call) for worker_id, call in job.ancestry if worker_id in workers)
         job.parent = next((each for each in running if each is not None), None)
         return job
-
-
-def _may_join(request: Request, first: Request) -> bool:
-    is_alike = request.priority == first.priority and request.timeout_us == first.timeout_us
-    return is_alike and request.trace is None and first.trace is None
 
 
 class WorkerPeer(_Peer):

@@ -156,7 +156,7 @@ class Pool(Dispatcher):
             raise self._refusal.error()
         if job.is_probe and self.state is State.ASLEEP:
             raise unavailable(f"model '{self.revision.model}' is scaled to zero")
-        if job.parent is not None:
+        if (parent := job.parent) is not None and (parent.worker_id or parent.parent):  # not just an ensemble's step
             self._refuse_deadlock(job)
         if job.came_alone and self._send_past_queue(job):
             return

@@ -112,7 +112,7 @@ class Served(ABC):
             self.fail(job, error.failure)
 
     def answer_from_cache(self, job: Job, response: Response) -> None:
-        self.tally.count_success(job, monotonic_ns())
+        self.tally.count_successes([job], monotonic_ns())
         self.share.give_back(job.size_bytes)
         job.owner = None
         job.leave_parent()
@@ -139,8 +139,8 @@ class Served(ABC):
         if job.is_probe:
             self.open_probes -= 1
         elif response.failure is None:
-            self.statistics.count_success(job, now_ns, compute)
-            self.tally.count_success(job, now_ns)
+            self.statistics.count_successes([job], now_ns, compute)
+            self.tally.count_successes([job], now_ns)
         else:
             self.statistics.count_failure(job, response.failure, now_ns)
             self.tally.count_failure(job, response.failure)
@@ -157,16 +157,26 @@ class Served(ABC):
         self._deliver(job, response)
         self.release()
 
-    def finish_group(self, job: Job, responses: list[Response], now_ns: int, compute: ComputeTimes | None) -> None:
-        """For a group whose requests have all succeeded."""
-        self.statistics.count_success(job, now_ns, compute)
-        self.tally.count_success(job, now_ns)
-        self.share.give_back(job.size_bytes, len(responses))
-        job.owner = None
-        if self.signature.reshapes_outputs:
-            for response in responses:
-                self.signature.reshape_outputs(response.outputs or [])
-        cast(GroupCaller, job.caller).deliver_group(job, responses)
+    def succeed(self, jobs: list[Job], responses: list[Response], now_ns: int, compute: ComputeTimes) -> None:
+        """`finish` for a whole batch that has succeeded, in order, if no job or setting needs more than an answer."""
+        size_bytes = start = 0
+        for job in jobs:  # first for all, because ending one job can cancel another
+            job.owner, job.worker_id = None, ""
+            size_bytes += job.size_bytes
+        self.share.give_back(size_bytes, len(responses))
+        self.statistics.count_successes(jobs, now_ns, compute)
+        self.tally.count_successes(jobs, now_ns)
+        for job in jobs:
+            if (count := len(job.requests)) == 1:
+                if job.parent is not None:
+                    job.leave_parent()
+                self._deliver(job, responses[start])
+            else:
+                own = responses[start : start + count]
+                for response in own if self.signature.reshapes_outputs else ():
+                    self.signature.reshape_outputs(response.outputs or [])
+                cast(GroupCaller, job.caller).deliver_group(job, own)
+            start += count
         self.release(len(responses))
 
     def fail(self, job: Job, failure: Failure) -> None:

@@ -1,5 +1,6 @@
 """What one version of a model has done, across its reloads. The statistics API and the metrics both read it."""
 
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from time import monotonic_ns, time_ns
 from typing import Literal, get_args
@@ -12,7 +13,7 @@ from trimaran.model.request import Response
 from trimaran.scheduler.job import Job
 from trimaran.scheduler.metric_families import FIRST_RESPONSE
 from trimaran.scheduler.phases import ComputeTimes, Phases, PoolWork
-from trimaran.telemetry.distributions import Histogram, Summary
+from trimaran.telemetry.distributions import TIMING_BOUNDS_NS, Histogram, Summary
 from trimaran.wire.proto.inference_pb2 import (
     InferBatchStatistics,
     InferResponseStatistics,
@@ -93,8 +94,7 @@ class Statistics:
 
     def __init__(self, config: ModelConfig, options: MetricsOptions) -> None:
         self.rows = 0
-        self.request_ns = 0  # of successes, cache hits among them
-        self.queue_ns = 0  # likewise
+        self.queue_ns = 0  # of successes, cache hits among them
         self.computed = Computations()  # by request: each has the whole time of its batch
         self.failures: dict[FailureReason, Durations] = {reason: Durations() for reason in get_args(FailureReason)}
         self.refusals = 0
@@ -125,6 +125,10 @@ class Statistics:
         return self.computed.count + self.cache_hits.count
 
     @property
+    def request_ns(self) -> int:
+        return self.phases.total.sum_ns
+
+    @property
     def executions(self) -> int:
         return sum(batches.count for batches in self._batches.values())
 
@@ -134,27 +138,39 @@ class Statistics:
             histogram.observe(rows, batches.count)
         return histogram
 
-    def count_success(self, job: Job, now_ns: int, compute: ComputeTimes | None) -> None:
-        """`compute` is None when the final response came apart from its batch."""
+    def count_successes(self, jobs: list[Job], now_ns: int, compute: ComputeTimes | None) -> None:
+        """They started together. `compute` is None when a final response came apart from its batch."""
+        started_ns = jobs[0].started_ns
         if compute is None:
-            compute = (0, now_ns - job.started_ns, 0)
+            compute = (0, now_ns - started_ns, 0)
             self._last_inference_ns = time_ns()
         input_ns, infer_ns, output_ns = compute
-        request_ns = now_ns - job.arrived_ns
-        queue_ns = job.started_ns - job.arrived_ns
-        requests = len(job.requests)
-        self.rows += job.rows
-        self.request_ns += request_ns * requests
-        self.queue_ns += queue_ns * requests
-        self.phases.count(request_ns, queue_ns, compute, requests)
+        phases, summaries = self.phases, self.summaries
+        total, queue = phases.total.counts, phases.queue.counts
+        requests = rows = queue_ns = 0
+        for job in jobs:
+            count, waited_ns = len(job.requests), started_ns - job.arrived_ns
+            requests += count
+            rows += job.rows
+            queue_ns += waited_ns * count
+            queue[bisect_left(TIMING_BOUNDS_NS, waited_ns)] += count
+            total[bisect_left(TIMING_BOUNDS_NS, now_ns - job.arrived_ns)] += count
+            if summaries is not None:
+                summaries.request.observe(now_ns - job.arrived_ns, now_ns, count)
+                summaries.queue.observe(waited_ns, now_ns, count)
+        request_ns = queue_ns + (now_ns - started_ns) * requests
+        self.rows += rows
+        phases.total.sum_ns += request_ns
+        phases.queue.sum_ns += queue_ns
+        phases.transfer.observe(input_ns + output_ns, requests)
+        phases.compute.observe(infer_ns, requests)
+        self.queue_ns += queue_ns
         computed = self.computed
         computed.count += requests
         computed.input_ns += input_ns * requests
         computed.infer_ns += infer_ns * requests
         computed.output_ns += output_ns * requests
-        if (summaries := self.summaries) is not None:
-            summaries.request.observe(request_ns, now_ns, requests)
-            summaries.queue.observe(queue_ns, now_ns, requests)
+        if summaries is not None:
             summaries.input.observe(input_ns, now_ns, requests)
             summaries.infer.observe(infer_ns, now_ns, requests)
             summaries.output.observe(output_ns, now_ns, requests)
@@ -200,10 +216,9 @@ class Statistics:
                 self.first_response_ms.observe((now_ns - job.arrived_ns) / 1e6)
 
     def count_cache_hit(self, job: Job, now_ns: int, duration_ns: int) -> None:
-        """In place of `count_success`. `duration_ns` is the look-up's."""
+        """In place of `count_successes`. `duration_ns` is the look-up's."""
         request_ns = now_ns - job.arrived_ns
         queue_ns = max(0, request_ns - duration_ns)
-        self.request_ns += request_ns
         self.queue_ns += queue_ns
         self.phases.total.observe(request_ns)
         self.cache_hits.add(duration_ns)

@@ -20,10 +20,12 @@ class Tally(Struct, gc=False):
     last_error: str = ""
     is_empty: bool = True
 
-    def count_success(self, job: Job, now_ns: int) -> None:
-        self.latency_counts[bisect_left(BOUNDS_NS, now_ns - job.arrived_ns)] += len(job.requests)
-        if job.started_ns:  # an answer from the cache has not queued
-            self.queue_ns += (job.started_ns - job.arrived_ns) * len(job.requests)
+    def count_successes(self, jobs: list[Job], now_ns: int) -> None:
+        for job in jobs:
+            count = len(job.requests)
+            self.latency_counts[bisect_left(BOUNDS_NS, now_ns - job.arrived_ns)] += count
+            if job.started_ns:  # an answer from the cache has not queued
+                self.queue_ns += (job.started_ns - job.arrived_ns) * count
         self.is_empty = False
 
     def count_failure(self, job: Job, failure: Failure) -> None:

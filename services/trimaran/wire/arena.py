@@ -36,11 +36,9 @@ class Arena:
         paged_bytes = -(-size_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
         with self._lock:
             self._collect()
-            heap = next((each for each in self._heaps if each.has_room(paged_bytes)), None) or self._grow(paged_bytes)
-            if heap is None:
-                return None
-            start = heap.allocate(paged_bytes)
-        return heap.segment.lease(start, size_bytes, partial(self._ended.append, (heap, start, start + paged_bytes)))
+            return self._lease(size_bytes, paged_bytes) or (
+                self._lease(size_bytes, paged_bytes) if self._grow(paged_bytes) else None
+            )
 
     def trim(self) -> None:
         """Call it now and then. It gives back the memory that has gone unused for a whole interval."""
@@ -48,27 +46,34 @@ class Arena:
             self._trimmed_s = now_s
             with self._lock:
                 self._collect()
-                self._heaps = [heap for heap in self._heaps if heap.trim()]
+                self._heaps = [heap for heap in self._heaps if not heap.segment.is_spoiled and heap.trim()]
 
     def _collect(self) -> None:
         while self._ended:
             heap, start, end = self._ended.popleft()
             heap.free(start, end)
-        self._heaps = [heap for heap in self._heaps if not heap.segment.is_spoiled]
 
-    def _grow(self, least_bytes: int) -> "_Heap | None":
+    def _lease(self, size_bytes: int, paged_bytes: int) -> memoryview | None:
+        for heap in self._heaps:
+            if not heap.segment.is_spoiled and (start := heap.allocate(paged_bytes)) is not None:
+                on_end = partial(self._ended.append, (heap, start, start + paged_bytes))
+                return heap.segment.lease(start, size_bytes, on_end)
+        return None
+
+    def _grow(self, least_bytes: int) -> bool:
+        self._heaps = [heap for heap in self._heaps if not heap.segment.is_spoiled]
         if self.size_bytes + least_bytes > self._most_bytes:
             self._heaps = [heap for heap in self._heaps if heap.top]  # an empty one is too small, and makes way
         size_bytes = min(max(least_bytes, _SEGMENT_BYTES), self._most_bytes - self.size_bytes)
         if size_bytes < least_bytes:
-            return None
+            return False
         try:
             with os.fdopen(os.memfd_create("trimaran-arena"), "r+b", buffering=0) as file:
                 file.truncate(size_bytes)
                 self._heaps.append(_Heap(Segment.map(os.dup(file.fileno()), mmap.ACCESS_WRITE)))
         except OSError:
-            return None
-        return self._heaps[-1]
+            return False
+        return True
 
 
 class _Heap:
@@ -85,15 +90,13 @@ class _Heap:
         size_bytes = len(self.segment)
         return self._holes[-1][0] if self._holes and self._holes[-1][1] == size_bytes else size_bytes
 
-    def has_room(self, size_bytes: int) -> bool:
-        return any(end - start >= size_bytes for start, end in self._holes)
-
-    def allocate(self, size_bytes: int) -> int:
-        index = next(index for index, (start, end) in enumerate(self._holes) if end - start >= size_bytes)
-        start, end = self._holes[index]
-        self._holes[index : index + 1] = [(start + size_bytes, end)] if end - start > size_bytes else []
-        self._peak = max(self._peak, start + size_bytes)
-        return start
+    def allocate(self, size_bytes: int) -> int | None:
+        for index, (start, end) in enumerate(self._holes):
+            if end - start >= size_bytes:
+                self._holes[index : index + 1] = [(start + size_bytes, end)] if end - start > size_bytes else []
+                self._peak = max(self._peak, start + size_bytes)
+                return start
+        return None
 
     def free(self, start: int, end: int) -> None:
         holes = self._holes
@@ -108,6 +111,6 @@ class _Heap:
     def trim(self) -> bool:
         """False if none of it has been in use since the last call."""
         peak, self._peak = self._peak, self.top
-        if peak < len(self.segment) and not self.segment.is_spoiled:
+        if peak < len(self.segment):
             self.segment.madvise(mmap.MADV_REMOVE, peak)
         return peak > 0

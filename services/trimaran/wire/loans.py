@@ -15,6 +15,7 @@ from contextlib import suppress
 from functools import partial
 from itertools import count
 from pathlib import Path
+from typing import cast
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -89,9 +90,8 @@ class Loans:
         if (lease := Lease.under(payload)) is None:
             if self._arena is None or (memory := self._arena.take(len(payload))) is None:
                 return None
-            copy = np.frombuffer(memory, np.uint8)
-            copy[:] = payload  # numpy releases the GIL for this
-            return self.lend(copy)
+            lease = cast(Lease, memory.obj)
+            np.copyto(lease, payload)  # numpy releases the GIL for this
         self._lent[number := next(self._numbers)] = lease
         return _LOAN.pack(number, lease.segment.descriptor, lease.segment.inode, lease.start_of(payload), len(payload))
 

@@ -54,7 +54,7 @@ class Lease(np.ndarray[Any, Any]):
         return lease if isinstance(lease, Lease) else None
 
     def start_of(self, payload: Array) -> int:
-        """Where in the segment a view of this lease begins."""
+        """Where in the segment a view of this lease, or a copy of all of it, begins."""
         if len(payload) == len(self):
             return self.start
         return self.start + _address(payload) - _address(self)
@@ -65,5 +65,5 @@ class Lease(np.ndarray[Any, Any]):
 
 
 def _address(array: Array) -> int:
-    address: int = array.ctypes.data
+    address: int = array.__array_interface__["data"][0]
     return address

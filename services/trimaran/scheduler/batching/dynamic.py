@@ -16,8 +16,14 @@ from trimaran.wire.proto.model_config_pb2 import ModelDynamicBatching
 BatchKey = Callable[[Request], Hashable] | None
 
 
+class _InTurn:
+    """The key of a request that could overtake another of its sequence. It goes alone, once it is first."""
+
+
 class QueueBatcher(Batcher):
     """Sends requests one at a time, in the queue's order. Batchers that join requests build on it."""
+
+    _picks_by_length = False
 
     def __init__(self, queue: RequestQueue, batch_key: BatchKey = None) -> None:
         self._queue = queue
@@ -30,6 +36,9 @@ class QueueBatcher(Batcher):
     def add(self, job: Job, now_ns: int) -> None:
         if self._batch_key is not None:
             job.batch_key = self._batch_key(job.request)
+            queued_keys = self._queue.keys_by_sequence.get(job.request.sequence_id)
+            if queued_keys and (self._picks_by_length or queued_keys.keys() != {job.batch_key}):
+                job.batch_key = _InTurn()
         self._queue.add(job)
 
     def remove(self, job: Job) -> None:
@@ -106,7 +115,7 @@ class DynamicBatcher(QueueBatcher):
     def add(self, job: Job, now_ns: int) -> None:
         super().add(job, now_ns)
         if self._delay_ns and self._queue.rows_by_key[job.batch_key] >= self._least_preferred_rows:
-            self._large_keys[job.batch_key] = None
+            self._note_large(job.batch_key)
 
     def expire(self, now_ns: int) -> list[tuple[Job, Failure]]:
         self._delay_ends_ns = NEVER  # it matters only if a free instance asks
@@ -155,7 +164,11 @@ class DynamicBatcher(QueueBatcher):
     def put_back(self, batch: Batch) -> None:
         super().put_back(batch)
         if self._delay_ns:
-            self._large_keys[batch.jobs[0].batch_key] = None
+            self._note_large(batch.jobs[0].batch_key)
+
+    def _note_large(self, key: Hashable) -> None:
+        if type(key) is not _InTurn:
+            self._large_keys[key] = None
 
     def _full_batch(self) -> Batch | None:
         key = self._queue.first().batch_key
@@ -212,7 +225,7 @@ class PaddingBatcher(DynamicBatcher):
         super().__init__(queue, batch_key, max_rows, config)
         self._lengths = lengths
         self._costs = BatchCosts()
-        self.is_eager = False
+        self.is_eager, self._picks_by_length = False, True
 
     def executed(self, worker_id: str, batch: Batch, duration_ns: int, now_ns: int) -> None:
         self._costs.record(self._lengths.padded_size(batch.jobs), duration_ns)

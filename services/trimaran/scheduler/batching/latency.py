@@ -39,7 +39,7 @@ class LatencyBatcher(QueueBatcher):
         self, queue: RequestQueue, batch_key: BatchKey, max_rows: int, target_ms: float, lengths: Lengths | None
     ) -> None:
         super().__init__(queue, batch_key)
-        self.is_eager = False
+        self.is_eager, self._picks_by_length = False, lengths is not None
         self._max_rows = max_rows
         self._target_ns = int(target_ms * 1e6)
         self._lengths = lengths

@@ -45,6 +45,7 @@ class RequestQueue:
         self._timeout_ns = int((limits.timeout_ms or 0) * 1e6)
         policies = (self._default_policy, *self._policies.values())
         self.has_timeouts = bool(self._timeout_ns) or any(policy.has_timeouts for policy in policies)
+        self._has_max_sizes = any(policy.max_size for policy in policies)
 
         self._lanes: list[_Lane] = []  # by rank
         self._lanes_by_rank: dict[tuple[int, bool], _Lane] = {}
@@ -56,6 +57,7 @@ class RequestQueue:
         self._ahead = self._ahead_bytes = 0
         self._ahead_by_level: Counter[int] = Counter()
         self.rows_by_key: dict[Hashable, int] = {}
+        self.keys_by_sequence: dict[int | str, Counter[Hashable]] = {}  # how many of its requests have each
 
     def exceeded_limit(self, job: Job) -> tuple[str, str] | None:
         """The limit that the job would take the queue beyond, and the setting for it."""
@@ -64,10 +66,11 @@ class RequestQueue:
             return f"{self._max_requests} requests", "queue.max_requests in trimaran.yaml"
         if held + requests > 1 and self._size_bytes + self._ahead_bytes + job.size_bytes > self._max_bytes:
             return f"{self._max_bytes} bytes", "queue.max_bytes in trimaran.yaml"
-        level = self.level(job.request)
-        max_size = self._policies.get(level, self._default_policy).max_size
-        if max_size and self._level_size(level) + requests > max_size:
-            return f"{max_size} requests", "max_queue_size in config.pbtxt"
+        if self._has_max_sizes:
+            level = self.level(job.request)
+            max_size = self._policies.get(level, self._default_policy).max_size
+            if max_size and self._level_size(level) + requests > max_size:
+                return f"{max_size} requests", "max_queue_size in config.pbtxt"
         return None
 
     def add(self, job: Job) -> None:
@@ -116,6 +119,13 @@ class RequestQueue:
             self.rows_by_key[job.batch_key] = rows
         else:
             del self.rows_by_key[job.batch_key]
+        if sequence_id := job.request.sequence_id:
+            keys = self.keys_by_sequence[sequence_id]
+            keys[job.batch_key] -= 1
+            if not keys[job.batch_key]:
+                del keys[job.batch_key]
+                if not keys:
+                    del self.keys_by_sequence[sequence_id]
 
     def remove_all(self, jobs: list[Job]) -> None:
         if len(self._lanes) != 1 or len(jobs) < len(self._lanes[0].jobs):
@@ -127,6 +137,7 @@ class RequestQueue:
         self._lanes.clear()
         self._lanes_by_rank.clear()
         self.rows_by_key.clear()
+        self.keys_by_sequence.clear()
         self.size = self._size_bytes = 0
 
     def __iter__(self) -> Iterator[Job]:
@@ -187,6 +198,8 @@ class RequestQueue:
         self.size += len(job.requests)
         self._size_bytes += job.size_bytes
         self.rows_by_key[job.batch_key] = self.rows_by_key.get(job.batch_key, 0) + job.rows
+        if sequence_id := job.request.sequence_id:
+            self.keys_by_sequence.setdefault(sequence_id, Counter())[job.batch_key] += 1
         if self.has_timeouts:
             for due_ns, delays in self.timeouts_of(job):
                 self._time_out(job, due_ns, delays)
