@@ -174,6 +174,12 @@ def test_there_is_none_where_it_could_do_harm(server, settings):
     assert worker.xs and not worker.xs_ahead
 
 
+def test_there_is_none_for_a_decoupled_model(server):
+    (worker,) = server.load("m", "max_batch_size: 1 model_transaction_policy { decoupled: true }")
+    send(server, 0, 1)
+    assert worker.xs and not worker.xs_ahead
+
+
 def test_there_is_none_under_the_rate_limiter(monkeypatch):
     server = Simulation(monkeypatch, resources=[])
     worker = load(server)

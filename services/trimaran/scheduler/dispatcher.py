@@ -42,6 +42,14 @@ class Dispatcher(Served):
         timeout_ms = self.settings.execution_timeout_ms
         self._watchdog = Watchdog(timeout_ms, self.instances, alarms) if timeout_ms else None
 
+    @property
+    def _looks_ahead(self) -> bool:
+        """Not for a decoupled model, which is told how long each request has waited.
+
+        Nor without replay if there is a watchdog, which drops a worker that may just have started its next batch.
+        """
+        return not self.signature.decoupled and (self._watchdog is None or self.revision.replay)
+
     def _create_batcher(self) -> Batcher:
         return choose_batcher(self.revision.config, self.settings)
 
@@ -236,10 +244,9 @@ class Dispatcher(Served):
         for instance in self._free[::-1]:
             if instance.runs_unasked and (batch := batcher.take(instance.id, now_ns)):
                 self._send(instance, batch, now_ns)
-        # The watchdog drops a worker that may just have started its next batch, which only replay can make good.
-        if batcher and (self._watchdog is None or self.revision.replay):
+        if batcher and self._looks_ahead:
             for instance, batch in self._ahead.take(batcher):
-                self._hand_out(instance, batch, now_ns, batch.number)
+                self._hand_out(instance, batch, batch.number)
         if self._ahead.batches:
             self._wake_at(self._ahead.review(now_ns, sum(instance.runs_unasked for instance in self._free)))
         if expired:
@@ -283,15 +290,15 @@ class Dispatcher(Served):
 
     def _send(self, instance: Instance, batch: Batch, now_ns: int) -> None:
         """To a free instance."""
-        self._hand_out(instance, batch, now_ns)
+        if self.signature.decoupled:
+            for job in batch.jobs:
+                job.request.queued_us = (now_ns - job.arrived_ns) // 1000
+        self._hand_out(instance, batch)
         batch.number = next(batch_numbers)
         self._free.remove(instance)
         self._mark_started(instance, batch, now_ns)
 
-    def _hand_out(self, instance: Instance, batch: Batch, now_ns: int, ahead_number: int = 0) -> None:
-        if self.signature.decoupled:
-            for job in batch.jobs:
-                job.request.queued_us = (now_ns - job.arrived_ns) // 1000
+    def _hand_out(self, instance: Instance, batch: Batch, ahead_number: int = 0) -> None:
         instance.worker.send_work(Execute(batch.requests, ahead_number))
         for job in batch.jobs:
             job.worker_id = instance.id

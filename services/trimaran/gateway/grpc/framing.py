@@ -2,6 +2,7 @@
 
 import struct
 from collections import deque
+from collections.abc import Iterable
 from urllib.parse import quote
 
 from trimaran.gateway.limits import SMALL_PIECE_BYTES
@@ -50,6 +51,17 @@ class MessageReader:
             pieces.append(data)
         self.buffered_bytes += len(data)
         return self._prefix is None or self.buffered_bytes >= self._prefix[1]
+
+    def fill(self, pieces: Iterable[bytes], size_bytes: int) -> bool:
+        """`feed` for pieces that all lie within a message in the arena. False, with none taken, for any others."""
+        shared, end = self._shared, self.buffered_bytes
+        if shared is None or end + size_bytes >= len(shared):
+            return False
+        for piece in pieces:
+            start, end = end, end + len(piece)
+            shared[start:end] = piece
+        self.buffered_bytes = end
+        return True
 
     def next_message(self) -> tuple[int, bytes | memoryview] | None:
         """Whether it is compressed, and its bytes, as a view if they lie in the arena. Raises ServingError."""

@@ -159,6 +159,17 @@ class Ngh2Stream:
         else:
             self._connection.uncharged.add(self)
 
+    def receive_all(self, frames: list[bytes]) -> None:
+        """None of them is the last. A client may cut a large message into frames of 16 KiB."""
+        rest, size_bytes = iter(frames), sum(map(len, frames))
+        while size_bytes:
+            if self._reader and self._reader.fill(rest, size_bytes):
+                self._unacknowledged_bytes += size_bytes
+                self.receive(b"", False)
+                return
+            self.receive(frame := next(rest), False)
+            size_bytes -= len(frame)
+
     def charge(self) -> None:
         budget, size_bytes = self._connection.gateway.budget, self._reader.buffered_bytes if self._reader else 0
         old_bytes, self._charged_bytes = self._charged_bytes, size_bytes

@@ -122,8 +122,14 @@ class _Connection(asyncio.BufferedProtocol):
 
     def _handle(self, events: list[Any]) -> None:
         streams = self.streams
+        frames: dict[int, list[bytes]] = {}  # by stream; they are passed on together
         for event in events:
             kind = type(event)
+            if kind is DataReceived and not event.end_stream:
+                frames.setdefault(event.stream_id, []).append(event.data)
+                continue
+            if frames:
+                self._pass_on(frames)
             if kind is RequestReceived:
                 number = event.stream_id
                 stream = streams[number] = Ngh2Stream(self, number, dict(event.headers))
@@ -132,7 +138,7 @@ class _Connection(asyncio.BufferedProtocol):
                 if event.end_stream:
                     stream.receive(b"", True)
             elif kind is DataReceived:
-                streams[event.stream_id].receive(event.data, event.end_stream)
+                streams[event.stream_id].receive(event.data, True)
             elif kind is StreamClosed:
                 if closed := streams.pop(event.stream_id, None):
                     closed.cancel()
@@ -147,6 +153,13 @@ class _Connection(asyncio.BufferedProtocol):
                 self._has_said_goodbye = True
                 while streams:
                     streams.popitem()[1].cancel()
+        if frames:
+            self._pass_on(frames)
+
+    def _pass_on(self, frames: dict[int, list[bytes]]) -> None:
+        for number, own in frames.items():
+            self.streams[number].receive_all(own)
+        frames.clear()
 
     def flush_soon(self) -> None:
         """At the end of this turn of the event loop, so that many answers leave in one write."""

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from functools import partial
 from http import HTTPStatus
+from itertools import chain
 from typing import Protocol, TypeVar, cast
 
 import httptools
@@ -412,7 +413,7 @@ class HttpConnection(asyncio.Protocol):
         self._pieces.clear()
 
     def _head_bytes(self) -> int:
-        return len(self._target) + sum([len(name) + len(value) + 4 for name, value in self._fields])
+        return len(self._target) + sum(map(len, chain(*self._fields))) + 4 * len(self._fields)
 
     def _read_on(self) -> None:
         if not (self._pipelined or self._transport.is_closing()):

@@ -102,6 +102,8 @@ class Router:
             match = self._match(head.method, head.target)
         except ServingError as error:
             raise self._unknown(head, error) from None
+        if match.is_unchecked and not connection.is_spare:
+            return
         try:
             self._admit(connection, head, match, requests=0)
         except ServingError as error:
