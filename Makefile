@@ -35,6 +35,7 @@ dashboards: .venv/dev.stamp
 bench-capacity: .venv/dev.stamp
 	scripts/install-peers h2load
 	$(BIN)/python -m load_tests.capacity $(ARGS)
+	$(BIN)/python -m load_tests.scheduler_rate
 
 bench: .venv/dev.stamp
 	scripts/install-peers triton triton_onnx h2load

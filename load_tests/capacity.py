@@ -52,7 +52,7 @@ def main() -> None:
             write_repository(library, repository := Path(scratch, model.name), model, 1, for_triton=False)
             for protocol in arguments.protocols:
                 progress(f"{model.name} over {protocol}")
-                with serving(trimaran_command("process"), repository) as server:
+                with serving([*trimaran_command("process"), "--gateways=1", "--schedulers=1"], repository) as server:
                     runs += _measure(server, model, library, protocol, arguments.seconds)
     _print_capacity([run for run in runs if run.in_flight == _IN_FLIGHT[0]])
     _print_memory(runs)

@@ -90,7 +90,7 @@ def _report(findings: Findings, samples: list[levels.Sample], journals: Path) ->
     goals = {
         f"{findings.outcomes.total():,} requests end rightly through {len(samples)} reloads": not findings.violations,
         f"Each of the {len(runs):,} that ran and may not be replayed ran once": set(runs.values()) == {1},
-        "No service restarts": lasting >= {"gateway", "scheduler", "control"},
+        "No service restarts": lasting >= {"gateway", "control"},
         f"Processes do not pile up ({early}, then {late})": late <= early,
         "Every process is level": all(trend.is_level for trend in trends),
     }

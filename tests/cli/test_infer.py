@@ -34,7 +34,7 @@ def library(tmp_path_factory):
 def server(request, library, tmp_path_factory):
     for_triton = request.param == "triton"
     if for_triton:
-        subprocess.run([Path(__file__).parents[2] / "scripts/install-peers", "triton"], check=True)
+        subprocess.run([Path(__file__).parents[2] / "scripts/install-peers", "triton", "triton_onnx"], check=True)
     repository = tmp_path_factory.mktemp("repository")
     for model in (ADD_SUB, EMBED):
         write_repository(library, repository, model, instances=1, for_triton=for_triton)

@@ -34,6 +34,7 @@ class Pool(Dispatcher):
         self, revision: control_pb2.Revision, statistics: Statistics, alarms: Alarms, limiter: RateLimiter | None
     ) -> None:
         super().__init__(revision, statistics, alarms, limiter)
+        self._has_priorities = revision.config.dynamic_batching.priority_levels > 1
         self._losses = Losses(alarms, self._fail_unqueued)
         self._refusal: Failure | None = None  # why the catalog has new jobs turned away
         self._arrivals: Arrivals | None = None  # while it waits for workers from another scheduler
@@ -161,8 +162,11 @@ class Pool(Dispatcher):
         if job.came_alone and self._send_past_queue(job):
             return
         self._batcher.add(job, job.arrived_ns)
-        if self._ahead.batches:
-            self._ahead.recall_for(job, self._batcher)
+        if ahead := self._ahead.batches:
+            if self._has_priorities:
+                self._ahead.recall_for(job, self._batcher)
+            if len(ahead) == len(self.instances) and self._batcher.is_eager and self.state is State.SERVING:
+                return  # no instance can take it, and it sets no timer
         if not self._dispatch_is_due:
             self._dispatch_soon()
 

@@ -60,8 +60,7 @@ class Lease(np.ndarray[Any, Any]):
         return self.start + _address(payload) - _address(self)
 
     def __del__(self) -> None:
-        if on_end := getattr(self, "on_end", None):  # one that failed to be made has none
-            on_end()
+        self.on_end()
 
 
 def _address(array: Array) -> int:

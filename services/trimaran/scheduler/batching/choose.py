@@ -36,6 +36,9 @@ def batch_key_for(config: ModelConfig, lengths: Lengths | None = None) -> BatchK
     ):
         return None
 
+    if len(config.input) == 1 and not (config.input[0].optional or shape_tensors or lengths):
+        return lambda request: request.inputs[0].shape[1:]
+
     padded_axes = lengths.axes if lengths else {}
 
     def fixed_shape(tensor: Tensor) -> Shape:
