@@ -65,7 +65,7 @@ class Gateway:
 
     def __init__(self, simulation):
         self.simulation, self.responses, self._calls = simulation, {}, count(1)
-        link = SimpleNamespace(send=self._hear, send_all=lambda responses: list(map(self._hear, responses)))
+        link = SimpleNamespace(send=self._hear, send_now=self._hear, send_all=lambda each: list(map(self._hear, each)))
         scheduler = SimpleNamespace(router=simulation.router, callers={})
         self.peer = CallerPeer(scheduler, Hello(0, "gateway"), link)
         scheduler.callers[self.peer] = link

@@ -88,6 +88,59 @@ def test_another_instance_does_not_start_a_lower_priority_while_it_waits(server)
     assert other.xs == [1, 2]
 
 
+def hear_recalls(*workers):
+    for worker in workers:
+        for recall in [each for each in worker.asides if type(each) is Recall]:
+            worker.hear_recall(recall)
+
+
+def test_no_lower_priority_goes_ahead_while_a_higher_one_is_on_its_way_back(server):
+    workers = load(server, PRIORITIES, instances=2)
+    for worker in workers:
+        worker.is_deaf = True
+    send(server, 0, 0, 1, 2, priority=1)
+    (other,) = (worker for worker in workers if not worker.ahead)
+    send(server, 8, 9)
+    hear_recalls(*workers)
+    other.finish()
+    assert other.xs == [1, 2]
+
+
+def test_recalled_batches_come_back_in_their_order(server):
+    workers = load(server, PRIORITIES, instances=2)
+    send(server, 0, 0, 1, 2, 3, 4)
+    send(server, 9, priority=1)
+    for expected in ([9, 1], [2, 3], [4]):
+        workers[0].finish()
+        assert workers[0].xs == expected
+
+
+def test_a_timeout_does_not_wait_for_a_worker_that_hears_nothing(server):
+    worker = load(server, queue={"timeout_ms": 100})
+    worker.is_deaf = True
+    _, early = send(server, 0, 1)
+    server.advance(50)
+    (late,) = send(server, 2)
+    server.advance(60)
+    assert "Request timeout expired" in early.error
+    assert not late.has_ended
+    server.advance(40)
+    assert "Request timeout expired" in late.error
+    hear_recalls(worker)
+    worker.finish()
+    assert (worker.batch, worker.pool.holds, worker.pool.statistics.failures["REJECTED"].count) == (None, 0, 2)
+
+
+def test_a_recall_that_is_not_heard_keeps_no_idle_instance_from_other_batches(server):
+    workers = load(server, instances=3)
+    send(server, 0, 0, 0, 1, 2, 3, 4)
+    deaf, _, idle = sorted(workers, key=lambda worker: worker.xs_ahead or [9])
+    deaf.is_deaf = True
+    idle.finish()
+    server.advance(10)
+    assert idle.xs == [3, 4]
+
+
 def test_a_request_that_is_cancelled_in_it_does_not_run(server):
     worker = load(server)
     _, cancelled, _ = send(server, 0, 1, 2)
@@ -171,6 +224,12 @@ def test_it_is_refused_with_the_queue_when_the_model_is_unloaded(server):
 def test_there_is_none_where_it_could_do_harm(server, settings):
     worker = load(server, **settings)
     send(server, *range(6))
+    assert worker.xs and not worker.xs_ahead
+
+
+def test_there_is_none_for_requests_of_a_sequence(server):
+    worker = load(server)
+    send(server, *range(6), sequence_id=1)
     assert worker.xs and not worker.xs_ahead
 
 

@@ -78,6 +78,19 @@ def test_a_chunk_that_passes_another_in_an_earlier_step_waits_for_it(server, wor
     assert all(call.has_ended for call in calls)
 
 
+def test_the_order_outlasts_a_reload_of_the_ensemble(server, workers):
+    slow, quick, stateful = workers
+    send_chunks(server, "e", [2])
+    old = server.revision("e")
+    server.revisions.append(new := type(old).FromString(old.SerializeToString()))
+    old.phase, new.id = old.PHASE_DRAINING, 1000
+    server.publish()
+    server.send("e", (2, 2), sequence_id=9)
+    quick.finish()
+    slow.finish()
+    assert run(server, stateful) == [1, 2]
+
+
 def test_a_chunk_that_fails_holds_no_other_back(server, workers):
     slow, quick, stateful = workers
     send_chunks(server, "e", [2])

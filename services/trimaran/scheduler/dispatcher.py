@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from time import monotonic_ns
 
 from trimaran.model.errors import Failure
-from trimaran.model.request import Response
+from trimaran.model.request import Response, failed
 from trimaran.scheduler.alarm import Alarms
 from trimaran.scheduler.batching.choose import choose_batcher
 from trimaran.scheduler.batching.interface import NEVER, Batch, Batcher
+from trimaran.scheduler.batching.queue import TIMED_OUT
 from trimaran.scheduler.instance import Instance
 from trimaran.scheduler.job import Job
 from trimaran.scheduler.life_cycle import State
@@ -136,10 +137,6 @@ class Dispatcher(Served):
         # Moving the tensors there and back is timed only as a whole.
         transfer_ns = max(0, duration_ns - executed.execute_ns) // 2
         compute = (transfer_ns, executed.execute_ns, transfer_ns)
-        if self.open_probes < len(batch.jobs) or not all(job.is_probe for job in batch.jobs):
-            self.statistics.count_execution(batch.rows, compute)
-            self.tally.busy_ns += duration_ns
-            instance.work.busy_ns += busy_ns
         if self._is_plain_success(batch, executed.responses):
             for response in executed.responses:
                 del instance.jobs[response.call]
@@ -147,6 +144,10 @@ class Dispatcher(Served):
         else:
             for response in executed.responses:
                 self._end(instance, response, now_ns, compute)
+        if not (batch.jobs[0].is_probe and all(job.is_probe for job in batch.jobs)):
+            self.statistics.count_execution(batch.rows, compute)
+            self.tally.busy_ns += duration_ns
+            instance.work.busy_ns += busy_ns
         if instance.claim and self._limiter:  # after the responses, since a caller that has its answer stops lending
             self._limiter.release(instance.claim)
             self._dispatch()
@@ -205,6 +206,14 @@ class Dispatcher(Served):
         self._fail_unqueued(cancelled)
         self._requeued()
 
+    def _time_out_ahead(self, job: Job) -> None:
+        """Its caller is told now. The job itself ends when its batch comes back, or its worker is lost."""
+        for each in self._dissolve(job) if not job.cancelled else ():
+            each.cancel(TIMED_OUT)
+            each.leave_parent()
+            self._deliver(each, failed(0, TIMED_OUT))
+            each.caller = _Nobody()
+
     def _start_ahead(self, instance: Instance, now_ns: int) -> None:
         batch = self._ahead.batches.pop(instance)
         self._batcher.started(batch)
@@ -248,6 +257,8 @@ class Dispatcher(Served):
             for instance, batch in self._ahead.take(batcher):
                 self._hand_out(instance, batch, batch.number)
         if self._ahead.batches:
+            for job in self._ahead.timed_out(batcher, now_ns):
+                self._time_out_ahead(job)
             self._wake_at(self._ahead.review(now_ns, sum(instance.runs_unasked for instance in self._free)))
         if expired:
             self._fail_unqueued(expired)
@@ -321,6 +332,13 @@ class Dispatcher(Served):
             job.owner = None
         for job, failure in jobs:
             self.fail(job, failure)
+
+
+class _Nobody:
+    """The caller of a job that has had its final response."""
+
+    def deliver(self, job: Job, response: Response) -> None:
+        pass
 
 
 @dataclass(frozen=True)

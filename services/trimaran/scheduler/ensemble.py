@@ -1,7 +1,7 @@
 """A revision whose requests are answered by other models. Each step re-enters its model's ordinary queue."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from time import monotonic_ns
 from types import MappingProxyType
 
@@ -132,12 +132,12 @@ class Ensemble(Served):
         ]
         plan = Plan(steps, [spec.name for spec in config.input], outputs or [spec.name for spec in config.output])
         needed = {step: members[step] for step in plan.steps if step != OUTPUTS}
-        stateful = frozenset(
-            step
+        stateful: dict[int, Hashable] = {
+            step: (member.revision.model, members[:step].count(member))
             for step, member in needed.items()
             if member.revision.config.WhichOneof("scheduling_choice") in ("sequence_batching", "ensemble_scheduling")
             and plan.streamed.isdisjoint(plan.steps[step].inputs.values())
-        )
+        }
         route = Route(plan, needed, frozenset(unversioned), stateful)
         if len(self._routes) >= _KEPT_ROUTES:
             self._routes.clear()

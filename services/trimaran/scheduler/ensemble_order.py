@@ -14,16 +14,19 @@ class Turn:
         self.proceed = proceed
         self.before = before  # the last earlier request that has not ended
         self.after: Turn | None = None
-        self.called: set[int] = set()  # steps
+        self.called: set[Hashable] = set()  # steps
 
-    def may_call(self, step: int) -> bool:
+    def may_call(self, step: Hashable) -> bool:
         return self.before is None or step in self.before.called
 
 
 class SequenceOrder:
+    """An ensemble keeps it across reloads."""
+
     def __init__(self) -> None:
         self._last: dict[Hashable, Turn] = {}
         self._due: deque[Turn] = deque()
+        self._is_waking = False
 
     def enter(self, sequence: Hashable, proceed: Callable[[], None]) -> Turn:
         """`proceed` is called whenever the request may call more steps than it could."""
@@ -32,7 +35,7 @@ class SequenceOrder:
             turn.before.after = turn
         return turn
 
-    def called(self, turn: Turn, step: int) -> None:
+    def called(self, turn: Turn, step: Hashable) -> None:
         turn.called.add(step)
         self._wake(turn.after)
 
@@ -53,9 +56,10 @@ class SequenceOrder:
         if turn is None:
             return
         self._due.append(turn)
-        if len(self._due) == 1:
-            while self._due:
-                try:
-                    self._due[0].proceed()
-                finally:
-                    self._due.popleft()
+        if not self._is_waking:
+            self._is_waking = True
+            try:
+                while self._due:
+                    self._due.popleft().proceed()
+            finally:
+                self._is_waking = False

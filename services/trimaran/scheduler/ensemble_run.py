@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from time import monotonic_ns
 from typing import Protocol
@@ -29,7 +29,8 @@ class Route:
     plan: Plan
     members: dict[int, Served]  # by step
     unversioned: frozenset[int]  # the steps that name no version
-    stateful: frozenset[int]  # those that are, or may hold one, and that are called once
+    # Those that are stateful or may hold such a step, and are called once. Each has a name that outlasts a reload.
+    stateful: dict[int, Hashable]
 
 
 class _Ensemble(Protocol):
@@ -79,12 +80,13 @@ class Run:
         raise NotImplementedError
 
     def _must_wait(self, step: int) -> bool:
-        return self._turn is not None and step in self._route.stateful and not self._turn.may_call(step)
+        stateful = self._route.stateful
+        return self._turn is not None and step in stateful and not self._turn.may_call(stateful[step])
 
     def _submit(self, step: int, job: Job) -> None:
         self._route.members[step].submit(job)
-        if self._turn:
-            self._ensemble.order.called(self._turn, step)
+        if self._turn and step in self._route.stateful:
+            self._ensemble.order.called(self._turn, self._route.stateful[step])
 
     def close(self) -> None:
         self._is_closed = True

@@ -14,6 +14,9 @@ from trimaran.wire.messages import Recall
 
 batch_numbers = count(1)
 
+# A worker hears a recall much sooner, unless it is frozen or its model holds the GIL.
+_RECALL_TIMEOUT_NS = 10_000_000
+
 
 class LookAhead:
     """The batches of one pool that are ahead."""
@@ -28,6 +31,8 @@ class LookAhead:
 
     def take(self, batcher: Batcher) -> list[tuple[Instance, Batch]]:
         """What to send now. The instance that has been busy longest is likely to be free first, and goes first."""
+        if any(batch.is_recalled for batch in self.batches.values()):  # it is first in the queue, and not back yet
+            return []
         takers = [each for each in self._instances if each.takes_ahead and each not in self.batches]
         taken = []
         for instance in sorted(takers, key=lambda each: each.batch_started_ns):
@@ -61,11 +66,21 @@ class LookAhead:
                 self.recall(instance)
 
     def review(self, now_ns: int, idle_instances: int) -> int:
-        """Recalls those that time out, and one for each idle instance. Returns when the next times out."""
+        """Recalls those that time out, and one for each idle instance. Returns when to look again."""
         wake_ns = NEVER
-        for index, (instance, batch) in enumerate(self.batches.items()):
-            if index < idle_instances or batch.due_ns <= now_ns:
+        for instance, batch in self.batches.items():
+            if idle_instances > 0 or batch.due_ns <= now_ns:
                 self.recall(instance)
-            elif not batch.is_recalled:
+            if batch.is_recalled:
+                batch.recall_due_ns = min(batch.recall_due_ns, now_ns + _RECALL_TIMEOUT_NS)
+            if now_ns < batch.recall_due_ns < NEVER:  # it may yet come back, for an idle instance to take
+                idle_instances -= 1
+                wake_ns = min(wake_ns, batch.recall_due_ns)
+            elif batch.due_ns > now_ns:
                 wake_ns = min(wake_ns, batch.due_ns)
         return wake_ns
+
+    def timed_out(self, batcher: Batcher, now_ns: int) -> list[Job]:
+        """Jobs whose timeouts cannot wait any longer for their batch to come back."""
+        unheard = [batch for batch in self.batches.values() if max(batch.due_ns, batch.recall_due_ns) <= now_ns]
+        return [job for batch in unheard for job in batcher.timed_out(batch, now_ns)]

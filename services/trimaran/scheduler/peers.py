@@ -59,14 +59,15 @@ class _Peer:
 
     def __init__(self, scheduler: Services, replies: AnyLink) -> None:
         self._scheduler = scheduler
-        self._reply = replies.send
+        self._reply, self._reply_now = replies.send, replies.send_now
         self._jobs: dict[int, Job] = {}
 
     def deliver(self, job: Job, response: Response) -> None:
         response.call = job.caller_calls[0]
         if response.final:
             del self._jobs[response.call]
-        self._reply(response)
+        # With no other call open, there is nothing to share a frame with.
+        (self._reply if self._jobs else self._reply_now)(response)
 
     def disconnected(self) -> None:
         for job in list(self._jobs.values()):

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Collection, Iterable
+from weakref import WeakValueDictionary
 
 from trimaran.cluster.request_memory import room_for_requests
 from trimaran.model.errors import ServingError, unavailable
@@ -10,6 +11,7 @@ from trimaran.model.routes import LATEST, Routes
 from trimaran.scheduler.alarm import Alarms
 from trimaran.scheduler.cache.response_cache import open_cache
 from trimaran.scheduler.ensemble import Ensemble
+from trimaran.scheduler.ensemble_order import SequenceOrder
 from trimaran.scheduler.job import Job
 from trimaran.scheduler.ordering import OrderedPool, OrderedSequencePool
 from trimaran.scheduler.pool import Pool
@@ -42,6 +44,7 @@ class Router:
         self._routes: Routes[Served] = Routes(())
         self._choices: dict[str, Choice[Served]] = {}  # for the models whose traffic is split; ensembles share it
         self._gone: OrderedDict[int, tuple[str, int]] = OrderedDict()  # the model and version of past revisions
+        self._orders: WeakValueDictionary[tuple[str, int], SequenceOrder] = WeakValueDictionary()  # by model, version
         self._placements: dict[str, tuple[Pool, control_pb2.Instance]] = {}
 
     def apply(
@@ -149,7 +152,9 @@ class Router:
             statistics[key] = Statistics(revision.config, self._options.metrics)
         statistics[key].configure(revision.config)
         if revision.config.HasField("ensemble_scheduling"):
-            return Ensemble(revision, statistics[key], self.find, self._choices)
+            ensemble = Ensemble(revision, statistics[key], self.find, self._choices)
+            ensemble.order = self._orders.setdefault(key, ensemble.order)
+            return ensemble
         pool = _kind_of_pool(revision.config)(revision, statistics[key], self._alarms, self._limiter)
         pool.wake = self.wake
         if self._links and revision.phase != control_pb2.Revision.PHASE_LOADING:

@@ -164,8 +164,6 @@ class Served(ABC):
             job.owner, job.worker_id = None, ""
             size_bytes += job.size_bytes
         self.share.give_back(size_bytes, len(responses))
-        self.statistics.count_successes(jobs, now_ns, compute)
-        self.tally.count_successes(jobs, now_ns)
         for job in jobs:
             if (count := len(job.requests)) == 1:
                 if job.parent is not None:
@@ -177,6 +175,8 @@ class Served(ABC):
                     self.signature.reshape_outputs(response.outputs or [])
                 cast(GroupCaller, job.caller).deliver_group(job, own)
             start += count
+        self.statistics.count_successes(jobs, now_ns, compute)  # last, since a lone answer has left by now
+        self.tally.count_successes(jobs, now_ns)
         self.release(len(responses))
 
     def fail(self, job: Job, failure: Failure) -> None:

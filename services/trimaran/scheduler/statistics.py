@@ -177,7 +177,7 @@ class Statistics:
 
     def count_failure(self, job: Job, failure: Failure, now_ns: int) -> None:
         reason: FailureReason
-        if job.cancelled:
+        if job.cancelled and not job.cancelled.message.startswith(_TIMEOUT_PHRASE):
             reason = "CANCELED"
         elif job.started_ns:
             reason = "OTHER" if self._is_ensemble else "BACKEND"

@@ -14,6 +14,8 @@ logger = logging.getLogger(__name__)
 
 # A frame this full leaves at once, so that the peer works on it while the rest of a burst is made ready.
 FRAME_MESSAGES = 12
+# Loans return with the next frame. Beyond this much they get one of their own, or the lender's arena would grow.
+_MOST_BORROWED_BYTES = 8 * 1024 * 1024
 
 
 class Peer(Protocol):
@@ -126,6 +128,12 @@ class Link(asyncio.BufferedProtocol):
             return
         if messages:
             self.peer.receive(messages)
+            if self._loans.borrowed_bytes > _MOST_BORROWED_BYTES:
+                self._call_soon(self._return_loans)
+
+    def _return_loans(self) -> None:
+        if self._loans.ended and self._transport is not None and not self._transport.is_closing():
+            self._transport.writelines(self._writer.encode([]))
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._transport = None

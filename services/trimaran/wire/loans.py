@@ -46,6 +46,7 @@ class Loans:
     def __init__(self, arena: Arena | None = None) -> None:
         """A payload that lies in private memory is copied to the `arena`, and lent from there."""
         self.ended: deque[tuple[int, Segment] | None] = deque()  # for the next note; None only asks for a note
+        self.borrowed_bytes = 0  # since the last note
         self._arena = arena
         self._is_invited = self._is_closed = False
         self._numbers = count(1)
@@ -66,7 +67,7 @@ class Loans:
                 self.ended.append(None)
 
     def take_note(self) -> Note:
-        note = Note()
+        note, self.borrowed_bytes = Note(), 0
         while self.ended:
             if ended := self.ended.popleft():
                 number, segment = ended
@@ -102,6 +103,7 @@ class Loans:
             segment = self._used[inode] = self._mapped.get(inode) or self._map(lenders_descriptor, inode)
         if start + size_bytes > len(segment):
             raise ConnectionResetError("the peer lent more than its segment holds")
+        self.borrowed_bytes += size_bytes
         return np.frombuffer(segment.lease(start, size_bytes, partial(self.ended.append, (number, segment))), np.uint8)
 
     def tidy(self) -> None:

@@ -41,6 +41,7 @@ class PythonBackend(Backend):
         self._user_model: Any = None
         self._outlet = Outlet(host, model.name, decoupled=False, all_outputs=[])
         self._iterative = False
+        self._read_inputs: set[str] = set()  # by the last batch that was not ahead; the others are only passed on
 
     def complete_config(self, config: Config) -> Config:
         auto_complete = getattr(self._import(config), "auto_complete_config", None)
@@ -81,7 +82,9 @@ class PythonBackend(Backend):
 
     def execute(self, requests: list[Request]) -> list[Response]:
         outlet = self._outlet
-        return self._execute([ServedRequest(request, outlet) for request in requests])
+        responses = self._execute(batch := [ServedRequest(request, outlet) for request in requests])
+        self._read_inputs = {tensor._name for tensor in batch[0]._inputs if tensor._is_decoded}
+        return responses
 
     def prepare(self, requests: list[Request], *, is_ahead: bool) -> Execution:
         if not is_ahead:
@@ -89,7 +92,8 @@ class PythonBackend(Backend):
         batch = [ServedRequest(request, self._outlet) for request in requests]
         for request in batch:
             for tensor in request._inputs:
-                tensor.as_numpy()  # the model's own copy
+                if tensor._name in self._read_inputs:
+                    tensor.as_numpy()  # the model's own copy
         return partial(self._execute, batch)
 
     def _execute(self, batch: list[ServedRequest]) -> list[Response]:

@@ -28,6 +28,10 @@ class Tensor:
     _array: Array
     _name: str
 
+    @property
+    def _is_decoded(self) -> bool:
+        return True
+
     def __init__(self, name: str, array: Array) -> None:
         is_plain = type(array) is ndarray and array.dtype in _PLAIN_DATATYPES and array.flags.c_contiguous
         if is_plain and type(name) is str and name:
@@ -104,6 +108,10 @@ class ReceivedTensor(Tensor):
                 self._array = wire.to_array(tensor)
             self._undecoded = None
         return self._array
+
+    @property
+    def _is_decoded(self) -> bool:
+        return self._undecoded is None
 
     def _to_wire(self) -> WireTensor:
         return super()._to_wire() if self._undecoded is None else self._undecoded

@@ -60,9 +60,12 @@ class QueueBatcher(Batcher):
         return self._queue.split(job, start, stop)
 
     def take_ahead(self, *, is_only_instance: bool) -> Batch | None:
-        """Where priorities mix, another instance could start a lower one while a higher one waits ahead."""
+        """Where priorities mix, another instance could start a lower one while a higher one waits ahead.
+
+        So it could start a later request of a sequence.
+        """
         queue = self._queue
-        if not (queue.size and queue.first().may_go_ahead):
+        if not (queue.size and queue.first().may_go_ahead) or queue.keys_by_sequence:
             return None
         if len(ranks := queue.ranks) > 1 and not is_only_instance:
             return None
@@ -76,6 +79,14 @@ class QueueBatcher(Batcher):
     def must_recall(self, batch: Batch, job: Job, *, is_only_instance: bool) -> bool:
         level, last_level = self._queue.level(job.request), self._queue.level(batch.requests[-1])
         return level < last_level or (level > last_level and not is_only_instance)
+
+    def timed_out(self, batch: Batch, now_ns: int) -> list[Job]:
+        dues_ns = {
+            job: min((due_ns for due_ns, delays in self._queue.timeouts_of(job) if not delays), default=NEVER)
+            for job in batch.jobs
+        }
+        batch.due_ns = min((due_ns for due_ns in dues_ns.values() if due_ns > now_ns), default=NEVER)
+        return [job for job, due_ns in dues_ns.items() if due_ns <= now_ns]
 
     def started(self, batch: Batch, sign: int = 1) -> None:
         self._queue.count_ahead(batch.jobs, -sign)

@@ -24,6 +24,7 @@ class Batch(Struct, gc=False):
     # These are for a batch that is sent ahead.
     due_ns: int = NEVER  # when the first of its jobs times out, unless it has started
     is_recalled: bool = False
+    recall_due_ns: int = NEVER  # by when its worker should have answered that
 
 
 class Batcher(ABC):
@@ -80,6 +81,10 @@ class Batcher(ABC):
 
     def must_recall(self, batch: Batch, job: Job, *, is_only_instance: bool) -> bool:
         """Whether a job that has just been added could be served out of turn while that batch is ahead."""
+        raise NotImplementedError
+
+    def timed_out(self, batch: Batch, now_ns: int) -> list[Job]:
+        """Its jobs that the queue would have refused by now. `due_ns` moves on to the next of them."""
         raise NotImplementedError
 
     def started(self, batch: Batch, sign: int = 1) -> None:

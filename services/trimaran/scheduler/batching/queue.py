@@ -5,7 +5,7 @@ from bisect import insort
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, takewhile
 
 from trimaran.model.errors import Code, Failure, unavailable
 from trimaran.model.request import Request
@@ -92,9 +92,12 @@ class RequestQueue:
             self._ahead_by_level[self.level(job.request)] += sign * len(job.requests)
 
     def put_back(self, jobs: list[Job]) -> None:
-        """They were first, and are so again."""
-        for job in reversed(jobs):
+        """They were first, and are so again, but for older ones that have been put back before."""
+        first_call = min(job.request.call for job in jobs)
+        older = [job for lane in self._lanes for job in takewhile(lambda job: job.request.call < first_call, lane.jobs)]
+        for job in jobs:
             self._admit(job)
+        for job in reversed(older + jobs):
             job.place.jobs.move_to_end(job, last=False)
             job.place.by_key[job.batch_key].move_to_end(job, last=False)
 

@@ -53,6 +53,9 @@ class Retries(Batcher):
     def must_recall(self, batch: Batch, job: Job, *, is_only_instance: bool) -> bool:
         return self._batcher.must_recall(batch, job, is_only_instance=is_only_instance)
 
+    def timed_out(self, batch: Batch, now_ns: int) -> list[Job]:
+        return self._batcher.timed_out(batch, now_ns)
+
     def started(self, batch: Batch, sign: int = 1) -> None:
         self._batcher.started(batch, sign)
 
