@@ -109,3 +109,22 @@ def test_control_hands_out_only_a_revisions_files(tmp_path, model):
     ]:
         with pytest.raises(ServingError, match=r"no longer loaded|has no file"):
             asyncio.run(Control(model).call(method, request))
+
+
+def test_revisions_share_a_file_s_storage_until_a_model_writes_to_it(tmp_path, model):
+    async def three_copies():
+        control = Control(model)
+        folders = FetchedFolders(tmp_path / "node", control, ContentCache(tmp_path / "cache", 1000))
+        copies = []
+        for version in "234":
+            (model / version).mkdir()
+            control._restart()
+            key, files = await folders.describe(control.folder, with_neighbours=False)
+            copies.append(await folders.fetch(control.folder, key, files) / "1/weights")
+            if version == "3":
+                copies[-1].write_bytes(b"the model's own")
+        return copies
+
+    first, second, third = asyncio.run(three_copies())
+    assert first.samefile(second)
+    assert third.read_bytes() == b"0123456789"

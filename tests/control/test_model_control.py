@@ -34,9 +34,10 @@ def test_a_repository_that_hangs_is_reported_and_holds_up_no_other(tmp_path, mon
     with asyncio.Runner() as runner:
         world = World(tmp_path, runner)
         world.controller.state.started = True
-        loader = Loader(world.controller, options)
+        saved = Saved(options)
+        loader = Loader(world.controller, saved, options)
         loader.sources.repositories[0].has = loader.sources.repositories[0].fingerprints = hang
-        world.spawn(model_control.ModelControl(world.controller, loader, Saved(options), options).run())
+        world.spawn(model_control.ModelControl(world.controller, loader, saved, options).run())
         try:
             runner.run(until(lambda: world.starting))
             assert "does not answer" in loader.sources.errors[str(hung)]

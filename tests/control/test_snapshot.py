@@ -22,7 +22,7 @@ def write(folder, files):
 def contents(snapshot):
     files = (path for path in snapshot.folder.rglob("*") if not path.is_dir())
     found = {str(path.relative_to(snapshot.folder)): path.read_bytes() for path in files}
-    assert set(found) == set(map(str, snapshot.manifest))
+    assert set(found) == set(snapshot.manifest.files)
     return found
 
 
@@ -89,11 +89,26 @@ def test_neighbours_are_reached_from_the_copy_though_the_repository_s_path_is_re
     assert (snapshot.folder / "1/../../common/words.txt").read_bytes() == b"shared"
 
 
+def test_nodes_get_the_neighbours_of_the_load_and_a_reload_sees_their_changes(model, new):
+    snapshots = []
+    for code in (b"old", b"old", b"new"):
+        write(model.parent, {"common.py": code})
+        snapshot = new()
+        snapshot.follow(str(each.folder) for each in snapshots[:1])
+        snapshot.copy(model, ())
+        snapshot.copy_neighbours(model)
+        snapshot.seal(heeds_rewritten=False)
+        snapshots.append(snapshot)
+    assert [(each.folder / "../common.py").read_bytes() for each in snapshots] == [b"old", b"old", b"new"]
+    assert [bool(each.outdated) for each in snapshots] == [False, False, True]
+
+
 def test_files_that_are_sent_equal_files_that_are_copied(model, new):
     sent, copied = new(), new()
     sent.write(FILES)
     copied.copy(model, ())
-    assert (contents(sent), sent.manifest) == (FILES, copied.manifest)
+    assert (contents(sent), sent.digest(ModelConfig(), 1)) == (FILES, copied.digest(ModelConfig(), 1))
+    assert contents(copied) == FILES
 
 
 @pytest.mark.parametrize("name", ["../escaped", "1/../../escaped", "{tmp}/escaped", "", ".", "a\0b"])
@@ -116,6 +131,7 @@ def test_sent_names_that_no_folder_can_hold_are_the_sender_s_mistake(new, names)
         ({"1/model.py": b"changed"}, "", False),
         ({"1/added": b""}, "", False),
         ({"labels.txt": b"dog"}, "", False),
+        ({"configs/params.json": b"{}"}, "", False),
         ({"trimaran.yaml": b"threads: 1"}, "", True),  # a rollout compares its keys
         ({"007/weights": b""}, "", False),  # no version, with its leading zero
         ({"3": b"a file, so no version"}, "", False),

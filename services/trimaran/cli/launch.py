@@ -21,6 +21,7 @@ from trimaran.cli.network import settle_addresses, with_secret
 from trimaran.cli.processes import cpus_to_plan_for, plan_processes
 from trimaran.cli.supervisor import Service, Supervisor
 from trimaran.cluster.cpus import usable_memory_bytes
+from trimaran.cluster.run_dirs import remove_abandoned
 from trimaran.model.errors import invalid
 from trimaran.model.options import FINALIZE_PATIENCE_S, Listener, ServerOptions
 from trimaran.telemetry.logs import Logs
@@ -191,4 +192,5 @@ def _make_run_dir() -> str:
     # systemd clears old files out of /tmp, except from a folder that is locked. The lock lasts as long as we do.
     with suppress(OSError):
         fcntl.flock(os.open(run_dir, os.O_RDONLY), fcntl.LOCK_SH)
+    remove_abandoned(Path(run_dir).parent)
     return run_dir

@@ -69,7 +69,7 @@ class ContentCache:
         entry = self._entry(key)
         try:
             os.utime(entry)
-            _duplicate(entry, target, share)
+            duplicate(entry, target, share)
         except FileNotFoundError:
             return False
         return True
@@ -80,7 +80,7 @@ class ContentCache:
         if size_bytes > self._limit_bytes:
             return
         with self.scratch() as folder:
-            _duplicate(source, folder / "new", share)
+            duplicate(source, folder / "new", share)
             with (folder / "new").open("rb") as file:
                 os.fsync(file.fileno())  # or a power cut could leave the name with other content
             with self._counting:
@@ -126,9 +126,9 @@ class ContentCache:
         return held_bytes
 
 
-def _duplicate(source: Path, target: Path, share: bool) -> None:
+def duplicate(source: Path, target: Path, share: bool) -> None:
     if share:
         with suppress(OSError):  # some volumes have no hard links
             os.link(source, target)
             return
-    shutil.copyfile(source, target)
+    shutil.copy(source, target)

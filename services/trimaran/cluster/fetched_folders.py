@@ -6,6 +6,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -13,6 +14,7 @@ from google.protobuf.message import Message
 
 from trimaran.cluster.content_cache import ContentCache
 from trimaran.model.errors import Code, ServingError, invalid
+from trimaran.model.manifest import stamp
 from trimaran.wire.control_client import ControlClient
 from trimaran.wire.proto.control_pb2 import FileList, ListFilesRequest, ReadFileRequest
 from trimaran.wire.tasks import spawn
@@ -29,6 +31,7 @@ class FetchedFolders:
         self._control = control
         self._cache = cache
         self._fetches: dict[str, asyncio.Task[None]] = {}  # in progress, by key
+        self._fetched: dict[str, dict[bytes, str]] = {}  # by key: the stamp of each file, by its listing
         root.mkdir(mode=0o700, exist_ok=True)
 
     async def describe(self, folder: str, *, with_neighbours: bool) -> tuple[str, FileList]:
@@ -45,6 +48,7 @@ class FetchedFolders:
         return self._root / key / PurePosixPath(folder).name
 
     def keep_only(self, keys: Collection[str]) -> None:
+        self._fetched = {key: files for key, files in self._fetched.items() if key in keys}
         for copy in self._root.iterdir():
             if copy.name not in keys and not copy.name.startswith("."):
                 doomed = tempfile.mkdtemp(prefix=".", dir=self._root)
@@ -56,18 +60,32 @@ class FetchedFolders:
         try:
             await asyncio.to_thread(shutil.rmtree, draft, ignore_errors=True)
             draft.mkdir()
+            stamps = {}
             for entry in files.entries:
                 relative = PurePosixPath(os.fsdecode(entry.path))
                 if relative.is_absolute() or ".." in relative.parts:
                     raise invalid(f"control lists the file '{relative}', which leads out of the model's folder")
                 if entry.sha256:
-                    await self._fetch_file(folder, entry, draft / relative)
+                    listed = entry.SerializeToString(deterministic=True)
+                    if not self._link_unchanged(listed, relative, draft):
+                        await self._fetch_file(folder, entry, draft / relative)
+                    stamps[listed] = stamp(draft / relative, of_copy=True)
                 else:
                     (draft / relative).mkdir()
             draft.replace(self._root / key)
+            self._fetched[key] = stamps
         finally:
             await asyncio.to_thread(shutil.rmtree, draft, ignore_errors=True)
             del self._fetches[key]
+
+    def _link_unchanged(self, listed: bytes, relative: PurePosixPath, draft: Path) -> bool:
+        """Revisions share the storage of a file that they have in common, unless a model has written to it."""
+        for key, stamps in self._fetched.items():
+            if listed in stamps and stamps[listed] == stamp(self._root / key / relative, of_copy=True):
+                with suppress(OSError):  # the volume has no hard links
+                    (draft / relative).hardlink_to(self._root / key / relative)
+                    return True
+        return False
 
     async def _fetch_file(self, folder: str, entry: FileList.Entry, target: Path) -> None:
         def is_whole() -> bool:

@@ -270,6 +270,7 @@ class Controller:
                 self._launcher.start(action.slot.worker_id, spec_json, action.slot.place.node)
         for revision in removed:
             self._remove_if_unused(revision.folder)
+            self._remove_version(revision.model, revision.version)
         self._announce([*models, _Topic.ANYTHING])
 
         if self._wake:
@@ -299,8 +300,16 @@ class Controller:
             log=replace(self.options.log, **self.state.log_settings),
             gpu=self.gpus.access(config.backend, start.slot.place),
             environment=environment_spec(config, self.options),
+            is_first_load=revision.phase in (INSPECTING, LOADING),
             config_to_complete=json.dumps(config_to_dict(config)) if revision.phase == INSPECTING else "",
         )
+
+    def _remove_version(self, model: str, version: int) -> None:
+        """From the snapshots of the model's other versions, unless it is served still."""
+        others = self.state.of(model)
+        if all(each.version != version for each in others):
+            for folder in self._released_folders.intersection(each.folder for each in others):
+                spawn(asyncio.to_thread(shutil.rmtree, Path(folder, str(version)), ignore_errors=True))
 
     def _remove_if_unused(self, folder: str) -> None:
         if folder in self._released_folders and folder not in self.state.folder_users:

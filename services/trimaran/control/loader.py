@@ -8,17 +8,19 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
 from types import MappingProxyType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
 from trimaran.cluster.content_cache import ContentCache
 from trimaran.control.controller import Controller
+from trimaran.control.proved import Proved
 from trimaran.control.repository import ModelSource, ReadOptions, check_step_versions
 from trimaran.control.rollout import Rollout, wait_for_node
+from trimaran.control.saved import Saved
 from trimaran.control.snapshot import Snapshot
 from trimaran.control.sources import Origin, Sources
 from trimaran.control.state import Absence
@@ -33,11 +35,31 @@ _Result = TypeVar("_Result")
 _NO_FILES: Mapping[str, bytes] = MappingProxyType({})
 # Copies and downloads have threads of their own, and enough that a few slow ones hold up nothing else.
 _MOST_READERS = 32
+# Failures that are no fault of the model's files.
+PASSING = (Code.UNAVAILABLE, Code.RESOURCE_EXHAUSTED)
+
+
+class _Unproved(Exception):
+    """A version that has to pass a canary would be the first to serve."""
+
+
+class _Take(NamedTuple):
+    """What a load reads."""
+
+    origin: Origin | None
+    config_json: str
+    files: Mapping[str, bytes]
+    newest: int | None = None  # later versions are passed over
+    kept: str = ""  # see `Sources.take`
 
 
 class Loader:
-    def __init__(self, controller: Controller, options: ServerOptions) -> None:
-        self.sources = Sources(open_repositories(options.repositories, ContentCache.of(options)), options.namespacing)
+    def __init__(self, controller: Controller, saved: Saved, options: ServerOptions) -> None:
+        repositories = open_repositories(
+            options.repositories, ContentCache.of(options), options.control_dir / "journals"
+        )
+        self.sources = Sources(repositories, options.namespacing, is_cluster=controller.is_cluster)
+        self.proved = Proved(controller.state, saved, options)
         self.failures = controller.state.failures
         self.steps_needed: dict[str, set[str]] = {}  # by the ensembles that are loading, or whose last load failed
         self.awaiting_pool: set[str] = set()
@@ -74,12 +96,23 @@ class Loader:
     async def load_on_demand(self, model: str) -> None:
         """Does nothing if the model serves. Callers at the same moment share one load. Raises ServingError."""
         if not self.is_served(model):
-            await asyncio.shield(self._demanded.get(model) or _tracked(self._demanded, model, self.load(model)))
+            try:
+                await asyncio.shield(self._demanded.get(model) or _tracked(self._demanded, model, self.load(model)))
+            except ServingError:
+                if not self.is_served(model):  # or else an earlier version stands in
+                    raise
+                await self._controller.applied()
 
     async def load(self, model: str, config_json: str = "", files: Mapping[str, bytes] = _NO_FILES) -> None:
         """Returns once every follower serves the model. Raises ServingError."""
         self.stop_waiting(model)
-        keys = await self._load(model, config_json, files)
+        was_served = self.is_served(model)
+        try:
+            keys = await self._load(model, config_json, files)
+        except ServingError:
+            if not was_served:  # an earlier version may stand in
+                self._state.requested.update(filter(self._state.serving, self.sources.possible_keys(model)))
+            raise
         self._state.requested.update(keys)
         if not files and (former := [key for key in self.sources.possible_keys(model) if key not in keys]):
             retirement = spawn(self._retire(former))
@@ -164,7 +197,7 @@ class Loader:
         with self._loading(model):
             try:
                 origins = await self._find(model, is_sent=bool(files))
-                loads = (self._load_key(key, origin, config_json, files) for key, origin in origins.items())
+                loads = (self._load_key(key, _Take(origin, config_json, files)) for key, origin in origins.items())
                 if failure := next(filter(None, await _outcomes(loads)), None):
                     raise failure
             except ServingError as error:
@@ -187,39 +220,67 @@ class Loader:
             raise internal(f"there is no folder named '{model}' in {', '.join(self._options.repositories)}")
         return {origin.key: origin for origin in origins}
 
-    async def _load_key(self, key: str, origin: Origin | None, config_json: str, files: Mapping[str, bytes]) -> None:
-        """A version that has not passed its canary must not be the first to serve, as it would be after a restart."""
-        if (newest := self.newest_trusted(key)) is not None and not self._state.serving(key):
-            with suppress(ServingError):
-                await self._load_versions(key, origin, config_json, files, newest)
-            if serving := self._state.serving(key):
-                if max(serving) <= newest:
-                    with suppress(ServingError):  # it is a canary again, unless these very files were rolled back
-                        await self._load_versions(key, origin, config_json, files)
-                return
-        await self._load_versions(key, origin, config_json, files)
+    async def _load_key(self, key: str, take: _Take) -> None:
+        try:
+            if self._state.serving(key):
+                await self._load_versions(key, take, heeds_rewritten=not self._options.polling)
+            else:
+                await self._load_afresh(key, take)
+        finally:
+            await self.proved.keep(key)
+
+    async def _load_afresh(self, key: str, take: _Take) -> None:
+        """As after a restart: what served before goes first if the newest files need a canary, or if they fail."""
+        origin = take.origin
+        record = await self.proved.recall(key, origin.address if origin else "", origin.journal if origin else None)
+        if origin and record and record.files and record.config == take.config_json:
+            await self._try_earlier(key, take._replace(kept=record.files))
+        proved = record.version if record else self.newest_trusted(key)
+        if proved is None or self._state.serving(key):
+            return await self._load_versions(key, take)
+        try:
+            await self._load_versions(key, take, proved=proved)
+        except _Unproved:
+            await self._try_earlier(key, take._replace(newest=proved))
+            await self._load_versions(key, take)
+        except ServingError as error:
+            tried = absence.versions if (absence := self._state.absences.get(key)) else []
+            if error.code not in PASSING and max(tried, default=proved + 1) > proved:
+                await self._try_earlier(key, take._replace(newest=proved))
+                self._note_failure(key, error, tried)
+            raise
+
+    async def _try_earlier(self, key: str, take: _Take) -> None:
+        try:
+            await self._load_versions(key, take)
+        except ServingError as error:
+            if error.code in PASSING:
+                raise
+            logger.warning("'%s' cannot begin with what it served before: %s", key, error.message, extra={"model": key})
 
     async def _load_versions(
-        self, key: str, origin: Origin | None, config_json: str, files: Mapping[str, bytes], newest: int | None = None
+        self, key: str, take: _Take, *, proved: int | None = None, heeds_rewritten: bool = False
     ) -> None:
         with self._loading(key):
             async with self._lock(key):
                 source = None
                 folder = self._controller.snapshots_dir / f"{self._state.epoch}.{self._state.new_id()}"
-                snapshot = Snapshot(folder / self.sources.name_of(key))
+                snapshot = Snapshot(folder / self.sources.name_of(key), override=take.config_json)
                 try:
-                    source = await self._take(origin or files, snapshot, config_json, newest)
+                    source = await self._take(key, take, snapshot, heeds_rewritten)
+                    if proved is not None and source.settings.canary and max(source.versions) > proved:
+                        raise _Unproved
                     await self._load_steps(source)
                     await self._roll_out(source, snapshot)
                 except ServingError as error:
-                    if source or origin:
+                    if source or take.origin:
                         self._note_failure(key, error, source.versions if source else [])
                     raise
                 finally:
                     self._controller.release_snapshot(snapshot.folder)
                 self._state.absences.pop(key, None)
                 self._forget_last_load(key)
-                if config_json:
+                if take.config_json:
                     self._state.overridden.add(key)
 
     @contextmanager
@@ -241,13 +302,21 @@ class Loader:
         if self._controller.is_stopping:
             raise unavailable(f"Server is stopping, and does not load '{model}'")
 
-    async def _take(
-        self, origin: Origin | Mapping[str, bytes], snapshot: Snapshot, config_json: str, newest: int | None
-    ) -> ModelSource:
-        options, read_options = self._options, replace(await self._read_options(), newest_version=newest)
-        take = self.sources.take if isinstance(origin, Origin) else self.sources.take_upload
+    async def _take(self, key: str, take: _Take, snapshot: Snapshot, heeds_rewritten: bool) -> ModelSource:
+        options, read_options = self._options, replace(await self._read_options(), newest_version=take.newest)
+        earlier = {revision.folder for revision in self._state.live(key)}
+
+        def fill() -> ModelSource:
+            snapshot.follow(earlier)
+            if take.origin:
+                source = self.sources.take(take.origin, snapshot, read_options, take.config_json, take.kept)
+            else:
+                source = self.sources.take_upload(take.files, snapshot, read_options, take.config_json)
+            snapshot.seal(heeds_rewritten=heeds_rewritten)
+            return source
+
         try:
-            source = await self.read(take, origin, snapshot, read_options, config_json)
+            source = await self.read(fill)
         except OSError as error:
             fix = "enlarge --state-dir" if options.work_dir else "set TMPDIR to move it"
             raise unavailable(f"cannot copy its files to {options.control_dir} ({fix}): {error}") from None

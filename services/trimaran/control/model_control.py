@@ -12,19 +12,23 @@ from weakref import WeakValueDictionary
 
 from trimaran.control.catalog import build_index
 from trimaran.control.controller import Controller
-from trimaran.control.loader import Loader, load_failure
+from trimaran.control.loader import PASSING, Loader, load_failure
 from trimaran.control.polling import Listings, Watch
 from trimaran.control.saved import Saved, WantedLoad
 from trimaran.control.startup import announce, check_repositories, require_all_loaded
-from trimaran.model.errors import Code, ServingError, unavailable
+from trimaran.control.stores.faults import may_pass
+from trimaran.model.errors import ServingError, unavailable
 from trimaran.model.options import ServerOptions
 from trimaran.wire.proto import control_pb2
 from trimaran.wire.tasks import spawn
 
 logger = logging.getLogger(__name__)
 
-# Failures that are no fault of the model's files.
-_PASSING = (Code.UNAVAILABLE, Code.RESOURCE_EXHAUSTED)
+# Where there are no polls, for a store that is away.
+_FIRST_RETRY_S = 1.0
+_LONGEST_RETRY_S = 60.0
+# A server that cannot start without its store waits this long for it.
+_STORE_PATIENCE_S = 60
 # A listing that takes longer has hung, as on a network drive whose server has gone.
 LISTING_PATIENCE_S = 30
 
@@ -48,6 +52,7 @@ class ModelControl:
         self._pending_listings: dict[str, asyncio.Task[dict[str, str] | None]] = {}
         self._listing_since_s: dict[str, float] = {}
         self._away: set[str] = set()
+        self._polls = bool(options.polling and options.poll_interval_s)
         in_use = {Path(revision.folder).parent for revision in self._state.revisions.values()}
         self._stray_snapshots = set(controller.snapshots_dir.glob("*")) - in_use  # of loads that a crash cut short
         for model, wanted in saved.models.items():
@@ -62,7 +67,7 @@ class ModelControl:
             await self._start_up()
         elif self._options.work_dir:
             await self._catch_up()
-        if self._options.polling and self._options.poll_interval_s:
+        if self._polls:
             known = {*self._state.models(), *self._state.absences, *self._state.missing}
             self._watch.adopt(map(self._sources.name_of, known), self._sources.errors)
             while not self._controller.is_stopping:
@@ -71,9 +76,17 @@ class ModelControl:
 
     async def _start_up(self) -> None:
         named = await self._named_by_flags()
-        check_repositories(self._sources, self._options)
+        options, deadline_s = self._options, monotonic() + _STORE_PATIENCE_S
+        may_wait_for_store = not (options.exit_on_error or options.explicit_control or options.polling)
+        while may_wait_for_store and monotonic() < deadline_s and any(map(may_pass, self._sources.errors.values())):
+            logger.warning("%s; trying again", next(filter(may_pass, self._sources.errors.values())))
+            await asyncio.sleep(_FIRST_RETRY_S)
+            named = await self._named_by_flags()
+        await self._loader.read(self._sources.require_present)
+        check_repositories(self._sources, options)
         for model in dict.fromkeys([*named, *self._loaded_by_calls()]):
             self._begin(model, is_required=model in named)
+        self._load_the_unlisted_later(named)
         # A pool may have no node for a long time, and the other models should not wait for it.
         waiting, may_wait = self._controller.waiting, self._loader.awaiting_pool
         await self._controller.until(
@@ -98,6 +111,24 @@ class ModelControl:
         for model in dict.fromkeys([*named, *self._loaded_by_calls()]):
             if not (self._options.explicit_control and self._loader.is_served(model)):
                 self._begin(model, is_required=False)
+        self._load_the_unlisted_later(named)
+
+    def _load_the_unlisted_later(self, named: list[str]) -> None:
+        """The models of a repository that could not be listed, where no poll will find them."""
+
+        async def keep_listing() -> None:
+            known, delay_s, is_away = set(named), _FIRST_RETRY_S, True
+            while is_away and not self._controller.is_stopping:
+                await asyncio.sleep(delay_s)
+                found, delay_s = await self._named_by_flags(), min(2 * delay_s, _LONGEST_RETRY_S)
+                is_away = any(self._sources.errors.values())
+                for model in sorted(set(found) - known):
+                    if not (self._options.explicit_control and self._loader.is_served(model)):
+                        self._begin(model, is_required=False)
+                known.update(found)
+
+        if any(self._sources.errors.values()) and not self._polls:
+            spawn(keep_listing())
 
     async def _named_by_flags(self) -> list[str]:
         if self._options.polling:
@@ -108,24 +139,45 @@ class ModelControl:
         named = found if "*" in self._options.startup_models else self._options.startup_models
         return [model for model in named if self._saved.of(model).loaded is not False]
 
+    def _is_wanted(self, model: str) -> bool:
+        """Whether a start would try to load it."""
+        if not self._options.explicit_control:
+            return True
+        loaded = self._saved.of(model).loaded
+        return bool({model, "*"}.intersection(self._options.startup_models)) if loaded is None else loaded
+
     def _loaded_by_calls(self) -> list[str]:
         is_heeded = self._options.explicit_control
         return [model for model, wanted in self._saved.models.items() if wanted.loaded and is_heeded]
 
-    def _begin(self, model: str, *, is_required: bool) -> None:
+    def _begin(self, model: str, *, is_required: bool, retry_s: float = _FIRST_RETRY_S) -> None:
         """The server is not ready without a model that `is_required`."""
+        keys = self._sources.possible_keys(model)
+
+        async def retry() -> None:
+            await asyncio.sleep(retry_s)
+            has_failed = not self._loader.is_served(model) or any(key in self._loader.failures for key in keys)
+            if has_failed and self._is_wanted(model) and not self._controller.is_stopping:
+                self._begin(model, is_required=is_required, retry_s=min(2 * retry_s, _LONGEST_RETRY_S))
 
         async def finish(load: "asyncio.Task[None]") -> None:
             try:
                 await load
                 for ensemble, steps in self._loader.steps_needed.items():
                     if ensemble in self._loader.failures and model in map(self._sources.name_of, steps):
-                        self._watch.retry_soon(self._sources.name_of(ensemble))
+                        name = self._sources.name_of(ensemble)
+                        self._watch.retry_soon(name)
+                        if not self._polls and name in self._state.missing and name not in self._unfinished.values():
+                            self._begin(name, is_required=True)
             except ServingError as error:
-                if is_required and self._saved.of(model).loaded is not False:
+                is_absent = not self._loader.is_served(model) or any(key in self._state.absences for key in keys)
+                if is_required and is_absent and self._saved.of(model).loaded is not False:
                     self._state.missing.add(model)
-                if error.code in _PASSING or not self._loader.is_served(model):
-                    self._watch.retry_later(model, monotonic())
+                if self._polls:
+                    if error.code in PASSING or is_absent:
+                        self._watch.retry_later(model, monotonic())
+                elif error.code in PASSING:
+                    spawn(retry())
             finally:
                 del self._unfinished[load]
                 self._controller.changed()
@@ -201,6 +253,7 @@ class ModelControl:
         for key in keys:
             try:
                 if not self._state.serving(key):
+                    await self._loader.proved.forget(key)
                     await self._saved.update(key, instances=None, weights=None, canary=None)
             except ServingError as error:
                 logger.error("the settings of '%s' outlast it: %s", key, error.message, extra={"model": key})

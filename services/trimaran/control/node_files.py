@@ -19,7 +19,7 @@ NEIGHBOURS_BYTES = 64 * 2**20
 
 
 class _Listing:
-    """A revision's folder never changes, so it is hashed once. Its neighbours are links into the repository."""
+    """A revision's folder is hashed once, since it only ever loses the versions that are no longer served."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -33,11 +33,12 @@ class _Listing:
             if self._own is None:
                 self._own = await self._describe(_walk(self._folder))
             if with_neighbours and self._neighbours is None:
-                self._neighbours = await self._describe(_neighbours(self._folder))
+                self._neighbours = await self._describe(neighbours(self._folder))
+            self._own = await asyncio.to_thread(self._remaining, self._own)
         return self._own + (self._neighbours or [] if with_neighbours else [])
 
-    def forget_neighbours(self) -> None:
-        self._neighbours = None
+    def _remaining(self, entries: list[FileList.Entry]) -> list[FileList.Entry]:
+        return [entry for entry in entries if (self._folder.parent / os.fsdecode(entry.path)).exists()]
 
     async def _describe(self, paths: Iterator[Path]) -> list[FileList.Entry]:
         entries = await asyncio.to_thread(lambda: [_entry(path, self._folder.parent) for path in paths])
@@ -53,7 +54,6 @@ class NodeFiles:
 
     async def _list(self, request: ListFilesRequest) -> FileList:
         listing = self._listing(request.folder)
-        listing.forget_neighbours()
         try:
             return FileList(entries=await listing.entries(with_neighbours=request.with_neighbours))
         except OSError as error:
@@ -102,7 +102,7 @@ def _walk(path: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path
                 yield from _walk(inner, ancestors | {real_path})
 
 
-def _neighbours(folder: Path) -> Iterator[Path]:
+def neighbours(folder: Path) -> Iterator[Path]:
     """What lies beside a Python model in its repository and is not a model, such as a package that models share."""
     room_bytes = NEIGHBOURS_BYTES
     for neighbour in sorted(folder.parent.iterdir()):

@@ -24,7 +24,7 @@ from trimaran.control.repository import (
     read_labels,
 )
 from trimaran.control.resize import proposing, wait_for_each, wait_for_instances, wait_for_turn
-from trimaran.control.snapshot import Snapshot
+from trimaran.control.snapshot import Snapshot, essence
 from trimaran.control.state import CANDIDATE, DRAINING, INSPECTING, LOADING, SERVING, Needs, Revision
 from trimaran.model.errors import unavailable
 from trimaran.model.settings import ModelSettings
@@ -107,10 +107,27 @@ class Rollout:
         self._switch(duration_s, is_on_trial)
 
     def _digest(self, version: int) -> str:
-        source = self._source
-        settings = {key: value for key, value in asdict(source.settings).items() if key not in _CONTROLS_KEYS}
-        of_files = self._snapshot.digest(source.config, version)
-        return hashlib.sha256(of_files.encode() + msgspec.json.encode(settings)).hexdigest()
+        """A live revision's own if only the model's writes set them apart, and a new one if its shared code changed."""
+        snapshot = self._snapshot
+        digest = self._with_settings(snapshot.digest(self._source.config, version).encode())
+        alike = [
+            revision
+            for revision in self._state.live(self._model)
+            if revision.version == version
+            and revision.recipe == self._recipe(version)
+            and snapshot.has_files_of(revision.folder, version)
+        ]
+        for revision in alike:
+            if revision.folder not in snapshot.outdated:
+                return revision.digest
+        return self._with_settings((digest + snapshot.outdated[alike[0].folder]).encode()) if alike else digest
+
+    def _recipe(self, version: int) -> str:
+        return self._with_settings(essence(self._source.config, version))
+
+    def _with_settings(self, content: bytes) -> str:
+        settings = {key: value for key, value in asdict(self._source.settings).items() if key not in _CONTROLS_KEYS}
+        return hashlib.sha256(content + msgspec.json.encode(settings)).hexdigest()
 
     def _unchanged(self, digest: str) -> Revision | None:
         # An ensemble's config also depends on its steps', and it costs nothing to load again.
@@ -142,6 +159,8 @@ class Rollout:
         revision = Revision(
             self._state.new_id(), self._model, version, INSPECTING, folder, digest, config.SerializeToString()
         )
+        revision.recipe = self._recipe(version)
+        revision.origin, revision.override = self._snapshot.origin, self._snapshot.override
         self._state.add(revision)
         self._new.append(revision)
         if not self._options.auto_complete or is_ensemble(config):

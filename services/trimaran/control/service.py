@@ -38,11 +38,11 @@ async def serve(options: ServerOptions, logs: Logs) -> None:
     hosts = Hosts(options)
     controller = Controller(options, hosts.launcher)
     schedulers = Schedulers(controller)
-    loader = Loader(controller, options)
+    loader = Loader(controller, saved, options)
     models = ModelControl(controller, loader, saved, options)
     activity = RecentActivity(lambda revision: revision in controller.state.revisions)
     scaler = Scaler(controller, loader, saved, activity, options)
-    rollouts = Rollouts(controller, saved, activity, models.reload)
+    rollouts = Rollouts(controller, saved, activity, loader.proved, models.reload)
     loader.newest_trusted = rollouts.newest_trusted
     status = Status(controller, loader, activity, rollouts.describe)
     metrics = ControlMetrics(controller, loader, rollouts)

@@ -11,7 +11,7 @@ from trimaran.control.checksum import verify_checksums
 from trimaran.control.config.ensemble_graph import step_place
 from trimaran.control.config.place import unreadable
 from trimaran.control.repository import ModelSource, ReadOptions, read_model, version_folders, wanted_versions
-from trimaran.control.snapshot import Snapshot
+from trimaran.control.snapshot import Snapshot, copy_shared_files
 from trimaran.control.stores import LocalRepository, Repository, StoreUnavailable
 from trimaran.model.errors import internal
 
@@ -27,14 +27,26 @@ class Origin(NamedTuple):
     def location(self) -> str:
         return f"{self.repository.location.rstrip('/')}/{self.name}"
 
+    @property
+    def address(self) -> str:
+        """Its location, whatever the working directory is."""
+        return (
+            str(self.repository.path_of(self.name)) if isinstance(self.repository, LocalRepository) else self.location
+        )
+
+    @property
+    def journal(self) -> Path | None:
+        return self.repository.journal_of(self.name) if isinstance(self.repository, LocalRepository) else None
+
 
 class Sources:
     """A repository that is away is taken to hold what it held when it was last seen. Reading one blocks."""
 
-    def __init__(self, repositories: Sequence[Repository], namespacing: bool) -> None:
+    def __init__(self, repositories: Sequence[Repository], namespacing: bool, *, is_cluster: bool = False) -> None:
         self.repositories = repositories
         self.errors = {repository.location: "" for repository in repositories}  # of the last attempt to read each
         self._namespacing = namespacing
+        self._is_cluster = is_cluster
         self._last_seen: dict[str, set[str]] = {repository.location: set() for repository in repositories}
         self._mounts: dict[str, tuple[int, int]] = {}
 
@@ -44,6 +56,13 @@ class Sources:
             with self._trying(repository):
                 self._note(repository, repository.models())
         return sorted(set().union(*self._last_seen.values()))
+
+    def require_present(self) -> None:
+        """Adds to `errors` each repository that seemed empty because there is no such place."""
+        for repository in self.repositories:
+            if not (self._last_seen[repository.location] or self.errors[repository.location]):
+                with self._trying(repository):
+                    repository.require_present()
 
     def fingerprints(self, repository: Repository) -> dict[str, str] | None:
         """None while it is away."""
@@ -92,15 +111,24 @@ class Sources:
         with origin.repository.checkout(origin.name, choose) as folder:
             yield read_model(folder, options, config_json=config_json, shown_as=shown_as)
 
-    def take(self, origin: Origin, snapshot: Snapshot, options: ReadOptions, config_json: str) -> ModelSource:
-        """Fills the snapshot, and reads the model from it."""
-        with self.reading(origin, options, config_json) as original:
+    def take(
+        self, origin: Origin, snapshot: Snapshot, options: ReadOptions, config_json: str, kept: str = ""
+    ) -> ModelSource:
+        """Fills the snapshot, and reads the model from it. `kept` is a folder that stands in for its repository."""
+        read_from = origin._replace(repository=LocalRepository(kept)) if kept else origin
+        with self.reading(read_from, options, config_json) as original:
             folder = original.folder.path
             snapshot.copy(folder, {str(each) for each in version_folders(folder) if each not in original.versions})
         source = read_model(snapshot.folder, options, config_json=config_json, shown_as=origin.location)
         verify_checksums(source)
-        if source.config.backend == "python" and isinstance(origin.repository, LocalRepository):
-            snapshot.link_neighbours(folder)
+        if kept:
+            copy_shared_files(Path(kept), snapshot.folder.parent)
+        snapshot.origin, snapshot.manifest.is_from_original = origin.address, not kept
+        if isinstance(origin.repository, LocalRepository):
+            if not self._is_cluster:
+                snapshot.manifest.original, snapshot.manifest.journal = origin.address, str(origin.journal or "")
+            if source.config.backend == "python":
+                (snapshot.copy_neighbours if self._is_cluster else snapshot.link_neighbours)(Path(origin.address))
         return self.in_namespace(source, origin)
 
     def take_upload(

@@ -99,6 +99,9 @@ class Revision(Struct, eq=False, dict=True):
     config_bytes: bytes
     settings_json: str = "{}"
     labels: dict[str, list[str]] = field(default_factory=dict)
+    recipe: str = ""  # a digest of its config and settings alone
+    origin: str = ""  # see `Origin.address`; empty for an upload
+    override: str = ""  # the config that its load call sent
     slots: list[Slot] = field(default_factory=list)
     needs: Needs = Needs()
     next_needs: Needs | None = None  # what a call in progress asks for; they replace `needs` if it succeeds

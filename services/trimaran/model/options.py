@@ -286,4 +286,5 @@ class WorkerSpec(Struct, frozen=True, kw_only=True):
     log: LogOptions
     gpu: GpuAccess = GpuAccess()
     environment: EnvironmentSpec | None = None
+    is_first_load: bool = False  # its revision has yet to serve
     config_to_complete: str = ""  # JSON; set for the one worker that inspects a revision

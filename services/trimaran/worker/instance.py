@@ -4,7 +4,6 @@ import json
 import logging
 import threading
 from contextlib import ExitStack
-from pathlib import Path
 
 from trimaran.backends.interface import Backend, Instance, Model
 from trimaran.backends.registry import create_backend
@@ -31,6 +30,7 @@ from trimaran.wire.messages import (
 from trimaran.worker.executor import Executor, Recalls, as_failure
 from trimaran.worker.finder import Finder
 from trimaran.worker.host import LinkedHost
+from trimaran.worker.own_folder import OwnFolder
 from trimaran.worker.padding import Padder
 from trimaran.worker.sequence_state import StatesInPlace, read_initial_states
 from trimaran.worker.warmup import warm_up
@@ -44,7 +44,8 @@ class Worker:
         self._spec = spec
         self._logs = logs
         self._host = LinkedHost()
-        self._model = Model(spec.model, spec.version, Path(spec.folder), spec.backend_options)
+        self._folder = OwnFolder(spec)
+        self._model = Model(spec.model, spec.version, self._folder.path, spec.backend_options)
         self._backend: Backend
         # How far loading has come. A scheduler that has restarted is told again.
         self._progress: Inspected | Loaded | LoadFailed | None = LoadFailed(refusal) if refusal else None
@@ -67,6 +68,7 @@ class Worker:
             side.close()
         if isinstance(self._progress, Loaded):
             self._backend.close()
+            self._folder.note_unseen_writes(in_load=False)
 
     def _work(self, link: BlockingLink, recalls: Recalls) -> bool:
         """True when told to stop; False when told to move, or the link closes."""
@@ -125,6 +127,8 @@ class Worker:
             warm_up(self._backend, self._host, config)
         except Exception as error:
             return LoadFailed(as_failure(error).message)
+        finally:
+            self._folder.note_unseen_writes(in_load=True)
         if load.settings.padding:
             self._host.padder = Padder(load.settings.padding)
         self._host.states = StatesInPlace.if_needed(config)

@@ -2,12 +2,18 @@
 
 import hashlib
 import subprocess
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
 
-from tests.support.server import PATIENCE_S, TRIMARAN, Server, wait_until
+import pytest
+
+from tests.support.server import HOST, PATIENCE_S, TRIMARAN, Server, wait_until
+from trimaran.control.stores import StoreUnavailable
 
 EXAMPLE = Path(__file__).parents[3] / "model_repository/add_sub"
 CODE, CONFIG = (EXAMPLE / "1/model.py").read_bytes(), (EXAMPLE / "config.pbtxt").read_bytes()
+CHART_FLAGS = ("--strict-readiness=false", "--exit-on-error=false")
 DOUBLING_CODE = CODE.replace(b"a + b", b"2 * (a + b)")
 
 
@@ -74,3 +80,41 @@ def test_a_server_with_wrong_credentials_exits_and_says_why(s3):
     assert "access was refused" in server.log
     assert "sesame" not in server.log
     assert "Traceback" not in server.log
+
+
+def test_a_mistyped_prefix_stops_the_server(s3):
+    s3.put({"m/config.pbtxt": CONFIG, "m/1/model.py": CODE})
+    with closing(Server(s3.location[:-1], *CHART_FLAGS).start()) as server:
+        assert server.process.wait(PATIENCE_S) != 0
+    assert f"there is nothing at the model repository '{s3.location[:-1]}'" in server.log
+
+
+def test_a_prefix_is_present_once_it_has_any_object(cloud):
+    with pytest.raises(StoreUnavailable, match="there is nothing at"):
+        cloud.open().require_present()
+    cloud.open(cloud.location.removesuffix("/models")).require_present()
+    cloud.put({"README": b"no model yet"})
+    cloud.open().require_present()
+
+
+def test_a_store_that_fails_for_a_moment_at_start_up_is_tried_again(gs, stand_in):
+    gs.put({"m/config.pbtxt": CONFIG, "m/1/model.py": CODE})
+    failing = ["list-type", "model.py"]  # words of the requests that fail
+
+    def pass_on(request):
+        if any(word in request.path for word in failing):
+            return 503, b""
+        with closing(HTTPConnection(HOST, gs.store.port)) as connection:
+            connection.request("GET", request.path, headers=dict(request.headers))
+            reply = connection.getresponse()
+            return reply.status, reply.read(), reply.getheaders()
+
+    env = {"GOOGLE_BASE_URL": f"http://{stand_in(pass_on)}"}
+    with closing(Server(gs.location, *CHART_FLAGS, env=env).start()) as server:
+        wait_until(lambda: "the store is failing or busy" in server.log)
+        failing.pop(0)
+        wait_until(lambda: "Trimaran has started" in server.log or server.process.poll() is not None)
+        assert server.http("/v2/models/m/ready")[0] != 200
+        failing.clear()
+        wait_until(lambda: server.http("/v2/models/m/ready")[0] == 200)
+        assert total(server, "m") == 3

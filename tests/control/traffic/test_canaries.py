@@ -5,6 +5,7 @@ import asyncio
 from tests.control.world import World
 from trimaran.control.activity import RecentActivity
 from trimaran.control.health.probes import ProbeResults
+from trimaran.control.proved import Proved
 from trimaran.control.resize import scale
 from trimaran.control.saved import Saved
 from trimaran.control.traffic import canaries as canaries_module
@@ -19,7 +20,9 @@ def test_a_cold_start_is_no_stall(tmp_path, monkeypatch):
     with asyncio.Runner() as runner:
         world = World(tmp_path, runner)
         controller, activity = world.controller, RecentActivity(lambda _: True, lambda: now_s)
-        canaries = canaries_module.Canaries(controller, Saved(controller.options), activity, ProbeResults(controller))
+        saved = Saved(controller.options)
+        proved = Proved(controller.state, saved, controller.options)
+        canaries = canaries_module.Canaries(controller, saved, proved, activity, ProbeResults(controller))
         controller.gate = canaries.gate
         world.load(files=CANARY)
         reload = world.begin(files=CANARY | {"2/model.py": b""})

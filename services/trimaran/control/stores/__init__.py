@@ -1,6 +1,7 @@
 """Where models come from: a folder, S3, Google Cloud Storage or Azure Blob Storage."""
 
 from collections.abc import Iterable
+from pathlib import Path
 
 from trimaran.cluster.content_cache import ContentCache
 from trimaran.control.stores.address import parse_address
@@ -21,22 +22,22 @@ __all__ = [
 ]
 
 
-def open_repositories(locations: Iterable[str], cache: ContentCache) -> list[Repository]:
+def open_repositories(locations: Iterable[str], cache: ContentCache, journals: Path | None = None) -> list[Repository]:
     """In order, and each once. No store is contacted. Raises ServingError for a malformed address."""
     repositories: dict[str, Repository] = {}
     for location in locations:
-        repository = _open(location, cache)
+        repository = _open(location, cache, journals)
         repositories.setdefault(repository.identity, repository)
     return list(repositories.values())
 
 
-def _open(location: str, cache: ContentCache) -> Repository:
+def _open(location: str, cache: ContentCache, journals: Path | None) -> Repository:
     try:
         address = parse_address(location)
     except ValueError as error:
         raise invalid(str(error)) from None
     if address is None:
-        return LocalRepository(location)
+        return LocalRepository(location, journals)
     from trimaran.control.stores.remote import RemoteRepository  # noqa: PLC0415 (it brings obstore in)
 
     return RemoteRepository(location, address, cache)

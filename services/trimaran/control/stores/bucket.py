@@ -45,6 +45,13 @@ class Bucket:
         prefixes = self._ask(lambda client: client.list_with_delimiter(self._root or None))["common_prefixes"]
         return [prefix.removeprefix(self._root) for prefix in prefixes]
 
+    def is_absent(self) -> bool:
+        """Whether the path has no object, not even a folder's marker. A bucket's top is always there."""
+        if not self._root:
+            return False
+        listing = self._ask(lambda client: client.list_with_delimiter(self._root))
+        return not (listing["common_prefixes"] or listing["objects"])
+
     def files(self, folder: str = "") -> list[StoredFile]:
         """At any depth, from every page of the listing, sorted. Some tools add an empty one for each folder."""
         prefix = self._root + (f"{folder}/" if folder else "")

@@ -9,6 +9,9 @@ _CREDENTIAL_SETTINGS = {
 }
 _CHECK_CREDENTIALS = "check {settings}, or the entry in TRITON_CLOUD_CREDENTIAL_PATH"
 _REFUSAL = r"status code: 40[13]|InvalidToken|ExpiredToken"
+_BUSY = "the store is failing or busy; try again later"
+_SLOW = "the store does not answer in time; check the address and the network"
+_UNREACHABLE = "the store cannot be reached; check the address and the network"
 _FAULTS = (  # the first that matches
     (r"TokenRequest|token request|Error getting token", f"no token could be had; {_CHECK_CREDENTIALS}"),
     (
@@ -23,15 +26,20 @@ _FAULTS = (  # the first that matches
     (r"RequestTimeTooSkewed", "this machine's clock is too far from the store's; set it"),
     (_REFUSAL, f"access was refused; {_CHECK_CREDENTIALS}, and that it may list and read objects"),
     (r"[Cc]ertificate", "its TLS certificate is not trusted; name its authority in AWS_CA_BUNDLE or SSL_CERT_FILE"),
-    (r"status code: (5\d\d|429)", "the store is failing or busy; try again later"),
+    (r"status code: (5\d\d|429)", _BUSY),
     (r"status code: \d+", "the store refused the request; check the address, and whether it needs https://"),
-    (r"[Tt]imed ?[Oo]ut", "the store does not answer in time; check the address and the network"),
-    (r"sending request|HTTP error", "the store cannot be reached; check the address and the network"),
+    (r"[Tt]imed ?[Oo]ut", _SLOW),
+    (r"sending request|HTTP error", _UNREACHABLE),
 )
 
 
 def is_refusal(error: BaseException) -> bool:
     return bool(re.search(_REFUSAL, str(error)))
+
+
+def may_pass(message: str) -> bool:
+    """Whether a fault that `explain` has worded may end with nothing done about it."""
+    return message.endswith((_BUSY, _SLOW, _UNREACHABLE))
 
 
 def explain(error: BaseException, scheme: str) -> str:

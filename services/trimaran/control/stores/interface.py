@@ -34,6 +34,9 @@ class Repository(Protocol):
     def models(self) -> list[str]:
         """Sorted."""
 
+    def require_present(self) -> None:
+        """Raises StoreUnavailable if there is nothing at its location. A store lists such a place as empty."""
+
     def has(self, model: str) -> bool:
         """False, too, for what cannot be a model's name."""
 

@@ -36,6 +36,13 @@ class RemoteRepository:
         except ServingError as error:  # a bad key at the top belongs to no model, and hides them all
             raise StoreUnavailable(error.message) from None
 
+    def require_present(self) -> None:
+        if self._bucket.is_absent():
+            raise StoreUnavailable(
+                f"there is nothing at the model repository '{self.location}'; check the path after the bucket's name, "
+                "or upload a model there"
+            )
+
     def has(self, model: str) -> bool:
         return is_model_name(model) and model.isprintable() and bool(self._bucket.files(model))
 

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from trimaran.control.activity import RecentActivity
 from trimaran.control.controller import Controller
 from trimaran.control.health.probes import ProbeResults
+from trimaran.control.proved import Proved
 from trimaran.control.saved import Saved, WantedCanary
 from trimaran.control.state import Revision
 from trimaran.control.traffic.canary import Step, Verdict
@@ -28,11 +29,14 @@ class Canaries:
     A new control finds the candidates in the state and the decisions in `Saved`, and repeats the step that was running.
     """
 
-    def __init__(self, controller: Controller, saved: Saved, activity: RecentActivity, probes: ProbeResults) -> None:
+    def __init__(
+        self, controller: Controller, saved: Saved, proved: Proved, activity: RecentActivity, probes: ProbeResults
+    ) -> None:
         self.retried: set[str] = set()  # models whose rolled-back files may be tried again
         self._controller = controller
         self._state = controller.state
         self._saved = saved
+        self._proved = proved
         self._activity = activity
         self._probes = probes
         self._unsaved: dict[str, WantedCanary] = {}  # a full disk must not keep a bad canary running
@@ -48,9 +52,11 @@ class Canaries:
         return self._unsaved.get(model) or self._saved.of(model).canary
 
     def newest_trusted(self, model: str) -> int | None:
-        """The version to start on, if the last canary did not pass. Those after it may have been rolled back too."""
-        if (record := self.record(model)) is None or record.state == "promoted":
+        """The version to start on, by the last canary alone. Those before a canary may have been rolled back too."""
+        if (record := self.record(model)) is None:
             return None
+        if record.state == "promoted":
+            return record.version
         if record.stable_version is not None and record.stable_version < record.version:
             return record.stable_version
         return record.version - 1 if record.state == "rolled back" else None  # the files that served are gone
@@ -86,11 +92,10 @@ class Canaries:
                 self._unsaved.pop(model, None)
             return False
         if stable is None:
-            if is_known_bad:
-                logger.warning(
-                    "'%s' serves files that were once rolled back, as it has no other version",
-                    model,
-                    extra={"model": model},
+            if record and is_known_bad:
+                raise invalid(
+                    f"these files of version {record.version} were rolled back, because {record.reason}, and no "
+                    "earlier ones are left; put those back, or remove `canary` from trimaran.yaml to serve these"
                 )
             return False
         is_shadow = settings.traffic.shadow and settings.traffic.shadow.version == candidate.version
@@ -125,6 +130,7 @@ class Canaries:
         if not (record and record.state == "running" and self.candidate(model)):
             raise invalid(f"'{model}' has no canary running; `trimaran rollout {model}` shows what became of the last")
         await self._decide(model, replace(record, state=outcome, reason=reason))
+        await self._proved.keep(model)
         level = logging.INFO if outcome == "promoted" else logging.ERROR
         logger.log(
             level,
@@ -230,3 +236,4 @@ class Canaries:
         elif self._state.candidates(model):
             controller.reject(model)
         await controller.applied(model)
+        await self._proved.keep(model)

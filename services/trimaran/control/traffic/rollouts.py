@@ -7,6 +7,7 @@ from typing import Any
 from trimaran.control.activity import RecentActivity
 from trimaran.control.controller import Controller
 from trimaran.control.health.probes import ProbeResults
+from trimaran.control.proved import Proved
 from trimaran.control.saved import Saved
 from trimaran.control.state import CANDIDATE, Revision
 from trimaran.control.traffic.canaries import Canaries
@@ -19,14 +20,20 @@ _BY_OPERATOR = "an operator said so"
 
 class Rollouts:
     def __init__(
-        self, controller: Controller, saved: Saved, activity: RecentActivity, reload: Callable[[str], Awaitable[None]]
+        self,
+        controller: Controller,
+        saved: Saved,
+        activity: RecentActivity,
+        proved: Proved,
+        reload: Callable[[str], Awaitable[None]],
     ) -> None:
         self.probes = probes = ProbeResults(controller)
         self._controller = controller
         self._state = controller.state
         self._saved = saved
+        self._proved = proved
         self._reload = reload
-        self._canaries = Canaries(controller, saved, activity, probes)
+        self._canaries = Canaries(controller, saved, proved, activity, probes)
         self._splits: dict[str, Split] = {}
         self.calls: dict[str, Callable[[Any], Awaitable[Any]]] = {"Rollout": self._answer, **probes.calls}
         self.newest_trusted = self._canaries.newest_trusted
@@ -100,6 +107,7 @@ class Rollouts:
         if weights and not (min(weights.values()) >= 0 and 0 < sum(weights.values()) < inf):
             raise invalid("weights are numbers from 0 upwards, and one must be above 0")
         await self._saved.update(model, weights=weights or None)
+        await self._proved.keep(model)
         await self._controller.applied(model)
 
     def status(self, model: str) -> RolloutStatus:

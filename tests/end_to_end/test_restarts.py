@@ -1,0 +1,80 @@
+"""A restart gives no unproved or rolled-back version the traffic."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.end_to_end.test_changes_together import ENDLESS, EXPLICIT, answers, load
+from tests.end_to_end.test_own_folder import IMPORTS_COMMON
+from tests.support.operator import status_of
+from tests.support.server import Server
+from tests.support.versions import ALL_VERSIONS, rollout, write_model, write_version
+
+# `state` is as dff990e left it after it had served `models`. Neither is ever edited.
+RELEASED = Path(__file__).with_name("released_state")
+
+
+@pytest.mark.parametrize("has_state_dir", [False, True])
+def test_a_restart_begins_with_what_had_proved_itself(tmp_path, has_state_dir):
+    models = tmp_path / "models"
+    flags = [EXPLICIT, "--load-model=*", *[f"--state-dir={tmp_path}/state"] * has_state_dir]
+    for name in ("aborted", "overwritten", "arrives", "promoted", "sharing"):
+        write_model(models / name, ENDLESS)
+    write_model(models / "failed")
+    write_model(models / "weighed", config=ALL_VERSIONS)
+    for folder in models.iterdir():
+        write_version(folder, 1)
+    write_version(models / "weighed", 2)
+    write_version(models / "sharing", 1, IMPORTS_COMMON)
+    names = [folder.name for folder in models.iterdir()]
+    (models / "common.py").write_text("VALUE = 10")
+
+    with Server(models, *flags) as server:
+        assert answers(server, "sharing") == {(1, 10)}
+        (models / "common.py").write_text("VALUE = 20")
+        write_version(models / "aborted", 2)
+        write_version(models / "promoted", 2)
+        write_version(models / "overwritten", 1, answer=11)
+        for name in ("aborted", "overwritten", "sharing", "promoted"):
+            load(server, name)
+            assert rollout(server, name, "promote" if name == "promoted" else "abort").returncode == 0
+        assert rollout(server, "weighed", "weights", "1=1").returncode == 0
+        (models / "failed/2").mkdir()
+        (models / "failed/2/model.py").write_text("raise ValueError('a typo')")
+        assert server.http("/v2/repository/models/failed/load", {})[0] == 400
+    write_version(models / "arrives", 2)
+
+    with Server(models, *flags) as server:
+        assert {name: answers(server, name) for name in names} == {
+            "aborted": {(1, 1)},
+            "overwritten": {(1, 1)},
+            "sharing": {(1, 10)},
+            "arrives": {(1, 1), (2, 2)},
+            "promoted": {(2, 2)},
+            "failed": {(1, 1)},
+            "weighed": {(1, 1)},
+        }
+        assert "a typo" in status_of(server, "failed")["last_error"]
+        assert server.http("/v2/health/ready")[0] == 200
+
+
+def test_the_state_folder_of_the_last_release_opens_whole(tmp_path):
+    folder = shutil.copytree(RELEASED, tmp_path / "released")
+    wanted = json.loads((folder / "state/wanted.json").read_text())
+    flags = [EXPLICIT, "--load-model=retired", f"--state-dir={folder}/state"]
+    with Server(folder / "models", *flags) as server:
+        assert {name: answers(server, name) for name in ("aborted", "weighed", "overridden", "sent")} == {
+            "aborted": {(1, 1)},
+            "weighed": {(1, 1)},
+            "overridden": {(1, 101)},
+            "sent": {(1, 1)},
+        }
+        assert "were rolled back" in status_of(server, "aborted")["last_error"]
+        assert len(status_of(server, "sent")["instances"]) == 2
+        assert server.http("/v2/models/retired/ready")[0] != 200
+        # That release kept no copy of the files that served before these.
+        assert server.http("/v2/models/overwritten/ready")[0] != 200
+        assert "no earlier ones are left" in status_of(server, "overwritten")["last_error"]
+    assert json.loads((folder / "state/wanted.json").read_text()) == wanted
