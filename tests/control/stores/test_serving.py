@@ -5,6 +5,7 @@ import subprocess
 from contextlib import closing
 from http.client import HTTPConnection
 from pathlib import Path
+from urllib.parse import unquote
 
 import pytest
 
@@ -102,7 +103,7 @@ def test_a_store_that_fails_for_a_moment_at_start_up_is_tried_again(gs, stand_in
     failing = ["list-type", "model.py"]  # words of the requests that fail
 
     def pass_on(request):
-        if any(word in request.path for word in failing):
+        if any(word in unquote(request.path) for word in failing):
             return 503, b""
         with closing(HTTPConnection(HOST, gs.store.port)) as connection:
             connection.request("GET", request.path, headers=dict(request.headers))
