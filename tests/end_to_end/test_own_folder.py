@@ -26,6 +26,9 @@ with (folder / "loads.txt").open("a") as file:
 (folder / "cache" / str(os.getpid())).write_text("")
 sqlite3.connect(folder / "shipped.db").execute(f"CREATE TABLE t{os.getpid()} (x)")
 """
+WRITES_IN_A_CHILD = """
+TritonPythonModel.initialize = lambda self, args: os.system(f"echo again >> {args['model_repository']}/loads.txt")
+"""
 
 
 @pytest.fixture(scope="module")
@@ -192,16 +195,22 @@ def test_own_writes_start_no_reload_and_a_killed_server_s_copies_go(tmp_path):
     (model / "shipped.db").touch()
     with (model / "1/model.py").open("a") as source:
         source.write(WRITES_AS_IT_LOADS)
+    write_model(tmp_path / "shell")
+    write_version(tmp_path / "shell", 1)
+    with (tmp_path / "shell/1/model.py").open("a") as source:
+        source.write(WRITES_IN_A_CHILD)
     temporary = tempfile.mkdtemp(prefix="t", dir="/tmp")  # short enough for sockets
     flags, env = ["--model-control-mode=poll", "--repository-poll-secs=1"], {"TMPDIR": temporary}
     try:
         with Server(tmp_path, *flags, env=env) as server:
             before = pid(server, model)
+            wait_until(lambda: server.log.count("loaded 'shell'") >= 2)
             for stray in ("first", "second"):  # each takes two polls to be noticed
                 (tmp_path / stray).mkdir()
                 wait_until(lambda stray=stray: f"Could not determine backend for model '{stray}'" in server.log)
                 (tmp_path / stray).rmdir()
             assert (pid(server, model), (model / "loads.txt").read_text()) == (before, "once\n")
+            assert (tmp_path / "shell/loads.txt").read_text() == "again\n" * 2
             (model / "labels.txt").write_text("an operator's")
             wait_until(lambda: pid(server, model) != before)
 
