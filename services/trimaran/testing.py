@@ -17,12 +17,13 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import ArrayLike
 
-from trimaran.backends.interface import Instance, Model
+from trimaran.backends.interface import Config, Instance, Model
 from trimaran.backends.local_host import LocalHost
 from trimaran.backends.python import arguments, context
 from trimaran.backends.python.backend import PythonBackend
 from trimaran.backends.python.errors import ErrorCode, TritonError, from_failure, to_failure
 from trimaran.backends.python.model_file import ModelModules
+from trimaran.backends.python.output_check import OutputCheck
 from trimaran.backends.python.request import InferenceRequest, ServedRequest
 from trimaran.backends.python.sender import Outlet
 from trimaran.control.repository import ModelSource, ReadOptions, finalize_config, read_model
@@ -76,8 +77,21 @@ class _RequestOptions(TypedDict, total=False):
     cancel_after: int
 
 
+class _StrictCheck(OutputCheck):
+    def __init__(self, problems: dict[int, str], config: Config) -> None:
+        super().__init__(config)
+        self._problems = problems  # by call
+
+    def report(self, call: int, output: str, aspect: str, problem: str) -> None:
+        self._known.clear()  # so that it fails the next time too
+        self._problems.setdefault(call, problem)
+
+
 class Call(Iterator[Outputs]):
-    """A submitted request. Iterating gives its responses, and raises ModelError for one that is an error."""
+    """A submitted request. Iterating gives its responses, and raises ModelError for one that is an error.
+
+    Outputs that differ from the config raise AssertionError.
+    """
 
     def __init__(self, harness: "ModelHarness", number: int, inbox: SimpleQueue[Response]) -> None:
         self._harness = harness
@@ -89,6 +103,8 @@ class Call(Iterator[Outputs]):
         while not self._finished:
             response = self._harness._wait_for(self._inbox)
             self._finished = response.final
+            if problem := self._harness._output_problems.pop(self._number, None):
+                raise AssertionError(f"{problem}; correct one of them, or pass check_outputs=False to ModelHarness")
             if response.failure:
                 raise _model_error(response.failure)
             if response.outputs is not None:
@@ -112,7 +128,7 @@ class ModelHarness:
 
     `models` has a stub for each model that this one calls. A stub returns a dict of arrays or, as a decoupled model,
     yields them. Those named in `unloaded` wait for `load_model`. `timeout_s` bounds the wait for a response that the
-    model leaves to another thread.
+    model leaves to another thread. Without `check_outputs`, outputs that differ from the config are only logged.
     """
 
     _active: ClassVar["ModelHarness | None"] = None  # whose modules are importable
@@ -125,6 +141,7 @@ class ModelHarness:
         models: Mapping[str, _Stub] | None = None,
         unloaded: Collection[str] = (),
         timeout_s: float = 30.0,
+        check_outputs: bool = True,
     ) -> None:
         self._timeout_s = timeout_s
         self._host = LocalHost({name: partial(self._run_stub, stub) for name, stub in (models or {}).items()}, unloaded)
@@ -132,7 +149,9 @@ class ModelHarness:
         self._closed = False
         source, model = _read(Path(folder).resolve(), version)
         self._modules = ModelModules(model.folder / str(model.version))
-        self._backend = PythonBackend(model, self._host)
+        self._output_problems: dict[int, str] = {}
+        make_check = partial(_StrictCheck, self._output_problems) if check_outputs else OutputCheck
+        self._backend = PythonBackend(model, self._host, make_check)
         self._argv = sys.argv
         self._activate(importing=True)
         try:

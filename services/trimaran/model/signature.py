@@ -99,13 +99,13 @@ class Signature:
         """Add or drop a batch of one, for an ensemble that mixes batching models with others."""
         for tensor in inputs:
             if spec := self.inputs.get(tensor.name):
-                tensor.shape = _fit_batch(tensor.shape, len(spec.shape), spec.is_batched)
+                tensor.shape = _fit_batch(tensor.shape, spec.shape, spec.is_batched)
 
     def fit_output_batch_dimension(self, outputs: list[Tensor]) -> None:
         """The same for an ensemble's own outputs, before they are reshaped."""
         for tensor in outputs:
             spec = self.outputs[tensor.name]
-            tensor.shape = _fit_batch(tensor.shape, len(spec.model_shape), spec.is_batched)
+            tensor.shape = _fit_batch(tensor.shape, spec.model_shape, spec.is_batched)
 
     def _spec(self, entry: Mapping[str, Any]) -> TensorSpec:
         batch = (_VARIES,) if self.max_batch_size and not entry.get("is_shape_tensor") else ()
@@ -186,7 +186,7 @@ class Signature:
                 f"All input dimensions should be specified for input '{name}' for model '{self.model}', "
                 f"got {format_shape(shape)}"
             )
-        if not _fits(shape, spec.shape):
+        if not fits(shape, spec.shape):
             note = "; the first dimension is the batch, as max_batch_size is above 0" if spec.is_batched else ""
             raise invalid(
                 f"unexpected shape for input '{name}' for model '{self.model}'. "
@@ -251,13 +251,16 @@ def _check_strings(tensor: Tensor, expected: int, model: str) -> None:
     raise invalid(f"{problem}; each element is a 4-byte little-endian length followed by that many bytes")
 
 
-def _fits(shape: Shape, pattern: Shape) -> bool:
+def fits(shape: Shape, pattern: Shape) -> bool:
     return len(shape) == len(pattern) and all(
         want in (size, _VARIES) for size, want in zip(shape, pattern, strict=True)
     )
 
 
-def _fit_batch(shape: Shape, rank: int, is_batched: bool) -> Shape:
+def _fit_batch(shape: Shape, pattern: Shape, is_batched: bool) -> Shape:
+    rank = len(pattern)
+    if len(shape) == 1 and pattern == (_VARIES, 1):  # one value for each row, as a forest gives
+        return (shape[0], 1)
     if is_batched:
         return (1, *shape) if len(shape) == rank - 1 else shape
     return shape[1:] if len(shape) == rank + 1 and shape[0] == 1 else shape
@@ -265,7 +268,7 @@ def _fit_batch(shape: Shape, rank: int, is_batched: bool) -> Shape:
 
 def _convert(shape: Shape, source: Shape, target: Shape) -> Shape:
     """Variable dimensions carry over in order. A shape that is unlike its config passes through."""
-    if source == target or not _fits(shape, source):
+    if source == target or not fits(shape, source):
         return shape
     variable = (size for size, want in zip(shape, source, strict=True) if want == _VARIES)
     return tuple([next(variable) if want == _VARIES else want for want in target])

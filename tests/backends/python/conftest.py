@@ -24,11 +24,12 @@ def write_model(tmp_path):
 
 @pytest.fixture
 def load(write_model):
-    """Like `write_model`, but returns the model in a harness."""
+    """Like `write_model`, but returns the model in a harness. These probe the API, whatever their configs say."""
     with ExitStack() as harnesses:
 
-        def load(*arguments, **options):
+        def load(*arguments, check_outputs=False, **options):
             layout = {key: options.pop(key) for key in ("name", "tensors", "files") if key in options}
-            return harnesses.enter_context(ModelHarness(write_model(*arguments, **layout), **options))
+            folder = write_model(*arguments, **layout)
+            return harnesses.enter_context(ModelHarness(folder, check_outputs=check_outputs, **options))
 
         yield load

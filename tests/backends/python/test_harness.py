@@ -23,6 +23,37 @@ def test_the_example_model(monkeypatch):
     assert {name: array.tolist() for name, array in outputs.items()} == {"OUTPUT0": [[4] * 16], "OUTPUT1": [[2] * 16]}
 
 
+@pytest.mark.parametrize(
+    ("response", "problem"),
+    [
+        ("pb.InferenceResponse([])", "did not give output 'Y', which its config lists; it gave none"),
+        ("pb.InferenceResponse([pb.Tensor('y', x(request))])", r"did not give output 'Y'.*it gave \['y'\]"),
+        ("pb.InferenceResponse([pb.Tensor('Y', x(request) / 2)])", "has type FP64, but its config calls for INT32"),
+        ("y(x(request)[:1])", r"has shape \[1,1\], but its config calls for \[2,-1\]"),
+        ("y(x(request)[:, 0])", r"has shape \[2\], but its config calls for \[2,-1\]"),
+    ],
+)
+@pytest.mark.parametrize("way", ["{}", "request.get_response_sender().send({}, FINAL)"], ids=["returned", "sent"])
+def test_outputs_that_differ_from_the_config_fail_the_test(write_model, way, response, problem):
+    with ModelHarness(write_model(returning(way.format(response)), BATCHED)) as model:
+        for _ in range(2):
+            with pytest.raises(AssertionError, match=problem):
+                model.infer({"X": [[1], [2]]})
+
+
+def test_a_stream_may_give_any_rows_but_not_unknown_outputs(load):
+    body = """
+        def execute(self, requests):
+            sender = requests[0].get_response_sender()
+            sender.send(y([[1], [2]]))
+            sender.send(pb.InferenceResponse([pb.Tensor("y", x(requests[0]))] if x(requests[0]).any() else []), FINAL)
+    """
+    model = load(body, BATCHED + " " + DECOUPLED, check_outputs=True)
+    assert [len(outputs.get("Y", ())) for outputs in model.submit({"X": [[0]]})] == [2, 0]
+    with pytest.raises(AssertionError, match="did not give output 'Y'"):
+        list(model.submit({"X": [[1]]}))
+
+
 def test_the_manuals_examples_run(tmp_path, monkeypatch):
     manual = (ROOT / "docs" / "python-models.md").read_text()
     for text, path in re.findall(r"```\w+\n(# (\S+)\n.*?)```", manual, re.DOTALL):

@@ -40,7 +40,7 @@ def tritons(repository):
 def ours(repository):
     stubs = {"repeat": lambda inputs: ({"Y": [value]} for value in inputs["X"])}
     with ModelHarness(repository / "observer", models=stubs) as model:
-        return json.loads(model.infer(ONE)["REPORT"].item())
+        return json.loads(model.infer(ONE, outputs=["REPORT"])["REPORT"].item())
 
 
 def test_every_public_name_of_tritons_exists(tritons, ours):

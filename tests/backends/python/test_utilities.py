@@ -66,7 +66,7 @@ def test_what_dlpack_refuses():
     ],
 )
 def test_the_logger_keeps_the_text_and_names_the_models_file(load, caplog, call, level):
-    model = load(returning(f"tell(pb.Logger.{call.replace('TEXT', repr('100%s é'))})"))
+    model = load(returning(f"pb.Logger.{call.replace('TEXT', repr('100%s é'))} or y(1)"))
     with caplog.at_level(logging.DEBUG, "trimaran.model"):
         model.infer(ONE)
     assert [(r.levelno, r.getMessage(), r.filename) for r in caplog.records] == [(level, "100%s é", "model.py")]

@@ -4,7 +4,7 @@ import json
 import logging
 import sys
 import traceback
-from collections.abc import Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path
@@ -17,6 +17,7 @@ from trimaran.backends.interface import Backend, Config, Execution, Host, Instan
 from trimaran.backends.python import context
 from trimaran.backends.python.model_config import ModelConfig, using_decoupled_model_transaction_policy
 from trimaran.backends.python.model_file import import_model
+from trimaran.backends.python.output_check import OutputCheck
 from trimaran.backends.python.request import ServedRequest
 from trimaran.backends.python.response import InferenceResponse
 from trimaran.backends.python.sender import TRITONSERVER_RESPONSE_COMPLETE_FINAL, Outlet
@@ -34,8 +35,9 @@ class _BrokenContract(Exception):
 
 
 class PythonBackend(Backend):
-    def __init__(self, model: Model, host: Host) -> None:
+    def __init__(self, model: Model, host: Host, make_check: Callable[[Config], OutputCheck] = OutputCheck) -> None:
         super().__init__(model, host)
+        self._make_check = make_check
         self._version_folder = model.folder.absolute() / str(model.version)
         self._model_class: Any = None
         self._user_model: Any = None
@@ -62,7 +64,9 @@ class PythonBackend(Backend):
         if not hasattr(model_class, "execute"):
             raise invalid(f"Python model '{self.model.name}' does not implement `execute` method.")
         all_outputs = [tensor["name"] for tensor in config["output"]]
-        self._outlet = Outlet(self.host, instance.name, using_decoupled_model_transaction_policy(config), all_outputs)
+        decoupled = using_decoupled_model_transaction_policy(config)
+        self._output_check = self._make_check(config)
+        self._outlet = Outlet(self.host, instance.name, decoupled, all_outputs, self._output_check)
         self._iterative = config.get("sequence_batching", {}).get("iterative_sequence", False)
         args = {
             "model_config": json.dumps(config, ensure_ascii=False, separators=(",", ":")),
@@ -167,14 +171,17 @@ class PythonBackend(Backend):
         elif self._outlet.decoupled or not isinstance(result, list) or len(result) != len(batch):
             raise _BrokenContract(self._wrong_result(len(batch), result))
 
-        all_outputs = self._outlet.all_outputs
+        all_outputs, check = self._outlet.all_outputs, self._output_check.check
         responses = []
         unanswered = []
         for request, response in zip(batch, result):  # noqa: B905 (checked above, and the keyword is slow)
             if isinstance(response, InferenceResponse) and request._sender is None and not request._reschedule:
                 request._answered = True
                 served = request._request
-                responses.append(response._to_wire(served.call, served.outputs or all_outputs, True))
+                wanted = served.outputs or all_outputs
+                sent = response._to_wire(served.call, wanted, True)
+                check(response, sent, wanted, served.rows)
+                responses.append(sent)
             else:
                 self._check_unusual(request, response)
                 unanswered.append((request, response))

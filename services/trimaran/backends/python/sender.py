@@ -3,13 +3,14 @@
 import gc
 import logging
 import threading
-from collections.abc import Container
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Final
 from weakref import WeakValueDictionary
 
 from trimaran.backends.interface import Host
 from trimaran.backends.python.errors import TritonModelException, wrong_type
+from trimaran.backends.python.output_check import OutputCheck
 from trimaran.backends.python.response import InferenceResponse
 from trimaran.model.errors import CANCELLED, Failure, ServingError, internal
 from trimaran.model.request import Request, Response, failed
@@ -29,6 +30,7 @@ class Outlet:
     instance_name: str
     decoupled: bool
     all_outputs: list[str]
+    output_check: OutputCheck | None = None
     lock: threading.RLock = field(default_factory=threading.RLock)
     _senders: WeakValueDictionary[int, "InferenceResponseSender"] = field(default_factory=WeakValueDictionary)
     _sweep_timer: threading.Timer | None = None
@@ -38,7 +40,7 @@ class Outlet:
         with self.lock:
             sender = self._senders.get(request.call)
             if sender is None or sender._closed:
-                sender = InferenceResponseSender(self, request.call, request.outputs or self.all_outputs)
+                sender = InferenceResponseSender(self, request)
                 self._senders[request.call] = sender
             sender._rescheduled = False
             if self._sweep_timer is None:
@@ -82,12 +84,13 @@ class Outlet:
 class InferenceResponseSender:
     """Sends the responses of one request, from any thread. If the model drops it unfinished, the request fails."""
 
-    __slots__ = ("__weakref__", "_call", "_closed", "_ended", "_outlet", "_rescheduled", "_silent", "_wanted")
+    __slots__ = ("__weakref__", "_call", "_closed", "_ended", "_outlet", "_rescheduled", "_rows", "_silent", "_wanted")
 
-    def __init__(self, outlet: Outlet, call: int, wanted: Container[str]) -> None:
+    def __init__(self, outlet: Outlet, request: Request) -> None:
         self._outlet = outlet
-        self._call = call
-        self._wanted = wanted
+        self._call = request.call
+        self._rows = request.rows
+        self._wanted: Collection[str] = request.outputs or outlet.all_outputs
         self._ended = False  # the server has its final response
         self._closed = False  # the model may send nothing more; outside decoupled mode this can come after the end
         self._rescheduled = False
@@ -110,6 +113,8 @@ class InferenceResponseSender:
             already_ended = self._ended
             self._ended, self._closed, self._silent = final, bool(flags), False
         if not already_ended:
+            if response is not None and self._outlet.output_check:
+                self._outlet.output_check.check(response, message, self._wanted, self._rows)
             self._outlet.host.send(message)
 
     def is_cancelled(self) -> bool:
