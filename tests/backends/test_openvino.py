@@ -82,6 +82,67 @@ def test_types_that_numpy_lacks(model, save, element, values):
     assert_array_equal(model.load().run(X=values)["X"], values, strict=True)
 
 
+@pytest.mark.parametrize(
+    ("operation", "arguments", "exact", "inexact"),
+    [
+        ("add", [np.int64(1)], 2**30 + 1, 2**31 - 1),
+        ("subtract", [np.int64(2**30)], -5, -(2**30) - 5),
+        ("multiply", [np.int64(100_001)], 20_001, 100_000),
+        ("divide", [np.int64(1)], 2**24 - 1, 2**24 + 1),
+        ("reduce_sum", [[1], True], 2**22 + 1, 2**30 + 1),
+        ("cum_sum", [np.int64(1)], 2**22 + 1, 2**30 + 1),
+    ],
+)
+def test_int64_arithmetic_is_exact_or_refused(ov, model, save, operation, arguments, exact, inexact):
+    save([-1, -1], lambda x: getattr(ov.opset13, operation)(x, *arguments), "i64")
+    x = np.int64([[exact, exact]])
+    if operation in ("reduce_sum", "cum_sum"):
+        expected = x.cumsum(1)[:, -1 if operation == "reduce_sum" else 0 :]
+    else:
+        expected = getattr(np, operation)(x, *arguments)
+    model.load()
+    with pytest.raises(ServingError, match=r"meets a value of \d+ or more; serve the model with the onnxruntime"):
+        model.run(X=np.int64([[inexact, inexact]]))
+    assert_array_equal(model.run(X=x)["Y"], expected)
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.uint64])
+def test_a_64_bit_input_passes_whole_or_is_refused(ov, model, save, dtype):
+    save([-1, 2], lambda x: ov.opset13.gather(x, [1, 0], 1), np.dtype(dtype).kind + "64")
+    assert_array_equal(model.load().run(X=dtype([[2**31 - 1, 0]]))["Y"], dtype([[0, 2**31 - 1]]), strict=True)
+    with pytest.raises(ServingError, match="input 'X' has a value beyond 32 bits"):
+        model.run(X=dtype([[2**31, 0]]))
+
+
+def test_a_cast_to_int64_is_exact_or_refused(ov, model, save):
+    save([-1], lambda x: ov.opset13.convert(x, "i64"))
+    model.load('input {name: "X" dims: -1}')
+    assert [model.run(X=np.float32(x))["Y"].tolist() for x in ([1e9], [])] == [[10**9], []]
+    with pytest.raises(ServingError, match="meets a value of 2147483648 or more"):
+        model.run(X=np.float32([1e12]))
+
+
+def test_a_wide_constant_is_refused_unless_it_only_means_no_bound(ov, model, save):
+    save([-1, 1], lambda x: ov.opset13.gather(np.int64([2**40, 1]), x, 0), "i64")
+    with pytest.raises(ServingError, match=r"its constant '.*' has a value beyond 32 bits"):
+        model.load()
+    save([-1, 2], lambda x: ov.opset13.slice(x, [1], np.int64([2**63 - 1]), [1], [1]), "i64")
+    assert model.load().run(X=np.int64([[3, 4]]))["Y"].tolist() == [[4]]
+
+
+def test_fp64_is_rounded_only_when_a_precision_is_given(ov, model, save):
+    save([-1, 1], ov.opset13.negative, "f64")
+    with pytest.raises(ServingError, match=r"'X' is FP64.*`precision: fp32`"):
+        model.load()
+    assert_array_equal(model.load(precision="fp32").run(X=np.float64([[0.5]]))["Y"], np.float64([[-0.5]]), strict=True)
+
+
+def test_a_string_that_would_lose_its_end_is_refused(model, save):
+    save([-1, 1], lambda x: x, "string", names=["X"])
+    with pytest.raises(ServingError, match="ends in a zero byte"):
+        model.load().run(X=np.array([[b"a\0"]], object))
+
+
 def test_a_scalar_may_have_dims_1(ov, model, save):
     save([], ov.opset13.negative)
     model.load('input {name: "X" dims: 1} output {name: "Y" dims: 1}')
@@ -119,6 +180,8 @@ def test_a_request_does_not_see_the_state_of_the_last(ov, model):
     ov.save_model(graph, model.version / "model.xml")
     model.load()
     assert [list(model.run(X=np.float32([2])).values()) for _ in range(2)] == [[2], [2]]
+    with pytest.raises(ServingError, match="a sequence would lose it"):
+        model.load("sequence_batching {}")
 
 
 @pytest.mark.parametrize("options", [{"precision": "bf16"}, {"HINT_BF16": "YES"}])

@@ -6,6 +6,7 @@ import numpy as np
 import treelite
 
 from trimaran.backends.batched import BatchedBackend
+from trimaran.backends.forest_files import LIGHTGBM_ZERO, XgboostNotes, read_lightgbm
 from trimaran.backends.interface import Config, Instance
 from trimaran.backends.parameters import Parameters, load_error, model_path
 from trimaran.backends.signature import Declared, FileSignature, model_dims
@@ -47,8 +48,11 @@ class FilBackend(BatchedBackend):
                 f"model '{self.model.name}' takes {self._features} features in a row, "
                 f"but '{_INPUT}' has shape {format_shape(features.shape)}"
             )
+        if self._zero_is_missing is not None:
+            features = np.where(self._zero_is_missing & (np.abs(features) <= LIGHTGBM_ZERO), np.nan, features)
         answer = self._answer(self._scores(features))
-        return [answer.reshape(len(features), self._columns).astype(np.float32, copy=False)]
+        shape = (len(features),) if self._is_flat else (len(features), self._columns)
+        return [answer.reshape(shape).astype(np.float32, copy=False)]
 
     def _scores(self, features: Array) -> Array:
         """By row, target and class. A binary classifier may have just one class, the positive one."""
@@ -65,11 +69,15 @@ class FilBackend(BatchedBackend):
 
     def _open(self, config: Config) -> FileSignature:
         parameters = Parameters(self.model, config)
+        self._zero_is_missing: Array | None = None  # for each feature
+        self._saved_as_classifier: bool | None = None
         self._forest = self._read(config, parameters)
         self._features = self._forest.num_feature
         header = self._forest.get_header_accessor()
         classes = np.asarray(header.get_field("num_class"))  # for each target
-        was_trained_to_classify = header.get_field("task_type")[0] in _CLASSIFIER_TASKS
+        was_trained_to_classify = self._saved_as_classifier
+        if was_trained_to_classify is None:
+            was_trained_to_classify = header.get_field("task_type")[0] in _CLASSIFIER_TASKS
         is_classifier = parameters.switch("is_classifier", parameters.switch("output_class", was_trained_to_classify))
         self._gives_labels = is_classifier and not parameters.switch("predict_proba", False)
         self._threshold = parameters.number("threshold", 0.5)
@@ -78,12 +86,15 @@ class FilBackend(BatchedBackend):
         if is_classifier and not self._gives_labels and classes.tolist() in ([1], [2]):
             # Configs differ on whether a binary classifier gives both probabilities or the positive one.
             for tensor in config["output"]:
-                if model_dims(tensor)[-1:] in ([1], [2]):
-                    self._columns = model_dims(tensor)[-1]
+                if tensor.get("dims", [])[-1:] in ([1], [2]):
+                    self._columns = tensor["dims"][-1]
+        # As in Triton, a batch's one value for each row has the shape [rows]. A `reshape` makes [rows, 1] of that.
+        self._is_flat = self._columns == 1 and config["max_batch_size"] > 0
+        is_reshaped = self._columns == 1 and any(each.get("dims") and not model_dims(each) for each in config["output"])
         return FileSignature(
             self.model.name,
             {_INPUT: Declared("FP32", (-1, self._features))},
-            {_OUTPUT: Declared("FP32", (-1, self._columns))},
+            {_OUTPUT: Declared("FP32", (-1,) if is_reshaped else (-1, self._columns))},
         )
 
     def _read(self, config: Config, parameters: Parameters) -> treelite.Model:
@@ -103,18 +114,27 @@ class FilBackend(BatchedBackend):
         if not model_type:
             raise load_error(self.model, f"set the parameter model_type to one of {', '.join(_FILENAMES)}")
         try:
-            return _parse(path, model_type, start, parameters.switch("xgboost_allow_unknown_field", False))
+            return self._parse(path, model_type, start, parameters)
         except (treelite.TreeliteError, ValueError) as error:
-            raise load_error(self.model, f"'{path.name}' is not a whole {model_type} model: {error}") from None
+            raise load_error(
+                self.model, f"'{path.name}' is not a whole {model_type} model that can run here: {error}"
+            ) from None
 
-
-def _parse(path: Path, model_type: str, start: bytes, allow_unknown_field: bool) -> treelite.Model:
-    if model_type == "treelite_checkpoint":
-        return treelite.Model.deserialize_bytes(path.read_bytes())  # given a path, it reads on past the file's end
-    if model_type == "lightgbm":
-        if b"\nend of trees" not in path.read_bytes():  # Treelite would serve the trees that are there
-            raise ValueError("it lacks the line 'end of trees'")
-        return treelite.frontend.load_lightgbm_model(path)
-    if model_type == "xgboost" and not start.startswith(b"{"):  # a recent XGBoost writes UBJSON under any name
-        return treelite.frontend.load_xgboost_model_legacy_binary(path)
-    return treelite.frontend.load_xgboost_model(path, format_choice="inspect", allow_unknown_field=allow_unknown_field)
+    def _parse(self, path: Path, model_type: str, start: bytes, parameters: Parameters) -> treelite.Model:
+        if model_type == "treelite_checkpoint":
+            return treelite.Model.deserialize_bytes(path.read_bytes())  # given a path, it reads on past the file's end
+        if model_type == "lightgbm":
+            forest, features = read_lightgbm(path)
+            if features:
+                self._zero_is_missing = np.isin(np.arange(forest.num_feature), features)
+            return forest
+        if model_type == "xgboost" and not start.startswith(b"{"):  # a recent XGBoost writes UBJSON under any name
+            forest = treelite.frontend.load_xgboost_model_legacy_binary(path)
+        else:
+            lenient = parameters.switch("xgboost_allow_unknown_field", False)
+            forest = treelite.frontend.load_xgboost_model(path, format_choice="inspect", allow_unknown_field=lenient)
+        notes = XgboostNotes(path)
+        self._saved_as_classifier = notes.is_classifier
+        if parameters.switch("use_best_iteration", notes.is_estimator):
+            notes.stop_at_best_iteration(forest)
+        return forest

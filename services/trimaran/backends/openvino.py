@@ -12,7 +12,7 @@ from trimaran.backends.interface import Config, Instance
 from trimaran.backends.parameters import Parameters, load_error, model_path
 from trimaran.backends.signature import Declared, FileSignature, model_dims
 from trimaran.model.datatypes import numpy_dtype
-from trimaran.model.errors import internal
+from trimaran.model.errors import internal, invalid
 from trimaran.model.tensor import Array
 
 # Importing OpenVINO reports the import to its maker. Older versions ignore the variable, but do without the package.
@@ -20,6 +20,8 @@ os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
 
 import openvino  # noqa: E402
+
+from trimaran.backends.openvino_ranges import RangeWatch  # noqa: E402
 
 _log = logging.getLogger(__name__)
 
@@ -44,7 +46,18 @@ class OpenVinoBackend(BatchedBackend):
         parameters, core = Parameters(self.model, config), openvino.Core()
         properties = self._properties(parameters, instance)
         graph = self._read(core, config, parameters)
-        self.agree_with(self._signature(graph, config), config)
+        signature = self._signature(graph, config)
+        self.agree_with(signature, config)
+        for name, tensor in (*signature.inputs.items(), *signature.outputs.items()):
+            if tensor.datatype == "FP64" and not instance.precision:
+                raise load_error(
+                    self.model,
+                    f"'{name}' is FP64, which OpenVINO computes in 32 bits: serve the model with the onnxruntime "
+                    "backend, or accept that with `precision: fp32` in trimaran.yaml",
+                )
+        self._inputs = {name: index for index, name in enumerate(_names(graph.inputs, config["input"]))}
+        self._outputs = {name: index for index, name in enumerate(_names(graph.outputs, config["output"]))}
+        self._ranges = RangeWatch(self.model.name, graph)
         try:
             self._compiled = core.compile_model(graph, "CPU", properties)
         except RuntimeError as error:
@@ -54,11 +67,16 @@ class OpenVinoBackend(BatchedBackend):
             _log.warning("model '%s' runs in %s, as this CPU lacks the precision asked for", self.model.name, precision)
         self._request = self._compiled.create_infer_request()
         self._has_state = bool(self._request.query_state())
-        self._inputs = {name: index for index, name in enumerate(_names(graph.inputs, config["input"]))}
-        self._outputs = {name: index for index, name in enumerate(_names(graph.outputs, config["output"]))}
+        if self._has_state and "sequence_batching" in config:
+            raise load_error(
+                self.model,
+                "its internal state is reset before each batch, so a sequence would lose it: convert the model with "
+                "its state as inputs and outputs, and list those in sequence_batching's `state`",
+            )
 
     def run(self, inputs: dict[str, Array], output_names: list[str]) -> list[Array]:
         require_inputs(self._inputs, inputs)  # or OpenVINO uses the last request's
+        self._ranges.check_inputs(inputs)
         rows = None
         if self._fixed_rows:
             rows = len(next(iter(inputs.values())))
@@ -66,12 +84,13 @@ class OpenVinoBackend(BatchedBackend):
         try:
             if self._has_state:  # or one client's request would change another's answer
                 self._request.reset_state()
-            self._request.set_input_tensors({self._inputs[name]: _to_tensor(array) for name, array in inputs.items()})
+            self._request.set_input_tensors({self._inputs[name]: _to_tensor(name, inputs[name]) for name in inputs})
             # Not `infer`: with one thread it swallows a failure, and leaves the last run's outputs in place.
             self._request.start_async()
             self._request.wait()
         except RuntimeError as error:
             raise internal(f"OpenVINO error in model '{self.model.name}': {_cause(error)}") from None
+        self._ranges.check_run(self._request)
         arrays = [_from_tensor(self._request.get_output_tensor(self._outputs[name])) for name in output_names]
         return arrays if rows is None else [array[:rows] for array in arrays]
 
@@ -159,8 +178,10 @@ def _pad(array: Array, rows: int) -> Array:
     return np.concatenate([array, array[-1:].repeat(rows - len(array), axis=0)])  # with rows that are valid input
 
 
-def _to_tensor(array: Array) -> Any:
+def _to_tensor(name: str, array: Array) -> Any:
     if array.dtype == object:
+        if any(string.endswith(b"\0") for string in array.flat):
+            raise invalid(f"a string of input '{name}' ends in a zero byte, which OpenVINO would drop; send only text")
         tensor = openvino.Tensor(openvino.Type.string, array.shape)
         tensor.bytes_data = array.astype(bytes)
         return tensor

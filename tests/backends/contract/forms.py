@@ -56,6 +56,9 @@ def _forest(name, file, **parameters):
     )
 
 
+# It refuses the samples of the 64-bit types, which need all their bits; test_openvino.py has those.
+_OPENVINO_TYPES = types_except("BF16", "BYTES", "INT64", "UINT64", "FP64")
+
 FORMS = [
     Form("savedmodel", "tensorflow", "model.savedmodel/saved_model.pb", "Incompatible shapes"),
     Form(
@@ -66,8 +69,8 @@ FORMS = [
         completes=False,
         config='platform: "tensorflow_graphdef"',
     ),
-    Form("openvino_ir", "openvino", "model.xml", "index: 1 mismatch", datatypes=types_except("BF16", "BYTES")),
-    Form("openvino_onnx", "openvino", "model.onnx", "index: 1 mismatch", datatypes=types_except("BF16", "BYTES")),
+    Form("openvino_ir", "openvino", "model.xml", "index: 1 mismatch", datatypes=_OPENVINO_TYPES),
+    Form("openvino_onnx", "openvino", "model.onnx", "index: 1 mismatch", datatypes=_OPENVINO_TYPES),
     Form("jax_export", "jax", "model.jax", "dimension size", datatypes=types_except("BYTES")),
     _forest("xgboost_probabilities", "xgboost.json", model_type="xgboost_json", output_class=True, predict_proba=True),
     _forest("xgboost_regression", "xgboost.ubj", model_type="xgboost_ubj", is_classifier=False),

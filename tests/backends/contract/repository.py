@@ -96,4 +96,4 @@ def declare(role, arrays):
 
 def dims(name, array):
     is_fixed = name.startswith(("IN_", "OUT_", "ROWS", "output__"))
-    return [size if is_fixed else -1 for size in array.shape[1:]]
+    return [size if is_fixed else -1 for size in array.shape[1:]] or [1]  # a forest's one value for each row

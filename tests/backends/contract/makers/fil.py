@@ -14,9 +14,7 @@ _THREE_CLASSES = np.digitize(_AMOUNTS, [-2, 2])
 
 
 def _runner(predict):
-    return lambda inputs: {
-        "output__0": predict(inputs["input__0"]).astype(np.float32).reshape(len(inputs["input__0"]), -1)
-    }
+    return lambda inputs: {"output__0": predict(inputs["input__0"]).astype(np.float32)}
 
 
 def xgboost_probabilities(form, folder):
