@@ -25,7 +25,9 @@ def read(config_text, settings_text):
     [
         ('backend: "onnxruntime"', "model.onnx", "", True),
         ('backend: "onnxruntime"', "model.onnx", "replay: false", False),
-        ('backend: "pytorch"', "model.pt", "", True),
+        ('backend: "pytorch"', "model.pt", "", False),
+        ('backend: "pytorch"', "model.pt", "replay: true", True),
+        ('backend: "tensorflow"', "model.savedmodel", "", False),
         ('backend: "pytorch"', "model.py", "", False),
         ('backend: "pytorch" default_model_filename: "net.py"', "net.py", "", False),
         ('backend: "python"', "model.py", "", False),

@@ -11,7 +11,7 @@ TENSORFLOW = BackendSpec(
     implementation="trimaran.backends.tensorflow:TensorFlowBackend",
     files=(ModelFile("model.savedmodel", "tensorflow_savedmodel"), ModelFile("model.graphdef", "tensorflow_graphdef")),
     install_commands=_extra("tensorflow", "tensorflow"),
-    runs_user_code=False,
+    runs_user_code=True,  # a graph may assign to its variables
     runs_on_gpu=True,
     precisions=("fp32", "fp16", "bf16"),
     precedence=10,
@@ -55,7 +55,7 @@ PYTORCH = BackendSpec(
         ModelFile("model.py", "pytorch_libtorch", identifies=False),
     ),
     install_commands=_extra("pytorch", "torch"),
-    runs_user_code=False,  # but for a model.py
+    runs_user_code=True,  # in every form, a module may change its own buffers
     runs_on_gpu=True,
     precisions=("fp32", "tf32", "fp16", "bf16"),
 )

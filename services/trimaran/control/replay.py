@@ -1,7 +1,5 @@
 """Whether a revision's requests may run a second time."""
 
-from pathlib import Path
-
 from trimaran.backends.registry import installed_backends
 from trimaran.control.state import Revision
 
@@ -13,12 +11,5 @@ def may_replay(revision: Revision) -> bool:
         return False
     if revision.settings.replay is not None:
         return revision.settings.replay
-    return config.HasField("ensemble_scheduling") or not _runs_user_code(revision)
-
-
-def _runs_user_code(revision: Revision) -> bool:
-    spec = installed_backends().get(revision.config.backend)
-    if spec is None or spec.runs_user_code or revision.config.default_model_filename.endswith(".py"):
-        return True
-    version = Path(revision.folder, str(revision.version))
-    return any((version / file.name).exists() for file in spec.files if file.name.endswith(".py"))
+    spec = installed_backends().get(config.backend)
+    return config.HasField("ensemble_scheduling") or (spec is not None and not spec.runs_user_code)

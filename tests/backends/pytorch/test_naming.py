@@ -1,3 +1,5 @@
+from collections import namedtuple
+
 import pytest
 
 from trimaran.backends.pytorch.naming import NamingError, Port, input_ports, leaves, match, output_ports
@@ -15,10 +17,12 @@ def routes(value):
         (["scale", "x"], [2, 0]),
         (["INPUT__2", "anything__0"], [2, 0]),
         (["first", "second"], [0, 1]),
-        (["mask", "INPUT__0"], [0, 1]),  # mixed conventions fall back on the order, as in Triton
+        (["mask", "INPUT__0"], [1, 0]),
+        (["x", "START__2", "END__1"], [0, 2, 1]),
+        (["x", "other"], [0, 1]),
     ],
 )
-def test_the_first_convention_that_all_names_follow_counts(names, positions):
+def test_names_and_indices_count_before_the_order(names, positions):
     assert match("input", names, ARGUMENTS) == dict(zip(names, positions, strict=True))
 
 
@@ -36,13 +40,17 @@ def test_a_name_that_fits_nothing_is_refused(names, problem):
         match("input", names, ARGUMENTS)
 
 
-@pytest.mark.parametrize(
-    ("names", "warns"),
-    [(["mask", "typo"], True), (["x", "START__2", "END__1"], True), (["x", "START__1"], False), (["a", "b"], False)],
-)
-def test_an_order_that_goes_against_a_name_gets_a_warning(caplog, names, warns):
-    match("input", names, ARGUMENTS)
-    assert ("by the config's order" in caplog.text) == warns
+@pytest.mark.parametrize("names", [["mask", "typo"], ["typo", "START__2", "END__1"]])
+def test_an_order_that_goes_against_a_name_is_refused(names):
+    with pytest.raises(NamingError, match="by the config's order, which counts because the model has no 'typo'"):
+        match("input", names, ARGUMENTS)
+
+
+def test_a_named_tuples_fields_are_names_beside_its_positions():
+    ports = output_ports(routes((0, namedtuple("Found", "boxes scores")(0, 0))))
+    assert ports[2].names == ("OUTPUT__2", "RESULT[1][1]", "scores")
+    assert match("output", ["scores", "boxes"], ports) == {"scores": 2, "boxes": 1}
+    assert match("output", ["a", "b"], ports) == {"a": 0, "b": 1}
 
 
 def test_a_misspelt_key_is_not_taken_for_a_position():

@@ -1,12 +1,9 @@
 """Which of a model's arguments and results each name in a config means."""
 
-import logging
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
-
-logger = logging.getLogger(__name__)
 
 Route: TypeAlias = tuple[int | str, ...]  # the indices and keys that lead to a tensor inside tuples and dicts
 
@@ -16,6 +13,17 @@ _SUBSCRIPTED = re.compile(r"(ARGS|KWARGS|RESULT)\[.*")
 
 class NamingError(Exception):
     pass
+
+
+class _Field(int):
+    """An index into a named tuple."""
+
+    name: str
+
+    def __new__(cls, index: int, name: str) -> "_Field":
+        field = super().__new__(cls, index)
+        field.name = name
+        return field
 
 
 class Port(NamedTuple):
@@ -31,8 +39,9 @@ def leaves(value: Any, route: Route = ()) -> Iterator[tuple[Route, Any]]:
         for key, item in value.items():
             yield from leaves(item, (*route, key))
     elif isinstance(value, tuple) or (isinstance(value, list) and value and not isinstance(value[0], str)):
+        fields = getattr(value, "_fields", None)
         for index, item in enumerate(value):
-            yield from leaves(item, (*route, index))
+            yield from leaves(item, (*route, _Field(index, fields[index]) if fields else index))
     else:
         yield route, value
 
@@ -50,14 +59,16 @@ def output_ports(routes: Sequence[Route]) -> list[Port]:
 
 
 def _ports(prefix: str, routes: Sequence[Route], labels: list[int | str], subscripts: list[str]) -> list[Port]:
-    uses = Counter(labels)
-    return [
-        Port(
-            (*([label] if isinstance(label, str) and uses[label] == 1 else []), f"{prefix}__{position}", subscript),
-            needs_name=any(isinstance(step, str) for step in route),
-        )
-        for position, (route, label, subscript) in enumerate(zip(routes, labels, subscripts, strict=True))
-    ]
+    uses = Counter(label.name if isinstance(label, _Field) else label for label in labels)
+    ports = []
+    for position, (route, label, subscript) in enumerate(zip(routes, labels, subscripts, strict=True)):
+        names = [f"{prefix}__{position}", subscript]
+        if isinstance(label, str) and uses[label] == 1:
+            names.insert(0, label)
+        elif isinstance(label, _Field) and uses[label.name] == 1:
+            names.append(label.name)
+        ports.append(Port(tuple(names), needs_name=any(isinstance(step, str) for step in route)))
+    return ports
 
 
 def _subscripted(root: str, route: Route) -> str:
@@ -65,26 +76,26 @@ def _subscripted(root: str, route: Route) -> str:
 
 
 def match(role: str, names: Sequence[str], ports: Sequence[Port]) -> dict[str, int]:
-    """The position of each name's port, by the first of Triton's conventions that all the names follow.
+    """The position of each name's port: by the port's own name, or else by NAME__INDEX.
 
-    They are: a port's own name, NAME__INDEX, and last the order of the config.
+    If some name is neither, the order of the config counts, unless it goes against another name.
     """
     by_name = {name: position for position, port in enumerate(ports) for name in port.names}
-    if all(name in by_name for name in names):
-        return _distinct(role, {name: by_name[name] for name in names})
-
-    indexed = {name: int(found[1]) for name in names if (found := _INDEXED.fullmatch(name))}
-    is_indexed = len(indexed) == len(names)
+    meant = {name: int(found[1]) for name in names if (found := _INDEXED.fullmatch(name))}
+    meant |= {name: by_name[name] for name in names if name in by_name}
+    is_named = all(name in meant for name in names)
     is_ordered = not any(port.needs_name for port in ports) and not any(map(_SUBSCRIPTED.fullmatch, names))
-    positions = indexed if is_indexed else {name: position for position, name in enumerate(names)}
+    positions = {name: meant[name] if is_named else position for position, name in enumerate(names)}
+    allowed = f"allowed {role}s are: {', '.join(port.names[0] for port in ports)}"
     for name, position in positions.items():
-        if position >= len(ports) if is_indexed or is_ordered else name not in by_name:
-            allowed = ", ".join(port.names[0] for port in ports)
-            raise NamingError(f"unexpected inference {role} '{name}', allowed {role}s are: {allowed}")
-        if not is_indexed and by_name.get(name, indexed.get(name, position)) != position:
-            logger.warning(
-                "%s '%s' is taken as the model's %s %d, by the config's order, as the names follow no one convention",
-                *(role, name, role, position),
+        if position >= len(ports) if is_named or is_ordered else name not in by_name:
+            raise NamingError(f"unexpected inference {role} '{name}', {allowed}")
+    for name, position in positions.items():
+        if meant.get(name, position) != position:
+            unknown = next(each for each in names if each not in meant)
+            raise NamingError(
+                f"{role} '{name}' is the model's {role} {meant[name]} by its name, but {position} by the config's "
+                f"order, which counts because the model has no '{unknown}': reorder or rename them; {allowed}"
             )
     return _distinct(role, positions)
 
