@@ -61,7 +61,7 @@ def test_inputs_come_from_the_command_line_and_from_files(url, tmp_path, capsys)
 
 
 def test_long_rows_are_shortened_for_reading(url, capsys):
-    run("embed", "", "a word " * 1000, url)
+    run("embed", "", "a word " * 100, url)
     title, *rows = capsys.readouterr().out.splitlines()
     assert title == "EMBEDDING  FP32 [2,384]"
     assert len(rows) == 2

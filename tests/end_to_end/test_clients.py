@@ -37,7 +37,7 @@ SENTENCES = [
     "مرحبا بالعالم",
     "नमस्ते दुनिया",
     "Sails ⛵ up,\ttabs\nand new lines",
-    "A text that goes on past the point where the tokenizer cuts it off. " * 20,
+    "A text that goes on past the point where tokenizer.json would cut it off. " * 11,
 ]
 FIRST, SECOND = np.random.default_rng(0).normal(size=(2, 3, 16)).astype(np.float32)
 
@@ -60,6 +60,7 @@ def server(request, repository):
 def embeddings(repository):
     """Each sentence alone, with no padding and no server."""
     tokenizer = Tokenizer.from_file(str(repository / "embed_tokenizer/1/tokenizer.json"))
+    tokenizer.no_truncation()
     session = onnxruntime.InferenceSession(repository / "embed_encoder/1/model.onnx")
 
     def embed(sentence):
@@ -210,6 +211,19 @@ def test_concurrent_sentences_are_batched_without_changing_their_embeddings(serv
     rows, executions = [metric(name, "embed_encoder") for name in counters] - before
     assert rows == len(calls)
     assert executions <= len(encoders) + len(SENTENCES)  # after each one's first, at least the twins go together
+
+
+def test_a_text_beyond_the_models_limit_is_refused_unless_it_may_be_cut(server):
+    def embed(*texts, **options):
+        with tritonclient.grpc.InferenceServerClient(server.grpc_url) as client:
+            return client.infer("embed", text_input(tritonclient.grpc, *texts), **options).as_numpy("EMBEDDING")
+
+    boat, tax = ("word " * 253 + last for last in ("boat", "tax"))  # 256 tokens, with the two that frame a text
+    expected = embed(boat, tax)
+    assert np.abs(expected[0] - expected[1]).max() > 1e-3
+    with pytest.raises(InferenceServerException, match=r"256 tokens, but text 1 has more.*'truncate'"):
+        embed(boat, tax + " return")
+    np.testing.assert_allclose(embed(boat, tax + " return", parameters={"truncate": True}), expected, atol=1e-5)
 
 
 def test_trimaran_infer(server, embeddings):

@@ -24,6 +24,7 @@ import transformers
 from tests.backends.llm import tiny
 from tests.support.server import HOST, TRIMARAN, Server
 from trimaran.model.errors import ServingError
+from trimaran.testing import ModelHarness
 
 WEIGHTS = np.arange(12, dtype=np.float32).reshape(4, 3)
 ROWS = np.arange(8, dtype=np.float32).reshape(2, 4)
@@ -106,6 +107,11 @@ def write_bert(folder, kind, **settings):
     return folder
 
 
+def write_cross_encoder(folder, activation="torch.nn.modules.linear.Identity"):
+    settings = {"num_labels": 1, "sbert_ce_default_activation_function": activation}
+    return write_bert(folder, transformers.BertForSequenceClassification, **settings)
+
+
 def write_sentence_model(folder, *steps):
     write_bert(folder, transformers.BertModel)
     modules = [{"path": f"1_{step}", "type": f"sentence_transformers.models.{step}"} for step in steps]
@@ -165,12 +171,15 @@ def server(sources, tmp_path_factory):
         "judge": run_import(
             write_bert(sources / "judge", transformers.BertForSequenceClassification, **labels), repository
         ),
+        "ranker": run_import(write_cross_encoder(sources / "ranker"), repository),
         "talk": run_import(sources / "talk" / "1", repository, "--name=talk"),
     }
     sentences = write_sentence_model(sources / "sentences", "Transformer", "Pooling", "Normalize")
     for unsafe in ("pytorch_model.bin", "modeling.py"):
         (sentences / unsafe).touch()
     asked = import_from_hub("someone/sentences", sentences, repository)
+    config = repository / "judge" / "config.pbtxt"
+    config.write_text(config.read_text().replace('"false"', '"true"'))  # truncate
     (repository / "talk" / "trimaran.yaml").write_text("threads: 1")
     doors = ("--allow-tfserving", "--allow-torchserve", "--allow-openai")
     with Server(repository, *doors) as running:
@@ -210,7 +219,11 @@ def test_an_archives_batching_and_labels_carry_over(server):
 def test_embeddings(server, sources):
     network = transformers.AutoModel.from_pretrained(sources / "sentences")
     tokenize = transformers.AutoTokenizer.from_pretrained(sources / "sentences")
-    answer = server.json("/v1/embeddings", {"model": "sentences", "input": TEXTS})
+    status, body = server.http("/v1/embeddings", {"model": "sentences", "input": TEXTS})
+    assert (status, json.loads(body)["error"]["code"]) == (400, "context_length_exceeded")
+    assert "16 tokens, but text 1 has more" in body.decode()
+    assert server.json("/v1/embeddings", {"model": "sentences", "input": "a " * 14})["usage"]["prompt_tokens"] == 16
+    answer = server.json("/v1/embeddings", {"model": "sentences", "input": TEXTS, "truncate": True})
     for text, entry in zip(TEXTS, answer["data"], strict=True):
         mean = network(**tokenize(text, truncation=True, return_tensors="pt")).last_hidden_state[0].mean(0).detach()
         np.testing.assert_allclose(entry["embedding"], mean / mean.norm(), atol=1e-5)
@@ -232,6 +245,40 @@ def test_classification(server, sources):
             )
     assert server.http("/predictions/judge", b"\xff")[0] == 400
     assert "TEXT_PAIR: BYTES [-1,1], optional" in server.reports["judge"]
+
+
+def test_a_cross_encoder_scores_only_pairs_and_with_its_own_activation(server, sources):
+    network = transformers.AutoModelForSequenceClassification.from_pretrained(sources / "ranker")
+    tokenize = transformers.AutoTokenizer.from_pretrained(sources / "ranker")
+    logit = network(**tokenize("good", "a film", return_tensors="pt")).logits.item()
+    answer = server.json("/v1/models/ranker:predict", {"instances": [{"TEXT": "good", "TEXT_PAIR": "a film"}]})
+    assert answer["predictions"][0]["SCORES"] == pytest.approx([logit], abs=1e-5)
+    for row, problem in (({"TEXT": "good"}, b"TEXT_PAIR"), ({"TEXT": "a " * 7, "TEXT_PAIR": "a " * 7}, b"16 tokens")):
+        status, body = server.http("/v1/models/ranker:predict", {"instances": [row]})
+        assert (status, problem in body) == (400, True)
+
+
+def test_a_default_prompt_goes_before_each_text(tmp_path):
+    source = write_sentence_model(tmp_path / "m", "Transformer", "Pooling")
+    settings = {"prompts": {"query": "a good "}, "default_prompt_name": "query"}
+    (source / "config_sentence_transformers.json").write_text(json.dumps(settings))
+    run_import(source, tmp_path / "models")
+    tokens = transformers.AutoTokenizer.from_pretrained(source)("a good film", return_tensors="pt")
+    expected = transformers.AutoModel.from_pretrained(source)(**tokens).last_hidden_state.mean(1).detach()
+    with ModelHarness(tmp_path / "models" / "m") as model:
+        np.testing.assert_allclose(model.infer({"TEXT": [["film"]]})["EMBEDDING"], expected, atol=1e-5)
+
+
+def test_a_model_that_cannot_do_the_task_is_refused(tmp_path):
+    def refused(source, task):
+        return refusal(tmp_path, source, tmp_path / "models", f"--task={task}")
+
+    folder = write_bert(tmp_path / "masked", transformers.BertForMaskedLM)
+    assert "not trained to continue a text" in refused(folder, "generation")
+    assert "no trained head" in refused(folder, "classification")
+    transformers.WhisperConfig(architectures=["WhisperForConditionalGeneration"]).save_pretrained(folder)
+    assert all("an encoder and a decoder" in refused(folder, task) for task in ("generation", "embedding"))
+    assert "scores with my.Own" in refused(write_cross_encoder(tmp_path / "ranker", "my.Own"), "classification")
 
 
 def test_a_classifiers_scores_are_no_embedding(server):

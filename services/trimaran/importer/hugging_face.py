@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatch
@@ -25,6 +26,8 @@ TASKS = ("embedding", "classification", "generation")
 _WEIGHTS = ("model.safetensors", "model-*-of-*.safetensors")
 _DATA = ("*.json", "vocab*.txt", "merges.txt", "*.model", "*.jinja", "bpe.codes", "LICENSE*")
 _POOLINGS = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max", "lasttoken": "last"}
+_ACTIVATIONS = ("identity", "sigmoid", "tanh")  # of a cross-encoder
+_SENTENCE_SETTINGS = "config_sentence_transformers.json"
 _TEXT = {"name": "TEXT", "data_type": "TYPE_STRING", "dims": [1]}
 
 
@@ -33,7 +36,17 @@ class _Config(Struct):
     auto_map: dict[str, Any] | None = None
     model_type: str = ""
     hidden_size: int = -1
+    is_encoder_decoder: bool = False
+    problem_type: str | None = None
+    origin: str | None = field(default=None, name="_name_or_path")
+    # sentence-transformers has kept a cross-encoder's activation in each of these.
+    sbert_ce_default_activation_function: str | None = None
+    sentence_transformers: dict[str, Any] | None = None
     id2label: dict[int, str] = field(default_factory=lambda: {0: "LABEL_0", 1: "LABEL_1"})  # as in transformers
+
+    @property
+    def architecture(self) -> str:
+        return (self.architectures or [""])[0]
 
 
 class _Module(Struct):
@@ -97,6 +110,7 @@ def import_transformers(name: Path, entry: Entry, wishes: Wishes) -> None:
     config = source.read("config.json", _Config)
     _require_safe_form(source, config, entry)
     task = wishes.task or _task(source, config)
+    _require_able(source, config, task)
     folder = entry.version_folder()
     if task == "generation":
         if wishes.max_batch_size is not None:
@@ -131,7 +145,7 @@ def _require_safe_form(source: _Source, config: _Config, entry: Entry) -> None:
 
 
 def _task(source: _Source, config: _Config) -> str:
-    architecture = (config.architectures or [""])[0]
+    architecture = config.architecture
     if architecture.endswith("ForSequenceClassification"):
         return "classification"
     if "modules.json" in source.files:
@@ -146,18 +160,43 @@ def _task(source: _Source, config: _Config) -> str:
     )
 
 
+def _require_able(source: _Source, config: _Config, task: str) -> None:
+    """transformers loads whatever part of a checkpoint fits the task, and that part would answer nonsense."""
+    head = config.architecture.partition("For")[2] if re.search("For[A-Z]", config.architecture) else ""
+    if task == "classification" and not head.endswith("SequenceClassification"):
+        raise invalid(f"'{source.name}' has no trained head for classification; import a fine-tuned model")
+    if task != "classification" and config.is_encoder_decoder:
+        problem = "has an encoder and a decoder, of which only one would run"
+    elif task == "generation" and head and not head.endswith(("CausalLM", "ConditionalGeneration")):
+        problem = f"is a {config.architecture}, which was not trained to continue a text"
+    elif not any(map(_is_tokenizer, source.files)):
+        problem = "has no tokenizer"
+    else:
+        return
+    raise invalid(f"'{source.name}' cannot be imported for {task}: it {problem}; serve it as a Python model")
+
+
 def _is_tokenizer(file: str) -> bool:
-    return file.startswith(("tokenizer", "vocab"))
+    return file.startswith(("tokenizer", "vocab")) or file.endswith(".model")
 
 
 def _describe_embedding(source: _Source, config: _Config, entry: Entry) -> None:
     settings = {"task": "embedding", "pooling": "mean", "normalize": "false"}
+    described = source.optional(_SENTENCE_SETTINGS)
+    prompts = described.get("prompts") or {}
+    if prompt := prompts.get(described.get("default_prompt_name")):
+        settings["prompt"] = prompt
+    elif any(prompts.values()):
+        entry.left_behind.append(f"its prompts, which clients must put before their texts: {prompts}")
     if "modules.json" not in source.files:
         entry.left_behind.append("how it pools tokens, which it does not say; config.pbtxt has their mean, unscaled")
     for module in source.read("modules.json", list[_Module]) if "modules.json" in source.files else ():
         kind = module.type.rpartition(".")[2]
         if kind == "Pooling":
-            settings["pooling"] = _pooling(source, source.read(f"{module.path}/config.json", dict[str, Any]))
+            pooling = source.read(f"{module.path}/config.json", dict[str, Any])
+            if any(prompts.values()) and not pooling.get("include_prompt", True):
+                raise invalid(f"'{source.name}' pools without its prompt's tokens, which cannot be imported")
+            settings["pooling"] = _pooling(source, pooling)
         elif kind == "Normalize":
             settings["normalize"] = "true"
         elif kind != "Transformer":
@@ -167,9 +206,7 @@ def _describe_embedding(source: _Source, config: _Config, entry: Entry) -> None:
         settings["max_tokens"] = str(sentences["max_seq_length"])
     if sentences.get("do_lower_case"):
         settings["lower_case"] = "true"
-    if (prompts := source.optional("config_sentence_transformers.json").get("prompts")) and any(prompts.values()):
-        entry.left_behind.append(f"its prompts, which clients must put before their texts: {prompts}")
-    entry.config["parameters"] = {name: {"string_value": value} for name, value in settings.items()}
+    entry.config["parameters"] = _parameters(settings)
     entry.config["output"] = [
         {"name": "EMBEDDING", "data_type": "TYPE_FP32", "dims": [config.hidden_size]},
         {"name": INPUT_TOKENS, "data_type": "TYPE_INT32", "dims": [1]},
@@ -186,10 +223,34 @@ def _pooling(source: _Source, described: dict[str, Any]) -> str:
 
 
 def _describe_classification(source: _Source, config: _Config, entry: Entry) -> None:
-    if not (config.architectures or [""])[0].endswith("ForSequenceClassification"):
-        raise invalid(f"'{source.name}' has no trained head for classification; import a fine-tuned model")
+    of_cross_encoder = _cross_encoder_activation(source, config)
     scores = {"name": "SCORES", "data_type": "TYPE_FP32", "dims": [len(config.id2label)]}
     entry.write_labels(scores, [label for _, label in sorted(config.id2label.items())])
-    entry.config["input"].append({**_TEXT, "name": "TEXT_PAIR", "optional": True})
+    entry.config["input"].append({**_TEXT, "name": "TEXT_PAIR", "optional": not of_cross_encoder})
     entry.config["output"] = [{"name": "LABEL", "data_type": "TYPE_STRING", "dims": [1]}, scores]
-    entry.config["parameters"] = {"task": {"string_value": "classification"}}
+    activation = of_cross_encoder or _pipeline_activation(config)
+    entry.config["parameters"] = _parameters({"task": "classification", "activation": activation})
+
+
+def _cross_encoder_activation(source: _Source, config: _Config) -> str | None:
+    """What sentence-transformers' CrossEncoder applies to the logits, if the model is one of those."""
+    described = (config.sentence_transformers or {}) | source.optional(_SENTENCE_SETTINGS)
+    if named := described.get("activation_fn") or config.sbert_ce_default_activation_function:
+        if (activation := str(named).rpartition(".")[2].lower()) not in _ACTIVATIONS:
+            raise invalid(f"'{source.name}' scores with {named}, which cannot be imported; serve it as a Python model")
+        return activation
+    is_published_as_one = any(name.startswith("cross-encoder/") for name in (source.name, config.origin or ""))
+    if is_published_as_one or described.get("model_type") == "CrossEncoder":
+        return "sigmoid" if len(config.id2label) == 1 else "identity"
+    return None
+
+
+def _pipeline_activation(config: _Config) -> str:
+    """What transformers' text-classification pipeline applies."""
+    if config.problem_type == "regression":
+        return "identity"
+    return "sigmoid" if config.problem_type == "multi_label_classification" or len(config.id2label) == 1 else "softmax"
+
+
+def _parameters(settings: dict[str, str]) -> dict[str, Any]:
+    return {name: {"string_value": value} for name, value in (settings | {"truncate": "false"}).items()}

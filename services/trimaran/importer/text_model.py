@@ -24,7 +24,11 @@ class TritonPythonModel:
         transformers.logging.disable_progress_bar()
         folder, safely = Path(__file__).with_name("weights"), {"local_files_only": True, "trust_remote_code": False}
         kind = transformers.AutoModel if self.embeds else transformers.AutoModelForSequenceClassification
-        self.network = kind.from_pretrained(folder, use_safetensors=True, **safely).to(self.device).eval()
+        network, report = kind.from_pretrained(folder, use_safetensors=True, output_loading_info=True, **safely)
+        # transformers would go on with random weights. An embedding does not use the pooler's.
+        if missing := [key for key in report["missing_keys"] if not (self.embeds and key.startswith("pooler."))]:
+            raise ValueError(f"the checkpoint lacks weights that a {type(network).__name__} needs: {min(missing)}")
+        self.network = network.to(self.device).eval()
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder, padding_side="right", **safely)
         self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
         config = self.network.config
@@ -53,15 +57,24 @@ class TritonPythonModel:
         ]
 
     def tokenize(self, request: Any) -> list[dict[str, Any]]:
-        """A text that is too long is cut."""
         tensors = (pb_utils.get_input_tensor_by_name(request, name) for name in ("TEXT", "TEXT_PAIR"))
         try:
             columns = [[text.decode() for text in tensor.as_numpy().flat] for tensor in tensors if tensor is not None]
         except UnicodeDecodeError as problem:
             raise ValueError(f"the text must be UTF-8: {problem}") from None
+        columns[0] = [self.settings.get("prompt", "") + text for text in columns[0]]
         if self.settings.get("lower_case") == "true":
             columns = [[text.lower() for text in column] for column in columns]
-        encoded = self.tokenizer(*columns, truncation=True, max_length=self.max_tokens)
+        asked = json.loads(request.parameters()).get("truncate", self.settings.get("truncate"))
+        # One token more than the limit shows that a text is too long.
+        most_tokens = self.max_tokens if str(asked).lower() == "true" else self.max_tokens + 1
+        encoded = self.tokenizer(*columns, truncation=True, max_length=most_tokens)
+        for index, tokens in enumerate(encoded["input_ids"]):
+            if len(tokens) > self.max_tokens:
+                raise ValueError(
+                    f"This model's maximum context length is {self.max_tokens} tokens, but text {index} has more; "
+                    "split it, or set the parameter 'truncate' to true in the request or in config.pbtxt"
+                )
         if not all(encoded["input_ids"]):
             raise ValueError("a text has no tokens; send one that is not empty")
         return [dict(zip(encoded, row, strict=True)) for row in zip(*encoded.values(), strict=True)]
@@ -88,13 +101,12 @@ class TritonPythonModel:
         return {"EMBEDDING": vectors.cpu().numpy(), "num_input_tokens": lengths.int().cpu().numpy()}
 
     def classify(self, logits: torch.Tensor) -> dict[str, Any]:
-        """Scores as transformers' text-classification pipeline does."""
-        config = self.network.config
-        if config.problem_type == "regression":
-            scores = logits
-        elif config.problem_type == "multi_label_classification" or config.num_labels == 1:
-            scores = logits.sigmoid()
-        else:
-            scores = logits.softmax(1)
-        labels = [[config.id2label[index].encode()] for index in scores.argmax(1).tolist()]
+        activations = {
+            "identity": lambda: logits,
+            "sigmoid": logits.sigmoid,
+            "softmax": lambda: logits.softmax(1),
+            "tanh": logits.tanh,
+        }
+        scores = activations[self.settings["activation"]]()
+        labels = [[self.network.config.id2label[index].encode()] for index in scores.argmax(1).tolist()]
         return {"LABEL": np.array(labels, object), "SCORES": scores.cpu().numpy()}

@@ -243,6 +243,13 @@ def test_missing_weights_are_not_made_up(copy):
         pass
 
 
+def test_a_decoder_is_not_served_without_its_encoder(copy):
+    path = copy({}) / "1/config.json"
+    path.write_text('{"model_type": "whisper"}')
+    with pytest.raises(ServingError, match="it has an encoder"), hosted(path.parents[1]):
+        pass
+
+
 def test_a_model_with_other_state_than_keys_and_values_is_refused(tmp_path):
     with pytest.raises(ServingError, match="keeps more than keys and values"), hosted(write_model(tmp_path, "mamba")):
         pass

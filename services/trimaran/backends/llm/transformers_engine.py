@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch.nn.functional import pad
-from transformers import AutoModelForCausalLM, DynamicCache
+from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from trimaran.backends.interface import Instance, InstanceBrokenError
@@ -173,6 +173,8 @@ def _device(instance: Instance) -> torch.device:
 def _load(settings: Settings, device: torch.device) -> Any:
     # Most CPUs are slower in 16 bits, and there the rounding makes an answer depend on its batch.
     dtype = "float32" if settings.dtype == "auto" and device.type == "cpu" else settings.dtype
+    if AutoConfig.from_pretrained(settings.weights.name, **settings.weights.options).is_encoder_decoder:
+        raise ValueError("it has an encoder, which this engine would leave out; serve it as a Python model")
     model: Any
     model, report = AutoModelForCausalLM.from_pretrained(
         settings.weights.name, dtype=dtype, output_loading_info=True, **settings.weights.options

@@ -15,7 +15,7 @@ from trimaran.gateway.http.request import HttpRequest
 from trimaran.gateway.openai.forms import refuse_the_rest, take
 from trimaran.model.errors import internal, invalid
 from trimaran.model.language import INPUT_TOKENS
-from trimaran.model.request import Request, Response
+from trimaran.model.request import Parameters, Request, Response
 from trimaran.model.signature import Signature
 from trimaran.model.tensor import Array, Tensor, pack_strings, payload, to_array
 
@@ -60,6 +60,7 @@ class _Embeddings(HttpCall):
         self._texts: list[bytes] = []
         self._vectors: list[Array] = []
         self._is_base64 = False
+        self._parameters: Parameters | None = None
         self._awaited_rows = self._tokens = 0
 
     def read(self, body: bytes) -> Request:
@@ -73,6 +74,8 @@ class _Embeddings(HttpCall):
         except UnicodeError as error:
             raise invalid(f"Invalid parameter 'input': it must be UTF-8: {error}") from None
         self._is_base64 = take(options, "encoding_format", _FORMAT, "float") == "base64"
+        if options.get("truncate") is not None:
+            self._parameters = {"truncate": take(options, "truncate", bool)}
         refuse_the_rest(options, {"dimensions": self.model.signature.outputs[self._output].shape[-1:]})
         return self._next_request()
 
@@ -107,4 +110,5 @@ class _Embeddings(HttpCall):
         self._awaited_rows = len(texts)
         shape = (len(texts), *[1] * (len(signature.inputs[self._input].shape) - 1))
         wanted = [name for name in (self._output, INPUT_TOKENS) if name in signature.outputs]
-        return Request([Tensor(self._input, "BYTES", shape, payload(pack_strings(texts)))], wanted)
+        tensor = Tensor(self._input, "BYTES", shape, payload(pack_strings(texts)))
+        return Request([tensor], wanted, parameters=self._parameters)

@@ -30,7 +30,7 @@ def openai_error(status: int, message: str) -> bytes:
         "message": message,
         "type": _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error"),
         "param": named and named[1],
-        "code": "context_length_exceeded" if message.startswith(TOO_LONG) else code,
+        "code": "context_length_exceeded" if TOO_LONG in message else code,
     }
     return encode({"error": error})
 
