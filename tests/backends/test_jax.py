@@ -43,10 +43,17 @@ def test_tensors_are_named_by_key_or_else_by_position(jax, model, save):
     assert_array_equal(list(outputs.values()), [X * -2, X * (X + 1), X])
 
 
+def test_an_output_with_another_first_axis_is_not_cut_by_rows(jax, model, save):
+    save(lambda x: x.T, jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, columns"), np.float32))
+    assert model.complete("dynamic_batching {}")["max_batch_size"] == 0
+    with pytest.raises(ServingError, match="first dimension of output 'OUTPUT__0' is 'columns'"):
+        model.complete("max_batch_size: 8")
+
+
 def test_fixed_shapes_and_scalars(model, save):
     save(lambda x, scale: (x * scale).sum(), X, np.float32(1))
     assert model.complete()["max_batch_size"] == 0
-    model.load('input {name: "INPUT__1" dims: 1} output {name: "OUTPUT__0" dims: 1}')
+    model.load()
     assert_array_equal(model.run(INPUT__0=X, INPUT__1=np.float32([2]))["OUTPUT__0"], np.float32([20]), strict=True)
     with pytest.raises(ServingError, match="does not support batching"):
         model.load("max_batch_size: 4")

@@ -47,7 +47,7 @@ def test_a_later_run_leaves_earlier_responses_alone(tmp_path):
 def test_an_output_without_the_batch_dimension_is_an_error(tmp_path):
     save(tmp_path, [node("Transpose", "X", "Y")], [tensor("X", ["n", "m"])], [tensor("Y", ["m", "n"])])
     with pytest.raises(ServingError, match=r"output 'Y' of model 'm' has shape \[3,1\] for a batch of 1"):
-        execute(load(tmp_path), {"X": floats([1, 2, 3])})
+        execute(load(tmp_path, 'output {name: "Y" dims: -1}'), {"X": floats([1, 2, 3])})
 
 
 def test_empty_tensors(tmp_path):
@@ -78,18 +78,15 @@ def test_bfloat16(tmp_path):
     assert_array_equal(result["WIDE"], floats([1.5, -256]), strict=True)
 
 
-def test_scalars_with_and_without_reshape(tmp_path):
+@pytest.mark.parametrize("config", ["", 'input {name: "X" dims: 1} output [{name: "Y" dims: 1}, {name: "S"}]'])
+def test_a_scalar_has_dims_1(tmp_path, config):
     save(
         tmp_path,
         [node("Neg", "X", "Y"), node("Shape", "X", "S")],
         [tensor("X", [])],
         [tensor("Y", []), tensor("S", [0], TensorProto.INT64)],
     )
-    [reshaped] = execute(load(tmp_path), {"X": np.array(2, np.float32)})
-    assert_array_equal(reshaped["Y"], np.array(-2, np.float32), strict=True)
-
-    plain = load(tmp_path, 'input {name: "X" dims: 1} output [{name: "Y" dims: 1}, {name: "S"}]')
-    [result] = execute(plain, {"X": floats(2)})
+    [result] = execute(load(tmp_path, config), {"X": floats(2)})
     assert_array_equal(result["Y"], floats(-2), strict=True)
     assert result["S"].size == 0
 

@@ -54,6 +54,14 @@ def test_a_keras_export(model):
     assert_allclose(result, network(X), rtol=1e-5)
 
 
+def test_an_output_whose_length_depends_on_the_data_is_not_cut_by_rows(tf, model, save):
+    save(serving_default=lambda x: {"Y": tf.boolean_mask(x, x > 1)}, negate=lambda x: {"Y": -x})
+    assert model.load("dynamic_batching {}").run(X=np.float32([[7, 8]]))["Y"].tolist() == [7, 8]
+    with pytest.raises(ServingError, match="first dimension of output 'Y' is a size that may depend on the data"):
+        model.complete("max_batch_size: 8")
+    assert model.complete("dynamic_batching {}", TF_SIGNATURE_DEF="negate")["max_batch_size"] == 4
+
+
 def test_signatures_and_tags(model, save):
     save(double=lambda x: {"Y": x * 2}, negate=lambda x: {"Y": -x})
     assert_array_equal(model.load(TF_SIGNATURE_DEF="negate").run(X=X)["Y"], -X)

@@ -185,6 +185,25 @@ def test_a_network_gives_its_answers(server, name, version):
     assert "input x: FP32 [-1,4]" in server.reports[name]
 
 
+def test_requests_share_a_batch_only_when_asked(server, tmp_path):
+    for name in ("onnx", "saved"):
+        assert "dynamic_batching" not in server.json(f"/v2/models/{name}/config")
+        assert "--max-batch-size" in server.reports[name]
+        server.json(f"/v1/models/{name}:predict", {"instances": ROWS.tolist() * 20})
+        assert 40 in [
+            each["batch_size"] for each in server.json(f"/v2/models/{name}/stats")["model_stats"][0]["batch_stats"]
+        ]
+    run_import(write_onnx(tmp_path / "m.onnx"), tmp_path / "models", "--max-batch-size=8")
+    config = (tmp_path / "models/m/config.pbtxt").read_text()
+    assert ("max_batch_size: 8" in config, "dynamic_batching" in config) == (True, True)
+
+
+def test_an_entry_that_would_not_load_is_not_written(tmp_path):
+    source = write_archive(tmp_path / "m.mar", archive_files())
+    flags = "--input=x:FP32:", "--output=y:FP32:3", "--max-batch-size=0"
+    assert "scalar tensors are not supported" in refusal(tmp_path, source, tmp_path / "models", *flags)
+
+
 def test_what_was_left_behind_is_named(server):
     def left_behind(name):
         return " ".join(line for line in server.reports[name].splitlines() if line.startswith("Not carried over"))

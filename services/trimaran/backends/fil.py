@@ -30,7 +30,8 @@ _ALL_THREADS = -1
 
 class FilBackend(BatchedBackend):
     def complete_config(self, config: Config) -> Config:
-        return self._open(config).complete(config, Parameters(self.model, config).default_max_batch_size)
+        rows = Parameters(self.model, config).default_max_batch_size
+        return self._open(config).complete(config, rows, has_independent_rows=True)
 
     def load_runtime(self, config: Config, instance: Instance) -> None:
         self.agree_with(self._open(config), config)

@@ -100,7 +100,8 @@ class JaxBackend(BatchedBackend):
                 datatype = datatype_of(np.dtype(value.dtype))
             except TypeError:
                 raise load_error(self.model, f"'{name}' is {value.dtype}, which the protocol cannot carry") from None
-            tensors[name] = Declared(datatype, tuple(size if isinstance(size, int) else -1 for size in value.shape))
+            shape = tuple(size if isinstance(size, int) else -1 for size in value.shape)
+            tensors[name] = Declared(datatype, shape, first_axis=str(value.shape[0]) if shape[:1] == (-1,) else "")
         return tensors
 
 

@@ -2,8 +2,10 @@
 
 import ctypes
 import os
+import re
 from contextlib import suppress
 from importlib import import_module, metadata
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,9 +13,10 @@ import numpy as np
 from trimaran import cuda
 from trimaran.backends.batched import BatchedBackend
 from trimaran.backends.interface import Config, Instance, InstanceBrokenError
+from trimaran.backends.onnx_graph import GraphFacts, read_graph
 from trimaran.backends.onnx_providers import CPU, CUDA, TENSORRT, Options, choose_providers
 from trimaran.backends.parameters import Parameters, load_error, model_path
-from trimaran.backends.signature import Declared, FileSignature
+from trimaran.backends.signature import DATA_DEPENDENT, Declared, FileSignature
 from trimaran.backends.staging import Staging
 from trimaran.model.datatypes import ELEMENT_BYTES, numpy_dtype
 from trimaran.model.errors import Code, ServingError, internal, invalid, unavailable
@@ -40,6 +43,9 @@ _ARENA_SHRINKAGE = "memory.enable_memory_arena_shrinkage"
 _OUT_OF_MEMORY_PHRASES = ("Failed to allocate memory", "is smaller than requested bytes", "out of memory")
 # Some operators and types, such as fused attention or arithmetic in bfloat16, exist only in a GPU's provider.
 _NO_KERNEL_PHRASES = ("NOT_IMPLEMENTED", "is not a registered function/op")
+_DATA_DEPENDENT_OPERATORS = {"Compress", "NonMaxSuppression", "NonZero", "Unique"}
+# Exporters make such a name up for each size that they cannot follow, be it the batch or not.
+_MADE_UP_AXIS = re.compile(r"unk__\d+|.*_dim_\d+|.*_dynamic_axes_\d+")
 
 _PROVIDER_NEEDS = {
     CUDA: "the CUDA and cuDNN libraries, which `pip install 'onnxruntime-gpu[cuda,cudnn]'` brings",
@@ -82,14 +88,17 @@ class OnnxBackend(BatchedBackend):
                 raise
             providers, _ = self._providers(config, parameters, Instance("", "GPU", device_id=0, threads=1))
             session = self._open(config, _inspection_options(), providers)
-        return self._signature(session).complete(config, parameters.default_max_batch_size)
+        signature = self._signature(session, read_graph(self._path(config)))
+        return signature.complete(config, parameters.default_max_batch_size)
 
     def load_runtime(self, config: Config, instance: Instance) -> None:
         parameters = Parameters(self.model, config)
         providers, self._device = self._providers(config, parameters, instance)
         self._session = self._open(config, _session_options(config, parameters, instance.threads), providers)
-        signature = self._signature(self._session)
+        graph = read_graph(self._path(config))
+        signature = self._signature(self._session, graph)
         self.agree_with(signature, config)
+        self._class_labels = {name: labels for name, labels in graph.class_labels.items() if name in signature.outputs}
 
         self._run_options = onnxruntime.RunOptions()
         self._run_options.log_severity_level = _LOG_FATAL_ONLY  # a failed run is raised, and reported from there
@@ -98,8 +107,9 @@ class OnnxBackend(BatchedBackend):
             self._run_options.add_run_config_entry(_ARENA_SHRINKAGE, _own_arenas(shrinkage, instance))
         datatypes = {tensor.datatype for tensor in (*signature.inputs.values(), *signature.outputs.values())}
         self._string_inputs = {name for name, tensor in signature.inputs.items() if tensor.datatype == "BYTES"}
-        # Only a binding carries bfloat16, and only a plain run carries strings.
-        self._binds = "BYTES" not in datatypes and (self._device is not None or "BF16" in datatypes)
+        # Only a binding carries bfloat16, and only a plain run carries strings and maps.
+        can_bind = "BYTES" not in datatypes and not self._class_labels
+        self._binds = can_bind and (self._device is not None or "BF16" in datatypes)
         pins = config.get("optimization", {}).get("input_pinned_memory", {}).get("enable", True)
         self._staging = (
             Staging(self._device, instance.pinned_pool_bytes) if self._device and self._binds and pins else None
@@ -120,8 +130,13 @@ class OnnxBackend(BatchedBackend):
         try:
             if self._binds:
                 return self._run_bound(inputs, output_names)
-            arrays: list[Array] = self._session.run(output_names, inputs, self._run_options)
-            return arrays[: len(output_names)]  # with no names, every output comes back
+            results = self._session.run(output_names, inputs, self._run_options)
+            arrays: list[Array] = results[: len(output_names)]  # with no names, every output comes back
+            for name, labels in self._class_labels.items():
+                if name in output_names:
+                    position = output_names.index(name)
+                    arrays[position] = _as_columns(results[position], labels)
+            return arrays
         except Exception as error:  # ONNX Runtime's errors share no base class
             raise self._run_error(error) from None
         finally:
@@ -166,8 +181,11 @@ class OnnxBackend(BatchedBackend):
         except (ServingError, cuda.CudaError) as error:
             raise load_error(self.model, str(error)) from None
 
+    def _path(self, config: Config) -> Path:
+        return model_path(self.model, config, _DEFAULT_FILENAME, inside_folder=_DEFAULT_FILENAME)
+
     def _open(self, config: Config, options: Any, providers: dict[str, Options]) -> Any:
-        path = model_path(self.model, config, _DEFAULT_FILENAME, inside_folder=_DEFAULT_FILENAME)
+        path = self._path(config)
         try:
             for library in config.get("model_operations", {}).get("op_library_filename", ()):
                 options.register_custom_ops_library(library)
@@ -186,30 +204,50 @@ class OnnxBackend(BatchedBackend):
                 )
         return session
 
-    def _signature(self, session: Any) -> FileSignature:
+    def _signature(self, session: Any, graph: GraphFacts) -> FileSignature:
         inputs = {}
         for nodes, has_default in ((session.get_inputs(), False), (session.get_overridable_initializers(), True)):
             for node in nodes:
-                if declared := _declared(node, has_default):
+                if declared := _declared(node, graph, has_default=has_default):
                     inputs[node.name] = declared
                 elif not has_default:
                     raise invalid(
                         f"unable to load model '{self.model.name}', input '{node.name}' is a {node.type}, which the "
                         "protocol cannot carry: export the model with tensor inputs"
                     )
-        # Outputs of other kinds, such as scikit-learn's list of maps, cannot be served; the rest can.
-        outputs = {node.name: declared for node in session.get_outputs() if (declared := _declared(node, False))}
-        return FileSignature(self.model.name, inputs, outputs)
+        selects = not graph.operators.isdisjoint(_DATA_DEPENDENT_OPERATORS)
+        input_axes = {node.shape[0] for node in session.get_inputs() if node.shape} - {None}
+        outputs, others = {}, {}
+        for node in session.get_outputs():
+            if labels := graph.class_labels.get(node.name):
+                outputs[node.name] = Declared("FP32", (-1, len(labels)))
+            elif not (declared := _declared(node, graph, has_default=False)):
+                others[node.name] = node.type
+            elif selects and not declared.first_axis and input_axes.isdisjoint(node.shape[:1]):
+                outputs[node.name] = declared._replace(first_axis=DATA_DEPENDENT)
+            else:
+                outputs[node.name] = declared
+        return FileSignature(self.model.name, inputs, outputs, others)
 
 
-def _declared(node: Any, has_default: bool) -> Declared | None:
+def _declared(node: Any, graph: GraphFacts, *, has_default: bool) -> Declared | None:
     optional = node.type.startswith("optional(")
     datatype = _DATATYPES.get(node.type.removeprefix("optional(").removeprefix("tensor(").rstrip(")"))
     if datatype is None:
         return None
+    first = node.shape[0] if node.shape else None
     return Declared(
-        datatype, tuple(size if isinstance(size, int) else -1 for size in node.shape), optional or has_default
+        datatype,
+        tuple(size if isinstance(size, int) else -1 for size in node.shape),
+        optional or has_default,
+        has_rank=bool(node.shape) or node.name not in graph.unranked,
+        first_axis=first if isinstance(first, str) and not _MADE_UP_AXIS.fullmatch(first) else "",
     )
+
+
+def _as_columns(rows: list[dict[int | str, float]], labels: list[int | str]) -> Array:
+    """Undoes a ZipMap, which gives a classifier's probabilities as a map for each row."""
+    return np.array([[row[label] for label in labels] for row in rows], np.float32).reshape(len(rows), len(labels))
 
 
 def _gpu_providers() -> list[str]:

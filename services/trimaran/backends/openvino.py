@@ -10,7 +10,7 @@ import numpy as np
 from trimaran.backends.batched import BatchedBackend, require_inputs
 from trimaran.backends.interface import Config, Instance
 from trimaran.backends.parameters import Parameters, load_error, model_path
-from trimaran.backends.signature import Declared, FileSignature, model_dims
+from trimaran.backends.signature import DATA_DEPENDENT, Declared, FileSignature, model_dims
 from trimaran.model.datatypes import numpy_dtype
 from trimaran.model.errors import internal
 from trimaran.model.tensor import Array
@@ -32,6 +32,7 @@ _DATATYPES = {
     "string": "BYTES",
 }
 _PRECISIONS = {"fp32": "f32", "fp16": "f16", "bf16": "bf16"}
+_DATA_DEPENDENT_OPERATIONS = {"MatrixNms", "MulticlassNms", "NonMaxSuppression", "NonZero", "Unique"}
 
 
 class OpenVinoBackend(BatchedBackend):
@@ -130,13 +131,14 @@ class OpenVinoBackend(BatchedBackend):
             raise load_error(self.model, f"OpenVINO cannot give it the config's shapes: {_cause(error)}") from None
 
     def _signature(self, graph: Any, config: Config) -> FileSignature:
+        selects = any(operation.get_type_name() in _DATA_DEPENDENT_OPERATIONS for operation in graph.get_ops())
         return FileSignature(
             self.model.name,
             self._declare(graph.inputs, config["input"]),
-            self._declare(graph.outputs, config["output"]),
+            self._declare(graph.outputs, config["output"], DATA_DEPENDENT if selects else ""),
         )
 
-    def _declare(self, ports: list[Any], configured: list[dict[str, Any]]) -> dict[str, Declared]:
+    def _declare(self, ports: list[Any], configured: list[dict[str, Any]], axis: str = "") -> dict[str, Declared]:
         tensors = {}
         for name, port in zip(_names(ports, configured), ports, strict=True):
             element, shape = port.element_type.get_type_name(), port.partial_shape
@@ -145,7 +147,7 @@ class OpenVinoBackend(BatchedBackend):
             sizes = [size.get_length() if size.is_static else -1 for size in shape] if shape.rank.is_static else []
             if sizes and sizes[0] == self._fixed_rows > 0:
                 sizes[0] = -1
-            tensors[name] = Declared(_DATATYPES[element], tuple(sizes), has_rank=shape.rank.is_static)
+            tensors[name] = Declared(_DATATYPES[element], tuple(sizes), has_rank=shape.rank.is_static, first_axis=axis)
         return tensors
 
 

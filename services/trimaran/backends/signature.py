@@ -2,15 +2,19 @@
 
 import copy
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from trimaran.backends.interface import Config
+from trimaran.model.batch_axis import WHOLE_REQUESTS, WRITTEN_ZERO, has_batcher
 from trimaran.model.datatypes import to_config_name
 from trimaran.model.errors import ServingError, invalid
 from trimaran.model.tensor import Shape, format_shape
 
 TensorConfig: TypeAlias = dict[str, Any]
+
+# A `first_axis` that the file does not name, in a graph with an operator whose result's size depends on values.
+DATA_DEPENDENT = "a size that may depend on the data"
 
 
 class Declared(NamedTuple):
@@ -18,6 +22,7 @@ class Declared(NamedTuple):
     shape: Shape  # -1 for a variable dimension; empty for a scalar, and when the file does not give the rank
     optional: bool = False
     has_rank: bool = True  # False where the runtime can tell an unknown rank from a scalar, and it is unknown
+    first_axis: str = ""  # what the file calls it, where that tells one variable size from another
 
 
 def model_dims(tensor: TensorConfig) -> list[int]:
@@ -30,28 +35,36 @@ class FileSignature:
     model_name: str
     inputs: Mapping[str, Declared]
     outputs: Mapping[str, Declared]
+    other_outputs: Mapping[str, str] = field(default_factory=dict)  # the type of each that is not a tensor
 
-    def complete(self, config: Config, default_max_batch_size: int) -> Config:
-        """Adds what is missing and changes nothing that is given."""
+    def complete(self, config: Config, default_max_batch_size: int, *, has_independent_rows: bool = False) -> Config:
+        """Adds what is missing and changes nothing that is given.
+
+        No file says that a row's answer is free of the other rows, so only a runtime that knows it gets a batcher.
+        """
         config = copy.deepcopy(config)
-        if not config["max_batch_size"] and self._can_batch(config):
-            config["max_batch_size"] = default_max_batch_size
-        if config["max_batch_size"] > 1 and "sequence_batching" not in config:
-            config.setdefault("dynamic_batching", {})
-
         config["input"] += [{"name": name} for name in self._missing_inputs(config)]
         if not config["output"]:
             kept = state_outputs(config)
-            config["output"] = [{"name": name} for name in self.outputs if name not in kept]
+            config["output"] = [{"name": name} for name in (*self.outputs, *self.other_outputs) if name not in kept]
+
+        doubt = self._doubt_of_batch(config)
+        if config["max_batch_size"] and doubt:
+            raise self._error(doubt)
+        is_open = not config["max_batch_size"] and WRITTEN_ZERO not in config.get("parameters", {})
+        if is_open and not doubt and self._can_batch(config):
+            config["max_batch_size"] = default_max_batch_size
+        if not has_batcher(config):
+            if has_independent_rows and config["max_batch_size"] > 1:
+                config["dynamic_batching"] = {}
+            elif is_open and config["max_batch_size"]:
+                config.setdefault("parameters", {})[WHOLE_REQUESTS] = {"string_value": "true"}
+
         for role, tensor, declared in self._configured(config):
             if tensor.get("data_type", "TYPE_INVALID") == "TYPE_INVALID":
                 tensor["data_type"] = to_config_name(declared.datatype)
             if not tensor.get("dims"):
-                if not declared.has_rank:
-                    raise self._error(f"the model does not give the rank of {role} '{tensor['name']}': write its dims")
-                self._check_batch_dimension(role, tensor["name"], declared, config["max_batch_size"])
-                dims = list(declared.shape[1:] if config["max_batch_size"] else declared.shape)
-                tensor.update({"dims": dims} if dims else {"dims": [1], "reshape": {"shape": []}})
+                tensor.update(self._dims(role, tensor["name"], declared, config["max_batch_size"]))
         return config
 
     def check(self, config: Config) -> None:
@@ -85,15 +98,43 @@ class FileSignature:
             if found_role == role and declared.has_rank and not declared.shape and model_dims(tensor) == [1]
         }
 
+    def _dims(self, role: str, name: str, declared: Declared, max_batch_size: int) -> TensorConfig:
+        if not declared.has_rank:
+            if role == "output":  # whose shape reaches the client as it is, whatever its dims
+                return {"dims": [-1]}
+            raise self._error(f"the model does not give the rank of {role} '{name}': write its dims")
+        shape = [size or -1 for size in declared.shape]  # dims cannot hold a 0
+        if not max_batch_size:
+            return {"dims": shape or [1]}
+        if not declared.shape:
+            raise self._error(
+                f"the configuration has max_batch_size {max_batch_size}, but the model does not support batching: "
+                f"{role} '{name}' is a scalar; set max_batch_size to 0"
+            )
+        self._check_batch_dimension(role, name, declared, max_batch_size)
+        return {"dims": shape[1:]} if shape[1:] else {"dims": [1], "reshape": {"shape": []}}
+
     def _can_batch(self, config: Config) -> bool:
-        configured = self._configured(config)
         # Dims as long as the model's shape spell the first dimension out, so it is not meant as the batch.
-        if any(tensor.get("dims") and len(model_dims(tensor)) == len(found.shape) for _, tensor, found in configured):
-            return False
-        used = [found for _, _, found in configured] + [self.inputs[name] for name in self._missing_inputs(config)]
-        if not config["output"]:
-            used += self.outputs.values()
-        return all(found.shape[:1] == (-1,) for found in used)
+        return all(
+            found.shape[:1] == (-1,) and not (tensor.get("dims") and len(model_dims(tensor)) == len(found.shape))
+            for _, tensor, found in self._configured(config)
+        )
+
+    def _doubt_of_batch(self, config: Config) -> str:
+        """Why the file's first axes may not be one and the same. Dims that are written settle it for their tensor."""
+        tensors = self._configured(config)
+        if config.get("batch_output") or any(tensor.get("allow_ragged_batch") for tensor in config["input"]):
+            return ""
+        batch = next((found.first_axis for role, _, found in tensors if role == "input" and found.first_axis), "")
+        for role, tensor, found in tensors:
+            if not tensor.get("dims") and found.shape[:1] in ((), (-1,)) and found.first_axis not in ("", batch):
+                axis = found.first_axis if found.first_axis == DATA_DEPENDENT else f"'{found.first_axis}'"
+                return (
+                    f"the first dimension of {role} '{tensor['name']}' is {axis}, so cutting it by rows could give "
+                    "one request another's values: set max_batch_size to 0, or, if it is the batch, write its dims"
+                )
+        return ""
 
     def _missing_inputs(self, config: Config) -> list[str]:
         given = {tensor["name"] for tensor in config["input"]}.union(server_inputs(config))
@@ -108,6 +149,11 @@ class FileSignature:
 
     def _declared(self, role: str, name: str) -> Declared:
         tensors = self.inputs if role == "input" else self.outputs
+        if role == "output" and name in self.other_outputs:
+            raise self._error(
+                f"output '{name}' is a {self.other_outputs[name]}, which the protocol cannot carry: export the model "
+                f"with tensor outputs, or list only the others in config.pbtxt ({', '.join(tensors) or 'it has none'})"
+            )
         if name not in tensors:
             raise self._error(f"unexpected inference {role} '{name}', allowed {role}s are: {', '.join(tensors)}")
         return tensors[name]

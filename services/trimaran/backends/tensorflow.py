@@ -12,7 +12,7 @@ import numpy as np
 from trimaran.backends.batched import BatchedBackend
 from trimaran.backends.interface import Config, Instance, Model
 from trimaran.backends.parameters import Parameters, load_error, model_path
-from trimaran.backends.signature import Declared, FileSignature, server_inputs, state_outputs
+from trimaran.backends.signature import DATA_DEPENDENT, Declared, FileSignature, server_inputs, state_outputs
 from trimaran.model.datatypes import datatype_of
 from trimaran.model.errors import internal, invalid
 from trimaran.model.tensor import Array
@@ -29,6 +29,7 @@ _log = logging.getLogger(__name__)
 _MIXED_PRECISION = "auto_mixed_precision"
 # The graph rewrite for each kind of instance and precision.
 _REWRITES = {("GPU", "fp16"): _MIXED_PRECISION, ("CPU", "bf16"): "auto_mixed_precision_onednn_bfloat16"}
+_DATA_DEPENDENT_OPERATIONS = ("DynamicPartition", "NonMaxSuppression", "Unique", "Where")  # and their later versions
 
 
 class _Port(NamedTuple):
@@ -54,6 +55,7 @@ class _SavedModel:
         name = parameters.text("TF_SIGNATURE_DEF", names[0] if len(names) == 1 else "serving_default")
         if name not in names:
             raise load_error(model, f"it has no signature '{name}': set TF_SIGNATURE_DEF to one of {names}")
+        self.selects = _selects(graph.graph_def, graph.signature_def[name].outputs.values())
         self.inputs = self._ports(model, graph.signature_def[name].inputs)
         self.outputs = self._ports(model, graph.signature_def[name].outputs)
 
@@ -94,6 +96,7 @@ class _GraphDef:
             raise load_error(model, "a GraphDef does not say what its outputs are: name them in config.pbtxt")
         inputs = find([*(tensor["name"] for tensor in config["input"]), *server_inputs(config)])
         inputs |= find(_placeholders(outputs.values(), inputs.values()))
+        self.selects = _selects(self._definition, outputs.values())
         self.inputs = {name: _Port(tensor.name, tensor.dtype, tensor.shape) for name, tensor in inputs.items()}
         self.outputs = {name: _Port(tensor.name, tensor.dtype, tensor.shape) for name, tensor in outputs.items()}
 
@@ -155,9 +158,10 @@ class TensorFlowBackend(BatchedBackend):
         return _SavedModel(self.model, config, parameters)
 
     def _signature(self, file: _SavedModel | _GraphDef) -> FileSignature:
-        return FileSignature(self.model.name, self._declare(file.inputs), self._declare(file.outputs))
+        outputs = self._declare(file.outputs, DATA_DEPENDENT if file.selects else "")
+        return FileSignature(self.model.name, self._declare(file.inputs), outputs)
 
-    def _declare(self, ports: Mapping[str, _Port]) -> dict[str, Declared]:
+    def _declare(self, ports: Mapping[str, _Port], first_axis: str = "") -> dict[str, Declared]:
         tensors = {}
         for name, (_, dtype, shape) in ports.items():
             try:
@@ -165,7 +169,7 @@ class TensorFlowBackend(BatchedBackend):
             except (TypeError, KeyError):
                 raise load_error(self.model, f"'{name}' is {dtype.name}, which the protocol cannot carry") from None
             sizes = [] if shape.rank is None else [-1 if size is None else size for size in shape.as_list()]
-            tensors[name] = Declared(datatype, tuple(sizes), has_rank=shape.rank is not None)
+            tensors[name] = Declared(datatype, tuple(sizes), has_rank=shape.rank is not None, first_axis=first_axis)
         return tensors
 
     def _session_options(self, config: Config, parameters: Parameters, instance: Instance) -> Any:
@@ -231,6 +235,29 @@ def _placeholders(outputs: Iterable[Any], fed: Iterable[Any]) -> list[str]:
             if operation.type == "Placeholder":
                 names.append(operation.name)
     return sorted(names)
+
+
+def _selects(definition: Any, outputs: Iterable[Any]) -> bool:
+    """Whether the outputs depend on an operation whose result's size depends on values."""
+    nodes = {node.name: node for node in definition.node}
+    functions = {function.signature.name: function for function in definition.library.function}
+
+    def take(references: Iterable[str]) -> list[Any]:
+        names = (reference.removeprefix("^").partition(":")[0] for reference in references)
+        return [nodes.pop(name) for name in names if name in nodes]
+
+    waiting = [(node, True) for node in take(tensor.name for tensor in outputs)]
+    while waiting:
+        node, is_in_graph = waiting.pop()  # the nodes of a function are taken all at once
+        if node.op.startswith(_DATA_DEPENDENT_OPERATIONS):
+            return True
+        if is_in_graph:
+            waiting += [(source, True) for source in take(node.input)]
+        called = [each.name for value in node.attr.values() for each in (value.func, *value.list.func)]
+        for name in (node.op, *called):
+            if name in functions:
+                waiting += [(inner, False) for inner in functions.pop(name).node_def]
+    return False
 
 
 def _cause(error: Exception) -> str:

@@ -17,6 +17,7 @@ from trimaran.importer.hugging_face import TASKS, import_transformers
 from trimaran.importer.onnx_file import import_onnx
 from trimaran.importer.saved_model import import_saved_model, saved_versions
 from trimaran.importer.torchserve import MANIFEST, import_archive
+from trimaran.model.batch_axis import runs_whole_requests
 from trimaran.model.datatypes import ELEMENT_BYTES, from_config_name, to_config_name
 from trimaran.model.errors import invalid
 from trimaran.model.tensor import format_shape
@@ -52,7 +53,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--max-batch-size",
         type=_batch_size,
         metavar="ROWS",
-        help=f"0 turns batching off (default: {DEFAULT_MAX_BATCH_SIZE} if the model can batch, or an archive's own)",
+        help="let requests share batches of this size; 0 for no batch dimension (default: requests to an ONNX file or "
+        f"a SavedModel run one by one; {DEFAULT_MAX_BATCH_SIZE} for a Hugging Face model; an archive's own)",
     )
     add("--signature", default="", help="of a SavedModel: the one to serve (default: serving_default)")
     add("--task", default="", choices=TASKS, help="of a Hugging Face model (default: as its files suggest)")
@@ -113,6 +115,8 @@ def _report(kind: _Kind, entry: Entry, repository: Path) -> list[str]:
             lines.append(
                 f"  {role} {tensor['name']}: {datatype} {shape}{', optional' if tensor.get('optional') else ''}"
             )
+    if runs_whole_requests(entry.config):
+        lines.append("Each request runs alone. If no row's answer depends on the other rows, give --max-batch-size")
     lines += [f"Not carried over: {what}" for what in entry.left_behind]
     if not find_spec(kind.module):
         lines.append(f'It needs {kind.module}: run `pip install ".[{kind.extra}]"` in a checkout of Trimaran')

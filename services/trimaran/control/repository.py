@@ -13,7 +13,7 @@ from pathlib import Path
 from types import MappingProxyType
 
 from trimaran.control.config.backends import backends_by_filename, fill_backend, is_ensemble
-from trimaran.control.config.defaults import fill_defaults, settle_instance_groups
+from trimaran.control.config.defaults import fill_defaults, mark_batching, settle_instance_groups
 from trimaran.control.config.ensemble_members import check_members, check_members_exist
 from trimaran.control.config.folder import (
     CONFIG_FILE,
@@ -120,6 +120,7 @@ def read_model(
         settings, settings_root = parse_settings(files.read_text(SETTINGS_FILE) or "", files.place(SETTINGS_FILE).file)
         check_scheduler(settings, config, settings_root)
         check_versions(settings, versions, settings_root)
+        mark_batching(config, root, settings)
     return ModelSource(folder.name, config, versions, settings, warnings, files, root, settings_root)
 
 
@@ -222,7 +223,9 @@ def _written_config(
 def _parse_override(config_json: str, model: str) -> tuple[ModelConfig, Place]:
     root = Place(f"the config override of '{model}'")
     try:
-        return config_from_dict(json.loads(config_json.removeprefix("\ufeff"))), root
+        config = config_from_dict(given := json.loads(config_json.removeprefix("\ufeff")))
+        is_written = given.get("max_batch_size", given.get("maxBatchSize")) is not None
+        return config, Place(root.file, {("max_batch_size",): 0} if is_written else {})
     except (ValueError, RecursionError) as error:
         raise root.error(f"invalid JSON: {json_fault(error)}") from None
     except ServingError as error:

@@ -11,7 +11,7 @@ from typing import Any, cast
 from google.protobuf import text_format
 
 from trimaran.backends.interface import Backend, Config, Host, Model
-from trimaran.control.repository import ReadOptions, read_model
+from trimaran.control.repository import ReadOptions, finalize_config, read_model
 from trimaran.control.stores import is_model_name
 from trimaran.model.errors import invalid
 from trimaran.wire.config_json import config_from_dict, config_to_dict
@@ -44,11 +44,15 @@ class Entry:
         (self.folder / str(version)).mkdir(exist_ok=True)
         return self.folder / str(version)
 
-    def complete_with(self, backend: type[Backend], version: int, max_batch_size: int) -> None:
+    def complete_with(self, backend: type[Backend], version: int, wishes: Wishes) -> None:
         """Writes out the tensors as the server would find them, which also shows that the model's file is sound."""
-        model = Model(self.folder.name, version, self.folder, {"default-max-batch-size": str(max_batch_size)})
-        given = config_to_dict(config_from_dict({"name": model.name, **self.config}))
+        model = Model(self.folder.name, version, self.folder, {"default-max-batch-size": str(wishes.batch_size())})
+        batching: Config = {"dynamic_batching": {}} if wishes.max_batch_size else {}
+        given = config_to_dict(config_from_dict({"name": model.name, **batching, **self.config}))
         self.config = backend(model, cast(Host, None)).complete_config(given)  # which calls on no host
+        if batching and not self.config["max_batch_size"]:
+            del self.config["dynamic_batching"]
+            self.left_behind.append("--max-batch-size, as the first dimensions of its tensors are not all one batch")
 
     def write_labels(self, output: dict[str, Any], labels: list[str]) -> None:
         output["label_filename"] = "labels.txt"
@@ -74,7 +78,9 @@ def new_entry(repository: Path, name: str, *, force: bool) -> Iterator[Entry]:
             config.ClearField("name")  # so that the folder can be renamed
             text = text_format.MessageToString(config, use_short_repeated_primitives=True)
             (entry.folder / "config.pbtxt").write_text(text, "utf-8")
-            read_model(entry.folder, ReadOptions(), shown_as=target)  # the server's own rules
+            source = read_model(entry.folder, ReadOptions(), shown_as=target)  # the server's own rules
+            if config.output:  # nothing is left to complete
+                finalize_config(source, source.config, ReadOptions())
             _require_free(target, force)
             _replace(target, entry.folder, Path(scratch, "old"))
     finally:

@@ -27,7 +27,7 @@ def import_onnx(source: Path, entry: Entry, wishes: Wishes) -> None:
         return
     from trimaran.backends.onnx import OnnxBackend  # noqa: PLC0415 (optional)
 
-    entry.complete_with(OnnxBackend, 1, wishes.batch_size())
+    entry.complete_with(OnnxBackend, 1, wishes)
 
 
 def _external_files(path: Path) -> set[str]:

@@ -46,7 +46,7 @@ def import_saved_model(source: Path, entry: Entry, wishes: Wishes) -> None:
     if names and chosen not in names:
         raise invalid(f"'{source}' has no signature '{chosen}'; give --signature with one of {names}")
     entry.config["parameters"] = {"TF_SIGNATURE_DEF": {"string_value": chosen}}
-    entry.complete_with(TensorFlowBackend, newest, wishes.batch_size())
+    entry.complete_with(TensorFlowBackend, newest, wishes)
     for name in names:
         if name != chosen:
             entry.left_behind.append(f"the signature '{name}'; import it under another --name, with --signature")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from math import prod
 from typing import Any, NamedTuple
 
+from trimaran.model.batch_axis import runs_whole_requests
 from trimaran.model.datatypes import ELEMENT_BYTES, from_config_name
 from trimaran.model.errors import ServingError, invalid
 from trimaran.model.request import Request
@@ -32,6 +33,7 @@ class Signature:
         """`config` is in Triton's JSON form."""
         self.model: str = config["name"]
         self.max_batch_size: int = config["max_batch_size"]
+        self.runs_whole_requests = runs_whole_requests(config)
         self.decoupled: bool = config.get("model_transaction_policy", {}).get("decoupled", False)
         self.inputs = {entry["name"]: self._spec(entry) for entry in config["input"]}
         self.outputs = {entry["name"]: self._spec(entry) for entry in config["output"]}
@@ -206,7 +208,7 @@ class Signature:
                 )
         if not rows:
             raise invalid(f"input '{first}' for model '{self.model}' has a batch size of 0; send at least one row")
-        if rows > max(1, self.max_batch_size):
+        if rows > max(1, self.max_batch_size) and not self.runs_whole_requests:
             raise invalid(
                 f"inference request batch-size must be <= {self.max_batch_size} for '{self.model}', "
                 f"but input '{first}' has {rows} rows; split the request, or raise max_batch_size"

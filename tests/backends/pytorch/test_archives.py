@@ -120,6 +120,16 @@ def test_an_export_completes_its_config(folders):
     ]
 
 
+def test_an_output_whose_length_depends_on_the_data_is_not_cut_by_rows(tmp_path):
+    class Hits(torch.nn.Module):
+        def forward(self, x):
+            return x[x > 0]
+
+    save_export(tmp_path, Hits(), torch.ones(2, 4), dynamic_shapes=({0: torch.export.Dim("rows")},))
+    assert complete(tmp_path)["max_batch_size"] == 0
+    assert execute(load(tmp_path), {"x": np.float32([[7, 0, 8, 0]])})[0]["OUTPUT__0"].tolist() == [7, 8]
+
+
 def test_an_export_with_fixed_shapes_a_scalar_and_a_constant_runs_unbatched(tmp_path):
     class Power(torch.nn.Module):
         def forward(self, exponent, x):

@@ -84,7 +84,12 @@ def ones(*shape):
 def test_completing_batches_only_where_it_is_safe(complete, engine, config_text, max_batch_size, dims):
     _, config = complete(engine, config_text)
     assert (config["max_batch_size"], config["input"][0]["dims"]) == (max_batch_size, dims)
-    assert ("dynamic_batching" in config) == (max_batch_size > 1)
+    assert "dynamic_batching" not in config
+
+
+def test_an_output_whose_length_depends_on_the_data_is_not_cut_by_rows(complete):
+    with pytest.raises(ServingError, match="first dimension of output 'WHERE' is a size that may depend on the data"):
+        complete(NONZERO, "max_batch_size: 8 dynamic_batching {}")
 
 
 def test_batches_of_changing_shapes_allocate_nothing(machine, load):

@@ -20,6 +20,7 @@ from trimaran.analyzer.tuning.search import Limits, Space, best_load, best_of, c
 from trimaran.cluster.cpus import usable_cpus
 from trimaran.control.config.folder import SETTINGS_FILE
 from trimaran.control.repository import ModelSource
+from trimaran.model.batch_axis import runs_whole_requests
 from trimaran.model.errors import ServingError, invalid
 
 _OF_A_DEPLOYMENT = {"scaling", "pool", "canary"}  # they would change or hold up the instances under trial
@@ -135,7 +136,7 @@ def _current_settings(config: Document, written: ModelSource) -> Settings:
     batching = config.get("dynamic_batching")
     counted = sum(group["count"] * max(1, len(group["gpus"])) for group in config["instance_group"])
     return Settings(
-        max_batch_size=config["max_batch_size"],
+        max_batch_size=0 if runs_whole_requests(config) else config["max_batch_size"],  # nobody has called it a batch
         instances=written.settings.instances or counted,
         threads=written.settings.threads,
         max_queue_delay_us=None if batching is None else int(batching["max_queue_delay_microseconds"]),

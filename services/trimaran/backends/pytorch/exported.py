@@ -57,4 +57,5 @@ class Exported(Archive):
 def _declared(example: Any) -> Declared | None:
     if not torch.is_tensor(example) or example.dtype not in DATATYPES:
         return None
-    return Declared(DATATYPES[example.dtype], tuple(size if isinstance(size, int) else -1 for size in example.shape))
+    shape = tuple(size if isinstance(size, int) else -1 for size in example.shape)
+    return Declared(DATATYPES[example.dtype], shape, first_axis=str(example.shape[0]) if shape[:1] == (-1,) else "")

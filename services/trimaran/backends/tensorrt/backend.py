@@ -47,8 +47,10 @@ class TensorRtBackend(BatchedBackend):
         rules.check_batch_size(self.model, engine, config, profiles)
 
         optimization, batched = config.get("optimization", {}), rules.batched_inputs(engine, config)
-        self._shape_tensors = {
-            name for name, found in (engine.inputs | engine.outputs).items() if found.is_shape_tensor
+        self._shape_tensors = {  # only batching treats them apart
+            name
+            for name, found in (engine.inputs | engine.outputs).items()
+            if found.is_shape_tensor and config["max_batch_size"]
         }
         self._staging = Staging(engine.device, instance.pinned_pool_bytes)
         self._staged = {

@@ -1,19 +1,22 @@
 """Completes and checks a config against an engine."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from trimaran.backends.interface import Config, Model
 from trimaran.backends.parameters import load_error
-from trimaran.backends.signature import Declared, FileSignature, TensorConfig
+from trimaran.backends.signature import DATA_DEPENDENT, Declared, FileSignature, TensorConfig
 from trimaran.backends.tensorrt.context import Context
 from trimaran.backends.tensorrt.engine import Engine, EngineTensor
-from trimaran.backends.tensorrt.profiles import Profile, with_batch_size
+from trimaran.backends.tensorrt.profiles import Extents, Profile, with_batch_size
 from trimaran.model.errors import ServingError
+from trimaran.model.tensor import Shape
 
 
 def complete(model: Model, engine: Engine, config: Config) -> Config:
     batch_size = config["max_batch_size"] or _natural_batch_size(model, engine, config)
-    config = signature(model, engine, batch_size > 0).complete(config, batch_size)
+    shapes = _output_shapes(engine, engine.profiles[0], engine.profiles[0].best) if config["max_batch_size"] else {}
+    data_dependent = [name for name, shape in shapes.items() if shape[:1] == (-1,)]
+    config = signature(model, engine, batch_size > 0, data_dependent).complete(config, batch_size)
     for tensor, declared in _configured(engine, config):
         if declared.is_shape_tensor:
             tensor["is_shape_tensor"] = True
@@ -83,13 +86,19 @@ def _natural_batch_size(model: Model, engine: Engine, config: Config) -> int:
 
 def _outputs_follow_batch(engine: Engine, profile: Profile, rows: int) -> bool:
     """A variable first dimension may count something else, such as the boxes that were found."""
+    shapes = _output_shapes(engine, profile, with_batch_size(profile.best, engine.inputs, rows))
+    return bool(shapes) and all(shape[0] == rows for shape in shapes.values())
+
+
+def _output_shapes(engine: Engine, profile: Profile, extents: Extents) -> dict[str, Shape]:
+    """With -1 where they depend on the data. Empty if the engine refuses such inputs."""
     stream = engine.device.stream()
     context = Context(engine, profile, stream, activations=None)
     try:
-        context.set_shapes(with_batch_size(profile.best, engine.inputs, rows))
-        return all(shape[0] == rows for shape in context.output_shapes.values())
+        context.set_shapes(extents)
+        return context.output_shapes
     except ServingError:
-        return False
+        return {}
     finally:
         stream.close()
         context.close()
@@ -100,11 +109,15 @@ def _configured(engine: Engine, config: Config) -> Iterator[tuple[TensorConfig, 
         yield from ((tensor, declared[tensor["name"]]) for tensor in config[role] if tensor["name"] in declared)
 
 
-def signature(model: Model, engine: Engine, batches: bool) -> FileSignature:
+def signature(model: Model, engine: Engine, batches: bool, data_dependent: Collection[str] = ()) -> FileSignature:
     def declare(tensors: Mapping[str, EngineTensor]) -> dict[str, Declared]:
         # A shape tensor's first value is the batch size, which a config leaves out as it does a batch dimension.
         return {
-            name: Declared(datatype, (-1, shape[0] - 1) if batches and is_shape_tensor and shape else shape)
+            name: Declared(
+                datatype,
+                (-1, shape[0] - 1) if batches and is_shape_tensor and shape else shape,
+                first_axis=DATA_DEPENDENT if name in data_dependent else "",
+            )
             for name, (datatype, shape, is_shape_tensor, _) in tensors.items()
         }
 

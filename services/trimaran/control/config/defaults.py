@@ -6,12 +6,27 @@ from trimaran.backends.registry import installed_backends
 from trimaran.control.config.backends import is_ensemble
 from trimaran.control.config.place import Place
 from trimaran.control.config.review import Review
+from trimaran.model.batch_axis import WHOLE_REQUESTS, WRITTEN_ZERO
+from trimaran.model.settings import ModelSettings
 from trimaran.wire.proto.model_config_pb2 import ModelConfig, ModelInstanceGroup
 
 _SEQUENCE_IDLE_US = 1_000_000
 
 
+def mark_batching(config: ModelConfig, root: Place, settings: ModelSettings) -> None:
+    """Tells auto-complete what the user has said of batching, where the config alone would not."""
+    if is_ensemble(config) or config.backend == "python":  # whose own code completes it
+        return
+    if not config.max_batch_size and root.at("max_batch_size").is_written:
+        config.parameters[WRITTEN_ZERO].string_value = "true"
+    elif (settings.padding or settings.latency_target_ms) and (
+        not config.max_batch_size or WHOLE_REQUESTS in config.parameters
+    ):
+        config.dynamic_batching.SetInParent()
+
+
 def fill_defaults(config: ModelConfig) -> None:
+    config.parameters.pop(WRITTEN_ZERO, None)
     if not config.version_policy.WhichOneof("policy_choice"):
         config.version_policy.latest.num_versions = 1
     if is_ensemble(config):

@@ -17,7 +17,7 @@ class Place:
     """A field of a file. One that the file leaves out takes the line of the nearest field around it."""
 
     file: str
-    lines: Mapping[FieldPath, int] = field(default_factory=dict, repr=False)
+    lines: Mapping[FieldPath, int] = field(default_factory=dict, repr=False)  # 0 in a text that has no lines
     path: FieldPath = ()
 
     def at(self, *steps: str | int) -> "Place":
@@ -33,7 +33,7 @@ class Place:
     def say(self, message: str) -> str:
         """FILE:LINE: FIELD: MESSAGE, always on one line."""
         around = (self.path[:depth] for depth in range(len(self.path), -1, -1))
-        line = next((f":{self.lines[path]}" for path in around if path in self.lines), "")
+        line = next((f":{self.lines[path]}" for path in around if self.lines.get(path)), "")
         name = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in self.path).removeprefix(".")
         return printable(": ".join(filter(None, (self.file + line, name, message))))
 

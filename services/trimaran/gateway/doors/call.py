@@ -85,7 +85,7 @@ class ValuesCall(HttpCall):
         check_tensor_count(limits, len(values), 0)
         inputs = self._inputs = {name: read_value(name, value, signature, limits) for name, value in values.items()}
         rows = {len(array) if array.ndim and signature.inputs[name].is_batched else 0 for name, array in inputs.items()}
-        if len(rows) == 1 and max(rows) > signature.max_batch_size:
+        if len(rows) == 1 and max(rows) > signature.max_batch_size and not signature.runs_whole_requests:
             self._rows = max(rows)
             if self._rows > _MOST_ROWS:
                 raise invalid(f"the request has {self._rows} rows; send at most {_MOST_ROWS} at a time")
