@@ -16,6 +16,8 @@ COPY services /usr/src/trimaran/services
 RUN install-trimaran trimaran /usr/src/trimaran
 
 ENV PATH=/opt/venv/bin:$PATH
+# A published port does not reach a container's loopback.
+ENV TRIMARAN_LISTEN_ADDRESS=0.0.0.0
 USER 10001:10001
 EXPOSE 8000 8001 8002
 ENTRYPOINT ["trimaran"]

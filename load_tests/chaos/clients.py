@@ -65,7 +65,7 @@ class HttpClient:
 
     async def post(self, path: str, text: bytes = b"", data: bytes = b"") -> tuple[int, bytes, bytes]:
         """The reply's status, its text, and the binary data after that. Raises OSError or EOFError."""
-        lines = f"POST {path} HTTP/1.1\r\nHost: gateway\r\nContent-Length: {len(text) + len(data)}\r\n"
+        lines = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(text) + len(data)}\r\n"
         if data:
             lines += f"{HEADER_LENGTH}: {len(text)}\r\n"
         try:

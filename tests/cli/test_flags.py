@@ -3,7 +3,9 @@ import re
 import shlex
 import subprocess
 import sys
+from importlib import import_module
 from operator import attrgetter
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -28,12 +30,55 @@ def refusal(line, **keywords):
     return caught.value.message
 
 
-def test_the_defaults_are_tritons():
+def test_the_defaults_are_tritons_but_for_the_address():
     listeners = {
-        f"{service}_listener": Listener("0.0.0.0", port)
+        f"{service}_listener": Listener("127.0.0.1", port)
         for service, port in {"http": 8000, "grpc": 8001, "metrics": 8002}.items()
     }
-    assert parse("") == (ServerOptions(repositories=["/models"], **listeners), [])
+    private = ["http", "grpc", "metrics"]
+    assert parse("") == (ServerOptions(repositories=["/models"], private_ports=private, **listeners), [])
+
+
+def addresses(options):
+    return [each.address for each in (options.http_listener, options.grpc_listener, options.metrics_listener)]
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("--listen-address=0.0.0.0", ["0.0.0.0"] * 3),
+        ("--listen-address=:: --grpc-address=::1", ["::", "::1", "::"]),
+        ("--http-address=0.0.0.0", ["0.0.0.0", "127.0.0.1", "0.0.0.0"]),
+        ("--api-keys-file=k", ["0.0.0.0"] * 3),
+        ("--jwt-key-file=k --jwt-issuer=i --jwt-audience=a", ["0.0.0.0"] * 3),
+        ("--allow-sagemaker", ["0.0.0.0"] * 3),
+        ("--allow-vertex-ai", ["0.0.0.0"] * 3),
+        ("--allow-vertex-ai=false --http-use-ssl=1 --http-server-cert=c --http-server-key=k", ["127.0.0.1"] * 3),
+        (
+            "--grpc-use-ssl-mutual=1 --grpc-server-cert=c --grpc-server-key=k --grpc-root-cert=r",
+            ["127.0.0.1", "0.0.0.0", "127.0.0.1"],
+        ),
+    ],
+)
+def test_what_opens_the_ports(line, expected):
+    assert addresses(parse(line)[0]) == expected
+
+
+@pytest.mark.parametrize("part", ["gateway", "scheduler", "control", "node"])
+def test_a_clusters_parts_listen_on_every_address(part, monkeypatch):
+    command, parser = import_module(f"trimaran.cli.{part}"), argparse.ArgumentParser()
+    command.add_arguments(parser)
+    monkeypatch.setattr(command, "launch", lambda options, _: addresses(options))
+    assert command.run(parser.parse_args(["--model-repository=/models"])) == ["0.0.0.0"] * 3
+
+
+@pytest.mark.parametrize("image", ["cpu", "gpu"])
+def test_so_does_the_image(image, monkeypatch):
+    dockerfile = (Path(__file__).parents[2] / f"deploy/images/{image}.Dockerfile").read_text()
+    for name, value in re.findall(r"^ENV (TRIMARAN_\w+)=(\S+)", dockerfile, re.MULTILINE):
+        monkeypatch.setenv(name, value)
+    assert addresses(parse("")[0]) == ["0.0.0.0"] * 3
+    assert addresses(parse("--listen-address=::1")[0]) == ["::1"] * 3
 
 
 HONOURED = [
@@ -60,6 +105,14 @@ HONOURED = [
         "access",
         AccessOptions(audit_log_file="a", public_metrics=True, allow_remote_uploads=True),
     ),
+    ("--allow-remote-log-off", "access.allow_remote_log_off", True),
+    ("--allowed-hosts=A.test.,*.b.test --allowed-hosts=c", "access.allowed_hosts", ("a.test", "*.b.test", "c")),
+    (
+        "--allowed-origins=https://A.test:443/,http://b:3000",
+        "access.allowed_origins",
+        ("https://a.test", "http://b:3000"),
+    ),
+    ("--listen-address=::", "grpc_listener", Listener("::", 8001)),
     ("--admin-http-port=9000", "door_listeners", {"admin-http": Listener("127.0.0.1", 9000)}),
     ("--admin-address=::1 --admin-grpc-port=9001", "door_listeners", {"admin-grpc": Listener("::1", 9001)}),
     ("--max-header-size=2000", "limits.max_header_bytes", 2000),
@@ -314,6 +367,8 @@ def test_a_setting_with_no_effect_warns(line, phrase):
         ("--http-port=8001", "same address and port"),
         ("--grpc-port=8002 --grpc-address=127.0.0.1", "same address and port"),
         ("--http-address=localhost:8000", "no scheme or port"),
+        ("--allowed-hosts=a.test:8000", "no scheme or port"),
+        ("--allowed-origins=a.test", "such as https://app.example.com"),
         ("--http-address=", "empty argument"),
         ("--http-max-input-size=64MB", "whole number"),
         ("--grpc-max-message-size=2147483648", "to 2147483647"),

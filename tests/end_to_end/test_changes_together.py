@@ -10,7 +10,7 @@ from tests.support.operator import operate, status_of
 from tests.support.server import Server, wait_until
 from tests.support.versions import ALL_VERSIONS, CONFIG, SteadyLoad, infer, rollout, write_model, write_version
 
-EXPLICIT = "--model-control-mode=explicit"
+EXPLICIT, UPLOADS = "--model-control-mode=explicit", "--allow-remote-uploads"
 ENDLESS = "canary: {steps: [50], step_s: 3600, max_latency_ratio: 1000}"
 
 
@@ -40,7 +40,9 @@ def root(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(root):
     flags = [f"--model-repository={root}/b", "--model-namespacing=true", f"--state-dir={root}/state"]
-    with Server(root / "a", EXPLICIT, "--load-on-demand", "--cache-config=local,size=1000000", *flags) as server:
+    with Server(
+        root / "a", EXPLICIT, UPLOADS, "--load-on-demand", "--cache-config=local,size=1000000", *flags
+    ) as server:
         yield server
 
 

@@ -210,7 +210,7 @@ def test_a_node_builds_a_models_own_environment(cluster, repository):
     folder = add_model(repository, "particular")
     make_wheel(folder / "wheels", "wheel")
     (folder / "requirements.txt").write_text("--no-index\n--find-links wheels\nflavour\n")
-    (folder / "trimaran.yaml").write_text("instances: 1\n")
+    (folder / "trimaran.yaml").write_text("instances: 1\ninstall_requirements: true\n")
     cluster.gateway.json("/v2/repository/models/particular/load", {})
     flavour, node = evaluate(cluster.gateway, "particular", f"{FLAVOUR}, os.environ.get('WHERE')")
     assert flavour == "wheel" and node in cluster.nodes

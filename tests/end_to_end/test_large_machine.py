@@ -45,7 +45,7 @@ def test_a_body_that_arrives_at_one_gateway_takes_room_at_all(probes):
     server = probes.server("--max-receiving-size=1000000")
     with server, socket.create_connection((HOST, server.http_port)) as slow:
         assert status() == 400
-        slow.sendall(b"POST /v2/models/probe/infer HTTP/1.1\r\nHost: x\r\nContent-Length: 900000\r\n\r\n")
+        slow.sendall(b"POST /v2/models/probe/infer HTTP/1.1\r\nHost: localhost\r\nContent-Length: 900000\r\n\r\n")
         slow.sendall(b" " * 800_000)
         wait_until(lambda: status() == 503)
         assert {status() for _ in range(CONNECTIONS)} == {503}

@@ -33,7 +33,7 @@ def state_dir(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(probes, state_dir):
-    with probes.server(*EXPLICIT, f"--state-dir={state_dir}") as server:
+    with probes.server(*EXPLICIT, "--allow-remote-uploads", f"--state-dir={state_dir}") as server:
         yield server
 
 
@@ -207,7 +207,7 @@ def test_a_full_disk_fails_the_load_and_nothing_else(tmp_path):
     if subprocess.run([*command, "true"], check=False).returncode:
         pytest.skip("this machine allows no mount namespace")
     command += [TRIMARAN, "serve", "--launcher=process", "--state-dir=/var/tmp/state"]
-    with Server(probes.repository, *EXPLICIT, command=command, env=probes.env) as server:
+    with Server(probes.repository, *EXPLICIT, "--allow-remote-uploads", command=command, env=probes.env) as server:
         wait_until(lambda: "Trimaran has started" in server.log)
         disk = Path(f"/proc/{server.process.pid}/root/var/tmp")
         with traffic(server, "m"):

@@ -18,7 +18,7 @@ INFER = "/v2/models/echo/infer"
 
 @pytest.fixture(scope="module")
 def server():
-    with Server(MODELS, f"--http-max-input-size={MAX_BODY_BYTES}") as running:
+    with Server(MODELS, f"--http-max-input-size={MAX_BODY_BYTES}", "--allow-remote-uploads") as running:
         yield running
         assert "Traceback" not in running.log
 

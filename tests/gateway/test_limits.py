@@ -146,15 +146,6 @@ def test_large_requests_keep_their_values(server):
         assert [len(values(each.infer_response)) for each in answers] == [len(data), 1]
 
 
-def test_a_web_page_or_a_proxy_cannot_upload(server):
-    config = json.dumps(server.json("/v2/models/echo/config"))
-    load, upload = "/v2/repository/models/echo/load", {"parameters": {"config": config}}
-    assert [server.http(load, upload, headers)[0] for headers in ({}, {"Origin": "https://page.test"})] == [200, 403]
-    message = pb.RepositoryModelLoadRequest(model_name="echo", parameters={"config": {"string_param": config}})
-    outcomes = [call(server.grpc_url, "RepositoryModelLoad", message, each)[0] for each in ({}, {"via": "proxy"})]
-    assert outcomes == ["OK", "PERMISSION_DENIED"]
-
-
 @pytest.mark.parametrize("transport", ["ngh2", "grpcio"])
 def test_a_slow_idle_or_wordy_client_is_let_go(tmp_path, transport):
     flags = ["--receive-timeout-secs=1", "--idle-timeout-secs=3", f"--grpc-transport={transport}"]

@@ -33,6 +33,7 @@ pools:
 service: {type: NodePort, grpcPort: 9001}
 ingress:
   enabled: true
+  allowUnauthenticated: true
   className: nginx
   http: {host: http.example.com}
   grpc:

@@ -265,6 +265,8 @@ def test_values_saved_on_windows_are_the_same(everything):
         ("head: {redis: {passwordSecret: {name: a, key: b}}}", "needs head.redis.address"),
         ("ingress: {enabled: true}", "needs ingress.http.host or ingress.grpc.host"),
         ("ingress: {enabled: true, http: {host: a}, grpc: {host: a}}", "must differ"),
+        ("ingress: {enabled: true, http: {host: a}}", "or ingress.allowUnauthenticated=true"),
+        ("{ingress: {enabled: true, grpc: {host: a}}, security: {tls: {existingSecret: a}}}", "would let anyone"),
         ("service: {grpcPort: 8000}", "must differ"),
         ("service: {loadBalancerSourceRanges: [10.0.0.0/8]}", "needs service.type=LoadBalancer"),
         ("fullnameOverride: 1st", "cannot name a Service"),
@@ -312,6 +314,29 @@ def test_only_gateways_get_the_clients_secrets_and_every_file_is_mounted():
     admin_ports = [ports[each["targetPort"]] for each in objects["Service/trimaran-admin"]["spec"]["ports"]]
     assert admin_ports == [listener.port for listener in options.door_listeners.values()]
     assert {"http", "grpc"} < ports.keys()
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        "security: {apiKeys: {existingSecret: keys}}",
+        "security: {jwt: {issuer: a, audience: b, existingSecret: signers}}",
+        "gateway: {extraArgs: [--api-keys-file=/keys/keys.yaml]}",
+    ],
+)
+def test_an_ingress_with_authentication_needs_no_further_value(values):
+    assert "Ingress/trimaran-http" in render(f"{values}\ningress: {{enabled: true, http: {{host: a}}}}")
+
+
+def test_only_control_has_the_account_that_reads_the_bucket(everything):
+    accounts = {part: pod(everything, part)["spec"]["serviceAccountName"] for part in PARTS}
+    assert accounts == dict.fromkeys(PARTS, "trimaran-unprivileged") | {"control": "trimaran"}
+    assert everything["ServiceAccount/trimaran"]["metadata"]["annotations"] == {"example.com/role": "reader"}
+    assert "annotations" not in everything["ServiceAccount/trimaran-unprivileged"]["metadata"]
+
+    objects = render("{serviceAccount: {create: false, name: reader}, pools: {gpu: {serviceAccountName: own}}}")
+    accounts = {part: pod(objects, part)["spec"]["serviceAccountName"] for part in PARTS}
+    assert accounts == dict.fromkeys(PARTS, "default") | {"control": "reader", "pool-gpu": "own"}
 
 
 def test_only_the_parts_that_listen_get_the_clusters_key():

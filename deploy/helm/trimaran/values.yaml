@@ -33,6 +33,7 @@ defaults:
   topologySpreadConstraints: []
   priorityClassName: ""
   runtimeClassName: ""
+  serviceAccountName: "" # an account that exists; default: see `serviceAccount`
   podSecurityContext:
     runAsNonRoot: true
     runAsUser: 10001
@@ -160,10 +161,12 @@ service:
 # One Ingress for each protocol that has a host, since controllers choose the protocol by annotation.
 ingress:
   enabled: false
+  allowUnauthenticated: false # without this it needs security.apiKeys or security.jwt
   className: ""
   http: {host: "", tlsSecret: "", annotations: {}}
   grpc: {host: "", tlsSecret: "", annotations: {}}
 
+# Control's account. The other parts get NAME-unprivileged, or the namespace's default if `create` is false.
 serviceAccount:
   create: true
   name: ""

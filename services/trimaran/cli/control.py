@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    options, warnings = flags.server_options(arguments)
+    options, warnings = flags.server_options(arguments, is_part=True)
     if options.ray_address and options.state_dir:  # its workers outlive it, and so must what it knows of them
         options = replace(options, work_dir=str(Path(options.state_dir, "work").absolute()))
     elif options.ray_address:

@@ -14,5 +14,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    options, warnings = flags.server_options(arguments, needs_models=False)
+    options, warnings = flags.server_options(arguments, needs_models=False, is_part=True)
     return launch(replace(options, part="gateway"), warnings)

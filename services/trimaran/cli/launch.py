@@ -37,6 +37,12 @@ def launch(options: ServerOptions, warnings: Iterable[str]) -> int:
     options = _start_logging(options)
     for warning in warnings:
         logger.warning("%s", warning)
+    if options.private_ports:
+        logger.info(
+            "with no authentication, only this machine can reach the ports of %s; --listen-address=0.0.0.0 opens them "
+            "to the network, and --api-keys-file opens them to callers with a key",
+            ", ".join(options.private_ports),
+        )
     options = settle_addresses(options if options.part else _with_processes(options))
 
     metrics = _listen("metrics", options.metrics_listener)

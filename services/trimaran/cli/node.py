@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    options, warnings = flags.server_options(arguments, needs_models=False)
+    options, warnings = flags.server_options(arguments, needs_models=False, is_part=True)
     return launch(replace(options, part="node", node=_node_options(arguments)), warnings)
 
 

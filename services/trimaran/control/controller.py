@@ -298,7 +298,7 @@ class Controller:
             threads=start.slot.threads,
             log=replace(self.options.log, **self.state.log_settings),
             gpu=self.gpus.access(config.backend, start.slot.place),
-            environment=environment_spec(config, self.options),
+            environment=environment_spec(config, revision.settings, self.options),
             config_to_complete=json.dumps(config_to_dict(config)) if revision.phase == INSPECTING else "",
         )
 

@@ -9,10 +9,11 @@ from trimaran.gateway.grpc import grpcio_transport, ngh2_transport
 from trimaran.gateway.grpc.servicer import Servicer
 from trimaran.gateway.http import routes
 from trimaran.gateway.http.connection import HttpConnection, listen
+from trimaran.gateway.http.cross_origin import CrossOriginConnection, LoggedCrossOriginConnection
 from trimaran.gateway.http.logged import LoggedConnection
 from trimaran.gateway.http.router import Route, Router
 from trimaran.gateway.openai.routes import routes as openai_routes
-from trimaran.model.options import TlsOptions
+from trimaran.model.options import ServerOptions, TlsOptions
 from trimaran.wire.tls import Identity, watch_identity
 from trimaran.wire.watched import Watched
 
@@ -63,14 +64,15 @@ class Ports:
         if gateway.options.grpc.transport == "ngh2":
             for name, listener in self._grpc.items():
                 self._drains.append(ngh2_transport.listen(listener, self._servicer(name), self._grpc_tls))
+        plain, logged = _connection_types(gateway.options)
         for name, listener in self._http.items():
             router_type = vertex_ai.RedirectingRouter if name == "vertex-ai" else Router
-            router = router_type(gateway, DOORS[name](gateway), is_admin_port=name == "admin-http")
+            router = router_type(gateway, DOORS[name](gateway), listener, is_admin_port=name == "admin-http")
             if name == "metrics":  # it answers to the end, and speaks TLS only to protect a credential
                 is_guarded = gateway.guard.is_on and not gateway.options.access.public_metrics
-                listen(listener, gateway, router, self._http_tls if is_guarded else None)
+                listen(listener, gateway, router, self._http_tls if is_guarded else None, plain)
             else:
-                kind = LoggedConnection if gateway.options.access_log else HttpConnection
+                kind = logged if gateway.options.access_log else plain
                 self._drains.append(listen(listener, gateway, router, self._http_tls, kind))
 
     async def drain(self) -> None:
@@ -78,6 +80,13 @@ class Ports:
 
     def _servicer(self, name: str) -> Servicer:
         return Servicer(self._gateway, is_admin_port=name == "admin-grpc")
+
+
+def _connection_types(options: ServerOptions) -> tuple[type[HttpConnection], type[HttpConnection]]:
+    """Without the access log, and with it."""
+    if options.access.allowed_origins:
+        return CrossOriginConnection, LoggedCrossOriginConnection
+    return HttpConnection, LoggedConnection
 
 
 def _watch(service: str, options: TlsOptions, protocol: str) -> Watched[Identity] | None:

@@ -31,6 +31,8 @@ async def update_log_settings(gateway: Gateway, wanted: Mapping[str, Any]) -> di
                 raise invalid(f"expect int32 for '{name}', of 0 or more; got {value!r}")
         elif type(value) is not bool:
             raise invalid(f"expect boolean for '{name}'; got {value!r}")
+    if any(value is False and getattr(gateway.options.log, name) for name, value in changes.items()):
+        gateway.guard.require_log_off()
     if changes:
         await gateway.control.call(
             "UpdateLogSettings", control_pb2.LogSettingsUpdate(settings_json=json.dumps(changes))

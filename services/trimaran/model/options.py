@@ -1,5 +1,6 @@
 """What the command line decided. Every service of one server reads the same copy."""
 
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Literal
 
@@ -44,6 +45,13 @@ class Listener(Struct, frozen=True):
     descriptor: int = -1  # a listening socket that the supervisor holds; -1 to bind one
     reuse_port: bool = False
 
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ip_address(self.address.removeprefix("::ffff:")).is_loopback
+        except ValueError:
+            return self.address.lower() == "localhost"
+
     def __str__(self) -> str:
         return f"[{self.address}]:{self.port}" if ":" in self.address else f"{self.address}:{self.port}"
 
@@ -70,6 +78,13 @@ class AccessOptions(Struct, frozen=True, kw_only=True):
     audit_log_file: str = ""
     public_metrics: bool = False
     allow_remote_uploads: bool = False
+    allow_remote_log_off: bool = False
+    allowed_hosts: tuple[str, ...] = ()  # in lower case, as are the origins
+    allowed_origins: tuple[str, ...] = ()
+
+    @property
+    def authenticates(self) -> bool:
+        return bool(self.api_keys_file) or self.takes_jwts
 
     @property
     def takes_jwts(self) -> bool:
@@ -211,6 +226,7 @@ class ServerOptions(Struct, frozen=True, kw_only=True):
     grpc_listener: Listener | None = None
     metrics_listener: Listener | None = None
     door_listeners: dict[str, Listener] = field(default_factory=dict)  # further ports, by their flags' prefix
+    private_ports: list[str] = field(default_factory=list)  # those on loopback for want of an address
     http_tls: TlsOptions = TlsOptions()
     grpc_tls: TlsOptions = TlsOptions()
     access: AccessOptions = AccessOptions()
@@ -266,7 +282,7 @@ class GpuAccess(Struct, frozen=True, kw_only=True):
 class EnvironmentSpec(Struct, frozen=True, kw_only=True):
     """For a model that may have a Python environment of its own."""
 
-    path: str  # EXECUTION_ENV_PATH; empty to look for a requirements.txt
+    path: str  # EXECUTION_ENV_PATH; empty to install the model's requirements.txt
     cache_dir: str  # on the worker's node
     cache_bytes: int
 

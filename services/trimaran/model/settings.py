@@ -109,6 +109,7 @@ class ModelSettings(Struct, frozen=True):
     padding: Padding | None = None
     scaling: ScalingSettings | None = None
     pinned: bool = False  # never evicted
+    install_requirements: bool = False
     probe: Probe | None = None
     traffic: Traffic = Traffic()
     canary: Canary | None = None

@@ -102,7 +102,7 @@ def test_requirements_are_built_again_only_when_they_or_their_wheels_change(mode
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("--no-index\nflavour\n", "pip cannot install requirements.txt: .* flavour.*\n.*EXECUTION_ENV_PATH"),
+        ("--no-index\nflavour\n", "pip cannot install requirements.txt: .* flavour.*\n.*install_requirements"),
         ("-e .\n", "remove the -e"),
     ],
 )

@@ -82,14 +82,24 @@ def test_a_venv_inside_the_model(server, repository):
     assert evaluate(server, "inside", FLAVOUR) == "in"
 
 
-def test_requirements_are_installed_unless_the_setting_is_empty(server, repository):
-    for name, environment in (("built", None), ("opted_out", "")):
+def test_requirements_are_installed_only_when_the_model_asks(server, repository):
+    for name, environment in (("built", None), ("opted_out", ""), ("stray", None)):
         folder = add_model(repository, name, environment)
         make_wheel(folder / "wheels", "wheel")
         (folder / "requirements.txt").write_text("--no-index\n--find-links wheels\nflavour\n")
+        if name != "stray":
+            (folder / "trimaran.yaml").write_text("install_requirements: true")
         assert load(server, name) == ""
     assert evaluate(server, "built", FLAVOUR) == "wheel"
-    assert evaluate(server, "opted_out", "sys.prefix") == sys.prefix
+    assert evaluate(server, "opted_out", "sys.prefix") == evaluate(server, "stray", "sys.prefix") == sys.prefix
+    assert server.log.count("building an environment") == 1
+    assert "'stray' uses the server's packages" in server.log
+
+    (repository / "stray/trimaran.yaml").write_text("install_requirements: true")
+    assert load(server, "stray") == ""
+    assert evaluate(server, "stray", FLAVOUR) == "wheel"
+    (repository / "stray/requirements.txt").unlink()
+    assert "there is no requirements.txt" in load(server, "stray")
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,8 @@ class Player(ExitStack):
 class Fleet:
     def __init__(self, setup, repository):
         setup.write(repository)
-        make_ours = partial(Server, repository, *setup.flags, *setup.newer_flags)
+        as_trusting = ("--allow-remote-uploads", "--allow-remote-log-off")  # as Triton always is
+        make_ours = partial(Server, repository, *as_trusting, *setup.flags, *setup.newer_flags)
         self._ours = {name: Player(partial(make_ours, f"--grpc-transport={name}")) for name in TRANSPORTS}
         # Some cases leave Triton with requests that never end. It is not waited for, so its shared memory is left over.
         self._triton_memory = f"trimaran-differential-{os.getpid()}-{setup.name}-"

@@ -5,6 +5,7 @@ import hmac
 import json
 import time
 from base64 import urlsafe_b64encode
+from contextlib import suppress
 from functools import partial
 from hashlib import sha256
 from http.server import HTTPServer, SimpleHTTPRequestHandler
@@ -23,8 +24,9 @@ from trimaran.gateway.access.guard import Guard
 from trimaran.gateway.access.keys import parse_keys
 from trimaran.gateway.access.rates import Rate, RateLimitError, Rates
 from trimaran.gateway.access.redaction import Redactor
+from trimaran.gateway.access.sites import Sites
 from trimaran.model.errors import Code, ServingError
-from trimaran.model.options import AccessOptions, HttpOptions, ServerOptions
+from trimaran.model.options import AccessOptions, HttpOptions, Listener, ServerOptions
 from trimaran.wire.watched import Watched
 
 KEY = "0123456789012345"
@@ -239,26 +241,41 @@ def test_a_raised_rate_holds_at_once_and_forgives_no_other_tenant():
         rates.spend("other", 1)
 
 
+def test_with_no_authentication_an_upload_needs_the_flag():
+    caller = guard_with().identify({})
+    guard_with(allow_remote_uploads=True).require_upload(caller)
+    with pytest.raises(ServingError, match="--allow-remote-uploads"):
+        guard_with().require_upload(caller)
+
+
+def test_a_rate_that_no_key_has_is_logged(tmp_path, caplog):
+    (file := tmp_path / "keys.yaml").write_text(KEYS + "  APP: {requests_per_s: 5}\n  apq: {requests_per_s: 5}\n")
+    asyncio.run(guard_with(api_keys_file=str(file)).start())
+    assert caplog.messages == ["--api-keys-file: line 9: no key has this tenant, so its rate limits nobody"]
+
+
 @pytest.mark.parametrize(
-    ("peer", "sent", "is_local"),
+    ("address", "access", "host_passes", "own_page_passes"),
     [
-        ("127.0.0.1", {}, True),
-        ("::1", {}, True),
-        ("::ffff:127.0.0.1", {}, True),
-        ("192.0.2.1", {}, False),
-        ("::ffff:192.0.2.1", {}, False),
-        ("127.0.0.1", {b"origin": b"https://page.test"}, False),
-        ("127.0.0.1", {b"x-forwarded-for": b"192.0.2.1"}, False),
+        ("0.0.0.0", {}, True, False),
+        ("0.0.0.0", {"allowed_hosts": ("other.test",)}, False, False),
+        ("0.0.0.0", {"allowed_hosts": ("models.test",)}, True, True),
+        ("::1", {}, False, False),
+        ("localhost", {}, False, False),
+        ("127.0.0.1", {"allowed_hosts": ("*",)}, True, False),
+        ("127.0.0.1", {"api_keys_file": "keys"}, True, True),
     ],
 )
-def test_with_no_authentication_an_upload_needs_a_local_peer_or_the_flag(peer, sent, is_local):
-    caller = guard_with().anonymous(peer, sent)
-    guard_with(allow_remote_uploads=True).require_upload(caller)
-    if is_local:
-        guard_with().require_upload(caller)
-    else:
-        with pytest.raises(ServingError, match="--allow-remote-uploads"):
-            guard_with().require_upload(caller)
+def test_where_a_host_name_is_checked(address, access, host_passes, own_page_passes):
+    sites = Sites(AccessOptions(**access), Listener(address, 8000))
+
+    def passes(headers):
+        with suppress(ServingError):
+            sites.admit({b"host": b"models.test"} | headers)
+            return True
+        return False
+
+    assert (passes({}), passes({b"origin": b"https://models.test"})) == (host_passes, own_page_passes)
 
 
 def test_an_empty_list_of_models_allows_none():

@@ -26,8 +26,11 @@ CALLERS = {
     "slow": {"roles": ["infer"]},
     "curious": {"roles": ["read"]},
     "slow-too": {"roles": ["infer"], "tenant": "slow"},
+    "lower": {"roles": ["infer"]},
+    "upper": {"roles": ["infer"], "tenant": "LOWER"},
 }
 RATES = {"slow": {"requests_per_s": 0.001, "burst": 4}, "curious": {"requests_per_s": 0.001, "burst": 2}}
+RATES["Lower"] = {"requests_per_s": 0.001, "burst": 2}
 ECHO, TELL = "/v2/models/echo/infer", "/v2/models/tell/infer"
 
 
@@ -90,6 +93,11 @@ def test_each_question_of_reflection_counts(server):
         assert all(next(answers).list_services_response.service for _ in range(2))
         with pytest.raises(grpc.RpcError, match="over its rate limit"):
             next(answers)
+
+
+def test_a_rate_holds_in_any_letter_case(server):
+    statuses = [server.http(ECHO, BODY, bearer(name))[0] for name in ("lower", "upper") * 2]
+    assert statuses == [200, 200, 429, 429]
 
 
 def test_a_key_that_is_removed_stops_working_on_an_open_stream(server, folder):

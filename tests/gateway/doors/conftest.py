@@ -15,6 +15,7 @@ def server(tmp_path_factory):
     sagemaker_port, vertex_port = free_ports(2)
     flags = [f"--allow-{door}=true" for door in ("sagemaker", "tfserving", "torchserve", "openai", "http", "grpc")]
     flags += ["--model-control-mode=explicit", "--load-model=*", "--vertex-ai-default-model=double"]
+    flags += ["--allow-remote-uploads"]
     variables = {
         "SAGEMAKER_TRITON_DEFAULT_MODEL_NAME": "double",
         "SAGEMAKER_BIND_TO_PORT": str(sagemaker_port),

@@ -15,8 +15,8 @@ ensemble_scheduling { step [
 ] }"""
 
 
-def load(server, name, url, headers=None):
-    return server.sagemaker("POST", "/models", {"model_name": name, "url": str(url)}, headers)
+def load(server, name, url):
+    return server.sagemaker("POST", "/models", {"model_name": name, "url": str(url)})
 
 
 def result(answer):
@@ -107,9 +107,3 @@ def test_bad_loads(server, tmp_path):
     assert server.sagemaker("POST", "/models", {"model_name": "m"}).status == 400
     assert server.sagemaker("DELETE", "/models/double").status == 404  # it did not come through these routes
     assert result(server.sagemaker("POST", "/invocations", TWO)) == [4]
-
-
-def test_loading_a_folder_is_an_upload(server, tmp_path):
-    answer = load(server, "m", write_model(tmp_path / "m", "double"), {"X-Forwarded-For": "192.0.2.1"})
-    assert answer.status == 403
-    assert "--allow-remote-uploads" in answer.json["error"]

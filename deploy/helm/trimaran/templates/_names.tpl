@@ -26,8 +26,14 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" }}
 {{- end }}
 
+{{/* Control's, which may be allowed to read the bucket. */}}
 {{- define "trimaran.serviceAccountName" -}}
 {{ .Values.serviceAccount.name | default (ternary (include "trimaran.fullname" .) "default" .Values.serviceAccount.create) }}
+{{- end }}
+
+{{/* The other parts', which is allowed nothing. */}}
+{{- define "trimaran.plainAccountName" -}}
+{{ ternary (printf "%s-unprivileged" (include "trimaran.fullname" .)) "default" .Values.serviceAccount.create }}
 {{- end }}
 
 {{- define "trimaran.secretName" -}}

@@ -8,7 +8,8 @@ metadata:
   annotations: {{- toYaml . | nindent 4 }}
   {{- end }}
 spec:
-  serviceAccountName: {{ include "trimaran.serviceAccountName" $root | quote }}
+  {{- $account := ternary "trimaran.serviceAccountName" "trimaran.plainAccountName" (eq $part.component "control") }}
+  serviceAccountName: {{ $part.serviceAccountName | default (include $account $root) | quote }}
   automountServiceAccountToken: false
   enableServiceLinks: false
   terminationGracePeriodSeconds: {{ int $part.graceSeconds }}

@@ -18,7 +18,7 @@
   "--state-dir" "set control.persistence"
   "--model-cache-dir" "set the pool's cacheVolume"
   "--pool" "name the pool under pools" }}
-{{- range list "allow-metrics" "metrics-port" "metrics-address" "http-address" "link-port" "launcher" "control-address" "schedulers-address" "ray-address" "advertise-address" }}
+{{- range list "allow-metrics" "metrics-port" "metrics-address" "http-address" "listen-address" "link-port" "launcher" "control-address" "schedulers-address" "ray-address" "advertise-address" }}
 {{- $_ := set $instead (print "--" .) "remove it" }}
 {{- end }}
 
@@ -85,6 +85,10 @@
 {{- $faults = append $faults "ingress.enabled needs ingress.http.host or ingress.grpc.host" }}
 {{- else if and $values.ingress.enabled (eq $values.ingress.http.host $values.ingress.grpc.host) }}
 {{- $faults = append $faults "ingress.http.host and ingress.grpc.host must differ" }}
+{{- end }}
+{{- $keyFlags := regexMatch "\"--(api-keys-file|jwt-issuer)[=\"]" (toJson (concat $parts.gateway.command ($parts.gateway.extraArgs | default list))) }}
+{{- if and $values.ingress.enabled (not $keyFlags) (not $values.ingress.allowUnauthenticated) }}
+{{- $faults = append $faults "ingress.enabled would let anyone call and manage the models: set security.apiKeys or security.jwt, or ingress.allowUnauthenticated=true if that is meant" }}
 {{- end }}
 {{- if eq (int $values.service.httpPort) (int $values.service.grpcPort) }}
 {{- $faults = append $faults "service.httpPort and service.grpcPort must differ" }}

@@ -9,4 +9,12 @@ metadata:
   annotations: {{- toYaml . | nindent 4 }}
   {{- end }}
 automountServiceAccountToken: false
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ include "trimaran.plainAccountName" . | quote }}
+  namespace: {{ $.Release.Namespace | quote }}
+  labels: {{- include "trimaran.labels" $ | nindent 4 }}
+automountServiceAccountToken: false
 {{- end }}

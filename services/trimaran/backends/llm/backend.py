@@ -66,8 +66,10 @@ class LlmBackend(Backend):
         order = tensors.read_order(request)
         sampling, vocabulary = order.sampling, self._vocabulary
         if order.is_chat:
-            order = order._replace(text=vocabulary.render_chat(order.text))
-        token_ids = vocabulary.encode(order.text, self._engine.max_length, is_chat=order.is_chat)
+            text, token_ids = vocabulary.encode_chat(order.text, self._engine.max_length)
+            order = order._replace(text=text)
+        else:
+            token_ids = vocabulary.encode(order.text, self._engine.max_length)
         size = self._engine.vocabulary_size
         if (highest := max([*token_ids, *sampling.logit_bias, *sampling.stop_token_ids])) >= size:
             raise invalid(f"the request names token {highest}, but the model's tokens are 0 to {size - 1}")

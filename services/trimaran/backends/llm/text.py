@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
+from trimaran.backends.llm.markers import Markers, Messages
 from trimaran.backends.llm.settings import Settings
 from trimaran.model.errors import ServingError, invalid
 from trimaran.model.language import TOO_LONG
@@ -25,20 +26,29 @@ class Vocabulary:
         self._longest_token_chars = max(map(len, self._tokenizer.get_vocab()))
         self._tokenizer.encode("")  # the first call changes its settings, which it cannot while another thread decodes
         self.end_token_ids = frozenset(_end_token_ids(settings) or {self._tokenizer.eos_token_id} - {None})
+        self._markers = Markers(self._tokenizer, self._render) if self._tokenizer.chat_template else None
 
-    def render_chat(self, messages_json: str) -> str:
-        if not self._tokenizer.chat_template:
+    def encode_chat(self, messages_json: str, max_length: int) -> tuple[str, list[int]]:
+        """The prompt that the chat template makes, and its tokens."""
+        if not self._markers:
             raise invalid("this model has no chat template: send it a plain prompt, or set chat_template in model.json")
         try:
-            messages = msgspec.json.decode(messages_json, type=list[dict[str, Any]])
+            messages = msgspec.json.decode(messages_json, type=Messages)
         except (msgspec.MsgspecError, RecursionError) as error:
             raise invalid(f"a chat must be a JSON list of messages, each with a role and content: {error}") from None
+        text = self._render(messages)
+        token_ids = self._markers.keep_as_text(messages, text, self.encode(text, max_length, is_chat=True))
+        if len(token_ids) >= max_length:
+            raise _too_long(max_length, f"{len(token_ids)} tokens")
+        return text, token_ids
+
+    def _render(self, messages: Messages) -> str:
         try:
             return str(self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
         except Exception as error:  # a template is a program, and may raise anything
             raise invalid(f"the model's chat template refuses these messages: {error}") from None
 
-    def encode(self, text: str, max_length: int, *, is_chat: bool) -> list[int]:
+    def encode(self, text: str, max_length: int, *, is_chat: bool = False) -> list[int]:
         """Leaves room for one token at least. A chat's template has already put in the special tokens."""
         if len(text) > max_length * self._longest_token_chars:  # tokenizing it would keep others waiting
             raise _too_long(max_length, f"{len(text)} characters")

@@ -19,6 +19,7 @@ from trimaran.model.options import Listener, ServerOptions
 from trimaran.telemetry.tracing.sampling import NO_FILE, NO_TENSORS
 
 _DEFAULTS = {flag.name: flag.default for flag in HONOURED}
+_KEY_FLAGS = ("--jwt-key-file", "--jwt-jwks-url", "--jwt-secret-file")
 _WILDCARD_ADDRESSES = {"0.0.0.0", "::"}
 # A further port opens if --NAME-port is given. Each with the flag of its address.
 _DOORS = {"admin-http": "--admin-address", "admin-grpc": "--admin-address"}
@@ -40,7 +41,9 @@ _TRACE_SETTINGS = {
 }
 
 
-def server_options(arguments: argparse.Namespace, *, needs_models: bool = True) -> tuple[ServerOptions, list[str]]:
+def server_options(
+    arguments: argparse.Namespace, *, needs_models: bool = True, is_part: bool = False
+) -> tuple[ServerOptions, list[str]]:
     """The options, and warnings to log. Raises ServingError for a flag that is wrong, or unsafe to ignore."""
     if arguments.unknown_arguments:
         raise _unknown(arguments.unknown_arguments[0])
@@ -55,8 +58,9 @@ def server_options(arguments: argparse.Namespace, *, needs_models: bool = True) 
     if needs_models and not given.all("--model-repository") + given.all("--model-store"):
         raise invalid("--model-repository must be specified; `trimaran examples DIR` writes one to start from")
     fields = {flag.field: given.last(flag.name) for flag in HONOURED if flag.field and given.all(flag.name)}
-    for part in (_models, _backends, _gpus, _listeners, _tls, _restrictions, _rate_limit, _cache, _metrics, _trace):
+    for part in (_models, _backends, _gpus, _sites, _tls, _restrictions, _rate_limit, _cache, _metrics, _trace):
         fields |= part(given)
+    fields |= _listeners(given, is_part)
     fields |= platforms.sagemaker_fields(os.environ) if given.last("--allow-sagemaker") else {}
     fields |= platforms.vertex_ai_fields(os.environ) if given.last("--allow-vertex-ai") else {}
     return msgspec.convert(_nested(fields), ServerOptions), list(given.warnings)
@@ -167,10 +171,20 @@ def _gpus(given: _Given) -> dict[str, Any]:
     return fields
 
 
-def _listeners(given: _Given) -> dict[str, Any]:
+def _address(given: _Given, service: str, is_part: bool) -> str:
+    """Empty unless a flag gives one, callers must say who they are, or only other hosts would call."""
+    protocol = "grpc" if service == "grpc" else "http"
+    for flag in (f"--{service}-address", f"--{protocol}-address", "--listen-address"):
+        if given.all(flag):
+            return str(given.last(flag))
+    reasons = ["--api-keys-file", *_KEY_FLAGS, f"--{service}-use-ssl-mutual", "--allow-sagemaker", "--allow-vertex-ai"]
+    return "0.0.0.0" if is_part or any(any(given.all(flag)[-1:]) for flag in reasons) else ""
+
+
+def _listeners(given: _Given, is_part: bool) -> dict[str, Any]:
     listeners = {
         service: Listener(
-            given.last(f"--{service}-address") or given.last("--http-address"),
+            _address(given, service, is_part) or "127.0.0.1",
             given.last(f"--{service}-port"),
             reuse_port=service != "metrics" and given.last(f"--reuse-{service}-port"),
         )
@@ -183,11 +197,10 @@ def _listeners(given: _Given) -> dict[str, Any]:
         if given.all(f"--{name}-port")
     }
     if given.last("--allow-vertex-ai"):
-        doors["vertex-ai"] = Listener(given.last("--http-address"), given.last("--vertex-ai-port"))
+        doors["vertex-ai"] = Listener(_address(given, "vertex-ai", is_part), given.last("--vertex-ai-port"))
     if given.last("--allow-sagemaker"):
         _check_safe_ports(given.last("--sagemaker-safe-port-range"), listeners | doors)
-        address = given.last("--sagemaker-address") or given.last("--http-address")
-        doors["sagemaker"] = Listener(address, given.last("--sagemaker-port"))
+        doors["sagemaker"] = Listener(_address(given, "sagemaker", is_part), given.last("--sagemaker-port"))
     for (service, one), (other_service, other) in combinations((listeners | doors).items(), 2):
         overlap = one.address == other.address or {one.address, other.address} & _WILDCARD_ADDRESSES
         if overlap and one.port == other.port != 0:
@@ -195,7 +208,9 @@ def _listeners(given: _Given) -> dict[str, Any]:
                 f"--{service}-port and --{other_service}-port",
                 f"the server cannot listen to both at the same address and port {one}; change one",
             )
-    return {"door_listeners": doors, **{f"{service}_listener": listener for service, listener in listeners.items()}}
+    fields = {f"{service}_listener": listener for service, listener in listeners.items()}
+    private = [service for service in listeners if not _address(given, service, is_part)]
+    return {"door_listeners": doors, "private_ports": private, **fields}
 
 
 def _check_safe_ports(safe: range | None, listeners: dict[str, Listener]) -> None:
@@ -222,19 +237,25 @@ def _tls(given: _Given) -> dict[str, Any]:
 
 def _check_access(given: _Given) -> None:
     """Half of a set-up would leave the server more open than its operator thinks."""
-    key_flags = ("--jwt-key-file", "--jwt-jwks-url", "--jwt-secret-file")
-    sources = [flag for flag in key_flags if given.all(flag)]
+    sources = [flag for flag in _KEY_FLAGS if given.all(flag)]
     if len(sources) > 1:
         raise _error(sources[1], f"{sources[0]} gives the keys already; keep one")
     for flag in ("--jwt-issuer", "--jwt-audience"):
         if sources and not given.all(flag):
             raise _error(sources[0], f"it needs {flag}, or tokens meant for other services would be accepted")
         if given.all(flag) and not sources:
-            raise _error(flag, f"it needs one of {', '.join(key_flags)}")
+            raise _error(flag, f"it needs one of {', '.join(_KEY_FLAGS)}")
     if given.last("--tenant-rate-limit") and not (sources or given.all("--api-keys-file")):
         raise _error("--tenant-rate-limit", "there are no tenants without --api-keys-file or JWTs")
     if given.all("--admin-address") and not given.all("--admin-http-port") + given.all("--admin-grpc-port"):
         raise _error("--admin-address", "it needs --admin-http-port or --admin-grpc-port")
+
+
+def _sites(given: _Given) -> dict[str, Any]:
+    return {
+        f"access.allowed_{kind}": [each for listed in given.all(f"--allowed-{kind}") for each in listed]
+        for kind in ("hosts", "origins")
+    }
 
 
 def _restrictions(given: _Given) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""SageMaker and Vertex AI start a container with variables in place of flags. Here they become flags."""
+"""The image, SageMaker and Vertex AI start a container with variables in place of flags. Here they become flags."""
 
 import shlex
 from collections.abc import Mapping, Sequence
@@ -31,6 +31,7 @@ def implied_flags(given: Sequence[tuple[str, str]], variables: Mapping[str, str]
     names = {name for name, _ in given}
     has_repository = not names.isdisjoint(("--model-repository", "--model-store"))
     flags = _named(_SAGEMAKER_PORTS | {"AIP_HTTP_PORT": "--vertex-ai-port"}, variables)
+    flags += _named({"TRIMARAN_LISTEN_ADDRESS": "--listen-address"}, variables)
     if variables.get("AIP_MODE") == "PREDICTION":
         flags += [("--allow-vertex-ai", "true"), ("--allow-http", "false"), ("--allow-grpc", "false")]
         flags += [] if has_repository else _named({"AIP_STORAGE_URI": "--model-repository"}, variables)

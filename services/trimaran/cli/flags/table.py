@@ -21,11 +21,10 @@ class Unsupported(NamedTuple):
     harmless_values: tuple[object, ...] = ()
 
 
-def _listener(service: str, title: str, port: int, address: str | None = "0.0.0.0") -> tuple[Flag, ...]:
-    remark = "" if address else " (default: --http-address)"
+def _listener(service: str, title: str, port: int, follows: str = "--listen-address") -> tuple[Flag, ...]:
     return (
         Flag(f"--allow-{service}", BOOLEAN, f"serve {title}", default=True),
-        Flag(f"--{service}-address", values.ADDRESS, f"the address to listen on{remark}", default=address),
+        Flag(f"--{service}-address", values.ADDRESS, f"the address to listen on (default: {follows})"),
         Flag(f"--{service}-port", values.PORT, "the port to listen on", default=port),
     )
 
@@ -90,6 +89,9 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
              "the GPU memory that an instance may keep for copies, which is no limit on its model; may repeat"),
     ),
     "Server": (
+        Flag("--listen-address", values.ADDRESS,
+             "the address of the HTTP, gRPC and metrics ports (default: 0.0.0.0, but 127.0.0.1 for `serve` with no "
+             "authentication)"),
         Flag("--id", text("NAME"), "the name in the server's metadata", "server_id"),
         Flag("--launcher", choice("ray", "process"), "run model instances as Ray actors or as child processes",
              "launcher"),
@@ -179,8 +181,14 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
              "access.audit_log_file"),
         Flag("--public-metrics", values.SWITCH, "/metrics needs no credential", "access.public_metrics"),
         Flag("--allow-remote-uploads", values.SWITCH,
-             "with no authentication, let any host load a model from files or a config that it sends, which runs code",
+             "with no authentication, let any caller load a model from its own files or config, which runs code",
              "access.allow_remote_uploads"),
+        Flag("--allow-remote-log-off", values.SWITCH,
+             "with no authentication, let any caller switch a level of the log off", "access.allow_remote_log_off"),
+        Flag("--allowed-hosts", values.HOSTS,
+             "the names that HTTP answers to, besides localhost and IP addresses; may repeat (default: any name, "
+             "but none on loopback with no authentication)"),
+        Flag("--allowed-origins", values.ORIGINS, "the sites whose pages may call HTTP (CORS); may repeat"),
     ),
     "Limits": (
         Flag("--max-header-size", integer("BYTES", 1024, 2**20), "of a request's headers", "limits.max_header_bytes"),
@@ -215,7 +223,7 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
              "mesh.tls_ca_file"),
     ),
     "Metrics": (
-        *_listener("metrics", "Prometheus metrics", 8002, address=None),
+        *_listener("metrics", "Prometheus metrics", 8002, follows="--http-address"),
         Flag("--allow-cpu-metrics", BOOLEAN, "include the host's CPU and memory use", "metrics.cpu"),
         Flag("--allow-gpu-metrics", BOOLEAN, "include the GPUs' use, memory and power", "metrics.gpu"),
         Flag("--metrics-config", values.SETTING,

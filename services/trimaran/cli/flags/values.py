@@ -104,6 +104,23 @@ def _host_and_port(text: str) -> str:
     return text
 
 
+def _hosts(text: str) -> list[str]:
+    hosts = [each.strip().lower().removesuffix(".") for each in text.split(",")]
+    for host in hosts:
+        if not re.fullmatch(r"\*|(\*\.)?[\w-]+(\.[\w-]+)*", host, re.ASCII):
+            raise ValueError(f"expected a name with no scheme or port, *.DOMAIN or *, not '{host}'")
+    return hosts
+
+
+def _origins(text: str) -> list[str]:
+    """As a browser writes them, which is without the scheme's own port."""
+    origins = [each.strip().lower().removesuffix("/") for each in text.split(",")]
+    for origin in origins:
+        if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://([\w.-]+|\[[0-9a-f:.]+\])(:[0-9]{1,5})?", origin, re.ASCII):
+            raise ValueError(f"expected an origin with no path, such as https://app.example.com, or *, not '{origin}'")
+    return [re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin) for origin in origins]
+
+
 def _port_range(text: str) -> range:
     first, dash, last = text.partition("-")
     if not dash or not (ports := range(PORT.parse(first), PORT.parse(last) + 1)):
@@ -227,6 +244,8 @@ NAME = Form("NAME", _word)
 CONFIG_NAME = Form("NAME", _config_name)
 ADDRESS = Form("ADDRESS", _address)
 HOST_AND_PORT = Form("HOST:PORT", _host_and_port)
+HOSTS = Form("NAME,...", _hosts)
+ORIGINS = Form("ORIGIN,...", _origins)
 REPOSITORY = Form("DIR", _repository)
 CACHE_FOLDER = Form("DIR", lambda text: str(Path(_word(text)).absolute()))
 FILE = Form("FILE", _word)

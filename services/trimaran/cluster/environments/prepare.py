@@ -35,7 +35,10 @@ def _prepare(folder: Path, version: int, spec: EnvironmentSpec, held: ExitStack)
     shelf = Shelf(Path(spec.cache_dir, "environments"), spec.cache_bytes)
     if not spec.path:
         file = find_requirements(folder, version)
-        if file is None or requirements.are_met(file):
+        if file is None:
+            fix = f"put one in the model's folder or in {version}/, or remove the key"
+            raise invalid(f"trimaran.yaml has install_requirements, but there is no requirements.txt; {fix}")
+        if requirements.are_met(file):
             return None
         return held.enter_context(shelf.use(requirements.key(file), partial(requirements.build, file)))
 

@@ -21,8 +21,7 @@ logger = logging.getLogger(__name__)
 
 _PIP_INSTALL = ("install", "--quiet", "--no-input", "--disable-pip-version-check", "--no-warn-script-location")
 _WAYS_OUT = (
-    "Triton does not read this file. To use the server's own packages as it does, rename the file, or add this to "
-    'config.pbtxt: parameters { key: "EXECUTION_ENV_PATH" value { string_value: "" } }. '
+    "To use the server's own packages, remove install_requirements from trimaran.yaml. "
     "To install without a network, put the wheels beside it, and begin it with `--no-index` and `--find-links .`"
 )
 

@@ -24,7 +24,7 @@ EVERY_MODEL = ""  # in place of a name, for a call that concerns the whole serve
 
 
 class Caller:
-    __slots__ = ("_met", "_models", "expires_s", "is_local", "name", "tenant")
+    __slots__ = ("_met", "_models", "expires_s", "name", "tenant")
 
     def __init__(
         self,
@@ -34,12 +34,10 @@ class Caller:
         patterns: Iterable[str] = ("*",),
         *,
         expires_s: float = inf,
-        is_local: bool = False,
     ) -> None:
         self.name = name
         self.tenant = tenant  # empty for a caller that has shown no credential
         self.expires_s = expires_s  # since the epoch
-        self.is_local = is_local
         self._met = (Need.NOTHING, *(need for role in roles for need in ROLES.get(role, ())))
         patterns = list(patterns)
         self._models = None if "*" in patterns else re.compile("|".join(map(translate, patterns)) or "(?!)")
@@ -62,8 +60,7 @@ class Caller:
             raise denied(f"'{self.name}' may not use model '{model[:200]}'; ask for a credential that lists it")
 
 
-# With no authentication set up, everyone is one of these two.
-LOCAL = Caller("", "", ["admin"], is_local=True)
+# With no authentication set up, this is everyone: a peer on loopback may be a proxy, or another user.
 REMOTE = Caller("", "", ["admin"])
 # With it, this is who calls until a credential says otherwise.
 STRANGER = Caller("", "", [], [])

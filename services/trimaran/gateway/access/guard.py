@@ -1,30 +1,30 @@
 """The one check that every call passes, on every protocol."""
 
+import logging
 from hashlib import sha256
-from ipaddress import ip_address
 from time import monotonic, time
 from typing import Any
 
 from trimaran.gateway.access.audit import Audit
-from trimaran.gateway.access.callers import LOCAL, REMOTE, STRANGER, Caller, Need, denied, unauthenticated
+from trimaran.gateway.access.callers import REMOTE, Caller, Need, denied, unauthenticated
 from trimaran.gateway.access.rates import Rates
 from trimaran.model.options import ServerOptions
 from trimaran.wire.watched import Watched
 
+logger = logging.getLogger(__name__)
+
 _LOOK_INTERVAL_S = 0.1
 _MOST_REMEMBERED = 10_000
 _LONGEST_REMEMBERED_BYTES = 8192  # spaces around one good token make any number of good headers
-# A call with one of these came through a proxy or from a web page, so its peer says nothing of who is behind it.
-_ON_BEHALF = frozenset([b"origin", b"forwarded", b"x-forwarded-for", b"x-real-ip", b"via"])
 
 
 class Guard:
     def __init__(self, options: ServerOptions) -> None:
         """Raises ServingError for a file that is of no use."""
         access = options.access
-        self.is_on = bool(access.api_keys_file) or access.takes_jwts
+        self.is_on = access.authenticates
         self.audit = Audit(access.audit_log_file, is_wanted=self.is_on)
-        self._allows_remote_uploads = access.allow_remote_uploads
+        self._access = access
         self._has_admin_port = any(name.startswith("admin") for name in options.door_listeners)
         self._rates = Rates(access.tenant_requests_per_s)
         self._verified: dict[bytes, Caller] = {}  # by the whole header
@@ -43,9 +43,12 @@ class Guard:
     async def start(self) -> None:
         if self._tokens:
             await self._tokens.start()
+        self._follow_keys()
 
     def identify(self, headers: dict[bytes, bytes]) -> Caller:
-        """Only while `is_on`. Raises ServingError."""
+        """Raises ServingError."""
+        if not self.is_on:
+            return REMOTE
         if (now_s := monotonic()) >= self._next_look_s:
             self._next_look_s = now_s + _LOOK_INTERVAL_S
             self._follow_keys()
@@ -58,12 +61,6 @@ class Guard:
                     self._verified.clear()
                 self._verified[header] = caller
         return caller
-
-    def anonymous(self, peer: str, headers: dict[bytes, bytes]) -> Caller:
-        """The caller of a call that shows no credential, or needs none."""
-        if self.is_on:
-            return STRANGER
-        return LOCAL if _ON_BEHALF.isdisjoint(headers) and _is_loopback(peer) else REMOTE
 
     def spend(self, caller: Caller, requests: int = 1) -> None:
         """Raises RateLimitError."""
@@ -78,10 +75,18 @@ class Guard:
     def require_upload(self, caller: Caller) -> None:
         if self.is_on:
             caller.require(Need.ADMIN)
-        elif not (caller.is_local or self._allows_remote_uploads):
+        elif not self._access.allow_remote_uploads:
             raise denied(
-                "loading with files or a config runs code, so only the server's own machine may ask for it; "
+                "loading with files or a config runs code, so it needs the role admin; "
                 "set up --api-keys-file, or start the server with --allow-remote-uploads"
+            )
+
+    def require_log_off(self) -> None:
+        """With authentication, the route has asked for an admin."""
+        if not (self.is_on or self._access.allow_remote_log_off):
+            raise denied(
+                "switching the log off needs the role admin; "
+                "set up --api-keys-file, or start the server with --allow-remote-log-off"
             )
 
     def _follow_keys(self) -> None:
@@ -92,6 +97,9 @@ class Guard:
             self._verified.clear()
             self._verified_with = (keys, signing_keys)
             self._rates.assign(keys.rates if keys else {})
+            if keys and not self._tokens and (lines := keys.lines_of_unused_rates):
+                listed = ", ".join(map(str, lines))
+                logger.warning("--api-keys-file: line %s: no key has this tenant, so its rate limits nobody", listed)
 
     def _verify(self, header: bytes) -> Caller:
         scheme, _, token = header.strip().partition(b" ")
@@ -102,10 +110,3 @@ class Guard:
         if self._tokens and token.count(b".") == 2:
             return self._tokens.verify(token)
         raise unauthenticated("the bearer token is not a credential that this server knows")
-
-
-def _is_loopback(peer: str) -> bool:
-    try:
-        return ip_address(peer.removeprefix("::ffff:")).is_loopback
-    except ValueError:
-        return False

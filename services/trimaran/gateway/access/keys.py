@@ -18,6 +18,7 @@ _EXAMPLE = "write `keys:` and under it `- {name: app, key: ..., roles: [infer]}`
 class Keys(NamedTuple):
     callers: dict[bytes, Caller]  # by the key's SHA-256
     rates: dict[str, Rate]  # by tenant
+    lines_of_unused_rates: list[int]
 
 
 def parse_keys(content: bytes) -> Keys:
@@ -30,7 +31,7 @@ def parse_keys(content: bytes) -> Keys:
     if not isinstance(root, yaml.MappingNode) or not root.value:
         raise invalid(f"--api-keys-file: the file lists nothing; {_EXAMPLE}")
     members = _members(root, "keys", "tenants")
-    keys = Keys({}, {})
+    keys = Keys({}, {}, [])
     if "keys" in members and not isinstance(members["keys"], yaml.SequenceNode):
         raise _fault(members["keys"], f"expected a list; {_EXAMPLE}")
     for entry in members["keys"].value if "keys" in members else ():
@@ -39,6 +40,9 @@ def parse_keys(content: bytes) -> Keys:
             raise _fault(entry, "an earlier entry has the same key; give each its own")
     if "tenants" in members:
         keys.rates.update({name: _rate(node) for name, node in _members(members["tenants"]).items()})
+        used = {caller.tenant.casefold() for caller in keys.callers.values()}
+        unused = (name for name, _ in members["tenants"].value if _text(name).casefold() not in used)
+        keys.lines_of_unused_rates.extend(name.start_mark.line + 1 for name in unused)
     return keys
 
 

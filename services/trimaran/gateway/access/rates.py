@@ -26,6 +26,7 @@ class Rates:
 
     def __init__(self, default_requests_per_s: float) -> None:
         self._by_tenant: Mapping[str, Rate] = {}
+        self._spellings: dict[str, str] = {}  # of the listed tenants, by their names with no letter case
         self._default = Rate(default_requests_per_s, max(1, default_requests_per_s))
         self._full_at_s: dict[str, float] = {}
 
@@ -35,9 +36,12 @@ class Rates:
             if by_tenant.get(tenant) != self._by_tenant.get(tenant):
                 self._full_at_s.pop(tenant, None)
         self._by_tenant = by_tenant
+        self._spellings = {tenant.casefold(): tenant for tenant in by_tenant}
 
     def spend(self, tenant: str, now_s: float, requests: int = 1) -> None:
         """Raises RateLimitError unless there is room for a request. A refused one costs nothing."""
+        if self._spellings and tenant not in self._by_tenant:
+            tenant = self._spellings.get(tenant.casefold(), tenant)
         rate = self._by_tenant.get(tenant, self._default)
         if not rate.requests_per_s:
             return

@@ -18,6 +18,7 @@ from trimaran.gateway.http.request import HttpRequest
 from trimaran.gateway.http.router import GET, POST, Naming, Route, Router, answers_json
 from trimaran.gateway.http.routes import api_routes, metrics_routes
 from trimaran.model.errors import ServingError
+from trimaran.model.options import Listener
 
 _REDIRECT = b"x-vertex-ai-triton-redirect"
 _FIX = "start it with --vertex-ai-default-model=NAME, or send X-Vertex-Ai-Triton-Redirect: v2/models/NAME/infer"
@@ -47,15 +48,15 @@ class RedirectingRouter(Router):
     Whoever may ask Vertex AI for a prediction can send the header, so it leads to no route that changes the server.
     """
 
-    def __init__(self, gateway: Gateway, routes: list[Route], *, is_admin_port: bool = False) -> None:
-        super().__init__(gateway, routes, is_admin_port=is_admin_port)
+    def __init__(self, gateway: Gateway, routes: list[Route], listener: Listener, *, is_admin_port: bool) -> None:
+        super().__init__(gateway, routes, listener, is_admin_port=is_admin_port)
         self._predict_route = gateway.options.vertex_ai.predict_route.encode()
         reachable = [
             dataclasses.replace(each, methods=POST, handle=partial(_handle_redirected, each))  # it sends only POST
             for each in api_routes(gateway) + metrics_routes(gateway)
             if each.need is not Need.ADMIN and each.category not in ("shared-memory", "logging", "trace")
         ]
-        self._others = Router(gateway, reachable)
+        self._others = Router(gateway, reachable, listener)
 
     def handle(self, connection: HttpConnection, request: HttpRequest) -> None:
         if not (redirected := self._redirected(request)):

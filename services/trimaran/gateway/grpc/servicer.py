@@ -77,7 +77,7 @@ class Servicer:
         elif refusal:
             raise unavailable(refusal)
         else:
-            stream.caller = guard.identify(headers) if guard.is_on else guard.anonymous(stream.peer, headers)
+            stream.caller = guard.identify(headers)
             guard.require(stream.caller, method.need, is_admin_port=self._is_admin_port)
             if not method.takes_bulk:
                 stream.max_message_bytes = min(stream.max_message_bytes, _LARGEST_PLAIN_CALL_BYTES)

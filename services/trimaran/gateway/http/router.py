@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from trimaran.gateway.access.callers import EVERY_MODEL, REMOTE, Need, denied
 from trimaran.gateway.access.headers import HeaderRules
+from trimaran.gateway.access.sites import Sites, preflight_headers
 from trimaran.gateway.aside import HEAVY_BYTES
 from trimaran.gateway.compression import WINDOW_BITS, decompress
 from trimaran.gateway.core import Gateway
@@ -21,6 +22,7 @@ from trimaran.gateway.http.json_codec import encode
 from trimaran.gateway.http.request import HttpRequest
 from trimaran.gateway.limits import LARGEST_PROBE_BYTES
 from trimaran.model.errors import Code, ServingError, invalid, unavailable
+from trimaran.model.options import Listener
 from trimaran.wire.tasks import spawn
 
 GET, POST = (b"GET",), (b"POST",)
@@ -62,15 +64,18 @@ class _Match(Struct, frozen=True):
     route: Route
     groups: tuple[str, ...]
     model: str  # if the path names one
-    is_unchecked: bool  # with this server's flags, nothing can refuse it or record it
+    is_unchecked: bool  # with this server's flags, only its site can have it refused, and nothing records it
 
 
 class Router:
-    def __init__(self, gateway: Gateway, routes: list[Route], *, is_admin_port: bool = False) -> None:
+    def __init__(
+        self, gateway: Gateway, routes: list[Route], listener: Listener | None = None, *, is_admin_port: bool = False
+    ) -> None:
         self._gateway = gateway
         self._guard = gateway.guard
         self._routes = [(re.compile(route.pattern, re.ASCII), route) for route in routes]
         self._rules = HeaderRules(gateway.options.http, authenticates=self._guard.is_on)
+        self._sites = Sites(gateway.options.access, listener)
         self._is_admin_port = is_admin_port
         self._match = lru_cache(maxsize=1024)(self._search)
 
@@ -79,11 +84,17 @@ class Router:
         try:
             match = self._match(request.method, request.target)
         except ServingError as error:
-            raise self._unknown(request, error) from None
-        route = match.route
+            if not (allowance := preflight_headers(request.method, request.headers)):
+                raise self._unknown(request, error) from None
+            self._sites.admit(request.headers)
+            connection.reply(200, allowance)
+            return
+        route, headers = match.route, request.headers
         if match.is_unchecked and not connection.is_spare:
+            if headers.get(b"host") not in self._sites.passed_hosts or b"origin" in headers:
+                self._sites.admit(headers)
             request.caller = REMOTE
-            if b"content-encoding" not in request.headers:
+            if b"content-encoding" not in headers:
                 route.handle(connection, request, *match.groups)
                 return
         else:
@@ -91,7 +102,7 @@ class Router:
                 connection.on_status = partial(self._audit, connection, request, match.model)
             self._admit(connection, request, match, requests=1)
             connection.caller = request.caller
-        if route.need is Need.NOTHING or request.headers.get(b"content-encoding", b"").lower() in (b"", b"identity"):
+        if route.need is Need.NOTHING or headers.get(b"content-encoding", b"").lower() in (b"", b"identity"):
             self._dispatch(connection, request, match)
         else:
             self._decompress(connection, request, match)
@@ -124,13 +135,13 @@ class Router:
 
     def _admit(self, connection: HttpConnection, request: HttpRequest, match: _Match, requests: int) -> None:
         guard, route = self._guard, match.route
+        self._sites.admit(request.headers)
         if route.need is Need.NOTHING:
             _require_small_body(request)
         else:
             if connection.is_spare:
                 raise unavailable(connection.connections.refusal)
-            headers = request.headers
-            request.caller = guard.identify(headers) if guard.is_on else guard.anonymous(connection.peer, headers)
+            request.caller = guard.identify(request.headers)
             guard.require(request.caller, route.need, is_admin_port=self._is_admin_port)
             if route.model is Naming.IN_PATH or route.model is Naming.EVERY:
                 request.caller.require_model(match.model)
@@ -193,8 +204,8 @@ class Router:
 
     def _unknown(self, request: HttpRequest, error: ServingError) -> ServingError:
         """A stranger does not learn which paths there are."""
-        if self._guard.is_on:
-            self._guard.identify(request.headers)
+        self._sites.admit(request.headers)
+        self._guard.identify(request.headers)
         return error
 
     def _is_unchecked(self, route: Route) -> bool:
