@@ -144,6 +144,8 @@ class Rollout:
         )
         self._state.add(revision)
         self._new.append(revision)
+        # The other settings wait for a complete config, but the worker that completes it needs this one.
+        revision.configure(config, ModelSettings(install_requirements=self._source.settings.install_requirements))
         if not self._options.auto_complete or is_ensemble(config):
             self._finalize(revision, config, members)
         return revision
