@@ -90,7 +90,7 @@ def _twin(tokenizer: Any, added: dict[int, Any], aliases: dict[str, str]) -> tup
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if not isinstance(backend, Tokenizer):
         return None, {}
-    twin = Tokenizer(backend.model)  # which shares the vocabulary
+    twin: Any = Tokenizer(backend.model)  # which shares the vocabulary
     for step in ("normalizer", "pre_tokenizer"):
         if getattr(backend, step) is not None:
             setattr(twin, step, getattr(backend, step))
