@@ -299,8 +299,8 @@ class Controller:
             threads=start.slot.threads,
             log=replace(self.options.log, **self.state.log_settings),
             gpu=self.gpus.access(config.backend, start.slot.place),
-            environment=environment_spec(config, self.options),
             is_first_load=revision.phase in (INSPECTING, LOADING),
+            environment=environment_spec(config, revision.settings, self.options),
             config_to_complete=json.dumps(config_to_dict(config)) if revision.phase == INSPECTING else "",
         )
 
