@@ -98,7 +98,8 @@ def server(tmp_path_factory):
         if config:
             (repository / name / "config.pbtxt").write_text(config)
     (repository / "softmax/trimaran.yaml").write_text("instances: 1")
-    with Server(repository, "--allow-tfserving", "--model-control-mode=explicit", "--load-model=*") as server:
+    flags = ("--allow-tfserving", "--allow-remote-uploads", "--model-control-mode=explicit", "--load-model=*")
+    with Server(repository, *flags) as server:
         yield server
 
 

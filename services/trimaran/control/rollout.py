@@ -127,6 +127,8 @@ class Rollout:
 
     def _with_settings(self, content: bytes) -> str:
         settings = {key: value for key, value in asdict(self._source.settings).items() if key not in _CONTROLS_KEYS}
+        if not settings["install_requirements"]:  # digests are stored, so a newer key counts only where it is set
+            del settings["install_requirements"]
         return hashlib.sha256(content + msgspec.json.encode(settings)).hexdigest()
 
     def _unchanged(self, digest: str) -> Revision | None:
