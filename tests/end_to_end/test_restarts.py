@@ -23,6 +23,7 @@ def test_a_restart_begins_with_what_had_proved_itself(tmp_path, has_state_dir):
     for name in ("aborted", "overwritten", "arrives", "promoted", "sharing"):
         write_model(models / name, ENDLESS)
     write_model(models / "failed")
+    write_model(models / "late")
     write_model(models / "weighed", config=ALL_VERSIONS)
     for folder in models.iterdir():
         write_version(folder, 1)
@@ -37,7 +38,9 @@ def test_a_restart_begins_with_what_had_proved_itself(tmp_path, has_state_dir):
         write_version(models / "aborted", 2)
         write_version(models / "promoted", 2)
         write_version(models / "overwritten", 1, answer=11)
-        for name in ("aborted", "overwritten", "sharing", "promoted"):
+        shutil.copy(models / "aborted/trimaran.yaml", models / "late")  # it gains `canary` with its bad files
+        write_version(models / "late", 1, answer=11)
+        for name in ("aborted", "overwritten", "late", "sharing", "promoted"):
             load(server, name)
             assert rollout(server, name, "promote" if name == "promoted" else "abort").returncode == 0
         assert rollout(server, "weighed", "weights", "1=1").returncode == 0
@@ -50,6 +53,7 @@ def test_a_restart_begins_with_what_had_proved_itself(tmp_path, has_state_dir):
         assert {name: answers(server, name) for name in names} == {
             "aborted": {(1, 1)},
             "overwritten": {(1, 1)},
+            "late": {(1, 1)},
             "sharing": {(1, 10)},
             "arrives": {(1, 1), (2, 2)},
             "promoted": {(2, 2)},

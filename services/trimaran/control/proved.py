@@ -71,7 +71,8 @@ class Proved:
             if not (folder := self._folder(model)):
                 return
             record, wanted = Record(version=max(serving)), self._saved.of(model)
-            if newest.origin and any(revision.settings.canary for revision in self._state.live(model)):
+            is_unsettled = wanted.canary and wanted.canary.state != "promoted"
+            if newest.origin and (is_unsettled or any(each.settings.canary for each in self._state.live(model))):
                 record.files = name_for(" ".join(revision.digest for revision in serving.values()))
                 record.config = newest.override
             if not self._saved.is_durable:

@@ -24,6 +24,7 @@ from trimaran.worker.same_code import SameCode
 logger = logging.getLogger(__name__)
 
 _EVENTS = frozenset(("open", "os.rename", "os.remove", "os.mkdir", "sqlite3.connect", "ctypes.dlopen", "import"))
+_ONLY_WEIGHTS = ("pytorch", "tensorflow", "llm")  # their models may keep state, but use no folder without a model.py
 _MOST_NOTED = 10_000  # a model may make a file for each request
 
 
@@ -143,7 +144,8 @@ class OwnFolder:
 
 def _brings_code(spec: WorkerSpec) -> bool:
     backend = installed_backends().get(spec.backend)
-    return backend is None or backend.runs_user_code or any(Path(spec.folder, str(spec.version)).glob("*.py"))
+    is_code = backend is None or (backend.runs_user_code and spec.backend not in _ONLY_WEIGHTS)
+    return is_code or any(Path(spec.folder, str(spec.version)).glob("*.py"))
 
 
 def _differs(path: Path, entry: Entry) -> bool:

@@ -38,7 +38,7 @@ their objects' names. Each is its values, with the defaults filled in, and these
 {{- end }}
 
 {{- $own := include "trimaran.controlSettings" . | fromYaml }}
-{{- $control := include "trimaran.overlay" (list $defaults $own (omit $listener "flags") $values.control) | fromYaml }}
+{{- $control := include "trimaran.overlay" (list (omit $defaults "serviceAccountName") $own (omit $listener "flags") $values.control) | fromYaml }}
 {{- $_ := set $control "command" (concat (list "control") $shared ($listener.flags | default list) (list
   "--state-dir=/var/lib/trimaran/state" "--model-cache-dir=/var/lib/trimaran/cache")) }}
 {{- $_ := set $parts "control" $control }}

@@ -22,9 +22,10 @@ class LocalRepository:
         self._journals = journals
 
     def path_of(self, model: str) -> Path:
-        """As the model sees it."""
-        is_plain = self.folder.is_absolute() and ".." not in self.folder.parts
-        return Path(self.folder if is_plain else self.identity, model)
+        """As the model sees it. A link after the last `..` stays one, since it may be pointed elsewhere."""
+        parts = self.folder.absolute().parts
+        cut = max((index + 1 for index, part in enumerate(parts) if part == ".."), default=1)
+        return Path(Path(*parts[:cut]).resolve(), *parts[cut:], model)
 
     def journal_of(self, model: str) -> Path | None:
         return self._journals / name_for(str(self.path_of(model))) if self._journals else None

@@ -87,7 +87,8 @@ class Canaries:
         is_known_bad = record and record.state == "rolled back" and record.digest == candidate.digest
         if not settings.canary:
             newest = self.newest_trusted(model)
-            if newest is not None and max(by_version) > newest:  # the operator has overruled the canary
+            is_newer = record and newest is not None and max(by_version) > max(newest, record.stable_version or 0)
+            if is_known_bad or is_newer:  # the operator has overruled the canary
                 await self._saved.update(model, canary=None)
                 self._unsaved.pop(model, None)
             return False
