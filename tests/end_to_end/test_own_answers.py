@@ -81,7 +81,7 @@ def server(tmp_path_factory, forests):
         "stopped": FEATURES_TO_SCORE + parameter("predict_proba", "true"),
         "zeros": FEATURES_TO_SCORE,
         "column": FEATURES_TO_SCORE.replace("dims: [1]", "dims: [1] reshape { shape: [] }"),
-        "around": FEATURES_TO_SCORE + ENSEMBLE,
+        "around": FEATURES_TO_SCORE.replace("dims: [1]", "dims: [-1]") + ENSEMBLE,
         "detector": tensors("input", "x", 1) + tensors("output", "scores boxes", 1),
         "counter": WHOLE_BATCHES + tensors("input", "x", 1) + tensors("output", "y", 1),
         "careless": "max_batch_size: 4\n" + tensors("input", "X", 1) + tensors("output", "Y Z", 1),

@@ -18,9 +18,11 @@ import pytest
 import tritonclient.grpc as grpcclient
 import tritonclient.http as httpclient
 from onnx import TensorProto
+from onnx.numpy_helper import from_array
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from tests.backends.onnx_models import node, save, tensor
+from tests.scheduler.made_up import step
 from tests.support.metrics_page import MetricsPage
 from tests.support.server import HOST, PATIENCE_S, Server, is_gone, wait_until
 
@@ -100,6 +102,30 @@ def infer(server, model, sequence_id, x, flags="", api=grpcclient, name="X", dty
         )
     found = {output: result.as_numpy(output) for output in ("SUM", "PID", "OUT", "MEAN", "NEW_TOTALS")}
     return {output: array[0].tolist() for output, array in found.items() if array is not None}
+
+
+def test_chunks_of_unequal_length_reach_an_ensembles_stateful_step_in_order(server, repository, load):
+    tensors = 'max_batch_size: 4 input { name: "X" data_type: TYPE_INT32 dims: -1 } ' + SUM
+    x, first = (tensor(name, ["batch", width], TensorProto.INT32) for name, width in (("X", "length"), ("SUM", 1)))
+    save(repository / "label", [node("ReduceMax", "X AXES", "SUM")], [x], [first], [from_array(np.array([1]), "AXES")])
+    batching = "dynamic_batching { max_queue_delay_microseconds: 100000 }"
+    (repository / "label/config.pbtxt").write_text(f"{tensors.replace(SUM, SUM.replace('-1', '1'))} {batching}")
+    add_onnx(repository, "history", "direct {} " + state(initial("zero_data: true")))
+    (repository / "chunks/1").mkdir(parents=True)
+    steps = step("label", "X=X", "SUM=L") + step("history", "X=L", "SUM=SUM")
+    (repository / "chunks/config.pbtxt").write_text(f'platform: "ensemble" {tensors} ensemble_scheduling {{{steps}}}')
+    load("chunks")
+
+    results = queue.Queue()
+    with grpcclient.InferenceServerClient(server.grpc_url) as client:
+        client.start_stream(lambda result, error: results.put(error or result.as_numpy("SUM")[0, 2:].tolist()))
+        for number, length in enumerate([4, 4, 3, 4, 3, 4, 2], 1):
+            chunk = grpcclient.InferInput("X", [1, length], "INT32")
+            chunk.set_data_from_numpy(np.full((1, length), number, np.int32))
+            client.async_stream_infer(
+                "chunks", [chunk], sequence_id=1, sequence_start=number == 1, sequence_end=number == 7
+            )
+        assert [results.get(timeout=PATIENCE_S) for _ in range(7)][-1] == [1, 2, 3, 4, 5, 6, 7]
 
 
 def worker_of(answer):

@@ -12,6 +12,9 @@ _CATEGORICAL, _MISSING, _ZERO, _NAN = 0b0001, 0b1100, 0b0100, 0b1000
 _SPLITS = re.compile(rb"(^split_feature=([\d ]*)$.*?^decision_type=)([\d ]*)$", re.MULTILINE | re.DOTALL)
 LIGHTGBM_ZERO = 1e-35  # it takes anything this small for zero
 
+# XGBoost writes one as a string: in JSON, after UBJSON's mark and length, or after the old binary format's length.
+_COUNT = rb'(?:"\s*:\s*"|SL.{8}|.\x00{7})(\d+)'
+
 
 def read_lightgbm(path: Path) -> tuple[treelite.Model, list[int]]:
     """The forest, and the features in which a zero means a missing value. The caller must turn those into NaN."""
@@ -56,16 +59,18 @@ class XgboostNotes:
             return
         header = forest.get_header_accessor()
         groups = set(zip(header.get_field("target_id"), header.get_field("class_id"), strict=True))
-        kept = (self._count(b"best_iteration") + 1) * self._count(b"num_parallel_tree") * len(groups)
-        for index in range(kept, forest.num_tree):
+        if re.search(b"best_ntree_limit" + _COUNT, self._content, re.DOTALL):  # XGBoost 1 wrote the product
+            trees = self._count(b"best_ntree_limit")
+        else:
+            trees = (self._count(b"best_iteration") + 1) * self._count(b"num_parallel_tree")
+        for index in range(trees * len(groups), forest.num_tree):
             tree = forest.get_tree_accessor(index)
             for field in ("leaf_value", "leaf_vector"):
                 if len(values := tree.get_field(field)):
                     tree.set_field(field, np.zeros_like(values))
 
     def _count(self, key: bytes) -> int:
-        """XGBoost writes one as a string, in JSON or after UBJSON's mark and length."""
-        if found := re.search(key + rb'(?:"\s*:\s*"|SL.{8})(\d+)', self._content, re.DOTALL):
+        if found := re.search(key + _COUNT, self._content, re.DOTALL):
             return int(found[1])
         raise ValueError(
             f"its {key.decode()} cannot be read; save it as JSON, or set the parameter use_best_iteration to false"

@@ -39,6 +39,8 @@ class Signature:
         self.outputs = {entry["name"]: self._spec(entry) for entry in config["output"]}
         self.reshapes_inputs = any(spec.shape != spec.model_shape for spec in self.inputs.values())
         self.reshapes_outputs = any(spec.shape != spec.model_shape for spec in self.outputs.values())
+        columns = ((_VARIES, 1), (_VARIES, _VARIES))
+        self._column_outputs = {key for key, spec in self.outputs.items() if spec.is_batched and spec.shape in columns}
         self._output_names = frozenset(self.outputs)
         self._batches_shape_tensors = self.max_batch_size > 0 and not all(s.is_batched for s in self.inputs.values())
         # Otherwise a request's layout and sizes alone decide whether it passes.
@@ -101,13 +103,19 @@ class Signature:
         """Add or drop a batch of one, for an ensemble that mixes batching models with others."""
         for tensor in inputs:
             if spec := self.inputs.get(tensor.name):
-                tensor.shape = _fit_batch(tensor.shape, spec.shape, spec.is_batched)
+                tensor.shape = _fit_batch(tensor.shape, len(spec.shape), spec.is_batched)
 
     def fit_output_batch_dimension(self, outputs: list[Tensor]) -> None:
         """The same for an ensemble's own outputs, before they are reshaped."""
         for tensor in outputs:
             spec = self.outputs[tensor.name]
-            tensor.shape = _fit_batch(tensor.shape, spec.model_shape, spec.is_batched)
+            tensor.shape = _fit_batch(tensor.shape, len(spec.model_shape), spec.is_batched)
+
+    def widen_flat_outputs(self, outputs: list[Tensor], rows: int) -> None:
+        """A forest gives one value for each row as [rows]. An ensemble passes that on as [rows, 1]."""
+        for tensor in outputs if self._column_outputs else ():
+            if tensor.shape == (rows,) and tensor.name in self._column_outputs:
+                tensor.shape = (rows, 1)
 
     def _spec(self, entry: Mapping[str, Any]) -> TensorSpec:
         batch = (_VARIES,) if self.max_batch_size and not entry.get("is_shape_tensor") else ()
@@ -259,10 +267,7 @@ def fits(shape: Shape, pattern: Shape) -> bool:
     )
 
 
-def _fit_batch(shape: Shape, pattern: Shape, is_batched: bool) -> Shape:
-    rank = len(pattern)
-    if len(shape) == 1 and pattern == (_VARIES, 1):  # one value for each row, as a forest gives
-        return (shape[0], 1)
+def _fit_batch(shape: Shape, rank: int, is_batched: bool) -> Shape:
     if is_batched:
         return (1, *shape) if len(shape) == rank - 1 else shape
     return shape[1:] if len(shape) == rank + 1 and shape[0] == 1 else shape

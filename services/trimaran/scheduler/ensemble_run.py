@@ -130,6 +130,10 @@ class Run:
         self._job.adopt(job)
         return job
 
+    def _outputs_of(self, job: Job, outputs: list[Tensor]) -> list[Tensor]:
+        self._route.members[job.caller_calls[0]].signature.widen_flat_outputs(outputs, job.request.rows)
+        return outputs
+
     def _response(self, outputs: list[Tensor]) -> Response:
         if wanted := self._job.request.outputs:
             outputs = [tensor for tensor in outputs if tensor.name in wanted]
@@ -152,7 +156,7 @@ class PlainRun(Run):
         if response.failure or response.outputs is None or not response.final:
             self._fail(response.failure or (_NO_RESPONSE if response.final else _NOW_STREAMS))
         else:
-            self._walk.advance(job.caller_calls[0], response.outputs)
+            self._walk.advance(job.caller_calls[0], self._outputs_of(job, response.outputs))
             self._proceed()
 
     def _proceed(self) -> None:
@@ -233,7 +237,7 @@ class StreamingRun(Run):
                 if responses:
                     response = responses.popleft()
                     if response.outputs is not None:
-                        self._queue(self._walk.advance(step, response.outputs))
+                        self._queue(self._walk.advance(step, self._outputs_of(job, response.outputs)))
                     if response.final:
                         del calls[job]
                         self._owed_bytes.pop(job, None)

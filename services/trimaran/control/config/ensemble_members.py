@@ -6,7 +6,9 @@ from typing import NamedTuple
 from trimaran.control.config.ensemble_graph import Step, running_order, step_place
 from trimaran.control.config.place import Place, closest, suggest
 from trimaran.control.config.tensors import dims_match, tensors_of
+from trimaran.model.batch_axis import runs_whole_requests
 from trimaran.model.tensor import format_shape
+from trimaran.wire.config_json import config_to_dict
 from trimaran.wire.proto.model_config_pb2 import DataType, ModelConfig
 
 
@@ -52,7 +54,7 @@ def check_members(
     }
     for index, step in enumerate(config.ensemble_scheduling.step):
         member, place = members[step.model_name], step_place(root, index)
-        if 0 < member.max_batch_size < config.max_batch_size:
+        if 0 < member.max_batch_size < config.max_batch_size and not runs_whole_requests(config_to_dict(member)):
             raise place.at("model_name").error(
                 f"ensemble {config.name} allows maximum batch size {config.max_batch_size}, but it contains model "
                 f"{member.name} which only allows maximum batch size to be {member.max_batch_size}; make them agree"

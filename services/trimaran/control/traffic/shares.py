@@ -42,7 +42,7 @@ def mismatch(stable: Revision, canary: Revision) -> str:
     old, new = (Signature(config_to_dict(each.config)) for each in (stable, canary))
     if new.decoupled != old.decoupled:
         return "only one of them is decoupled"
-    if new.max_batch_size < old.max_batch_size:
+    if not new.runs_whole_requests and (old.runs_whole_requests or new.max_batch_size < old.max_batch_size):
         return "its max_batch_size is smaller"
     for name, spec in old.inputs.items():
         other = new.inputs.get(name)
