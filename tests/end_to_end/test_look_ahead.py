@@ -43,7 +43,8 @@ import triton_python_backend_utils as pb_utils
 
 class TritonPythonModel:
     def execute(self, requests):
-        return [pb_utils.InferenceRequest("same", each.inputs(), ["Y"]).exec() for each in requests]
+        call = {"model_name": "same", "requested_output_names": ["Y"]}
+        return [pb_utils.InferenceRequest(inputs=each.inputs(), **call).exec() for each in requests]
 """
 
 

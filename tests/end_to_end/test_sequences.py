@@ -22,7 +22,7 @@ from onnx.numpy_helper import from_array
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from tests.backends.onnx_models import node, save, tensor
-from tests.scheduler.made_up import step
+from tests.scheduler import made_up
 from tests.support.metrics_page import MetricsPage
 from tests.support.server import HOST, PATIENCE_S, Server, is_gone, wait_until
 
@@ -112,7 +112,7 @@ def test_chunks_of_unequal_length_reach_an_ensembles_stateful_step_in_order(serv
     (repository / "label/config.pbtxt").write_text(f"{tensors.replace(SUM, SUM.replace('-1', '1'))} {batching}")
     add_onnx(repository, "history", "direct {} " + state(initial("zero_data: true")))
     (repository / "chunks/1").mkdir(parents=True)
-    steps = step("label", "X=X", "SUM=L") + step("history", "X=L", "SUM=SUM")
+    steps = made_up.step("label", "X=X", "SUM=L") + made_up.step("history", "X=L", "SUM=SUM")
     (repository / "chunks/config.pbtxt").write_text(f'platform: "ensemble" {tensors} ensemble_scheduling {{{steps}}}')
     load("chunks")
 

@@ -28,7 +28,7 @@ async def cut():
     set_loopback(True)
     async with listening() as (address, admitted):
         worker = await asyncio.to_thread(blocking_link.BlockingLink, address, OURS, HELLO)
-        worker.expect_heartbeats()
+        worker.expect_heartbeats(lambda: None)
         [scheduler] = admitted
         scheduler.link.keep_alive(peer_beats=False)
         assert await scheduler.heard.get() == await asyncio.to_thread(worker.receive) == HELLO

@@ -154,7 +154,8 @@ def test_a_move_lets_running_requests_end_and_keeps_queued_ones_and_idle_sequenc
                 )
             )
             running.scheduler.terminate()
-            wait_until(lambda: 'pending_request_count{model="probe",version="1"} 3' in new.metrics())
+            # The third has been sent ahead, and runs before its worker moves.
+            wait_until(lambda: 'pending_request_count{model="probe",version="1"} 2' in new.metrics())
         assert [answer.result()["text"] for answer in answers] == ["held"] * 4
     retire(running, new)
     for model in ("remembers", "carries"):

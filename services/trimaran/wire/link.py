@@ -75,6 +75,11 @@ class Link(asyncio.BufferedProtocol):
     def is_open(self) -> bool:
         return self._transport is not None and not self._transport.is_closing()
 
+    @property
+    def has_ended(self) -> bool:
+        """Its peer has been told so. That comes a moment after it stops being open."""
+        return self._transport is None
+
     def keep_alive(self, *, peer_beats: bool = True) -> None:
         """Send heartbeats from now on, and close the link if the peer falls silent.
 
