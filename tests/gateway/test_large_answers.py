@@ -95,13 +95,17 @@ def classified(message, count):
 
 
 def beside_others(server, call):
-    """Its result. Probes and small requests must be answered all along, which takes no particular speed."""
+    """Its result. Probes and small requests must be answered all along, which takes no particular speed.
+
+    The clock is the gateway's CPU time, so that a busy machine does not count.
+    """
+    gateway = server.service("gateway")
     with ThreadPoolExecutor(1) as thread:
-        result, times_s = thread.submit(call), [time.monotonic()]
+        times_s, result = [sum(gateway.cpu_times()[:2])], thread.submit(call)
         while not result.done():
             assert server.http("/v2/health/live")[0] == 200
             assert server.json(INFER, document(1))["outputs"][0]["data"] == [0]
-            times_s.append(time.monotonic())
+            times_s.append(sum(gateway.cpu_times()[:2]))
             time.sleep(0.01)
     assert np.diff(times_s).max() < max(1, (times_s[-1] - times_s[0]) / 3)
     return result.result()

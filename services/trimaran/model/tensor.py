@@ -74,7 +74,7 @@ def from_array(name: str, array: Array) -> Tensor:
         array = array.astype(numpy_dtype(datatype))
     if array.nbytes < BULK_BYTES:
         return Tensor(name, datatype, array.shape, array.tobytes())
-    return Tensor(name, datatype, array.shape, array.ravel().view(np.uint8))
+    return Tensor(name, datatype, array.shape, np.ravel(array).view(np.uint8))
 
 
 def _as_bytes(element: object) -> bytes:

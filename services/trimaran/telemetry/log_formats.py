@@ -69,7 +69,7 @@ class JsonFormatter(logging.Formatter):
 
 def _source_of(record: logging.LogRecord, source: str) -> str:
     """A gateway's process may hold the scheduler too."""
-    return "scheduler" if record.name.startswith("trimaran.scheduler.") else source
+    return "scheduler" if str(record.name).startswith("trimaran.scheduler.") else source
 
 
 def _escape(text: str) -> str:
