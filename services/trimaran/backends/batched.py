@@ -82,9 +82,9 @@ class BatchedBackend(Backend):
         self, requests: list[Request], wanted: list[list[str]], names: list[str], arrays: list[Array]
     ) -> Iterator[Response]:
         """Nothing is scattered until the first is asked for."""
-        columns = list(map(self.scatter, names, arrays, repeat(requests)))
         if len(arrays) != len(names):
             raise internal(f"model '{self.model.name}' gave {len(arrays)} outputs, and was asked for {len(names)}")
+        columns = list(map(self.scatter, names, arrays, repeat(requests)))
         for request, own, *outputs in zip(requests, wanted, *columns):  # noqa: B905 (the keyword is slow)
             yield Response(request.call, outputs if own == names else [outputs[names.index(name)] for name in own])
 

@@ -1,7 +1,6 @@
 """Write an example model repository, weights included."""
 
 import argparse
-import hashlib
 import importlib.util
 import json
 import os
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trimaran.model.errors import ServingError, invalid, unavailable
+from trimaran.model.manifest import file_hash
 
 MANIFEST_NAME = ".trimaran-examples.json"  # what earlier runs wrote, to tell an outdated file from an edited one
 
@@ -123,7 +123,7 @@ def write_examples(directory: Path, *, force: bool = False, optional: Collection
     written = _read_manifest(directory)
 
     def needs_writing(name: str, wanted_sha256: str) -> bool:
-        found = _sha256(directory / name) if (directory / name).exists() else None
+        found = file_hash(directory / name) if (directory / name).exists() else None
         if found == wanted_sha256:
             written[name] = wanted_sha256
             return False
@@ -149,13 +149,13 @@ def write_examples(directory: Path, *, force: bool = False, optional: Collection
                     raise
                 _warn(f"leaving out the '{model}' model: {error.message}")
         files = {name: path for name, path in files.items() if not name.startswith(model)}
-    sources |= {name: path for name, path in files.items() if needs_writing(name, _sha256(path))}
+    sources |= {name: path for name, path in files.items() if needs_writing(name, file_hash(path))}
 
     for name, source in sources.items():
         # Renamed into place, so that an interrupted run leaves nothing that looks like an edit.
         draft = directory / ".trimaran-examples.draft"
         shutil.copyfile(source, draft)
-        written[name] = _sha256(draft)
+        written[name] = file_hash(draft)
         (directory / name).parent.mkdir(parents=True, exist_ok=True)
         draft.replace(directory / name)
     (directory / MANIFEST_NAME).write_text(json.dumps(written, indent=2, sort_keys=True) + "\n")
@@ -182,7 +182,7 @@ def _fetch(hub_model: str, download: Download) -> Path:
     import huggingface_hub as hub  # noqa: PLC0415 (it reads the variable above on import, and is slow to load)
 
     cached = hub.try_to_load_from_cache(hub_model, download.hub_path)
-    if isinstance(cached, str) and _sha256(Path(cached)) == download.sha256:
+    if isinstance(cached, str) and file_hash(Path(cached)) == download.sha256:
         return Path(cached)
     try:
         # With no network this fails at once, where the download would retry for half a minute.
@@ -194,14 +194,9 @@ def _fetch(hub_model: str, download: Download) -> Path:
         raise unavailable(
             f"could not download {hub_model} from Hugging Face ({reason}). Run this again when the network is back."
         ) from error
-    if (found := _sha256(path)) != download.sha256:
+    if (found := file_hash(path)) != download.sha256:
         raise invalid(f"{download.hub_path} of {hub_model} has SHA-256 {found}, not the expected {download.sha256}.")
     return path
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _warn(message: str) -> None:

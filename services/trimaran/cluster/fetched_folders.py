@@ -14,7 +14,7 @@ from google.protobuf.message import Message
 
 from trimaran.cluster.content_cache import ContentCache
 from trimaran.model.errors import Code, ServingError, invalid
-from trimaran.model.manifest import stamp
+from trimaran.model.manifest import file_hash, stamp
 from trimaran.wire.control_client import ControlClient
 from trimaran.wire.proto.control_pb2 import FileList, ListFilesRequest, ReadFileRequest
 from trimaran.wire.tasks import spawn
@@ -89,8 +89,7 @@ class FetchedFolders:
 
     async def _fetch_file(self, folder: str, entry: FileList.Entry, target: Path) -> None:
         def is_whole() -> bool:
-            with target.open("rb") as file:
-                return hashlib.file_digest(file, "sha256").hexdigest() == entry.sha256
+            return file_hash(target) == entry.sha256
 
         # The cache may be on a volume that has outlived a crash, so what it gives is checked too.
         if not await asyncio.to_thread(lambda: self._cache.get(entry.sha256, target) and is_whole()):

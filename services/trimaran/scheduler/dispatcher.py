@@ -69,6 +69,7 @@ class Dispatcher(Served):
     # Jobs.
 
     def single_out(self, job: Job, index: int) -> Job:
+        """One request of a group that is queued or sent, as a job of its own."""
         return self._dissolve(job)[index] if job.worker_id else self._batcher.split(job, index, index + 1)
 
     def _dissolve(self, job: Job) -> list[Job]:
@@ -144,7 +145,7 @@ class Dispatcher(Served):
         else:
             for response in executed.responses:
                 self._end(instance, response, now_ns, compute)
-        if not (batch.jobs[0].is_probe and all(job.is_probe for job in batch.jobs)):
+        if not all(job.is_probe for job in batch.jobs):
             self.statistics.count_execution(batch.rows, compute)
             self.tally.busy_ns += duration_ns
             instance.work.busy_ns += busy_ns
@@ -156,7 +157,7 @@ class Dispatcher(Served):
 
     def _is_plain_success(self, batch: Batch, responses: list[Response]) -> bool:
         """Whether `succeed` will do."""
-        if self.cache is not None or self.signature.decoupled or self._target_ns:
+        if self._follows_each_request:
             return False
         started_ns = batch.jobs[0].started_ns
         for job in batch.jobs:

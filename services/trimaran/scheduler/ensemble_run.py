@@ -162,12 +162,12 @@ class PlainRun(Run):
     def _proceed(self) -> None:
         if self._is_busy:
             return
-        self._is_busy, ready = True, self._walk.ready
-        while ready and not self._is_closed:
-            at = self._turn and next((at for at, (step, _) in enumerate(ready) if not self._must_wait(step)), -1)
-            if at == -1:
-                break
-            step, inputs = ready.pop(at or 0)
+        self._is_busy, ready, at = True, self._walk.ready, 0
+        while at < len(ready) and not self._is_closed:
+            if self._turn and self._must_wait(ready[at][0]):
+                at += 1
+                continue
+            (step, inputs), at = ready.pop(at), 0  # calling it may bring the turn of one that was passed over
             if step == OUTPUTS:
                 self._ensemble.end(self._job, self._response(inputs))
             elif job := self._job_for(step, inputs):

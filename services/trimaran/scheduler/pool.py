@@ -145,9 +145,9 @@ class Pool(Dispatcher):
     # Jobs.
 
     def groups(self, job: Job) -> list[Job]:
-        if self.cache is not None or self.signature.decoupled or self._target_ns:
+        if self._follows_each_request or not self.share.has_room(job.size_bytes, len(job.requests)):
             return job.split_all()
-        return self._batcher.groups(job) if self.share.has_room(job.size_bytes, len(job.requests)) else job.split_all()
+        return self._batcher.groups(job)
 
     def _start(self, job: Job) -> None:
         if self.state in PASSING_ON:
@@ -290,8 +290,8 @@ class Pool(Dispatcher):
         if instance in self._ahead.batches and not (has_said_all or self.revision.replay):
             self._start_ahead(instance, now_ns)
         unstarted = self._ahead.batches.pop(instance, None)
-        for call in list(instance.jobs):
-            self.running(instance, call)  # each request has a fate of its own
+        for job in set(instance.jobs.values()):
+            self._dissolve(job)  # each request has a fate of its own
         orphans = self._take_orphans(instance)
         self._remove(instance)
         if timed_out:

@@ -64,6 +64,11 @@ class Served(ABC):
         """Whether it can no longer run a new job."""
         return False
 
+    @property
+    def _follows_each_request(self) -> bool:
+        """Its cache, its streams or its latency target must see every request apart."""
+        return self.cache is not None or self.signature.decoupled or self._target_ns > 0
+
     def groups(self, job: Job) -> list[Job]:
         """Splits a group into jobs that `submit` can take, in order. Most features need a job for each request."""
         return job.split_all()
@@ -182,10 +187,6 @@ class Served(ABC):
     def fail(self, job: Job, failure: Failure) -> None:
         for each in job.split_all():
             self.finish(each, failed(0, failure), monotonic_ns())
-
-    def single_out(self, job: Job, index: int) -> Job:
-        """One request of a group that it has taken, as a job of its own."""
-        raise NotImplementedError
 
     def _deliver(self, job: Job, response: Response) -> None:
         if self.signature.reshapes_outputs and response.outputs:

@@ -92,7 +92,7 @@ class PythonBackend(Backend):
 
     def prepare(self, requests: list[Request], *, is_ahead: bool) -> Execution:
         if not is_ahead:
-            return partial(self.execute, requests)
+            return super().prepare(requests, is_ahead=False)
         batch = [ServedRequest(request, self._outlet) for request in requests]
         for request in batch:
             for tensor in request._inputs:

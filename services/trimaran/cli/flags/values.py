@@ -104,20 +104,22 @@ def _host_and_port(text: str) -> str:
     return text
 
 
+def _listed(text: str, ignored_end: str, pattern: str, expected: str) -> list[str]:
+    items = [each.strip().lower().removesuffix(ignored_end) for each in text.split(",")]
+    for item in items:
+        if not re.fullmatch(pattern, item, re.ASCII):
+            raise ValueError(f"expected {expected}, not '{item}'")
+    return items
+
+
 def _hosts(text: str) -> list[str]:
-    hosts = [each.strip().lower().removesuffix(".") for each in text.split(",")]
-    for host in hosts:
-        if not re.fullmatch(r"\*|(\*\.)?[\w-]+(\.[\w-]+)*", host, re.ASCII):
-            raise ValueError(f"expected a name with no scheme or port, *.DOMAIN or *, not '{host}'")
-    return hosts
+    return _listed(text, ".", r"\*|(\*\.)?[\w-]+(\.[\w-]+)*", "a name with no scheme or port, *.DOMAIN or *")
 
 
 def _origins(text: str) -> list[str]:
     """As a browser writes them, which is without the scheme's own port."""
-    origins = [each.strip().lower().removesuffix("/") for each in text.split(",")]
-    for origin in origins:
-        if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://([\w.-]+|\[[0-9a-f:.]+\])(:[0-9]{1,5})?", origin, re.ASCII):
-            raise ValueError(f"expected an origin with no path, such as https://app.example.com, or *, not '{origin}'")
+    pattern = r"\*|[a-z][a-z0-9+.-]*://([\w.-]+|\[[0-9a-f:.]+\])(:[0-9]{1,5})?"
+    origins = _listed(text, "/", pattern, "an origin with no path, such as https://app.example.com, or *")
     return [re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin) for origin in origins]
 
 
