@@ -3,14 +3,13 @@
 import argparse
 import json
 import socket
-import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from load_tests.models import ADD_SUB, EMBED, write_library, write_repository
 from load_tests.servers import serving, trimaran_command, triton_command
+from tests.support.server import peer
 from trimaran.cli import infer
 from trimaran.model.errors import ServingError
 
@@ -34,7 +33,7 @@ def library(tmp_path_factory):
 def server(request, library, tmp_path_factory):
     for_triton = request.param == "triton"
     if for_triton:
-        subprocess.run([Path(__file__).parents[2] / "scripts/install-peers", "triton", "triton_onnx"], check=True)
+        peer("tritonserver-onnx")
     repository = tmp_path_factory.mktemp("repository")
     for model in (ADD_SUB, EMBED):
         write_repository(library, repository, model, instances=1, for_triton=for_triton)

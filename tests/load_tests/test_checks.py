@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import subprocess
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from load_tests.calls import checked_call
 from load_tests.h2load import measure, run
 from load_tests.models import ADD_SUB, Question, timed_questions
 from load_tests.servers import BenchmarkError, serving, triton_command
+from tests.support.server import peer
 
 ROOT = Path(__file__).parents[2]
 (QUESTION,) = ADD_SUB.questions(ROOT)
@@ -21,7 +21,8 @@ pytestmark = pytest.mark.parametrize("protocol", ["http", "grpc"])
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    subprocess.run([ROOT / "scripts/install-peers", "triton", "h2load"], check=True)
+    peer("tritonserver")
+    peer("h2load")
     repository = tmp_path_factory.mktemp("repository")
     shutil.copytree(ROOT / "model_repository/add_sub", repository / "add_sub")
     with serving(triton_command(), repository) as server:
