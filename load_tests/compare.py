@@ -35,7 +35,7 @@ from load_tests.models import (
 from load_tests.plot import Ratio, draw_ratios
 from load_tests.report import print_table, progress, verdict
 from load_tests.servers import PEERS_BIN, TRITON_ONNX, BenchmarkError, Server, serving, trimaran_command, triton_command
-from trimaran.cluster.cpus import usable_cpus
+from trimaran.host.cpus import usable_cpus
 
 TRITON = "triton"  # a contender is this, or the name of one of Trimaran's launchers
 BINARY = ("http", "grpc")

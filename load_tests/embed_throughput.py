@@ -24,7 +24,7 @@ from load_tests.report import print_table, progress, verdict
 from load_tests.resnet import own_process
 from load_tests.resnet_throughput import GOAL, served_per_s
 from load_tests.servers import BenchmarkError, serving, trimaran_command
-from trimaran.cluster.cpus import usable_cpus
+from trimaran.host.cpus import usable_cpus
 
 _BATCH_SIZES = (1, 2, 4, 8, 16, 32)
 _IN_FLIGHT = 128

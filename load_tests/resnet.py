@@ -17,7 +17,7 @@ from load_tests.client import Exchange
 from load_tests.models import Question, substitute
 from trimaran.backends.python.model_file import import_model
 from trimaran.cli.examples import write_examples
-from trimaran.cluster.memory import keep_freed_memory
+from trimaran.host.memory import keep_freed_memory
 from trimaran.model.tensor import Array
 
 NETWORK = "resnet50_network"

@@ -20,7 +20,7 @@ from load_tests import resnet
 from load_tests.client import Exchange, connected
 from load_tests.report import print_table, progress, verdict
 from load_tests.servers import BenchmarkError, Server, serving, trimaran_command
-from trimaran.cluster.cpus import usable_cpus
+from trimaran.host.cpus import usable_cpus
 from trimaran.model.errors import ServingError
 
 GOAL = 0.95

@@ -47,7 +47,7 @@ def main() -> int:
     parser.add_argument("--models", nargs="+", choices=SUBJECTS, default=SUBJECTS, help="default: both")
     parser.add_argument("--launcher", choices=("process", "ray"), default="process", help="default: %(default)s")
     parser.add_argument("--duration", type=float, default=2, metavar="SECONDS", help="of a phase (default: 2)")
-    parser.add_argument("--plot", type=Path, default=Path("docs/goodput.svg"), help="default: %(default)s")
+    parser.add_argument("--plot", type=Path, default=Path("docs/reference/goodput.svg"), help="default: %(default)s")
     arguments = parser.parse_args()
     if not 0 < arguments.duration <= 10:
         parser.error("--duration must be above 0 and at most 10: a server with no timeout queues all that it is sent")

@@ -21,13 +21,13 @@ from pathlib import Path
 from load_tests.report import print_table, verdict
 from trimaran.cluster.launcher import OnExit
 from trimaran.cluster.nodes import Node
-from trimaran.cluster.nvml import Memory
 from trimaran.control.controller import Controller, Follower
-from trimaran.control.repository import ReadOptions, read_model
 from trimaran.control.rollout import Rollout
 from trimaran.control.schedulers import Schedulers
-from trimaran.control.snapshot import Snapshot
+from trimaran.host.nvml import Memory
 from trimaran.model.options import MeshOptions, ServerOptions
+from trimaran.repository.read import ReadOptions, read_model
+from trimaran.repository.snapshot import Snapshot
 from trimaran.wire.proto.control_pb2 import Report, WorkerReport
 
 INSTANCES = 2

@@ -1,4 +1,4 @@
-"""docs/triton-compatibility.md names every config field, flag and metric, and says of each what the code does."""
+"""The compatibility page names every config field, flag and metric, and says of each what the code does."""
 
 import re
 from pathlib import Path
@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 
 from trimaran.cli.flags.table import FLAGS, UNSUPPORTED
-from trimaran.control.config.unsupported import UNSUPPORTED_FIELDS
+from trimaran.repository.config.unsupported import UNSUPPORTED_FIELDS
 from trimaran.scheduler.metric_families import FAMILIES
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
 
-DOC = Path(__file__).parents[1] / "docs" / "triton-compatibility.md"
+DOC = Path(__file__).parents[1] / "docs/reference" / "triton-compatibility.md"
 
 
 def rows(heading):

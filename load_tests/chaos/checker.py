@@ -1,4 +1,4 @@
-"""Judges each request against the promises in docs/reliability.md. It does no I/O."""
+"""Judges each request against the promises in docs/reference/reliability.md. It does no I/O."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence

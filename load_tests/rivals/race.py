@@ -13,7 +13,7 @@ from load_tests.models import ADD_SUB
 from load_tests.report import print_table, progress, verdict
 from load_tests.rivals.contenders import CONTENDERS, Contender, Setup, entrances
 from load_tests.servers import BenchmarkError, Server
-from trimaran.cluster.cpus import usable_cpus
+from trimaran.host.cpus import usable_cpus
 
 IN_FLIGHT = 64
 JSON_GOAL = 1.5  # times the better of Triton and mosec

@@ -26,12 +26,12 @@ from trimaran.backends.python.model_file import ModelModules
 from trimaran.backends.python.output_check import OutputCheck
 from trimaran.backends.python.request import InferenceRequest, ServedRequest
 from trimaran.backends.python.sender import Outlet
-from trimaran.control.repository import ModelSource, ReadOptions, finalize_config, read_model
 from trimaran.model.datatypes import from_config_name, numpy_dtype
 from trimaran.model.errors import CANCELLED, Failure, ServingError, invalid
 from trimaran.model.request import Parameter, Request, Response, failed
 from trimaran.model.signature import Signature
 from trimaran.model.tensor import Array, Tensor, from_array, payload, to_array
+from trimaran.repository.read import ModelSource, ReadOptions, finalize_config, read_model
 from trimaran.wire.config_json import config_from_dict, config_to_dict
 
 __all__ = ["Call", "Inputs", "ModelError", "ModelHarness", "Outputs"]

@@ -6,9 +6,9 @@ from msgspec.structs import replace
 from trimaran.analyzer.results import Settings
 from trimaran.analyzer.tuning import edits
 from trimaran.analyzer.tuning.model_files import ModelFiles
-from trimaran.control.config.pbtxt import parse_config
-from trimaran.control.config.settings import parse_settings
 from trimaran.model.errors import ServingError
+from trimaran.repository.config.pbtxt import parse_config
+from trimaran.repository.config.settings import parse_settings
 
 OLD = Settings(max_batch_size=4, instances=1)
 WAITING = replace(OLD, max_queue_delay_us=9, preferred_batch_sizes=(2, 4))

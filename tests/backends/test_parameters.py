@@ -4,8 +4,8 @@ import pytest
 
 from trimaran.backends.interface import Model
 from trimaran.backends.parameters import Parameters
-from trimaran.control.config.backends import backends_by_filename
 from trimaran.model.errors import ServingError
+from trimaran.repository.config.backends import backends_by_filename
 
 
 def parameters(value, **backend_options):

@@ -71,5 +71,5 @@ def test_a_broken_entry_point_costs_only_a_warning(server):
 
 
 def test_the_manual_lists_exactly_the_public_names():
-    table = (DOCS / "custom-backends.md").read_text().partition("### The public names")[2].partition("\n#")[0]
+    table = (DOCS / "guides/custom-backends.md").read_text().partition("### The public names")[2].partition("\n#")[0]
     assert sorted(re.findall(r"^\| `(\w+)", table, re.MULTILINE)) == sorted(trimaran.backends.__all__)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.control.config.models import BATCHED, MODEL_PY, PLAIN, PYTHON, ensemble, python_model, step, write
+from tests.repository.config.models import BATCHED, MODEL_PY, PLAIN, PYTHON, ensemble, python_model, step, write
 from trimaran.cli import check
 from trimaran.model.errors import ServingError
 

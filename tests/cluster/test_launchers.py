@@ -18,7 +18,7 @@ import psutil
 import pytest
 
 from tests.support.server import PATIENCE_S
-from trimaran.cluster.processes import ProcessHandle, record_process
+from trimaran.host.processes import ProcessHandle, record_process
 
 ROOT = Path(__file__).parents[2]
 RUN_HEAD = "import sys, pathlib, trimaran.cluster.ray_node as node; node.run_head(pathlib.Path(sys.argv[1]))"

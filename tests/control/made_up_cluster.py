@@ -6,10 +6,10 @@ import msgspec
 from msgspec.structs import replace
 
 from trimaran.cluster.nodes import Node
-from trimaran.cluster.nvml import Device
 from trimaran.control.placer import Placer
 from trimaran.control.reconciler import Reconciler, Start
 from trimaran.control.state import SERVING, Group, Needs, Revision, State
+from trimaran.host.nvml import Device
 from trimaran.wire.proto.control_pb2 import WorkerReport
 
 

@@ -5,10 +5,10 @@ import asyncio
 import pytest
 
 from trimaran.cluster.nodes import Node
-from trimaran.cluster.nvml import Device, Memory
 from trimaran.control.fleet import Fleet
 from trimaran.control.gpu_pool import GpuPool
 from trimaran.control.state import LOADING, Group, Needs, Place, Revision, State
+from trimaran.host.nvml import Device, Memory
 from trimaran.model.errors import ServingError
 from trimaran.model.options import GpuOptions
 

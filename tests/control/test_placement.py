@@ -2,15 +2,15 @@
 
 import pytest
 
-from tests.control.config.models import PLAIN, X, Y, assert_says, ensemble, load, python_model, refusal, step, write
 from tests.control.made_up_cluster import node
+from tests.repository.config.models import PLAIN, X, Y, assert_says, ensemble, load, python_model, refusal, step, write
 from trimaran.control.fleet import Fleet
 from trimaran.control.needs import CONTEXT_BYTES, instance_bytes, read_needs
 from trimaran.control.placement import Plan
-from trimaran.control.repository import ReadOptions, read_model
 from trimaran.control.rooms import Room
 from trimaran.control.state import Group, Needs, Site
 from trimaran.model.errors import ServingError
+from trimaran.repository.read import ReadOptions, read_model
 
 MIB = 1 << 20
 ENGINES_BY_GPU = """backend: "tensorrt"

@@ -3,10 +3,10 @@ from types import SimpleNamespace
 import pytest
 from google.protobuf import text_format
 
-from trimaran.control.config.settings import parse_settings
-from trimaran.control.config.settings_rules import check_scheduler
 from trimaran.control.replay import may_replay
 from trimaran.model.errors import ServingError
+from trimaran.repository.config.settings import parse_settings
+from trimaran.repository.config.settings_rules import check_scheduler
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
 
 ENSEMBLE = 'platform: "ensemble" ensemble_scheduling { step { model_name: "a" } }'

@@ -7,11 +7,11 @@ from time import monotonic
 
 from trimaran.cluster.nodes import Node
 from trimaran.control.controller import Controller, Follower
-from trimaran.control.repository import ReadOptions, read_model
 from trimaran.control.resize import scale
 from trimaran.control.rollout import Rollout
-from trimaran.control.snapshot import Snapshot
 from trimaran.model.options import ServerOptions
+from trimaran.repository.read import ReadOptions, read_model
+from trimaran.repository.snapshot import Snapshot
 from trimaran.wire.proto.control_pb2 import Report, Revision, WorkerReport
 
 TENSORS = 'input { name: "x" data_type: TYPE_INT32 dims: 1 } output { name: "y" data_type: TYPE_INT32 dims: 1 }'

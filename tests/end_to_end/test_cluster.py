@@ -19,12 +19,12 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from tests.cluster.environments.making import make_wheel
-from tests.cluster.environments.test_serving import FLAVOUR, add_model, evaluate
 from tests.mesh.parts import make_certificate
 from tests.support.fake_nvml import MIB, MadeUpGpus, uuid_of
 from tests.support.mesh import Mesh, hiding
 from tests.support.server import HOST, PATIENCE_S, TRIMARAN, Server, free_ports, is_gone, peer, wait_until
+from tests.worker.environments.making import make_wheel
+from tests.worker.environments.test_serving import FLAVOUR, add_model, evaluate
 
 CONFIG = """
 backend: "python"

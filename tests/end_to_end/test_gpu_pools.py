@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from tests.control.config.models import write
+from tests.repository.config.models import write
 from tests.support.fake_nvml import MIB, MadeUpGpus, uuid_of
 from tests.support.metrics_page import MetricsPage
 from tests.support.server import Server, wait_until

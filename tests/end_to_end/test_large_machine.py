@@ -7,9 +7,9 @@ import pytest
 
 from tests.end_to_end.probes import Probes, ask, ask_grpc
 from tests.support.metrics_page import MetricsPage
-from tests.support.server import HOST, PATIENCE_S, wait_until
+from tests.support.server import HOST, PATIENCE_S, wait_until, wait_until_read
 from trimaran.cli.processes import CPUS_VARIABLE, gateways_for
-from trimaran.cluster.cpus import usable_memory_bytes
+from trimaran.host.cpus import usable_memory_bytes
 
 CPUS = 6
 CONNECTIONS = 30  # enough to reach both gateways
@@ -42,13 +42,15 @@ def test_a_body_that_arrives_at_one_gateway_takes_room_at_all(probes):
     def status():
         return server.http("/v2/models/probe/infer", b" " * 600_000)[0]
 
-    server = probes.server("--max-receiving-size=1000000")
-    with server, socket.create_connection((HOST, server.http_port)) as slow:
-        assert status() == 400
-        slow.sendall(b"POST /v2/models/probe/infer HTTP/1.1\r\nHost: localhost\r\nContent-Length: 900000\r\n\r\n")
-        slow.sendall(b" " * 800_000)
-        wait_until(lambda: status() == 503)
-        assert {status() for _ in range(CONNECTIONS)} == {503}
+    with probes.server("--max-receiving-size=1000000") as server:
+        with socket.create_connection((HOST, server.http_port)) as slow:
+            slow.sendall(b"POST /v2/models/probe/infer HTTP/1.1\r\nHost: localhost\r\nContent-Length: 900000\r\n\r\n")
+            slow.sendall(b" " * 800_000)
+            # Of two bodies that arrive together either may be refused, so this one must be counted first.
+            wait_until_read(slow)
+            assert {server.http("/v2/health/ready")[0] for _ in range(CONNECTIONS)} == {200}
+            assert {status() for _ in range(CONNECTIONS)} == {503}
+        wait_until(lambda: status() == 400)
 
 
 def test_every_trace_is_in_the_file_that_was_named(probes, tmp_path):

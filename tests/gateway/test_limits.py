@@ -16,7 +16,7 @@ from tritonclient.grpc import service_pb2_grpc
 from tests.gateway.access.serving import BODY, call, error_of, write_models
 from tests.gateway.grpc_client import MODEL_INFER, BareClient, request, values
 from tests.gateway.test_http_connection import INFER, Client, post
-from tests.support.server import Server, wait_until
+from tests.support.server import Server, wait_until, wait_until_read
 from trimaran.gateway.aside import HEAVY_BYTES
 from trimaran.gateway.grpc.framing import PREFIX, MessageReader
 from trimaran.gateway.http.json_codec import read_members
@@ -91,8 +91,9 @@ def test_probes_answer_at_the_limit_of_connections(server):
 
 def test_bodies_that_are_arriving_share_a_bound_and_give_it_back(server):
     padded, large = json.dumps(BODY).encode().ljust(3_900_000), request("echo", np.arange(900_000))
-    with Client(server, post(bytes(40_000_000))[:29_000_000]):
-        wait_until(lambda: server.http(INFER, padded)[0] == 503)
+    with Client(server, post(bytes(40_000_000))[:29_000_000]) as slow:
+        wait_until_read(slow.socket)  # or else it might be the one to be refused
+        assert server.http(INFER, padded)[0] == 503
         assert call(server.grpc_url, "ModelInfer", large)[0] == "UNAVAILABLE"
         assert server.http(INFER, BODY)[0] == server.http("/v2/health/ready")[0] == 200
     wait_until(lambda: server.http(INFER, padded)[0] == 200)

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from trimaran import cuda
-from trimaran.cluster.gpus import GpuProbe
+from trimaran.host.gpus import GpuProbe
 from trimaran.model.options import GpuOptions
 
 

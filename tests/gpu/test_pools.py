@@ -7,7 +7,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from tests.control.config.models import write
+from tests.repository.config.models import write
 from tests.support.gpu_models import TENSORS, Client, write_double
 from tests.support.metrics_page import MetricsPage
 from tests.support.server import Server

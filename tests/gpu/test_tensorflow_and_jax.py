@@ -30,7 +30,7 @@ def used_shares():
 def test_a_gpu_instance_gives_the_cpus_answers_and_leaves_room_for_others(form, tmp_path, launcher_flag):
     installed = {distribution.name.lower().replace("_", "-") for distribution in distributions()}
     if not installed & _CUDA_BUILDS[form.backend] or f"{form.backend}-cpu" in installed:
-        pytest.skip(f"{form.backend} is not installed with CUDA: see docs/backends.md")
+        pytest.skip(f"{form.backend} is not installed with CUDA: see docs/reference/backends.md")
     made = Made(tmp_path / "made", [form])
     made.add(tmp_path / "repository", form, kind="GPU")
     before = used_shares()

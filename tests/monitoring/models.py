@@ -1,6 +1,6 @@
 """A model that does what each request says, and a client for it."""
 
-from tests.control.config.models import write
+from tests.repository.config.models import write
 
 TENSORS = """
 input { name: "ORDER" data_type: TYPE_STRING dims: 1 }

@@ -91,7 +91,7 @@ def test_no_alert_ever_fires_when(tmp_path, changes):
 
 def test_every_alert_is_tried_and_has_a_runbook_entry():
     assert {f"Trimaran{alert}" for alert, *_ in TROUBLE} == set(RULES)
-    manual = (ROOT / "docs/operations.md").read_text()
+    manual = (ROOT / "docs/guides/operations.md").read_text()
     for name, rule in RULES.items():
         assert f"\n### {name}\n" in manual
-        assert rule["annotations"]["runbook"] == f"docs/operations.md#{name.lower()}"
+        assert rule["annotations"]["runbook"] == f"docs/guides/operations.md#{name.lower()}"

@@ -36,6 +36,6 @@ def test_no_panel_covers_another(name):
 
 
 def test_every_family_is_documented():
-    manual = (ROOT / "docs/metrics.md").read_text()
+    manual = (ROOT / "docs/reference/metrics.md").read_text()
     families = (*CONTROL_FAMILIES, *GATEWAY_FAMILIES, *PROCESS_FAMILIES)
     assert [family.name for family in families if f"`{family.name}`" not in manual] == []

@@ -11,9 +11,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.control.config.models import write
 from tests.monitoring.models import TENSORS, order, write_obedient
 from tests.monitoring.shipped import ADAPTER_RULE, ALERTS_FILE, DASHBOARDS, RULES, panel_queries
+from tests.repository.config.models import write
 from tests.support.fake_nvml import MIB, MadeUpGpus, uuid_of
 from tests.support.mesh import Mesh
 from tests.support.metrics_page import MetricsPage

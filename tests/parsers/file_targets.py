@@ -5,14 +5,14 @@ from functools import partial
 import msgspec
 
 from tests.parsers.targets import NUMBERS, Target
-from trimaran.control.config.settings import parse_settings
-from trimaran.control.config.settings_rules import resolve_settings
 from trimaran.gateway.access.keys import parse_keys
 from trimaran.gateway.access.rates import RateLimitError, Rates
 from trimaran.gateway.http.errors import status_and_headers
 from trimaran.model.errors import ServingError
 from trimaran.model.settings import ModelSettings
 from trimaran.model.text_files import decode
+from trimaran.repository.config.settings import parse_settings
+from trimaran.repository.config.settings_rules import resolve_settings
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
 
 _YAML_WORDS = [

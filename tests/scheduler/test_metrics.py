@@ -10,7 +10,7 @@ from google.protobuf import text_format
 
 from tests.scheduler.simulation import Simulation
 from tests.support.metrics_page import MetricsPage
-from trimaran.cluster.nvml import Memory, Reading
+from trimaran.host.nvml import Memory, Reading
 from trimaran.model.errors import Code, Failure
 from trimaran.model.options import MetricsOptions, ServerOptions
 from trimaran.model.request import Request
@@ -228,5 +228,5 @@ def test_the_host():
 
 
 def test_every_family_is_documented():
-    manual = (Path(__file__).parents[2] / "docs" / "metrics.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference" / "metrics.md").read_text()
     assert [family.name for family in FAMILIES if f"`{family.name}`" not in manual] == []

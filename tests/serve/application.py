@@ -5,7 +5,7 @@ from pathlib import Path
 
 from load_tests.rivals.quiet_ray import start_ray
 
-PAGE = Path(__file__).parents[2] / "docs/ray-serve.md"
+PAGE = Path(__file__).parents[2] / "docs/guides/ray-serve.md"
 
 
 def start(folder, http_port):

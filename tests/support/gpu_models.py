@@ -5,7 +5,7 @@ import base64
 import tritonclient.grpc as grpc_client
 import tritonclient.http as http_client
 
-from tests.control.config.models import write
+from tests.repository.config.models import write
 
 _DOUBLE = """
 import triton_python_backend_utils as pb

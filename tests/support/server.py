@@ -42,6 +42,18 @@ def wait_until(condition, patience_s=PATIENCE_S):
     return value
 
 
+def wait_until_read(connection):
+    """Until the other end of a loopback connection has read all that was sent to it."""
+    ends = {f"{port:04X}" for _, port in (connection.getsockname(), connection.getpeername())}
+
+    def is_read():
+        rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:]]
+        queues = [row[4] for row in rows if {row[1][-4:], row[2][-4:]} == ends and row[3] == "01"]
+        return queues == ["00000000:00000000"] * 2
+
+    wait_until(is_read)
+
+
 def is_gone(process):
     with suppress(psutil.NoSuchProcess):
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE

@@ -1,4 +1,4 @@
-# docs/kubernetes.md explains these values, and values.schema.json checks them.
+# docs/guides/kubernetes.md explains these values, and values.schema.json checks them.
 
 image:
   repository: trimaran # build it from deploy/images, and push it to your registry
@@ -133,7 +133,7 @@ ray:
 clusterSecret:
   existingSecret: "" # a Secret with the key `token`
 
-# docs/security.md explains these. A change to one of their Secrets needs no restart.
+# docs/guides/security.md explains these. A change to one of their Secrets needs no restart.
 security:
   tls:
     existingSecret: "" # with tls.crt and tls.key, as cert-manager writes it; for HTTP and gRPC

@@ -1,6 +1,7 @@
 """One module per runtime, imported only by the worker that needs it.
 
-The names here are public, for backends in other packages: see docs/custom-backends.md. The modules below are not.
+The names here are public, for backends in other packages, and the modules below are not.
+See docs/guides/custom-backends.md.
 """
 
 from trimaran.backends.batched import BatchedBackend

@@ -7,12 +7,14 @@ import warnings
 from dataclasses import dataclass, field
 
 from trimaran.cli.terminal import print_line
-from trimaran.cluster.content_cache import ContentCache
-from trimaran.control.checksum import verify_checksums
-from trimaran.control.config.backends import is_ensemble
-from trimaran.control.config.ensemble_graph import step_place
-from trimaran.control.config.place import printable
-from trimaran.control.repository import (
+from trimaran.host.content_cache import ContentCache
+from trimaran.model.errors import ServingError, invalid
+from trimaran.model.options import ServerOptions
+from trimaran.repository.checksum import verify_checksums
+from trimaran.repository.config.backends import is_ensemble
+from trimaran.repository.config.ensemble_graph import step_location
+from trimaran.repository.config.location import printable
+from trimaran.repository.read import (
     ModelSource,
     ReadOptions,
     check_ensemble,
@@ -21,10 +23,8 @@ from trimaran.control.repository import (
     finalize_settings,
     layout_hint,
 )
-from trimaran.control.sources import Origin, Sources
-from trimaran.control.stores import LocalRepository, open_repositories
-from trimaran.model.errors import ServingError, invalid
-from trimaran.model.options import ServerOptions
+from trimaran.repository.sources import Origin, Sources
+from trimaran.repository.stores import LocalRepository, open_repositories
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
 
 
@@ -140,7 +140,7 @@ class _Examination:
     def _check_steps(self, source: ModelSource, chain: tuple[str, ...]) -> dict[str, ModelConfig]:
         members: dict[str, _Finding] = {}
         for index, step in enumerate(source.config.ensemble_scheduling.step):
-            name, place = step.model_name, step_place(source.config_place, index).at("model_name")
+            name, place = step.model_name, step_location(source.config_place, index).at("model_name")
             if name in chain:
                 raise place.error(f"circular dependency between ensembles: {' -> '.join((*chain, name))}")
             if name in self.origins:
@@ -167,7 +167,7 @@ def _completes_config(source: ModelSource) -> bool:
 def _model_class(source: ModelSource, version: int) -> ast.ClassDef | None:
     """None if the file makes or imports its class in some other way than a class statement."""
     name = f"{version}/{source.config.default_model_filename}"
-    place = source.folder.place(name)
+    place = source.folder.location(name)
     try:
         with warnings.catch_warnings(action="ignore"):
             module = ast.parse((source.folder.path / name).read_bytes())

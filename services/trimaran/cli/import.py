@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trimaran.cli.terminal import print_line
-from trimaran.control.config.place import printable
 from trimaran.importer.entry import DEFAULT_MAX_BATCH_SIZE, Entry, Wishes, new_entry
 from trimaran.importer.hugging_face import TASKS, import_transformers
 from trimaran.importer.onnx_file import import_onnx
@@ -21,6 +20,7 @@ from trimaran.model.batch_axis import runs_whole_requests
 from trimaran.model.datatypes import ELEMENT_BYTES, from_config_name, to_config_name
 from trimaran.model.errors import invalid
 from trimaran.model.tensor import format_shape
+from trimaran.repository.config.location import printable
 
 _ARCHIVES = (".mar", ".tar.gz", ".tgz")
 _SUFFIX = re.compile(r"\.(onnx|mar|tar\.gz|tgz|savedmodel)$", re.IGNORECASE)

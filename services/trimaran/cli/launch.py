@@ -20,8 +20,8 @@ from trimaran.cli.lifeline import run_guarded
 from trimaran.cli.network import settle_addresses, with_secret
 from trimaran.cli.processes import cpus_to_plan_for, plan_processes
 from trimaran.cli.supervisor import Service, Supervisor
-from trimaran.cluster.cpus import usable_memory_bytes
-from trimaran.cluster.run_dirs import remove_abandoned
+from trimaran.host.cpus import usable_memory_bytes
+from trimaran.host.run_dirs import remove_abandoned
 from trimaran.model.errors import invalid
 from trimaran.model.options import FINALIZE_PATIENCE_S, Listener, ServerOptions
 from trimaran.telemetry.logs import Logs

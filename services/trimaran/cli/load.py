@@ -8,12 +8,12 @@ from google.protobuf.json_format import MessageToDict
 
 from trimaran.cli import operator
 from trimaran.cli.terminal import print_line
-from trimaran.control.config.folder import CONFIG_FILE
-from trimaran.control.config.pbtxt import parse_config
-from trimaran.control.config.place import printable
-from trimaran.control.snapshot import model_files
 from trimaran.model.errors import invalid
 from trimaran.model.text_files import decode, has_undecoded_bytes
+from trimaran.repository.config.folder import CONFIG_FILE
+from trimaran.repository.config.location import printable
+from trimaran.repository.config.pbtxt import parse_config
+from trimaran.repository.snapshot import model_files
 from trimaran.wire.proto.control_pb2 import LoadRequest
 
 _MOST_UPLOAD_BYTES = 2**31 - 2**24  # a protobuf message holds 2 GiB

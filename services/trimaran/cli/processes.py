@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from trimaran.cli.flags.values import integer
-from trimaran.cluster.cpus import usable_cpus
+from trimaran.host.cpus import usable_cpus
 from trimaran.model.errors import invalid
 from trimaran.model.options import LimitOptions, ServerOptions
 

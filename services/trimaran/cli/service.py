@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from trimaran.cli.lifeline import end_with_supervisor
-from trimaran.cluster.memory import collect_regularly, keep_freed_memory, quieten_collector
+from trimaran.host.memory import collect_regularly, keep_freed_memory, quieten_collector
 from trimaran.model.errors import ServingError
 from trimaran.model.options import EXIT_FATAL, ServerOptions
 from trimaran.telemetry.logs import Logs

@@ -13,8 +13,8 @@ from google.protobuf.json_format import MessageToDict
 
 from trimaran.cli import operator
 from trimaran.cli.terminal import print_line
-from trimaran.control.config.place import printable
 from trimaran.model.errors import ServingError, unavailable
+from trimaran.repository.config.location import printable
 from trimaran.wire.control_client import ControlClient
 from trimaran.wire.proto.control_pb2 import StatusRequest, StatusResponse
 

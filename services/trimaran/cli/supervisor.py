@@ -15,8 +15,8 @@ from time import monotonic
 import msgspec
 
 from trimaran.cli.lifeline import DRAINED_SIGNAL, STOP_SIGNALS
-from trimaran.cluster.freezes import FROZEN, LOOK_INTERVAL_S, FreezeWatch
-from trimaran.cluster.processes import describe_exit
+from trimaran.host.freezes import FROZEN, LOOK_INTERVAL_S, FreezeWatch
+from trimaran.host.processes import describe_exit
 from trimaran.model.options import EXIT_FATAL, ServerOptions
 
 logger = logging.getLogger(__name__)

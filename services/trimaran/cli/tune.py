@@ -16,10 +16,10 @@ from trimaran.analyzer.tuning.search import Limits
 from trimaran.analyzer.tuning.tuner import Goal, Tuner
 from trimaran.cli import load_arguments
 from trimaran.cli.client_arguments import amount, stop_as_on_ctrl_c, whole_number
-from trimaran.cluster.cpus import memory_limit_bytes, usable_cpus
-from trimaran.control.config.folder import CONFIG_FILE
-from trimaran.control.repository import ModelSource, ReadOptions, read_model
+from trimaran.host.cpus import memory_limit_bytes, usable_cpus
 from trimaran.model.errors import invalid
+from trimaran.repository.config.folder import CONFIG_FILE
+from trimaran.repository.read import ModelSource, ReadOptions, read_model
 
 _EXAMPLES = """examples:
   trimaran tune models/ranker --latency-limit-ms 50 --memory-limit 4GiB --html report.html

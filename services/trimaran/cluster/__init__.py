@@ -1,1 +1,1 @@
-"""Where workers run: the Ray node, the launchers and the machine's resources."""
+"""Where workers run: Ray nodes, their agents, and the launchers."""

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from trimaran.cluster.node_workers import NodeWorkers
 from trimaran.cluster.nodes import Node, ThisMachine
-from trimaran.cluster.nvml import Memory
+from trimaran.host.nvml import Memory
 from trimaran.model.errors import Code, ServingError
 from trimaran.model.options import ServerOptions
 from trimaran.wire.control_client import ControlClient

@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 from trimaran.cluster.guest_agent import write_brief
 from trimaran.cluster.launcher import OnExit
 from trimaran.cluster.nodes import NVML_PATIENCE_S, Node
-from trimaran.cluster.nvml import Memory
 from trimaran.cluster.ray_files import AGENT_LABEL, POOL_LABEL, RayFiles, keeps_ray_credentials
 from trimaran.cluster.ray_launcher import exit_with, import_driver
 from trimaran.cluster.roster import LOST, Roster
+from trimaran.host.nvml import Memory
 from trimaran.model.options import ServerOptions
 from trimaran.telemetry.prometheus import Family, Labels, Page
 from trimaran.wire.proto.control_pb2 import NodeOrder, NodeReport

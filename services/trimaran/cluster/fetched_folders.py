@@ -12,7 +12,7 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from trimaran.cluster.content_cache import ContentCache
+from trimaran.host.content_cache import ContentCache
 from trimaran.model.errors import Code, ServingError, invalid
 from trimaran.model.manifest import file_hash, stamp
 from trimaran.wire.control_client import ControlClient

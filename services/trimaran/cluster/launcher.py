@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Protocol, TypeAlias
 
 from trimaran.cluster.nodes import Node
-from trimaran.cluster.nvml import Memory
+from trimaran.host.nvml import Memory
 
 # Called on the event loop, once per worker, with its id and how it ended: "was killed by SIGSEGV".
 OnExit: TypeAlias = Callable[[str, str], None]

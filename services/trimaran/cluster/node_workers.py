@@ -15,12 +15,12 @@ from urllib.parse import quote
 import msgspec
 from msgspec import Struct
 
-from trimaran.cluster.content_cache import ContentCache, cache_folder
 from trimaran.cluster.fetched_folders import FetchedFolders
-from trimaran.cluster.processes import ProcessHandle, record_process
 from trimaran.cluster.ray_actor import AGENT_SOCKET
 from trimaran.cluster.ray_files import RayFiles
 from trimaran.cluster.worker_watch import WorkerWatch
+from trimaran.host.content_cache import ContentCache, cache_folder
+from trimaran.host.processes import ProcessHandle, record_process
 from trimaran.model.errors import ServingError
 from trimaran.model.options import ServerOptions
 from trimaran.wire.control_client import ControlClient

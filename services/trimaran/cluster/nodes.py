@@ -6,9 +6,9 @@ import socket
 import psutil
 from msgspec import Struct, field
 
-from trimaran.cluster.cpus import memory_limit_bytes, usable_cpus
-from trimaran.cluster.gpus import GpuProbe
-from trimaran.cluster.nvml import Device, Memory
+from trimaran.host.cpus import memory_limit_bytes, usable_cpus
+from trimaran.host.gpus import GpuProbe
+from trimaran.host.nvml import Device, Memory
 from trimaran.model.options import GpuOptions
 
 logger = logging.getLogger(__name__)

@@ -10,9 +10,9 @@ from urllib.parse import quote
 
 from trimaran.cluster.launcher import OnExit
 from trimaran.cluster.nodes import LOCAL_NODE_ID, Node, ThisMachine
-from trimaran.cluster.nvml import Memory
-from trimaran.cluster.processes import ProcessHandle, record_process
 from trimaran.cluster.worker_watch import WorkerWatch
+from trimaran.host.nvml import Memory
+from trimaran.host.processes import ProcessHandle, record_process
 from trimaran.model.options import GpuOptions
 
 

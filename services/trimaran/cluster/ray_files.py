@@ -4,7 +4,7 @@ import asyncio
 import os
 from pathlib import Path
 
-from trimaran.cluster.processes import ProcessHandle
+from trimaran.host.processes import ProcessHandle
 from trimaran.model.options import ServerOptions
 
 POOL_LABEL = "trimaran/pool"  # only the Ray nodes that have it run instances

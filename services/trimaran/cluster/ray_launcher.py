@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from trimaran.cluster.launcher import OnExit
 from trimaran.cluster.nodes import LOCAL_NODE_ID, Node, ThisMachine
-from trimaran.cluster.nvml import Memory
-from trimaran.cluster.processes import ProcessHandle, describe_exit
 from trimaran.cluster.ray_files import RayFiles
 from trimaran.cluster.worker_watch import WorkerWatch
+from trimaran.host.nvml import Memory
+from trimaran.host.processes import ProcessHandle, describe_exit
 from trimaran.model.options import GpuOptions
 
 if TYPE_CHECKING:

@@ -18,9 +18,9 @@ from typing import TYPE_CHECKING
 
 import psutil
 
-from trimaran.cluster.processes import describe_exit, record_process
 from trimaran.cluster.ray_files import RayFiles, keeps_ray_credentials
 from trimaran.cluster.ray_seat import Seat, seat_of
+from trimaran.host.processes import describe_exit, record_process
 from trimaran.model.errors import invalid
 from trimaran.model.options import ServerOptions
 from trimaran.wire import addresses

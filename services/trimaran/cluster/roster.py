@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from trimaran.cluster.launcher import OnExit
 from trimaran.cluster.nodes import Node
-from trimaran.cluster.nvml import Device
+from trimaran.host.nvml import Device
 from trimaran.wire.proto.control_pb2 import NodeOrder, NodeReport
 
 LOST = "was lost with its node"

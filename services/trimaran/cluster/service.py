@@ -8,9 +8,9 @@ from time import monotonic
 from typing import NoReturn
 
 from trimaran.cluster.agent import Agent
-from trimaran.cluster.host_metrics import GpuMeter, add_gpus, add_host
-from trimaran.cluster.probes import serve_probes
 from trimaran.cluster.ray_files import RayFiles
+from trimaran.host.metrics import GpuMeter, add_gpus, add_host
+from trimaran.host.probes import serve_probes
 from trimaran.model.options import ServerOptions
 from trimaran.telemetry.logs import Logs
 from trimaran.telemetry.prometheus import Page

@@ -17,9 +17,9 @@ from ray._private.node import Node
 from ray._private.parameter import RayParams
 from ray._private.resource_and_label_spec import ResourceAndLabelSpec
 
-from trimaran.cluster.cpus import usable_cpus
 from trimaran.cluster.ray_files import HEAD_PATIENCE_S
 from trimaran.cluster.ray_seat import LOOPBACK, Seat
+from trimaran.host.cpus import usable_cpus
 
 _NO_PORT = -1
 _RARELY_MS = 60_000

@@ -6,8 +6,8 @@ from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
-from trimaran.cluster.freezes import FROZEN, LOOK_INTERVAL_S, FreezeWatch
-from trimaran.cluster.processes import ProcessHandle, describe_exit
+from trimaran.host.freezes import FROZEN, LOOK_INTERVAL_S, FreezeWatch
+from trimaran.host.processes import ProcessHandle, describe_exit
 
 _VMSTAT = Path("/proc/vmstat")
 

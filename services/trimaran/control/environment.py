@@ -1,6 +1,6 @@
 """Tells a worker where to look for its model's own Python environment."""
 
-from trimaran.cluster.content_cache import cache_folder
+from trimaran.host.content_cache import cache_folder
 from trimaran.model.options import EnvironmentSpec, ServerOptions
 from trimaran.model.settings import ModelSettings
 from trimaran.wire.proto.model_config_pb2 import ModelConfig

@@ -6,12 +6,12 @@ from typing import Any
 
 from trimaran.cluster.cluster_launcher import ClusterLauncher
 from trimaran.cluster.launcher import Launcher
-from trimaran.cluster.probes import serve_probes
 from trimaran.cluster.process_launcher import ProcessLauncher
 from trimaran.cluster.ray_launcher import RayLauncher
 from trimaran.control.controller import Controller
 from trimaran.control.node_files import NodeFiles
 from trimaran.control.state import SERVING
+from trimaran.host.probes import serve_probes
 from trimaran.model.options import ServerOptions
 from trimaran.telemetry.siblings import offer_page
 from trimaran.wire.proto.control_pb2 import NodeOrder, NodeReport

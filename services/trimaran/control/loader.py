@@ -15,18 +15,18 @@ from types import MappingProxyType
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
-from trimaran.cluster.content_cache import ContentCache
 from trimaran.control.controller import Controller
 from trimaran.control.proved import Proved
-from trimaran.control.repository import ModelSource, ReadOptions, check_step_versions
 from trimaran.control.rollout import Rollout, wait_for_node
 from trimaran.control.saved import Saved
-from trimaran.control.snapshot import Snapshot
-from trimaran.control.sources import Origin, Sources
 from trimaran.control.state import Absence
-from trimaran.control.stores import is_model_name, open_repositories
+from trimaran.host.content_cache import ContentCache
 from trimaran.model.errors import Code, ServingError, internal, invalid, unavailable
 from trimaran.model.options import ServerOptions
+from trimaran.repository.read import ModelSource, ReadOptions, check_step_versions
+from trimaran.repository.snapshot import Snapshot
+from trimaran.repository.sources import Origin, Sources
+from trimaran.repository.stores import is_model_name, open_repositories
 from trimaran.wire.tasks import spawn
 
 logger = logging.getLogger(__name__)

@@ -16,9 +16,9 @@ from trimaran.control.loader import PASSING, Loader, load_failure
 from trimaran.control.polling import Listings, Watch
 from trimaran.control.saved import Saved, WantedLoad
 from trimaran.control.startup import announce, check_repositories, require_all_loaded
-from trimaran.control.stores.faults import may_pass
 from trimaran.model.errors import ServingError, unavailable
 from trimaran.model.options import ServerOptions
+from trimaran.repository.stores.faults import may_pass
 from trimaran.wire.proto import control_pb2
 from trimaran.wire.tasks import spawn
 

@@ -4,12 +4,12 @@ from copy import deepcopy
 from pathlib import Path
 
 from trimaran.backends.registry import installed_backends
-from trimaran.control.config.backends import is_ensemble
-from trimaran.control.config.defaults import settle_instance_groups
-from trimaran.control.config.review import Review
-from trimaran.control.repository import ModelSource, ReadOptions
 from trimaran.control.state import Group, Needs
 from trimaran.model.settings import ModelSettings
+from trimaran.repository.config.backends import is_ensemble
+from trimaran.repository.config.defaults import settle_instance_groups
+from trimaran.repository.config.review import Review
+from trimaran.repository.read import ModelSource, ReadOptions
 from trimaran.wire.proto.model_config_pb2 import ModelInstanceGroup
 
 # Less than a CUDA context takes on a datacentre GPU, so that an estimate errs towards letting a load try.

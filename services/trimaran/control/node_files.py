@@ -2,20 +2,16 @@
 
 import asyncio
 import hashlib
-import logging
 import os
 from collections.abc import Awaitable, Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from trimaran.control.config.folder import CONFIG_FILE, version_folders
 from trimaran.model.errors import Code, ServingError
+from trimaran.repository.neighbours import neighbours, walk
 from trimaran.wire.proto.control_pb2 import FileChunk, FileList, ListFilesRequest, ReadFileRequest
 
-logger = logging.getLogger(__name__)
-
 CHUNK_BYTES = 4 * 2**20
-NEIGHBOURS_BYTES = 64 * 2**20
 
 
 class _Listing:
@@ -31,7 +27,7 @@ class _Listing:
     async def entries(self, *, with_neighbours: bool) -> list[FileList.Entry]:
         async with self._turn:
             if self._own is None:
-                self._own = await self._describe(_walk(self._folder))
+                self._own = await self._describe(walk(self._folder))
             if with_neighbours and self._neighbours is None:
                 self._neighbours = await self._describe(neighbours(self._folder))
             self._own = await asyncio.to_thread(self._remaining, self._own)
@@ -89,38 +85,3 @@ def _entry(path: Path, parent: Path) -> FileList.Entry:
             entry.sha256 = hashlib.file_digest(file, "sha256").hexdigest()
             entry.size_bytes, entry.is_executable = file.tell(), os.access(path, os.X_OK)
     return entry
-
-
-def _walk(path: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """Folders come before what they hold. Links are followed, except in a loop."""
-    if path.is_file():
-        yield path
-    elif path.is_dir() and (real_path := path.resolve()) not in ancestors:
-        yield path
-        for inner in sorted(path.iterdir()):
-            if inner.name not in ("__pycache__", ".git") and not inner.name.startswith(".."):
-                yield from _walk(inner, ancestors | {real_path})
-
-
-def neighbours(folder: Path) -> Iterator[Path]:
-    """What lies beside a Python model in its repository and is not a model, such as a package that models share."""
-    room_bytes = NEIGHBOURS_BYTES
-    for neighbour in sorted(folder.parent.iterdir()):
-        try:
-            if neighbour == folder or neighbour.name.startswith(".") or _is_model(neighbour):
-                continue
-            paths = list(_walk(neighbour))
-            size_bytes = sum(path.stat().st_size for path in paths if path.is_file())
-            if not all(os.access(path, os.R_OK) for path in paths):
-                raise PermissionError("it cannot all be read")
-            if size_bytes > room_bytes:
-                raise OSError(f"what lies beside a model may come to {NEIGHBOURS_BYTES >> 20} MiB")
-        except OSError as error:
-            logger.warning("'%s' is not sent to nodes along with '%s': %s", neighbour.name, folder.name, error)
-            continue
-        room_bytes -= size_bytes
-        yield from paths
-
-
-def _is_model(path: Path) -> bool:
-    return path.is_dir() and ((path / CONFIG_FILE).exists() or bool(version_folders(path)))

@@ -13,13 +13,13 @@ from weakref import WeakValueDictionary
 import msgspec
 from msgspec import Struct
 
-from trimaran.cluster.content_cache import duplicate, locked
-from trimaran.control.config.folder import version_folders
 from trimaran.control.saved import Saved, WantedCanary
-from trimaran.control.snapshot import copy_shared_files
 from trimaran.control.state import Revision, State
+from trimaran.host.content_cache import duplicate, locked
 from trimaran.model.manifest import Manifest, OwnWrites, name_for, note_writes
 from trimaran.model.options import ServerOptions
+from trimaran.repository.config.folder import version_folders
+from trimaran.repository.snapshot import copy_shared_files
 
 logger = logging.getLogger(__name__)
 

@@ -10,11 +10,15 @@ from time import monotonic
 import msgspec
 from msgspec.structs import asdict, replace
 
-from trimaran.control.config.backends import is_ensemble
 from trimaran.control.controller import Controller
 from trimaran.control.needs import declared_total, least_needs, read_needs
 from trimaran.control.placement import shortage
-from trimaran.control.repository import (
+from trimaran.control.resize import proposing, wait_for_each, wait_for_instances, wait_for_turn
+from trimaran.control.state import CANDIDATE, DRAINING, INSPECTING, LOADING, SERVING, Needs, Revision
+from trimaran.model.errors import unavailable
+from trimaran.model.settings import ModelSettings
+from trimaran.repository.config.backends import is_ensemble
+from trimaran.repository.read import (
     ModelSource,
     ReadOptions,
     check_ensemble,
@@ -23,11 +27,7 @@ from trimaran.control.repository import (
     finalize_settings,
     read_labels,
 )
-from trimaran.control.resize import proposing, wait_for_each, wait_for_instances, wait_for_turn
-from trimaran.control.snapshot import Snapshot, essence
-from trimaran.control.state import CANDIDATE, DRAINING, INSPECTING, LOADING, SERVING, Needs, Revision
-from trimaran.model.errors import unavailable
-from trimaran.model.settings import ModelSettings
+from trimaran.repository.snapshot import Snapshot, essence
 from trimaran.wire.config_json import config_from_dict
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
 

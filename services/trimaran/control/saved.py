@@ -1,4 +1,4 @@
-"""The wanted state: what operators have asked for, kept in --state-dir. docs/model-control.md promises its format."""
+"""The wanted state: what operators have asked for, kept in --state-dir. Its format is a promise to users."""
 
 import asyncio
 import fcntl
@@ -15,11 +15,11 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
-from trimaran.control.config.place import unreadable
-from trimaran.control.snapshot import Snapshot
 from trimaran.model.errors import ServingError, invalid, unavailable
 from trimaran.model.options import ServerOptions
 from trimaran.model.text_files import decode
+from trimaran.repository.config.location import unreadable
+from trimaran.repository.snapshot import Snapshot
 
 FORMAT = 1
 _FILE = "wanted.json"

@@ -4,12 +4,12 @@ import logging
 
 from trimaran.control.catalog import build_index
 from trimaran.control.controller import Controller
-from trimaran.control.repository import layout_hint
-from trimaran.control.sources import Sources
 from trimaran.control.state import State
-from trimaran.control.stores import LocalRepository
 from trimaran.model.errors import invalid
 from trimaran.model.options import ServerOptions
+from trimaran.repository.read import layout_hint
+from trimaran.repository.sources import Sources
+from trimaran.repository.stores import LocalRepository
 from trimaran.wire.proto.control_pb2 import Report
 
 logger = logging.getLogger(__name__)

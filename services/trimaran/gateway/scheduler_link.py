@@ -6,8 +6,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from trimaran.cluster.request_memory import room_for_requests
 from trimaran.gateway.metrics import GatewayMetrics
+from trimaran.host.request_memory import room_for_requests
 from trimaran.model.errors import unavailable
 from trimaran.model.options import ServerOptions
 from trimaran.telemetry.merging import merge_pages

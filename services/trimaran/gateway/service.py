@@ -5,11 +5,11 @@ import logging
 from contextlib import suppress
 from pathlib import Path
 
-from trimaran.cluster.probes import serve_probes
 from trimaran.gateway.core import Gateway
 from trimaran.gateway.management import Management
 from trimaran.gateway.ports import Ports
 from trimaran.gateway.shared_budget import SharedBudget
+from trimaran.host.probes import serve_probes
 from trimaran.model.errors import ServingError
 from trimaran.model.options import ServerOptions
 from trimaran.telemetry.logs import Logs

@@ -11,9 +11,9 @@ from typing import Any, cast
 from google.protobuf import text_format
 
 from trimaran.backends.interface import Backend, Config, Host, Model
-from trimaran.control.repository import ReadOptions, finalize_config, read_model
-from trimaran.control.stores import is_model_name
 from trimaran.model.errors import invalid
+from trimaran.repository.read import ReadOptions, finalize_config, read_model
+from trimaran.repository.stores import is_model_name
 from trimaran.wire.config_json import config_from_dict, config_to_dict
 
 DEFAULT_MAX_BATCH_SIZE = 32

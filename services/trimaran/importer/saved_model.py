@@ -5,9 +5,9 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
-from trimaran.control.snapshot import model_files
 from trimaran.importer.entry import Entry, Wishes, copy_file
 from trimaran.model.errors import invalid
+from trimaran.repository.snapshot import model_files
 
 _GRAPH = "saved_model.pb"
 _EXTRAS = "assets.extra"

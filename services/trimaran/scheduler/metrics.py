@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from time import monotonic_ns
 from typing import get_args
 
-from trimaran.cluster.host_metrics import add_gpus, add_host
+from trimaran.host.metrics import add_gpus, add_host
 from trimaran.model.options import MetricsOptions, ServerOptions
 from trimaran.scheduler import metric_families as families
 from trimaran.scheduler.batching.interface import Reason

@@ -4,7 +4,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Collection, Iterable
 from weakref import WeakValueDictionary
 
-from trimaran.cluster.request_memory import room_for_requests
+from trimaran.host.request_memory import room_for_requests
 from trimaran.model.errors import ServingError, unavailable
 from trimaran.model.options import ServerOptions
 from trimaran.model.routes import LATEST, Routes

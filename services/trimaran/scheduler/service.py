@@ -9,9 +9,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from trimaran.cluster.gpus import GpuProbe
-from trimaran.cluster.probes import serve_probes
-from trimaran.cluster.request_memory import room_for_requests
+from trimaran.host.gpus import GpuProbe
+from trimaran.host.probes import serve_probes
+from trimaran.host.request_memory import room_for_requests
 from trimaran.model.errors import ServingError
 from trimaran.model.options import ServerOptions
 from trimaran.scheduler.activity import ActivityReporter

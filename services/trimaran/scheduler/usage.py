@@ -7,10 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from trimaran.cluster.gpus import GpuProbe
-from trimaran.cluster.host_metrics import GpuMeter
-from trimaran.cluster.memory import own_resident_bytes
-from trimaran.cluster.nvml import Reading
+from trimaran.host.gpus import GpuProbe
+from trimaran.host.memory import own_resident_bytes
+from trimaran.host.metrics import GpuMeter
+from trimaran.host.nvml import Reading
 from trimaran.model.errors import ServingError
 from trimaran.model.options import ServerOptions
 from trimaran.wire.proto.inference_pb2 import MemoryUsage

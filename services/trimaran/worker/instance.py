@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 from trimaran.backends.interface import Backend, Instance, Model
 from trimaran.backends.registry import create_backend
-from trimaran.cluster.memory import quieten_collector
+from trimaran.host.memory import quieten_collector
 from trimaran.model.options import WorkerSpec
 from trimaran.telemetry.logs import Logs
 from trimaran.wire.blocking_link import BlockingLink

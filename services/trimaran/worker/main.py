@@ -10,12 +10,12 @@ from typing import NoReturn
 
 import msgspec
 
-from trimaran.cluster.environments import move_to_own_environment
-from trimaran.cluster.memory import keep_freed_memory
+from trimaran.host.memory import keep_freed_memory
 from trimaran.model.errors import ServingError
 from trimaran.model.options import WorkerSpec
 from trimaran.telemetry.logs import Logs
 from trimaran.telemetry.output import never_fail_to_print
+from trimaran.worker.environments import move_to_own_environment
 from trimaran.worker.prints import log_prints
 
 logger = logging.getLogger(__name__)

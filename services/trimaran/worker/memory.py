@@ -4,8 +4,8 @@ import os
 from contextlib import suppress
 from functools import cache
 
-from trimaran.cluster.memory import own_resident_bytes
-from trimaran.cluster.nvml import Nvml, NvmlError
+from trimaran.host.memory import own_resident_bytes
+from trimaran.host.nvml import Nvml, NvmlError
 
 
 def own_memory() -> tuple[int, dict[str, int]]:

@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from tests.backends.contract.standard import ROWS
-from trimaran.control.config.backends import backends_by_filename
 from trimaran.model.datatypes import datatype_of, to_config_name
+from trimaran.repository.config.backends import backends_by_filename
 
 _ROOT = Path(__file__).parents[3]
 

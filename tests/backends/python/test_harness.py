@@ -55,7 +55,7 @@ def test_a_stream_may_give_any_rows_but_not_unknown_outputs(load):
 
 
 def test_the_manuals_examples_run(tmp_path, monkeypatch):
-    manual = (ROOT / "docs" / "python-models.md").read_text()
+    manual = (ROOT / "docs/guides" / "python-models.md").read_text()
     for text, path in re.findall(r"```\w+\n(# (\S+)\n.*?)```", manual, re.DOTALL):
         (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / path).write_text(text)

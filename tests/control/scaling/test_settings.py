@@ -1,10 +1,10 @@
 import pytest
 
 from trimaran.cli.flags.values import SIZE
-from trimaran.control.config.settings import parse_settings
-from trimaran.control.config.settings_rules import check_scheduler
 from trimaran.model.errors import ServingError
 from trimaran.model.settings import ScalingSettings
+from trimaran.repository.config.settings import parse_settings
+from trimaran.repository.config.settings_rules import check_scheduler
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
 
 

@@ -1,4 +1,4 @@
-# Prometheus rules. Each alert has an entry under its name in docs/operations.md.
+# Prometheus rules. Each alert has an entry under its name in docs/guides/operations.md.
 # Outside Kubernetes, list this file under `rule_files`; `namespace` and `release` are then simply absent.
 groups:
   - name: trimaran
@@ -17,7 +17,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $value | humanizePercentage }} of the requests to {{ $labels.model }} fail"
-          runbook: docs/operations.md#trimaranrequestsfailing
+          runbook: docs/guides/operations.md#trimaranrequestsfailing
 
       # A model that hangs fails nothing and its queue stays short: its callers just pass their deadlines.
       - alert: TrimaranCallersGivingUp
@@ -29,7 +29,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $value | humanizePercentage }} of the requests to {{ $labels.model }} are cancelled or time out"
-          runbook: docs/operations.md#trimarancallersgivingup
+          runbook: docs/guides/operations.md#trimarancallersgivingup
 
       - alert: TrimaranLatencyTargetMissed
         expr: |
@@ -43,7 +43,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $value | humanizePercentage }} of the requests to {{ $labels.model }} miss its latency target"
-          runbook: docs/operations.md#trimaranlatencytargetmissed
+          runbook: docs/guides/operations.md#trimaranlatencytargetmissed
 
       # The lowest depth, since a queue that empties now and then is only forming batches.
       - alert: TrimaranQueueGrowing
@@ -54,7 +54,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The queue of {{ $labels.model }} keeps growing, and holds {{ $value | humanize }} requests"
-          runbook: docs/operations.md#trimaranqueuegrowing
+          runbook: docs/guides/operations.md#trimaranqueuegrowing
 
       # It must still be growing, so that the one step of a model's load does not count.
       - alert: TrimaranGpuMemoryGrowing
@@ -67,7 +67,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "At this rate {{ $labels.gpu_uuid }} runs out of memory within two hours"
-          runbook: docs/operations.md#trimarangpumemorygrowing
+          runbook: docs/guides/operations.md#trimarangpumemorygrowing
 
       # The first half is for a loop that backs off, and the second for one whose instances last a while.
       - alert: TrimaranCrashLoop
@@ -79,7 +79,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "The instances of {{ $labels.model }} keep dying"
-          runbook: docs/operations.md#trimarancrashloop
+          runbook: docs/guides/operations.md#trimarancrashloop
 
       - alert: TrimaranModelNotReady
         expr: max by (namespace, release, model) (trimaran_model_ready) == 0
@@ -87,7 +87,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "No version of {{ $labels.model }} is ready"
-          runbook: docs/operations.md#trimaranmodelnotready
+          runbook: docs/guides/operations.md#trimaranmodelnotready
 
       # Without control the two alerts above have nothing to read.
       - alert: TrimaranControlAway
@@ -98,4 +98,4 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: Control does not report, so no model loads and no dead instance is replaced
-          runbook: docs/operations.md#trimarancontrolaway
+          runbook: docs/guides/operations.md#trimarancontrolaway

@@ -5,8 +5,8 @@ from itertools import accumulate
 
 import yaml
 
-from trimaran.control.config.outline import tokenize
-from trimaran.control.config.place import FieldPath
+from trimaran.repository.config.location import FieldPath
+from trimaran.repository.config.outline import tokenize
 
 Span = tuple[str, int, int]  # a token, and where it starts and ends
 

@@ -9,9 +9,9 @@ from typing import Self
 from trimaran.analyzer.files import replace_files
 from trimaran.analyzer.results import Settings
 from trimaran.analyzer.tuning import edits
-from trimaran.control.config.folder import CONFIG_FILE, SETTINGS_FILE
 from trimaran.model.errors import invalid
 from trimaran.model.text_files import decode, wide_encoding
+from trimaran.repository.config.folder import CONFIG_FILE, SETTINGS_FILE
 
 _BATCHING, _GROUP = "dynamic_batching", ("instance_group", 0)
 _BYTE_ORDER_MARK = "\ufeff"

@@ -17,11 +17,11 @@ from trimaran.analyzer.tuning import edits
 from trimaran.analyzer.tuning.model_files import ModelFiles, Texts
 from trimaran.analyzer.tuning.sandbox import Sandbox
 from trimaran.analyzer.tuning.search import Limits, Space, best_load, best_of, confirm, is_a_gain, search
-from trimaran.cluster.cpus import usable_cpus
-from trimaran.control.config.folder import SETTINGS_FILE
-from trimaran.control.repository import ModelSource
+from trimaran.host.cpus import usable_cpus
 from trimaran.model.batch_axis import runs_whole_requests
 from trimaran.model.errors import ServingError, invalid
+from trimaran.repository.config.folder import SETTINGS_FILE
+from trimaran.repository.read import ModelSource
 
 _OF_A_DEPLOYMENT = {"scaling", "pool", "canary"}  # they would change or hold up the instances under trial
 

@@ -13,9 +13,9 @@ import msgspec
 from trimaran.cli.flags import platforms, tracing, values
 from trimaran.cli.flags.table import FLAGS, HONOURED, OLDER_SPELLINGS, UNSUPPORTED
 from trimaran.cli.flags.values import Form
-from trimaran.control.config.place import closest, printable, suggest
 from trimaran.model.errors import ServingError, invalid
 from trimaran.model.options import Listener, ServerOptions
+from trimaran.repository.config.location import closest, printable, suggest
 from trimaran.telemetry.tracing.sampling import NO_FILE, NO_TENSORS
 
 _DEFAULTS = {flag.name: flag.default for flag in HONOURED}

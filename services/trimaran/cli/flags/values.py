@@ -7,8 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trimaran.control.config.place import suggest
-from trimaran.control.stores.address import parse_address
+from trimaran.repository.config.location import suggest
+from trimaran.repository.stores.address import parse_address
 
 API_CATEGORIES = (
     "health",

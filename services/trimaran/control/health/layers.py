@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Iterator, Mapping
 
 from trimaran.cluster.launcher import Launcher
-from trimaran.cluster.nvml import Memory
 from trimaran.control.loader import Loader
 from trimaran.control.state import Place, Revision, State
+from trimaran.host.nvml import Memory
 from trimaran.wire.proto.control_pb2 import HealthRequest, HealthResponse
 from trimaran.wire.tasks import spawn
 

@@ -1,4 +1,0 @@
-"""Reads and validates one model's files. `trimaran.control.repository` is the way in.
-
-Clients match on the phrases of Triton's errors, so a message keeps that phrase and puts its help after it.
-"""

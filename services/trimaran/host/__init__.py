@@ -1,0 +1,1 @@
+"""This machine: its CPUs, memory, GPUs, processes and cached files."""

@@ -1,0 +1,39 @@
+"""Tells a frozen process from a busy one. The kernel is asked, so a model that holds the GIL is never suspected."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from trimaran.host.cpus import cgroup_dirs
+
+LOOK_INTERVAL_S = 2
+# Looks are counted, not seconds, so that a pause of the whole machine or container condemns nobody.
+_FATAL_LOOKS = 6
+FROZEN = f"was frozen for {(_FATAL_LOOKS - 1) * LOOK_INTERVAL_S} s and so was killed"
+
+
+class FreezeWatch:
+    def __init__(self, pid: int, proc: Path = Path("/proc")) -> None:
+        self._dir = proc / str(pid)
+        self._own_dir = proc / "self"
+        self._looks = 0  # in a row that found it frozen
+
+    def stays_frozen(self) -> bool:
+        """Call it every LOOK_INTERVAL_S."""
+        self._looks = self._looks + 1 if self._is_frozen() else 0
+        return self._looks >= _FATAL_LOOKS
+
+    def _is_frozen(self) -> bool:
+        """One that a debugger has stopped is in another state, and is left alone."""
+        with suppress(OSError):
+            if (self._dir / "stat").read_bytes().rpartition(b")")[2].startswith(b" T"):
+                return True
+            if (self._dir / "cgroup").read_bytes() != (self._own_dir / "cgroup").read_bytes():
+                return any(map(_is_frozen_cgroup, cgroup_dirs(self._dir, "freezer")))
+        return False
+
+
+def _is_frozen_cgroup(folder: Path) -> bool:
+    for name, line in (("cgroup.events", "frozen 1"), ("freezer.state", "FROZEN")):
+        with suppress(OSError):
+            return line in (folder / name).read_text().splitlines()
+    return False

@@ -1,0 +1,69 @@
+"""Where in a file a message points, and how it is worded."""
+
+import difflib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias
+
+from trimaran.model.errors import Code, ServingError
+
+# Names and map keys are strings, and positions in a list are numbers: ("input", 0, "dims").
+FieldPath: TypeAlias = tuple[str | int, ...]
+
+
+@dataclass(frozen=True)
+class Location:
+    """A field of a file. One that the file leaves out takes the line of the nearest field around it."""
+
+    file: str
+    lines: Mapping[FieldPath, int] = field(default_factory=dict, repr=False)  # 0 in a text that has no lines
+    path: FieldPath = ()
+
+    def at(self, *steps: str | int) -> "Location":
+        return replace(self, path=(*self.path, *steps))
+
+    def on_line(self, line: int) -> "Location":
+        return replace(self, lines={self.path: line})
+
+    @property
+    def is_written(self) -> bool:
+        return self.path in self.lines
+
+    def say(self, message: str) -> str:
+        """FILE:LINE: FIELD: MESSAGE, always on one line."""
+        around = (self.path[:depth] for depth in range(len(self.path), -1, -1))
+        line = next((f":{self.lines[path]}" for path in around if self.lines.get(path)), "")
+        name = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in self.path).removeprefix(".")
+        return printable(": ".join(filter(None, (self.file + line, name, message))))
+
+    def error(self, message: str, code: Code = Code.INVALID_ARGUMENT) -> ServingError:
+        return ServingError(code, self.say(message))
+
+
+@contextmanager
+def unreadable() -> Iterator[None]:
+    """For the faults that Triton finds as it reads a repository, before it loads anything. Those are INTERNAL."""
+    try:
+        yield
+    except ServingError as error:
+        raise ServingError(Code.INTERNAL, error.message) from None
+
+
+def printable(text: str) -> str:
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def closest(word: str, choices: Iterable[str], similarity: float = 0.6) -> str:
+    """The choice that `word` may be a misspelling of, or ""."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    matches = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=similarity)
+    return by_lower_case[matches[0]] if matches else ""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """The fix for a name that is not among `choices`."""
+    choices = list(choices)
+    if match := closest(word, choices):
+        return f"did you mean '{match}'?"
+    return f"the choices are {', '.join(choices)}" if choices else "there are none"

@@ -1,0 +1,292 @@
+"""Reads a model's folder. The server and `trimaran check` both come through here.
+
+A model goes `read_model`, its backend's auto-complete, `finalize_config`, `finalize_settings`. Each raises a
+ServingError that gives the file, the line, the field and the fix.
+"""
+
+import json
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from copy import deepcopy
+from dataclasses import dataclass
+from pathlib import Path
+from types import MappingProxyType
+
+from trimaran.model.errors import ServingError
+from trimaran.model.json_fault import json_fault
+from trimaran.model.settings import ModelSettings
+from trimaran.model.text_files import as_windows_1252, has_undecoded_bytes
+from trimaran.repository.config.backends import backends_by_filename, fill_backend, is_ensemble
+from trimaran.repository.config.defaults import fill_defaults, mark_batching, settle_instance_groups
+from trimaran.repository.config.ensemble_members import check_members, check_members_exist
+from trimaran.repository.config.folder import (
+    CONFIG_FILE,
+    SETTINGS_FILE,
+    ModelFolder,
+    apply_version_policy,
+    version_folders,
+)
+from trimaran.repository.config.location import Location, unreadable
+from trimaran.repository.config.pbtxt import parse_config
+from trimaran.repository.config.review import Review
+from trimaran.repository.config.rollout_rules import check_versions
+from trimaran.repository.config.rules import check_config
+from trimaran.repository.config.settings import parse_settings
+from trimaran.repository.config.settings_rules import check_scheduler, resolve_settings
+from trimaran.repository.config.tensors import CANNOT_READ
+from trimaran.repository.stores import is_litter
+from trimaran.wire.config_json import config_from_dict
+from trimaran.wire.proto.model_config_pb2 import ModelConfig
+
+__all__ = [
+    "ModelSource",
+    "ReadOptions",
+    "check_ensemble",
+    "check_step_versions",
+    "finalize_config",
+    "finalize_settings",
+    "layout_hint",
+    "read_labels",
+    "read_model",
+    "version_folders",
+    "wanted_versions",
+]
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    config_name: str = ""  # prefer configs/NAME.pbtxt to config.pbtxt
+    auto_complete: bool = True
+    gpu_ids: tuple[int, ...] = ()
+    gpu_models_on_cpu: bool = False
+    default_max_batch_size: int = 4  # for the backend's auto-complete
+    newest_version: int | None = None  # the version policy passes later ones over, unless that leaves nothing
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    name: str
+    config: ModelConfig  # as written, plus its name, backend, platform and file name
+    versions: list[int]  # the ones to serve, ascending
+    settings: ModelSettings
+    warnings: list[str]
+    folder: ModelFolder
+    config_place: Location
+    settings_place: Location
+
+
+def layout_hint(repository: Path) -> str:
+    """What to name instead of a path that is too deep or too shallow to be a repository; "" for any other."""
+    with suppress(OSError):
+        folders = _subfolders(repository)
+        if any(map(_looks_like_model, folders)):
+            return ""
+        real_path = repository.resolve()
+        if _looks_like_model(real_path):
+            return f"'{repository}' is a model, not a repository; name the folder above it, '{real_path.parent}'"
+        if real_path.name.isdecimal() and _looks_like_model(real_path.parent):
+            return f"'{repository}' is a version of a model, not a repository; name '{real_path.parent.parent}'"
+        for folder in folders:
+            if any(map(_looks_like_model, _subfolders(folder))):
+                return f"the models are one level below '{repository}'; name '{folder}'"
+    return ""
+
+
+def read_model(
+    folder: Path, options: ReadOptions, *, config_json: str = "", shown_as: Path | str | None = None
+) -> ModelSource:
+    """Checks all that can be checked before the backend completes the config.
+
+    `folder` bears the model's name. If it is a private copy, messages name the files under `shown_as`.
+    `config_json` replaces config.pbtxt.
+    """
+    files = ModelFolder(folder, shown_as or folder)
+    with _reading(files):
+        warnings = files.misnamed_files()
+        config, root = _written_config(files, options, config_json, warnings)
+        versions = _choose_versions(config, files, root, options, warnings)
+        newest = folder / str(versions[-1])
+        fill_backend(config, {entry.name for entry in newest.iterdir()} if newest.is_dir() else (), root)
+
+        is_complete = is_ensemble(config) or not options.auto_complete
+        _validate(Review(deepcopy(config), root, files, is_complete, warnings), options)
+        # An engine's file depends on its GPU, so there it is the backend that looks for it.
+        if not is_ensemble(config) and not (config.backend == "tensorrt" and config.cc_model_filenames):
+            missing = "Python model file not found in" if config.backend == "python" else "unable to find"
+            location = root.at("default_model_filename")
+            for version in versions:
+                files.require(str(version), config.default_model_filename, location, missing, folder_too=True)
+
+        settings, settings_root = parse_settings(
+            files.read_text(SETTINGS_FILE) or "", files.location(SETTINGS_FILE).file
+        )
+        check_scheduler(settings, config, settings_root)
+        check_versions(settings, versions, settings_root)
+        mark_batching(config, root, settings)
+    return ModelSource(folder.name, config, versions, settings, warnings, files, root, settings_root)
+
+
+def wanted_versions(folder: Path, options: ReadOptions, *, config_json: str, shown_as: str) -> list[int]:
+    """Those that `read_model` will choose. The version folders may still be empty."""
+    files = ModelFolder(folder, shown_as)
+    with _reading(files):
+        config, root = _written_config(files, options, config_json, [])
+        return _choose_versions(config, files, root, options, [])
+
+
+def finalize_config(
+    source: ModelSource,
+    completed: ModelConfig,
+    options: ReadOptions,
+    *,
+    members: Mapping[str, ModelConfig] = MappingProxyType({}),
+) -> ModelConfig:
+    """A copy of `completed` with its defaults written out, once it has passed every rule.
+
+    An ensemble is decoupled exactly when one of its `members` is.
+    """
+    config = deepcopy(completed)
+    if is_ensemble(config):
+        named = {step.model_name for step in config.ensemble_scheduling.step}.intersection(members)
+        config.model_transaction_policy.decoupled = any(
+            members[name].model_transaction_policy.decoupled for name in named
+        )
+    with _reading(source.folder):
+        _validate(Review(config, source.config_place, source.folder, is_complete=True), options)
+    fill_defaults(config)
+    return config
+
+
+def finalize_settings(source: ModelSource, final_config: ModelConfig) -> ModelSettings:
+    """The model's settings, checked against its config and with every padded axis resolved."""
+    return resolve_settings(source.settings, final_config, source.settings_place)
+
+
+def check_step_versions(source: ModelSource, versions: Mapping[str, Collection[int]]) -> None:
+    """Checks that each step of an ensemble names a model in `versions`, and a version that it serves."""
+    check_members_exist(source.config, versions, source.config_place)
+
+
+def check_ensemble(
+    source: ModelSource, members: Mapping[str, ModelConfig], *, incomplete: Collection[str] = ()
+) -> None:
+    """Checks the steps against the models that they name. Those in `incomplete` have not been auto-completed."""
+    check_members(source.config, members, incomplete, source.config_place)
+
+
+def read_labels(folder: Path, config: ModelConfig) -> dict[str, list[str]]:
+    """The class names of each output that has a label file. A blank line is a class without a name."""
+    files = ModelFolder(folder, folder)
+    labels = {}
+    with _reading(files):
+        for output in config.output:
+            if output.label_filename:
+                files.require("", output.label_filename, files.location(), CANNOT_READ)
+                text = as_windows_1252(files.read_text(output.label_filename) or "").rstrip("\n")
+                labels[output.name] = text.split("\n") if text else []
+    return labels
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    return sorted(entry for entry in folder.iterdir() if not is_litter(entry.name) and entry.is_dir())
+
+
+def _looks_like_model(folder: Path) -> bool:
+    return (folder / CONFIG_FILE).is_file() or bool(version_folders(folder))
+
+
+@contextmanager
+def _reading(files: ModelFolder) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        file = Path(error.filename or files.path)
+        name = file.relative_to(files.path) if file.is_relative_to(files.path) else file
+        raise files.location(str(name)).error(f"cannot be read: {error.strerror}") from None
+
+
+def _validate(review: Review, options: ReadOptions) -> None:
+    check_config(review)
+    settle_instance_groups(review, options.gpu_ids, options.gpu_models_on_cpu)
+
+
+def _written_config(
+    files: ModelFolder, options: ReadOptions, config_json: str, warnings: list[str]
+) -> tuple[ModelConfig, Location]:
+    with unreadable():
+        if config_json:
+            config, root = _parse_override(config_json, files.path.name)
+        else:
+            config, root = _read_config(files, options, warnings)
+        _settle_name(config, files, root)
+    return config, root
+
+
+def _parse_override(config_json: str, model: str) -> tuple[ModelConfig, Location]:
+    root = Location(f"the config override of '{model}'")
+    try:
+        config = config_from_dict(given := json.loads(config_json.removeprefix("\ufeff")))
+        is_written = given.get("max_batch_size", given.get("maxBatchSize")) is not None
+        return config, Location(root.file, {("max_batch_size",): 0} if is_written else {})
+    except (ValueError, RecursionError) as error:
+        raise root.error(f"invalid JSON: {json_fault(error)}") from None
+    except ServingError as error:
+        raise root.error(error.message) from None
+
+
+def _read_config(files: ModelFolder, options: ReadOptions, warnings: list[str]) -> tuple[ModelConfig, Location]:
+    names = [f"configs/{options.config_name}.pbtxt"] if options.config_name else []
+    for name in (*names, CONFIG_FILE):
+        if (text := files.read_text(name)) is not None:
+            return parse_config(text, files.location(name).file, warnings)
+    similar = files.near_miss(CONFIG_FILE)
+    rename = f"rename '{similar}' to '{CONFIG_FILE}'" if similar else ""
+    if not version_folders(files.path) and not _stray_model_file(files):
+        fix = rename or "move it out of the repository, or start its name with a dot"
+        raise files.location().error(
+            f"Could not determine backend for model '{files.path.name}': this folder is no model, as it has neither "
+            f"{CONFIG_FILE} nor a version folder; {fix}"
+        )
+    if not options.auto_complete:
+        raise files.location(CONFIG_FILE).error(
+            f"{CANNOT_READ}: with auto-complete disabled, every model needs this file; {rename or 'add it'}"
+        )
+    return ModelConfig(), files.location()
+
+
+def _settle_name(config: ModelConfig, files: ModelFolder, root: Location) -> None:
+    name = files.path.name
+    if config.name not in ("", name):
+        raise root.at("name").error(
+            f"unexpected directory name '{name}' for model '{config.name}', "
+            "directory name must equal model name; rename either, or remove this field"
+        )
+    if has_undecoded_bytes(name):
+        raise files.location().error("a model's name must be UTF-8; rename this folder")
+    config.name = name
+
+
+def _stray_model_file(files: ModelFolder) -> str:
+    return next((name for name in backends_by_filename() if (files.path / name).exists()), "")
+
+
+def _choose_versions(
+    config: ModelConfig, files: ModelFolder, root: Location, options: ReadOptions, warnings: list[str]
+) -> list[int]:
+    # Git and object stores do not keep an ensemble's version folder, which is empty.
+    available = version_folders(files.path) or ([1] if is_ensemble(config) else [])
+    older = [version for version in available if options.newest_version is None or version <= options.newest_version]
+    policy = config.version_policy
+    versions = apply_version_policy(policy, older) or apply_version_policy(policy, available)
+    if not versions:
+        problem = f"at least one version must be available under the version policy of model '{config.name}'"
+        if available:
+            raise root.at("version_policy").error(f"{problem}; its version folders are {available}")
+        file = _stray_model_file(files) or "the model's files"
+        raise files.location().error(
+            f"{problem}; put {file} in a folder named 1 (a plain number, with no leading zero)"
+        )
+    if missing := sorted(set(config.version_policy.specific.versions) - set(versions)):
+        location = root.at("version_policy", "specific", "versions")
+        warnings.append(location.say(f"there is no version folder for {missing}; serving {versions}"))
+    return versions

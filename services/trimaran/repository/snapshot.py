@@ -1,0 +1,209 @@
+"""An immutable copy of a model's folder, so that a replacement worker loads exactly what the first one did."""
+
+import errno
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+
+from trimaran.model.errors import invalid
+from trimaran.model.manifest import (
+    MANIFEST_FILE,
+    SHARED_FOLDER,
+    Entry,
+    Manifest,
+    OwnWrites,
+    content_mark,
+    file_hash,
+    is_configuration,
+    is_version,
+    stamp,
+)
+from trimaran.repository.neighbours import neighbours
+from trimaran.wire.proto.model_config_pb2 import ModelConfig
+
+_CHUNK_BYTES = 1024 * 1024
+_BAD_NAME_ERRORS = (errno.EEXIST, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG)
+
+
+@dataclass
+class Snapshot:
+    folder: Path  # bears the model's name, inside a folder that is the snapshot's alone
+    manifest: Manifest = field(default_factory=Manifest)
+    origin: str = ""  # these two as in `Revision`
+    override: str = ""
+    own_writes: OwnWrites = field(default_factory=OwnWrites)  # which are no part of a digest
+    earlier: dict[str, "Snapshot"] = field(default_factory=dict)  # the model's others, by folder
+    # By an earlier one's folder: a digest of the files outside its own digests, if any of those have changed.
+    outdated: dict[str, str] = field(default_factory=dict)
+
+    def follow(self, folders: Iterable[str]) -> None:
+        """What has not changed since these snapshots of the model will share their storage."""
+        for folder in folders:
+            if manifest := Manifest.beside(Path(folder)):
+                self.earlier[folder] = Snapshot(Path(folder), manifest)
+
+    def copy(self, original: Path, leave_out: Collection[str]) -> None:
+        """Links are followed. `leave_out` names entries of the top folder."""
+        self.folder.mkdir(parents=True)
+        for relative in _walk(original, PurePosixPath(), {original.resolve()}, leave_out):
+            self._add(original / relative, str(relative))
+
+    def write(self, files: Mapping[str, bytes]) -> None:
+        self.folder.mkdir(parents=True)
+        for name, content in files.items():
+            relative = PurePosixPath(name)
+            if relative.is_absolute() or ".." in relative.parts or not relative.parts or "\0" in name:
+                raise invalid(f"the file name '{name}' leads out of the model's folder; use one like '1/model.onnx'")
+            try:
+                (self.folder / relative).parent.mkdir(parents=True, exist_ok=True)
+                (self.folder / relative).write_bytes(content)
+            except OSError as error:
+                if error.errno not in _BAD_NAME_ERRORS:
+                    raise
+                raise invalid(
+                    f"the file name '{name}' is too long, or makes one name both a file and a folder; rename it"
+                ) from None
+            self.manifest.files[str(relative)] = Entry(hashlib.sha256(content).hexdigest())
+
+    def link_neighbours(self, original: Path) -> None:
+        """Python models reach files elsewhere in their repository by paths that start with `..`."""
+        for entry in original.parent.iterdir():
+            if entry.name not in (original.name, MANIFEST_FILE, SHARED_FOLDER):
+                (self.folder.parent / entry.name).symlink_to(entry.absolute())
+
+    def copy_neighbours(self, original: Path) -> None:
+        """In place of links, for nodes: one that joins later must get what the first did."""
+        for path in neighbours(original):
+            self._add(path, f"../{path.relative_to(original.parent)}")
+
+    def seal(self, *, heeds_rewritten: bool) -> None:
+        """Call it once the files are in. With `heeds_rewritten`, an edit to a file that the model rewrites counts."""
+        self.manifest.save_beside(self.folder)
+        if self.manifest.journal:
+            self.own_writes = OwnWrites.read(self.manifest.journal)
+        heeded = OwnWrites(rewritten=self.own_writes.rewritten if heeds_rewritten else set())
+
+        def outside(manifest: Manifest) -> dict[str, str]:
+            files = manifest.files.items()
+            return {name: entry.sha256 for name, entry in files if name.startswith("../") or name in heeded}
+
+        for folder, earlier in self.earlier.items():
+            shared = _shared_files(earlier.folder)
+            now = outside(self.manifest) | {path: content_mark(Path(path)) for path in shared}
+            if now != outside(earlier.manifest) | shared:
+                self.outdated[folder] = hashlib.sha256(json.dumps(now, sort_keys=True).encode()).hexdigest()
+
+    def has_files_of(self, folder: str, version: int) -> bool:
+        """Whether an earlier snapshot has the same for that version, apart from what the model has written."""
+        earlier = self.earlier.get(folder)
+        return earlier is not None and self._deciding(earlier.manifest, version) == self._deciding(
+            self.manifest, version
+        )
+
+    def digest(self, config: ModelConfig, version: int) -> str:
+        """Covers what decides one version's answers: not other versions, nor how many instances run.
+
+        The caller adds those keys of trimaran.yaml that matter.
+        """
+        digest = hashlib.sha256(essence(config, version))
+        for path, sha256 in self._deciding(self.manifest, version):
+            digest.update(os.fsencode(path) + b"\0" + bytes.fromhex(sha256))
+        return digest.hexdigest()
+
+    def _deciding(self, manifest: Manifest, version: int) -> list[tuple[PurePosixPath, str]]:
+        def decides(name: str) -> bool:
+            top, is_folder, _ = name.partition("/")
+            is_elsewhere = top == ".." or (is_folder and top != str(version) and is_version(top))
+            return not (is_elsewhere or is_configuration(name) or name in self.own_writes)
+
+        return sorted((PurePosixPath(name), entry.sha256) for name, entry in manifest.files.items() if decides(name))
+
+    def _add(self, source: Path, name: str) -> None:
+        target = self.folder / name
+        if source.is_dir():
+            target.mkdir()
+            return
+        original_stamp = stamp(source)
+        try:
+            sha256 = self._link_unchanged(source, name) or _copy(source, target)
+        except FileNotFoundError:
+            if source.exists():
+                raise
+            return  # the model has removed a file of its own, or else the checkout will notice
+        self.manifest.files[name] = Entry(sha256, original_stamp, stamp(target, of_copy=True))
+
+    def _link_unchanged(self, source: Path, name: str) -> str:
+        """Returns the file's hash if an earlier snapshot had it."""
+        status, sha256 = source.stat(), ""
+        for earlier in self.earlier.values():
+            entry, file = earlier.manifest.files.get(name), earlier.folder / name
+            if entry and entry.copy_stamp == stamp(file, of_copy=True):  # no model has written to it
+                with suppress(OSError):  # it has just gone, or the volume has no hard links
+                    if (file.stat().st_size, file.stat().st_mode) == (status.st_size, status.st_mode):
+                        sha256 = sha256 or file_hash(source)
+                        if sha256 == entry.sha256:
+                            (self.folder / name).hardlink_to(file)
+                            return sha256
+        return ""
+
+
+def essence(config: ModelConfig, version: int) -> bytes:
+    """The part of a config that decides a version's answers."""
+    config = deepcopy(config)
+    config.ClearField("instance_group")
+    config.ClearField("version_policy")
+    return b"%d\0" % version + config.SerializeToString(deterministic=True)
+
+
+def copy_shared_files(source: Path, target: Path) -> None:
+    """Between the parents of two copies of a model's folder, so that the second's workers run the same shared code."""
+    for record in (source / SHARED_FOLDER).glob("[!.]*"):
+        if not (copy := target / SHARED_FOLDER / record.name).exists():
+            copy.parent.mkdir(exist_ok=True)
+            Path(shutil.copy(record, copy.with_name(".draft"))).replace(copy)
+
+
+def _copy(source: Path, target: Path) -> str:
+    digest = hashlib.sha256()
+    with source.open("rb") as reader, target.open("wb") as writer:
+        while chunk := reader.read(_CHUNK_BYTES):
+            digest.update(chunk)
+            writer.write(chunk)
+    shutil.copymode(source, target)
+    return digest.hexdigest()
+
+
+def _shared_files(folder: Path) -> dict[str, str]:
+    """What a snapshot's workers have taken from outside the model's folder, each with its mark at the time."""
+    marks = {}
+    for record in (folder.parent / SHARED_FOLDER).glob("[!.]*"):
+        with suppress(OSError), record.open("rb") as file:
+            path, mark = json.loads(file.readline())
+            marks[path] = mark
+    return marks
+
+
+def model_files(folder: Path) -> list[PurePosixPath]:
+    """Those that a copy would hold."""
+    return [each for each in _walk(folder, PurePosixPath(), {folder.resolve()}, ()) if (folder / each).is_file()]
+
+
+def _walk(
+    root: Path, relative: PurePosixPath, ancestors: set[Path], leave_out: Collection[str]
+) -> Iterator[PurePosixPath]:
+    """Folders come before what they hold. Broken links, link loops and special files are passed over."""
+    for entry in sorted((root / relative).iterdir()):
+        # A ConfigMap keeps the files that its links lead to in folders named `..something`.
+        if entry.name in leave_out or entry.name in ("__pycache__", ".DS_Store", ".git") or entry.name[:2] == "..":
+            continue
+        if entry.is_file():
+            yield relative / entry.name
+        elif entry.is_dir() and (real_path := entry.resolve()) not in ancestors:
+            yield relative / entry.name
+            yield from _walk(root, relative / entry.name, ancestors | {real_path}, ())
