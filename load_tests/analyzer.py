@@ -10,12 +10,12 @@ from typing import Any
 from load_tests.servers import BenchmarkError
 
 TRIMARAN = Path(sys.executable).with_name("trimaran")
-_PATIENCE_S = 1800
+_TIMEOUT_S = 1800
 
 
 def run(program: Path, *words: str) -> str:
     """Returns its standard output."""
-    done = subprocess.run([program, *words], capture_output=True, text=True, timeout=_PATIENCE_S, check=False)
+    done = subprocess.run([program, *words], capture_output=True, text=True, timeout=_TIMEOUT_S, check=False)
     if done.returncode:
         raise BenchmarkError(f"{program.name} failed:\n{done.stdout[-1000:]}{done.stderr[-2000:]}")
     return done.stdout

@@ -21,7 +21,7 @@ from trimaran.analyzer.load.http_client import HttpClient
 from trimaran.model.errors import ServingError
 from trimaran.model.tensor import Array, from_array
 
-_PATIENCE_S = 60
+_TIMEOUT_S = 60
 
 OnEnd = Callable[[bool], None]  # True for the right answer, False for a refusal
 
@@ -72,10 +72,10 @@ class Client:
 
     async def until(self, condition: Callable[[], bool]) -> None:
         """Raises BenchmarkError if any call has gone wrong."""
-        deadline = time.monotonic() + _PATIENCE_S
+        deadline = time.monotonic() + _TIMEOUT_S
         while not self.fault and not condition():
             if time.monotonic() > deadline:
-                raise BenchmarkError(f"{self.open_calls} calls are still open after {_PATIENCE_S} s")
+                raise BenchmarkError(f"{self.open_calls} calls are still open after {_TIMEOUT_S} s")
             await asyncio.sleep(0.01)
         if self.fault:
             raise BenchmarkError(self.fault)

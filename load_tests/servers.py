@@ -18,7 +18,7 @@ import psutil
 HOST = "127.0.0.1"
 PEERS_BIN = Path(os.environ.get("PEERS") or Path.home() / ".cache/trimaran/peers") / "bin"
 TRITON_ONNX = PEERS_BIN / "tritonserver-onnx"
-_PATIENCE_S = 120
+_TIMEOUT_S = 120
 
 
 class BenchmarkError(Exception):
@@ -45,7 +45,7 @@ class Server:
     def http(
         self, path: str, body: bytes | None = None, headers: dict[str, str] | None = None
     ) -> tuple[http.client.HTTPResponse, bytes]:
-        with closing(http.client.HTTPConnection(HOST, self.ports["http"], timeout=_PATIENCE_S)) as connection:
+        with closing(http.client.HTTPConnection(HOST, self.ports["http"], timeout=_TIMEOUT_S)) as connection:
             connection.request("GET" if body is None else "POST", path, body, headers or {})
             response = connection.getresponse()
             return response, response.read()
@@ -62,7 +62,7 @@ class Server:
 
     def gauge(self, name: str) -> float:
         """Summed over its series."""
-        with closing(http.client.HTTPConnection(HOST, self.ports["metrics"], timeout=_PATIENCE_S)) as connection:
+        with closing(http.client.HTTPConnection(HOST, self.ports["metrics"], timeout=_TIMEOUT_S)) as connection:
             connection.request("GET", "/metrics")
             lines = connection.getresponse().read().decode().splitlines()
         return sum(float(line.rpartition(" ")[2]) for line in lines if line.startswith(name + "{"))
@@ -92,7 +92,7 @@ def serving(
         process = subprocess.Popen([*command, *flags], stdout=log, stderr=log, env=os.environ | (variables or {}))
         server = kind(psutil.Process(process.pid), ports)
         try:
-            deadline = time.monotonic() + _PATIENCE_S
+            deadline = time.monotonic() + _TIMEOUT_S
             while not server.is_ready():
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise BenchmarkError("it did not become ready")

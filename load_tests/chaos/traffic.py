@@ -12,7 +12,7 @@ from load_tests.chaos import repository
 from load_tests.chaos.clients import Client, GrpcClient, HttpClient, Parameters, end
 from load_tests.chaos.history import Model, Request, Status
 
-PATIENCE_S = 180  # only a broken server uses it up
+TIMEOUT_S = 180  # only a broken server uses it up
 _PAUSE_AFTER_FAILURE_S = 0.25
 _LONGEST_SEQUENCE = 12
 _LARGE_VALUES = 51_200  # 410 KB in and out, which on one machine lie in shared memory
@@ -24,10 +24,10 @@ class StuckError(Exception):
 
 async def until(condition: Callable[[], object], what: Callable[[], str]) -> None:
     """The condition is tried on a thread, so it may block."""
-    deadline_s = monotonic() + PATIENCE_S
+    deadline_s = monotonic() + TIMEOUT_S
     while not await asyncio.to_thread(condition):
         if monotonic() > deadline_s:
-            raise StuckError(f"waited {PATIENCE_S} s for {what()}")
+            raise StuckError(f"waited {TIMEOUT_S} s for {what()}")
         await asyncio.sleep(0.1)
 
 
@@ -61,7 +61,7 @@ class Traffic:
 
     @asynccontextmanager
     async def flowing(self) -> AsyncIterator[None]:
-        """At the end, open requests are waited for. Those that outlast the patience are left with no ending."""
+        """At the end, open requests are waited for. Those that outlast the timeout are left with no ending."""
         async with asyncio.TaskGroup() as group:
             tasks = [
                 group.create_task(self._keep_calling(caller, Random(f"{self._seed} {number}")))
@@ -69,9 +69,9 @@ class Traffic:
             ]
             yield
             self._is_stopping = True
-            for task in (await asyncio.wait(tasks, timeout=PATIENCE_S))[1]:
+            for task in (await asyncio.wait(tasks, timeout=TIMEOUT_S))[1]:
                 task.cancel()
-        async with asyncio.timeout(PATIENCE_S):
+        async with asyncio.timeout(TIMEOUT_S):
             for caller in self._callers:
                 await caller.client.close()
 
@@ -138,7 +138,7 @@ async def reload(root: Path, model: Model, address: str) -> None:
     repository.edit(root, model)
     client, last = HttpClient(address), b"none"
     try:
-        async with asyncio.timeout(PATIENCE_S):
+        async with asyncio.timeout(TIMEOUT_S):
             while True:
                 with suppress(OSError, EOFError):
                     status, last, _ = await client.post(f"/v2/repository/models/{model}/load")
@@ -146,6 +146,6 @@ async def reload(root: Path, model: Model, address: str) -> None:
                         return
                 await asyncio.sleep(1)
     except TimeoutError:
-        raise StuckError(f"waited {PATIENCE_S} s to reload {model}; the last reply was {last.decode()}") from None
+        raise StuckError(f"waited {TIMEOUT_S} s to reload {model}; the last reply was {last.decode()}") from None
     finally:
         await client.close()

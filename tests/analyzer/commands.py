@@ -3,7 +3,7 @@
 import json
 import subprocess
 
-from tests.support.server import PATIENCE_S, TRIMARAN
+from tests.support.server import TIMEOUT_S, TRIMARAN
 
 BRIEFLY = ("--warm-up=0.1", "--duration=0.3", "--max-duration=0.3")
 
@@ -13,7 +13,7 @@ def start(*words):
 
 
 def run(*words, status=0):
-    done = subprocess.run([TRIMARAN, *map(str, words)], capture_output=True, text=True, timeout=3 * PATIENCE_S)  # noqa: PLW1510
+    done = subprocess.run([TRIMARAN, *map(str, words)], capture_output=True, text=True, timeout=3 * TIMEOUT_S)  # noqa: PLW1510
     assert done.returncode == status, done.stderr
     assert "Traceback (most" not in done.stderr or "a negative value" in done.stderr
     return done

@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.server import PATIENCE_S
+from tests.support.server import TIMEOUT_S
 from trimaran.host.processes import ProcessHandle, record_process
 
 ROOT = Path(__file__).parents[2]
@@ -68,7 +68,7 @@ class Control:
         self.process.stdin.flush()
 
     def next_exit(self):
-        assert select.select([self._exits], [], [], PATIENCE_S)[0], self.machine.log.read_text()
+        assert select.select([self._exits], [], [], TIMEOUT_S)[0], self.machine.log.read_text()
         return tuple(json.loads(self._exits.readline()))
 
     @contextmanager
@@ -79,7 +79,7 @@ class Control:
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(path)
             listener.listen()
-            listener.settimeout(PATIENCE_S)
+            listener.settimeout(TIMEOUT_S)
             self.call("start", worker_id, json.dumps({"socket": path, **spec}, ensure_ascii=False))
             link, _ = listener.accept()
         with link, link.makefile("rw", buffering=1) as stream:
@@ -102,7 +102,7 @@ class Worker:
 
 
 def eventually(condition):
-    deadline = time.monotonic() + PATIENCE_S
+    deadline = time.monotonic() + TIMEOUT_S
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)
@@ -250,8 +250,8 @@ def test_nothing_outlives_the_ray_head_and_a_new_head_takes_over():
                 head = psutil.Process(machine.head.pid)
                 tree = head.children(recursive=True)
                 end(head)
-                assert machine.head.wait(PATIENCE_S) == status
-                assert control.process.wait(PATIENCE_S) == 1
+                assert machine.head.wait(TIMEOUT_S) == status
+                assert control.process.wait(TIMEOUT_S) == 1
                 eventually(lambda tree=tree: all(map(is_gone, tree)))
             machine.start_head()
         assert "Ray's raylet was killed by SIGKILL" in machine.log.read_text()

@@ -21,7 +21,7 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from tests.end_to_end.probes import LAUNCHERS
 from tests.support.metrics_page import MetricsPage
-from tests.support.server import PATIENCE_S, TRIMARAN, Server, wait_until
+from tests.support.server import TIMEOUT_S, TRIMARAN, Server, wait_until
 from trimaran.cli.examples import write_examples
 
 INSTANCES = {"add_sub": 1, "embed_encoder": 2, "embed_pooling": 1, "embed_tokenizer": 1}
@@ -165,7 +165,7 @@ def test_the_streaming_client(server, embeddings):
         client.start_stream(lambda result, error: arrivals.put(result or error))
         for number, sentence in enumerate(SENTENCES):
             client.async_stream_infer("embed", text_input(tritonclient.grpc, sentence), request_id=str(number))
-        results = [arrivals.get(timeout=PATIENCE_S) for _ in SENTENCES]
+        results = [arrivals.get(timeout=TIMEOUT_S) for _ in SENTENCES]
     check_embeddings(sorted(results, key=lambda result: int(result.get_response().id)), embeddings)
 
 
@@ -188,7 +188,7 @@ def test_concurrent_sentences_are_batched_without_changing_their_embeddings(serv
         return MetricsPage(server.metrics()).value(name, model=model)
 
     def embed(protocol, sentence):
-        options = {"network_timeout": PATIENCE_S} if protocol is tritonclient.http else {}
+        options = {"network_timeout": TIMEOUT_S} if protocol is tritonclient.http else {}
         with protocol.InferenceServerClient(url(server, protocol), **options) as client:
             return client.infer("embed", text_input(protocol, sentence))
 
@@ -228,7 +228,7 @@ def test_a_text_beyond_the_models_limit_is_refused_unless_it_may_be_cut(server):
 
 def test_trimaran_infer(server, embeddings):
     command = [TRIMARAN, "infer", "embed", *SENTENCES[4:7], "--json", f"--url={server.http_url}"]
-    printed = json.loads(subprocess.check_output(command, timeout=PATIENCE_S))
+    printed = json.loads(subprocess.check_output(command, timeout=TIMEOUT_S))
     np.testing.assert_allclose(printed["EMBEDDING"], embeddings[4:7], rtol=0, atol=1e-4)
 
 

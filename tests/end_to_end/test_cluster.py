@@ -22,7 +22,7 @@ import pytest
 from tests.mesh.parts import make_certificate
 from tests.support.fake_nvml import MIB, MadeUpGpus, uuid_of
 from tests.support.mesh import Mesh, hiding
-from tests.support.server import HOST, PATIENCE_S, TRIMARAN, Server, free_ports, is_gone, peer, wait_until
+from tests.support.server import HOST, TIMEOUT_S, TRIMARAN, Server, free_ports, is_gone, peer, wait_until
 from tests.worker.environments.making import make_wheel
 from tests.worker.environments.test_serving import FLAVOUR, add_model, evaluate
 
@@ -201,7 +201,7 @@ def test_each_metric_comes_from_one_kind_of_part(cluster):
 def test_a_node_without_the_secret_is_refused(cluster, tmp_path):
     (tmp_path / "secret").write_text("not the secret of this cluster")
     stranger = cluster.mesh.node("stranger", f"--cluster-secret-file={tmp_path / 'secret'}")
-    assert stranger.process.wait(PATIENCE_S) == 1
+    assert stranger.process.wait(TIMEOUT_S) == 1
     assert "refuses this host's token" in stranger.log
     assert "stranger" not in cluster.control.log
 
@@ -236,7 +236,7 @@ def test_a_node_drains_under_load_even_while_control_is_replaced(cluster):
         assert [cluster.nodes[name].probe("ready") for name in "bc"] == [200, 503]
 
         cluster.control = cluster.mesh.control()
-        assert leaving.process.wait(PATIENCE_S) == 0
+        assert leaving.process.wait(TIMEOUT_S) == 0
         after = load.wait_for_workers(on="bc")
     assert not load.errors
     assert "have not moved" not in leaving.log
@@ -250,7 +250,7 @@ def test_a_drain_ends_though_its_scheduler_dies(cluster):
     wait_until(lambda: leaving.probe("ready") != 200)
     cluster.scheduler.kill()
     cluster.scheduler = successor
-    assert leaving.process.wait(PATIENCE_S) == 0
+    assert leaving.process.wait(TIMEOUT_S) == 0
     assert "have not moved" not in leaving.log
     with Load(cluster.gateway) as load:
         load.wait_for_workers(on="bc")
@@ -301,7 +301,7 @@ def test_replacing_every_part_but_the_head_at_once_fails_no_request(cluster):
         for new_part, old_part in zip((scheduler, node), old, strict=True):
             new_part.wait_for("ready")
             old_part.terminate()
-        assert [part.process.wait(PATIENCE_S) for part in old] == [0, 0]
+        assert [part.process.wait(TIMEOUT_S) for part in old] == [0, 0]
         cluster.scheduler, cluster.nodes["d"] = scheduler, node
         load.wait_for_workers(on="d")
     assert not load.errors

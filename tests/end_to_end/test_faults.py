@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from tests.end_to_end.probes import EXPLICIT, Probes, ask, ask_grpc, post
-from tests.support.server import APART, PATIENCE_S, TRIMARAN, Server, is_gone, wait_until
+from tests.support.server import APART, TIMEOUT_S, TRIMARAN, Server, is_gone, wait_until
 
 THREE_AT_ONCE = "max_batch_size: 3 dynamic_batching { max_queue_delay_microseconds: 600000000 }"
 
@@ -63,9 +63,9 @@ def test_a_gateway_resends_what_a_dead_scheduler_held_if_it_may(server, probes, 
         through_ensemble = threads.submit(ask, server, "pipeline", "queued")
         wait_until(lambda: re.search(r'pending_request_count\{model="replayed".*\} 1', server.metrics()))
         server.service("scheduler").kill()
-        status, message = once.result(PATIENCE_S)
+        status, message = once.result(TIMEOUT_S)
         assert (status, "the scheduler stopped" in message) == (503, True)
-    assert (direct.result(PATIENCE_S)["text"], through_ensemble.result(PATIENCE_S)["text"]) == ("held", "queued")
+    assert (direct.result(TIMEOUT_S)["text"], through_ensemble.result(TIMEOUT_S)["text"]) == ("held", "queued")
 
 
 def test_a_worker_that_hangs_with_the_gil_is_replaced_and_shows_where(server):
@@ -95,7 +95,7 @@ def test_whatever_is_frozen_is_replaced_but_not_a_worker_that_holds_the_gil(serv
         call = threads.submit(ask, server, "replayed", "frozen")
         worker = psutil.Process(wait_until(lambda: gate.visitors)[0])
         worker.suspend()
-    assert call.result(PATIENCE_S)["pid"] != worker.pid
+    assert call.result(TIMEOUT_S)["pid"] != worker.pid
     assert not is_gone(busy)
     busy.kill()
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.end_to_end.probes import Probes, ask, ask_grpc
 from tests.support.metrics_page import MetricsPage
-from tests.support.server import HOST, PATIENCE_S, wait_until, wait_until_read
+from tests.support.server import HOST, TIMEOUT_S, wait_until, wait_until_read
 from trimaran.cli.processes import CPUS_VARIABLE, gateways_for
 from trimaran.host.cpus import usable_memory_bytes
 
@@ -34,7 +34,7 @@ def test_two_gateways_serve_and_stop(probes, transport):
         counts = page.by("replica", "trimaran_gateway_requests_total", model="probe", code="OK")
         assert (sum(counts.values()), min(counts.values()) > 0) == (2 * CONNECTIONS, True)
         server.process.terminate()
-        assert server.process.wait(PATIENCE_S) == 0
+        assert server.process.wait(TIMEOUT_S) == 0
     assert probes.gate("finalize-probe").visitors == list(workers)
 
 

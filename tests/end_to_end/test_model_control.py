@@ -18,7 +18,7 @@ import pytest
 from tests.end_to_end.probes import EXPLICIT, Probes, ask, post
 from tests.end_to_end.test_reloading import edition, load, traffic
 from tests.support.operator import control_address, operate, status_of
-from tests.support.server import PATIENCE_S, TRIMARAN, Server, is_gone, wait_until
+from tests.support.server import TIMEOUT_S, TRIMARAN, Server, is_gone, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +52,7 @@ def wanted(state_dir):
 def test_twenty_reloads_beside_a_slow_load_fail_no_request_and_leave_nothing_behind(server, probes):
     probes.add("edited", edition("0")).add("slow")
     load(server, "edited")
-    slow_load = HTTPConnection(server.http_url, timeout=PATIENCE_S)
+    slow_load = HTTPConnection(server.http_url, timeout=TIMEOUT_S)
     with closing(slow_load), traffic(server, "edited", "bystander"):
         with probes.gate("initialize-slow").closed() as gate:
             slow_load.request("POST", "/v2/repository/models/slow/load")
@@ -87,7 +87,7 @@ def test_an_unload_cancels_a_load_that_hangs(server, probes, state_dir):
         worker = psutil.Process(wait_until(lambda: gate.visitors)[0])
         assert status_of(server, "hung")["state"] == "LOADING"
         server.json("/v2/repository/models/hung/unload", {})
-        assert b"it was unloaded before it had loaded" in loading.result(PATIENCE_S)[1]
+        assert b"it was unloaded before it had loaded" in loading.result(TIMEOUT_S)[1]
         wait_until(lambda: is_gone(worker) and not copies(server, "hung"))
     assert wanted(state_dir)["hung"] == {"loaded": False}
 
@@ -145,7 +145,7 @@ def test_status_on_a_terminal_redraws_until_ctrl_c(server):
     def read_until(text, count):
         nonlocal screen
         while screen.count(text) < count:
-            assert select.select([ours], [], [], PATIENCE_S)[0]
+            assert select.select([ours], [], [], TIMEOUT_S)[0]
             screen += os.read(ours, 65536)
 
     with subprocess.Popen(command, stdout=theirs) as status:
@@ -162,7 +162,7 @@ def test_status_on_a_terminal_redraws_until_ctrl_c(server):
 def test_a_second_server_cannot_share_the_state(server, probes, state_dir):
     second = probes.server(*EXPLICIT, f"--state-dir={state_dir}").start()
     try:
-        assert second.process.wait(PATIENCE_S) == 1
+        assert second.process.wait(TIMEOUT_S) == 1
     finally:
         second.close()
     assert "another server uses" in second.log

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.server import PATIENCE_S, Server, peer
+from tests.support.server import TIMEOUT_S, Server, peer
 
 ADD_SUB = Path(__file__).parents[2] / "model_repository/add_sub"
 SERVICE = "inference.GRPCInferenceService"
@@ -29,7 +29,7 @@ def server(request, tmp_path_factory):
 
 
 def run(*command, cwd=None):
-    result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_S, check=False, cwd=cwd)
+    result = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_S, check=False, cwd=cwd)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.server import HOST, PATIENCE_S, TRIMARAN, Server, wait_until
+from tests.support.server import HOST, TIMEOUT_S, TRIMARAN, Server, wait_until
 
 CONFIG = """
 backend: "python"
@@ -65,7 +65,7 @@ def test_gateways_share_the_connections_and_metrics_count_once(repository):
         wait_until(lambda: all(any(each.raddr for each in gateway.net_connections("tcp")) for gateway in gateways))
 
         rival = Server(repository, "--gateways=2", f"--http-port={server.http_port}").start()
-        assert rival.process.wait(PATIENCE_S) == 1
+        assert rival.process.wait(TIMEOUT_S) == 1
         assert "choose another with --http-port" in rival.log
         rival.close()
 
@@ -81,7 +81,7 @@ def test_a_control_that_dies_during_the_drain_is_restarted_to_stop_the_models(re
         wait_until(lambda: (again := server.service("control")) and again != control and _hears_sigterm(again))
         (tmp_path / "gate").touch()
         assert answer.result() == -1
-        assert server.process.wait(PATIENCE_S) == 0
+        assert server.process.wait(TIMEOUT_S) == 0
         assert server.log.count("finalized") == 2
 
 
@@ -113,7 +113,7 @@ REACH = ("--control-address=127.0.0.1:8004", "--ray-address=127.0.0.1:6379", "--
 def test_a_part_says_what_is_wrong_with_its_flags(tmp_path, arguments, message):
     (tmp_path / "secret").write_text(os.urandom(16).hex())
     done = subprocess.run(
-        [TRIMARAN, *arguments], cwd=tmp_path, capture_output=True, text=True, timeout=PATIENCE_S, check=False
+        [TRIMARAN, *arguments], cwd=tmp_path, capture_output=True, text=True, timeout=TIMEOUT_S, check=False
     )
     assert done.returncode == 1
     assert message in done.stderr

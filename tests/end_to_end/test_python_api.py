@@ -11,7 +11,7 @@ from tritonclient.utils import InferenceServerException
 
 from tests.end_to_end.probes import DECOUPLED, Probes, ask, ask_grpc, grpc_inputs, post, stream
 from tests.support.metrics_page import MetricsPage
-from tests.support.server import PATIENCE_S, wait_until
+from tests.support.server import TIMEOUT_S, wait_until
 
 PAIRS = "max_batch_size: 2 dynamic_batching { max_queue_delay_microseconds: 60000000 }"
 LOADED = ("a_warmed_caller", "caller", "async_caller", "batch_caller", "streamer", "pipeline", "deep_pipeline", "probe")
@@ -63,7 +63,7 @@ def test_async_calls_run_side_by_side(server, probes):
         with probes.gate("one").closed() as one, probes.gate("two").closed() as two:
             call = threads.submit(ask, server, "async_caller", "exec probe one,two")
             wait_until(lambda: one.visitors and two.visitors)
-        assert call.result(PATIENCE_S) == ["one", "two"]
+        assert call.result(TIMEOUT_S) == ["one", "two"]
 
 
 @pytest.mark.parametrize("caller", ["caller", "async_caller"])

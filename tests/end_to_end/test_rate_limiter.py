@@ -6,7 +6,7 @@ import pytest
 
 from tests.end_to_end.probes import EXPLICIT, Probes, ask, ask_grpc
 from tests.support.metrics_page import MetricsPage
-from tests.support.server import PATIENCE_S, wait_until
+from tests.support.server import TIMEOUT_S, wait_until
 
 
 def add(probes, model, group, **options):
@@ -42,7 +42,7 @@ def test_only_as_many_instances_run_as_there_are_resources_for(server, probes):
         with probes.gate("held").closed() as gate:
             calls = [threads.submit(ask_grpc, server, "small", "held") for _ in range(3)]
             wait_until(lambda: len(gate.visitors) == 2 and pending(server, "small") == 1)
-        assert [call.result(PATIENCE_S)["text"] for call in calls] == ["held"] * 3
+        assert [call.result(TIMEOUT_S)["text"] for call in calls] == ["held"] * 3
 
 
 def test_a_model_that_holds_everything_can_call_another(server):
@@ -63,4 +63,4 @@ def test_a_passive_instance_is_loaded_and_gets_no_request(server, probes):
         with probes.gate("held").closed() as gate:
             calls = [threads.submit(ask, server, "half", "held") for _ in range(2)]
             wait_until(lambda: gate.visitors and pending(server, "half") == 1)
-        assert {call.result(PATIENCE_S)["instance"] for call in calls} == {"half_0_0"}
+        assert {call.result(TIMEOUT_S)["instance"] for call in calls} == {"half_0_0"}

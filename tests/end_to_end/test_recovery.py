@@ -10,7 +10,7 @@ import pytest
 from tritonclient.utils import InferenceServerException
 
 from tests.end_to_end.probes import DECOUPLED, EXPLICIT, LAUNCHERS, Probes, ask, ask_grpc, post, stream
-from tests.support.server import APART, PATIENCE_S, is_gone, wait_until
+from tests.support.server import APART, TIMEOUT_S, is_gone, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -98,8 +98,8 @@ def test_a_request_in_the_queue_outlives_the_worker(server, probes, worker):
         queued = threads.submit(ask, server, "probe")
         wait_until(lambda: re.search(r'nv_inference_pending_request_count\{model="probe".*\} 1', server.metrics()))
         worker.kill()
-        assert running.result(PATIENCE_S)[0] == 503
-        assert queued.result(PATIENCE_S)["pid"] != worker.pid
+        assert running.result(TIMEOUT_S)[0] == 503
+        assert queued.result(TIMEOUT_S)["pid"] != worker.pid
 
 
 def test_a_stream_ends_with_an_error_when_its_worker_dies(server, probes, worker):
@@ -115,7 +115,7 @@ def test_clients_wait_out_a_restart_of_the_gateway(server, probes, worker):
     with running_request(server, probes) as running:
         gateway = server.service("gateway")
         gateway.kill()
-        assert isinstance(running.exception(PATIENCE_S), ConnectionError)
+        assert isinstance(running.exception(TIMEOUT_S), ConnectionError)
         wait_until(lambda: is_gone(gateway))
         assert server.http("/v2/health/live")[0] == 200
         assert wait_until(lambda: serving_worker(server)) == worker  # which has seen its request cancelled
@@ -126,7 +126,7 @@ def test_clients_wait_out_a_restart_of_the_gateway(server, probes, worker):
 def test_workers_stay_loaded_through_a_restart_of_the_scheduler(server, probes, worker):
     with running_request(server, probes) as running:
         server.service("scheduler").kill()
-        status, message = running.result(PATIENCE_S)
+        status, message = running.result(TIMEOUT_S)
         assert status == 503
         assert "the scheduler stopped" in message
         assert wait_until(lambda: serving_worker(server)) == worker

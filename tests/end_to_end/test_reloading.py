@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from tests.end_to_end.probes import EXPLICIT, Probes, ask, ask_grpc, post
-from tests.support.server import PATIENCE_S, is_gone, wait_until
+from tests.support.server import TIMEOUT_S, is_gone, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +88,7 @@ def test_a_running_request_finishes_on_the_old_model(server, probes):
             load(server, "slow")
             assert ask(server, "slow")["edition"] == "new"
             assert probes.gate("finalize-slow").visitors == []
-        assert running.result(PATIENCE_S)["edition"] == "old"
+        assert running.result(TIMEOUT_S)["edition"] == "old"
 
 
 def test_a_failed_reload_leaves_the_model_serving(server, probes):
@@ -113,7 +113,7 @@ def test_a_load_does_not_stall_other_models_or_other_loads(server, probes):
             states = {entry["name"]: entry.get("state") for entry in server.json("/v2/repository/index", {})}
             assert (states["heavy"], states["light"]) == ("LOADING", "READY")
             assert post(server, "heavy")[0] != 200
-        loading.result(PATIENCE_S)
+        loading.result(TIMEOUT_S)
     assert [ask(server, "heavy")["pid"]] == gate.visitors
 
 

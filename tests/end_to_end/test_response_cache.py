@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.metrics_page import MetricsPage
 from tests.support.redis_server import RedisServer
-from tests.support.server import PATIENCE_S, Server, wait_until
+from tests.support.server import TIMEOUT_S, Server, wait_until
 
 PASSWORD = "open-sesame"
 CONFIG = """
@@ -100,7 +100,7 @@ def test_redis_outlives_the_server_and_the_server_outlives_redis(repository):
 def test_a_bad_redis_setting_stops_the_server_with_the_reason(repository):
     server = Server(repository, "--cache-config=redis,host=127.0.0.1").start()
     try:
-        assert server.process.wait(PATIENCE_S) != 0
+        assert server.process.wait(TIMEOUT_S) != 0
     finally:
         server.close()
     assert "--cache-config=redis,port=PORT" in server.log

@@ -24,7 +24,7 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 from tests.backends.onnx_models import node, save, tensor
 from tests.scheduler import made_up
 from tests.support.metrics_page import MetricsPage
-from tests.support.server import HOST, PATIENCE_S, Server, is_gone, wait_until
+from tests.support.server import HOST, TIMEOUT_S, Server, is_gone, wait_until
 
 HERE = Path(__file__).parent
 NO_START = "must specify the START flag"
@@ -125,7 +125,7 @@ def test_chunks_of_unequal_length_reach_an_ensembles_stateful_step_in_order(serv
             client.async_stream_infer(
                 "chunks", [chunk], sequence_id=1, sequence_start=number == 1, sequence_end=number == 7
             )
-        assert [results.get(timeout=PATIENCE_S) for _ in range(7)][-1] == [1, 2, 3, 4, 5, 6, 7]
+        assert [results.get(timeout=TIMEOUT_S) for _ in range(7)][-1] == [1, 2, 3, 4, 5, 6, 7]
 
 
 def worker_of(answer):
@@ -270,7 +270,7 @@ def counting(server, up_to):
     arrivals = queue.Queue()
 
     def next_report():
-        result, error = arrivals.get(timeout=PATIENCE_S)
+        result, error = arrivals.get(timeout=TIMEOUT_S)
         assert not error
         return result.as_numpy("SUM")[0].tolist()
 
@@ -320,7 +320,7 @@ def test_shutdown_waits_for_an_open_sequence_and_starts_no_other(tmp_path):
         wait_until(refuses_new_sequences)
         assert infer(server, "summer", 1, 2, api=httpclient)["SUM"] == [7]
         assert infer(server, "summer", 1, 3, "end")["SUM"] == [10]
-        assert server.process.wait(PATIENCE_S) == 0
+        assert server.process.wait(TIMEOUT_S) == 0
 
 
 def test_a_state_too_large_to_hold_fails_its_own_load_and_no_other_sequence(server, repository, load):

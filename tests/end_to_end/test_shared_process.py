@@ -13,7 +13,7 @@ from tritonclient.utils import InferenceServerException
 from tests.end_to_end.probes import DECOUPLED, EXPLICIT, LAUNCHERS, Probes, ask, ask_grpc, post, stream
 from tests.end_to_end.test_sequences import NO_START, infer
 from tests.support.metrics_page import MetricsPage
-from tests.support.server import PATIENCE_S, is_gone, wait_until
+from tests.support.server import TIMEOUT_S, is_gone, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -106,7 +106,7 @@ def test_the_process_outlasts_its_drain_until_the_models_are_finalized(tmp_path)
             server.process.terminate()
             wait_until(lambda: gate.visitors)
             assert (is_gone(process), server.services("scheduler")) == (False, [])
-        assert server.process.wait(PATIENCE_S) == 0
+        assert server.process.wait(TIMEOUT_S) == 0
     assert "killing the workers" not in server.log
 
 
@@ -118,5 +118,5 @@ def test_models_are_finalized_though_the_process_dies_during_the_drain(tmp_path)
         server.process.terminate()
         wait_until(lambda: "stopping;" in server.log)
         server.service("gateway").kill()
-        assert server.process.wait(PATIENCE_S) == 0
+        assert server.process.wait(TIMEOUT_S) == 0
         assert probes.gate("finalize-probe").visitors == gate.visitors

@@ -15,7 +15,7 @@ import pytest
 import tritonclient.grpc as grpcclient
 
 from tests.end_to_end.probes import Probes, ask, ask_grpc
-from tests.support.server import HOST, PATIENCE_S, TRIMARAN, Server, wait_until
+from tests.support.server import HOST, TIMEOUT_S, TRIMARAN, Server, wait_until
 
 SERVICES = ("http", "grpc", "metrics")
 
@@ -30,7 +30,7 @@ def addresses(log):
 
 
 def status_of(address, path):
-    with closing(http.client.HTTPConnection(address, timeout=PATIENCE_S)) as connection:
+    with closing(http.client.HTTPConnection(address, timeout=TIMEOUT_S)) as connection:
         connection.request("GET", path)
         return connection.getresponse().status
 
@@ -41,7 +41,7 @@ def failed_start(probes, *flags):
     command = [TRIMARAN, "serve", f"--model-repository={probes.repository}", "--launcher=process", *listeners, *flags]
     with tempfile.TemporaryDirectory(prefix="t", dir="/tmp") as temp_dir:  # short enough for Unix sockets
         env = os.environ | probes.env | {"TMPDIR": temp_dir}
-        result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=PATIENCE_S, check=False)
+        result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=TIMEOUT_S, check=False)
         assert list(Path(temp_dir).iterdir()) == []
     assert result.returncode > 0, result.stderr
     assert "Trimaran has started" not in result.stderr

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from tests.end_to_end.probes import DECOUPLED, LAUNCHERS, Probes, ask, ask_grpc, post, stream
-from tests.support.server import PATIENCE_S, TRIMARAN, Server, is_gone, wait_until
+from tests.support.server import TIMEOUT_S, TRIMARAN, Server, is_gone, wait_until
 
 NO_DEADLINE = "--exit-timeout-secs=600"  # a server that waited it out would fail the test
 
@@ -35,7 +35,7 @@ def leaving_nothing(server):
     tree = server.tree()
     try:
         yield
-        wait_until(lambda: all(map(is_gone, tree)), patience_s=30)
+        wait_until(lambda: all(map(is_gone, tree)), timeout_s=30)
         assert not run_dir.exists()
     finally:
         for process in tree:
@@ -66,9 +66,9 @@ def test_open_calls_finish_and_models_are_finalized(probes, stop, launcher, tran
             wait_until(lambda: turns_clients_away(server))
             assert server.process.poll() is None
             assert probes.gate("finalize-probe").visitors == []
-        workers = {call.result(PATIENCE_S)["pid"] for call in calls}
-        assert streaming.result(PATIENCE_S) == ["before held", "after held"]
-        assert server.process.wait(PATIENCE_S) == 0
+        workers = {call.result(TIMEOUT_S)["pid"] for call in calls}
+        assert streaming.result(TIMEOUT_S) == ["before held", "after held"]
+        assert server.process.wait(TIMEOUT_S) == 0
     assert sorted(probes.gate("finalize-probe").visitors) == sorted(workers)
     assert server.log.endswith("Trimaran has stopped\n")
     assert "Traceback" not in server.log
@@ -84,7 +84,7 @@ def test_an_idle_stream_does_not_hold_up_the_exit(probes, transport):
     with probes.server(NO_DEADLINE, f"--grpc-transport={transport}") as server, stream(server, "probe", "hi") as read:
         assert read()["text"] == "hi"
         sigterm(server)
-        assert server.process.wait(PATIENCE_S) == 0
+        assert server.process.wait(TIMEOUT_S) == 0
 
 
 def test_a_request_is_dropped_when_the_exit_timeout_passes(probes):
@@ -93,8 +93,8 @@ def test_a_request_is_dropped_when_the_exit_timeout_passes(probes):
         call = threads.submit(post, server, "probe", "held")
         wait_until(lambda: gate.visitors)
         sigterm(server)
-        assert server.process.wait(PATIENCE_S) == 0
-        assert isinstance(call.exception(PATIENCE_S), ConnectionError)
+        assert server.process.wait(TIMEOUT_S) == 0
+        assert isinstance(call.exception(TIMEOUT_S), ConnectionError)
     assert "dropping the requests still open after 1 s (--exit-timeout-secs)" in server.log
     assert probes.gate("finalize-probe").visitors == gate.visitors
 
@@ -102,7 +102,7 @@ def test_a_request_is_dropped_when_the_exit_timeout_passes(probes):
 def test_a_finalize_that_hangs_is_cut_short(probes):
     with probes.server() as server, leaving_nothing(server), probes.gate("finalize-probe").closed() as gate:
         sigterm(server)
-        assert server.process.wait(PATIENCE_S) == 0
+        assert server.process.wait(TIMEOUT_S) == 0
     assert len(gate.visitors) == 1
     assert "killing the workers of ['probe']" in server.log
 
@@ -115,7 +115,7 @@ def test_a_second_ctrl_c_does_not_wait(probes):
         ctrl_c(server)
         wait_until(lambda: "supervisor] stopping" in server.log)
         ctrl_c(server)
-        assert server.process.wait(PATIENCE_S) == 1
+        assert server.process.wait(TIMEOUT_S) == 1
 
 
 @pytest.mark.parametrize(("stop", "launcher"), [(ctrl_c, "ray"), (sigterm, "process")])
@@ -126,7 +126,7 @@ def test_a_signal_during_start_up_is_a_clean_stop(probes, stop, launcher, moment
         wait_until(lambda: moment == "as the services start" or gate.visitors)
         with leaving_nothing(server):
             stop(server)
-            assert server.process.wait(PATIENCE_S) == 0
+            assert server.process.wait(TIMEOUT_S) == 0
     assert server.log.endswith("Trimaran has stopped\n")
     assert [line for line in server.log.splitlines() if not line.startswith("I")] == []
 
@@ -146,7 +146,7 @@ def test_nothing_outlives_a_kill_9(probes, launcher, victims):
             for send in (psutil.Process.suspend, psutil.Process.kill):
                 for victim in victims:
                     send(processes[victim])
-            assert server.process.wait(PATIENCE_S) != 0
+            assert server.process.wait(TIMEOUT_S) != 0
 
 
 def test_a_shells_helper_is_not_taken_for_part_of_the_server(probes, tmp_path):
@@ -157,6 +157,6 @@ def test_a_shells_helper_is_not_taken_for_part_of_the_server(probes, tmp_path):
     ) as server:
         helper = psutil.Process(int((tmp_path / "pid").read_text()))
         sigterm(server)
-        assert server.process.wait(PATIENCE_S) == 0
+        assert server.process.wait(TIMEOUT_S) == 0
         assert not is_gone(helper)
         helper.kill()

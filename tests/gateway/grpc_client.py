@@ -6,7 +6,7 @@ import ngh2
 import numpy as np
 from tritonclient.grpc import service_pb2
 
-from tests.support.server import HOST, PATIENCE_S
+from tests.support.server import HOST, TIMEOUT_S
 
 MODEL_INFER = "/inference.GRPCInferenceService/ModelInfer"
 MODEL_STREAM_INFER = "/inference.GRPCInferenceService/ModelStreamInfer"
@@ -33,7 +33,7 @@ class BareClient:
         self.h2, self.seen = ngh2.Connection(ngh2.Role.CLIENT), []
         self.h2.initiate_connection({ngh2.Setting.INITIAL_WINDOW_SIZE: window_bytes})
         self.h2.set_local_window_size(window_bytes)
-        self.socket = socket.create_connection((HOST, server.grpc_port), PATIENCE_S)
+        self.socket = socket.create_connection((HOST, server.grpc_port), TIMEOUT_S)
         self.flush()
 
     def __enter__(self):

@@ -17,7 +17,7 @@ from tritonclient.grpc import service_pb2_grpc
 
 from tests.gateway.grpc_client import MODEL_STREAM_INFER, BareClient, request, values
 from tests.gateway.watching import MODELS, wait_for_mark
-from tests.support.server import HOST, PATIENCE_S, Server, wait_until
+from tests.support.server import HOST, TIMEOUT_S, Server, wait_until
 
 NO_DEADLINE = "--exit-timeout-secs=600"  # a server that waited it out would fail the test
 
@@ -41,7 +41,7 @@ def test_requests_that_arrive_with_the_signal_are_answered():
         gateway = server.service("gateway")
         gateway.suspend()
         idle, *clients = [
-            held.enter_context(closing(http.client.HTTPConnection(server.http_url, timeout=PATIENCE_S)))
+            held.enter_context(closing(http.client.HTTPConnection(server.http_url, timeout=TIMEOUT_S)))
             for _ in range(100)
         ]
         idle.connect()
@@ -51,7 +51,7 @@ def test_requests_that_arrive_with_the_signal_are_answered():
         wait_until(lambda: has_sigterm_pending(gateway))
         gateway.resume()
         assert [json.load(client.getresponse())["outputs"][0]["data"] for client in clients] == [[7]] * len(clients)
-        assert server.process.wait(PATIENCE_S) == 0
+        assert server.process.wait(TIMEOUT_S) == 0
 
 
 @pytest.mark.parametrize("transport", ["ngh2", "grpcio"])
@@ -66,14 +66,14 @@ def test_a_busy_stream_finishes_its_open_requests_and_takes_no_more(transport, t
 
     server = Server(MODELS, NO_DEADLINE, f"--grpc-transport={transport}")
     with server, grpc.insecure_channel(server.grpc_url) as channel:
-        responses = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelStreamInfer(requests(), timeout=PATIENCE_S)
+        responses = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelStreamInfer(requests(), timeout=TIMEOUT_S)
         assert values(next(responses).infer_response) == [1]
         try:
             refusal = next(responses).error_message
         except grpc.RpcError as error:  # the first answer overtook the second request
             refusal = error.details()
         assert "Server is stopping" in refusal
-        assert server.process.wait(PATIENCE_S) == 0
+        assert server.process.wait(TIMEOUT_S) == 0
 
 
 def test_a_stream_that_crosses_the_first_goaway_is_ended_too():
@@ -85,7 +85,7 @@ def test_a_stream_that_crosses_the_first_goaway_is_ended_too():
             client.open(MODEL_STREAM_INFER)  # it neither sends on it nor ever closes its side
             while client.socket.recv(65_536):
                 pass
-        assert server.process.wait(PATIENCE_S) == 0
+        assert server.process.wait(TIMEOUT_S) == 0
 
 
 def test_the_last_answer_reaches_a_client_that_reads_it_slowly(tmp_path):
@@ -123,6 +123,6 @@ def test_an_iterative_request_is_a_new_sequence_though_it_has_no_id(tmp_path):
         wait_until(lambda: server.http("/v2/health/ready")[0] != 200)
         for model in ("gated", "outer"):
             with pytest.raises(grpc.RpcError, match="starts no new sequence"):
-                infer(request(model, [2], gate=tmp_path), timeout=PATIENCE_S)
+                infer(request(model, [2], gate=tmp_path), timeout=TIMEOUT_S)
         (tmp_path / "gate").touch()
-        assert values(running.result(PATIENCE_S)) == [1]
+        assert values(running.result(TIMEOUT_S)) == [1]

@@ -14,7 +14,7 @@ from tritonclient.grpc import service_pb2_grpc
 
 from tests.gateway.grpc_client import MODEL_INFER, BareClient, request, values
 from tests.gateway.watching import MODELS, settled, settled_tally, wait_for_mark, wait_for_queue
-from tests.support.server import HOST, PATIENCE_S, Server, wait_until
+from tests.support.server import HOST, TIMEOUT_S, Server, wait_until
 
 MAX_MESSAGE_BYTES = 20_000_000
 # With a fixed window, what a client takes in without reading it stays small.
@@ -86,7 +86,7 @@ def test_calls_that_make_no_sense_are_refused(channel):
 
 @pytest.mark.parametrize("opening", [b"GET /v2/health/live HTTP/1.1\r\n\r\n", b"\x16\x03\x01" + bytes(200)])
 def test_http_1_and_tls_are_turned_away_without_a_traceback(server, stub, opening):
-    with socket.create_connection((HOST, server.grpc_port), PATIENCE_S) as connection, suppress(ConnectionResetError):
+    with socket.create_connection((HOST, server.grpc_port), TIMEOUT_S) as connection, suppress(ConnectionResetError):
         connection.sendall(opening)
         while connection.recv(65_536):
             pass

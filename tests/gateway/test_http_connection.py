@@ -10,7 +10,7 @@ import struct
 import pytest
 
 from tests.gateway.watching import MODELS, settled_tally, wait_for_mark, wait_for_queue
-from tests.support.server import HOST, PATIENCE_S, Server
+from tests.support.server import HOST, TIMEOUT_S, Server
 
 MAX_BODY_BYTES = 100_000
 INFER = "/v2/models/echo/infer"
@@ -35,7 +35,7 @@ def post(body, *fields, path=INFER, version="1.1"):
 
 class Client:
     def __init__(self, server, first=b""):
-        self.socket = socket.create_connection((HOST, server.http_port), PATIENCE_S)
+        self.socket = socket.create_connection((HOST, server.http_port), TIMEOUT_S)
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.stream = self.socket.makefile("rb")
         self.socket.sendall(first)

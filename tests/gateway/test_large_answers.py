@@ -17,7 +17,7 @@ from tritonclient.grpc import service_pb2_grpc
 from tests.gateway.grpc_client import BareClient, request
 from tests.gateway.test_http_connection import Client, document
 from tests.gateway.test_http_connection import post as post_to
-from tests.support.server import PATIENCE_S, Server, wait_until
+from tests.support.server import TIMEOUT_S, Server, wait_until
 
 MIB = 1024**2
 LIMIT_BYTES = 200 * MIB
@@ -139,7 +139,7 @@ def test_others_are_answered_while_classes_are_found(server):
 def test_others_are_answered_while_a_message_is_compressed(compressing):
     with channel_to(compressing) as channel:
         infer = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelInfer
-        response = beside_others(compressing, lambda: infer(request("ramp", [32_000_000]), timeout=PATIENCE_S))
+        response = beside_others(compressing, lambda: infer(request("ramp", [32_000_000]), timeout=TIMEOUT_S))
     assert np.array_equal(floats(response), ramp(32_000_000))
 
 
@@ -167,8 +167,8 @@ def test_a_stream_keeps_its_order(compressing, is_decoupled):
 
     with channel_to(compressing) as channel:
         infer = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelStreamInfer
-        plain = [floats(each.infer_response) for each in infer(iter(messages()), timeout=PATIENCE_S)]
-        classes = list(infer((classified(each, 1) for each in messages()), timeout=PATIENCE_S))
+        plain = [floats(each.infer_response) for each in infer(iter(messages()), timeout=TIMEOUT_S)]
+        classes = list(infer((classified(each, 1) for each in messages()), timeout=TIMEOUT_S))
     assert all(np.array_equal(found, ramp(count)) for found, count in zip(plain, COUNTS, strict=True))
     highest = [int(each.infer_response.raw_output_contents[0].rpartition(b":")[2]) for each in classes]
     assert highest == [count - 1 for count in COUNTS]

@@ -13,7 +13,7 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 CHART = HERE.parents[1] / "deploy/helm/trimaran"
-PATIENCE_S = 240
+TIMEOUT_S = 240
 _NEVER_STARTS = {"ErrImageNeverPull", "ImagePullBackOff", "InvalidImageName"}
 
 
@@ -30,7 +30,7 @@ def run(*command, stdin=b""):
 
 def wait_for(what, condition, every_s=0.5):
     """Returns the condition's first true value. A command that fails counts as false."""
-    deadline, last_error = time.monotonic() + PATIENCE_S, None
+    deadline, last_error = time.monotonic() + TIMEOUT_S, None
     while time.monotonic() < deadline:
         try:
             if value := condition():
@@ -38,7 +38,7 @@ def wait_for(what, condition, every_s=0.5):
         except CommandError as error:
             last_error = error
         time.sleep(every_s)
-    raise TimeoutError(f"waited {PATIENCE_S} s for {what}") from last_error
+    raise TimeoutError(f"waited {TIMEOUT_S} s for {what}") from last_error
 
 
 class Namespace:

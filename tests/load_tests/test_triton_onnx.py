@@ -11,7 +11,7 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 from load_tests.calls import checked_call
 from load_tests.models import IMAGE_IN, IMAGE_IN_OUT, MLP, timed_questions, write_library, write_repository
 from load_tests.servers import HOST, serving
-from tests.support.server import PATIENCE_S, peer, wait_until
+from tests.support.server import TIMEOUT_S, peer, wait_until
 
 RACED = (MLP, IMAGE_IN, IMAGE_IN_OUT)
 TABLE = np.arange(12, dtype=np.float32).reshape(4, 3)
@@ -79,7 +79,7 @@ def test_a_batch_is_run_once_and_split_by_rows(client):
         wanted = (None, [triton.InferRequestedOutput("VECTORS")], None)
         with ThreadPoolExecutor(3) as threads:
             answers = [
-                threads.submit(client.infer, "batched", inputs(a, a - b), outputs=names, client_timeout=PATIENCE_S)
+                threads.submit(client.infer, "batched", inputs(a, a - b), outputs=names, client_timeout=TIMEOUT_S)
                 for a, b, names in zip(ids, places, wanted, strict=True)
             ]
         for answer, own_places, own_ids, names in zip(answers, places, ids, wanted, strict=True):

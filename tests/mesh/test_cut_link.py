@@ -11,7 +11,7 @@ import pytest
 import uvloop
 
 from tests.mesh.test_links import HELLO, OURS, listening
-from tests.support.server import PATIENCE_S
+from tests.support.server import TIMEOUT_S
 from trimaran.wire import blocking_link, link
 
 _SET_INTERFACE_FLAGS = 0x8914
@@ -41,7 +41,7 @@ async def cut():
 def test_both_ends_notice():
     if subprocess.run([*_IN_OWN_NETWORK, "true"], check=False).returncode:
         pytest.skip("this user may not make a network namespace")
-    subprocess.run([*_IN_OWN_NETWORK, sys.executable, "-m", "tests.mesh.test_cut_link"], check=True, timeout=PATIENCE_S)
+    subprocess.run([*_IN_OWN_NETWORK, sys.executable, "-m", "tests.mesh.test_cut_link"], check=True, timeout=TIMEOUT_S)
 
 
 if __name__ == "__main__":

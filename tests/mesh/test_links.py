@@ -11,7 +11,7 @@ import uvloop
 from msgspec import DecodeError
 
 from tests.mesh.parts import SECRET, make_certificate, write_secret
-from tests.support.server import HOST, PATIENCE_S, free_ports
+from tests.support.server import HOST, TIMEOUT_S, free_ports
 from trimaran.model.errors import Code, ServingError
 from trimaran.model.options import MeshOptions
 from trimaran.model.request import Response
@@ -60,7 +60,7 @@ async def listening(credentials=OURS):
 
     server = await listen(address, credentials, new_link)
     await server.start_serving()
-    async with asyncio.timeout(PATIENCE_S):
+    async with asyncio.timeout(TIMEOUT_S):
         yield address, admitted
     server.close()
 
@@ -131,7 +131,7 @@ def test_a_wrong_secret_gets_no_link():
 
 
 def test_tls_must_be_on_at_both_ends_and_from_the_same_authority(tmp_path, monkeypatch):
-    monkeypatch.setattr(handshake, "PATIENCE_S", 1)
+    monkeypatch.setattr(handshake, "TIMEOUT_S", 1)
     ours, other = with_tls(tmp_path, "ours"), with_tls(tmp_path, "other")
 
     async def run():
@@ -150,7 +150,7 @@ def test_tls_must_be_on_at_both_ends_and_from_the_same_authority(tmp_path, monke
 
 @pytest.mark.parametrize("sent", [b"", b"trim", b"GET /metrics HTTP/1.1\r\nHost: a-scheduler.example\r\n\r\n"])
 def test_a_peer_that_is_silent_or_speaks_another_protocol_is_dropped(monkeypatch, sent):
-    monkeypatch.setattr(handshake, "PATIENCE_S", 0.1)
+    monkeypatch.setattr(handshake, "TIMEOUT_S", 0.1)
 
     async def run():
         async with listening() as (address, admitted):

@@ -12,7 +12,7 @@ import tritonclient.grpc as grpcclient
 from tests.end_to_end.probes import DECOUPLED, EXPLICIT, Probes, ask, ask_grpc, post, stream
 from tests.end_to_end.test_sequences import add_python, infer, state
 from tests.mesh.parts import Load, Mesh, frozen, make_certificate
-from tests.support.server import PATIENCE_S, wait_until
+from tests.support.server import TIMEOUT_S, wait_until
 
 MODELS = {"probe", "outer", "caller", "streamer", "remembers", "carries"}
 _sequence_ids = count(1)
@@ -53,7 +53,7 @@ def converse_without_waiting(gateway, model, steps=50):
             client.async_stream_infer(
                 model, inputs, sequence_id=sequence_id, sequence_start=step == 1, sequence_end=step == steps
             )
-        sums = [answers.get(timeout=PATIENCE_S) for _ in range(steps)]
+        sums = [answers.get(timeout=TIMEOUT_S) for _ in range(steps)]
     assert sums == [step * (step + 1) // 2 for step in range(1, steps + 1)]
 
 
@@ -93,7 +93,7 @@ def add_scheduler(running):
 def retire(running, successor):
     old, running.scheduler = running.scheduler, successor
     old.terminate()
-    assert old.process.wait(PATIENCE_S) == 0
+    assert old.process.wait(TIMEOUT_S) == 0
     assert "not handed over" not in old.log and "Traceback" not in old.log
     assert successor.models == MODELS
 

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 from tests.end_to_end.probes import EXPLICIT, Probes, ask, stream
 from tests.mesh.parts import Mesh
-from tests.support.server import PATIENCE_S, wait_until
+from tests.support.server import TIMEOUT_S, wait_until
 
 MODELS = {
     "cached": "response_cache { enable: true }",
@@ -49,7 +49,7 @@ def test_queued_requests_move_with_a_cache_an_order_a_reshape_and_a_rate_limit(t
                 wait_until(lambda: new.models == MODELS.keys() and queued(old) == 0)
             assert [next_report()["text"] for _ in texts] == texts
         assert [answer.result()["text"] for answer in answers] == [text for text in texts for _ in unordered]
-        assert old.process.wait(PATIENCE_S) == 0
+        assert old.process.wait(TIMEOUT_S) == 0
 
         visits = len(probes.gate("second").visitors)
         assert visits == len(MODELS)

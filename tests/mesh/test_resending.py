@@ -7,7 +7,7 @@ import pytest
 import uvloop
 
 from tests.mesh.test_links import OURS, End
-from tests.support.server import HOST, PATIENCE_S, free_ports
+from tests.support.server import HOST, TIMEOUT_S, free_ports
 from trimaran.model.errors import ServingError
 from trimaran.model.request import Request, Response
 from trimaran.wire import scheduler_links
@@ -77,7 +77,7 @@ async def staged():
     stage.server = await listen(stage.address, OURS, stage.new_link)
     await stage.server.start_serving()
     stage.links.apply(stage.catalog)
-    async with asyncio.timeout(PATIENCE_S):
+    async with asyncio.timeout(TIMEOUT_S):
         await stage.links.connections[stage.address].opened.wait()
         yield stage
     stage.server.close()

@@ -19,7 +19,7 @@ from ray import cloudpickle, serve
 
 from tests.mesh.parts import make_certificate
 from tests.serve import application
-from tests.support.server import HOST, PATIENCE_S, Server, free_ports, wait_until
+from tests.support.server import HOST, TIMEOUT_S, Server, free_ports, wait_until
 from trimaran.serve import Code, ModelHandle, ServingError, Trimaran
 from trimaran.serve.client import Client
 from trimaran.serve.codec import Call
@@ -125,7 +125,7 @@ def driver(server, serve_port):
         try:
             process.submit(application.start, folder, serve_port).result()
             process.submit(application.run_the_page, server.grpc_url).result()
-            yield lambda function: process.submit(application.call, cloudpickle.dumps(function)).result(2 * PATIENCE_S)
+            yield lambda function: process.submit(application.call, cloudpickle.dumps(function)).result(2 * TIMEOUT_S)
         finally:
             tree = [root, *root.children(recursive=True)]
             for each in tree:
@@ -260,7 +260,7 @@ def test_a_cancelled_stream_reaches_the_model(driver, tmp_path):
 
 def test_a_client_that_leaves_cancels_the_stream(driver, serve_port, tmp_path):
     body = f"a {tmp_path / 'marker'}"
-    with socket.create_connection((HOST, serve_port), PATIENCE_S) as client, client.makefile("rb") as lines:
+    with socket.create_connection((HOST, serve_port), TIMEOUT_S) as client, client.makefile("rb") as lines:
         client.sendall(f"POST /1 HTTP/1.1\r\nhost: x\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode())
         assert b"A\r\n" in lines
     assert wait_until(lambda: read(tmp_path / "marker")) == "cancelled"
@@ -310,7 +310,7 @@ def test_a_replaced_token_is_used(secure, tmp_path):
     async def run():
         (tmp_path / "token").write_text("an-old-token")
         client, codes = Client(**secure | {"token_file": tmp_path / "token"}), []
-        deadline = time.monotonic() + PATIENCE_S
+        deadline = time.monotonic() + TIMEOUT_S
         while time.monotonic() < deadline:
             try:
                 await client.infer(Call("add_sub"), PAIR)

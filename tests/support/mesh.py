@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.server import HOST, PATIENCE_S, TRIMARAN, Server, free_ports, is_gone, wait_until
+from tests.support.server import HOST, TIMEOUT_S, TRIMARAN, Server, free_ports, is_gone, wait_until
 
 
 def hiding(*folders):
@@ -34,7 +34,7 @@ class Part(Server):
     def http(self, path, body=None, headers=None, port=None):
         if isinstance(body, dict | list):
             body = json.dumps(body).encode()
-        with closing(http.client.HTTPConnection(self.host, port or self.http_port, timeout=PATIENCE_S)) as connection:
+        with closing(http.client.HTTPConnection(self.host, port or self.http_port, timeout=TIMEOUT_S)) as connection:
             connection.request("GET" if body is None else "POST", path, body, headers or {})
             response = connection.getresponse()
             return response.status, response.read()
@@ -57,7 +57,7 @@ class Part(Server):
     def stop(self):
         """Drains it, and returns its exit status."""
         self.terminate()
-        return self.process.wait(PATIENCE_S)
+        return self.process.wait(TIMEOUT_S)
 
     def kill(self):
         """As when its host loses power: no process gets to say anything."""
@@ -133,7 +133,7 @@ class Mesh:
         """Runs a command such as `status` or `scale` against control, and returns what it prints."""
         reach = [f"--control-address={self.control_address}", f"--cluster-secret-file={self.secret_file}"]
         done = subprocess.run(
-            [TRIMARAN, *arguments, *reach], capture_output=True, text=True, timeout=PATIENCE_S, check=False
+            [TRIMARAN, *arguments, *reach], capture_output=True, text=True, timeout=TIMEOUT_S, check=False
         )
         assert done.returncode == 0, done.stderr
         return done.stdout

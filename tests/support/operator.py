@@ -4,7 +4,7 @@ import json
 import re
 import subprocess
 
-from tests.support.server import PATIENCE_S, TRIMARAN
+from tests.support.server import TIMEOUT_S, TRIMARAN
 
 
 def control_address(server):
@@ -14,7 +14,7 @@ def control_address(server):
 def operate(server, *arguments):
     """Returns the exit status, and all that was printed."""
     command = [TRIMARAN, *map(str, arguments), f"--control-address={control_address(server)}"]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_S, check=False)
+    result = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_S, check=False)
     return result.returncode, result.stdout + result.stderr
 
 

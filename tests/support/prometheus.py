@@ -8,7 +8,7 @@ from urllib.parse import urlencode
 
 import yaml
 
-from tests.support.server import HOST, PATIENCE_S, free_ports, peer, wait_until
+from tests.support.server import HOST, TIMEOUT_S, free_ports, peer, wait_until
 
 
 class Prometheus:
@@ -16,7 +16,7 @@ class Prometheus:
         self._port = port
 
     def api(self, path, **parameters):
-        with closing(http.client.HTTPConnection(HOST, self._port, timeout=PATIENCE_S)) as connection:
+        with closing(http.client.HTTPConnection(HOST, self._port, timeout=TIMEOUT_S)) as connection:
             connection.request("GET", f"/api/v1/{path}?{urlencode(parameters)}")
             answer = json.load(connection.getresponse())
         assert answer["status"] == "success", (answer, parameters)

@@ -18,8 +18,8 @@ import pytest
 
 HOST = "127.0.0.1"
 # Only a broken server uses these up, even on a slow machine that runs other tests too.
-PATIENCE_S = 240
-_START_PATIENCE_S = 600  # a dozen frameworks take minutes to import for the first time
+TIMEOUT_S = 240
+_START_TIMEOUT_S = 600  # a dozen frameworks take minutes to import for the first time
 APART = "--schedulers=1"  # or else the scheduler is in the gateway's process; see conftest.py
 TRIMARAN = str(Path(sys.executable).with_name("trimaran"))
 
@@ -33,11 +33,11 @@ def peer(name):
     return str(path)
 
 
-def wait_until(condition, patience_s=PATIENCE_S):
+def wait_until(condition, timeout_s=TIMEOUT_S):
     """Returns the condition's first true value."""
-    deadline = time.monotonic() + patience_s
+    deadline = time.monotonic() + timeout_s
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting after {patience_s} s"
+        assert time.monotonic() < deadline, f"gave up waiting after {timeout_s} s"
         time.sleep(0.02)
     return value
 
@@ -101,7 +101,7 @@ class Server:
     def __enter__(self):
         self.start()
         try:
-            wait_until(lambda: self.process.poll() is not None or self._has_started(), _START_PATIENCE_S)
+            wait_until(lambda: self.process.poll() is not None or self._has_started(), _START_TIMEOUT_S)
             assert self.process.poll() is None, "the server exited"
         except BaseException as error:
             error.add_note(self.log)
@@ -160,7 +160,7 @@ class Server:
         """GET, or POST if there is a body. Returns the status and the body. A dict or a list is sent as JSON."""
         if isinstance(body, dict | list):
             body = json.dumps(body).encode()
-        with closing(http.client.HTTPConnection(HOST, port or self.http_port, timeout=PATIENCE_S)) as connection:
+        with closing(http.client.HTTPConnection(HOST, port or self.http_port, timeout=TIMEOUT_S)) as connection:
             connection.request("GET" if body is None else "POST", path, body, headers or {})
             response = connection.getresponse()
             return response.status, response.read()

@@ -6,7 +6,7 @@ import threading
 from collections import Counter
 
 from tests.support.operator import control_address
-from tests.support.server import PATIENCE_S, TRIMARAN
+from tests.support.server import TIMEOUT_S, TRIMARAN
 
 CONFIG = """
 backend: "python"
@@ -62,7 +62,7 @@ def successes(server, model, version):
 
 def rollout(server, *arguments):
     command = [TRIMARAN, "rollout", *arguments, f"--control-address={control_address(server)}"]
-    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_S, check=False)
+    return subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_S, check=False)
 
 
 class SteadyLoad:

@@ -4,7 +4,7 @@ import socket
 import numpy as np
 import uvloop
 
-from tests.support.server import PATIENCE_S
+from tests.support.server import TIMEOUT_S
 from trimaran.model.request import Response
 from trimaran.model.tensor import Tensor
 from trimaran.wire.arena import Arena
@@ -23,7 +23,7 @@ class SilentPeer:
 
 def test_a_burst_leaves_in_full_frames_and_the_rest_at_the_end_of_the_turn():
     ours, theirs = socket.socketpair()
-    theirs.settimeout(PATIENCE_S)
+    theirs.settimeout(TIMEOUT_S)
     reader, burst = FrameReader(), [Cancel(call) for call in range(FRAME_MESSAGES + 2)]
 
     def received():
@@ -56,7 +56,7 @@ def test_large_loans_return_though_their_borrower_has_nothing_to_say():
         lender.send_now(Response(1, [Tensor("y", "UINT8", (size_bytes,), data)]))
         del data
         assert not lender.unsent_bytes and arena.take(size_bytes) is None, "it is lent"
-        async with asyncio.timeout(PATIENCE_S):
+        async with asyncio.timeout(TIMEOUT_S):
             while arena.take(size_bytes) is None:
                 await asyncio.sleep(0.01)
         lender.close(), borrower.close()

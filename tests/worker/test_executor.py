@@ -12,7 +12,7 @@ from trimaran.wire.messages import Execute, Executed, Load, Recalled, Stop
 from trimaran.worker import executor
 from trimaran.worker.host import LinkedHost
 
-PATIENCE_S = 60
+TIMEOUT_S = 60
 
 
 class Link:
@@ -64,12 +64,12 @@ class Worker:
         self.link.inbox.put(Execute([Request([], [], call, id=label)], call))
 
     def expect(self, event):
-        assert self.events.get(timeout=PATIENCE_S) == event
+        assert self.events.get(timeout=TIMEOUT_S) == event
 
     def stop(self):
         """Returns what it has sent."""
         self.link.inbox.put(Stop())
-        self.thread.join(PATIENCE_S)
+        self.thread.join(TIMEOUT_S)
         assert not self.thread.is_alive() and self.events.empty()
         sent = [self.link.sent.get() for _ in range(self.link.sent.qsize())]
         return [(each.responses[0].call, each.raised) if type(each) is Executed else each for each in sent]
@@ -97,7 +97,7 @@ def test_the_next_batch_is_prepared_while_one_runs_and_answers_keep_their_order(
 
 def test_the_last_batch_is_answered_though_no_other_comes(worker):
     worker.endings.put(None)
-    assert worker.link.sent.get(timeout=PATIENCE_S).responses == [Response(1, [])]
+    assert worker.link.sent.get(timeout=TIMEOUT_S).responses == [Response(1, [])]
     assert worker.stop() == []
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import tritonclient.grpc as triton
 from numpy.testing import assert_allclose, assert_array_equal
 
-from tests.support.server import PATIENCE_S
+from tests.support.server import TIMEOUT_S
 from trimaran.model.datatypes import datatype_of, numpy_dtype
 
 
@@ -22,7 +22,7 @@ class Client(triton.InferenceServerClient):
 
         inputs = [_input(name, array) for name, array in arrays.items()]
         wanted = [triton.InferRequestedOutput(name) for name in outputs]
-        self.async_infer(model, inputs, finish, outputs=wanted, client_timeout=PATIENCE_S)
+        self.async_infer(model, inputs, finish, outputs=wanted, client_timeout=TIMEOUT_S)
         return lambda: _arrays(future.result())
 
     def run(self, model, arrays, outputs=()):

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from tests.support.server import PATIENCE_S
+from tests.support.server import TIMEOUT_S
 from trimaran.backends.interface import Instance, Model
 from trimaran.backends.llm.backend import LlmBackend
 from trimaran.backends.local_host import LocalHost
@@ -38,7 +38,7 @@ class Hosted:
 def pieces(inbox):
     """Each response's outputs by name. Raises the failure, if there is one."""
     while True:
-        response = inbox.get(timeout=PATIENCE_S)
+        response = inbox.get(timeout=TIMEOUT_S)
         if response.failure:
             raise response.failure.error()
         yield {tensor.name: to_array(tensor).item() for tensor in response.outputs}

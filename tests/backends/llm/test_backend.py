@@ -10,7 +10,7 @@ from tokenizers import decoders
 
 from tests.backends.llm.hosted import hosted, pieces, text_of
 from tests.backends.llm.tiny import END, Reference, write_model
-from tests.support.server import PATIENCE_S, wait_until
+from tests.support.server import TIMEOUT_S, wait_until
 from trimaran.backends.llm import answer
 from trimaran.backends.llm.sampling import Sampling, read_sampling
 from trimaran.backends.llm.text import Detokenizer, StopFinder
@@ -168,7 +168,7 @@ class HeldHost(LocalHost):
         if response.call == 1 and not response.final:
             if self.has_taken:
                 self.is_waiting.set()
-                assert self.let_go.wait(PATIENCE_S)
+                assert self.let_go.wait(TIMEOUT_S)
             self.has_taken = True
         super().send(response)
 
@@ -177,7 +177,7 @@ def test_a_slow_reader_holds_up_nobody_and_loses_nothing(folder, reference, monk
     monkeypatch.setattr(answer, "STREAM_WINDOW_BYTES", 1)
     with hosted(folder, host := HeldHost()) as model:
         slow = model.start("Hello", "stream", max_tokens=30)
-        assert host.is_waiting.wait(PATIENCE_S)
+        assert host.is_waiting.wait(TIMEOUT_S)
         assert model.text("other", "stream", max_tokens=40) == reference.text("other", 40)
         assert slow.qsize() == 1
         host.let_go.set()
@@ -187,13 +187,13 @@ def test_a_slow_reader_holds_up_nobody_and_loses_nothing(folder, reference, monk
 def test_a_full_engine_takes_no_more_from_the_queue(copy):
     with hosted(copy({"max_num_seqs": 2}), host := HeldHost()) as model:
         first = model.start("Hello", "stream", **ENDLESS)
-        assert host.is_waiting.wait(PATIENCE_S)  # here that stops the engine
+        assert host.is_waiting.wait(TIMEOUT_S)  # here that stops the engine
         second = threading.Thread(target=model.start, args=("other",))
         second.start()
         second.join(0.3)
         assert second.is_alive()
         host.let_go.set()
-        second.join(PATIENCE_S)
+        second.join(TIMEOUT_S)
         assert not second.is_alive()
     with pytest.raises(ServingError, match="unloaded before it finished"):
         text_of(first)

@@ -5,7 +5,7 @@ from tests.differential.harness.gates import GATE, OPEN_GATE, Race, behind, queu
 from tests.differential.harness.grpc_calls import GRPC, stream
 from tests.differential.harness.http_calls import HTTP
 from tests.differential.harness.observations import counted
-from tests.differential.harness.steps import PATIENCE_S, any_order, table
+from tests.differential.harness.steps import TIMEOUT_S, any_order, table
 from tests.differential.harness.tensors import int32
 from tests.differential.setups import RESTRICTED, SCHEDULING
 
@@ -118,16 +118,16 @@ def deadlines():
     }
 
 
-def race(model, patience_s, **options):
+def race(model, timeout_s, **options):
     request, _ = requester(HTTP, model)
-    return Race(patience_s, inner=(request(0, **GATE), request(0, **OPEN_GATE)), **options)
+    return Race(timeout_s, inner=(request(0, **GATE), request(0, **OPEN_GATE)), **options)
 
 
 @table(RESTRICTED)
 def rate_limiter():
     return {
         "holds an instance back": race("rationed", LONGER_S, both_run=False).holds({"overtakes": False}),
-        "runs as many as the resource allows": race("supplied", PATIENCE_S).holds({"overtakes": True}),
+        "runs as many as the resource allows": race("supplied", TIMEOUT_S).holds({"overtakes": True}),
         "is in the config": HTTP.config("rationed"),
     }
 
@@ -135,7 +135,7 @@ def rate_limiter():
 @table(SCHEDULING)
 def response_order():
     return {
-        "is free by default": race("unordered", PATIENCE_S).holds({"overtakes": True}),
+        "is free by default": race("unordered", TIMEOUT_S).holds({"overtakes": True}),
         "is kept on request": race("ordered", LONGER_S).holds({"overtakes": False}),
     }
 

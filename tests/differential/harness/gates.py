@@ -83,7 +83,7 @@ def behind(model, blocker, *calls, hold_s=0):
 class Race(Step):
     """The first call carries GATE and the second OPEN_GATE. Answers whether the second one's response overtakes."""
 
-    patience_s: float
+    timeout_s: float
     both_run: bool = True  # false if the second call cannot reach the model while the first holds it
     shares_files = True
 
@@ -95,6 +95,6 @@ class Race(Step):
             calls.append(threads.submit(second.send, target))
             if self.both_run:
                 _await_arrival(OPEN_GATE, calls[1])
-            overtakes = bool(wait(calls[1:], self.patience_s).done)
+            overtakes = bool(wait(calls[1:], self.timeout_s).done)
         yield from zip(self.inner, [call.result() for call in calls], strict=True)
         yield self, Answer(body={"overtakes": overtakes})

@@ -9,7 +9,7 @@ from grpc_health.v1 import health_pb2
 from tritonclient.grpc import service_pb2
 
 from tests.differential.harness.answers import Answer
-from tests.differential.harness.steps import PATIENCE_S, Step
+from tests.differential.harness.steps import TIMEOUT_S, Step
 from tests.differential.harness.tensors import encode, values
 
 INFERENCE = service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"]
@@ -36,7 +36,7 @@ class Rpc(Step):
     requests: tuple
     metadata: tuple = ()
     compression: grpc.Compression | None = None
-    deadline_s: float = PATIENCE_S
+    deadline_s: float = TIMEOUT_S
 
     def with_options(self, **options):
         return replace(self, **options)

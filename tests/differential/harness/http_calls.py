@@ -9,7 +9,7 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 
 from tests.differential.harness.answers import Answer
-from tests.differential.harness.steps import PATIENCE_S, Step
+from tests.differential.harness.steps import TIMEOUT_S, Step
 from tests.differential.harness.tensors import decode, values
 
 JSON_LENGTH = "Inference-Header-Content-Length"
@@ -35,7 +35,7 @@ class Http(Step):
         return replace(self, chunk_bytes=chunk_bytes)
 
     def send(self, target):
-        with closing(http.client.HTTPConnection("127.0.0.1", target.http_port, timeout=PATIENCE_S)) as connection:
+        with closing(http.client.HTTPConnection("127.0.0.1", target.http_port, timeout=TIMEOUT_S)) as connection:
             if "Expect" in self.headers:
                 self._send_when_invited(connection)
             else:

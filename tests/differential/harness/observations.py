@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.differential.harness.answers import Answer
-from tests.differential.harness.steps import PATIENCE_S, Step
+from tests.differential.harness.steps import TIMEOUT_S, Step
 
 POLL_S = 0.01
 SETTLE_S = 0.05  # Triton counts a request just after it has answered it
@@ -24,9 +24,9 @@ COUNTERS = {
 }
 
 
-def poll(read, is_done, patience_s=PATIENCE_S):
+def poll(read, is_done, timeout_s=TIMEOUT_S):
     """Returns the first reading that is done, or else the last one."""
-    deadline = time.monotonic() + patience_s
+    deadline = time.monotonic() + timeout_s
     while not is_done(reading := read()) and time.monotonic() < deadline:
         time.sleep(POLL_S)
     return reading
@@ -34,7 +34,7 @@ def poll(read, is_done, patience_s=PATIENCE_S):
 
 def scrape(target):
     """Returns (name, type, labels, value) for each sample on the metrics page."""
-    with closing(http.client.HTTPConnection("127.0.0.1", target.metrics_port, timeout=PATIENCE_S)) as connection:
+    with closing(http.client.HTTPConnection("127.0.0.1", target.metrics_port, timeout=TIMEOUT_S)) as connection:
         connection.request("GET", "/metrics")
         lines = connection.getresponse().read().decode().splitlines()
     # The parser adds `_total` to what it knows to be a counter, so it sees no types.
@@ -91,7 +91,7 @@ class Counted(Step):
             return Answer(body=dict(self._counts(target) - before))
 
         time.sleep(SETTLE_S)
-        poll(read, self.expected.met_by, patience_s=1 if self.difference else PATIENCE_S)
+        poll(read, self.expected.met_by, timeout_s=1 if self.difference else TIMEOUT_S)
         yield self, read()
 
     def _counts(self, target):

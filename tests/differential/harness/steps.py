@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from tests.differential.harness.answers import Refusal, Success
 
-PATIENCE_S = 60  # only a broken server uses it up
+TIMEOUT_S = 60  # only a broken server uses it up
 
 
 @dataclass(frozen=True, kw_only=True)

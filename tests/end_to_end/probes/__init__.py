@@ -10,7 +10,7 @@ import numpy as np
 import tritonclient.grpc as grpcclient
 
 from tests.end_to_end.probes.gates import Gate
-from tests.support.server import PATIENCE_S, Server
+from tests.support.server import TIMEOUT_S, Server
 
 LAUNCHERS = ("process", "ray")
 EXPLICIT = ("--model-control-mode=explicit", "--load-model=*")
@@ -77,7 +77,7 @@ def grpc_inputs(text):
 
 def ask_grpc(server, model, text="hello"):
     with grpcclient.InferenceServerClient(server.grpc_url) as client:
-        return json.loads(client.infer(model, grpc_inputs(text), client_timeout=PATIENCE_S).as_numpy("REPORT").item())
+        return json.loads(client.infer(model, grpc_inputs(text), client_timeout=TIMEOUT_S).as_numpy("REPORT").item())
 
 
 @contextmanager
@@ -86,7 +86,7 @@ def stream(server, model, *texts):
     arrivals = queue.Queue()
 
     def next_report():
-        result, error = arrivals.get(timeout=PATIENCE_S)
+        result, error = arrivals.get(timeout=TIMEOUT_S)
         if error:
             raise error
         return json.loads(result.as_numpy("REPORT").item())

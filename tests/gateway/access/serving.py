@@ -10,7 +10,7 @@ import yaml
 from tritonclient.grpc import service_pb2_grpc
 
 from tests.gateway.watching import MODELS
-from tests.support.server import PATIENCE_S
+from tests.support.server import TIMEOUT_S
 
 BODY = {"inputs": [{"name": "X", "datatype": "INT32", "shape": [1], "data": [7]}]}
 
@@ -69,7 +69,7 @@ def call(address, method, request, headers=None, credentials=None):
     ) as channel:
         stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
         try:
-            response = getattr(stub, method)(request, metadata=list((headers or {}).items()), timeout=PATIENCE_S)
+            response = getattr(stub, method)(request, metadata=list((headers or {}).items()), timeout=TIMEOUT_S)
             return "OK", list(response) if method == "ModelStreamInfer" else response
         except grpc.RpcError as error:
             return error.code().name, error.details()

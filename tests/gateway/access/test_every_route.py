@@ -12,7 +12,7 @@ from google.protobuf.message_factory import GetMessageClass
 from msgspec.structs import replace
 
 from tests.gateway.access.serving import bearer, write_keys, write_models
-from tests.support.server import HOST, PATIENCE_S, Server, free_ports
+from tests.support.server import HOST, TIMEOUT_S, Server, free_ports
 from trimaran.cli import flags
 from trimaran.cli.flags.table import HONOURED
 from trimaran.gateway.access.callers import Need
@@ -87,7 +87,7 @@ def example(pattern):
 
 
 def http_status(port, method, path, headers):
-    with closing(http.client.HTTPConnection(HOST, port, timeout=PATIENCE_S)) as connection:
+    with closing(http.client.HTTPConnection(HOST, port, timeout=TIMEOUT_S)) as connection:
         connection.request(method, path, BODY if method == "POST" else None, headers)
         return connection.getresponse().status
 
@@ -141,7 +141,7 @@ def test_every_route_by_way_of_vertex_ais_header(server):
 
 def grpc_status(channel, path, message, headers):
     responses = channel.stream_stream(path)(
-        iter([message]), PATIENCE_S, [*headers.items(), ("triton_grpc_error", "true")]
+        iter([message]), TIMEOUT_S, [*headers.items(), ("triton_grpc_error", "true")]
     )
     try:
         next(responses, None)

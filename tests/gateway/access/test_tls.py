@@ -16,7 +16,7 @@ import uvloop
 from tests.gateway.access.serving import BODY, call, replace_file, write_models
 from tests.gateway.grpc_client import request, values
 from tests.mesh.parts import make_certificate
-from tests.support.server import HOST, PATIENCE_S, Server, free_ports, wait_until
+from tests.support.server import HOST, TIMEOUT_S, Server, free_ports, wait_until
 from trimaran.model.options import MeshOptions
 from trimaran.wire import dialling
 from trimaran.wire.control_guard import open_control_port
@@ -28,9 +28,7 @@ def https(server, trusted, own, body=BODY):
     context = ssl.create_default_context(cafile=trusted[0])
     if own:
         context.load_cert_chain(*own)
-    with closing(
-        http.client.HTTPSConnection(HOST, server.http_port, timeout=PATIENCE_S, context=context)
-    ) as connection:
+    with closing(http.client.HTTPSConnection(HOST, server.http_port, timeout=TIMEOUT_S, context=context)) as connection:
         try:
             connection.request("POST", "/v2/models/echo/infer", body if type(body) is bytes else json.dumps(body))
             response = connection.getresponse()

@@ -6,7 +6,7 @@ import struct
 from contextlib import closing
 from typing import NamedTuple
 
-from tests.support.server import HOST, PATIENCE_S
+from tests.support.server import HOST, TIMEOUT_S
 
 HEALTH_ROUTE = "/v1/endpoints/12/deployedModels/34"
 PREDICT_ROUTE = f"{HEALTH_ROUTE}:predict"
@@ -83,7 +83,7 @@ class Door:
         """Anything but bytes is sent as JSON."""
         if not isinstance(body, bytes | None):
             body, headers = json.dumps(body).encode(), {"Content-Type": "application/json", **(headers or {})}
-        with closing(http.client.HTTPConnection(HOST, self.port, timeout=PATIENCE_S)) as connection:
+        with closing(http.client.HTTPConnection(HOST, self.port, timeout=TIMEOUT_S)) as connection:
             connection.request(method, path, body, headers or {})
             response = connection.getresponse()
             return Answer(response.status, response.read(), response.headers)

@@ -14,7 +14,7 @@ import tritonclient.grpc as grpcclient
 
 from tests.backends.llm.tiny import Reference, write_model
 from tests.support.metrics_page import MetricsPage
-from tests.support.server import HOST, PATIENCE_S, Server, wait_until
+from tests.support.server import HOST, TIMEOUT_S, Server, wait_until
 from trimaran.cli.examples import write_examples
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -275,7 +275,7 @@ def test_tritons_grpc_stream(server, tiny):
         triton.start_stream(lambda result, error: results.put(error or result))
         triton.async_stream_infer("tiny", inputs)
         while True:
-            result = results.get(timeout=PATIENCE_S)
+            result = results.get(timeout=TIMEOUT_S)
             text += result.as_numpy("text_output")[0]
             if result.get_response().parameters["triton_final_response"].bool_param:
                 break

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support.server import HOST, PATIENCE_S
+from tests.support.server import HOST, TIMEOUT_S
 from trimaran.model.errors import Code, ServingError
 from trimaran.repository.stores import ModelIncomplete, StoreUnavailable, download, remote
 
@@ -101,7 +101,7 @@ def test_only_the_chosen_versions_are_downloaded_and_each_content_once(s3, proxi
 def test_parts_come_in_parallel_and_progress_is_logged(s3, proxied, monkeypatch, caplog):
     monkeypatch.setattr(download, "PART_BYTES", 1_000_000)
     monkeypatch.setattr(download, "_PROGRESS_EVERY_S", 0)
-    all_four = threading.Barrier(4, timeout=PATIENCE_S)
+    all_four = threading.Barrier(4, timeout=TIMEOUT_S)
     proxied.meddle = lambda answer: (all_four.wait(), answer)[1]
     s3.put({"m/1/weights": (content := random.randbytes(4_000_000))})
     with caplog.at_level(logging.INFO):

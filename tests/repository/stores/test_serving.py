@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 import pytest
 
-from tests.support.server import HOST, PATIENCE_S, TRIMARAN, Server, wait_until
+from tests.support.server import HOST, TIMEOUT_S, TRIMARAN, Server, wait_until
 from trimaran.repository.stores import StoreUnavailable
 
 EXAMPLE = Path(__file__).parents[3] / "model_repository/add_sub"
@@ -75,7 +75,7 @@ def test_check_reads_a_bucket(s3):
 def test_a_server_with_wrong_credentials_exits_and_says_why(s3):
     server = Server(s3.location, env={"AWS_SECRET_ACCESS_KEY": "wrong-sesame"}).start()
     try:
-        assert server.process.wait(PATIENCE_S) != 0
+        assert server.process.wait(TIMEOUT_S) != 0
     finally:
         server.close()
     assert "access was refused" in server.log
@@ -86,7 +86,7 @@ def test_a_server_with_wrong_credentials_exits_and_says_why(s3):
 def test_a_mistyped_prefix_stops_the_server(s3):
     s3.put({"m/config.pbtxt": CONFIG, "m/1/model.py": CODE})
     with closing(Server(s3.location[:-1], *CHART_FLAGS).start()) as server:
-        assert server.process.wait(PATIENCE_S) != 0
+        assert server.process.wait(TIMEOUT_S) != 0
     assert f"there is nothing at the model repository '{s3.location[:-1]}'" in server.log
 
 

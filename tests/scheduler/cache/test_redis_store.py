@@ -9,7 +9,7 @@ import pytest
 import uvloop
 
 from tests.support.redis_server import RedisServer
-from tests.support.server import PATIENCE_S
+from tests.support.server import TIMEOUT_S
 from trimaran.model.errors import ServingError
 from trimaran.scheduler.cache import redis_store
 from trimaran.scheduler.cache.redis_settings import RedisSettings
@@ -22,7 +22,7 @@ PATIENT = {"wait_timeout": "60000"}  # so that a busy machine costs no hits
 def on_a_loop(test):
     @functools.wraps(test)
     def run(**fixtures):
-        uvloop.run(asyncio.wait_for(test(**fixtures), PATIENCE_S))
+        uvloop.run(asyncio.wait_for(test(**fixtures), TIMEOUT_S))
 
     return run
 
