@@ -20,11 +20,11 @@ from load_tests.servers import BenchmarkError, serving, trimaran_command
 from trimaran.model.options import ServerOptions
 from trimaran.model.request import Request, Response
 from trimaran.model.tensor import Tensor, to_array
-from trimaran.wire.arena import Arena
-from trimaran.wire.control_client import ControlClient
-from trimaran.wire.credentials import Credentials
+from trimaran.wire.control.client import ControlClient
+from trimaran.wire.links.scheduler_links import SchedulerLinks
 from trimaran.wire.proto.control_pb2 import Catalog, Report
-from trimaran.wire.scheduler_links import SchedulerLinks
+from trimaran.wire.security.credentials import Credentials
+from trimaran.wire.shared_memory.arena import Arena
 
 GOAL_US = 40
 _GATEWAYS, _IN_FLIGHT, _BATCH_ROWS = 8, 256, 64

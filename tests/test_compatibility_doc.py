@@ -7,7 +7,7 @@ import pytest
 
 from trimaran.cli.flags.table import FLAGS, UNSUPPORTED
 from trimaran.repository.config.unsupported import UNSUPPORTED_FIELDS
-from trimaran.scheduler.metric_families import FAMILIES
+from trimaran.scheduler.metrics.families import FAMILIES
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
 
 DOC = Path(__file__).parents[1] / "docs/reference" / "triton-compatibility.md"

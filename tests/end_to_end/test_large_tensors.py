@@ -11,7 +11,7 @@ import pytest
 import tritonclient.grpc
 import tritonclient.http
 
-from tests.gateway.test_http_connection import Client
+from tests.gateway.http.test_connection import Client
 from tests.support.server import APART, HOST, Server, wait_until
 
 ELEMENTS = 150_000

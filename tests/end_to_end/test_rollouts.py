@@ -21,7 +21,7 @@ from tests.support.versions import (
     write_model,
     write_version,
 )
-from trimaran.gateway.traffic import MOST_OPEN_COPIES
+from trimaran.gateway.routing.traffic import MOST_OPEN_COPIES
 
 # The latency bound is out of the way wherever it is not the point, so that a busy machine sinks no good canary.
 QUICK = "canary: {steps: [25, 50], step_s: 0.1, min_requests: 10, max_latency_ratio: 1000}"

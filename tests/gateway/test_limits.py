@@ -15,9 +15,9 @@ from tritonclient.grpc import service_pb2_grpc
 
 from tests.gateway.access.serving import BODY, call, error_of, write_models
 from tests.gateway.grpc_client import MODEL_INFER, BareClient, request, values
-from tests.gateway.test_http_connection import INFER, Client, post
+from tests.gateway.http.test_connection import INFER, Client, post
 from tests.support.server import Server, wait_until, wait_until_read
-from trimaran.gateway.aside import HEAVY_BYTES
+from trimaran.gateway.bodies.offload import HEAVY_BYTES
 from trimaran.gateway.grpc.framing import PREFIX, MessageReader
 from trimaran.gateway.http.json_codec import read_members
 from trimaran.gateway.http.request import Arrival, HttpRequest

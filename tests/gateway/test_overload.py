@@ -8,7 +8,7 @@ from tritonclient.grpc import service_pb2 as pb
 
 from tests.gateway.access.serving import BODY, bearer, call, key, write_keys
 from tests.gateway.grpc_client import request
-from tests.gateway.test_http_connection import INFER, Client, document, post
+from tests.gateway.http.test_connection import INFER, Client, document, post
 from tests.gateway.watching import MODELS, wait_for_mark, wait_for_queue
 from tests.support.server import Server, wait_until
 

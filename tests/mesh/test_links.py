@@ -16,17 +16,18 @@ from trimaran.model.errors import Code, ServingError
 from trimaran.model.options import MeshOptions
 from trimaran.model.request import Response
 from trimaran.model.tensor import from_array, to_array
-from trimaran.wire import addresses, handshake, link
-from trimaran.wire.blocking_link import BlockingLink
-from trimaran.wire.control_client import SERVICE, ControlClient
-from trimaran.wire.control_guard import obtain_proof, open_control_port
-from trimaran.wire.credentials import Credentials
-from trimaran.wire.dialling import dial, listen
-from trimaran.wire.frames import FrameReader
-from trimaran.wire.link import Link
+from trimaran.wire import addresses
+from trimaran.wire.control.auth import obtain_proof, open_control_port
+from trimaran.wire.control.client import SERVICE, ControlClient
+from trimaran.wire.links import handshake, link
+from trimaran.wire.links.blocking_link import BlockingLink
+from trimaran.wire.links.dialling import dial, listen
+from trimaran.wire.links.frames import FrameReader
+from trimaran.wire.links.link import Link
+from trimaran.wire.links.scheduler_links import SchedulerLinks
 from trimaran.wire.messages import LINK_VERSION, Hello, Ownership
 from trimaran.wire.proto.control_pb2 import IndexRequest
-from trimaran.wire.scheduler_links import SchedulerLinks
+from trimaran.wire.security.credentials import Credentials
 
 OURS, THEIRS = Credentials(SECRET.encode()), Credentials(b"the secret of another cluster")
 HELLO = Hello(LINK_VERSION, "gateway")

@@ -10,11 +10,11 @@ from tests.mesh.test_links import OURS, End
 from tests.support.server import HOST, TIMEOUT_S, free_ports
 from trimaran.model.errors import ServingError
 from trimaran.model.request import Request, Response
-from trimaran.wire import scheduler_links
-from trimaran.wire.dialling import listen
+from trimaran.wire.links import scheduler_links
+from trimaran.wire.links.dialling import listen
 from trimaran.wire.messages import Forwarded
 from trimaran.wire.proto.control_pb2 import Catalog, Revision
-from trimaran.wire.room import Room
+from trimaran.wire.request_memory import Room
 
 PURE, IMPURE, PURE_ENSEMBLE, IMPURE_ENSEMBLE, OUTER_ENSEMBLE = range(1, 6)
 _MODELS = {

@@ -9,13 +9,13 @@ from unittest.mock import patch
 from msgspec import msgpack
 
 from trimaran.gateway.core import Gateway
-from trimaran.gateway.scheduler_link import as_serving_error
+from trimaran.gateway.routing.schedulers import as_serving_error
 from trimaran.model.datatypes import ELEMENT_BYTES, to_config_name
 from trimaran.model.options import HttpOptions, ServerOptions
 from trimaran.model.request import Request, Response
 from trimaran.model.tensor import to_array
-from trimaran.wire import arena
 from trimaran.wire.proto.control_pb2 import Catalog, Revision
+from trimaran.wire.shared_memory import arena
 
 _DIMS = {"INT32": [-1], "FP32": [-1, 2], "BYTES": [-1], "BOOL": [1], "UINT64": [-1], "FP16": [-1]}
 _TEXTS = ["text_input", "text_output", "sampling_parameters"]

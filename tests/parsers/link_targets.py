@@ -11,10 +11,10 @@ from trimaran.model.errors import CANCELLED, ServingError
 from trimaran.model.request import Request, Response, failed
 from trimaran.model.signature import check_byte_size
 from trimaran.model.tensor import Tensor, pack_strings, to_array
-from trimaran.wire import handshake
-from trimaran.wire.credentials import Credentials
-from trimaran.wire.frames import FrameReader, FrameWriter
+from trimaran.wire.links import handshake
+from trimaran.wire.links.frames import FrameReader, FrameWriter
 from trimaran.wire.messages import Cancel, Execute, Hello, Ownership
+from trimaran.wire.security.credentials import Credentials
 
 
 def check_strings(data):

@@ -11,10 +11,10 @@ from trimaran.model.options import MetricsOptions
 from trimaran.model.request import Request, Response, failed
 from trimaran.model.routes import Routes
 from trimaran.model.tensor import from_array, to_array
-from trimaran.scheduler import ensemble
+from trimaran.scheduler.ensemble import ensemble
 from trimaran.scheduler.job import Job
-from trimaran.scheduler.served import Served
-from trimaran.scheduler.statistics import Statistics
+from trimaran.scheduler.metrics.statistics import Statistics
+from trimaran.scheduler.revision import Served
 from trimaran.wire.proto.control_pb2 import Revision
 
 DECOUPLED = "model_transaction_policy { decoupled: true }"

@@ -12,9 +12,13 @@ from trimaran.model.errors import CANCELLED, internal
 from trimaran.model.options import RateLimitOptions, ServerOptions
 from trimaran.model.request import Request, Response, failed
 from trimaran.model.tensor import from_array, to_array
-from trimaran.scheduler import dispatcher, ensemble, ensemble_run, peers, pool, router, served
+from trimaran.scheduler import peers, router
+from trimaran.scheduler import revision as served
+from trimaran.scheduler.ensemble import ensemble
+from trimaran.scheduler.ensemble import run as ensemble_run
 from trimaran.scheduler.job import Job
 from trimaran.scheduler.peers import CallerPeer
+from trimaran.scheduler.pool import dispatcher, pool
 from trimaran.scheduler.sequences import pool as sequence_pool
 from trimaran.wire.messages import Executed, Hello, Loaded, Recall
 from trimaran.wire.proto.control_pb2 import Revision

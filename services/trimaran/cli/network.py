@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from trimaran.model.errors import invalid
 from trimaran.model.options import ServerOptions
 from trimaran.wire import addresses
-from trimaran.wire.credentials import Credentials
+from trimaran.wire.security.credentials import Credentials
 
 logger = logging.getLogger(__name__)
 

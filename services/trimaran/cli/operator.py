@@ -13,8 +13,8 @@ from google.protobuf.message import Message
 from trimaran.model.errors import invalid, unavailable
 from trimaran.model.options import MeshOptions
 from trimaran.model.text_files import has_undecoded_bytes
-from trimaran.wire.control_client import ControlClient
-from trimaran.wire.credentials import Credentials
+from trimaran.wire.control.client import ControlClient
+from trimaran.wire.security.credentials import Credentials
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -15,7 +15,7 @@ from trimaran.cli import operator
 from trimaran.cli.terminal import print_line
 from trimaran.model.errors import ServingError, unavailable
 from trimaran.repository.config.location import printable
-from trimaran.wire.control_client import ControlClient
+from trimaran.wire.control.client import ControlClient
 from trimaran.wire.proto.control_pb2 import StatusRequest, StatusResponse
 
 _HEADINGS = ("MODEL", "VERSION", "STATE", "INSTANCES", "WHERE", "REQ/S", "FAILED/S", "P99 MS", "ROLLOUT", "LAST ERROR")

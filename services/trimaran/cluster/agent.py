@@ -13,9 +13,9 @@ from trimaran.cluster.nodes import Node, ThisMachine
 from trimaran.host.nvml import Memory
 from trimaran.model.errors import Code, ServingError
 from trimaran.model.options import ServerOptions
-from trimaran.wire.control_client import ControlClient
-from trimaran.wire.credentials import Credentials
+from trimaran.wire.control.client import ControlClient
 from trimaran.wire.proto.control_pb2 import NodeOrder, NodeReport
+from trimaran.wire.security.credentials import Credentials
 from trimaran.wire.tasks import spawn
 
 logger = logging.getLogger(__name__)

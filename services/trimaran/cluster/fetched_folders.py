@@ -15,7 +15,7 @@ from google.protobuf.message import Message
 from trimaran.host.content_cache import ContentCache
 from trimaran.model.errors import Code, ServingError, invalid
 from trimaran.model.manifest import file_hash, stamp
-from trimaran.wire.control_client import ControlClient
+from trimaran.wire.control.client import ControlClient
 from trimaran.wire.proto.control_pb2 import FileList, ListFilesRequest, ReadFileRequest
 from trimaran.wire.tasks import spawn
 

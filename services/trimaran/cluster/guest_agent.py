@@ -16,8 +16,8 @@ from trimaran.cluster.agent import Agent
 from trimaran.cluster.ray_files import RayFiles
 from trimaran.model.options import NodeOptions, ServerOptions
 from trimaran.telemetry.logs import Logs
-from trimaran.wire.credentials import Credentials
 from trimaran.wire.proto.control_pb2 import NodeReport
+from trimaran.wire.security.credentials import Credentials
 
 # Nothing else would end it, or its workers, after a kill -9 of the server.
 _ORPHAN_PATIENCE_S = 60

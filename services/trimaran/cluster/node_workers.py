@@ -23,7 +23,7 @@ from trimaran.host.content_cache import ContentCache, cache_folder
 from trimaran.host.processes import ProcessHandle, record_process
 from trimaran.model.errors import ServingError
 from trimaran.model.options import ServerOptions
-from trimaran.wire.control_client import ControlClient
+from trimaran.wire.control.client import ControlClient
 from trimaran.wire.tasks import keep_listening, spawn
 
 logger = logging.getLogger(__name__)

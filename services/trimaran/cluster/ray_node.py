@@ -24,7 +24,7 @@ from trimaran.host.processes import describe_exit, record_process
 from trimaran.model.errors import invalid
 from trimaran.model.options import ServerOptions
 from trimaran.wire import addresses
-from trimaran.wire.credentials import Credentials
+from trimaran.wire.security.credentials import Credentials
 
 if TYPE_CHECKING:
     from trimaran.cluster.trimmed_ray import TrimmedNode

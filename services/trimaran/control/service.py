@@ -24,8 +24,8 @@ from trimaran.control.traffic.rollouts import Rollouts
 from trimaran.model.errors import Code, ServingError
 from trimaran.model.options import ServerOptions
 from trimaran.telemetry.logs import Logs
-from trimaran.wire.control_client import SERVICE
-from trimaran.wire.control_guard import ERROR_MARK, open_control_ports
+from trimaran.wire.control.auth import ERROR_MARK, open_control_ports
+from trimaran.wire.control.client import SERVICE
 from trimaran.wire.proto import control_pb2
 from trimaran.wire.tasks import until_terminated
 

@@ -9,9 +9,9 @@ from contextlib import suppress
 from typing import Protocol
 
 from trimaran.model.options import LimitOptions, Listener
+from trimaran.wire.security.tls import Identity
+from trimaran.wire.security.watched import Watched
 from trimaran.wire.tasks import spawn
-from trimaran.wire.tls import Identity
-from trimaran.wire.watched import Watched
 
 # Closing a socket that the client still writes to resets it, and the client would lose our last answer. So we close our
 # direction, and give the client this long to close its own.

@@ -10,20 +10,20 @@ from time import monotonic_ns
 
 from trimaran.gateway.access.guard import Guard
 from trimaran.gateway.access.redaction import Redactor
+from trimaran.gateway.bodies.outbox import AnswerMemory
 from trimaran.gateway.limits import Budget, check_inputs, check_tensor_count
-from trimaran.gateway.models import ANY_VERSION, Model, Models
-from trimaran.gateway.on_demand import OnDemand
 from trimaran.gateway.origin import ClientCall
-from trimaran.gateway.scheduler_link import SchedulerLink, as_serving_error
-from trimaran.gateway.shared_memory import Regions
+from trimaran.gateway.routing.models import ANY_VERSION, Model, Models
+from trimaran.gateway.routing.on_demand import OnDemand
+from trimaran.gateway.routing.schedulers import SchedulerLink, as_serving_error
+from trimaran.gateway.routing.traffic import ModelCall, Traffic
+from trimaran.gateway.shared_memory.regions import Regions
 from trimaran.gateway.tracing import Tracer
-from trimaran.gateway.traffic import ModelCall, Traffic
-from trimaran.gateway.unread import AnswerMemory
 from trimaran.model.errors import Code, ServingError, unavailable
 from trimaran.model.options import ServerOptions
 from trimaran.model.request import Request
 from trimaran.telemetry.logs import Logs
-from trimaran.wire.control_client import ControlClient
+from trimaran.wire.control.client import ControlClient
 from trimaran.wire.proto.control_pb2 import Catalog, Revision
 
 

@@ -4,7 +4,7 @@ from typing import Protocol
 
 from trimaran.gateway.access.callers import Caller
 from trimaran.gateway.access_log import Visit
-from trimaran.gateway.traffic import ModelCall
+from trimaran.gateway.routing.traffic import ModelCall
 
 
 class Origin(Protocol):

@@ -5,8 +5,8 @@ from collections.abc import Generator, Sequence
 import numpy as np
 from msgspec import Struct
 
-from trimaran.gateway.encoder import STEP_ELEMENTS, Steps
-from trimaran.gateway.shared_memory import Place
+from trimaran.gateway.bodies.encoder import STEP_ELEMENTS, Steps
+from trimaran.gateway.shared_memory.regions import Place
 from trimaran.model.errors import invalid
 from trimaran.model.tensor import Array, Tensor, pack_strings, payload, to_array
 

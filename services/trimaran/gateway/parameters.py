@@ -5,9 +5,9 @@ from typing import Any
 
 from trimaran.gateway.access.callers import Caller
 from trimaran.gateway.core import Gateway
-from trimaran.gateway.models import Model
 from trimaran.gateway.outputs import Classes
-from trimaran.gateway.shared_memory import Place
+from trimaran.gateway.routing.models import Model
+from trimaran.gateway.shared_memory.regions import Place
 from trimaran.model.errors import ServingError, invalid
 from trimaran.model.request import Request
 from trimaran.model.tensor import Payload, Tensor

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Awaitable, Callable
 
 from trimaran.gateway.core import Gateway
-from trimaran.gateway.doors import sagemaker, tfserving, torchserve, vertex_ai
 from trimaran.gateway.grpc import grpcio_transport, ngh2_transport
 from trimaran.gateway.grpc.servicer import Servicer
 from trimaran.gateway.http import routes
@@ -13,9 +12,10 @@ from trimaran.gateway.http.cross_origin import CrossOriginConnection, LoggedCros
 from trimaran.gateway.http.logged import LoggedConnection
 from trimaran.gateway.http.router import Route, Router
 from trimaran.gateway.openai.routes import routes as openai_routes
+from trimaran.gateway.platforms import sagemaker, tfserving, torchserve, vertex_ai
 from trimaran.model.options import ServerOptions, TlsOptions
-from trimaran.wire.tls import Identity, watch_identity
-from trimaran.wire.watched import Watched
+from trimaran.wire.security.tls import Identity, watch_identity
+from trimaran.wire.security.watched import Watched
 
 
 def main_routes(gateway: Gateway) -> list[Route]:

@@ -5,10 +5,10 @@ import logging
 from contextlib import suppress
 from pathlib import Path
 
+from trimaran.gateway.bodies.receive_limit import SharedBudget
 from trimaran.gateway.core import Gateway
-from trimaran.gateway.management import Management
+from trimaran.gateway.management.api import Management
 from trimaran.gateway.ports import Ports
-from trimaran.gateway.shared_budget import SharedBudget
 from trimaran.host.probes import serve_probes
 from trimaran.model.errors import ServingError
 from trimaran.model.options import ServerOptions

@@ -7,10 +7,10 @@ from time import monotonic_ns
 
 from msgspec.structs import replace
 
-from trimaran.gateway.models import Model
 from trimaran.gateway.origin import ClientCall
-from trimaran.gateway.scheduler_link import SchedulerLink, as_serving_error
-from trimaran.gateway.traffic import ModelCall
+from trimaran.gateway.routing.models import Model
+from trimaran.gateway.routing.schedulers import SchedulerLink, as_serving_error
+from trimaran.gateway.routing.traffic import ModelCall
 from trimaran.model.errors import CANCELLED, Failure
 from trimaran.model.options import ServerOptions
 from trimaran.model.request import Request, Response

@@ -2,7 +2,7 @@
 
 from trimaran.host.cpus import usable_memory_bytes
 from trimaran.model.options import ServerOptions
-from trimaran.wire.room import Room
+from trimaran.wire.request_memory import Room
 
 _DEFAULT_SHARE = 0.25
 

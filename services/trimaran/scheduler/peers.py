@@ -10,20 +10,20 @@ from typing import Any, Protocol, cast
 
 from trimaran.model.errors import CANCELLED, ServingError, internal, unavailable
 from trimaran.model.request import Request, Response
-from trimaran.scheduler.instance import Instance
 from trimaran.scheduler.job import Job
-from trimaran.scheduler.model_metrics import ModelMetrics
-from trimaran.scheduler.pool import Pool
+from trimaran.scheduler.metrics.model_metrics import ModelMetrics
+from trimaran.scheduler.metrics.usage import WorkerProcess
+from trimaran.scheduler.pool.instance import Instance
+from trimaran.scheduler.pool.pool import Pool
 from trimaran.scheduler.router import Router
-from trimaran.scheduler.usage import WorkerProcess
-from trimaran.scheduler.waking import Waker
+from trimaran.scheduler.scale_from_zero import Waker
 from trimaran.wire import addresses, messages
-from trimaran.wire.link import Link
-from trimaran.wire.local_link import AnyLink
+from trimaran.wire.links.link import Link
+from trimaran.wire.links.local_link import AnyLink
+from trimaran.wire.links.questions import Questions
+from trimaran.wire.links.scheduler_links import SchedulerLinks
 from trimaran.wire.messages import Answer, AnyQuestion, Cancel, Credit, Executed, Forwarded, Message, Question
 from trimaran.wire.proto.control_pb2 import WorkerReport
-from trimaran.wire.questions import Questions
-from trimaran.wire.scheduler_links import SchedulerLinks
 from trimaran.wire.tasks import spawn
 
 logger = logging.getLogger(__name__)

@@ -6,12 +6,12 @@ from trimaran.model.errors import ServingError
 from trimaran.model.options import MetricsOptions
 from trimaran.model.request import Response, failed
 from trimaran.scheduler.job import Job
-from trimaran.scheduler.served import Served
-from trimaran.scheduler.statistics import Statistics
+from trimaran.scheduler.metrics.statistics import Statistics
+from trimaran.scheduler.revision import Served
 from trimaran.scheduler.tracing import record
+from trimaran.wire.links.scheduler_links import SchedulerLinks
 from trimaran.wire.messages import AskReady, Forwarded
 from trimaran.wire.proto.control_pb2 import Revision
-from trimaran.wire.scheduler_links import SchedulerLinks
 
 
 class Remote(Served):

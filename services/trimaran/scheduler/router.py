@@ -10,20 +10,20 @@ from trimaran.model.options import ServerOptions
 from trimaran.model.routes import LATEST, Routes
 from trimaran.scheduler.alarm import Alarms
 from trimaran.scheduler.cache.response_cache import open_cache
-from trimaran.scheduler.ensemble import Ensemble
-from trimaran.scheduler.ensemble_order import SequenceOrder
+from trimaran.scheduler.ensemble.ensemble import Ensemble
+from trimaran.scheduler.ensemble.sequence_order import SequenceOrder
 from trimaran.scheduler.job import Job
-from trimaran.scheduler.ordering import OrderedPool, OrderedSequencePool
-from trimaran.scheduler.pool import Pool
-from trimaran.scheduler.rate_limiter import RateLimiter
+from trimaran.scheduler.metrics.statistics import Statistics
+from trimaran.scheduler.pool.pool import Pool
+from trimaran.scheduler.pool.rate_limiter import RateLimiter
+from trimaran.scheduler.preserve_ordering import OrderedPool, OrderedSequencePool
 from trimaran.scheduler.remote import Remote
+from trimaran.scheduler.revision import Served
 from trimaran.scheduler.sequences.pool import SequencePool
-from trimaran.scheduler.served import Served
-from trimaran.scheduler.statistics import Statistics
+from trimaran.wire.links.scheduler_links import SchedulerLinks
 from trimaran.wire.proto import control_pb2
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
-from trimaran.wire.room import Share
-from trimaran.wire.scheduler_links import SchedulerLinks
+from trimaran.wire.request_memory import Share
 from trimaran.wire.splits import Choice
 
 _REMEMBERED_REVISIONS = 4096

@@ -14,27 +14,27 @@ from trimaran.host.probes import serve_probes
 from trimaran.host.request_memory import room_for_requests
 from trimaran.model.errors import ServingError
 from trimaran.model.options import ServerOptions
-from trimaran.scheduler.activity import ActivityReporter
-from trimaran.scheduler.greeter import Reception
-from trimaran.scheduler.health import findings
-from trimaran.scheduler.metrics import render_metrics
-from trimaran.scheduler.model_metrics import ModelMetrics
+from trimaran.scheduler.acceptor import Reception
+from trimaran.scheduler.metrics.model_metrics import ModelMetrics
+from trimaran.scheduler.metrics.usage import Usage, UsageMeter, WorkerProcess
 from trimaran.scheduler.peers import CallerPeer, WorkerPeer
-from trimaran.scheduler.probes import Probes
+from trimaran.scheduler.reports.activity import ActivityReporter
+from trimaran.scheduler.reports.health import findings
+from trimaran.scheduler.reports.metrics_page import render_metrics
+from trimaran.scheduler.reports.model_probes import Probes
 from trimaran.scheduler.router import Router
-from trimaran.scheduler.usage import Usage, UsageMeter, WorkerProcess
-from trimaran.scheduler.waking import Waker
+from trimaran.scheduler.scale_from_zero import Waker
 from trimaran.telemetry.logs import Logs
 from trimaran.telemetry.process import ProcessMeter
 from trimaran.wire import addresses, messages
-from trimaran.wire.control_client import ControlClient
-from trimaran.wire.credentials import Credentials
-from trimaran.wire.dialling import accept_in_process, listen
-from trimaran.wire.link import Link
-from trimaran.wire.local_link import AnyLink
+from trimaran.wire.control.client import ControlClient
+from trimaran.wire.links.dialling import accept_in_process, listen
+from trimaran.wire.links.link import Link
+from trimaran.wire.links.local_link import AnyLink
+from trimaran.wire.links.scheduler_links import SchedulerLinks
 from trimaran.wire.messages import AnyQuestion, Hello
 from trimaran.wire.proto import control_pb2, inference_pb2
-from trimaran.wire.scheduler_links import SchedulerLinks
+from trimaran.wire.security.credentials import Credentials
 from trimaran.wire.tasks import until_terminated
 
 logger = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ from trimaran.model.tensor import Array
 from trimaran.model.text_files import decode
 from trimaran.serve.codec import Call, decode_outputs, encode_request
 from trimaran.wire.proto.inference_pb2 import ModelInferRequest, ModelInferResponse, ModelStreamInferResponse
-from trimaran.wire.watched import Watched
+from trimaran.wire.security.watched import Watched
 
 _SERVICE = "/inference.GRPCInferenceService"
 _TOKEN_VARIABLE = "TRIMARAN_TOKEN"

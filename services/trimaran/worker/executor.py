@@ -17,7 +17,7 @@ from trimaran.cuda import context_fault
 from trimaran.model.errors import Code, Failure, ServingError
 from trimaran.model.request import Request, Response, failed
 from trimaran.telemetry.log_formats import serving
-from trimaran.wire.blocking_link import BlockingLink
+from trimaran.wire.links.blocking_link import BlockingLink
 from trimaran.wire.messages import Execute, Executed, Load, PinnedMemory, Recalled
 from trimaran.worker.host import LinkedHost
 from trimaran.worker.time_limit import TimeLimit

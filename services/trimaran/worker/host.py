@@ -12,7 +12,7 @@ from typing import Any
 from trimaran.model.errors import Code, Failure
 from trimaran.model.metric import MetricOperation, Series
 from trimaran.model.request import STREAM_WINDOW_BYTES, Request, Response, failed
-from trimaran.wire.blocking_link import BlockingLink
+from trimaran.wire.links.blocking_link import BlockingLink
 from trimaran.wire.messages import (
     CALLS_PER_SCHEDULER,
     Abandon,

@@ -10,7 +10,7 @@ from trimaran.backends.registry import create_backend
 from trimaran.host.memory import quieten_collector
 from trimaran.model.options import WorkerSpec
 from trimaran.telemetry.logs import Logs
-from trimaran.wire.blocking_link import BlockingLink
+from trimaran.wire.links.blocking_link import BlockingLink
 from trimaran.wire.messages import (
     Answer,
     AskMemory,
@@ -27,8 +27,8 @@ from trimaran.wire.messages import (
     Recall,
     Stop,
 )
+from trimaran.worker.dialler import Finder
 from trimaran.worker.executor import Executor, Recalls, as_failure
-from trimaran.worker.finder import Finder
 from trimaran.worker.host import LinkedHost
 from trimaran.worker.own_folder import OwnFolder
 from trimaran.worker.padding import Padder

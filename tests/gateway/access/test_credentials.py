@@ -22,12 +22,12 @@ from trimaran.gateway.access import guard, signing_keys
 from trimaran.gateway.access.callers import Caller, Need
 from trimaran.gateway.access.guard import Guard
 from trimaran.gateway.access.keys import parse_keys
+from trimaran.gateway.access.origins import Sites
 from trimaran.gateway.access.rates import Rate, RateLimitError, Rates
 from trimaran.gateway.access.redaction import Redactor
-from trimaran.gateway.access.sites import Sites
 from trimaran.model.errors import Code, ServingError
 from trimaran.model.options import AccessOptions, HttpOptions, Listener, ServerOptions
-from trimaran.wire.watched import Watched
+from trimaran.wire.security.watched import Watched
 
 KEY = "0123456789012345"
 KEYS = f"""keys:

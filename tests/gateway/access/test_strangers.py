@@ -9,7 +9,7 @@ import pytest
 from tritonclient.grpc import service_pb2 as pb
 
 from tests.gateway.access.serving import BODY, call, error_of, write_models
-from tests.gateway.doors.serving import Door
+from tests.gateway.platforms.serving import Door
 from tests.gateway.watching import MODELS
 from tests.support.server import HOST, TRIMARAN, Server, free_ports, wait_until
 

@@ -14,7 +14,7 @@ from tritonclient.grpc import service_pb2_grpc
 
 from tests.gateway.access.serving import BODY, bearer, call, error_of, key, write_keys, write_models
 from tests.gateway.grpc_client import request, values
-from tests.gateway.test_http_connection import Client, post
+from tests.gateway.http.test_connection import Client, post
 from tests.support.server import HOST, Server, free_ports, wait_until
 from trimaran.control.service import require_room_for_region
 from trimaran.model.errors import ServingError

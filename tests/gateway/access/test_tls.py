@@ -18,9 +18,9 @@ from tests.gateway.grpc_client import request, values
 from tests.mesh.parts import make_certificate
 from tests.support.server import HOST, TIMEOUT_S, Server, free_ports, wait_until
 from trimaran.model.options import MeshOptions
-from trimaran.wire import dialling
-from trimaran.wire.control_guard import open_control_port
-from trimaran.wire.credentials import Credentials
+from trimaran.wire.control.auth import open_control_port
+from trimaran.wire.links import dialling
+from trimaran.wire.security.credentials import Credentials
 
 
 def https(server, trusted, own, body=BODY):

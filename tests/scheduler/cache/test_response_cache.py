@@ -14,7 +14,7 @@ from trimaran.model.tensor import BULK_BYTES, Tensor, from_array, to_array
 from trimaran.scheduler.cache.entries import key_of
 from trimaran.scheduler.cache.response_cache import ResponseCache, open_cache
 from trimaran.scheduler.cache.store import LocalStore
-from trimaran.scheduler.metrics import render_metrics
+from trimaran.scheduler.reports.metrics_page import render_metrics
 
 CACHED = "response_cache { enable: true }"
 OPTIONS = ServerOptions()

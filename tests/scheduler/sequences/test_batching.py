@@ -10,7 +10,7 @@ from tests.scheduler.simulation import TENSORS, row
 from trimaran.model.errors import Code
 from trimaran.model.request import Response
 from trimaran.model.tensor import from_array
-from trimaran.scheduler.served import FIRST_CALL
+from trimaran.scheduler.revision import FIRST_CALL
 from trimaran.wire.messages import Cancel
 
 OLDEST = "oldest { max_candidate_sequences: 4 }"

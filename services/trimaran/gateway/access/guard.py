@@ -9,7 +9,7 @@ from trimaran.gateway.access.audit import Audit
 from trimaran.gateway.access.callers import REMOTE, Caller, Need, denied, unauthenticated
 from trimaran.gateway.access.rates import Rates
 from trimaran.model.options import ServerOptions
-from trimaran.wire.watched import Watched
+from trimaran.wire.security.watched import Watched
 
 logger = logging.getLogger(__name__)
 

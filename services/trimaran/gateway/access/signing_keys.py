@@ -18,7 +18,7 @@ from cryptography.hazmat.primitives.serialization import load_pem_public_key
 
 from trimaran.model.errors import ServingError, invalid
 from trimaran.model.options import AccessOptions
-from trimaran.wire.watched import Watched
+from trimaran.wire.security.watched import Watched
 
 logger = logging.getLogger(__name__)
 

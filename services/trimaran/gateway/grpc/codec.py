@@ -7,10 +7,10 @@ from typing import Any
 from trimaran.gateway.access.callers import Caller
 from trimaran.gateway.core import Gateway
 from trimaran.gateway.limits import check_shape, too_many_tensors
-from trimaran.gateway.management import plain_values
-from trimaran.gateway.models import Model
+from trimaran.gateway.management.api import plain_values
 from trimaran.gateway.outputs import Treatments
 from trimaran.gateway.parameters import ParameterReader
+from trimaran.gateway.routing.models import Model
 from trimaran.model.datatypes import ARRAY_CODES
 from trimaran.model.errors import invalid
 from trimaran.model.request import Parameters, Request

@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from trimaran.gateway.limits import SMALL_PIECE_BYTES
 from trimaran.model.errors import Code, Failure, ServingError, invalid
-from trimaran.wire.arena import Arena
+from trimaran.wire.shared_memory.arena import Arena
 
 PREFIX = struct.Struct(">BI")  # whether the message is compressed, and its size
 

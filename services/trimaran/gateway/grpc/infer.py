@@ -7,18 +7,18 @@ from typing import Any
 
 from trimaran.gateway.access.callers import Need
 from trimaran.gateway.access.headers import HeaderRules
-from trimaran.gateway.aside import HEAVY_BYTES, Aside
+from trimaran.gateway.bodies.encoder import Encoder
+from trimaran.gateway.bodies.offload import HEAVY_BYTES, Aside
+from trimaran.gateway.bodies.outbox import LARGE_ANSWER_BYTES
 from trimaran.gateway.core import Gateway
-from trimaran.gateway.encoder import Encoder
 from trimaran.gateway.grpc.bulk import parse_request
 from trimaran.gateway.grpc.codec import RequestReader, encode_response
 from trimaran.gateway.grpc.rpc import Rpc, Stream, not_one_request
-from trimaran.gateway.management import plain_values
-from trimaran.gateway.models import Model
+from trimaran.gateway.management.api import plain_values
 from trimaran.gateway.outputs import Treatments, classify_outputs, size_of, write_places
 from trimaran.gateway.parameters import EMPTY_FINAL_RESPONSE
-from trimaran.gateway.scheduler_link import as_serving_error
-from trimaran.gateway.unread import LARGE_ANSWER_BYTES
+from trimaran.gateway.routing.models import Model
+from trimaran.gateway.routing.schedulers import as_serving_error
 from trimaran.model.errors import Failure
 from trimaran.model.request import Request, Response
 from trimaran.model.tensor import Payload

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import ngh2
 
-from trimaran.gateway.compression import compress
-from trimaran.gateway.encoder import Encoder
+from trimaran.gateway.bodies.compression import compress
+from trimaran.gateway.bodies.encoder import Encoder
+from trimaran.gateway.bodies.outbox import AnswerMemory, Outbox
 from trimaran.gateway.grpc.framing import PREFIX
-from trimaran.gateway.unread import AnswerMemory, Outbox
 from trimaran.model.tensor import Payload
 
 SLICE_BYTES = 256 * 1024  # ngh2's copies of it stay in the processor's cache

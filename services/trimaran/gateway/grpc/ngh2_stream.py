@@ -11,16 +11,16 @@ import ngh2
 
 from trimaran.gateway.access.callers import STRANGER
 from trimaran.gateway.access_log import Visit
-from trimaran.gateway.aside import HEAVY_BYTES, Aside
-from trimaran.gateway.compression import WINDOW_BITS, compress, decompress
+from trimaran.gateway.bodies.compression import WINDOW_BITS, compress, decompress
+from trimaran.gateway.bodies.offload import HEAVY_BYTES, Aside
+from trimaran.gateway.bodies.outbox import LARGE_ANSWER_BYTES
 from trimaran.gateway.core import Gateway
 from trimaran.gateway.grpc.framing import PREFIX, MessageReader, parse_timeout_s, status_fields, too_large
 from trimaran.gateway.grpc.ngh2_sender import Sender
 from trimaran.gateway.grpc.rpc import CONGESTED_BYTES, Rpc
 from trimaran.gateway.grpc.servicer import Servicer
 from trimaran.gateway.limits import too_slow
-from trimaran.gateway.scheduler_link import as_serving_error
-from trimaran.gateway.unread import LARGE_ANSWER_BYTES
+from trimaran.gateway.routing.schedulers import as_serving_error
 from trimaran.model.errors import CANCELLED, Code, Failure, ServingError, invalid
 from trimaran.model.options import GrpcOptions
 from trimaran.model.tensor import BULK_BYTES, Payload

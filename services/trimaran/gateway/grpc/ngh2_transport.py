@@ -16,8 +16,8 @@ from trimaran.gateway.grpc.ngh2_sender import Sender
 from trimaran.gateway.grpc.ngh2_stream import Ngh2Stream
 from trimaran.gateway.grpc.servicer import Servicer
 from trimaran.model.options import Listener
-from trimaran.wire.tls import Identity
-from trimaran.wire.watched import Watched
+from trimaran.wire.security.tls import Identity
+from trimaran.wire.security.watched import Watched
 
 logger = logging.getLogger(__name__)
 

@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Callable
 
 from trimaran.gateway.grpc.rpc import Rpc, Stream, parse
-from trimaran.gateway.on_demand import Held, OnDemand
-from trimaran.gateway.scheduler_link import as_serving_error
+from trimaran.gateway.routing.on_demand import Held, OnDemand
+from trimaran.gateway.routing.schedulers import as_serving_error
 from trimaran.wire.proto.inference_pb2 import ModelInferRequest
 
 _NAME_TAG = b"\x0a"

@@ -22,8 +22,8 @@ from trimaran.gateway.grpc.on_demand import loading_first
 from trimaran.gateway.grpc.rpc import Rpc, Stream, not_one_request, parse
 from trimaran.gateway.grpc.stream_infer import StreamInfer
 from trimaran.gateway.limits import LARGEST_PROBE_BYTES
-from trimaran.gateway.management import Management
-from trimaran.gateway.scheduler_link import as_serving_error
+from trimaran.gateway.management.api import Management
+from trimaran.gateway.routing.schedulers import as_serving_error
 from trimaran.model.errors import Code, ServingError, unavailable
 from trimaran.wire.proto import POOL
 from trimaran.wire.proto import inference_pb2 as pb

@@ -3,12 +3,12 @@
 from collections import deque
 from functools import partial
 
-from trimaran.gateway.encoder import Encoder
+from trimaran.gateway.bodies.encoder import Encoder
+from trimaran.gateway.bodies.outbox import LARGE_ANSWER_BYTES
 from trimaran.gateway.grpc.codec import encode_parameters, encode_response, field_prefix
 from trimaran.gateway.grpc.infer import GrpcCall, GrpcInference
 from trimaran.gateway.grpc.rpc import Rpc, Stream
-from trimaran.gateway.scheduler_link import as_serving_error
-from trimaran.gateway.unread import LARGE_ANSWER_BYTES
+from trimaran.gateway.routing.schedulers import as_serving_error
 from trimaran.model.errors import Failure, unavailable
 from trimaran.model.request import Response, failed
 from trimaran.model.tensor import Payload

@@ -6,15 +6,15 @@ from time import monotonic_ns
 from typing import Any
 
 from trimaran.gateway.access.headers import HeaderRules
-from trimaran.gateway.aside import HEAVY_BYTES
+from trimaran.gateway.bodies.encoder import Encoder, Steps
+from trimaran.gateway.bodies.offload import HEAVY_BYTES
+from trimaran.gateway.bodies.outbox import LARGE_ANSWER_BYTES
 from trimaran.gateway.core import Gateway
-from trimaran.gateway.encoder import Encoder, Steps
 from trimaran.gateway.http.connection import JSON, HttpConnection
 from trimaran.gateway.http.request import HttpRequest
-from trimaran.gateway.models import Model
 from trimaran.gateway.parameters import ParameterReader
-from trimaran.gateway.scheduler_link import as_serving_error
-from trimaran.gateway.unread import LARGE_ANSWER_BYTES
+from trimaran.gateway.routing.models import Model
+from trimaran.gateway.routing.schedulers import as_serving_error
 from trimaran.model.request import Request, Response, failed
 from trimaran.model.tensor import Payload
 

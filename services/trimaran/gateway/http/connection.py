@@ -12,20 +12,20 @@ import httptools
 
 from trimaran.gateway.access.callers import STRANGER, Caller
 from trimaran.gateway.access_log import Visit
-from trimaran.gateway.aside import Aside
+from trimaran.gateway.bodies.offload import Aside
+from trimaran.gateway.bodies.outbox import LARGE_ANSWER_BYTES, Outbox
 from trimaran.gateway.connections import LINGER_S, SPARE_LIFE_S, Connections
 from trimaran.gateway.core import Gateway
 from trimaran.gateway.http.body_reader import BodyReader
 from trimaran.gateway.http.errors import HttpError, status_and_headers, too_large
 from trimaran.gateway.http.request import Arrival, HttpRequest
 from trimaran.gateway.limits import too_slow
-from trimaran.gateway.scheduler_link import as_serving_error
-from trimaran.gateway.unread import LARGE_ANSWER_BYTES, Outbox
+from trimaran.gateway.routing.schedulers import as_serving_error
 from trimaran.model.errors import Failure, ServingError, invalid
 from trimaran.model.options import Listener
 from trimaran.model.tensor import BULK_BYTES, Payload
-from trimaran.wire.tls import Identity
-from trimaran.wire.watched import Watched
+from trimaran.wire.security.tls import Identity
+from trimaran.wire.security.watched import Watched
 
 T = TypeVar("T")
 

@@ -2,7 +2,7 @@
 
 from functools import cached_property
 
-from trimaran.gateway.access.sites import Sites
+from trimaran.gateway.access.origins import Sites
 from trimaran.gateway.http.connection import HttpConnection
 from trimaran.gateway.http.logged import LoggedConnection
 from trimaran.gateway.http.request import HttpRequest

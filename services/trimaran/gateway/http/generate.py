@@ -7,7 +7,8 @@ from typing import Any
 from msgspec import Raw
 from msgspec.structs import replace
 
-from trimaran.gateway.encoder import Steps
+from trimaran.gateway.bodies.encoder import Steps
+from trimaran.gateway.bodies.outbox import LARGE_ANSWER_BYTES
 from trimaran.gateway.http.call import HttpCall, HttpInference
 from trimaran.gateway.http.connection import HttpConnection
 from trimaran.gateway.http.json_codec import (
@@ -18,9 +19,8 @@ from trimaran.gateway.http.json_codec import (
     read_members,
 )
 from trimaran.gateway.http.request import HttpRequest
-from trimaran.gateway.models import Model
 from trimaran.gateway.outputs import size_of
-from trimaran.gateway.unread import LARGE_ANSWER_BYTES
+from trimaran.gateway.routing.models import Model
 from trimaran.model.errors import Code, Failure, invalid
 from trimaran.model.request import Request, Response
 from trimaran.model.signature import TensorSpec

@@ -8,15 +8,15 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from trimaran.gateway.aside import HEAVY_BYTES
+from trimaran.gateway.bodies.offload import HEAVY_BYTES
 from trimaran.gateway.http.call import HttpInference
 from trimaran.gateway.http.connection import HttpConnection
 from trimaran.gateway.http.infer_answer import BINARY_SIZE, InferAnswer
 from trimaran.gateway.http.json_codec import JsonReader, pack_elements
 from trimaran.gateway.http.request import JSON_LENGTH, HttpRequest
 from trimaran.gateway.limits import check_shape, too_many_tensors
-from trimaran.gateway.models import Model
 from trimaran.gateway.parameters import REGION
+from trimaran.gateway.routing.models import Model
 from trimaran.model.datatypes import ELEMENT_BYTES
 from trimaran.model.errors import ServingError, invalid
 from trimaran.model.request import Request

@@ -5,14 +5,14 @@ from typing import Any
 
 from msgspec import Raw, Struct
 
-from trimaran.gateway.compression import WINDOW_BITS, compress
-from trimaran.gateway.encoder import Steps
+from trimaran.gateway.bodies.compression import WINDOW_BITS, compress
+from trimaran.gateway.bodies.encoder import Steps
+from trimaran.gateway.bodies.outbox import LARGE_ANSWER_BYTES
 from trimaran.gateway.http.call import HttpCall
 from trimaran.gateway.http.connection import JSON
 from trimaran.gateway.http.json_codec import encode, encode_elements, encode_elements_in_steps
 from trimaran.gateway.outputs import Treatments, classify_outputs, size_of, write_places
-from trimaran.gateway.shared_memory import Place
-from trimaran.gateway.unread import LARGE_ANSWER_BYTES
+from trimaran.gateway.shared_memory.regions import Place
 from trimaran.model.request import Parameters, Response
 from trimaran.model.tensor import Payload, Tensor
 

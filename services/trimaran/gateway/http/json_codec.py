@@ -12,8 +12,8 @@ from typing import Any, Generic, TypeVar
 import msgspec
 import numpy as np
 
-from trimaran.gateway.aside import HEAVY_BYTES
-from trimaran.gateway.encoder import STEP_ELEMENTS, Steps
+from trimaran.gateway.bodies.encoder import STEP_ELEMENTS, Steps
+from trimaran.gateway.bodies.offload import HEAVY_BYTES
 from trimaran.gateway.http.large_json import parse_in_slices
 from trimaran.model.datatypes import ARRAY_CODES, ELEMENT_BYTES
 from trimaran.model.errors import ServingError, invalid

@@ -7,12 +7,12 @@ from typing import Annotated, Any, TypeVar
 from msgspec import Meta, Struct
 from msgspec.structs import asdict
 
-from trimaran.gateway import settings
-from trimaran.gateway.aside import if_heavy
+from trimaran.gateway.bodies.offload import if_heavy
 from trimaran.gateway.core import Gateway
 from trimaran.gateway.http.json_codec import JsonReader, read_members
 from trimaran.gateway.http.request import HttpRequest
-from trimaran.gateway.management import FILE_PREFIX, Management
+from trimaran.gateway.management import settings
+from trimaran.gateway.management.api import FILE_PREFIX, Management
 from trimaran.model.errors import invalid
 from trimaran.wire.config_json import message_to_dict
 from trimaran.wire.proto import inference_pb2 as pb

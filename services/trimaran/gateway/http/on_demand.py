@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from trimaran.gateway.http.connection import HttpConnection
 from trimaran.gateway.http.request import HttpRequest
-from trimaran.gateway.on_demand import OnDemand
+from trimaran.gateway.routing.on_demand import OnDemand
 
 Infer = Callable[[HttpConnection, HttpRequest, str, str], None]
 

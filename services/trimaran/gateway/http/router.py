@@ -12,9 +12,9 @@ from msgspec import Struct
 
 from trimaran.gateway.access.callers import EVERY_MODEL, REMOTE, Need, denied
 from trimaran.gateway.access.headers import HeaderRules
-from trimaran.gateway.access.sites import Sites, preflight_headers
-from trimaran.gateway.aside import HEAVY_BYTES
-from trimaran.gateway.compression import WINDOW_BITS, decompress
+from trimaran.gateway.access.origins import Sites, preflight_headers
+from trimaran.gateway.bodies.compression import WINDOW_BITS, decompress
+from trimaran.gateway.bodies.offload import HEAVY_BYTES
 from trimaran.gateway.core import Gateway
 from trimaran.gateway.http.connection import JSON, HttpConnection
 from trimaran.gateway.http.errors import ErrorForm, HttpError, status_and_headers, too_large, triton_error

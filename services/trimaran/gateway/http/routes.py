@@ -6,7 +6,6 @@ from typing import Any
 
 from trimaran.gateway.access.callers import Need
 from trimaran.gateway.core import Gateway
-from trimaran.gateway.health import deep_health
 from trimaran.gateway.http.call import HttpInference
 from trimaran.gateway.http.connection import JSON, HttpConnection
 from trimaran.gateway.http.generate import generate
@@ -16,6 +15,7 @@ from trimaran.gateway.http.manage import HttpManagement
 from trimaran.gateway.http.on_demand import loading_first
 from trimaran.gateway.http.request import HttpRequest
 from trimaran.gateway.http.router import GET, MODEL, POST, Naming, Route, answers_json, answers_later
+from trimaran.gateway.management.health import deep_health
 from trimaran.telemetry.merging import merge_pages
 from trimaran.telemetry.siblings import offered_pages
 from trimaran.wire.messages import AskMetrics

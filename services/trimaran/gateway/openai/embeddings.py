@@ -7,7 +7,7 @@ from typing import Annotated, Literal, cast
 import numpy as np
 from msgspec import Meta
 
-from trimaran.gateway.encoder import Steps
+from trimaran.gateway.bodies.encoder import Steps
 from trimaran.gateway.http.call import HttpCall, HttpInference
 from trimaran.gateway.http.connection import HttpConnection
 from trimaran.gateway.http.json_codec import encode, read_members

@@ -19,7 +19,7 @@ from trimaran.scheduler.cache.callees import Callees
 from trimaran.scheduler.cache.redis_settings import RedisSettings
 from trimaran.scheduler.cache.store import LocalStore, Store
 from trimaran.scheduler.job import Job
-from trimaran.scheduler.served import Served
+from trimaran.scheduler.revision import Served
 from trimaran.wire.proto.control_pb2 import Split
 
 

@@ -8,10 +8,10 @@ from trimaran.model.errors import Code, Failure, ServingError, invalid, unavaila
 from trimaran.model.request import Response, failed
 from trimaran.scheduler.batching.interface import Batch
 from trimaran.scheduler.batching.queue import DEFAULT_MAX_REQUESTS
-from trimaran.scheduler.instance import Instance, Worker
 from trimaran.scheduler.job import Job
-from trimaran.scheduler.life_cycle import PASSING_ON
-from trimaran.scheduler.pool import Pool
+from trimaran.scheduler.pool.instance import Instance, Worker
+from trimaran.scheduler.pool.life_cycle import PASSING_ON
+from trimaran.scheduler.pool.pool import Pool
 from trimaran.scheduler.sequences.batcher import SequenceBatcher
 from trimaran.wire.messages import Executed, Loaded
 from trimaran.wire.proto import control_pb2

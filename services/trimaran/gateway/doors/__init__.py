@@ -1,1 +1,0 @@
-"""The front doors that other platforms' clients use. Each translates onto the gateway's one internal request."""

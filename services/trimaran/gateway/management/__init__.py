@@ -1,0 +1,1 @@
+"""Every call but inference: metadata, model control, health and settings."""

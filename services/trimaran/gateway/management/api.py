@@ -1,0 +1,286 @@
+"""Every call but inference, in the messages of the gRPC protocol. HTTP translates to and from them."""
+
+import asyncio
+from collections.abc import Mapping
+from typing import Any
+
+from trimaran import __version__
+from trimaran.gateway.access.callers import STRANGER, Caller, Need
+from trimaran.gateway.core import Gateway
+from trimaran.gateway.management import settings
+from trimaran.gateway.routing.models import Model, parse_version
+from trimaran.gateway.shared_memory.cuda import CudaRegion
+from trimaran.gateway.shared_memory.regions import Region, name_prefix, require_own_key, require_short_names
+from trimaran.model.errors import Code, ServingError, invalid, unavailable
+from trimaran.wire.messages import AskReady, AskStatistics
+from trimaran.wire.proto import control_pb2
+from trimaran.wire.proto import inference_pb2 as pb
+
+_EXTENSIONS = (
+    "classification",
+    "sequence",
+    "model_repository",
+    "model_repository(unload_dependents)",
+    "schedule_policy",
+    "model_configuration",
+    "system_shared_memory",
+    "cuda_shared_memory",
+    "binary_tensor_data",
+    "parameters",
+    "statistics",
+    "trace",
+    "logging",
+)
+FILE_PREFIX = "file:"
+
+
+class Management:
+    """Each method raises ServingError to refuse its call.
+
+    The route has checked the caller's role and the model that it names. Here lists are cut to what the caller may see.
+    """
+
+    def __init__(self, gateway: Gateway, caller: Caller = STRANGER) -> None:
+        self._caller = caller
+        self._gateway = gateway
+        self._models = gateway.models
+
+    # Health and descriptions.
+
+    async def server_live(self, _: pb.ServerLiveRequest) -> pb.ServerLiveResponse:
+        return pb.ServerLiveResponse(live=True)
+
+    async def server_ready(self, _: pb.ServerReadyRequest) -> pb.ServerReadyResponse:
+        catalog, is_strict = self._models.catalog, self._gateway.options.strict_readiness
+        if not catalog.started or (is_strict and catalog.missing):
+            return pb.ServerReadyResponse(ready=False)
+        # An ensemble's steps answer for it, so unloading one of them on purpose leaves the server ready.
+        # A canary or a shadow that fails must not take the server out of service either.
+        shadows = self._models.shadows
+        models = [
+            model
+            for model in self._models.all
+            if not model.revision.config.HasField("ensemble_scheduling")
+            and model.revision.phase == control_pb2.Revision.PHASE_SERVING
+            and model not in shadows
+        ]
+        return pb.ServerReadyResponse(ready=await self._are_ready(models if is_strict else []))
+
+    async def model_ready(self, request: pb.ModelReadyRequest) -> pb.ModelReadyResponse:
+        parse_version(request.version)
+        try:
+            model = self._models.find(request.name, request.version)
+        except ServingError:
+            return pb.ModelReadyResponse(ready=False)
+        return pb.ModelReadyResponse(ready=await self._are_ready([model]))
+
+    async def _are_ready(self, models: list[Model]) -> bool:
+        try:
+            question = AskReady([model.revision_id for model in models])
+            return not self._gateway.is_stopping and bool(await self._gateway.scheduler.ask(question))
+        except ServingError:
+            return False
+
+    async def server_metadata(self, _: pb.ServerMetadataRequest) -> pb.ServerMetadataResponse:
+        name = self._gateway.options.server_id
+        return pb.ServerMetadataResponse(name=name, version=__version__, extensions=_EXTENSIONS)
+
+    async def model_metadata(self, request: pb.ModelMetadataRequest) -> pb.ModelMetadataResponse:
+        model = await self.find_or_load(request.name, request.version)
+        versions = [model] if request.version else self._models.versions(model.name)
+        config = model.revision.config
+        response = pb.ModelMetadataResponse(
+            name=model.name, versions=[each.version for each in versions], platform=config.platform or config.backend
+        )
+        for described, specs in (
+            (response.inputs, model.signature.inputs),
+            (response.outputs, model.signature.outputs),
+        ):
+            for name, spec in specs.items():
+                described.add(name=name, datatype=spec.datatype, shape=spec.shape)
+        return response
+
+    async def model_config(self, request: pb.ModelConfigRequest) -> pb.ModelConfigResponse:
+        model = await self.find_or_load(request.name, request.version)
+        return pb.ModelConfigResponse(config=model.revision.config)
+
+    async def find_or_load(self, name: str, version: str) -> Model:
+        """Many clients ask what a model takes before their first request."""
+        if self._gateway.on_demand and self._caller.meets(Need.INFER):
+            await self._gateway.on_demand.load(name)
+        return self._models.find(name, version)
+
+    async def model_statistics(self, request: pb.ModelStatisticsRequest) -> pb.ModelStatisticsResponse:
+        version = parse_version(request.version)
+        models = self._models.versions(request.name) if request.name else self._models.all
+        if request.name and not models:
+            raise invalid(f"requested model '{request.name}' is not available; the repository index says why")
+        if request.name and version >= 0 and not (models := [each for each in models if each.version == str(version)]):
+            raise invalid(f"requested model version is not available for model '{request.name}'")
+        visible = [model.revision_id for model in models if self._caller.may_use(model.name)]
+        answer = await self._gateway.scheduler.ask(AskStatistics(visible))
+        return pb.ModelStatisticsResponse.FromString(answer)
+
+    # The repository.
+
+    async def repository_index(self, request: pb.RepositoryIndexRequest) -> pb.RepositoryIndexResponse:
+        _refuse_repository_name(request.repository_name)
+        index = await self._gateway.control.call("Index", control_pb2.IndexRequest(ready_only=request.ready))
+        response = pb.RepositoryIndexResponse()
+        for entry in index.entries:
+            if self._caller.may_use(entry.name):
+                reason = self._gateway.redact(entry.reason)
+                response.models.add(name=entry.name, version=entry.version, state=entry.state, reason=reason)
+        return response
+
+    async def repository_model_load(self, request: pb.RepositoryModelLoadRequest) -> pb.RepositoryModelLoadResponse:
+        _refuse_repository_name(request.repository_name)
+        if self._gateway.is_stopping:
+            raise unavailable("Server is stopping, and loads no more models")
+        load = control_pb2.LoadRequest(model=request.model_name)
+        for name, parameter in request.parameters.items():
+            if name == "config":
+                load.config_json = _repository_parameter("load", name, parameter, "string_param")
+            elif name.startswith(FILE_PREFIX):
+                load.files[name.removeprefix(FILE_PREFIX)] = _repository_parameter(
+                    "load", name, parameter, "bytes_param"
+                )
+            else:
+                raise invalid(f"unrecognized load parameter '{name}'; there are 'config' and 'file:VERSION/NAME'")
+        if load.config_json or load.files:
+            self._gateway.guard.require_upload(self._caller)
+        await self._gateway.control.call("Load", load)
+        return pb.RepositoryModelLoadResponse()
+
+    async def repository_model_unload(
+        self, request: pb.RepositoryModelUnloadRequest
+    ) -> pb.RepositoryModelUnloadResponse:
+        _refuse_repository_name(request.repository_name)
+        unload = control_pb2.UnloadRequest(model=request.model_name)
+        if (name := "unload_dependents") in request.parameters:
+            unload.unload_dependents = _repository_parameter("unload", name, request.parameters[name], "bool_param")
+        await self._gateway.control.call("Unload", unload)
+        return pb.RepositoryModelUnloadResponse()
+
+    # Shared memory.
+
+    async def system_shared_memory_status(
+        self, request: pb.SystemSharedMemoryStatusRequest
+    ) -> pb.SystemSharedMemoryStatusResponse:
+        response = pb.SystemSharedMemoryStatusResponse()
+        for name, region in self._own_regions(is_cuda=False).items():
+            if request.name in ("", name):
+                status = response.regions[name]
+                status.name, status.key = name, region.key
+                status.offset, status.byte_size = region.offset, region.byte_size
+        if request.name and not response.regions:
+            raise ServingError(Code.NOT_FOUND, f"Unable to find system shared memory region: '{request.name}'")
+        return response
+
+    async def system_shared_memory_register(
+        self, request: pb.SystemSharedMemoryRegisterRequest
+    ) -> pb.SystemSharedMemoryRegisterResponse:
+        self._gateway.regions.require_allowed()
+        if not request.name:
+            raise invalid("'region name' is necessary to register system shared memory region")
+        require_short_names(request.name, request.key)
+        require_own_key(self._caller, request.key)
+        spec = control_pb2.Region(
+            name=name_prefix(self._caller) + request.name,
+            key=request.key,
+            offset=request.offset,
+            byte_size=request.byte_size,
+        )
+        await self._gateway.control.call("RegisterRegion", Region(spec).spec)
+        return pb.SystemSharedMemoryRegisterResponse()
+
+    async def system_shared_memory_unregister(
+        self, request: pb.SystemSharedMemoryUnregisterRequest
+    ) -> pb.SystemSharedMemoryUnregisterResponse:
+        await self._unregister(request.name, is_cuda=False)
+        return pb.SystemSharedMemoryUnregisterResponse()
+
+    async def cuda_shared_memory_status(
+        self, request: pb.CudaSharedMemoryStatusRequest
+    ) -> pb.CudaSharedMemoryStatusResponse:
+        response = pb.CudaSharedMemoryStatusResponse()
+        for name, region in self._own_regions(is_cuda=True).items():
+            if request.name in ("", name):
+                status = response.regions[name]
+                status.name, status.device_id, status.byte_size = name, region.device_id, region.byte_size
+        if request.name and not response.regions:
+            raise ServingError(Code.NOT_FOUND, f"Unable to find cuda shared memory region: '{request.name}'")
+        return response
+
+    async def cuda_shared_memory_register(
+        self, request: pb.CudaSharedMemoryRegisterRequest
+    ) -> pb.CudaSharedMemoryRegisterResponse:
+        self._gateway.regions.require_allowed()
+        if not request.name:
+            raise invalid("failed to register shared memory region: it needs a name")
+        require_short_names(request.name)
+        spec = control_pb2.Region(
+            name=name_prefix(self._caller) + request.name,
+            cuda_handle=request.raw_handle,
+            device_id=request.device_id,
+            byte_size=request.byte_size,
+        )
+        region = await asyncio.to_thread(CudaRegion, spec)
+        await self._gateway.control.call("RegisterRegion", region.spec)
+        return pb.CudaSharedMemoryRegisterResponse()
+
+    async def cuda_shared_memory_unregister(
+        self, request: pb.CudaSharedMemoryUnregisterRequest
+    ) -> pb.CudaSharedMemoryUnregisterResponse:
+        await self._unregister(request.name, is_cuda=True)
+        return pb.CudaSharedMemoryUnregisterResponse()
+
+    def _own_regions(self, *, is_cuda: bool) -> dict[str, control_pb2.Region]:
+        prefix = name_prefix(self._caller)
+        return {
+            region.name.removeprefix(prefix): region
+            for region in self._models.catalog.regions
+            if region.name.startswith(prefix) and bool(region.cuda_handle) == is_cuda
+        }
+
+    async def _unregister(self, name: str, *, is_cuda: bool) -> None:
+        """No name means all of the caller's. To control it would mean everybody's."""
+        prefix = name_prefix(self._caller)
+        for each in self._own_regions(is_cuda=is_cuda) if prefix and not name else [name]:
+            unregister = control_pb2.UnregisterRegionRequest(name=prefix + each, is_cuda=is_cuda)
+            await self._gateway.control.call("UnregisterRegion", unregister)
+
+    # Settings.
+
+    async def log_settings(self, request: pb.LogSettingsRequest) -> pb.LogSettingsResponse:
+        response = pb.LogSettingsResponse()
+        for name, value in (await settings.update_log_settings(self._gateway, plain_values(request.settings))).items():
+            field = {bool: "bool_param", int: "uint32_param", str: "string_param"}[type(value)]
+            setattr(response.settings[name], field, value)
+        return response
+
+    async def trace_setting(self, request: pb.TraceSettingRequest) -> pb.TraceSettingResponse:
+        wanted = {name: setting.value for name, setting in request.settings.items()}
+        response = pb.TraceSettingResponse()
+        for name, values in (await settings.update_trace_settings(self._gateway, request.model_name, wanted)).items():
+            response.settings[name].value.extend(values)
+        return response
+
+
+def plain_values(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """The values of a map of the protocol's parameter messages. One that has no value gives None."""
+    return {
+        name: getattr(parameter, choice) if (choice := parameter.WhichOneof("parameter_choice")) else None
+        for name, parameter in parameters.items()
+    }
+
+
+def _repository_parameter(call: str, name: str, parameter: pb.ModelRepositoryParameter, field: Any) -> Any:
+    if not parameter.HasField(field):
+        raise invalid(f"invalid value type for {call} parameter '{name}', expected {field}")
+    return getattr(parameter, field)
+
+
+def _refuse_repository_name(name: str) -> None:
+    if name:
+        raise ServingError(Code.UNIMPLEMENTED, "'repository_name' specification is not supported; leave it empty")

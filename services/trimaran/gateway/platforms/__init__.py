@@ -1,0 +1,1 @@
+"""Other platforms' APIs. Each translates onto the gateway's one internal request."""

@@ -1,0 +1,1 @@
+"""Which model version a request goes to, and which scheduler."""

@@ -1,0 +1,1 @@
+"""The shared memory that clients register, on the host or on a GPU."""

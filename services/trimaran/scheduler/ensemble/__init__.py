@@ -1,0 +1,1 @@
+"""Ensembles: each request runs as a graph of calls to other models."""

@@ -1,0 +1,146 @@
+"""A revision whose requests are answered by other models. Each step re-enters its model's ordinary queue."""
+
+import asyncio
+from collections.abc import Callable, Hashable, Mapping
+from time import monotonic_ns
+from types import MappingProxyType
+
+from trimaran.model.errors import CANCELLED, ServingError, unavailable
+from trimaran.model.request import Response, failed
+from trimaran.model.routes import LATEST
+from trimaran.scheduler.batching.queue import DEFAULT_MAX_BYTES, DEFAULT_MAX_REQUESTS
+from trimaran.scheduler.ensemble.graph import OUTPUTS, Plan, Step
+from trimaran.scheduler.ensemble.run import PlainRun, Route, Run, StreamingRun
+from trimaran.scheduler.ensemble.sequence_order import SequenceOrder
+from trimaran.scheduler.job import Job
+from trimaran.scheduler.metrics.statistics import Statistics
+from trimaran.scheduler.revision import Served
+from trimaran.wire.proto.control_pb2 import Revision
+from trimaran.wire.splits import Choice
+
+# How many calls one request may have open on a step that follows a decoupled one, unless the config says.
+_DEFAULT_OPEN_CALLS = 256
+_KEPT_ROUTES = 256
+
+FindModel = Callable[[str, int], Served]
+
+
+class Ensemble(Served):
+    def __init__(
+        self,
+        revision: Revision,
+        statistics: Statistics,
+        find_model: FindModel,
+        choices: Mapping[str, Choice[Served]] = MappingProxyType({}),
+    ) -> None:
+        super().__init__(revision, statistics)
+        self._find_model = find_model
+        self._choices = choices
+        self._routes: dict[tuple[str | Served, ...], Route] = {}  # by wanted outputs, and members if they vary
+        self._runs: dict[Job, Run] = {}
+        self._size_bytes = 0
+        self._is_closed = False
+        self.order = SequenceOrder()
+        self.timeout_ns = int((self.settings.queue.timeout_ms or 0) * 1e6)
+        self.open_calls_per_step = revision.config.ensemble_scheduling.max_inflight_requests or _DEFAULT_OPEN_CALLS
+
+    def update(self, revision: Revision) -> None:
+        super().update(revision)
+        self._routes.clear()  # a step's model may have been reloaded
+
+    def close(self) -> None:
+        """An outer ensemble's open request may still call it, and no `update` will say that its steps have changed."""
+        self._is_closed = True
+        self._routes.clear()
+
+    async def is_ready(self) -> bool:
+        if self.probe_problem:
+            return False
+        try:
+            members = set(self._members())
+        except ServingError:
+            return False
+        return all(await asyncio.gather(*(member.is_ready() for member in members)))
+
+    def cancel(self, job: Job) -> None:
+        self.end(job, failed(0, job.cancelled or CANCELLED))
+
+    def credit(self, job: Job, size_bytes: int) -> None:
+        self._runs[job].credit(size_bytes)
+
+    def end(self, job: Job, response: Response) -> None:
+        self._runs.pop(job).close()
+        self._size_bytes -= job.request.size_bytes
+        now_ns = monotonic_ns()
+        compute = (0, now_ns - job.started_ns, 0)
+        if not job.is_probe:
+            self.statistics.count_execution(job.request.rows, compute)
+        self.finish(job, response, now_ns, compute)
+
+    def _start(self, job: Job) -> None:
+        limits, size_bytes = self.settings.queue, self._size_bytes + job.request.size_bytes
+        if len(self._runs) >= (limits.max_requests or DEFAULT_MAX_REQUESTS) or (
+            self._runs and size_bytes > (limits.max_bytes or DEFAULT_MAX_BYTES)
+        ):
+            raise unavailable(
+                f"Exceeds maximum queue size: ensemble '{self.revision.model}' has {len(self._runs)} requests open; "
+                "retry later, or raise the limits under queue in trimaran.yaml"
+            )
+        # A stateful step must see every request of its sequence, whichever outputs are wanted.
+        route = self._route(() if job.request.sequence_id else tuple(job.request.outputs), job)
+        run = self._runs[job] = (StreamingRun if route.plan.streamed else PlainRun)(self, job, route)
+        self._size_bytes = size_bytes
+        job.started_ns = job.arrived_ns
+        run.start()
+
+    def _deliver(self, job: Job, response: Response) -> None:
+        """As in Triton, outputs that the steps made, and the cache did not, come with the request's sequence fields."""
+        if response.outputs is not None and job.started_ns:
+            request = job.request
+            response.parameters = {
+                "sequence_id": request.sequence_id,
+                "sequence_start": request.sequence_start,
+                "sequence_end": request.sequence_end,
+            }
+        super()._deliver(job, response)
+
+    def _members(self) -> list[Served]:
+        steps = self.revision.config.ensemble_scheduling.step
+        try:
+            return [self._find_model(step.model_name, step.model_version) for step in steps]
+        except ServingError as error:
+            raise unavailable(f"in ensemble '{self.revision.model}', {error.message}") from None
+
+    def _route(self, outputs: tuple[str, ...], job: Job) -> Route:
+        if route := self._routes.get(outputs):
+            return route
+        config, members = self.revision.config, self._members()
+        unversioned = {
+            at: step.model_name
+            for at, step in enumerate(config.ensemble_scheduling.step)
+            if step.model_version == LATEST
+        }
+        split = {at: self._choices[model] for at, model in unversioned.items() if model in self._choices}
+        for at, choice in () if job.is_probe else split.items():
+            members[at] = choice.pick(job.request.sequence_id)
+        key: tuple[str | Served, ...] = (*outputs, *members) if split else outputs
+        if route := self._routes.get(key):
+            return route
+        steps = [
+            Step(dict(sorted(step.input_map.items())), dict(step.output_map), member.signature.decoupled)
+            for step, member in zip(config.ensemble_scheduling.step, members, strict=True)
+        ]
+        plan = Plan(steps, [spec.name for spec in config.input], outputs or [spec.name for spec in config.output])
+        needed = {step: members[step] for step in plan.steps if step != OUTPUTS}
+        stateful: dict[int, Hashable] = {
+            step: (member.revision.model, members[:step].count(member))
+            for step, member in needed.items()
+            if member.revision.config.WhichOneof("scheduling_choice") in ("sequence_batching", "ensemble_scheduling")
+            and plan.streamed.isdisjoint(plan.steps[step].inputs.values())
+        }
+        route = Route(plan, needed, frozenset(unversioned), stateful)
+        if len(self._routes) >= _KEPT_ROUTES:
+            self._routes.clear()
+        if not self._is_closed:
+            self._routes[key] = route
+        return route

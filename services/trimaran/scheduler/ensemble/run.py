@@ -1,0 +1,288 @@
+"""One request to an ensemble. It is the caller of its steps' jobs, and numbers each by its step."""
+
+import asyncio
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from time import monotonic_ns
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from trimaran.model.errors import CANCELLED, Code, Failure, ServingError
+from trimaran.model.request import STREAM_WINDOW_BYTES, Response, failed
+from trimaran.model.signature import Signature
+from trimaran.model.tensor import Tensor
+from trimaran.scheduler.ensemble.graph import OUTPUTS, PlainWalk, Plan, Walk
+from trimaran.scheduler.ensemble.sequence_order import SequenceOrder, Turn
+from trimaran.scheduler.job import Job
+from trimaran.scheduler.revision import Served
+from trimaran.wire.proto.control_pb2 import Revision
+
+_TICK_S = 0.001  # the event loop rounds a shorter delay to none
+_NO_RESPONSE = Failure(Code.INTERNAL, "a decoupled step ended without the response that the outputs need")
+_NOW_STREAMS = Failure(Code.UNAVAILABLE, "a step was replaced by a decoupled model while the request ran; try again")
+
+
+@dataclass(frozen=True)
+class Route:
+    plan: Plan
+    members: dict[int, Served]  # by step
+    unversioned: frozenset[int]  # the steps that name no version
+    # Those that are stateful or may hold such a step, and are called once. Each has a name that outlasts a reload.
+    stateful: dict[int, Hashable]
+
+
+class _Ensemble(Protocol):
+    """What a run needs of its ensemble."""
+
+    revision: Revision
+    signature: Signature
+    timeout_ns: int
+    open_calls_per_step: int
+    order: SequenceOrder
+
+    def stream(self, job: Job, response: Response) -> None: ...
+
+    def end(self, job: Job, response: Response) -> None: ...
+
+
+class Run:
+    __slots__ = ("_ensemble", "_is_busy", "_is_closed", "_job", "_route", "_timeout", "_turn")
+
+    def __init__(self, ensemble: _Ensemble, job: Job, route: Route) -> None:
+        self._ensemble = ensemble
+        self._job = job
+        self._route = route
+        self._is_busy = False  # a step may answer while it is being called, which must not recurse
+        self._is_closed = False
+        self._timeout: asyncio.TimerHandle | None = None
+        self._turn: Turn | None = None
+        request = job.request
+        # A call that a step makes to its own ensemble would wait for the request that it serves.
+        if request.sequence_id and route.stateful and all(each.owner is not job.owner for each in job.ancestors()):
+            self._turn = ensemble.order.enter((request.tenant, request.sequence_id), self._proceed)
+        for member in route.members.values():
+            member.holds += 1
+        if ensemble.timeout_ns:
+            self._check_timeout()
+
+    def start(self) -> None:
+        raise NotImplementedError
+
+    def deliver(self, job: Job, response: Response) -> None:
+        raise NotImplementedError
+
+    def credit(self, size_bytes: int) -> None:
+        pass
+
+    def _proceed(self) -> None:
+        raise NotImplementedError
+
+    def _must_wait(self, step: int) -> bool:
+        stateful = self._route.stateful
+        return self._turn is not None and step in stateful and not self._turn.may_call(stateful[step])
+
+    def _submit(self, step: int, job: Job) -> None:
+        self._route.members[step].submit(job)
+        if self._turn and step in self._route.stateful:
+            self._ensemble.order.called(self._turn, self._route.stateful[step])
+
+    def close(self) -> None:
+        self._is_closed = True
+        if self._timeout:
+            self._timeout.cancel()
+        if self._job.children:
+            for job in list(self._job.children):
+                job.cancel(CANCELLED)
+        for member in self._route.members.values():
+            member.release()
+        if turn := self._turn:
+            self._turn = None
+            self._ensemble.order.leave(turn)
+
+    def _check_timeout(self) -> None:
+        """The timeout bounds each wait in a step's queue. Time spent running does not count."""
+        now_ns = monotonic_ns()
+        waited_ns = max((now_ns - job.arrived_ns for job in _queued_for(self._job)), default=0)
+        if (left_ns := self._ensemble.timeout_ns - waited_ns) > 0:
+            self._timeout = asyncio.get_running_loop().call_later(max(left_ns / 1e9, _TICK_S), self._check_timeout)
+        else:
+            self._fail(Failure(Code.UNAVAILABLE, "Request timeout expired: it waited too long for a step"))
+
+    def _fail(self, failure: Failure) -> None:
+        message = f"in ensemble '{self._ensemble.revision.model}', {failure.message}"
+        self._ensemble.end(self._job, failed(0, Failure(failure.code, message)))
+
+    def _job_for(self, step: int, inputs: list[Tensor]) -> Job | None:
+        """None if the inputs do not fit the step's model, which ends the run."""
+        route = self._route
+        signature = route.members[step].signature
+        outputs = list(route.plan.steps[step].outputs)
+        request = replace(self._job.request, inputs=inputs, outputs=outputs, any_version=step in route.unversioned)
+        try:
+            signature.fit_batch_dimension(inputs)
+            signature.check(request)
+        except ServingError as error:
+            self._fail(error.failure)
+            return None
+        job = Job([request], self, [step], monotonic_ns())
+        self._job.adopt(job)
+        return job
+
+    def _outputs_of(self, job: Job, outputs: list[Tensor]) -> list[Tensor]:
+        self._route.members[job.caller_calls[0]].signature.widen_flat_outputs(outputs, job.request.rows)
+        return outputs
+
+    def _response(self, outputs: list[Tensor]) -> Response:
+        if wanted := self._job.request.outputs:
+            outputs = [tensor for tensor in outputs if tensor.name in wanted]
+        self._ensemble.signature.fit_output_batch_dimension(outputs)
+        return Response(0, outputs)
+
+
+class PlainRun(Run):
+    """No step is decoupled, so each is called once and answers once."""
+
+    __slots__ = ("_walk",)
+
+    def start(self) -> None:
+        self._walk = PlainWalk(self._route.plan, self._job.request.inputs)
+        self._proceed()
+
+    def deliver(self, job: Job, response: Response) -> None:
+        if self._is_closed:
+            return
+        if response.failure or response.outputs is None or not response.final:
+            self._fail(response.failure or (_NO_RESPONSE if response.final else _NOW_STREAMS))
+        else:
+            self._walk.advance(job.caller_calls[0], self._outputs_of(job, response.outputs))
+            self._proceed()
+
+    def _proceed(self) -> None:
+        if self._is_busy:
+            return
+        self._is_busy, ready, at = True, self._walk.ready, 0
+        while at < len(ready) and not self._is_closed:
+            if self._turn and self._must_wait(ready[at][0]):
+                at += 1
+                continue
+            (step, inputs), at = ready.pop(at), 0  # calling it may bring the turn of one that was passed over
+            if step == OUTPUTS:
+                self._ensemble.end(self._job, self._response(inputs))
+            elif job := self._job_for(step, inputs):
+                self._submit(step, job)
+        self._is_busy = False
+
+
+class StreamingRun(Run):
+    def __init__(self, ensemble: _Ensemble, job: Job, route: Route) -> None:
+        super().__init__(ensemble, job, route)
+        self._walk = Walk(route.plan)
+        # By step. A step's responses are used in the order of its calls, so that streams keep their order.
+        self._unsent: defaultdict[int, deque[list[Tensor]]] = defaultdict(deque)
+        self._open: defaultdict[int, OrderedDict[Job, deque[Response]]] = defaultdict(OrderedDict)
+        self._owed_bytes: dict[Job, int] = {}  # credit that is held back from decoupled steps
+        self._unread_bytes = 0
+
+    def start(self) -> None:
+        self._queue(self._walk.start(self._job.request.inputs))
+        self._proceed()
+
+    def deliver(self, job: Job, response: Response) -> None:
+        if self._is_closed:
+            return
+        if response.failure:
+            self._fail(response.failure)
+        else:
+            self._open[job.caller_calls[0]][job].append(response)
+            self._proceed()
+
+    def credit(self, size_bytes: int) -> None:
+        self._unread_bytes -= size_bytes
+        self._proceed()
+
+    def close(self) -> None:
+        super().close()
+        self._open.clear()
+        self._owed_bytes.clear()
+
+    def _queue(self, ready: list[tuple[int, list[Tensor]]]) -> None:
+        for step, inputs in ready:
+            self._unsent[step].append(inputs)
+
+    def _proceed(self) -> None:
+        """Do everything that can be done."""
+        if self._is_busy:
+            return
+        self._is_busy = True
+        while not self._is_closed and (self._use_responses() or self._send_next()):
+            pass
+        self._is_busy = False
+        if self._is_closed:
+            return
+        if any(self._open.values()):
+            self._return_credit()
+        elif any(self._unsent.values()):
+            return  # it waits for its turn
+        elif self._ensemble.signature.decoupled:
+            self._ensemble.end(self._job, Response(0, None))
+        else:
+            self._fail(_NO_RESPONSE)
+
+    def _use_responses(self) -> bool:
+        for step, calls in self._open.items():
+            if calls:
+                job, responses = next(iter(calls.items()))
+                if responses:
+                    response = responses.popleft()
+                    if response.outputs is not None:
+                        self._queue(self._walk.advance(step, self._outputs_of(job, response.outputs)))
+                    if response.final:
+                        del calls[job]
+                        self._owed_bytes.pop(job, None)
+                    else:
+                        self._owed_bytes[job] = self._owed_bytes.get(job, 0) + response.credit_bytes
+                    return True
+        return False
+
+    def _send_next(self) -> bool:
+        for step, unsent in self._unsent.items():
+            if unsent and len(self._open[step]) < self._ensemble.open_calls_per_step and not self._must_wait(step):
+                if step == OUTPUTS:
+                    self._respond(unsent.popleft())
+                else:
+                    self._call(step, unsent.popleft())
+                return True
+        return False
+
+    def _respond(self, outputs: list[Tensor]) -> None:
+        response = self._response(outputs)
+        if self._ensemble.signature.decoupled and (any(self._open.values()) or any(self._unsent.values())):
+            response.final = False
+            self._unread_bytes += response.credit_bytes
+            self._ensemble.stream(self._job, response)
+        else:
+            self._ensemble.end(self._job, response)
+
+    def _call(self, step: int, inputs: list[Tensor]) -> None:
+        if job := self._job_for(step, inputs):
+            self._open[step][job] = deque()
+            self._submit(step, job)
+
+    def _return_credit(self) -> None:
+        """A decoupled step may go on while the client and the steps after it keep up."""
+        if self._unread_bytes < STREAM_WINDOW_BYTES:
+            for job in list(self._owed_bytes):
+                later_steps = self._route.plan.downstream[job.caller_calls[0]]
+                if not any(self._unsent.get(step) or self._walk.is_held_up(step) for step in later_steps):
+                    job.credit(self._owed_bytes.pop(job, 0))
+
+
+def _queued_for(job: Job) -> Iterator[Job]:
+    """The steps that wait in a queue, at any depth of ensembles. A running model's own calls are not among them."""
+    for step in job.children or ():
+        if not step.started_ns:
+            yield step
+        elif isinstance(step.owner, Served) and step.owner.revision.config.HasField("ensemble_scheduling"):
+            yield from _queued_for(step)

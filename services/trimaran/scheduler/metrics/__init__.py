@@ -1,0 +1,1 @@
+"""What the scheduler counts and measures. The reports package sends it out."""

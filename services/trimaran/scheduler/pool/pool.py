@@ -1,0 +1,370 @@
+"""A revision that workers run, through its life: its instances come, sleep, move, retire and die."""
+
+import asyncio
+import json
+import logging
+from collections.abc import Callable
+from time import monotonic_ns
+
+from trimaran.model.errors import CANCELLED, Code, Failure, ServingError, unavailable
+from trimaran.model.request import failed
+from trimaran.scheduler.alarm import Alarms
+from trimaran.scheduler.batching.interface import Batcher
+from trimaran.scheduler.batching.queue import longest_wait_ns
+from trimaran.scheduler.batching.retries import Retries
+from trimaran.scheduler.job import Job
+from trimaran.scheduler.metrics.statistics import Statistics
+from trimaran.scheduler.pool.dispatcher import Dispatcher, Runner
+from trimaran.scheduler.pool.incoming_workers import Arrivals
+from trimaran.scheduler.pool.instance import Instance, Worker
+from trimaran.scheduler.pool.life_cycle import DORMANT, PASSING_ON, STOPPED, TRANSITIONS, Event, State
+from trimaran.scheduler.pool.lost_jobs import Losses
+from trimaran.scheduler.pool.rate_limiter import Claim, RateLimiter
+from trimaran.scheduler.revision import FIRST_CALL
+from trimaran.wire.config_json import config_to_dict
+from trimaran.wire.messages import Executed, Load, Loaded
+from trimaran.wire.proto import control_pb2
+from trimaran.wire.proto.model_config_pb2 import ModelInstanceGroup
+
+logger = logging.getLogger(__name__)
+
+
+class Pool(Dispatcher):
+    def __init__(
+        self, revision: control_pb2.Revision, statistics: Statistics, alarms: Alarms, limiter: RateLimiter | None
+    ) -> None:
+        super().__init__(revision, statistics, alarms, limiter)
+        self._has_priorities = revision.config.dynamic_batching.priority_levels > 1
+        self._losses = Losses(alarms, self._fail_unqueued)
+        self._refusal: Failure | None = None  # why the catalog has new jobs turned away
+        self._arrivals: Arrivals | None = None  # while it waits for workers from another scheduler
+        self._resubmit: Callable[[Job], None]  # where jobs go in a state that passes them on
+        self.wake: Callable[[Pool], None] = lambda _: None  # called while it is asleep and jobs wait
+
+    def _happen(self, event: Event) -> None:
+        self.state = TRANSITIONS[self.state].get(event, self.state)
+
+    @property
+    def stopped(self) -> bool:
+        return self.state in STOPPED
+
+    @property
+    def pending(self) -> int:
+        return len(self._batcher) + self._ahead.requests
+
+    async def is_ready(self) -> bool:
+        if self.probe_problem:
+            return False
+        if (self._arrivals or self.state in DORMANT) and not self.instances:
+            return not self.revision.unready_reason
+        checks = [instance.worker.is_ready() for instance in self.instances.values()]
+        return bool(checks) and all(await asyncio.gather(*checks))
+
+    def update(self, revision: control_pb2.Revision) -> None:
+        super().update(revision)
+        for spec in revision.instances:
+            if instance := self.instances.get(spec.worker_id):
+                instance.spec = spec
+                self._configure(instance)
+        if self._arrivals:
+            self._arrivals.keep_only(spec.worker_id for spec in revision.instances)
+        is_in_service = revision.phase != revision.PHASE_LOADING and not revision.unready_reason
+        sleeps = is_in_service and all(spec.retiring for spec in revision.instances)
+        self._happen(Event.DRAIN if self.draining else Event.SLEEP if sleeps else Event.SERVE)
+        self._refusal = None
+        if revision.failing:
+            self._refuse_all(f"model '{revision.model}' is not ready: {revision.unready_reason}")
+        elif {group.passive for group in revision.config.instance_group} == {True}:
+            self._refuse_all(f"model '{revision.model}' has only passive instances; add an instance_group that is not")
+        self._losses.hear(revision.deaths)
+        self._dispatch_soon()
+
+    def close(self) -> None:
+        self._happen(Event.CLOSE)
+        self._refuse_all(f"model '{self.revision.model}' was unloaded before the request could run")
+        self._losses.give_up()
+        self._alarms.cancel(self._ring)
+
+    # With no instance.
+
+    def fail_waiting(self, failure: Failure) -> None:
+        """It could not be woken."""
+        if not self.instances:
+            self._fail_unqueued([(job, failure) for job in self._batcher.clear()])
+
+    def make_way(self, resubmit: Callable[[Job], None], *, has_no_future: bool = False) -> None:
+        """It has been replaced. If it was still to wake, or its last worker died, its jobs go to its successor."""
+        if (has_no_future or (self.state is State.ABANDONED and not self.instances)) and self.state not in PASSING_ON:
+            self._happen(Event.MAKE_WAY)
+            self.hand_over(resubmit)
+
+    # Moves between schedulers.
+
+    def expect_workers(self) -> None:
+        """It has come from another scheduler. Even if it is draining, it must see what its workers bring."""
+        if self.revision.instances:
+            self.holds += 1
+            self._arrivals = Arrivals((spec.worker_id for spec in self.revision.instances), self._workers_arrived)
+
+    def _workers_arrived(self) -> None:
+        self._arrivals = None
+        self.release()
+
+    def hand_over(self, resubmit: Callable[[Job], None]) -> None:
+        self._happen(Event.MOVE)
+        self._resubmit = resubmit
+        for job in self._surrender():
+            self._pass_on(job)
+        if self._arrivals:
+            self._arrivals.end()
+        self._dispatch_soon()
+
+    def _surrender(self) -> list[Job]:
+        return self._batcher.clear()
+
+    def _pass_on(self, job: Job) -> None:
+        """As if this pool had never accepted it."""
+        if len(job.requests) > 1:
+            for each in job.split_all():
+                self._pass_on(each)
+            return
+        if self.cache is not None:
+            self.cache.keep(job, failed(0, CANCELLED))
+        if self.signature.reshapes_inputs:
+            self.signature.restore_inputs(job.request.inputs)
+        job.owner, job.started_ns, job.request.revision = None, 0, self.revision.id
+        self.share.give_back(job.size_bytes)
+        self.open_probes -= job.is_probe
+        self.release()
+        self._resubmit(job)
+
+    def _let_go(self, instance: Instance) -> None:
+        self._remove(instance)
+        instance.worker.move([])
+
+    # Jobs.
+
+    def groups(self, job: Job) -> list[Job]:
+        if self._follows_each_request or not self.share.has_room(job.size_bytes, len(job.requests)):
+            return job.split_all()
+        return self._batcher.groups(job)
+
+    def _start(self, job: Job) -> None:
+        if self.state in PASSING_ON:
+            self._pass_on(job)
+            return
+        if self._refusal:
+            raise self._refusal.error()
+        if job.is_probe and self.state is State.ASLEEP:
+            raise unavailable(f"model '{self.revision.model}' is scaled to zero")
+        if (parent := job.parent) is not None and (parent.worker_id or parent.parent):  # not just an ensemble's step
+            self._refuse_deadlock(job)
+        if job.came_alone and self._send_past_queue(job):
+            return
+        self._batcher.add(job, job.arrived_ns)
+        if ahead := self._ahead.batches:
+            if self._has_priorities:
+                self._ahead.recall_for(job, self._batcher)
+            if len(ahead) == len(self.instances) and self._batcher.is_eager and self.state is State.SERVING:
+                return  # no instance can take it, and it sets no timer
+        if not self._dispatch_is_due:
+            self._dispatch_soon()
+
+    def release(self, holds: int = 1) -> None:
+        self.holds -= holds
+        if self.state is not State.SERVING:
+            self._dispatch_soon()
+
+    def _requeued(self) -> None:
+        if self.state in PASSING_ON:
+            for job in self._surrender():
+                self._pass_on(job)
+        elif self._refusal:
+            self._fail_unqueued([(job, self._refusal) for job in self._batcher.clear()])
+
+    # Instances.
+
+    def load_message(self, spec: control_pb2.Instance) -> Load:
+        config_json = json.dumps(config_to_dict(self.revision.config))
+        replay = self.revision.replay
+        return Load(config_json, self.settings, spec.name, spec.kind, spec.device_id, spec.threads, FIRST_CALL, replay)
+
+    def add_instance(self, worker: Worker, spec: control_pb2.Instance, loaded: Loaded) -> Instance:
+        """Raises ServingError if the instance could never run."""
+        instance = Instance(worker, spec)
+        if self._limiter is not None:
+            if group := self._group(spec):
+                self._limiter.check(self.revision.model, group.rate_limiter, spec.device_id)
+            instance.claim = Claim(Runner(self, instance), self.revision.model)
+        self.instances[instance.id] = instance
+        self._happen(Event.GAIN_INSTANCE)
+        self._configure(instance)
+        self._free.append(instance)
+        self._unpack(instance, loaded)
+        if self._arrivals:
+            self._arrivals.arrived(instance.id)
+        self._dispatch_soon()
+        return instance
+
+    def _unpack(self, instance: Instance, loaded: Loaded) -> None:
+        """Take what it has brought from its last scheduler."""
+
+    def _group(self, spec: control_pb2.Instance) -> ModelInstanceGroup | None:
+        """None if a reload adds the group and has yet to switch, or has removed it."""
+        groups = self.revision.config.instance_group
+        return groups[spec.group] if spec.group < len(groups) else None
+
+    def _configure(self, instance: Instance) -> None:
+        """A retiring instance keeps what it needed: its group's number may now be another's."""
+        if instance.spec.pool:
+            instance.work = self.statistics.pools[instance.spec.pool]
+        group = None if instance.spec.retiring else self._group(instance.spec)
+        if group and instance.claim and self._limiter:
+            self._limiter.configure(instance.claim, group.rate_limiter, instance.spec.device_id)
+        self._set_duty(instance, group is not None and not group.passive)
+
+    def _set_duty(self, instance: Instance, takes_new_work: bool) -> None:
+        instance.takes_work = takes_new_work
+        instance.runs_unasked = takes_new_work and not (instance.claim and instance.claim.needs)
+
+    def _remove(self, instance: Instance) -> None:
+        del self.instances[instance.id]
+        if instance in self._free:
+            self._free.remove(instance)
+        if instance.claim and self._limiter:
+            self._limiter.remove(instance.claim)
+            self._dispatch_soon()
+
+    def _tend(self) -> None:
+        if not self.holds and not self.open_sequences:
+            self._happen(Event.RUN_DRY)
+        for instance in self._free[:]:
+            if self.state is State.MOVING:
+                if not instance.jobs:
+                    self._let_go(instance)
+            elif self.stopped or instance.spec.retiring:
+                self._stop_if_idle(instance)
+        if self.state is State.ASLEEP and self._batcher:
+            self.wake(self)
+
+    def _stop_if_idle(self, instance: Instance) -> None:
+        if not instance.jobs:
+            self._remove(instance)
+            instance.worker.stop()
+
+    def _refuse_all(self, reason: str) -> None:
+        self._refusal = failure = unavailable(reason).failure
+        self._ahead.recall_all()
+        self._fail_unqueued([(job, failure) for job in self._batcher.clear()])
+
+    def _refuse_deadlock(self, job: Job) -> None:
+        """A model's call cannot be served if the calls that wait for it occupy every instance."""
+        occupied = self._occupied_by_callers(job)
+        if occupied and all(each.id in occupied for each in self.instances.values() if each.takes_work):
+            raise ServingError(
+                Code.INVALID_ARGUMENT,
+                f"the call to model '{self.revision.model}' would deadlock: all {len(occupied)} of its instances "
+                "are waiting for it; raise the count in its instance_group",
+            )
+
+    def _occupied_by_callers(self, job: Job) -> set[str]:
+        return {
+            instance.id
+            for ancestor in job.ancestors()
+            if (instance := self.instances.get(ancestor.worker_id))
+            and instance.batch
+            and ancestor in instance.batch.jobs
+        }
+
+    # Faults.
+
+    def lose_instance(self, instance: Instance, *, has_said_all: bool = False) -> None:
+        """Its worker is gone. What it was running is replayed or fails; what is queued waits for the replacement.
+
+        Its next batch goes back to the queue, unless it may have started: the worker's last words may be missing.
+        """
+        if instance.id not in self.instances:
+            return
+        now_ns = monotonic_ns()
+        timed_out = self._watchdog.verdict(instance, now_ns) if self._watchdog else None
+        if instance in self._ahead.batches and not (has_said_all or self.revision.replay):
+            self._start_ahead(instance, now_ns)
+        unstarted = self._ahead.batches.pop(instance, None)
+        for job in set(instance.jobs.values()):
+            self._dissolve(job)  # each request has a fate of its own
+        orphans = self._take_orphans(instance)
+        self._remove(instance)
+        if timed_out:
+            logger.error(
+                "model instance '%s' has outlasted execution_timeout_ms",
+                instance.spec.name,
+                extra={"model": self.revision.model},
+            )
+
+        replayed, lost = [], []
+        for job in instance.jobs.values():  # first for all, because ending one job can cancel another
+            job.worker_id, job.owner = "", None
+            if self._may_replay(job) and not job.has_lost_worker:
+                job.has_lost_worker = True
+                replayed.append(job)
+            else:
+                lost.append(job)
+        instance.jobs.clear()
+        instance.batch = None  # or its tensors would stay until the instance is collected
+        if unstarted:
+            for job in unstarted.jobs:
+                job.may_go_ahead = False
+            self._put_back(unstarted)
+        if replayed:
+            logger.warning(
+                "replaying %d request(s) of model instance '%s'",
+                len(replayed),
+                instance.spec.name,
+                extra={"model": self.revision.model},
+            )
+            self._retry(replayed)
+        if timed_out:
+            self._fail_unqueued([(job, timed_out) for job in lost] + orphans)
+        elif lost:
+            self._losses.add(instance.spec, lost, orphans, now_ns)
+            self._losses.hear(self.revision.deaths)
+        else:
+            self._fail_unqueued(orphans)
+        self._dispatch_soon()
+
+    def _take_orphans(self, instance: Instance) -> list[tuple[Job, Failure]]:
+        """Remove the queued jobs that only this instance could have run."""
+        return []
+
+    def _may_replay(self, job: Job) -> bool:
+        return self.revision.replay and not (job.responses or job.cancelled)
+
+    def _retry_apart(self, instance: Instance, executed: Executed) -> None:
+        running = (self.running(instance, response.call) for response in executed.responses)
+        jobs = [job for job in running if job is not None and self._may_replay(job)]
+        for job in jobs:
+            del instance.jobs[job.request.call]
+            job.worker_id, job.owner = "", None
+        self._retry(jobs)
+
+    def _retry(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            if job.cancelled:
+                self.fail(job, job.cancelled)
+            elif self.state in PASSING_ON:
+                self._pass_on(job)
+            elif self._refusal:
+                self.fail(job, self._refusal)
+            else:
+                self.renumber(job)
+                job.owner = self
+                self._retries().retry(job, monotonic_ns())
+
+    def _retries(self) -> Retries:
+        def step_aside(batcher: Batcher) -> None:
+            self._batcher = batcher
+
+        if not isinstance(self._batcher, Retries):
+            timeout_ns = longest_wait_ns(self.revision.config.dynamic_batching, self.settings.queue)
+            self._batcher = Retries(self._batcher, timeout_ns, step_aside)
+        return self._batcher

@@ -1,0 +1,1 @@
+"""The connection to control's gRPC API."""

@@ -1,0 +1,1 @@
+"""Links: the connections that carry requests between gateways, schedulers and workers."""

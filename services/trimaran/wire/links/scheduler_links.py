@@ -1,0 +1,382 @@
+"""A link to every scheduler, and the calls that are open on them. Gateways use it, and schedulers for one another."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import count
+from time import monotonic
+from typing import Any, Literal, Protocol
+
+from msgspec import Struct
+
+from trimaran.model.errors import ServingError, internal, unavailable
+from trimaran.model.request import STREAM_WINDOW_BYTES, Request, Response, failed
+from trimaran.model.tensor import BULK_BYTES
+from trimaran.wire.ensembles import models_with
+from trimaran.wire.links.dialling import dial
+from trimaran.wire.links.link import Link
+from trimaran.wire.links.local_link import AnyLink
+from trimaran.wire.links.questions import Questions
+from trimaran.wire.messages import (
+    LINK_VERSION,
+    Answer,
+    AnyQuestion,
+    AskSettled,
+    Cancel,
+    Credit,
+    Forwarded,
+    Hello,
+    Message,
+    Ownership,
+)
+from trimaran.wire.proto.control_pb2 import Catalog, Revision
+from trimaran.wire.request_memory import Room, Share, count_labels
+from trimaran.wire.security.credentials import Credentials
+from trimaran.wire.tasks import spawn
+
+logger = logging.getLogger(__name__)
+
+# Long enough for control to notice that a scheduler is frozen or cut off, and to move its models.
+WAITING_PATIENCE_S = 15
+_QUESTION_PATIENCE_S = 1
+_SETTLING_PATIENCE_S = 2
+_COMPLAINT_INTERVAL_S = 10
+_POLL_S = 0.02
+_MOST_RESENDS = 3  # in case it is the request that kills schedulers
+_REMEMBERED_REVISIONS = 4096
+_MOST_WAITING = 10_000
+_LEAST_CREDIT_BYTES = STREAM_WINDOW_BYTES // 32  # a credit for each token would double a stream's messages
+_IN_SERVICE_OR_NEXT = (Revision.PHASE_LOADING, Revision.PHASE_CANDIDATE, Revision.PHASE_SERVING)
+
+_AWAY = "Server not ready: the model's scheduler is starting or cannot be reached; try again shortly"
+_OVERLOADED = "the server is overloaded: requests arrive faster than it can queue them; try again"
+
+
+class Call(Protocol):
+    """A request's sender, while a scheduler has it."""
+
+    def respond(self, response: Response) -> None:
+        """Raises ServingError if the response cannot be sent as the client asked. A failure then takes its place."""
+
+
+class _Open(Struct, gc=False):
+    """A call that has not ended."""
+
+    call: Call
+    share: Share
+    size_bytes: int
+    since_s: float  # when its `timeout_us`, if it has one, was true
+    message: Request | Forwarded | None  # None once it can no longer be sent again
+    resends_left: int
+    read_bytes: int = 0  # of its stream, since the last credit
+
+
+class _Destination(Struct, frozen=True):
+    model: str
+    version: int
+    share: Share
+    resends: int
+
+
+class SchedulerLinks:
+    """Sends each request to its model's owner. While there is no link to that one, requests wait here, in order.
+
+    A request that may be replayed is kept until its first response, and sent again if its link closes before.
+    """
+
+    def __init__(
+        self,
+        role: Literal["gateway", "scheduler"],
+        credentials: Credentials,
+        own_address: str = "",
+        room: Room | None = None,
+    ) -> None:
+        self.room = room or Room()
+        self.ownership = Ownership()
+        self.on_change: Callable[[], None] = lambda: None  # after each catalog, and each newer ownership
+        self.on_responses: Callable[[list[Message]], None] = lambda _: None  # with a frame, once calls have heard it
+        self.hello = Hello(LINK_VERSION, role)
+        self.credentials = credentials
+        self.connections: dict[str, Connection] = {}
+        self._own_address = own_address
+        self._models: dict[int, str] = {}  # by revision
+        self._routes: dict[int, Connection] = {}  # by revision; only those that can be used now
+        self._unsettled: Counter[str] = Counter()
+        self._numbers = count(1)
+        self._destinations: dict[int, _Destination] = {}  # by revision
+        self._unknown = _Destination("", 0, Share(self.room), 0)
+        self._inspected: set[int] = set()  # revisions
+        self._unreplayable: set[str] = set()
+        self._waiting: dict[int, tuple[_Open, float]] = {}  # each with the end of its patience
+        self._expiry: asyncio.Task[None] | None = None
+
+    def apply(self, catalog: Catalog) -> None:
+        self._models = {revision.id: revision.model for revision in catalog.revisions}
+        self._learn_destinations(catalog)
+        if catalog.epoch != self.ownership.epoch or catalog.number > self.ownership.number:
+            owners = {revision.model: revision.scheduler_id for revision in catalog.revisions}
+            self._adopt(Ownership(catalog.epoch, catalog.number, [each.address for each in catalog.schedulers], owners))
+        self.reroute()
+        self.on_change()
+
+    def hear(self, ownership: Ownership) -> None:
+        if (ownership.epoch, ownership.number) > (self.ownership.epoch, self.ownership.number):
+            self._adopt(ownership)
+            self.reroute()
+            self.on_change()
+
+    def submit(self, request: Request, call: Call, envelope: Forwarded | None = None) -> int:
+        """Returns the call's number. Raises ServingError; otherwise the call gets a final response, in a later turn."""
+        request.call = number = next(self._numbers)
+        if request.id or request.parameters or request.sequence_id:
+            count_labels(request)
+        destination = self._destinations.get(request.revision) or self._unknown
+        share, resends = destination.share, destination.resends
+        message, size_bytes = envelope or request, request.size_bytes
+        connection = self._routes.get(request.revision) or self._route(request.revision)
+        try:
+            if not share.take(size_bytes):
+                share.refuse(request)
+            if connection is None and len(self._waiting) >= _MOST_WAITING:
+                raise unavailable(_AWAY)
+            # Cancelled requests have left the room, but may not have left the link.
+            if connection and size_bytes >= BULK_BYTES and connection.link.unsent_bytes > self.room.limit_bytes:
+                raise unavailable(_OVERLOADED)
+        except ServingError:
+            share.give_back(size_bytes)
+            raise
+        since_s = monotonic() if request.timeout_us else 0
+        if connection is None:
+            self.wait(number, _Open(call, share, size_bytes, since_s, message, resends))
+        else:
+            connection.calls[number] = _Open(call, share, size_bytes, since_s, message if resends else None, resends)
+            connection.link.send(message)
+        return number
+
+    def cancel(self, number: int) -> None:
+        """The call hears no more. Does nothing if it has ended."""
+        opened, _ = self._waiting.pop(number, (None, 0))
+        for connection in self.connections.values():
+            if number in connection.calls:
+                opened = connection.calls.pop(number)
+                connection.link.send(Cancel(number))
+        if opened is not None:
+            opened.share.give_back(opened.size_bytes)
+
+    def credit(self, number: int, size_bytes: int) -> None:
+        for connection in self.connections.values():
+            if (opened := connection.calls.get(number)) is not None:
+                opened.read_bytes += size_bytes
+                if opened.read_bytes >= _LEAST_CREDIT_BYTES:
+                    connection.link.send(Credit(number, opened.read_bytes))
+                    opened.read_bytes = 0
+
+    def owner(self, revision: int) -> str:
+        """Empty if it has none."""
+        return self.ownership.owners.get(self._models.get(revision, ""), "")
+
+    async def ask_one(self, address: str, question: AnyQuestion) -> Any:
+        """Raises ServingError."""
+        if connection := self.connections.get(address):
+            with suppress(TimeoutError):
+                await asyncio.wait_for(connection.opened.wait(), _QUESTION_PATIENCE_S)
+            if connection.opened.is_set():
+                return await connection.questions.ask(connection.link.send, question)
+        raise unavailable(_AWAY)
+
+    async def settle(self) -> None:
+        """Returns once every request that was submitted before has reached a scheduler."""
+        for number in list(self._waiting):
+            while number in self._waiting:
+                await asyncio.sleep(_POLL_S)
+        busy = [address for address, connection in self.connections.items() if connection.calls]
+        await asyncio.gather(*(self.ask_one(each, AskSettled(True)) for each in busy), return_exceptions=True)
+
+    def reroute(self) -> None:
+        self._routes.clear()
+        for number, (opened, _) in list(self._waiting.items()):
+            assert opened.message
+            late = opened.message if isinstance(opened.message, Forwarded) else Forwarded(opened.message)
+            if connection := self._route(late.request.revision):
+                del self._waiting[number]
+                self._send_late(connection, late, opened)
+
+    def wait(self, number: int, opened: _Open) -> None:
+        """Until there is a link to its model's owner."""
+        self._waiting[number] = opened, monotonic() + WAITING_PATIENCE_S
+        if self._expiry is None or self._expiry.done():
+            self._expiry = spawn(self._expire())
+
+    def may_resend(self, opened: _Open) -> bool:
+        """The model must allow it still: a revision that replaced this one may have taken the request over."""
+        if opened.message is None:
+            return False
+        request = opened.message.request if isinstance(opened.message, Forwarded) else opened.message
+        destination = self._destinations.get(request.revision)
+        return destination is not None and destination.model not in self._unreplayable
+
+    def _send_late(self, connection: "Connection", late: Forwarded, opened: _Open) -> None:
+        request, now_s = late.request, monotonic()
+        if request.timeout_us:
+            request.timeout_us = max(1, request.timeout_us - int((now_s - opened.since_s) * 1e6))
+        if destination := self._destinations.get(request.revision):
+            late.name = destination.model, destination.version
+        opened.since_s, opened.message = now_s, late if opened.resends_left else None
+        connection.calls[request.call] = opened
+        connection.link.send(late)
+
+    def _learn_destinations(self, catalog: Catalog) -> None:
+        """Those of past revisions are kept for a while, since a request may outlast the one that it names."""
+        # A revision has no say before its config is final, nor if it fails before that.
+        self._inspected = {
+            each.id for each in catalog.revisions if each.phase in _IN_SERVICE_OR_NEXT or each.id in self._inspected
+        }
+        inspected = [each for each in catalog.revisions if each.id in self._inspected]
+        self._unreplayable = models_with(inspected, lambda revision: not revision.replay)
+        past = [(key, each) for key, each in self._destinations.items() if key not in self._models]
+        shares = {each.model: each.share for each in self._destinations.values()}
+        self._destinations = dict(past[-_REMEMBERED_REVISIONS:])
+        for revision in catalog.revisions:
+            share = shares.setdefault(revision.model, Share(self.room))
+            resends = _MOST_RESENDS if revision.replay and revision.model not in self._unreplayable else 0
+            self._destinations[revision.id] = _Destination(revision.model, revision.version, share, resends)
+
+    def _route(self, revision: int) -> "Connection | None":
+        model = self._models.get(revision)
+        if model is None:  # it has been replaced or unloaded, and any scheduler knows which
+            return next((each for each in self.connections.values() if each.is_listed and each.opened.is_set()), None)
+        connection = self.connections.get(self.ownership.owners.get(model, ""))
+        if connection is None or not connection.opened.is_set() or model in self._unsettled:
+            return None
+        self._routes[revision] = connection
+        return connection
+
+    def _adopt(self, ownership: Ownership) -> None:
+        before, self.ownership = self.ownership, ownership
+        moved = ownership.moves_since(before)
+        for address, connection in self.connections.items():
+            if connection.opened.is_set() and (moved or before.schedulers != ownership.schedulers):
+                connection.link.send(ownership)
+                connection.look_again()
+            if address in moved and connection.calls and address != self._own_address:
+                self._unsettled.update(moved[address])
+                spawn(self._switch_when_settled(address, moved[address]))
+        for address in ownership.schedulers:
+            if address not in self.connections:
+                self.connections[address] = Connection(self, address)
+
+    async def _switch_when_settled(self, address: str, models: list[str]) -> None:
+        """Requests that go straight to the new owner must not pass those that the old one forwards."""
+        with suppress(TimeoutError, ServingError):
+            await asyncio.wait_for(self.ask_one(address, AskSettled()), _SETTLING_PATIENCE_S)
+        self._unsettled -= Counter(models)
+        self.reroute()
+
+    async def _expire(self) -> None:
+        while self._waiting:
+            number, (opened, until_s) = next(iter(self._waiting.items()))
+            if (left_s := until_s - monotonic()) > 0:
+                await asyncio.sleep(left_s)
+            else:
+                del self._waiting[number]
+                opened.share.give_back(opened.size_bytes)
+                response = failed(number, unavailable(_AWAY).failure)
+                opened.call.respond(response)
+                self.on_responses([response])
+
+
+class Connection:
+    """One scheduler's link. It is dialled for as long as the scheduler is listed, and kept until its calls end."""
+
+    def __init__(self, links: SchedulerLinks, address: str) -> None:
+        self.link: AnyLink = Link(self)
+        self.calls: dict[int, _Open] = {}
+        self.questions = Questions()
+        self.opened = asyncio.Event()
+        self._links = links
+        self._address = address
+        self._look_again = asyncio.Event()
+        spawn(self._keep_open())
+
+    @property
+    def is_listed(self) -> bool:
+        return self._address in self._links.ownership.schedulers
+
+    def receive(self, messages: list[Message]) -> None:
+        calls = self.calls
+        for message in messages:
+            if type(message) is Response:
+                if (opened := calls.get(message.call)) is not None:
+                    if message.final:
+                        del calls[message.call]
+                        opened.share.give_back(opened.size_bytes)
+                    call, opened.message = opened.call, None
+                    try:
+                        call.respond(message)
+                    except Exception as error:
+                        instead = failed(message.call, as_serving_error(error).failure)
+                        self._links.on_responses([instead])
+                        self._links.cancel(message.call)
+                        call.respond(instead)
+            elif type(message) is Answer:
+                self.questions.resolve(message)
+            elif type(message) is Ownership:
+                self._links.hear(message)
+        self._links.on_responses(messages)
+
+    def disconnected(self) -> None:
+        self.opened.clear()
+        self.look_again()
+        kept = self.calls if isinstance(self.link, Link) else {}  # a scheduler in this process has changed its requests
+        resent = [number for number, opened in kept.items() if self._links.may_resend(opened)]
+        if resent:
+            logger.warning("resending %d request(s) that the scheduler at %s held", len(resent), self._address)
+        for number in resent:
+            self.calls[number].resends_left -= 1
+            self._links.wait(number, self.calls.pop(number))
+        self._links.reroute()
+        error = unavailable("the scheduler stopped while it held the request, and is being restarted; try again")
+        self.questions.fail_all(error)
+        self.receive([failed(number, error.failure) for number in self.calls])
+
+    def look_again(self) -> None:
+        self._look_again.set()
+
+    async def _keep_open(self) -> None:
+        complain_at_s = monotonic() + _COMPLAINT_INTERVAL_S
+        while self.is_listed or self.calls or self.questions:
+            if self.opened.is_set():
+                if self.is_listed:
+                    self._look_again.clear()
+                    await self._look_again.wait()
+                    complain_at_s = monotonic() + _COMPLAINT_INTERVAL_S
+                    continue
+            elif (error := await self._open()) and monotonic() > complain_at_s:
+                complain_at_s = monotonic() + _COMPLAINT_INTERVAL_S
+                logger.warning("cannot reach the scheduler at %s: %s", self._address, str(error) or "no answer")
+            await asyncio.sleep(_POLL_S)
+        del self._links.connections[self._address]
+        self.link.close()
+
+    async def _open(self) -> Exception | None:
+        try:
+            link = self.link = await dial(self._address, self._links.credentials, self)
+        except (OSError, ServingError) as error:
+            return error
+        if link.is_open:
+            link.send(self._links.hello)
+            link.send(self._links.ownership)
+            link.keep_alive()
+            self.opened.set()
+            self._links.reroute()
+        return None
+
+
+def as_serving_error(error: Exception) -> ServingError:
+    """A fault of ours is logged, and ends only the call that met it."""
+    if isinstance(error, ServingError):
+        return error
+    logger.error("a call failed unexpectedly", exc_info=error)
+    return internal(f"the server failed with {type(error).__name__}; its log has the details")

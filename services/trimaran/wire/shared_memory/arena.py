@@ -1,0 +1,116 @@
+"""The shared memory that one process writes: a gateway its large bodies, and a worker its large outputs."""
+
+import mmap
+import os
+import threading
+from bisect import bisect
+from collections import deque
+from functools import partial
+from time import monotonic
+
+from trimaran.model.tensor import BULK_BYTES
+from trimaran.wire.shared_memory.segments import Segment
+
+TRIM_INTERVAL_S = 5
+_SEGMENT_BYTES = 64 * 1024 * 1024  # a page takes memory only once it is written
+
+
+class Arena:
+    """A range is given out again only when nothing can read it any more. Any thread may use it."""
+
+    def __init__(self, most_bytes: int) -> None:
+        self._most_bytes = most_bytes // mmap.PAGESIZE * mmap.PAGESIZE
+        self._heaps: list[_Heap] = []
+        self._ended: deque[tuple[_Heap, int, int]] = deque()
+        self._lock = threading.Lock()
+        self._trimmed_s = monotonic()
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(len(heap.segment) for heap in self._heaps)
+
+    def take(self, size_bytes: int) -> memoryview | None:
+        """Memory that may hold an earlier user's bytes. None if the size is small, or there is no room."""
+        if not BULK_BYTES <= size_bytes <= self._most_bytes:
+            return None
+        paged_bytes = -(-size_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
+        with self._lock:
+            self._collect()
+            return self._lease(size_bytes, paged_bytes) or (
+                self._lease(size_bytes, paged_bytes) if self._grow(paged_bytes) else None
+            )
+
+    def trim(self) -> None:
+        """Call it now and then. It gives back the memory that has gone unused for a whole interval."""
+        if (now_s := monotonic()) - self._trimmed_s >= TRIM_INTERVAL_S:
+            self._trimmed_s = now_s
+            with self._lock:
+                self._collect()
+                self._heaps = [heap for heap in self._heaps if not heap.segment.is_spoiled and heap.trim()]
+
+    def _collect(self) -> None:
+        while self._ended:
+            heap, start, end = self._ended.popleft()
+            heap.free(start, end)
+
+    def _lease(self, size_bytes: int, paged_bytes: int) -> memoryview | None:
+        for heap in self._heaps:
+            if not heap.segment.is_spoiled and (start := heap.allocate(paged_bytes)) is not None:
+                on_end = partial(self._ended.append, (heap, start, start + paged_bytes))
+                return heap.segment.lease(start, size_bytes, on_end)
+        return None
+
+    def _grow(self, least_bytes: int) -> bool:
+        self._heaps = [heap for heap in self._heaps if not heap.segment.is_spoiled]
+        if self.size_bytes + least_bytes > self._most_bytes:
+            self._heaps = [heap for heap in self._heaps if heap.top]  # an empty one is too small, and makes way
+        size_bytes = min(max(least_bytes, _SEGMENT_BYTES), self._most_bytes - self.size_bytes)
+        if size_bytes < least_bytes:
+            return False
+        try:
+            with os.fdopen(os.memfd_create("trimaran-arena"), "r+b", buffering=0) as file:
+                file.truncate(size_bytes)
+                self._heaps.append(_Heap(Segment.map(os.dup(file.fileno()), mmap.ACCESS_WRITE)))
+        except OSError:
+            return False
+        return True
+
+
+class _Heap:
+    """Allocates a segment's pages, lowest first, so that steady traffic stays on pages that are mapped and cached."""
+
+    def __init__(self, segment: Segment) -> None:
+        self.segment = segment
+        self._holes = [(0, len(segment))]  # as starts and ends, in order
+        self._peak = 0  # the highest `top` since the last trim
+
+    @property
+    def top(self) -> int:
+        """Where the last range in use ends."""
+        size_bytes = len(self.segment)
+        return self._holes[-1][0] if self._holes and self._holes[-1][1] == size_bytes else size_bytes
+
+    def allocate(self, size_bytes: int) -> int | None:
+        for index, (start, end) in enumerate(self._holes):
+            if end - start >= size_bytes:
+                self._holes[index : index + 1] = [(start + size_bytes, end)] if end - start > size_bytes else []
+                self._peak = max(self._peak, start + size_bytes)
+                return start
+        return None
+
+    def free(self, start: int, end: int) -> None:
+        holes = self._holes
+        index = bisect(holes, (start, end))
+        if index < len(holes) and holes[index][0] == end:
+            end = holes.pop(index)[1]
+        if index and holes[index - 1][1] == start:
+            holes[index - 1] = (holes[index - 1][0], end)
+        else:
+            holes.insert(index, (start, end))
+
+    def trim(self) -> bool:
+        """False if none of it has been in use since the last call."""
+        peak, self._peak = self._peak, self.top
+        if peak < len(self.segment):
+            self.segment.madvise(mmap.MADV_REMOVE, peak)
+        return peak > 0

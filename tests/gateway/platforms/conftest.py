@@ -1,0 +1,29 @@
+"""One server with every front door open."""
+
+import pytest
+
+from tests.gateway.platforms.serving import HEALTH_ROUTE, MODELS, PREDICT_ROUTE, Door, write_model
+from tests.support.server import Server, free_ports
+
+
+@pytest.fixture(scope="package")
+def server(tmp_path_factory):
+    repository = tmp_path_factory.mktemp("doors")
+    for name in MODELS:
+        write_model(repository / name, name)
+    (repository / "half_plus_three" / "1").rename(repository / "half_plus_three" / "123")
+    sagemaker_port, vertex_port = free_ports(2)
+    flags = [f"--allow-{door}=true" for door in ("sagemaker", "tfserving", "torchserve", "openai", "http", "grpc")]
+    flags += ["--model-control-mode=explicit", "--load-model=*", "--vertex-ai-default-model=double"]
+    flags += ["--allow-remote-uploads"]
+    variables = {
+        "SAGEMAKER_TRITON_DEFAULT_MODEL_NAME": "double",
+        "SAGEMAKER_BIND_TO_PORT": str(sagemaker_port),
+        "AIP_MODE": "PREDICTION",
+        "AIP_HTTP_PORT": str(vertex_port),
+        "AIP_PREDICT_ROUTE": PREDICT_ROUTE,
+        "AIP_HEALTH_ROUTE": HEALTH_ROUTE,
+    }
+    with Server(repository, *flags, env=variables) as running:
+        running.main, running.sagemaker, running.vertex = map(Door, (running.http_port, sagemaker_port, vertex_port))
+        yield running
