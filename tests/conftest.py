@@ -2,10 +2,9 @@ import os
 
 import pytest
 
-# Before any test imports a library that would reach outward.
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+from tests.support.opt_outs import OPT_OUTS
+
+os.environ.update(OPT_OUTS)  # before any test imports a library that would reach outward
 # A server with no flags has the same processes on any host: one for the gateway and the scheduler.
 os.environ["TRIMARAN_SERVE_CPUS"] = "2"
 

@@ -17,6 +17,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.support.opt_outs import without_opt_outs
 from tests.support.server import TIMEOUT_S
 from trimaran.host.processes import ProcessHandle, record_process
 
@@ -37,7 +38,7 @@ class Machine:
             self.start_head()
 
     def spawn(self, *arguments, **options):
-        environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+        environment = {name: value for name, value in without_opt_outs().items() if name != "OMP_NUM_THREADS"}
         environment |= {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": "3,5", "GREETING": "grüß"}
         with self.log.open("a") as log:
             command = [sys.executable, "-P", *map(str, arguments)]

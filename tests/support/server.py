@@ -16,6 +16,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.support.opt_outs import without_opt_outs
+
 HOST = "127.0.0.1"
 # Only a broken server uses these up, even on a slow machine that runs other tests too.
 TIMEOUT_S = 240
@@ -91,7 +93,7 @@ class Server:
         for service, port in zip(("http", "grpc", "metrics"), ports, strict=True):
             self._command += [f"--{service}-address={HOST}", f"--{service}-port={port}"]
         self._command += flags
-        self._options = {"env": os.environ | (env or {}), **options}
+        self._options = {"env": without_opt_outs() | (env or {}), **options}
         self.process = None
 
     @classmethod

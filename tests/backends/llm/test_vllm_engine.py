@@ -75,7 +75,6 @@ def test_the_release_exports_what_is_imported_and_heeds_the_variables_that_are_s
     exports, variables = (source / "__init__.py").read_text(), (source / "envs.py").read_text()
     assert all(f'"{name}": "' in exports for name in ("EngineArgs", "LLMEngine", "SamplingParams"))
     assert all(f'"{name}": ' in variables for name in ("VLLM_NO_USAGE_STATS", "VLLM_WORKER_MULTIPROC_METHOD"))
-    assert os.environ["VLLM_NO_USAGE_STATS"] == "1"
 
 
 @pytest.fixture(scope="module")
