@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trimaran.cluster.ray_files import RayFiles
-from trimaran.cluster.ray_seat import Seat
+from trimaran.cluster.ray_role import RayRole
 
 _CPUS = 16  # only a count for Serve to place replicas by
 
@@ -35,6 +35,6 @@ def start_ray(folder: Path) -> None:
             spec.resources = {"node:__internal_head__": 1}  # where Serve puts its controller
             return spec
 
-    node = ServeNode(files.root, Seat())
+    node = ServeNode(files.root, RayRole())
     ray._private.services.find_node_ids = lambda: {node.node_id}  # of the Ray nodes on this host
     ray.init(node.gcs_address, log_to_driver=False, logging_level=logging.ERROR)

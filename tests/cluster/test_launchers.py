@@ -39,7 +39,7 @@ class Machine:
 
     def spawn(self, *arguments, **options):
         environment = {name: value for name, value in without_opt_outs().items() if name != "OMP_NUM_THREADS"}
-        environment |= {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": "3,5", "GREETING": "grüß"}
+        environment |= {"PYTHONPATH": f"{ROOT}:{ROOT}/services", "CUDA_VISIBLE_DEVICES": "3,5", "GREETING": "grüß"}
         with self.log.open("a") as log:
             command = [sys.executable, "-P", *map(str, arguments)]
             process = subprocess.Popen(command, cwd=self.run_dir, env=environment, stdout=log, stderr=log, **options)

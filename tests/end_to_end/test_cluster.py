@@ -58,10 +58,10 @@ WEIGHTS = bytes(range(256)) * 20_000  # more than one chunk
 # A node of somebody else's cluster: Ray alone, with the labels given.
 PLAIN_RAY_NODE = """
 import json, pathlib, sys
-from trimaran.cluster import ray_files, ray_node, ray_seat
+from trimaran.cluster import ray_files, ray_node, ray_role
 run_dir, address, secret_file, labels = sys.argv[1:]
-seat = ray_seat.Seat(head_address=address, labels=json.loads(labels))
-ray_node._run(ray_files.RayFiles(pathlib.Path(run_dir)), seat, pathlib.Path(secret_file).read_bytes().strip())
+role = ray_role.RayRole(head_address=address, labels=json.loads(labels))
+ray_node._run(ray_files.RayFiles(pathlib.Path(run_dir)), role, pathlib.Path(secret_file).read_bytes().strip())
 """
 
 

@@ -5,14 +5,14 @@ import asyncio
 import pytest
 
 from trimaran import cuda
-from trimaran.host.gpus import GpuProbe
+from trimaran.host.gpus import HostGpus
 from trimaran.model.options import GpuOptions
 
 
 @pytest.fixture(scope="session", autouse=True)
 def real_gpus():
     """By id."""
-    probe = GpuProbe()
+    probe = HostGpus()
     asyncio.run(probe.discover(GpuOptions().min_compute_capability))
     if not probe.inventory.gpus or not cuda.device_count():
         counts = f"NVML finds {len(probe.inventory.gpus)} usable GPUs, and CUDA {cuda.device_count()}"

@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.server import wait_until
 from trimaran.cluster import worker_watch
-from trimaran.host.freezes import FreezeWatch
+from trimaran.host.freezes import FreezeDetector
 from trimaran.host.processes import ProcessHandle
 
 
@@ -21,7 +21,7 @@ def child():
         child.kill()
 
 
-def looks(watch, count):
+def checks(watch, count):
     return [watch.stays_frozen() for _ in range(count)]
 
 
@@ -30,13 +30,13 @@ def test_a_process_must_be_stopped_at_six_looks_in_a_row(child):
         child.send_signal(number)
         wait_until(lambda: psutil.Process(child.pid).status() == status)
 
-    watch = FreezeWatch(child.pid)
+    watch = FreezeDetector(child.pid)
     become(signal.SIGSTOP, psutil.STATUS_STOPPED)
-    assert not any(looks(watch, 5))
+    assert not any(checks(watch, 5))
     become(signal.SIGCONT, psutil.STATUS_SLEEPING)
-    assert not any(looks(watch, 9))
+    assert not any(checks(watch, 9))
     become(signal.SIGSTOP, psutil.STATUS_STOPPED)
-    assert looks(watch, 6) == [False] * 5 + [True]
+    assert checks(watch, 6) == [False] * 5 + [True]
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_a_frozen_cgroup_counts(tmp_path, hierarchy, file_system, file, text, is
     for name, content in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content)
-    assert looks(FreezeWatch(7, tmp_path), 6)[-1] == is_frozen
+    assert checks(FreezeDetector(7, tmp_path), 6)[-1] == is_frozen
 
 
 @pytest.mark.parametrize(("kills", "hint"), [(4, ""), (5, ", probably because memory ran out")])

@@ -13,7 +13,7 @@ import pytest
 from tests.support.fake_gpu import fake_cuda
 from tests.support.fake_nvml import MIB, SITE, MadeUpGpus, uuid_of
 from trimaran.host import gpus, nvml
-from trimaran.host.gpus import GpuProbe, Inventory, take_inventory
+from trimaran.host.gpus import HostGpus, Inventory, take_inventory
 from trimaran.host.nvml import Device, Memory, Reading
 
 
@@ -30,7 +30,7 @@ def fake(tmp_path, monkeypatch):
 
 
 def discovered():
-    probe = GpuProbe()
+    probe = HostGpus()
     asyncio.run(probe.discover((6, 0)))
     return probe
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trimaran.cli.terminal import print_line
-from trimaran.importer.entry import DEFAULT_MAX_BATCH_SIZE, Entry, Wishes, new_entry
+from trimaran.importer.entry import DEFAULT_MAX_BATCH_SIZE, Entry, ImportOptions, new_entry
 from trimaran.importer.hugging_face import TASKS, import_transformers
 from trimaran.importer.onnx_file import import_onnx
 from trimaran.importer.saved_model import import_saved_model, saved_versions
@@ -30,10 +30,10 @@ _TENSOR = re.compile(r"(.+):(\w+):((?:-1|[1-9][0-9]{0,17})(?:,(?:-1|[1-9][0-9]{0
 
 class _Kind(NamedTuple):
     title: str
-    write: Callable[[Path, Entry, Wishes], None]
+    write: Callable[[Path, Entry, ImportOptions], None]
     extra: str  # which serving the entry needs
     module: str  # by which that extra is known
-    wishes: tuple[str, ...] = ()  # those that it heeds, besides the batch size
+    options: tuple[str, ...] = ()  # those that it heeds, besides the batch size
 
 
 _ONNX = _Kind("an ONNX file", import_onnx, "onnx", "onnxruntime")
@@ -67,17 +67,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it clears up as it does after Ctrl-C
     source, repository = Path(arguments.source), arguments.repository
-    wishes = Wishes(**{field.name: getattr(arguments, field.name) for field in fields(Wishes)})
+    options = ImportOptions(**{field.name: getattr(arguments, field.name) for field in fields(ImportOptions)})
     name = arguments.name or _SUFFIX.sub("", source.resolve().name if source.name in ("", "..") else source.name)
     try:
         kind = _kind_of(arguments.source)
-        for field in fields(Wishes):
-            if field.name not in ("max_batch_size", *kind.wishes) and getattr(wishes, field.name):
+        for field in fields(ImportOptions):
+            if field.name not in ("max_batch_size", *kind.options) and getattr(options, field.name):
                 raise invalid(f"--{field.name.removesuffix('s')} means nothing for {kind.title}; leave it out")
         if source.exists() and source.resolve().is_relative_to(repository.resolve() / name):
             raise invalid(f"the new model would take the place of '{source}' itself; give another --name")
         with new_entry(repository, name, force=arguments.force) as entry:
-            kind.write(source, entry, wishes)
+            kind.write(source, entry, options)
     except OSError as error:
         raise invalid(f"cannot import '{source}' into '{repository}': {error}") from None
     for line in _report(kind, entry, repository):

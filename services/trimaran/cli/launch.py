@@ -96,7 +96,7 @@ def _services(options: ServerOptions, gateways: list[ServerOptions]) -> list[Ser
     drain_s = options.drain_delay_s + options.exit_timeout_s
     match options.part:
         case "":
-            control = Service("control", options, stop_turn=2, stop_patience_s=FINALIZE_PATIENCE_S)
+            control = Service("control", options, stop_order=2, stop_timeout_s=FINALIZE_PATIENCE_S)
             return [*ray, control, *_on_the_request_path(options, gateways, drain_s)]
         case "control":
             return [*ray, Service("control", options, options.listening_descriptors, 1, FINALIZE_PATIENCE_S)]
@@ -109,8 +109,8 @@ def _services(options: ServerOptions, gateways: list[ServerOptions]) -> list[Ser
 def _on_the_request_path(options: ServerOptions, gateways: list[ServerOptions], drain_s: float) -> list[Service]:
     if options.scheduler_in_gateway:
         both = _for_scheduler(gateways[0], 0)
-        heir = Service("scheduler", replace(both, scheduler_in_gateway=False), due_s=inf)
-        return [heir, Service("gateway", both, both.listening_descriptors, 1, drain_s, heir)]
+        standby = Service("scheduler", replace(both, scheduler_in_gateway=False), due_s=inf)
+        return [standby, Service("gateway", both, both.listening_descriptors, 1, drain_s, standby)]
     return [
         *(Service("scheduler", _for_scheduler(options, index)) for index in range(options.schedulers or 1)),
         *(Service("gateway", each, each.listening_descriptors, 1, drain_s) for each in gateways),

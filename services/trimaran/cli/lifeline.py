@@ -29,7 +29,7 @@ def run_guarded(work: Callable[[int], int], clean_up: Callable[[], None], handed
 
     The descriptors that are `handed_over` stay open only in the child.
     """
-    strangers = psutil.Process().children()  # of a shell that became us, such as the `tee` that takes our log
+    inherited = psutil.Process().children()  # of a shell that became us, such as the `tee` that takes our log
     lifeline, guard_end = os.pipe()
     _adopt_orphans()
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # until each side has its handlers
@@ -56,7 +56,7 @@ def run_guarded(work: Callable[[int], int], clean_up: Callable[[], None], handed
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     while (ended := os.wait())[0] != child:
         pass
-    _kill_descendants(spared=strangers)
+    _kill_descendants(spared=inherited)
     clean_up()
     status = os.waitstatus_to_exitcode(ended[1])
     return status if status >= 0 else 128 - status

@@ -1,11 +1,12 @@
 """The main function of each process that the supervisor starts: `python -m trimaran.cli.service NAME OPTIONS_FILE`."""
 
+# ruff: noqa: PLC0415 (a process imports only its own service)
 import logging
 import os
 import resource
 import shutil
 import sys
-from importlib import import_module
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 import msgspec
@@ -27,7 +28,9 @@ def main(name: str, options_file: str) -> int:
     logs = Logs(name, options.log)
     try:
         if name == "ray":
-            import_module("trimaran.cluster.ray_node").run_node(options)
+            from trimaran.cluster.ray_node import run_node
+
+            run_node(options)
         else:
             _serve(name, options, logs)
     except ServingError as error:
@@ -45,17 +48,37 @@ def _serve(name: str, options: ServerOptions, logs: Logs) -> None:
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         keep_freed_memory()
-    service = import_module(_module(name, options))
+    import uvloop
+
+    serve = _import_service(name, options)
     quieten_collector()
-    loop = import_module("uvloop").new_event_loop()
+    loop = uvloop.new_event_loop()
     collect_regularly(loop.call_later)
-    loop.run_until_complete(service.serve(options, logs))
+    loop.run_until_complete(serve(options, logs))
 
 
-def _module(name: str, options: ServerOptions) -> str:
-    if name == "gateway" and options.scheduler_in_gateway:
-        return "trimaran.cli.shared_process"
-    return f"trimaran.{'cluster' if name == 'node' else name}.service"
+def _import_service(name: str, options: ServerOptions) -> Callable[[ServerOptions, Logs], Awaitable[object]]:
+    match name:
+        case "gateway" if options.scheduler_in_gateway:
+            from trimaran.cli import shared_process
+
+            return shared_process.serve
+        case "gateway":
+            from trimaran.gateway import service as gateway
+
+            return gateway.serve
+        case "scheduler":
+            from trimaran.scheduler import service as scheduler
+
+            return scheduler.serve
+        case "control":
+            from trimaran.control import service as control
+
+            return control.serve
+        case _:
+            from trimaran.cluster import service as node
+
+            return node.serve
 
 
 if __name__ == "__main__":

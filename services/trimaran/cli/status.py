@@ -22,7 +22,7 @@ _HEADINGS = ("MODEL", "VERSION", "STATE", "INSTANCES", "WHERE", "REQ/S", "FAILED
 _NUMERIC = {"VERSION", "INSTANCES", "REQ/S", "FAILED/S", "P99 MS"}
 _MOST_PLACES = 3
 _REFRESH_S = 1
-_PATIENCE_S = 10
+_TIMEOUT_S = 10
 # The terminal's other screen, with no cursor and with long lines cut off.
 _ENTER_SCREEN, _LEAVE_SCREEN = "\x1b[?1049h\x1b[?25l\x1b[?7l", "\x1b[?7h\x1b[?25h\x1b[?1049l"
 _HOME, _CLEAR_LINE, _CLEAR_BELOW = "\x1b[H", "\x1b[2K", "\x1b[J"
@@ -93,9 +93,9 @@ async def _follow(client: ControlClient, status: StatusResponse) -> None:
 
 async def _ask(client: ControlClient) -> StatusResponse:
     try:
-        status: StatusResponse = await asyncio.wait_for(client.call("Status", StatusRequest()), _PATIENCE_S)
+        status: StatusResponse = await asyncio.wait_for(client.call("Status", StatusRequest()), _TIMEOUT_S)
     except TimeoutError:
-        raise unavailable(f"control has not answered in {_PATIENCE_S} s; see its log") from None
+        raise unavailable(f"control has not answered in {_TIMEOUT_S} s; see its log") from None
     return status
 
 

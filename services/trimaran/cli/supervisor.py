@@ -15,7 +15,7 @@ from time import monotonic
 import msgspec
 
 from trimaran.cli.lifeline import DRAINED_SIGNAL, STOP_SIGNALS
-from trimaran.host.freezes import FROZEN, LOOK_INTERVAL_S, FreezeWatch
+from trimaran.host.freezes import CHECK_INTERVAL_S, FROZEN, FreezeDetector
 from trimaran.host.processes import describe_exit
 from trimaran.model.options import EXIT_FATAL, ServerOptions
 
@@ -33,17 +33,17 @@ class Service:
     name: str
     options: ServerOptions
     descriptors: Sequence[int] = ()  # the listening sockets that it inherits
-    stop_turn: int = 0  # when it gets SIGTERM, counting from 1; with 0 it runs to the end and is killed
-    stop_patience_s: float = 0
-    heir: "Service | None" = None  # the scheduler that it holds, started alone if it ends while the server stops
+    stop_order: int = 0  # when it gets SIGTERM, counting from 1; with 0 it runs to the end and is killed
+    stop_timeout_s: float = 0
+    standby: "Service | None" = None  # the scheduler that it holds, started alone if it ends while the server stops
 
     pid: int = 0  # 0 while it is not running
     started_s: float = 0
     due_s: float = 0  # when to start it next
     failures: int = 0  # in a row
     is_stopping: bool = False
-    has_drained: bool = False  # it has had its turn to stop, and runs on to the end for its scheduler
-    freeze: FreezeWatch | None = None
+    has_drained: bool = False  # it has been told to stop, and runs on to the end for its scheduler
+    freeze: FreezeDetector | None = None
 
 
 class Supervisor:
@@ -54,7 +54,7 @@ class Supervisor:
         Path(options.run_dir, "options.json").write_bytes(msgspec.json.encode(options))
         self._exit_status: int | None = None  # set once the server is to stop
         self._is_abandoned = False  # set once it is to stop without draining
-        self._look_s = inf if options.part else 0.0  # a cluster's parts have liveness probes
+        self._next_check_s = inf if options.part else 0.0  # a cluster's parts have liveness probes
 
         self._lifeline = lifeline
         self._signals, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -71,8 +71,8 @@ class Supervisor:
         for descriptor in self._descriptors:
             os.close(descriptor)
         self._descriptors.clear()
-        for turn in sorted({service.stop_turn for service in self._services} - {0}):
-            self._stop([service for service in self._services if service.stop_turn == turn])
+        for order in sorted({service.stop_order for service in self._services} - {0}):
+            self._stop([service for service in self._services if service.stop_order == order])
         if not self._exit_status:
             logger.info("Trimaran has stopped")
         return self._exit_status
@@ -82,12 +82,12 @@ class Supervisor:
         for service in self._services:
             if service.due_s <= monotonic():
                 self._start(service)
-        if self._look_s <= monotonic():
+        if self._next_check_s <= monotonic():
             self._kill_frozen()
-        return min(self._look_s, *(service.due_s for service in self._services))
+        return min(self._next_check_s, *(service.due_s for service in self._services))
 
     def _kill_frozen(self) -> None:
-        self._look_s = monotonic() + LOOK_INTERVAL_S
+        self._next_check_s = monotonic() + CHECK_INTERVAL_S
         for service in self._services:
             if service.pid and service.freeze and service.freeze.stays_frozen():
                 logger.error("the %s service %s", service.name, FROZEN)
@@ -102,7 +102,7 @@ class Supervisor:
             os.set_inheritable(descriptor, descriptor in service.descriptors)
         no_input = (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)
         service.pid = os.posix_spawn(sys.executable, command, os.environ, file_actions=[no_input])
-        service.started_s, service.due_s, service.freeze = monotonic(), inf, FreezeWatch(service.pid)
+        service.started_s, service.due_s, service.freeze = monotonic(), inf, FreezeDetector(service.pid)
 
     def _stop(self, services: Sequence[Service]) -> None:
         """The others are kept running meanwhile, since these need them to finish their work."""
@@ -110,15 +110,15 @@ class Supervisor:
             service.is_stopping, service.due_s = True, inf
             if service.pid:
                 os.kill(service.pid, signal.SIGTERM)
-            elif service.heir:
-                service.heir.due_s = 0
-        deadline_s = monotonic() + max(service.stop_patience_s for service in services) + _EXIT_SLACK_S
+            elif service.standby:
+                service.standby.due_s = 0
+        deadline_s = monotonic() + max(service.stop_timeout_s for service in services) + _EXIT_SLACK_S
         while not self._is_abandoned and monotonic() < deadline_s:
             if all(service.has_drained or not service.pid for service in services):
                 return
             self._wait(min(deadline_s, self._start_due()))
         for service in services:
-            if service.heir and service.pid and not service.has_drained:  # a stuck one must make way
+            if service.standby and service.pid and not service.has_drained:  # a stuck one must make way
                 os.kill(service.pid, signal.SIGKILL)
 
     def _wait(self, until_s: float) -> None:
@@ -129,7 +129,7 @@ class Supervisor:
         if not signals.isdisjoint(STOP_SIGNALS):
             self._begin_stop(0)
         if DRAINED_SIGNAL in signals:
-            self._hear_drained()
+            self._note_drained()
         if self._lifeline in readable:
             heard = os.read(self._lifeline, 1)
             is_second_ctrl_c = heard == bytes([signal.SIGINT]) and self._exit_status is not None
@@ -142,9 +142,9 @@ class Supervisor:
                     if service.pid == ended[0]:
                         self._exited(service, os.waitstatus_to_exitcode(ended[1]))
 
-    def _hear_drained(self) -> None:
+    def _note_drained(self) -> None:
         for service in self._services:
-            if service.heir and service.pid:
+            if service.standby and service.pid:
                 if service.is_stopping:
                     service.has_drained = True
                 else:  # somebody else sent it SIGTERM, and a new gateway is due
@@ -159,8 +159,8 @@ class Supervisor:
     def _exited(self, service: Service, exit_code: int) -> None:
         service.pid = 0
         if service.is_stopping:
-            if service.heir:
-                service.heir.due_s = 0
+            if service.standby:
+                service.standby.due_s = 0
             return
         service.failures = service.failures + 1 if monotonic() - service.started_s < _STEADY_S else 1
         if exit_code == EXIT_FATAL:

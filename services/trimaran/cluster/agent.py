@@ -20,10 +20,10 @@ from trimaran.wire.tasks import spawn
 
 logger = logging.getLogger(__name__)
 
-_ANSWER_PATIENCE_S = 10
-_FAREWELL_PATIENCE_S = 2
+_ANSWER_TIMEOUT_S = 10
+_DEREGISTER_TIMEOUT_S = 2
 _RETRY_S = 0.2
-_COMPLAINT_INTERVAL_S = 30
+_FAILURE_LOG_INTERVAL_S = 30
 _NOT_ACCEPTED = "control has not accepted this node yet"
 
 
@@ -32,14 +32,14 @@ class Agent:
         self._options = options
         self._add_to_report = add_to_report
         self._control = ControlClient(options.control_address, Credentials.read(options.mesh))
-        self._news = asyncio.Event()
+        self._changed = asyncio.Event()
         self._memories: tuple[int, dict[int, Memory]] = (0, {})  # the order that they were read for, and by GPU id
         self._reading_asked = 0
-        self._complained_s = -inf
+        self._failure_logged_s = -inf
         self._node = Node(id="", name="")
         self._is_draining = False
         self.machine = ThisMachine(options.gpu)
-        self.workers = NodeWorkers(options, self._control, self._news.set)
+        self.workers = NodeWorkers(options, self._control, self._changed.set)
         self.order: NodeOrder | None = None  # the last one; None while control is away
         self.unready_reason = _NOT_ACCEPTED  # once empty, it stays so until the node leaves Ray
         self.accepted_s = monotonic()  # when control last accepted it
@@ -48,44 +48,44 @@ class Agent:
         self._node = await self.machine.describe(name=self._options.node.name, pool=self._options.node.pool)
         await self.workers.open()
 
-    async def attend(self, node_id: str) -> NoReturn:
+    async def keep_reporting(self, node_id: str) -> NoReturn:
         """Report to control, across its restarts."""
         try:
             while True:
-                self._news.clear()
+                self._changed.clear()
                 exchange = asyncio.create_task(self._exchange(self._report(node_id)))
-                news = asyncio.create_task(self._news.wait())
+                changed = asyncio.create_task(self._changed.wait())
                 try:
-                    await asyncio.wait([exchange, news], return_when=asyncio.FIRST_COMPLETED)
+                    await asyncio.wait([exchange, changed], return_when=asyncio.FIRST_COMPLETED)
                     if exchange.done():
                         exchange.result()
                 finally:
                     exchange.cancel()
-                    news.cancel()
+                    changed.cancel()
         finally:
             self.order, self.unready_reason = None, _NOT_ACCEPTED
 
     async def drain(self) -> None:
         """Returns once the instances have moved. Control may be away meanwhile: they serve until it is back."""
         self._is_draining = True
-        self._news.set()
+        self._changed.set()
         while self.workers.running or (self.order and self.order.is_accepted and not self.order.may_leave):
             await asyncio.sleep(_RETRY_S)
 
-    async def say_farewell(self, node_id: str) -> None:
+    async def deregister(self, node_id: str) -> None:
         """Or control would take some seconds to miss the node."""
         report = self._report(node_id)
         report.is_leaving = True
         with suppress(ServingError, TimeoutError):
-            await asyncio.wait_for(self._control.call("ReportNode", report), _FAREWELL_PATIENCE_S)
+            await asyncio.wait_for(self._control.call("ReportNode", report), _DEREGISTER_TIMEOUT_S)
 
     async def _exchange(self, report: NodeReport) -> None:
         try:
-            async with asyncio.timeout(_ANSWER_PATIENCE_S):
+            async with asyncio.timeout(_ANSWER_TIMEOUT_S):
                 order: NodeOrder = await self._control.call("ReportNode", report)
         except (ServingError, TimeoutError) as error:
             self.order = None
-            self._complain(error)
+            self._log_failure(error)
             await asyncio.sleep(_RETRY_S)
             return
         if order.is_accepted:
@@ -102,9 +102,9 @@ class Agent:
             self._reading_asked = order.reading
             spawn(self._read_gpus(order.reading))
 
-    def _complain(self, error: Exception) -> None:
-        if monotonic() - self._complained_s > _COMPLAINT_INTERVAL_S:
-            self._complained_s = monotonic()
+    def _log_failure(self, error: Exception) -> None:
+        if monotonic() - self._failure_logged_s > _FAILURE_LOG_INTERVAL_S:
+            self._failure_logged_s = monotonic()
             if isinstance(error, ServingError) and error.code != Code.UNAVAILABLE:
                 logger.error("control at %s refuses this node: %s", self._options.control_address, error.message)
             else:
@@ -113,7 +113,7 @@ class Agent:
     async def _read_gpus(self, reading: int) -> None:
         with suppress(TimeoutError):  # control's own wait ends too
             self._memories = reading, await self.machine.gpu_memories()
-            self._news.set()
+            self._changed.set()
 
     def _report(self, node_id: str) -> NodeReport:
         node, (reading, memories) = self._node, self._memories
@@ -130,7 +130,7 @@ class Agent:
             is_draining=self._is_draining,
             is_ready=not self.unready_reason,
             run_dir=self._options.run_dir,
-            worker_ids=[facts.worker_id for facts in self.workers.running],
+            worker_ids=[info.worker_id for info in self.workers.running],
             exits=self.workers.exits,
             reading=reading,
         )

@@ -6,76 +6,65 @@ import secrets
 import sys
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
-from trimaran.cluster.guest_agent import write_brief
+from trimaran.cluster.actor_agent import encode_agent_spec
 from trimaran.cluster.launcher import OnExit
-from trimaran.cluster.nodes import NVML_PATIENCE_S, Node
+from trimaran.cluster.membership import LOST, Membership
+from trimaran.cluster.nodes import NVML_TIMEOUT_S, Node
 from trimaran.cluster.ray_files import AGENT_LABEL, POOL_LABEL, RayFiles, keeps_ray_credentials
-from trimaran.cluster.ray_launcher import exit_with, import_driver
-from trimaran.cluster.roster import LOST, Roster
+from trimaran.cluster.ray_thread import RayThread
 from trimaran.host.nvml import Memory
 from trimaran.model.options import ServerOptions
 from trimaran.telemetry.prometheus import Family, Labels, Page
 from trimaran.wire.proto.control_pb2 import NodeOrder, NodeReport
 from trimaran.wire.tasks import spawn
 
-if TYPE_CHECKING:
-    from trimaran.cluster.ray_driver import RayDriver
-
 logger = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 NODES = Family("trimaran_nodes", "gauge", "Nodes that control knows, by pool and by whether they drain")
 
 _TICK_S = 1
-_ROLL_CALL_PATIENCE_S = 15  # at start-up, for the agents of the nodes that Ray knows
-_AGENT_WORD_PATIENCE_S = 2  # an agent can tell how a worker ended, and Ray only that it did
+_FIRST_REPORTS_TIMEOUT_S = 15  # at start-up, for the agents of the nodes that Ray knows
+_EXIT_REPORT_TIMEOUT_S = 2  # an agent can tell how a worker ended, and Ray only that it did
 _AGENT_RETRY_S = 10
-_DISMISSAL_PATIENCE_S = 2
+_STOP_AGENTS_TIMEOUT_S = 2
 
 
 class ClusterLauncher:
-    """One per process. A Ray driver cannot move to a new head, so the process exits when its own Ray node does."""
-
-    _driver: "RayDriver"
+    """Each node's agent fetches the files of the workers there, and watches their processes."""
 
     def __init__(self, options: ServerOptions) -> None:
         self._options = options
         self._files = RayFiles(Path(options.run_dir))
-        self._ray_thread = ThreadPoolExecutor(1, "ray-driver")  # one, so that a kill follows the start that it undoes
-        self._roster = Roster(self._worker_exited, self._nodes_changed)
+        self._ray = RayThread(self._files)
+        self._membership = Membership(self._worker_exited, self._nodes_changed)
         self._on_exit: OnExit = lambda *_: None
         self._on_nodes_changed: Callable[[], None] = lambda: None
         self._labelled: dict[str, dict[str, str]] = {}  # as Ray last told
         self._logged: dict[str, Node] = {}
         self._readings: dict[str, int] = {}  # the latest that is awaited of each node
         self._last_reading = secrets.randbits(48)  # unlike an earlier control's
-        self._guests: dict[str, asyncio.Task[None]] = {}
+        self._actor_agents: dict[str, asyncio.Task[None]] = {}
         self._is_closing = False
         self._progress = asyncio.Event()
         self.has_joined = False
-        self.calls: dict[str, Callable[[Any], Awaitable[Any]]] = {"ReportNode": self._hear}
+        self.calls: dict[str, Callable[[Any], Awaitable[Any]]] = {"ReportNode": self._answer_report}
 
     @property
     def nodes(self) -> Mapping[str, Node]:
-        return self._roster.nodes
+        return self._membership.nodes
 
     async def connect(self, on_exit: OnExit, on_nodes_changed: Callable[[], None] = lambda: None) -> None:
-        self._files.configure_environment(keep_credentials=keeps_ray_credentials(self._options))
-        driver_class = await self._call(import_driver)
-        spawn(exit_with(await self._files.wait_for_node()))
-        self._driver = await self._call(driver_class, self._files)
-        self._labelled = await self._call(self._driver.labelled_nodes)
+        await self._ray.connect(keep_credentials=keeps_ray_credentials(self._options))
+        self._labelled = await self._ray.call(self._ray.driver.labelled_nodes)
         spawn(self._follow_ray())
         spawn(self._tick())
         with suppress(TimeoutError):
-            async with asyncio.timeout(_ROLL_CALL_PATIENCE_S):
-                await self._until(lambda: not any(map(self._roster.is_awaited, self._labelled)))
+            async with asyncio.timeout(_FIRST_REPORTS_TIMEOUT_S):
+                await self._until(lambda: not any(map(self._membership.is_awaited, self._labelled)))
         if not self.nodes:
             logger.info("waiting for a node: run `trimaran node`, or give a Ray node the label %s=POOL", POOL_LABEL)
         self._on_exit, self._on_nodes_changed, self.has_joined = on_exit, on_nodes_changed, True
@@ -85,21 +74,23 @@ class ClusterLauncher:
         if node_id not in self.nodes:
             asyncio.get_running_loop().call_soon(self._on_exit, worker_id, LOST)
             return
-        self._roster.started(worker_id, node_id)
-        run_dir = self._roster.members[node_id].report.run_dir
-        spawn(self._watch(worker_id, self._call(self._driver.run_on_node, worker_id, node_id, spec_json, run_dir)))
+        self._membership.started(worker_id, node_id)
+        run_dir = self._membership.members[node_id].report.run_dir
+        spawn(
+            self._watch(worker_id, self._ray.call(self._ray.driver.run_on_node, worker_id, node_id, spec_json, run_dir))
+        )
 
     def adopt(self, worker_ids: Iterable[str]) -> None:
-        for worker_id in self._roster.adopt(worker_ids):
+        for worker_id in self._membership.adopt(worker_ids):
             asyncio.get_running_loop().call_soon(self._worker_exited, worker_id, "is gone")
 
     def kill(self, worker_id: str) -> None:
-        self._roster.doom(worker_id)
-        self._ray_thread.submit(self._driver.kill, worker_id)
+        self._membership.kill(worker_id)
+        self._ray.kill(worker_id)
         self._notify()
 
     async def gpu_memories(self, node_id: str) -> dict[int, Memory]:
-        members = self._roster.members
+        members = self._membership.members
         if node_id not in self.nodes or not self.nodes[node_id].gpus:
             return {}
         self._last_reading += 1
@@ -110,20 +101,20 @@ class ClusterLauncher:
             return node_id not in members or asked <= members[node_id].report.reading <= self._last_reading
 
         try:
-            await asyncio.wait_for(self._until(has_answered), NVML_PATIENCE_S)
+            await asyncio.wait_for(self._until(has_answered), NVML_TIMEOUT_S)
         finally:
             if self._readings.get(node_id) == asked:
                 del self._readings[node_id]
         gpus = members[node_id].report.gpus.items() if node_id in members else ()
         return {gpu_id: Memory(gpu.total_bytes, gpu.free_bytes) for gpu_id, gpu in sorted(gpus) if gpu.total_bytes}
 
-    async def dismiss_agents(self) -> None:
+    async def stop_agents(self) -> None:
         """Ends the agents that this server started, which would otherwise wait a minute for it to come back."""
         self._is_closing = True
         self._notify()
-        members = self._roster.members.values()
+        members = self._membership.members.values()
         with suppress(TimeoutError):
-            async with asyncio.timeout(_DISMISSAL_PATIENCE_S):
+            async with asyncio.timeout(_STOP_AGENTS_TIMEOUT_S):
                 await self._until(lambda: not any(member.report.started_by for member in members))
 
     def metrics(self) -> str:
@@ -133,11 +124,11 @@ class ClusterLauncher:
             page.add(NODES, Labels([("pool", pool), ("state", state)]), count)
         return page.text()
 
-    async def _hear(self, report: NodeReport) -> NodeOrder:
+    async def _answer_report(self, report: NodeReport) -> NodeOrder:
         """Answers when the order changes, or after a tick."""
 
         def order() -> NodeOrder:
-            found = self._roster.order_for(report.id)
+            found = self._membership.order_for(report.id)
             found.reading = self._readings.get(report.id, 0)
             found.may_leave |= self._is_closing and bool(report.started_by)
             return found
@@ -149,7 +140,7 @@ class ClusterLauncher:
             await asyncio.sleep(_TICK_S)
             return NodeOrder(may_leave=True)
         before = order()
-        self._roster.hear(report)
+        self._membership.apply_report(report)
         self._notify()
         if not report.is_leaving and before.reading in (0, report.reading):
             with suppress(TimeoutError):
@@ -163,8 +154,8 @@ class ClusterLauncher:
         try:
             await asyncio.wrap_future(await launch)
         except Exception as error:
-            await asyncio.sleep(_AGENT_WORD_PATIENCE_S)
-            self._roster.vanished(worker_id, f"was lost by Ray: {_last_line(error)}")
+            await asyncio.sleep(_EXIT_REPORT_TIMEOUT_S)
+            self._membership.lost_by_ray(worker_id, f"was lost by Ray: {_last_line(error)}")
 
     async def _follow_ray(self) -> NoReturn:
         """On a thread of its own, since the question takes long while the head is away."""
@@ -172,7 +163,7 @@ class ClusterLauncher:
         while True:
             await asyncio.sleep(_TICK_S)
             try:
-                self._labelled = await asyncio.to_thread(self._driver.labelled_nodes)
+                self._labelled = await asyncio.to_thread(self._ray.driver.labelled_nodes)
                 is_away = False
             except Exception:
                 if not is_away:
@@ -181,17 +172,21 @@ class ClusterLauncher:
 
     async def _tick(self) -> NoReturn:
         while True:
-            self._roster.tick(self._labelled)
+            self._membership.tick(self._labelled)
             for node_id, labels in self._labelled.items():
-                if AGENT_LABEL not in labels and node_id not in self._guests and self._roster.is_awaited(node_id):
-                    self._guests[node_id] = spawn(self._run_guest_agent(node_id, labels[POOL_LABEL]))
+                if (
+                    AGENT_LABEL not in labels
+                    and node_id not in self._actor_agents
+                    and self._membership.is_awaited(node_id)
+                ):
+                    self._actor_agents[node_id] = spawn(self._run_actor_agent(node_id, labels[POOL_LABEL]))
             self._notify()
             await asyncio.sleep(_TICK_S)
 
-    async def _run_guest_agent(self, node_id: str, pool: str) -> None:
+    async def _run_actor_agent(self, node_id: str, pool: str) -> None:
         try:
-            brief = write_brief(self._options, node_id, pool)
-            if not self._is_closing and (life := await self._call(self._driver.run_agent, node_id, brief)):
+            spec = encode_agent_spec(self._options, node_id, pool)
+            if not self._is_closing and (life := await self._ray.call(self._ray.driver.run_agent, node_id, spec)):
                 await asyncio.wrap_future(life)
         except Exception as error:
             if not self._is_closing and node_id in self._labelled:
@@ -202,10 +197,10 @@ class ClusterLauncher:
                 )
                 await asyncio.sleep(_AGENT_RETRY_S)
         finally:
-            del self._guests[node_id]
+            del self._actor_agents[node_id]
 
     def _worker_exited(self, worker_id: str, how: str) -> None:
-        self._ray_thread.submit(self._driver.kill, worker_id)  # it may never have reached its node's agent
+        self._ray.kill(worker_id)  # it may never have reached its node's agent
         self._on_exit(worker_id, how)
         self._notify()
 
@@ -229,9 +224,6 @@ class ClusterLauncher:
     async def _until(self, condition: Callable[[], object]) -> None:
         while not condition():
             await self._progress.wait()
-
-    def _call(self, function: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
-        return asyncio.wrap_future(self._ray_thread.submit(function, *arguments))
 
 
 def _last_line(error: Exception) -> str:

@@ -19,7 +19,7 @@ from trimaran.wire.control.client import ControlClient
 from trimaran.wire.proto.control_pb2 import FileList, ListFilesRequest, ReadFileRequest
 from trimaran.wire.tasks import spawn
 
-_CONTROL_PATIENCE_S = 600  # for one call, which may hash a large model or wait out a restart of control
+_CONTROL_TIMEOUT_S = 600  # for one call, which may hash a large model or wait out a restart of control
 _RETRY_S = 0.2
 
 
@@ -51,9 +51,9 @@ class FetchedFolders:
         self._fetched = {key: files for key, files in self._fetched.items() if key in keys}
         for copy in self._root.iterdir():
             if copy.name not in keys and not copy.name.startswith("."):
-                doomed = tempfile.mkdtemp(prefix=".", dir=self._root)
-                copy.replace(doomed)  # at once, so that nobody is given half of it
-                spawn(asyncio.to_thread(shutil.rmtree, doomed, ignore_errors=True))
+                trash = tempfile.mkdtemp(prefix=".", dir=self._root)
+                copy.replace(trash)  # at once, so that nobody is given half of it
+                spawn(asyncio.to_thread(shutil.rmtree, trash, ignore_errors=True))
 
     async def _fetch(self, folder: str, key: str, files: FileList) -> None:
         draft = self._root / f".{key}"
@@ -108,7 +108,7 @@ class FetchedFolders:
             target.chmod(0o755)
 
     async def _call(self, method: str, request: Message) -> Any:
-        async with asyncio.timeout(_CONTROL_PATIENCE_S):
+        async with asyncio.timeout(_CONTROL_TIMEOUT_S):
             while True:
                 try:
                     return await self._control.call(method, request)

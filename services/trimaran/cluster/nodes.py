@@ -7,7 +7,7 @@ import psutil
 from msgspec import Struct, field
 
 from trimaran.host.cpus import memory_limit_bytes, usable_cpus
-from trimaran.host.gpus import GpuProbe
+from trimaran.host.gpus import HostGpus
 from trimaran.host.nvml import Device, Memory
 from trimaran.model.options import GpuOptions
 
@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 LOCAL_NODE_ID = "local"
 DEFAULT_POOL = "default"
-NVML_PATIENCE_S = 30
+NVML_TIMEOUT_S = 30
 
 
 class Node(Struct, frozen=True, kw_only=True):
@@ -30,7 +30,7 @@ class Node(Struct, frozen=True, kw_only=True):
 
 class ThisMachine:
     def __init__(self, options: GpuOptions) -> None:
-        self.gpus = GpuProbe()
+        self.gpus = HostGpus()
         self._options = options
 
     async def describe(self, node_id: str = LOCAL_NODE_ID, name: str = "", pool: str = DEFAULT_POOL) -> Node:
@@ -58,4 +58,4 @@ class ThisMachine:
 
     async def gpu_memories(self) -> dict[int, Memory]:
         """Raises TimeoutError."""
-        return await self.gpus.memories(NVML_PATIENCE_S)
+        return await self.gpus.memories(NVML_TIMEOUT_S)

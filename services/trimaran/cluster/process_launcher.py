@@ -17,11 +17,11 @@ from trimaran.model.options import GpuOptions
 
 
 class ProcessLauncher:
-    def __init__(self, run_dir: Path, gpu: GpuOptions | None = None, *, entry: str = "trimaran.worker") -> None:
+    def __init__(self, run_dir: Path, gpu: GpuOptions | None = None, *, module: str = "trimaran.worker") -> None:
         self.nodes: dict[str, Node] = {}
         self._machine = ThisMachine(gpu or GpuOptions())
         self._workers_dir = run_dir / "workers"
-        self._entry = entry
+        self._module = module
         self._handles: dict[str, ProcessHandle] = {}
         self._watchers: dict[str, asyncio.Task[None]] = {}
 
@@ -37,7 +37,7 @@ class ProcessLauncher:
         try:
             spec_file.write_text(spec_json, encoding="utf-8")
             # In a process group of its own, a worker does not hear Ctrl-C and is left to drain.
-            command = [sys.executable, "-P", "-u", "-m", self._entry, str(spec_file)]
+            command = [sys.executable, "-P", "-u", "-m", self._module, str(spec_file)]
             child = subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=0)
             with suppress(ProcessLookupError):
                 record_process(self._file(worker_id, "pid"), child.pid)

@@ -1,6 +1,5 @@
 """The shell that a worker runs in under Ray."""
 
-import importlib
 import json
 import os
 import signal
@@ -8,12 +7,14 @@ import socket
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-AGENT_SOCKET = "agent.sock"
+from trimaran.cluster.ray_files import AGENT_SOCKET
+from trimaran.worker import main as worker_main
 
-_AGENT_PATIENCE_S = 30
+_AGENT_TIMEOUT_S = 30
 _AGENT_RETRY_S = 0.1
 
 
@@ -23,17 +24,19 @@ class WorkerActor:
     def run_on_node(self, worker_id: str, spec_json: str, run_dir: str) -> NoReturn:
         """The node's agent fetches the model's files, and from then on watches this process."""
         answer = _ask_agent(Path(run_dir, AGENT_SOCKET), {"worker_id": worker_id, "spec_json": spec_json})
-        self.run("trimaran.worker", answer["spec_json"], answer["output_fifo"])
+        self.run(worker_main.run, answer["spec_json"], answer["output_fifo"])
 
-    def run_agent(self, brief_json: str) -> NoReturn:
+    def run_agent(self, spec_json: str) -> NoReturn:
         """On a Ray node that `trimaran node` did not start."""
         try:
-            importlib.import_module("trimaran.cluster.guest_agent").run(brief_json)
+            from trimaran.cluster import actor_agent  # noqa: PLC0415 (it brings gRPC in, which a worker does without)
+
+            actor_agent.run(spec_json)
         except Exception as error:
             raise RuntimeError(f"{type(error).__name__}: {error}") from None
         _exit(0)
 
-    def run(self, entry: str, spec_json: str, output_fifo: str) -> NoReturn:
+    def run(self, main: Callable[[str], object], spec_json: str, output_fifo: str) -> NoReturn:
         """Make this process as much like a plain one as can be, and give it to the worker."""
         output_fd = os.open(output_fifo, os.O_WRONLY)
         os.dup2(output_fd, 1)
@@ -46,7 +49,7 @@ class WorkerActor:
             os.environ.pop("OMP_NUM_THREADS", None)
 
         try:
-            importlib.import_module(f"{entry}.main").run(spec_json)
+            main(spec_json)
         except SystemExit as request:
             _exit(request.code)
         except BaseException:
@@ -57,7 +60,7 @@ class WorkerActor:
 
 def _ask_agent(path: Path, question: dict[str, str]) -> Any:
     """Waits out a restart of the agent. One that cannot help kills this process, and tells control why."""
-    deadline_s = time.monotonic() + _AGENT_PATIENCE_S
+    deadline_s = time.monotonic() + _AGENT_TIMEOUT_S
     while True:
         try:
             with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as answers:

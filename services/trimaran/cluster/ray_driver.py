@@ -1,6 +1,7 @@
 """The calls that the Ray launchers make to Ray. All of them block."""
 
 import logging
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeAlias, cast
 
@@ -14,7 +15,7 @@ from trimaran.cluster.ray_files import POOL_LABEL, RayFiles
 
 Actor: TypeAlias = Any  # Ray makes a handle's methods at run time
 
-_HEAD_PATIENCE_S = 10
+_HEAD_TIMEOUT_S = 10
 
 
 class RayDriver:
@@ -37,7 +38,7 @@ class RayDriver:
         """The labels of the living nodes that are meant for Trimaran, by id. Raises while the head is away."""
         # Not `ray.nodes()`, which aborts the process when a new head answers.
         gcs = ray._private.worker.global_worker.gcs_client
-        alive = gcs.get_all_node_info(timeout=_HEAD_PATIENCE_S, state_filter=GcsNodeInfo.GcsNodeState.ALIVE)
+        alive = gcs.get_all_node_info(timeout=_HEAD_TIMEOUT_S, state_filter=GcsNodeInfo.GcsNodeState.ALIVE)
         return {node_id.hex(): dict(node.labels) for node_id, node in alive.items() if POOL_LABEL in node.labels}
 
     def create(self, name: str, node_id: str = "") -> Actor:
@@ -64,9 +65,9 @@ class RayDriver:
         """Done when the actor is up and runs no worker. Fails when the actor dies."""
         return cast(Future[Any], actor.__ray_ready__.remote().future())
 
-    def run(self, actor: Actor, entry: str, spec_json: str, output_fifo: str) -> Future[Any]:
+    def run(self, actor: Actor, main: Callable[[str], object], spec_json: str, output_fifo: str) -> Future[Any]:
         """Fails when the actor dies, which is the only way that it ends."""
-        return cast(Future[Any], actor.run.remote(entry, spec_json, output_fifo).future())
+        return cast(Future[Any], actor.run.remote(main, spec_json, output_fifo).future())
 
     def run_on_node(self, worker_id: str, node_id: str, spec_json: str, run_dir: str) -> Future[Any]:
         """Fails when the actor dies, or is out of reach."""
@@ -77,12 +78,12 @@ class RayDriver:
             actor = self.create(worker_id, node_id)
         return cast(Future[Any], actor.run_on_node.remote(worker_id, spec_json, run_dir).future())
 
-    def run_agent(self, node_id: str, brief_json: str) -> Future[Any] | None:
+    def run_agent(self, node_id: str, spec_json: str) -> Future[Any] | None:
         """None if the node has an agent already. Fails when the agent ends."""
         name = f"agent of {node_id}"
         if self.find(name):
             return None
-        return cast(Future[Any], self.create(name, node_id).run_agent.remote(brief_json).future())
+        return cast(Future[Any], self.create(name, node_id).run_agent.remote(spec_json).future())
 
     def kill(self, name: str) -> None:
         if actor := self.find(name):

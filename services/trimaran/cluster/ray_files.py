@@ -9,8 +9,9 @@ from trimaran.model.options import ServerOptions
 
 POOL_LABEL = "trimaran/pool"  # only the Ray nodes that have it run instances
 AGENT_LABEL = "trimaran/agent"  # the node runs an agent of its own, so control starts none
+AGENT_SOCKET = "agent.sock"  # in the run folder
 # How long a node and its workers carry on without the head. A new head ends the wait at once.
-HEAD_PATIENCE_S = 3600
+HEAD_TIMEOUT_S = 3600
 
 _NODE_POLL_S = 0.02
 
@@ -47,7 +48,7 @@ class RayFiles:
             # On Linux too, this keeps Ray on loopback unless it is given an address, and from looking for one outside.
             RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
             RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL="minor",  # a rebuilt image must not need a new head
-            RAY_gcs_rpc_server_reconnect_timeout_s=str(HEAD_PATIENCE_S),
+            RAY_gcs_rpc_server_reconnect_timeout_s=str(HEAD_TIMEOUT_S),
             RAY_USAGE_STATS_ENABLED="0",
             RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO="0",  # leave CUDA_VISIBLE_DEVICES alone
             RAY_DISABLE_FAILURE_SIGNAL_HANDLER="1",  # it answers SIGTERM with a native stack trace

@@ -1,40 +1,37 @@
 """Runs each worker in a named, detached actor on the embedded Ray node."""
 
 import asyncio
-import os
-import sys
 from collections.abc import Callable, Coroutine, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from trimaran.cluster.launcher import OnExit
 from trimaran.cluster.nodes import LOCAL_NODE_ID, Node, ThisMachine
 from trimaran.cluster.ray_files import RayFiles
+from trimaran.cluster.ray_thread import RayThread
 from trimaran.cluster.worker_watch import WorkerWatch
 from trimaran.host.nvml import Memory
 from trimaran.host.processes import ProcessHandle, describe_exit
 from trimaran.model.options import GpuOptions
+from trimaran.worker import main as worker_main
 
 if TYPE_CHECKING:
-    from trimaran.cluster.ray_driver import Actor, RayDriver
-
-T = TypeVar("T")
+    from trimaran.cluster.ray_driver import Actor
 
 
 class RayLauncher:
-    """One per process. A Ray driver cannot move to a new head, so the process exits when the head goes."""
+    """It watches its workers' processes itself and gives them control's own paths, so it needs no node agent."""
 
-    _driver: "RayDriver"
-
-    def __init__(self, run_dir: Path, gpu: GpuOptions | None = None, *, entry: str = "trimaran.worker") -> None:
+    def __init__(
+        self, run_dir: Path, gpu: GpuOptions | None = None, *, main: Callable[[str], object] = worker_main.run
+    ) -> None:
         self.nodes: dict[str, Node] = {}
         self._machine = ThisMachine(gpu or GpuOptions())
         self._files = RayFiles(run_dir)
-        self._entry = entry
-        # Worker ids are never reused, and one thread keeps the calls in order, so a kill hits the worker it meant.
-        self._ray_thread = ThreadPoolExecutor(1, "ray-driver")
+        self._main = main
+        self._ray = RayThread(self._files)
         self._watchers: dict[str, asyncio.Task[None]] = {}
         self._processes: dict[str, ProcessHandle] = {}
 
@@ -42,13 +39,10 @@ class RayLauncher:
         self._on_exit = on_exit
         self.nodes[LOCAL_NODE_ID] = await self._machine.describe()
         on_nodes_changed()
-        self._files.configure_environment()
-        driver_class = await self._call(import_driver)
-        self._node_watcher = asyncio.create_task(exit_with(await self._files.wait_for_node()))
-        self._driver = await self._call(driver_class, self._files)
+        await self._ray.connect()
 
     def start(self, worker_id: str, spec_json: str, node_id: str = LOCAL_NODE_ID) -> None:
-        self._watch(worker_id, self._run(worker_id, self._call(self._driver.create, worker_id), spec_json))
+        self._watch(worker_id, self._run(worker_id, self._ray.call(self._ray.driver.create, worker_id), spec_json))
 
     def adopt(self, worker_ids: Iterable[str]) -> None:
         for worker_id in worker_ids:
@@ -58,7 +52,7 @@ class RayLauncher:
     def kill(self, worker_id: str) -> None:
         if process := self._processes.get(worker_id):
             process.kill()  # unlike Ray's kill, this needs no help from the process
-        self._ray_thread.submit(self._driver.kill, worker_id)
+        self._ray.kill(worker_id)
 
     async def gpu_memories(self, node_id: str) -> dict[int, Memory]:
         return await self._machine.gpu_memories()
@@ -77,21 +71,21 @@ class RayLauncher:
 
     async def _run(self, worker_id: str, creation: "asyncio.Future[Actor]", spec_json: str) -> str:
         actor = await creation
-        await asyncio.wrap_future(await self._call(self._driver.when_idle, actor))
+        await asyncio.wrap_future(await self._ray.call(self._ray.driver.when_idle, actor))
         return await self._await_death(
-            worker_id, actor, lambda: self._driver.run(actor, self._entry, spec_json, str(self._files.output_fifo))
+            worker_id, actor, lambda: self._ray.driver.run(actor, self._main, spec_json, str(self._files.output_fifo))
         )
 
     async def _follow(self, worker_id: str) -> str:
-        actor = await self._call(self._driver.find, worker_id)
+        actor = await self._ray.call(self._ray.driver.find, worker_id)
         if actor is None:
             return "is gone"
-        return await self._await_death(worker_id, actor, lambda: self._driver.when_idle(actor))
+        return await self._await_death(worker_id, actor, lambda: self._ray.driver.when_idle(actor))
 
     async def _await_death(self, worker_id: str, actor: "Actor", last_call: Callable[[], Future[Any]]) -> str:
         """The actor's life is over when `last_call` ends. Ray does not tell how it died, but the kernel may."""
-        pid = await self._call(self._driver.pid, actor)
-        call = asyncio.wrap_future(await self._call(last_call))
+        pid = await self._ray.call(self._ray.driver.pid, actor)
+        call = asyncio.wrap_future(await self._ray.call(last_call))
 
         def make_sure(call: asyncio.Future[Any]) -> None:
             """It may only be out of reach, or idle because an earlier launcher died before starting its worker."""
@@ -109,19 +103,3 @@ class RayLauncher:
             await watch.until_exit()
             del self._processes[worker_id]
             return watch.describe(await process.reaped_exit_code())
-
-    def _call(self, function: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
-        return asyncio.wrap_future(self._ray_thread.submit(function, *arguments))
-
-
-def import_driver() -> "type[RayDriver]":
-    """Importing Ray takes half a second, and must follow `configure_environment`."""
-    from trimaran.cluster.ray_driver import RayDriver  # noqa: PLC0415
-
-    return RayDriver
-
-
-async def exit_with(ray_node: ProcessHandle) -> None:
-    await ray_node.wait()
-    print("The Ray node has gone, so control starts afresh.", file=sys.stderr, flush=True)
-    os._exit(1)  # a Ray driver's own shutdown would wait for the head

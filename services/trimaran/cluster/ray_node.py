@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING
 import psutil
 
 from trimaran.cluster.ray_files import RayFiles, keeps_ray_credentials
-from trimaran.cluster.ray_seat import Seat, seat_of
+from trimaran.cluster.ray_role import RayRole, role_of
 from trimaran.host.processes import describe_exit, record_process
 from trimaran.model.errors import invalid
 from trimaran.model.options import ServerOptions
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _LOG_TAIL_LINES = 10
-_DIAL_PATIENCE_S = 3
+_DIAL_TIMEOUT_S = 3
 _DIAL_RETRY_S = 0.25
 _DIALS_PER_LOG_LINE = 120
 
@@ -46,12 +46,12 @@ def run_node(options: ServerOptions) -> None:
         run_head(Path(options.run_dir))
     else:
         token = None if keeps_ray_credentials(options) else _as_token(Credentials.read(options.mesh).secret)
-        _run(RayFiles(Path(options.run_dir)), seat_of(options), token)
+        _run(RayFiles(Path(options.run_dir)), role_of(options), token)
 
 
 def run_head(run_dir: Path) -> None:
     """As `run_node`, for a cluster of one machine."""
-    _run(RayFiles(run_dir), Seat(), secrets.token_hex(32).encode())
+    _run(RayFiles(run_dir), RayRole(), secrets.token_hex(32).encode())
 
 
 def _as_token(secret: bytes) -> bytes:
@@ -59,7 +59,7 @@ def _as_token(secret: bytes) -> bytes:
     return secret if re.fullmatch(rb"[!-~]+", secret) else hashlib.sha256(secret).hexdigest().encode()
 
 
-def _run(files: RayFiles, seat: Seat, token: bytes | None) -> None:
+def _run(files: RayFiles, role: RayRole, token: bytes | None) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     shutil.rmtree(files.root, ignore_errors=True)
     files.root.mkdir(mode=0o700)
@@ -73,7 +73,7 @@ def _run(files: RayFiles, seat: Seat, token: bytes | None) -> None:
     os.environ.setdefault("OMP_NUM_THREADS", "")
 
     try:
-        node = _start(files, seat)
+        node = _start(files, role)
         files.address.write_text(node.gcs_address)
         files.node_id.write_text(node.node_id)
         record_process(files.node_record, os.getpid())
@@ -85,7 +85,7 @@ def _run(files: RayFiles, seat: Seat, token: bytes | None) -> None:
         while not (dead := [names[fd] for fd, _ in poller.poll() if fd in names]):
             _copy_to_stderr(output_fd)
         errors = node.logged_errors(dead[0])
-        if seat.head_address and any("GCS" in line for line in errors):
+        if role.head_address and any("GCS" in line for line in errors):
             logger.error("Ray's head is new, or has given this node up; joining it afresh")
         else:
             how = describe_exit(node.processes[dead[0]].wait())
@@ -101,25 +101,25 @@ def _run(files: RayFiles, seat: Seat, token: bytes | None) -> None:
         _copy_to_stderr(output_fd)
 
 
-def _start(files: RayFiles, seat: Seat) -> "TrimmedNode":
+def _start(files: RayFiles, role: RayRole) -> "TrimmedNode":
     from ray.exceptions import AuthenticationError  # noqa: PLC0415 (after the environment is set)
 
     from trimaran.cluster.trimmed_ray import TrimmedNode  # noqa: PLC0415
 
-    if seat.head_address:
-        _wait_for("Ray's head", seat.head_address)
-    if seat.redis_address:
-        _wait_for("Redis", seat.redis_address)
+    if role.head_address:
+        _wait_for("Ray's head", role.head_address)
+    if role.redis_address:
+        _wait_for("Redis", role.redis_address)
     try:
-        node = TrimmedNode(files.root, seat)
+        node = TrimmedNode(files.root, role)
     except AuthenticationError:
         raise invalid(
-            f"Ray's head at {seat.head_address} refuses this host's token; give every part the same "
+            f"Ray's head at {role.head_address} refuses this host's token; give every part the same "
             "--cluster-secret-file, or for a Ray cluster of your own set RAY_AUTH_MODE and RAY_AUTH_TOKEN_PATH"
         ) from None
-    if seat.head_address:
-        logger.info("joined Ray at %s, from %s", seat.head_address, seat.ip_address)
-    elif seat.gcs_port:
+    if role.head_address:
+        logger.info("joined Ray at %s, from %s", role.head_address, role.ip_address)
+    elif role.gcs_port:
         logger.info("Ray's head is at %s", node.gcs_address)
     return node
 
@@ -127,7 +127,7 @@ def _start(files: RayFiles, seat: Seat) -> "TrimmedNode":
 def _wait_for(what: str, address: str) -> None:
     for dials in count():
         try:
-            socket.create_connection(addresses.split(address), _DIAL_PATIENCE_S).close()
+            socket.create_connection(addresses.split(address), _DIAL_TIMEOUT_S).close()
             return
         except OSError as error:
             if dials % _DIALS_PER_LOG_LINE == 0:

@@ -19,8 +19,8 @@ from trimaran.wire.tasks import until_terminated
 
 logger = logging.getLogger(__name__)
 
-_DESERTED_AFTER_S = 15
-_DIAL_PATIENCE_S = 2
+_CLUSTER_GONE_AFTER_S = 15
+_DIAL_TIMEOUT_S = 2
 
 
 async def serve(options: ServerOptions, _logs: Logs) -> None:
@@ -50,39 +50,39 @@ class _WorkerNode:
             metrics=self._metrics,
         )
         await agent.open()
-        attending = asyncio.create_task(self._attend())
-        await until_terminated(asyncio.wait_for(attending, None))
+        reporting = asyncio.create_task(self._keep_reporting())
+        await until_terminated(asyncio.wait_for(reporting, None))
 
         self._is_draining = True
-        ways_out = [asyncio.create_task(agent.drain()), asyncio.create_task(self._until_deserted())]
-        done, _ = await asyncio.wait(ways_out, timeout=options.exit_timeout_s, return_when=asyncio.FIRST_COMPLETED)
+        waits = [asyncio.create_task(agent.drain()), asyncio.create_task(self._until_cluster_is_gone())]
+        done, _ = await asyncio.wait(waits, timeout=options.exit_timeout_s, return_when=asyncio.FIRST_COMPLETED)
         if not done:
-            models = sorted({facts.model for facts in agent.workers.running})
+            models = sorted({info.model for info in agent.workers.running})
             logger.warning(
                 "the instances of %s have not moved in %g s (--exit-timeout-secs)", models, options.exit_timeout_s
             )
-        await agent.say_farewell(self._node_id)
+        await agent.deregister(self._node_id)
 
-    async def _until_deserted(self) -> None:
+    async def _until_cluster_is_gone(self) -> None:
         """Returns once the rest of the cluster has gone, as after `helm uninstall`. No request can come then."""
         head, schedulers = self._options.ray_address, self._options.mesh.schedulers_address
         heard_s = monotonic()
-        while monotonic() - heard_s < _DESERTED_AFTER_S:
+        while monotonic() - heard_s < _CLUSTER_GONE_AFTER_S:
             await asyncio.sleep(1)
             if self._agent.order or not schedulers or await _answers(head) or await _answers(schedulers):
                 heard_s = monotonic()
         logger.warning("control, Ray's head and the schedulers have all gone, so the instances stop here")
 
-    async def _attend(self) -> NoReturn:
+    async def _keep_reporting(self) -> NoReturn:
         """Each time that the node joins Ray it has a new id, and no workers."""
         while True:
             with closing(await self._files.wait_for_node()) as ray_node:
                 self._node_id = self._files.node_id.read_text()
                 async with asyncio.TaskGroup() as tasks:
-                    reporting = tasks.create_task(self._agent.attend(self._node_id))
+                    reporting = tasks.create_task(self._agent.keep_reporting(self._node_id))
                     await ray_node.wait()
                     reporting.cancel()
-            await self._agent.say_farewell(self._node_id)
+            await self._agent.deregister(self._node_id)
 
     async def _metrics(self) -> str:
         page = Page()
@@ -99,7 +99,7 @@ class _WorkerNode:
 
 async def _answers(address: str) -> bool:
     with suppress(OSError):  # TimeoutError is one
-        _, writer = await asyncio.wait_for(asyncio.open_connection(*addresses.split(address)), _DIAL_PATIENCE_S)
+        _, writer = await asyncio.wait_for(asyncio.open_connection(*addresses.split(address)), _DIAL_TIMEOUT_S)
         writer.close()
         return True
     return False

@@ -17,8 +17,8 @@ from ray._private.node import Node
 from ray._private.parameter import RayParams
 from ray._private.resource_and_label_spec import ResourceAndLabelSpec
 
-from trimaran.cluster.ray_files import HEAD_PATIENCE_S
-from trimaran.cluster.ray_seat import LOOPBACK, Seat
+from trimaran.cluster.ray_files import HEAD_TIMEOUT_S
+from trimaran.cluster.ray_role import LOOPBACK, RayRole
 from trimaran.host.cpus import usable_cpus
 
 _NO_PORT = -1
@@ -74,7 +74,7 @@ _CLUSTER_CONFIG = {
     "health_check_timeout_ms": 5000,
     "health_check_failure_threshold": 4,
     # A raylet waits for a head that is away, and ends as soon as one answers that does not know it.
-    "gcs_rpc_server_reconnect_timeout_s": HEAD_PATIENCE_S,
+    "gcs_rpc_server_reconnect_timeout_s": HEAD_TIMEOUT_S,
     "raylet_liveness_self_check_interval_ms": 1000,
     "maximum_gcs_dead_node_cached_count": 20,
     "maximum_gcs_destroyed_actor_cached_count": 1000,
@@ -87,8 +87,8 @@ _IDLE_AGENT_COMMAND = ["/bin/sh", "-c", "read _"]
 class TrimmedNode(Node):  # type: ignore[misc]
     """Started by the constructor. The kernel kills its processes when the thread that made it ends."""
 
-    def __init__(self, temp_dir: Path, seat: Seat) -> None:
-        self._seat = seat
+    def __init__(self, temp_dir: Path, role: RayRole) -> None:
+        self._seat = role
         logging.getLogger("ray").setLevel(logging.WARNING)
         services._build_python_executable_command_memory_profileable = lambda *_, **__: _IDLE_AGENT_COMMAND
         utils.get_dashboard_dependency_error = ImportError  # the real check imports the dashboard, which is slow
@@ -96,16 +96,16 @@ class TrimmedNode(Node):  # type: ignore[misc]
         self._unserved = socket.socket()
         self._unserved.bind((LOOPBACK, 0))
         parameters = RayParams(
-            node_ip_address=seat.ip_address,
+            node_ip_address=role.ip_address,
             temp_dir=str(temp_dir),
             plasma_directory=str(temp_dir),  # /dev/shm is too small in a container
             no_monitor=True,
             include_log_monitor=False,
             runtime_env_agent_port=self._unserved.getsockname()[1],
-            **_role_parameters(seat),
-            **_port_parameters(seat.first_port),
+            **_role_parameters(role),
+            **_port_parameters(role.first_port),
         )
-        super().__init__(parameters, head=not seat.head_address, shutdown_at_exit=False)
+        super().__init__(parameters, head=not role.head_address, shutdown_at_exit=False)
 
     @property
     def processes(self) -> dict[str, subprocess.Popen[bytes]]:
@@ -147,18 +147,18 @@ class TrimmedNode(Node):  # type: ignore[misc]
         return spec
 
 
-def _role_parameters(seat: Seat) -> dict[str, Any]:
-    if seat.head_address:
-        return {"gcs_address": seat.head_address}
+def _role_parameters(role: RayRole) -> dict[str, Any]:
+    if role.head_address:
+        return {"gcs_address": role.head_address}
     parameters: dict[str, Any] = {
         "session_name": "s",  # short, as it is in Unix socket paths, and the same for a head that Redis restores
-        "gcs_server_port": seat.gcs_port,
-        "_system_config": _SYSTEM_CONFIG | (_CLUSTER_CONFIG if seat.gcs_port else _EMBEDDED_CONFIG),
+        "gcs_server_port": role.gcs_port,
+        "_system_config": _SYSTEM_CONFIG | (_CLUSTER_CONFIG if role.gcs_port else _EMBEDDED_CONFIG),
     }
-    if seat.redis_address:
+    if role.redis_address:
         parameters |= {
-            "external_addresses": [seat.redis_address] * 2,  # the primary, and its one shard
-            "redis_address": seat.redis_address,
+            "external_addresses": [role.redis_address] * 2,  # the primary, and its one shard
+            "redis_address": role.redis_address,
             "redis_username": os.environ.get("REDIS_USERNAME", ""),
             "redis_password": os.environ.get("REDIS_PASSWORD", ""),
         }

@@ -6,7 +6,7 @@ from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
-from trimaran.host.freezes import FROZEN, LOOK_INTERVAL_S, FreezeWatch
+from trimaran.host.freezes import CHECK_INTERVAL_S, FROZEN, FreezeDetector
 from trimaran.host.processes import ProcessHandle, describe_exit
 
 _VMSTAT = Path("/proc/vmstat")
@@ -15,14 +15,14 @@ _VMSTAT = Path("/proc/vmstat")
 class WorkerWatch:
     def __init__(self, process: ProcessHandle) -> None:
         self._process = process
-        self._freeze = FreezeWatch(process.pid)
+        self._freeze = FreezeDetector(process.pid)
         self._was_frozen = False
         # At the last few looks, since a large process takes a while to go after it has been counted.
         self._oom_kills: deque[int] = deque(maxlen=3)
 
     async def until_exit(self) -> None:
         """Kills it if it stays frozen, and whatever it leaves running."""
-        self._look()
+        self._check()
         try:
             await self._process.wait()
         finally:
@@ -36,8 +36,8 @@ class WorkerWatch:
             return f"{describe_exit(exit_code)}, probably because memory ran out"
         return describe_exit(exit_code)
 
-    def _look(self) -> None:
-        self._timer = asyncio.get_running_loop().call_later(LOOK_INTERVAL_S, self._look)
+    def _check(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(CHECK_INTERVAL_S, self._check)
         self._oom_kills.append(_count_oom_kills())
         if self._freeze.stays_frozen():
             self._was_frozen = True

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from time import monotonic
 
 from trimaran.cluster.launcher import Launcher
-from trimaran.cluster.nodes import LOCAL_NODE_ID, NVML_PATIENCE_S
+from trimaran.cluster.nodes import LOCAL_NODE_ID, NVML_TIMEOUT_S
 from trimaran.control.fleet import Fleet
 from trimaran.control.placement import Plan
 from trimaran.control.rooms import Room
@@ -127,7 +127,7 @@ class GpuPool:
         for node, memories in zip(nodes, readings, strict=True):
             where = "" if node.id == LOCAL_NODE_ID else f" on {node.name}"
             if isinstance(memories, TimeoutError):
-                raise unavailable(f"NVML{where} did not answer in {NVML_PATIENCE_S} s; check the GPUs with nvidia-smi")
+                raise unavailable(f"NVML{where} did not answer in {NVML_TIMEOUT_S} s; check the GPUs with nvidia-smi")
             if isinstance(memories, BaseException):
                 raise memories
             for gpu_id, memory in memories.items():

@@ -67,7 +67,7 @@ class Hosts:
             return
         await controller.stop()
         if self._cluster:
-            await self._cluster.dismiss_agents()
+            await self._cluster.stop_agents()
 
 
 def _why_node_is_unready(controller: Controller, node_id: str) -> str:

@@ -5,22 +5,22 @@ from pathlib import Path
 
 from trimaran.host.cpus import cgroup_dirs
 
-LOOK_INTERVAL_S = 2
+CHECK_INTERVAL_S = 2
 # Looks are counted, not seconds, so that a pause of the whole machine or container condemns nobody.
-_FATAL_LOOKS = 6
-FROZEN = f"was frozen for {(_FATAL_LOOKS - 1) * LOOK_INTERVAL_S} s and so was killed"
+_FATAL_CHECKS = 6
+FROZEN = f"was frozen for {(_FATAL_CHECKS - 1) * CHECK_INTERVAL_S} s and so was killed"
 
 
-class FreezeWatch:
+class FreezeDetector:
     def __init__(self, pid: int, proc: Path = Path("/proc")) -> None:
         self._dir = proc / str(pid)
         self._own_dir = proc / "self"
-        self._looks = 0  # in a row that found it frozen
+        self._checks = 0  # in a row that found it frozen
 
     def stays_frozen(self) -> bool:
-        """Call it every LOOK_INTERVAL_S."""
-        self._looks = self._looks + 1 if self._is_frozen() else 0
-        return self._looks >= _FATAL_LOOKS
+        """Call it every CHECK_INTERVAL_S."""
+        self._checks = self._checks + 1 if self._is_frozen() else 0
+        return self._checks >= _FATAL_CHECKS
 
     def _is_frozen(self) -> bool:
         """One that a debugger has stopped is in another state, and is left alone."""

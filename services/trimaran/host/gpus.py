@@ -21,7 +21,7 @@ class Inventory:
     warnings: list[str] = field(default_factory=list)
 
 
-class GpuProbe:
+class HostGpus:
     """Asks NVML on a thread of its own, since a call can take seconds or, with a failing GPU, never return."""
 
     def __init__(self) -> None:
@@ -32,20 +32,20 @@ class GpuProbe:
     async def discover(self, min_capability: tuple[int, int]) -> None:
         self.inventory = await self._call(lambda: self._discover(min_capability))
 
-    async def memories(self, patience_s: float) -> dict[int, Memory]:
+    async def memories(self, timeout_s: float) -> dict[int, Memory]:
         """By id, of the GPUs that report it. Raises TimeoutError."""
-        found = await self._ask_each(Nvml.memory, patience_s)
+        found = await self._ask_each(Nvml.memory, timeout_s)
         return {gpu_id: memory for gpu_id, memory in found.items() if memory}
 
-    async def readings(self, patience_s: float) -> dict[int, Reading]:
+    async def readings(self, timeout_s: float) -> dict[int, Reading]:
         """By id. Raises TimeoutError."""
-        return await self._ask_each(Nvml.reading, patience_s)
+        return await self._ask_each(Nvml.reading, timeout_s)
 
-    async def _ask_each(self, question: Callable[[Nvml, str], T], patience_s: float) -> dict[int, T]:
+    async def _ask_each(self, question: Callable[[Nvml, str], T], timeout_s: float) -> dict[int, T]:
         nvml, gpus = self._nvml, self.inventory.gpus
         if nvml is None or not gpus:
             return {}
-        async with asyncio.timeout(patience_s):
+        async with asyncio.timeout(timeout_s):
             return await self._call(lambda: {gpu_id: question(nvml, gpu.uuid) for gpu_id, gpu in gpus.items()})
 
     def _call(self, function: Callable[[], T]) -> asyncio.Future[T]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import psutil
 
-from trimaran.host.gpus import GpuProbe
+from trimaran.host.gpus import HostGpus
 from trimaran.host.nvml import Reading
 from trimaran.telemetry.prometheus import NO_LABELS, Family, Labels, Page
 
@@ -24,20 +24,20 @@ HOST_FAMILIES = (
     GPU_ENERGY := Family("nv_energy_consumption", "counter", "Joules that the GPU has used since the server started"),
 )
 
-_NVML_PATIENCE_S = 2
+_NVML_TIMEOUT_S = 2
 
 
 class GpuMeter:
-    def __init__(self, probe: GpuProbe) -> None:
+    def __init__(self, probe: HostGpus) -> None:
         self._probe = probe
         self._first_energy_j: dict[int, float] = {}
 
     async def readings(self) -> dict[int, Reading]:
         """By GPU id. Energy counts from the first call."""
         try:
-            readings = await self._probe.readings(_NVML_PATIENCE_S)
+            readings = await self._probe.readings(_NVML_TIMEOUT_S)
         except TimeoutError:
-            logger.warning("NVML did not answer in %d s, so the GPUs' numbers are left out", _NVML_PATIENCE_S)
+            logger.warning("NVML did not answer in %d s, so the GPUs' numbers are left out", _NVML_TIMEOUT_S)
             return {}
         for gpu_id, reading in readings.items():
             if reading.energy_j is not None:

@@ -20,7 +20,7 @@ DEFAULT_MAX_BATCH_SIZE = 32
 
 
 @dataclass(frozen=True)
-class Wishes:
+class ImportOptions:
     """What the user has said about the model. Each kind of source heeds some of it."""
 
     max_batch_size: int | None = None
@@ -44,10 +44,10 @@ class Entry:
         (self.folder / str(version)).mkdir(exist_ok=True)
         return self.folder / str(version)
 
-    def complete_with(self, backend: type[Backend], version: int, wishes: Wishes) -> None:
+    def complete_with(self, backend: type[Backend], version: int, options: ImportOptions) -> None:
         """Writes out the tensors as the server would find them, which also shows that the model's file is sound."""
-        model = Model(self.folder.name, version, self.folder, {"default-max-batch-size": str(wishes.batch_size())})
-        batching: Config = {"dynamic_batching": {}} if wishes.max_batch_size else {}
+        model = Model(self.folder.name, version, self.folder, {"default-max-batch-size": str(options.batch_size())})
+        batching: Config = {"dynamic_batching": {}} if options.max_batch_size else {}
         given = config_to_dict(config_from_dict({"name": model.name, **batching, **self.config}))
         self.config = backend(model, cast(Host, None)).complete_config(given)  # which calls on no host
         if batching and not self.config["max_batch_size"]:

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Struct, field
 
-from trimaran.importer.entry import Entry, Wishes, copy_file, leads_out
+from trimaran.importer.entry import Entry, ImportOptions, copy_file, leads_out
 from trimaran.model.errors import invalid, unavailable
 from trimaran.model.language import INPUT_TOKENS
 from trimaran.model.text_files import decode
@@ -105,20 +105,20 @@ def _hub(name: str) -> Iterator[Any]:
         ) from None
 
 
-def import_transformers(name: Path, entry: Entry, wishes: Wishes) -> None:
-    source = _Source(str(name), wishes.revision)
+def import_transformers(name: Path, entry: Entry, options: ImportOptions) -> None:
+    source = _Source(str(name), options.revision)
     config = source.read("config.json", _Config)
     _require_safe_form(source, config, entry)
-    task = wishes.task or _task(source, config)
+    task = options.task or _task(source, config)
     _require_able(source, config, task)
     folder = entry.version_folder()
     if task == "generation":
-        if wishes.max_batch_size is not None:
+        if options.max_batch_size is not None:
             raise invalid("--max-batch-size means nothing for a language model; set max_num_seqs in its model.json")
         entry.config = {"backend": "llm"}
         (folder / "model.json").write_text('{\n  "model": "weights"\n}\n')
     else:
-        if not (batch_size := wishes.batch_size()):
+        if not (batch_size := options.batch_size()):
             raise invalid(f"a model for {task} takes its texts as a batch; give --max-batch-size of 1 or more")
         entry.config = {"backend": "python", "max_batch_size": batch_size, "dynamic_batching": {}, "input": [_TEXT]}
         (_describe_embedding if task == "embedding" else _describe_classification)(source, config, entry)

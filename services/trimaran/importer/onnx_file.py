@@ -6,14 +6,14 @@ import re
 from importlib.util import find_spec
 from pathlib import Path
 
-from trimaran.importer.entry import Entry, Wishes, copy_file, leads_out
+from trimaran.importer.entry import Entry, ImportOptions, copy_file, leads_out
 from trimaran.model.errors import invalid
 
 # How protobuf writes the key "location" of a tensor's `external_data`, up to the length of its value.
 _LOCATION = re.compile(rb"\x0a\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x1f])")
 
 
-def import_onnx(source: Path, entry: Entry, wishes: Wishes) -> None:
+def import_onnx(source: Path, entry: Entry, options: ImportOptions) -> None:
     folder = entry.version_folder()
     copy_file(source, folder / "model.onnx")
     for location in _external_files(source):
@@ -27,7 +27,7 @@ def import_onnx(source: Path, entry: Entry, wishes: Wishes) -> None:
         return
     from trimaran.backends.onnx import OnnxBackend  # noqa: PLC0415 (optional)
 
-    entry.complete_with(OnnxBackend, 1, wishes)
+    entry.complete_with(OnnxBackend, 1, options)
 
 
 def _external_files(path: Path) -> set[str]:

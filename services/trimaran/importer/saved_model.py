@@ -5,7 +5,7 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
-from trimaran.importer.entry import Entry, Wishes, copy_file
+from trimaran.importer.entry import Entry, ImportOptions, copy_file
 from trimaran.model.errors import invalid
 from trimaran.repository.snapshot import model_files
 
@@ -23,7 +23,7 @@ def saved_versions(source: Path) -> dict[int, Path]:
     }
 
 
-def import_saved_model(source: Path, entry: Entry, wishes: Wishes) -> None:
+def import_saved_model(source: Path, entry: Entry, options: ImportOptions) -> None:
     versions = saved_versions(source)
     files = {version: model_files(folder) for version, folder in versions.items()}
     for version, folder in versions.items():
@@ -34,19 +34,19 @@ def import_saved_model(source: Path, entry: Entry, wishes: Wishes) -> None:
     if any(file.parts[0] == _EXTRAS for file in files[newest]):
         entry.left_behind.append(f"{_EXTRAS}, where warm-up requests are kept; write model_warmup in config.pbtxt")
     entry.config = {"backend": "tensorflow"}
-    if wishes.signature:
-        entry.config["parameters"] = {"TF_SIGNATURE_DEF": {"string_value": wishes.signature}}
+    if options.signature:
+        entry.config["parameters"] = {"TF_SIGNATURE_DEF": {"string_value": options.signature}}
     if not find_spec("tensorflow"):
         entry.left_behind.append("any signature but one; the `tensorflow` extra is not installed, so none was checked")
         return
     from trimaran.backends.tensorflow import TensorFlowBackend  # noqa: PLC0415 (optional)
 
     names = _signature_names(versions[newest] / _GRAPH)
-    chosen = wishes.signature or (names[0] if len(names) == 1 else "serving_default")
+    chosen = options.signature or (names[0] if len(names) == 1 else "serving_default")
     if names and chosen not in names:
         raise invalid(f"'{source}' has no signature '{chosen}'; give --signature with one of {names}")
     entry.config["parameters"] = {"TF_SIGNATURE_DEF": {"string_value": chosen}}
-    entry.complete_with(TensorFlowBackend, newest, wishes)
+    entry.complete_with(TensorFlowBackend, newest, options)
     for name in names:
         if name != chosen:
             entry.left_behind.append(f"the signature '{name}'; import it under another --name, with --signature")

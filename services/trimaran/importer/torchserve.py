@@ -19,7 +19,7 @@ import msgspec
 import yaml
 from msgspec import Meta, Struct
 
-from trimaran.importer.entry import Entry, Wishes, leads_out
+from trimaran.importer.entry import Entry, ImportOptions, leads_out
 from trimaran.model.errors import invalid
 from trimaran.model.text_files import decode
 
@@ -59,15 +59,15 @@ class _Settings(Struct, rename="camel"):
     min_workers: _Count = 0
 
 
-def import_archive(source: Path, entry: Entry, wishes: Wishes) -> None:
+def import_archive(source: Path, entry: Entry, options: ImportOptions) -> None:
     try:
         with ExitStack() as opened:
-            _import(_members(source, opened), entry, wishes)
+            _import(_members(source, opened), entry, options)
     except _DAMAGE as error:
         raise invalid(f"'{source}' is damaged, or is not a TorchServe archive: {error}") from None
 
 
-def _import(members: dict[str, _Member], entry: Entry, wishes: Wishes) -> None:
+def _import(members: dict[str, _Member], entry: Entry, options: ImportOptions) -> None:
     model = _read(members, MANIFEST, msgspec.json.decode, _Manifest).model
     if model.serialized_file not in members:
         raise invalid(f"the archive lacks the serializedFile '{model.serialized_file}' that its manifest should name")
@@ -77,15 +77,15 @@ def _import(members: dict[str, _Member], entry: Entry, wishes: Wishes) -> None:
     _copy_torchscript(members, model.serialized_file, entry.version_folder(int(whole[1]) if whole else 1) / "model.pt")
 
     is_classifier = model.handler == "image_classifier"
-    inputs = wishes.inputs or [_IMAGE] * is_classifier
-    outputs = [dict(each) for each in wishes.outputs or [_LOGITS] * is_classifier]
+    inputs = options.inputs or [_IMAGE] * is_classifier
+    outputs = [dict(each) for each in options.outputs or [_LOGITS] * is_classifier]
     if not (inputs and outputs):
         raise invalid(
             "TorchScript does not record its tensors' types and shapes; give them in the order of `forward`, without "
             "the batch dimension, as in --input x:FP32:3,224,224 --output y:FP32:10"
         )
     entry.config = {"backend": "pytorch", "input": inputs, "output": outputs}
-    _carry_settings(members, model.config_file, entry, wishes)
+    _carry_settings(members, model.config_file, entry, options)
     carried = {MANIFEST, model.serialized_file, model.config_file}
     if _LABELS in members and len(outputs) == 1 and (labels := _labels(members)):
         entry.write_labels(outputs[0], labels)
@@ -137,10 +137,10 @@ def _copy_torchscript(members: dict[str, _Member], name: str, target: Path) -> N
     )
 
 
-def _carry_settings(members: dict[str, _Member], name: str, entry: Entry, wishes: Wishes) -> None:
+def _carry_settings(members: dict[str, _Member], name: str, entry: Entry, options: ImportOptions) -> None:
     document = _read(members, name, lambda text: yaml.safe_load(text) or {}, dict[str, Any]) if name else {}
     settings = _read(members, name, yaml.safe_load, _Settings) if document else _Settings()
-    entry.config["max_batch_size"] = batch_size = wishes.batch_size(settings.batch_size)
+    entry.config["max_batch_size"] = batch_size = options.batch_size(settings.batch_size)
     if batch_size > 1:
         delay_us = settings.max_batch_delay * 1000 if settings.batch_size > 1 else 0
         entry.config["dynamic_batching"] = {"max_queue_delay_microseconds": delay_us}

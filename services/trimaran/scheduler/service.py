@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from trimaran.host.gpus import GpuProbe
+from trimaran.host.gpus import HostGpus
 from trimaran.host.probes import serve_probes
 from trimaran.host.request_memory import room_for_requests
 from trimaran.model.errors import ServingError
@@ -72,7 +72,7 @@ class Scheduler:
         self.is_leaving = False
         self._options = options
         self._logs = logs
-        self._meter = UsageMeter(GpuProbe(), options)
+        self._meter = UsageMeter(HostGpus(), options)
         self._process = None if options.scheduler_in_gateway else ProcessMeter("scheduler", options.replica)
         self._control = ControlClient(options.control_address, self._credentials)
         self.waker = Waker(self._control, self.router, options.load_on_demand)

@@ -1,59 +1,33 @@
-"""A worker's entry point, under either launcher."""
+"""A worker's entry point, under every launcher."""
 
-import faulthandler
 import logging
-import os
-import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-import msgspec
-
-from trimaran.host.memory import keep_freed_memory
-from trimaran.model.errors import ServingError
 from trimaran.model.options import WorkerSpec
-from trimaran.telemetry.logs import Logs
-from trimaran.telemetry.output import never_fail_to_print
-from trimaran.worker.environments import move_to_own_environment
-from trimaran.worker.prints import log_prints
+from trimaran.worker.environments import find_requirements
+from trimaran.worker.process import run_process
 
 logger = logging.getLogger(__name__)
 
-_THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "RAYON_NUM_THREADS")
-
 
 def run(spec_json: str) -> NoReturn:
-    """Serve one model instance, then end the process, whatever threads the model has left running."""
-    spec = msgspec.json.decode(spec_json, type=WorkerSpec)
-    for variable in _THREAD_VARIABLES:
-        os.environ.setdefault(variable, str(spec.threads))
-    if spec.gpu.only_uuid:
-        os.environ["CUDA_VISIBLE_DEVICES"] = spec.gpu.only_uuid
-    never_fail_to_print()
-    with suppress(OSError):  # when memory runs out, the kernel takes a worker before any service
-        Path("/proc/self/oom_score_adj").write_text("1000")
-    faulthandler.enable(file=2)
-    keep_freed_memory()
-    logs = Logs(spec.model, spec.log, spec.version)
-    log_prints(logs)
+    run_process(spec_json, _move_to_own_environment)
 
-    status = 1
-    try:
-        refusal = ""
-        try:
-            move_to_own_environment(spec)
-        except ServingError as error:
-            refusal = error.message
-        from trimaran.worker.instance import Worker  # noqa: PLC0415 (numpy reads the thread budget on import)
 
-        Worker(spec, logs, refusal).serve()
-        status = 0
-    except SystemExit as reason:
-        logger.error("the worker exits: %s", reason)
-    except BaseException:
-        logger.exception("the worker failed")
-    finally:
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(status)
+def _move_to_own_environment(spec: WorkerSpec) -> None:
+    """Returns if the model runs in the server's environment. Otherwise the worker runs in a child of this process,
+    under the model's interpreter, and this process ends as that one does.
+
+    Raises ServingError if the environment cannot be had.
+    """
+    if spec.environment:
+        from trimaran.worker.environments.child import run_in  # noqa: PLC0415 (most workers need neither)
+        from trimaran.worker.environments.prepare import prepared_environment  # noqa: PLC0415
+
+        with prepared_environment(Path(spec.folder), spec.version, spec.environment) as prefix:
+            if prefix:
+                run_in(prefix, spec)
+    elif spec.backend == "python" and find_requirements(Path(spec.folder), spec.version):
+        fix = "`install_requirements: true` in its trimaran.yaml"
+        logger.info("'%s' uses the server's packages; its requirements.txt is installed only with %s", spec.model, fix)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import uvloop
 
+from tests.cluster.stand_in.main import run
 from trimaran.cluster.process_launcher import ProcessLauncher
 from trimaran.cluster.ray_launcher import RayLauncher
 
@@ -16,7 +17,10 @@ async def main(kind, run_dir, report_fd):
     def report(*message):
         os.write(int(report_fd), json.dumps(message).encode() + b"\n")
 
-    launcher = {"process": ProcessLauncher, "ray": RayLauncher}[kind](Path(run_dir), entry="tests.cluster.stand_in")
+    if kind == "ray":
+        launcher = RayLauncher(Path(run_dir), main=run)
+    else:
+        launcher = ProcessLauncher(Path(run_dir), module="tests.cluster.stand_in")
     await launcher.connect(report)
     while line := await asyncio.to_thread(sys.stdin.readline):
         method, *arguments = json.loads(line)

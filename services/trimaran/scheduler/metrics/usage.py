@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from trimaran.host.gpus import GpuProbe
+from trimaran.host.gpus import HostGpus
 from trimaran.host.memory import own_resident_bytes
 from trimaran.host.metrics import GpuMeter
 from trimaran.host.nvml import Reading
@@ -63,7 +63,7 @@ class Usage:
 
 
 class UsageMeter:
-    def __init__(self, probe: GpuProbe, options: ServerOptions) -> None:
+    def __init__(self, probe: HostGpus, options: ServerOptions) -> None:
         self._probe = probe
         self._options = options
         self._gpus = GpuMeter(probe)

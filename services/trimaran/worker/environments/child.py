@@ -17,7 +17,7 @@ from typing import NoReturn
 
 import msgspec
 
-from trimaran.host.freezes import FROZEN, LOOK_INTERVAL_S, FreezeWatch
+from trimaran.host.freezes import CHECK_INTERVAL_S, FROZEN, FreezeDetector
 from trimaran.host.processes import describe_exit
 from trimaran.model.errors import invalid
 from trimaran.model.options import WorkerSpec
@@ -69,9 +69,9 @@ def run_in(prefix: Path, spec: WorkerSpec) -> NoReturn:
 
 def _see_out(child: subprocess.Popen[bytes]) -> int:
     """The launcher watches only this process, so it cannot tell that the child is frozen."""
-    freeze, ending = FreezeWatch(child.pid), select.poll()
+    freeze, ending = FreezeDetector(child.pid), select.poll()
     ending.register(os.pidfd_open(child.pid))
-    while not ending.poll(1000 * LOOK_INTERVAL_S):
+    while not ending.poll(1000 * CHECK_INTERVAL_S):
         if freeze.stays_frozen():
             logger.error("the worker %s", FROZEN)
             child.kill()

@@ -3,6 +3,7 @@
 Any Python 3.7 or later must be able to run this far enough to say that it is too old.
 """
 
+# ruff: noqa: PLC0415 (Trimaran can be imported only once it has been lent)
 from __future__ import annotations
 
 import ctypes
@@ -10,7 +11,6 @@ import json
 import os
 import signal
 import sys
-from importlib import import_module
 from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec, PathFinder
 from typing import Any, Iterator  # noqa: UP035
 
@@ -31,7 +31,7 @@ class Lender:
 
     def find_distributions(self, context: Any) -> Iterator[Any]:
         """The backends are found through Trimaran's metadata, and packages ask for numpy's version."""
-        from importlib.metadata import DistributionFinder  # noqa: PLC0415
+        from importlib.metadata import DistributionFinder
 
         for name in self._folders:
             if (context.name or name).lower().replace("-", "_") == name:
@@ -50,8 +50,8 @@ def _borrow(plan: dict[str, Any]) -> str:
     if can_share_binaries:
         sys.meta_path.append(Lender(plan["if_missing"], plan["server_path"]))
     try:
-        import_module("trimaran.worker.instance")
-        import_module("trimaran.backends.python.backend")
+        import trimaran.backends.python.backend
+        import trimaran.worker.instance  # noqa: F401
     except Exception as error:
         difference = "" if can_share_binaries else f"its Python, {version}, is not the server's, and "
         return f"{difference}the worker fails in it with {error!r}; install {plan['requirements']} in it"
@@ -67,7 +67,9 @@ def main() -> None:
     with os.fdopen(plan["verdict_descriptor"], "w", encoding="utf-8") as channel:
         channel.write(verdict)
     if verdict == READY:
-        import_module("trimaran.worker.main").run(sys.stdin.read())
+        from trimaran.worker.process import run_process
+
+        run_process(sys.stdin.read())
 
 
 if __name__ == "__main__":

@@ -20,19 +20,19 @@ from trimaran.wire.proto.control_pb2 import NodeReport
 from trimaran.wire.security.credentials import Credentials
 
 # Nothing else would end it, or its workers, after a kill -9 of the server.
-_ORPHAN_PATIENCE_S = 60
+_ORPHAN_TIMEOUT_S = 60
 _POLL_S = 0.2
 _OUTPUT_BYTES = 2**20  # the most that waits for control; older output is dropped
 
 
-class Brief(Struct):
+class AgentSpec(Struct):
     options: ServerOptions
     files: dict[str, bytes]  # what the paths in `options.mesh` lead to, by field
     node_id: str
     pool: str
 
 
-def write_brief(options: ServerOptions, node_id: str, pool: str) -> str:
+def encode_agent_spec(options: ServerOptions, node_id: str, pool: str) -> str:
     credentials = Credentials.read(options.mesh)
     files = {"secret_file": credentials.secret}
     if credentials.uses_tls:  # a node only dials, so it needs no certificate of its own
@@ -44,28 +44,28 @@ def write_brief(options: ServerOptions, node_id: str, pool: str) -> str:
         mesh=replace(options.mesh, tls_cert_file="", tls_key_file=""),
         model_cache_bytes=options.model_cache_bytes,
     )
-    return msgspec.json.encode(Brief(bare, files, node_id, pool)).decode()
+    return msgspec.json.encode(AgentSpec(bare, files, node_id, pool)).decode()
 
 
-def run(brief_json: str) -> None:
-    brief = msgspec.json.decode(brief_json, type=Brief)
+def run(spec_json: str) -> None:
+    spec = msgspec.json.decode(spec_json, type=AgentSpec)
     run_dir = Path(tempfile.mkdtemp(prefix="trimaran-", dir="/tmp"))
     try:
-        for name, content in brief.files.items():
+        for name, content in spec.files.items():
             (run_dir / name).write_bytes(content)
         options = replace(
-            brief.options,
+            spec.options,
             run_dir=str(run_dir),
-            mesh=replace(brief.options.mesh, **{name: str(run_dir / name) for name in brief.files}),
-            node=NodeOptions(pool=brief.pool),
+            mesh=replace(spec.options.mesh, **{name: str(run_dir / name) for name in spec.files}),
+            node=NodeOptions(pool=spec.pool),
         )
         Logs("node", options.log)
-        asyncio.new_event_loop().run_until_complete(_serve(options, brief))
+        asyncio.new_event_loop().run_until_complete(_serve(options, spec))
     finally:
         shutil.rmtree(run_dir, ignore_errors=True)
 
 
-async def _serve(options: ServerOptions, brief: Brief) -> None:
+async def _serve(options: ServerOptions, spec: AgentSpec) -> None:
     files, output = RayFiles(Path(options.run_dir)), bytearray()
     files.root.mkdir()
     os.mkfifo(files.output_fifo, 0o600)
@@ -77,17 +77,17 @@ async def _serve(options: ServerOptions, brief: Brief) -> None:
         del output[:-_OUTPUT_BYTES]
 
     def add_to_report(report: NodeReport) -> None:
-        report.started_by, report.output = brief.options.run_dir, bytes(output)
+        report.started_by, report.output = spec.options.run_dir, bytes(output)
         output.clear()
 
     asyncio.get_running_loop().add_reader(output_fd, read_output)
     agent = Agent(options, add_to_report)
     await agent.open()
-    attending = asyncio.create_task(agent.attend(brief.node_id))
-    while not (attending.done() or (agent.order and agent.order.may_leave)):
-        if monotonic() - agent.accepted_s > _ORPHAN_PATIENCE_S:
+    reporting = asyncio.create_task(agent.keep_reporting(spec.node_id))
+    while not (reporting.done() or (agent.order and agent.order.may_leave)):
+        if monotonic() - agent.accepted_s > _ORPHAN_TIMEOUT_S:
             break
         await asyncio.sleep(_POLL_S)
-    for facts in agent.workers.running:
-        agent.workers.kill(facts.worker_id)
-    await agent.say_farewell(brief.node_id)
+    for info in agent.workers.running:
+        agent.workers.kill(info.worker_id)
+    await agent.deregister(spec.node_id)

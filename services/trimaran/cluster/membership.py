@@ -18,11 +18,11 @@ class Member:
     report: NodeReport
     wanted: set[str] = field(default_factory=set)  # started or adopted here, and not yet known to have ended
     adopted: set[str] = field(default_factory=set)  # those of them that Ray tells us nothing about
-    doomed: set[str] = field(default_factory=set)
+    to_kill: set[str] = field(default_factory=set)
     silent_ticks: int = 0
 
 
-class Roster:
+class Membership:
     def __init__(self, on_exit: OnExit, on_nodes_changed: Callable[[], None]) -> None:
         self.nodes: dict[str, Node] = {}
         self.members: dict[str, Member] = {}
@@ -30,7 +30,7 @@ class Roster:
         self._on_nodes_changed = on_nodes_changed
         self._alive: Collection[str] = ()
         self._departed: set[str] = set()  # have said farewell, though Ray may not know yet
-        self._homes: dict[str, Member] = {}  # by worker id
+        self._member_of: dict[str, Member] = {}  # by worker id
         self._has_adopted = False
 
     def tick(self, alive: Collection[str]) -> None:
@@ -45,7 +45,7 @@ class Roster:
     def is_awaited(self, node_id: str) -> bool:
         return node_id not in self.members and node_id not in self._departed
 
-    def hear(self, report: NodeReport) -> None:
+    def apply_report(self, report: NodeReport) -> None:
         if report.id not in self._alive or report.id in self._departed:
             return
         if (known := self.members.get(report.id)) and known.report.run_dir != report.run_dir:
@@ -57,7 +57,7 @@ class Roster:
         for worker_id in sorted((member.wanted & report.exits.keys() | member.adopted) - running):
             self._end(worker_id, report.exits.get(worker_id, "exited"))
         if self._has_adopted:
-            member.doomed = (member.doomed & member.wanted) | (running - member.wanted)
+            member.to_kill = (member.to_kill & member.wanted) | (running - member.wanted)
 
         if report.is_leaving:
             if not report.started_by:
@@ -72,33 +72,35 @@ class Roster:
             return NodeOrder()
         may_leave = member.report.is_draining and self._has_adopted and not member.wanted
         return NodeOrder(
-            is_accepted=True, may_leave=may_leave, kill=sorted(member.doomed & {*member.report.worker_ids})
+            is_accepted=True, may_leave=may_leave, kill=sorted(member.to_kill & {*member.report.worker_ids})
         )
 
     def started(self, worker_id: str, node_id: str) -> None:
-        self._homes[worker_id] = self.members[node_id]
+        self._member_of[worker_id] = self.members[node_id]
         self.members[node_id].wanted.add(worker_id)
 
     def adopt(self, worker_ids: Iterable[str]) -> list[str]:
         """Returns those that no node runs. From now on, a worker that is neither adopted nor started is killed."""
         self._has_adopted = True
-        homes = {each: node_id for node_id, member in self.members.items() for each in member.report.worker_ids}
+        node_of_worker = {
+            each: node_id for node_id, member in self.members.items() for each in member.report.worker_ids
+        }
         missing = []
         for worker_id in worker_ids:
-            if worker_id in homes:
-                self.started(worker_id, homes[worker_id])
-                self._homes[worker_id].adopted.add(worker_id)
-            elif worker_id not in self._homes:
+            if worker_id in node_of_worker:
+                self.started(worker_id, node_of_worker[worker_id])
+                self._member_of[worker_id].adopted.add(worker_id)
+            elif worker_id not in self._member_of:
                 missing.append(worker_id)
         return missing
 
-    def doom(self, worker_id: str) -> None:
-        if member := self._homes.get(worker_id):
-            member.doomed.add(worker_id)
+    def kill(self, worker_id: str) -> None:
+        if member := self._member_of.get(worker_id):
+            member.to_kill.add(worker_id)
 
-    def vanished(self, worker_id: str, how: str) -> None:
+    def lost_by_ray(self, worker_id: str, how: str) -> None:
         """Ray has lost it. That may only mean that it is out of reach, so the word of its node's agent comes first."""
-        if not (member := self._homes.get(worker_id)):
+        if not (member := self._member_of.get(worker_id)):
             return
         if worker_id in member.report.worker_ids:
             member.adopted.add(worker_id)
@@ -106,8 +108,8 @@ class Roster:
             self._end(worker_id, how)
 
     def _end(self, worker_id: str, how: str) -> None:
-        member = self._homes.pop(worker_id)
-        for workers in (member.wanted, member.adopted, member.doomed):
+        member = self._member_of.pop(worker_id)
+        for workers in (member.wanted, member.adopted, member.to_kill):
             workers.discard(worker_id)
         self._on_exit(worker_id, how)
 

@@ -10,7 +10,7 @@ LOOPBACK = "127.0.0.1"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Seat:
+class RayRole:
     """The defaults describe the embedded node: a cluster of one, on any free ports of loopback."""
 
     ip_address: str = LOOPBACK
@@ -22,10 +22,10 @@ class Seat:
     labels: dict[str, str] = field(default_factory=dict)
 
 
-def seat_of(options: ServerOptions) -> Seat:
+def role_of(options: ServerOptions) -> RayRole:
     ip_address, first_port = options.mesh.advertise_address, options.ray_node_port
     if options.node.is_head:
-        return Seat(
+        return RayRole(
             ip_address=ip_address,
             gcs_port=addresses.split(options.ray_address)[1],
             redis_address=options.node.redis_address,
@@ -33,10 +33,10 @@ def seat_of(options: ServerOptions) -> Seat:
             runs_workers=False,
         )
     if not options.ray_address:
-        return Seat()
+        return RayRole()
     # Control runs a node too, though only because a Ray driver needs one beside it.
     runs_workers = options.part == "node"
-    return Seat(
+    return RayRole(
         ip_address=ip_address,
         head_address=options.ray_address,
         first_port=first_port,
