@@ -12,6 +12,7 @@ from tests.support.server import wait_until
 from trimaran.analyzer.endpoint import Endpoint, Target
 from trimaran.analyzer.offline.batch import answer_file
 from trimaran.analyzer.offline.ledger import json_values
+from trimaran.analyzer.rows import open_lines
 from trimaran.model.errors import ServingError
 from trimaran.model.tensor import from_array
 
@@ -154,6 +155,12 @@ def test_every_form_of_row_as_people_save_it(trimaran, source, output, encoding,
         4: ["named"],
         5: ["x", "y"],
     }
+
+
+def test_rows_in_utf_16_that_is_cut_short(source):
+    source.write_bytes('"a"\n"b"\n'.encode("utf-16")[:-1])
+    with pytest.raises(ServingError, match="damaged UTF-16"), open_lines(source) as lines:
+        list(lines)
 
 
 def test_each_unreadable_row_says_why(trimaran, source, output):

@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import asynccontextmanager, suppress
 from itertools import count
+from pathlib import Path
 
 import grpc
 import numpy as np
@@ -228,6 +229,16 @@ def test_a_secret_file_as_people_save_it(tmp_path, saved):
     credentials = Credentials.read(MeshOptions(secret_file=write_secret(tmp_path / "secret", saved)))
     assert credentials.secret == OURS.secret
     assert SECRET not in repr(credentials)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_certificate_and_its_key_as_windows_saves_them(tmp_path, encoding):
+    certificate, key = make_certificate(tmp_path, "one")
+    for file in map(Path, (certificate, key)):
+        file.write_text(file.read_text(), encoding, newline="\r\n")
+    credentials = Credentials.read(MeshOptions(tls_cert_file=certificate, tls_key_file=key))
+    assert credentials.dialling_tls().cert_store_stats()["x509"] == 1
+    assert credentials.identity().current().chain.startswith(b"-----BEGIN CERTIFICATE")
 
 
 def test_files_of_no_use_are_named(tmp_path):

@@ -13,6 +13,7 @@ from trimaran.model.settings import ModelSettings
 from trimaran.model.text_files import decode
 from trimaran.repository.config.settings import parse_settings
 from trimaran.repository.config.settings_rules import resolve_settings
+from trimaran.repository.config.text import tidy
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
 
 _YAML_WORDS = [
@@ -35,7 +36,7 @@ _CONFIG = ModelConfig(
 def check_settings(data):
     """Either an error of one line that names the file, or settings that reach every service unchanged."""
     try:
-        settings, root = parse_settings(decode(data), "trimaran.yaml")
+        settings, root = parse_settings(tidy(decode(data, "trimaran.yaml")), "trimaran.yaml")
         settings = resolve_settings(settings, _CONFIG, root)
     except ServingError as error:
         assert error.message.startswith("trimaran.yaml") and error.message.isprintable(), error.message

@@ -15,7 +15,7 @@ from trimaran.analyzer.values import TensorSpec, convert, reshape, unnamed_input
 from trimaran.model.errors import invalid
 from trimaran.model.request import Parameter
 from trimaran.model.tensor import Tensor, from_array
-from trimaran.model.text_files import has_undecoded_bytes, wide_encoding
+from trimaran.model.text_files import has_undecoded_bytes, undecodable
 
 _MOST_LINE_CHARACTERS = 2**28
 _BLANK = " \t\n\ufeff\x1a\x1e\x00"  # with byte order marks, DOS's end of file, and the separator of JSON sequences
@@ -44,16 +44,21 @@ def open_lines(path: Path) -> Iterator[Iterator[Line]]:
     except OSError as error:
         raise invalid(f"cannot read '{path}': {error.strerror}") from error
     with file:
-        start = file.peek(4096)
+        start = file.peek(4)
         if start.startswith((b"\x1f\x8b", b"PK\x03\x04", b"PAR1")):
             raise invalid(f"'{path}' is compressed or binary; unpack it, and {_ONE_ON_EACH_LINE}")
-        wide = wide_encoding(start)
-        yield _lines(io.TextIOWrapper(file, wide or "utf-8", "replace" if wide else "surrogateescape"), path)
+        yield _lines(io.TextIOWrapper(file, json.detect_encoding(start), "surrogateescape"), path)
 
 
 def _lines(file: io.TextIOWrapper, path: Path) -> Iterator[Line]:
+    def read_line() -> str:
+        try:
+            return file.readline(_MOST_LINE_CHARACTERS)
+        except UnicodeDecodeError as error:
+            raise undecodable(path, error) from None
+
     is_first = True
-    for number, line in enumerate(iter(lambda: file.readline(_MOST_LINE_CHARACTERS), ""), 1):
+    for number, line in enumerate(iter(read_line, ""), 1):
         if len(line) == _MOST_LINE_CHARACTERS:
             raise invalid(f"{path}:{number}: this line is over 256 MiB; {_ONE_ON_EACH_LINE}")
         if text := line.strip(_BLANK):

@@ -41,7 +41,7 @@ def endpoint(url: str, arguments: argparse.Namespace) -> Endpoint:
 
 def _token_header(file: Path | None) -> dict[str, str]:
     try:
-        token = (decode(file.read_bytes()) if file else os.environ.get(_TOKEN_VARIABLE, "")).strip()
+        token = (decode(file.read_bytes(), file) if file else os.environ.get(_TOKEN_VARIABLE, "")).strip()
     except OSError as error:
         raise invalid(f"--token-file: cannot read '{file}': {error.strerror}") from error
     token = re.sub(r"(?i)^bearer +", "", token)

@@ -13,6 +13,7 @@ from trimaran.model.text_files import decode, has_undecoded_bytes
 from trimaran.repository.config.folder import CONFIG_FILE
 from trimaran.repository.config.location import printable
 from trimaran.repository.config.pbtxt import parse_config
+from trimaran.repository.config.text import tidy
 from trimaran.repository.snapshot import model_files
 from trimaran.wire.proto.control_pb2 import LoadRequest
 
@@ -49,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _read_config(file: Path) -> str:
-    text = decode(file.read_bytes())
+    text = tidy(decode(file.read_bytes(), file))
     if text.lstrip().startswith("{"):
         if has_undecoded_bytes(text):
             raise invalid(printable(f"{file}: JSON must be Unicode; save it as UTF-8"))

@@ -171,7 +171,7 @@ class Saved:
     def _read(self) -> dict[str, WantedModel]:
         file = self._folder / _FILE
         try:
-            text = decode(file.read_bytes())
+            text = decode(file.read_bytes(), file)
             if (found := msgspec.json.decode(text, type=_Format).format) > FORMAT:
                 raise invalid(
                     f"--state-dir: '{file}' has format {found}, and this release reads up to {FORMAT}; "

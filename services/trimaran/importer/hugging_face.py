@@ -80,7 +80,7 @@ class _Source:
         if file not in self.files or leads_out(file):
             raise invalid(f"'{self.name}' has no {file}, which a model for transformers needs")
         try:
-            return msgspec.convert(json.loads(decode(self.fetch(file).read_bytes())), form, str_keys=True)
+            return msgspec.convert(json.loads(decode(self.fetch(file).read_bytes(), file)), form, str_keys=True)
         except (ValueError, RecursionError, msgspec.ValidationError) as error:
             raise invalid(f"cannot read {file} of '{self.name}': {error}") from None
 

@@ -163,6 +163,6 @@ def _read(members: dict[str, _Member], name: str, parse: Callable[[str], Any], f
         raise invalid(f"the archive's '{name}' is missing, or larger than {_LARGEST_TEXT_BYTES} bytes")
     try:
         with members[name].open() as reader:
-            return msgspec.convert(parse(decode(reader.read())), form)
+            return msgspec.convert(parse(decode(reader.read(), name)), form)
     except (msgspec.MsgspecError, yaml.YAMLError, ValueError, RecursionError) as error:
         raise invalid(f"cannot read the archive's '{name}': {error}") from None

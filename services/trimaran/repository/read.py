@@ -15,7 +15,7 @@ from types import MappingProxyType
 from trimaran.model.errors import ServingError
 from trimaran.model.json_fault import json_fault
 from trimaran.model.settings import ModelSettings
-from trimaran.model.text_files import as_windows_1252, has_undecoded_bytes
+from trimaran.model.text_files import has_undecoded_bytes
 from trimaran.repository.config.backends import backends_by_filename, fill_backend, is_ensemble
 from trimaran.repository.config.defaults import fill_defaults, mark_batching, settle_instance_groups
 from trimaran.repository.config.ensemble_members import check_members, check_members_exist
@@ -34,6 +34,7 @@ from trimaran.repository.config.rules import check_config
 from trimaran.repository.config.settings import parse_settings
 from trimaran.repository.config.settings_rules import check_scheduler, resolve_settings
 from trimaran.repository.config.tensors import CANNOT_READ
+from trimaran.repository.config.text import READ_AS_WINDOWS_1252, as_windows_1252
 from trimaran.repository.stores import is_litter
 from trimaran.wire.config_json import config_from_dict
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
@@ -117,9 +118,10 @@ def read_model(
             for version in versions:
                 files.require(str(version), config.default_model_filename, location, missing, folder_too=True)
 
-        settings, settings_root = parse_settings(
-            files.read_text(SETTINGS_FILE) or "", files.location(SETTINGS_FILE).file
-        )
+        settings_text = files.read_text(SETTINGS_FILE) or ""
+        settings, settings_root = parse_settings(settings_text, files.location(SETTINGS_FILE).file)
+        if has_undecoded_bytes(settings_text) and not repr(settings).isascii():
+            warnings.append(settings_root.say(f"this file {READ_AS_WINDOWS_1252}"))
         check_scheduler(settings, config, settings_root)
         check_versions(settings, versions, settings_root)
         mark_batching(config, root, settings)

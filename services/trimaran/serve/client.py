@@ -128,7 +128,7 @@ def _credentials(tls: Tls) -> grpc.ChannelCredentials:
 
 
 def _read_token(contents: bytes) -> str:
-    return _clean_token(decode(contents), "token_file")
+    return _clean_token(decode(contents, "token_file"), "token_file")
 
 
 def _clean_token(text: str, source: str) -> str:

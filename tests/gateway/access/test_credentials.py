@@ -108,6 +108,18 @@ def test_a_fault_in_the_keys_file_is_named_and_no_key_is_quoted(text, phrase):
     assert KEY not in caught.value.message
 
 
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
+def test_a_keys_file_that_yaml_cannot_decode(encoding):
+    with pytest.raises(ServingError, match="save it as UTF-8"):
+        parse_keys(f"# clés\n{KEYS}".encode(encoding))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_public_keys_as_windows_saves_them(tmp_path, encoding):
+    (tmp_path / "pem").write_text(PEM.decode(), encoding, newline="\r\n")
+    assert guard_with(jwt_key_file=str(tmp_path / "pem")).identify(headers(token())).name == "ann"
+
+
 def test_a_watched_file_follows_a_swapped_link_and_outlasts_a_bad_one(tmp_path, caplog):
     now_s, link = [0], tmp_path / "link"
 

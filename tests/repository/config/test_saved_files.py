@@ -79,6 +79,25 @@ def test_comments_in_any_script(tmp_path, clean, comment, encoding):
     assert load(python_model(tmp_path / "m", files=files)) == clean
 
 
+@pytest.mark.parametrize("name", FILES)
+def test_utf_16_that_is_cut_short_is_refused(tmp_path, name):
+    folder = python_model(tmp_path / "m", files=FILES | {name: FILES[name].encode("utf-16")[:-1]})
+    assert_says(refusal(folder), f"m/{name}", "damaged UTF-16", "save the file as UTF-8")
+
+
+def test_a_setting_that_is_not_utf_8_gets_a_warning(tmp_path):
+    settings = "probe:\n  inputs: {X: [café]}\n".encode("cp1252")
+    config = FILES["config.pbtxt"].replace("TYPE_FP32 dims: [4]", "TYPE_STRING dims: [1]", 1)
+    loaded = load(python_model(tmp_path / "m", files=FILES | {"config.pbtxt": config, "trimaran.yaml": settings}))
+    assert "café" in repr(loaded.settings)
+    assert_says(*loaded.warnings, "m/trimaran.yaml", "is read as Windows-1252")
+
+
+def test_labels_in_utf_16_that_nothing_marks_as_such_get_a_warning(tmp_path):
+    loaded = load(python_model(tmp_path / "m", files=FILES | {"labels.txt": "猫\ndog\n".encode("utf-16-le")}))
+    assert_says(*loaded.warnings, "m/config.pbtxt:4: output[0].label_filename", "UTF-16", "save it as UTF-8")
+
+
 def test_a_label_is_its_whole_line(tmp_path):
     """In a vocabulary, spaces and Unicode's other line breaks are classes."""
     labels = [" ", "the ", "a\u2028b", "\x0c", "# no comment"]

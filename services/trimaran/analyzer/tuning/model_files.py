@@ -1,6 +1,7 @@
 """A model's two files of settings: as they are, and as they would be with other settings."""
 
 import difflib
+import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,11 +11,11 @@ from trimaran.analyzer.files import replace_files
 from trimaran.analyzer.results import Settings
 from trimaran.analyzer.tuning import edits
 from trimaran.model.errors import invalid
-from trimaran.model.text_files import decode, wide_encoding
+from trimaran.model.text_files import decode
 from trimaran.repository.config.folder import CONFIG_FILE, SETTINGS_FILE
+from trimaran.repository.config.text import tidy
 
 _BATCHING, _GROUP = "dynamic_batching", ("instance_group", 0)
-_BYTE_ORDER_MARK = "\ufeff"
 
 Texts = dict[str, str]  # by file name
 
@@ -31,7 +32,7 @@ class ModelFiles:
 
     @property
     def texts(self) -> Texts:
-        return {name: decode(data) for name, data in self.saved.items()}
+        return {name: tidy(decode(data, self.folder / name)) for name, data in self.saved.items()}
 
     def edited(self, old: Settings, new: Settings, *, counts_in_group: bool) -> Texts:
         """Instances go in config.pbtxt if `counts_in_group`, where Triton reads them too, and else in trimaran.yaml."""
@@ -76,10 +77,6 @@ class ModelFiles:
 
 def _encode_like(saved: bytes, text: str) -> bytes:
     """With the same encoding, byte order mark and line ending."""
-    encoding = wide_encoding(saved) or "utf-8"
-    if encoding in ("utf-16", "utf-32"):
-        encoding += "-le" if saved.startswith(b"\xff") else "-be"
-    old = saved.decode(encoding, "replace")
-    ending = re.search(r"\r\n?|\n", old)
-    text = _BYTE_ORDER_MARK * old.startswith(_BYTE_ORDER_MARK) + text.replace("\n", ending[0] if ending else "\n")
-    return text.encode(encoding, "surrogateescape")
+    encoding = json.detect_encoding(saved)
+    ending = re.search(r"\r\n?|\n", saved.decode(encoding, "replace"))
+    return text.replace("\n", ending[0] if ending else "\n").encode(encoding, "surrogateescape")

@@ -25,9 +25,12 @@ def parse_keys(content: bytes) -> Keys:
     """Raises ServingError."""
     try:
         root = yaml.compose(content, getattr(yaml, "CBaseLoader", yaml.BaseLoader))
+    except yaml.reader.ReaderError:
+        raise invalid("--api-keys-file: the file is not UTF-8, or has a control character; save it as UTF-8") from None
     except (yaml.YAMLError, RecursionError) as error:
         place = f"line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else "the file"
-        raise invalid(f"--api-keys-file: {place} is not valid YAML; indent with spaces, and quote a *") from None
+        fix = "indent with spaces, replace any no-break spaces, and quote a *"
+        raise invalid(f"--api-keys-file: {place} is not valid YAML; {fix}") from None
     if not isinstance(root, yaml.MappingNode) or not root.value:
         raise invalid(f"--api-keys-file: the file lists nothing; {_EXAMPLE}")
     members = _members(root, "keys", "tenants")

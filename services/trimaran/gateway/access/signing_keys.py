@@ -18,6 +18,7 @@ from cryptography.hazmat.primitives.serialization import load_pem_public_key
 
 from trimaran.model.errors import ServingError, invalid
 from trimaran.model.options import AccessOptions
+from trimaran.model.text_files import decode
 from trimaran.wire.security.watched import Watched
 
 logger = logging.getLogger(__name__)
@@ -106,9 +107,10 @@ def _parse_secret(content: bytes) -> list[SigningKey]:
 
 
 def _parse_public(flag: str, content: bytes) -> list[SigningKey]:
+    text = decode(content, flag)
     try:
-        is_json = content.removeprefix(BOM_UTF8).lstrip().startswith(b"{")
-        keys = _from_jwks(json.loads(content)) if is_json else _from_pem(content)
+        is_json = text.lstrip().startswith("{")
+        keys = _from_jwks(json.loads(text)) if is_json else _from_pem(text.encode("ascii", "ignore"))
     except (ValueError, TypeError, AttributeError, RecursionError, UnsupportedAlgorithm):
         keys = []
     if usable := [key for key in keys if key.algorithms]:

@@ -5,6 +5,7 @@ Everything here blocks.
 """
 
 import json
+import logging
 import re
 import shutil
 from collections.abc import Callable
@@ -14,8 +15,11 @@ from pathlib import Path
 from google.protobuf import text_format
 
 from trimaran.model.errors import invalid
-from trimaran.model.text_files import as_windows_1252, decode
+from trimaran.model.text_files import decode, has_undecoded_bytes
+from trimaran.repository.config.text import READ_AS_WINDOWS_1252, as_windows_1252, tidy
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
+
+logger = logging.getLogger(__name__)
 
 _CONFIG = "config.pbtxt"
 _NAME = re.compile(r"\w[\w.-]{0,127}", re.ASCII)
@@ -93,12 +97,15 @@ def _is_model(folder: Path) -> bool:
 
 
 def _read_config(folder: Path) -> ModelConfig | None:
+    file = folder / _CONFIG
     try:
-        return text_format.Parse(as_windows_1252(decode((folder / _CONFIG).read_bytes())), ModelConfig())
+        if has_undecoded_bytes(text := tidy(decode(file.read_bytes(), file))):
+            logger.warning("'%s' %s", file, READ_AS_WINDOWS_1252)
+        return text_format.Parse(as_windows_1252(text), ModelConfig())
     except FileNotFoundError:
         return None
     except (text_format.ParseError, ValueError, RecursionError) as error:
-        raise invalid(f"failed to read text proto from '{folder / _CONFIG}': {error}") from None
+        raise invalid(f"failed to read text proto from '{file}': {error}") from None
 
 
 def _main_model(url: str, configs: dict[Path, ModelConfig | None]) -> Path:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trimaran.model.text_files import decode
-from trimaran.repository.config.location import Location, closest
+from trimaran.repository.config.location import Location, closest, printable
+from trimaran.repository.config.text import tidy
 from trimaran.wire.proto.model_config_pb2 import ModelVersionPolicy
 
 CONFIG_FILE = "config.pbtxt"
@@ -27,7 +28,9 @@ class ModelFolder:
     def read_text(self, name: str) -> str | None:
         """None if there is no such file. A dangling link is an error, not an absent file."""
         file = self.path / name
-        return decode(file.read_bytes()) if file.exists() or file.is_symlink() else None
+        if not (file.exists() or file.is_symlink()):
+            return None
+        return tidy(decode(file.read_bytes(), printable(self.location(name).file)))
 
     def require(self, subfolder: str, name: str, location: Location, missing: str, *, folder_too: bool = False) -> Path:
         """The file that the field at `location` names. `missing` opens the message for one that is not there."""

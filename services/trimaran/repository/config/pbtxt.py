@@ -8,9 +8,10 @@ from google.protobuf import text_format
 
 from trimaran.model.errors import Code, ServingError
 from trimaran.model.settings import ModelSettings
-from trimaran.model.text_files import has_undecoded_bytes, stray_line
+from trimaran.model.text_files import has_undecoded_bytes
 from trimaran.repository.config.location import Location, closest, suggest
 from trimaran.repository.config.outline import COMMENT, PLACEHOLDER, STRING, Token, field_lines, tokenize
+from trimaran.repository.config.text import stray_line
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
 
 # What numpy, C and the inference protocol call a type.

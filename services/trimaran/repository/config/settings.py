@@ -29,8 +29,8 @@ from trimaran.model.settings import (
     Utilization,
     Version,
 )
-from trimaran.model.text_files import as_windows_1252, stray_line
 from trimaran.repository.config.location import FieldPath, Location, suggest
+from trimaran.repository.config.text import as_windows_1252, stray_line
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
 
 FORMAT_VERSION = 1

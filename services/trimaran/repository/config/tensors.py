@@ -8,6 +8,7 @@ from trimaran.model.tensor import format_shape
 from trimaran.model.text_files import has_undecoded_bytes
 from trimaran.repository.config.location import Location, suggest
 from trimaran.repository.config.review import Review
+from trimaran.repository.config.text import READ_AS_WINDOWS_1252
 from trimaran.wire.proto.model_config_pb2 import (
     TYPE_FP32,
     TYPE_INT32,
@@ -106,8 +107,11 @@ def _sizes_between_variable_dims(dims: Sequence[int]) -> list[int]:
 
 def _check_labels(review: Review, filename: str, location: Location) -> None:
     review.folder.require("", filename, location, CANNOT_READ)
-    if has_undecoded_bytes(review.folder.read_text(filename) or ""):
-        review.warn(location, f"'{filename}' is not UTF-8 and is read as Windows-1252; save it as UTF-8")
+    text = review.folder.read_text(filename) or ""
+    if "\0" in text:
+        review.warn(location, f"'{filename}' has zero bytes in its labels, as UTF-16 does; save it as UTF-8")
+    elif has_undecoded_bytes(text):
+        review.warn(location, f"'{filename}' {READ_AS_WINDOWS_1252}")
 
 
 def _warn_of_batch_dimension(review: Review) -> None:

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from trimaran.model.errors import ServingError
 from trimaran.model.text_files import decode
 from trimaran.repository.config.location import suggest
 
@@ -52,9 +53,11 @@ def read_json_object(path: str, role: str) -> dict[str, Any]:
     if path.lstrip().startswith("{"):
         raise CredentialError(f"{role} must be the path of a file, not its content")
     try:
-        content = json.loads(decode(Path(path).read_bytes()))
+        content = json.loads(decode(Path(path).read_bytes(), path))
     except OSError as error:
         raise CredentialError(f"cannot read '{path}' ({role}): {error.strerror}") from None
+    except ServingError as error:
+        raise CredentialError(error.message) from None
     except json.JSONDecodeError as error:
         raise CredentialError(f"'{path}' ({role}) is not JSON: {error.msg} on line {error.lineno}") from None
     if not isinstance(content, dict):

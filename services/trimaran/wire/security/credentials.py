@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from trimaran.model.errors import invalid
 from trimaran.model.options import MeshOptions
+from trimaran.model.text_files import decode
 
 if TYPE_CHECKING:
     import ssl
@@ -51,9 +52,9 @@ class Credentials:
         return bool(self.files.tls_cert_file or self.files.tls_ca_file)
 
     def authority(self) -> bytes:
-        if self.files.tls_ca_file:
-            return _read("--cluster-tls-ca", self.files.tls_ca_file)
-        return _read("--cluster-tls-cert", self.files.tls_cert_file)
+        flag = "--cluster-tls-ca" if self.files.tls_ca_file else "--cluster-tls-cert"
+        path = self.files.tls_ca_file or self.files.tls_cert_file
+        return decode(_read(flag, path), path).encode("ascii", "ignore")
 
     def identity(self) -> "Watched[Identity]":
         """A listener's certificate, which is read again when it changes."""
@@ -74,7 +75,7 @@ class Credentials:
         context.check_hostname = False
         context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
         try:
-            context.load_verify_locations(cadata=self.authority().decode("ascii", "ignore"))
+            context.load_verify_locations(cadata=self.authority().decode())
         except (ssl.SSLError, ValueError):
             flag = "--cluster-tls-ca" if self.files.tls_ca_file else "--cluster-tls-cert"
             raise invalid(f"{flag}: the file holds no certificate in PEM form") from None

@@ -2,11 +2,11 @@
 
 import os
 import ssl
-from codecs import BOM_UTF8
 from functools import partial
 from typing import NamedTuple
 
 from trimaran.model.errors import invalid
+from trimaran.model.text_files import decode
 from trimaran.wire.security.watched import Watched
 
 
@@ -25,7 +25,7 @@ def watch_identity(files: dict[str, str], protocol: str = "") -> Watched[Identit
 
 
 def _load(flags: list[str], protocol: str, *contents: bytes) -> Identity:
-    chain, key, *authority = (content.removeprefix(BOM_UTF8) for content in contents)
+    chain, key, *authority = (text.encode("ascii", "ignore") for text in map(decode, contents, flags))
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version = ssl.TLSVersion.TLSv1_2
     context.options |= ssl.OP_NO_RENEGOTIATION
@@ -42,7 +42,7 @@ def _load(flags: list[str], protocol: str, *contents: bytes) -> Identity:
     if not authority:
         return Identity(context, chain, key, None)
     try:
-        context.load_verify_locations(cadata=authority[0].decode("ascii", "ignore"))
+        context.load_verify_locations(cadata=authority[0].decode())
     except (ssl.SSLError, ValueError):
         raise invalid(f"{flags[2]}: the file holds no certificate in PEM form") from None
     context.verify_mode = ssl.CERT_REQUIRED

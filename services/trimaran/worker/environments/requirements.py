@@ -1,6 +1,5 @@
 """Builds a venv from a requirements.txt."""
 
-import codecs
 import hashlib
 import logging
 import os
@@ -15,6 +14,7 @@ from pathlib import Path
 from packaging.requirements import InvalidRequirement, Requirement
 
 from trimaran.model.errors import ServingError, invalid
+from trimaran.model.text_files import decode
 from trimaran.worker.environments.tools import run_tool
 
 logger = logging.getLogger(__name__)
@@ -59,9 +59,7 @@ def build(file: Path, prefix: Path) -> None:
 
 
 def _lines(file: Path) -> list[str]:
-    content = file.read_bytes()
-    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as `pip freeze >` gives in PowerShell
-    text = content.decode("utf-16" if is_wide else "utf-8-sig", errors="replace")
+    text = decode(file.read_bytes(), file.name)
     return [line for each in text.splitlines() if (line := re.sub(r"(^|\s)#.*", "", each).strip())]
 
 
