@@ -22,7 +22,7 @@ from load_tests.report import print_table, verdict
 from trimaran.cluster.launcher import OnExit
 from trimaran.cluster.nodes import Node
 from trimaran.control.controller import Controller, Follower
-from trimaran.control.rollout import Rollout
+from trimaran.control.loading.update import ModelUpdate
 from trimaran.control.schedulers import Schedulers
 from trimaran.host.nvml import Memory
 from trimaran.model.options import MeshOptions, ServerOptions
@@ -76,12 +76,14 @@ class Simulation:
     async def unload_all(self) -> None:
         for model in list(self.controller.state.models()):
             self.controller.unload(model)
-            for slot in self.controller.state.of(model)[0].slots:
-                self.kill(slot.worker_id)
+            for instance in self.controller.state.of(model)[0].all_instances:
+                self.kill(instance.worker_id)
             await self._until_settled()
 
     def ready_by_model(self) -> Counter[str]:
-        return Counter(revision.model for revision, slot in self.controller.state.slots() if slot.is_ready)
+        return Counter(
+            revision.model for revision, instance in self.controller.state.all_instances() if instance.is_ready
+        )
 
     async def connect(self, on_exit: OnExit, on_nodes_changed: Callable[[], None] = lambda: None) -> None:
         self._on_exit, self._on_nodes_changed = on_exit, on_nodes_changed
@@ -100,12 +102,14 @@ class Simulation:
     async def gpu_memories(self, node_id: str) -> dict[int, Memory]:
         return {}
 
-    def _prepare(self, folder: Path, models: int) -> Iterator[Rollout]:
+    def _prepare(self, folder: Path, models: int) -> Iterator[ModelUpdate]:
         """The models share their files, as reading a repository is not what is measured."""
         snapshot, options = Snapshot(folder), ReadOptions(auto_complete=False)
         snapshot.write({"config.pbtxt": _CONFIG, "1/model.py": b"", "trimaran.yaml": b"instances: %d" % INSTANCES})
         source = read_model(folder, options)
-        return (Rollout(self.controller, replace(source, name=f"m{each}"), snapshot, options) for each in range(models))
+        return (
+            ModelUpdate(self.controller, replace(source, name=f"m{each}"), snapshot, options) for each in range(models)
+        )
 
     async def _load_some(self) -> None:
         while self._rollouts:

@@ -6,7 +6,7 @@ import msgspec
 from msgspec.structs import replace
 
 from trimaran.cluster.nodes import Node
-from trimaran.control.placer import Placer
+from trimaran.control.placement.placer import Placer
 from trimaran.control.reconciler import Reconciler, Start
 from trimaran.control.state import SERVING, Group, Needs, Revision, State
 from trimaran.host.nvml import Device
@@ -87,8 +87,8 @@ class MadeUpCluster:
             self.state.take_changes()
             for action in actions:
                 if isinstance(action, Start):
-                    assert action.slot.place.node in self.nodes
-                    self.workers[action.slot.worker_id] = action.slot.place.node
+                    assert action.instance.spec.node in self.nodes
+                    self.workers[action.instance.worker_id] = action.instance.spec.node
                 else:
                     self._exit(action.worker_id, "was killed by SIGKILL")
             if not self.state.touched:
@@ -99,14 +99,14 @@ class MadeUpCluster:
         return revision
 
     def loading(self):
-        return [worker_id for worker_id, (_, slot) in self.reconciler.workers.items() if not slot.is_ready]
+        return [worker_id for worker_id, (_, instance) in self.reconciler.workers.items() if not instance.is_ready]
 
     def retiring(self):
-        return [worker_id for worker_id, (_, slot) in self.reconciler.workers.items() if slot.retiring]
+        return [worker_id for worker_id, (_, instance) in self.reconciler.workers.items() if instance.retiring]
 
     def serving(self, model="m"):
         """How many instances take requests, by node."""
-        return Counter(slot.place.node for slot in self.revision(model).instances if slot.is_ready)
+        return Counter(instance.spec.node for instance in self.revision(model).instances if instance.is_ready)
 
     def _exit(self, worker_id, how):
         del self.workers[worker_id]

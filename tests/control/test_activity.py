@@ -17,28 +17,28 @@ def test_a_rate_is_over_the_time_that_the_reports_cover():
     for _ in range(100):
         control.second(Activity(revision=1, successes=9, failures=1, busy_s=0.5))
     control.now_s += 0.1
-    window = control.activity.window([1], 2.5)
-    assert (window.duration_s, window.requests_per_s, window.busy_s, window.error_rate) == (3, 10, 1.5, 0.1)
-    assert control.activity.window([1], 999).successes == 9 * 60
+    stats = control.activity.stats([1], 2.5)
+    assert (stats.duration_s, stats.requests_per_s, stats.busy_s, stats.error_rate) == (3, 10, 1.5, 0.1)
+    assert control.activity.stats([1], 999).successes == 9 * 60
     assert control.activity.total(1).successes == 9 * 100
 
 
 def test_idle_seconds_count_towards_a_rate():
     control = Listening()
     control.second(Activity(revision=1, successes=8, queued=3))
-    assert control.activity.window([1], 10).queued == 3
+    assert control.activity.stats([1], 10).queued == 3
     for _ in range(3):
         control.second()
-    window = control.activity.window([1], 10)
-    assert (window.requests_per_s, window.queued, control.activity.last_active_s([1, 2])) == (2, 0, 101)
+    stats = control.activity.stats([1], 10)
+    assert (stats.requests_per_s, stats.queued, control.activity.last_active_s([1, 2])) == (2, 0, 101)
 
 
 def test_revisions_add_up_across_schedulers():
     control = Listening()
     control.second(Activity(revision=1, successes=1, latency_counts=[1], open_requests=1))
     control.second(Activity(revision=2, successes=2, latency_counts=[0, 2], open_requests=4), scheduler="b")
-    window = control.activity.window([1, 2], 10)
-    assert (window.successes, window.latency_counts, window.open_requests) == (3, [1, 2], 5)
+    stats = control.activity.stats([1, 2], 10)
+    assert (stats.successes, stats.latency_counts, stats.open_requests) == (3, [1, 2], 5)
 
 
 def test_what_was_added_since_an_earlier_total():
@@ -58,7 +58,7 @@ def test_silence_is_not_taken_for_idleness():
     assert control.activity.is_current
     control.now_s += 5
     assert not control.activity.is_current
-    assert control.activity.window([1], 10).queued == 0
+    assert control.activity.stats([1], 10).queued == 0
 
 
 def test_a_revision_that_has_gone_is_forgotten():

@@ -1,7 +1,7 @@
 import random
 from collections import Counter
 
-from trimaran.control.owners import GRACE_S, MOVING_GRACE_S, STARTING_GRACE_S, Roster, WorkerNews, assign, group
+from trimaran.control.owners import GRACE_S, MOVING_GRACE_S, STARTING_GRACE_S, Membership, WorkerReports, assign, group
 from trimaran.wire.proto.control_pb2 import WorkerReport
 
 STARTING, READY, STOPPING = WorkerReport.STATE_STARTING, WorkerReport.STATE_READY, WorkerReport.STATE_STOPPING
@@ -46,40 +46,42 @@ def test_any_assignment_keeps_groups_whole_and_is_stable():
     for _ in range(300):
         names = [f"m{number}" for number in range(chance.randint(1, 20))]
         groups = group({name: chance.sample(names, chance.random() < 0.3) for name in names})
-        takers = chance.sample("abcde", chance.randint(1, 5))
-        owners = assign(groups, owners, takers, [])
-        loads = [list(owners.values()).count(taker) for taker in takers]
+        available = chance.sample("abcde", chance.randint(1, 5))
+        owners = assign(groups, owners, available, [])
+        loads = [list(owners.values()).count(taker) for taker in available]
         assert sorted(owners) == sorted(names) and sum(loads) == len(names)
         assert all(len({owners[model] for model in models}) == 1 for models in groups)
         assert max(loads) - min(loads) <= max(map(len, groups))
-        assert assign(groups, owners, takers, []) == owners
+        assert assign(groups, owners, available, []) == owners
 
 
 def test_a_scheduler_that_falls_away_has_a_grace_unless_it_was_leaving():
-    roster = Roster([], 0)
-    roster.update({"a": False, "b": False, "c": True}, 0)
-    assert roster.takers == ["a", "b"]
-    roster.update({"a": False}, 10)
-    assert (roster.awaited, roster.wake_s()) == (["b"], 10 + GRACE_S)
-    roster.update({"a": False}, 10 + GRACE_S)
-    assert roster.awaited == []
+    membership = Membership([], 0)
+    membership.update({"a": False, "b": False, "c": True}, 0)
+    assert membership.available == ["a", "b"]
+    membership.update({"a": False}, 10)
+    assert (membership.absent, membership.wake_s()) == (["b"], 10 + GRACE_S)
+    membership.update({"a": False}, 10 + GRACE_S)
+    assert membership.absent == []
 
 
 def test_a_restarted_control_waits_for_the_schedulers_that_it_knew():
-    roster = Roster(["a", "b"], 0)
-    roster.update({"a": False}, STARTING_GRACE_S - 1)
-    assert roster.awaited == ["b"]
-    roster.update({"a": False}, STARTING_GRACE_S)
-    assert roster.awaited == []
+    membership = Membership(["a", "b"], 0)
+    membership.update({"a": False}, STARTING_GRACE_S - 1)
+    assert membership.absent == ["b"]
+    membership.update({"a": False}, STARTING_GRACE_S)
+    assert membership.absent == []
 
 
 def test_a_worker_stays_ready_while_it_moves_but_not_for_ever():
-    news = WorkerNews([], 0)
+    worker_reports = WorkerReports([], 0)
 
     def merged(now_s, *states):
-        return [each.state for each in news.merge([WorkerReport(worker_id="w", state=s) for s in states], now_s)]
+        return [
+            each.state for each in worker_reports.merge([WorkerReport(worker_id="w", state=s) for s in states], now_s)
+        ]
 
     assert merged(0, READY) == merged(1) == merged(2, STARTING) == merged(3, READY, STOPPING) == [READY]
     assert merged(4) == [READY]
-    assert merged(news.wake_s()) == []
+    assert merged(worker_reports.wake_s()) == []
     assert merged(5 + MOVING_GRACE_S, STOPPING) == [STOPPING]

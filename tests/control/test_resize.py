@@ -102,7 +102,7 @@ def test_waking_waits_for_a_node_but_not_for_ever(world):
     world.scale(0)
     world.end(*world.specs)
     world.set_nodes()
-    patient, hasty = (world.spawn(wait_for_nodes(world.controller, "m", 1, patience_s)) for patience_s in (3600, 0))
+    patient, hasty = (world.spawn(wait_for_nodes(world.controller, "m", 1, timeout_s)) for timeout_s in (3600, 0))
     assert (patient.done(), hasty.result()) == (False, None)
     world.set_nodes(node("b"))
     assert patient.result() is None

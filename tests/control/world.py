@@ -7,8 +7,8 @@ from time import monotonic
 
 from trimaran.cluster.nodes import Node
 from trimaran.control.controller import Controller, Follower
+from trimaran.control.loading.update import ModelUpdate
 from trimaran.control.resize import scale
-from trimaran.control.rollout import Rollout
 from trimaran.model.options import ServerOptions
 from trimaran.repository.read import ReadOptions, read_model
 from trimaran.repository.snapshot import Snapshot
@@ -67,7 +67,7 @@ class World:
         snapshot = Snapshot(self._folder / str(next(self._numbers)) / name)
         snapshot.write({"config.pbtxt": text.encode(), "1/model.py": b""} | (files or {}))
         options = ReadOptions(auto_complete=auto_complete)
-        rollout = Rollout(self.controller, read_model(snapshot.folder, options), snapshot, options)
+        rollout = ModelUpdate(self.controller, read_model(snapshot.folder, options), snapshot, options)
         return self.spawn(rollout.run())
 
     def load(self, *arguments, **options):

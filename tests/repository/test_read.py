@@ -21,12 +21,12 @@ from tests.repository.config.models import (
 )
 from trimaran.model.errors import Code, ServingError
 from trimaran.repository.read import ReadOptions, finalize_config, layout_hint, read_model
-from trimaran.repository.sources import Sources
+from trimaran.repository.repository_set import RepositorySet
 from trimaran.repository.stores import open_repositories
 
 
 def sources_of(folders):
-    return Sources(open_repositories(map(str, folders), cache=None), namespacing=True)
+    return RepositorySet(open_repositories(map(str, folders), cache=None), namespacing=True)
 
 
 def find_models(folders):

@@ -23,7 +23,7 @@ from trimaran.repository.read import (
     finalize_settings,
     layout_hint,
 )
-from trimaran.repository.sources import Origin, Sources
+from trimaran.repository.repository_set import ModelOrigin, RepositorySet
 from trimaran.repository.stores import LocalRepository, open_repositories
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
 
@@ -48,11 +48,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     with tempfile.TemporaryDirectory() as downloads:
         cache = ContentCache.of(ServerOptions(run_dir=downloads))
-        return _check(Sources(open_repositories(arguments.repositories, cache), arguments.model_namespacing), arguments)
+        return _check(
+            RepositorySet(open_repositories(arguments.repositories, cache), arguments.model_namespacing), arguments
+        )
 
 
-def _check(sources: Sources, arguments: argparse.Namespace) -> int:
-    for repository in sources.repositories:
+def _check(sources: RepositorySet, arguments: argparse.Namespace) -> int:
+    for repository in sources.members:
         if isinstance(repository, LocalRepository) and (hint := layout_hint(repository.folder)):
             raise invalid(hint)
     names = sources.names()
@@ -102,8 +104,8 @@ class _Finding:
 class _Examination:
     """Examines each model once, and an ensemble after its steps' models."""
 
-    def __init__(self, sources: Sources, names: list[str], options: ReadOptions) -> None:
-        self.origins: dict[str, Origin | None] = {}  # by key; None for a model that could not be found
+    def __init__(self, sources: RepositorySet, names: list[str], options: ReadOptions) -> None:
+        self.origins: dict[str, ModelOrigin | None] = {}  # by key; None for a model that could not be found
         self._sources = sources
         self._options = options
         self._findings: dict[str, _Finding] = {}
@@ -133,14 +135,14 @@ class _Examination:
             finding.config = finalize_config(source, source.config, self._options, members=members)
             if not (finding.config.input or finding.config.output):
                 advice = "this model has no inputs or outputs; declare them in config.pbtxt"
-                finding.warnings.append(source.config_place.say(advice))
+                finding.warnings.append(source.config_location.say(advice))
         if finding.is_complete or _declares_padded_tensors(source) or _declares_probed_tensors(source):
             finalize_settings(source, finding.config)
 
     def _check_steps(self, source: ModelSource, chain: tuple[str, ...]) -> dict[str, ModelConfig]:
         members: dict[str, _Finding] = {}
         for index, step in enumerate(source.config.ensemble_scheduling.step):
-            name, place = step.model_name, step_location(source.config_place, index).at("model_name")
+            name, place = step.model_name, step_location(source.config_location, index).at("model_name")
             if name in chain:
                 raise place.error(f"circular dependency between ensembles: {' -> '.join((*chain, name))}")
             if name in self.origins:

@@ -10,14 +10,14 @@ from typing import NamedTuple
 from trimaran.telemetry import latency
 from trimaran.wire.proto import control_pb2
 
-WINDOW_S = 60
+HISTORY_S = 60
 # What a report says of queues and open requests holds this long. Reports come every second.
 FRESH_S = 3.0
-_KEPT_REPORTS = 4 * WINDOW_S  # for each revision
+_KEPT_REPORTS = 4 * HISTORY_S  # for each revision
 
 
 @dataclass
-class Window:
+class ActivityStats:
     """What was done in a stretch of time. `queued` and the open counts are as they stand at its end."""
 
     duration_s: float = 0
@@ -44,9 +44,9 @@ class Window:
         """A quantile of the successes' latency, if there were any."""
         return latency.quantile_s(self.latency_counts, fraction)
 
-    def since(self, earlier: "Window") -> "Window":
+    def since(self, earlier: "ActivityStats") -> "ActivityStats":
         """The counts that have been added since an earlier `RecentActivity.total`."""
-        return Window(
+        return ActivityStats(
             successes=self.successes - earlier.successes,
             failures=self.failures - earlier.failures,
             rejections=self.rejections - earlier.rejections,
@@ -78,7 +78,7 @@ class _Heard(NamedTuple):
 @dataclass
 class _History:
     entries: deque[_Entry] = field(default_factory=lambda: deque(maxlen=_KEPT_REPORTS))  # oldest first
-    total: Window = field(default_factory=Window)
+    total: ActivityStats = field(default_factory=ActivityStats)
     last_error: str = ""
 
 
@@ -97,7 +97,7 @@ class RecentActivity:
 
     def hear(self, report: control_pb2.ActivityReport) -> None:
         now_s = self._clock()
-        for scheduler_id in [each for each, heard in self._reports.items() if now_s - heard[-1].at_s > WINDOW_S]:
+        for scheduler_id in [each for each, heard in self._reports.items() if now_s - heard[-1].at_s > HISTORY_S]:
             del self._reports[scheduler_id], self._weighed[scheduler_id]
         heard = self._reports.setdefault(report.scheduler_id, deque(maxlen=_KEPT_REPORTS))
         heard.append(_Heard(now_s, report.duration_s))
@@ -110,7 +110,7 @@ class RecentActivity:
             history.entries.append(_Entry(now_s, report.scheduler_id, activity))
             history.total.add(activity)
             history.last_error = activity.last_error or history.last_error
-            while now_s - history.entries[0].heard_s > WINDOW_S:
+            while now_s - history.entries[0].heard_s > HISTORY_S:
                 history.entries.popleft()
         for revision in [each for each in self._histories if not self._exists(each)]:
             del self._histories[revision]
@@ -120,28 +120,28 @@ class RecentActivity:
         """False while no scheduler reports, when silence does not mean that the models are idle."""
         return any(self._clock() - heard[-1].at_s < FRESH_S for heard in self._reports.values())
 
-    def window(self, revisions: Iterable[int], span_s: float) -> Window:
+    def stats(self, revisions: Iterable[int], span_s: float) -> ActivityStats:
         """Of these revisions together, over the last `span_s`, which is WINDOW_S at most."""
-        now_s, span_s = self._clock(), min(span_s, WINDOW_S)
-        window = Window()
+        now_s, span_s = self._clock(), min(span_s, HISTORY_S)
+        stats = ActivityStats()
         for history in filter(None, map(self._histories.get, revisions)):
             for entry in takewhile(lambda each: now_s - each.heard_s < span_s, reversed(history.entries)):
-                window.add(entry.activity)
+                stats.add(entry.activity)
             last = history.entries[-1]
             heard = self._reports.get(last.scheduler_id, ())
             # The time that those reports cover, which a span that ends between two of them is not.
             covered_s = sum(each.duration_s for each in heard if now_s - each.at_s < span_s)
-            window.duration_s = max(window.duration_s, covered_s)
+            stats.duration_s = max(stats.duration_s, covered_s)
             if heard and last.heard_s == heard[-1].at_s and now_s - last.heard_s < FRESH_S:
-                window.queued += last.activity.queued
-                window.open_requests += last.activity.open_requests
-                window.open_sequences += last.activity.open_sequences
-        window.duration_s = window.duration_s or span_s
-        return window
+                stats.queued += last.activity.queued
+                stats.open_requests += last.activity.open_requests
+                stats.open_sequences += last.activity.open_sequences
+        stats.duration_s = stats.duration_s or span_s
+        return stats
 
-    def total(self, revision: int) -> Window:
+    def total(self, revision: int) -> ActivityStats:
         """All that this control has heard of it. Only the counts are filled in."""
-        return Window(**vars(history.total)) if (history := self._histories.get(revision)) else Window()
+        return ActivityStats(**vars(history.total)) if (history := self._histories.get(revision)) else ActivityStats()
 
     def last_active_s(self, revisions: Iterable[int]) -> float | None:
         histories = filter(None, map(self._histories.get, revisions))

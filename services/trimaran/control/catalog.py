@@ -20,7 +20,7 @@ _NO_VERSION = -1
 _HEAD = 0  # no revision has this id
 
 
-class Cataloguer:
+class CatalogBuilder:
     """Keeps the catalog in encoded parts, which protobuf lets one join, so that a change encodes only its own."""
 
     def __init__(self, state: State) -> None:
@@ -42,7 +42,7 @@ class Cataloguer:
     def update_revisions(self, revisions: Iterable[Revision], nodes: Callable[[str], str], is_stopping: bool) -> None:
         """`nodes` gives a node's name for its id."""
         for revision in revisions:
-            if revision.phase == DRAINING and not revision.slots:
+            if revision.phase == DRAINING and not revision.all_instances:
                 self.number += self._parts.pop(revision.id, None) is not None
                 continue
             message = _describe(revision, nodes, is_stopping)
@@ -60,8 +60,8 @@ class Cataloguer:
             missing=sorted(state.missing),
             log_settings_json=json.dumps(state.log_settings),
         )
-        for model, absence in state.absences.items():
-            catalog.unavailable[model].numbers.extend(absence.versions)
+        for model, why in state.unavailable.items():
+            catalog.unavailable[model].numbers.extend(why.versions)
         for name, region in state.regions.items():
             catalog.regions.add(name=name, **asdict(region))
         for model, settings in state.trace_settings.items():
@@ -80,8 +80,8 @@ class Cataloguer:
 
 def build_index(state: State, in_repositories: Iterable[str]) -> list[control_pb2.IndexResponse.Entry]:
     versions: dict[str, dict[int, tuple[str, str]]] = {model: {} for model in in_repositories}
-    for model, absence in state.absences.items():
-        versions[model] = dict.fromkeys(absence.versions or [_NO_VERSION], ("UNAVAILABLE", absence.reason))
+    for model, why in state.unavailable.items():
+        versions[model] = dict.fromkeys(why.versions or [_NO_VERSION], ("UNAVAILABLE", why.reason))
     for model, lacking in state.waiting.items():
         versions[model] = {_NO_VERSION: ("LOADING", f"it waits for {lacking}")}
     # Where a version has several revisions, the one that serves speaks for it.
@@ -90,7 +90,7 @@ def build_index(state: State, in_repositories: Iterable[str]) -> list[control_pb
         if revision.phase in (SERVING, CANDIDATE):
             reason = revision.unready_reason or _missing_step(state, revision)
             status = ("UNAVAILABLE", reason) if reason else ("READY", revision.status_reason)
-        elif revision.phase == DRAINING and not any(slot.is_proven for slot in revision.slots):
+        elif revision.phase == DRAINING and not any(instance.has_been_ready for instance in revision.all_instances):
             continue  # the remains of a failed load
         if revision.model not in state.waiting:
             versions.setdefault(revision.model, {}).pop(_NO_VERSION, None)
@@ -115,17 +115,17 @@ def _missing_step(state: State, revision: Revision) -> str:
 def _describe(revision: Revision, nodes: Callable[[str], str], is_stopping: bool) -> control_pb2.Revision:
     instances = [
         control_pb2.Instance(
-            worker_id=slot.worker_id,
-            name=slot.place.name,
-            group=slot.place.group,
-            kind=slot.place.kind,
-            device_id=slot.place.device_id,
-            threads=slot.threads,
-            retiring=slot.retiring,
-            node=nodes(slot.place.node),
+            worker_id=instance.worker_id,
+            name=instance.spec.name,
+            group=instance.spec.group,
+            kind=instance.spec.kind,
+            device_id=instance.spec.device_id,
+            threads=instance.threads,
+            retiring=instance.retiring,
+            node=nodes(instance.spec.node),
         )
-        for slot in revision.slots
-        if slot.worker_id
+        for instance in revision.all_instances
+        if instance.worker_id
     ]
     return control_pb2.Revision(
         id=revision.id,

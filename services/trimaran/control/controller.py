@@ -17,13 +17,13 @@ import msgspec
 from msgspec.structs import replace
 
 from trimaran.cluster.launcher import Launcher
-from trimaran.control.catalog import Cataloguer
+from trimaran.control.catalog import CatalogBuilder
 from trimaran.control.environment import environment_spec
-from trimaran.control.gpu_pool import GpuPool
-from trimaran.control.placer import Placer
+from trimaran.control.placement.gpu_pool import GpuPool
+from trimaran.control.placement.placer import Placer
 from trimaran.control.reconciler import Kill, Reconciler, Start
 from trimaran.control.state import INSPECTING, LOADING, SERVING, Revision
-from trimaran.control.state_file import StateFile
+from trimaran.control.storage.state_file import StateFile
 from trimaran.model.options import FINALIZE_PATIENCE_S, ServerOptions, WorkerSpec
 from trimaran.wire.config_json import config_to_dict
 from trimaran.wire.proto import control_pb2
@@ -32,7 +32,7 @@ from trimaran.wire.tasks import spawn
 logger = logging.getLogger(__name__)
 
 # A follower that is frozen must not hold up management calls for ever.
-_FOLLOWER_PATIENCE_S = 10
+_FOLLOWER_TIMEOUT_S = 10
 # A catalog travels whole, so a large one is sent less often, with more changes in it.
 _PAUSE_FOR_EACH_REVISION_S = 0.0002
 _ANY_GPU_IDS = tuple(range(64))
@@ -76,9 +76,9 @@ class Controller:
         self.waiting = self.state.waiting
         self.is_stopping = False
 
-        self._cataloguer = Cataloguer(self.state)
-        self.describers = self._cataloguer.describers  # each adds to a revision's entry, when its model has changed
-        self.publishers = self._cataloguer.publishers  # each adds to the rest of the catalog, after `changed`
+        self._catalog = CatalogBuilder(self.state)
+        self.describers = self._catalog.describers  # each adds to a revision's entry, when its model has changed
+        self.publishers = self._catalog.publishers  # each adds to the rest of the catalog, after `changed`
         self.observers: list[Callable[[str], None]] = []  # told of each model that changed, before that is saved
         self.listeners: list[Callable[[], None]] = []  # told when a scheduler has reported or a follower has gone
         self.gate: Gate = _open_gate
@@ -93,7 +93,7 @@ class Controller:
 
     @property
     def catalog(self) -> control_pb2.Catalog:
-        return self._cataloguer.catalog
+        return self._catalog.catalog
 
     @property
     def awaited(self) -> set[str]:
@@ -129,9 +129,9 @@ class Controller:
         """Publish the state, and wait until every connected follower has applied it."""
         self.changed(*models)
         self._settle()
-        number = self._cataloguer.number
+        number = self._catalog.number
         with suppress(TimeoutError):
-            async with asyncio.timeout(_FOLLOWER_PATIENCE_S):
+            async with asyncio.timeout(_FOLLOWER_TIMEOUT_S):
                 await self.until(lambda: all(follower.applied_number >= number for follower in self.followers))
 
     async def until(self, condition: Callable[[], object], model: str = "") -> None:
@@ -152,8 +152,8 @@ class Controller:
         """For one follower: the newest, again and again."""
         sent = 0
         while True:
-            await self.until(lambda: self._cataloguer.number > sent)  # noqa: B023 (called at once)
-            sent, pause_s = self._cataloguer.number, len(self.state.revisions) * _PAUSE_FOR_EACH_REVISION_S
+            await self.until(lambda: self._catalog.number > sent)  # noqa: B023 (called at once)
+            sent, pause_s = self._catalog.number, len(self.state.revisions) * _PAUSE_FOR_EACH_REVISION_S
             yield self.catalog
             await asyncio.sleep(pause_s)
 
@@ -210,7 +210,7 @@ class Controller:
             async with asyncio.timeout(FINALIZE_PATIENCE_S):
                 await self.until(lambda: not self._can_launch or not (self.state.dismissed or self.reconciler.workers))
         except TimeoutError:
-            models = sorted({revision.model for revision in self.state.revisions.values() if revision.slots})
+            models = sorted({revision.model for revision in self.state.revisions.values() if revision.all_instances})
             logger.warning("killing the workers of %s, which did not stop in %d s", models, FINALIZE_PATIENCE_S)
 
     def _take_over(self) -> None:
@@ -259,15 +259,15 @@ class Controller:
         was_edited, self._was_edited = self._was_edited, False
 
         self._state_file.save(state, revisions, all_fields=was_edited)
-        self._cataloguer.update_revisions(revisions, self._node_name, self.is_stopping)
+        self._catalog.update_revisions(revisions, self._node_name, self.is_stopping)
         if was_edited:
-            self._cataloguer.update_head(self.loading)
+            self._catalog.update_head(self.loading)
         for action in actions:
             if isinstance(action, Kill):
                 self._launcher.kill(action.worker_id)
             else:
                 spec_json = msgspec.json.encode(self._worker_spec(action)).decode()
-                self._launcher.start(action.slot.worker_id, spec_json, action.slot.place.node)
+                self._launcher.start(action.instance.worker_id, spec_json, action.instance.spec.node)
         for revision in removed:
             self._remove_if_unused(revision.folder)
             self._remove_version(revision.model, revision.version)
@@ -286,9 +286,9 @@ class Controller:
     def _worker_spec(self, start: Start) -> WorkerSpec:
         revision, config, by_backend = start.revision, start.revision.config, self.options.backend_options
         owner = self.state.owners.get(revision.model, "")
-        others = (scheduler.address for scheduler in self._cataloguer.schedulers)
+        others = (scheduler.address for scheduler in self._catalog.schedulers)
         return WorkerSpec(
-            worker_id=start.slot.worker_id,
+            worker_id=start.instance.worker_id,
             schedulers=[address for address in dict.fromkeys([owner, *others]) if address],
             mesh=self.options.mesh,
             model=config.name,
@@ -296,9 +296,9 @@ class Controller:
             folder=revision.folder,
             backend=config.backend,
             backend_options=by_backend.get("", {}) | by_backend.get(config.backend, {}),
-            threads=start.slot.threads,
+            threads=start.instance.threads,
             log=replace(self.options.log, **self.state.log_settings),
-            gpu=self.gpus.access(config.backend, start.slot.place),
+            gpu=self.gpus.access(config.backend, start.instance.spec),
             is_first_load=revision.phase in (INSPECTING, LOADING),
             environment=environment_spec(config, revision.settings, self.options),
             config_to_complete=json.dumps(config_to_dict(config)) if revision.phase == INSPECTING else "",

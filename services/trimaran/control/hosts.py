@@ -78,7 +78,7 @@ def _why_node_is_unready(controller: Controller, node_id: str) -> str:
         revision.model
         for revision in controller.state.revisions.values()
         if revision.phase == SERVING
-        for slot in revision.instances
-        if slot.place.node == node_id and not slot.is_proven
+        for instance in revision.instances
+        if instance.spec.node == node_id and not instance.has_been_ready
     }
     return f"loading {', '.join(sorted(loading))}" if loading else ""

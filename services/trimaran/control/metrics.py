@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 
 from trimaran.control.catalog import build_index
 from trimaran.control.controller import Controller
-from trimaran.control.loader import Loader
-from trimaran.control.state import DRAINING, Revision, Slot
+from trimaran.control.loading.loader import Loader
+from trimaran.control.state import DRAINING, Instance, Revision
 from trimaran.control.traffic.rollouts import Rollouts
 from trimaran.telemetry.process import ProcessMeter
 from trimaran.telemetry.prometheus import Family, Labels, Page
@@ -51,13 +51,13 @@ class ControlMetrics:
 
     def _name_pools(self, revision: Revision, message: control_pb2.Revision) -> None:
         """So that schedulers can count their work by pool."""
-        pools = {slot.worker_id: self._pool(slot) for slot in revision.slots}
-        for instance in message.instances:
-            instance.pool = pools[instance.worker_id]
+        pools = {instance.worker_id: self._pool(instance) for instance in revision.all_instances}
+        for each in message.instances:
+            each.pool = pools[each.worker_id]
 
-    def _pool(self, slot: Slot) -> str:
+    def _pool(self, instance: Instance) -> str:
         """Empty until a restarted control has heard from the node."""
-        return node.pool if (node := self._controller.placer.nodes.get(slot.place.node)) else ""
+        return node.pool if (node := self._controller.placer.nodes.get(instance.spec.node)) else ""
 
     def _add_readiness(self, page: Page) -> None:
         state, failures = self._state, self._loader.failures
@@ -79,8 +79,8 @@ class ControlMetrics:
         page.add(CRASH_LOOPING, labels, int(any(each.is_crash_looping for each in revisions)))
         by_pool: defaultdict[str, Counter[str]] = defaultdict(Counter)
         for revision in revisions:
-            for slot in revision.slots:
-                by_pool[self._pool(slot)][_state_of(revision, slot)] += 1
+            for instance in revision.all_instances:
+                by_pool[self._pool(instance)][_state_of(revision, instance)] += 1
         for pool, counts in by_pool.items():
             for state in _INSTANCE_STATES:
                 page.add(INSTANCES, labels.plus("pool", pool).plus("state", state), counts[state])
@@ -93,9 +93,9 @@ class ControlMetrics:
             page.add(CANARY, labels.plus("state", state.replace(" ", "_")), int(state == status.state))
 
 
-def _state_of(revision: Revision, slot: Slot) -> str:
-    if slot.retiring or revision.phase == DRAINING:
+def _state_of(revision: Revision, instance: Instance) -> str:
+    if instance.retiring or revision.phase == DRAINING:
         return "retiring"
-    if not slot.worker_id:
+    if not instance.worker_id:
         return "waiting"
-    return "ready" if slot.is_ready else "starting"
+    return "ready" if instance.is_ready else "starting"

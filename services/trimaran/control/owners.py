@@ -14,37 +14,39 @@ STARTING_GRACE_S = 15.0
 MOVING_GRACE_S = 15.0
 
 
-class Roster:
+class Membership:
     """The schedulers, by address."""
 
     def __init__(self, expected: Iterable[str], now_s: float) -> None:
         self._present: dict[str, bool] = {}  # whether each is leaving
-        self._absent = dict.fromkeys(expected, now_s + STARTING_GRACE_S)  # until when each keeps its models
+        self._absent_until_s = dict.fromkeys(expected, now_s + STARTING_GRACE_S)  # until when each keeps its models
 
     def update(self, present: Mapping[str, bool], now_s: float) -> None:
         """`present` has every scheduler that follows control now, and whether it is leaving."""
         for address, was_leaving in self._present.items():
-            self._absent[address] = now_s if was_leaving else now_s + GRACE_S
+            self._absent_until_s[address] = now_s if was_leaving else now_s + GRACE_S
         self._present = dict(present)
-        self._absent = {
-            address: until_s for address, until_s in self._absent.items() if until_s > now_s and address not in present
+        self._absent_until_s = {
+            address: until_s
+            for address, until_s in self._absent_until_s.items()
+            if until_s > now_s and address not in present
         }
 
     @property
-    def takers(self) -> list[str]:
+    def available(self) -> list[str]:
         """Those that can be given a model."""
         return sorted(address for address, is_leaving in self._present.items() if not is_leaving)
 
     @property
-    def awaited(self) -> list[str]:
+    def absent(self) -> list[str]:
         """Those that are not here, and keep what they have for now."""
-        return sorted(self._absent)
+        return sorted(self._absent_until_s)
 
     def wake_s(self) -> float:
-        return min(self._absent.values(), default=inf)
+        return min(self._absent_until_s.values(), default=inf)
 
 
-class WorkerNews:
+class WorkerReports:
     """One view of the workers from many schedulers' reports, in which a move does not show."""
 
     def __init__(self, known: Iterable[WorkerReport], now_s: float) -> None:
@@ -89,18 +91,20 @@ def group(ties: Mapping[str, Iterable[Hashable]]) -> list[list[str]]:
     return list(groups.values())
 
 
-def assign(groups: list[list[str]], before: Mapping[str, str], takers: list[str], awaited: list[str]) -> dict[str, str]:
+def assign(
+    groups: list[list[str]], before: Mapping[str, str], available: list[str], absent: list[str]
+) -> dict[str, str]:
     """The owner of each model: as even as the groups allow, with as few moves as that takes.
 
     With nobody to take it, a model stays where it is, even with a scheduler that is leaving or gone.
     """
-    held: dict[str, list[list[str]]] = {address: [] for address in (*takers, *awaited)}
-    homeless = []
+    held: dict[str, list[list[str]]] = {address: [] for address in (*available, *absent)}
+    unassigned = []
     for models in groups:
         votes = Counter(before[model] for model in models if model in before)
-        home = next((address for address, _ in votes.most_common() if address in held or not takers), None)
+        home = next((address for address, _ in votes.most_common() if address in held or not available), None)
         if home is None:
-            homeless.append(models)
+            unassigned.append(models)
         else:
             held.setdefault(home, []).append(models)
 
@@ -110,14 +114,14 @@ def assign(groups: list[list[str]], before: Mapping[str, str], takers: list[str]
         held[address].append(models)
         loads[address] += len(models)
 
-    if candidates := takers or awaited:
-        for models in sorted(homeless, key=len, reverse=True):
+    if candidates := available or absent:
+        for models in sorted(unassigned, key=len, reverse=True):
             give(models, min(candidates, key=loads.__getitem__))
-    while takers:
-        emptiest = min(takers, key=loads.__getitem__)
+    while available:
+        emptiest = min(available, key=loads.__getitem__)
         moves = (
             (address, models)
-            for address in sorted(takers, key=loads.__getitem__, reverse=True)
+            for address in sorted(available, key=loads.__getitem__, reverse=True)
             for models in reversed(held[address])
             if loads[emptiest] + len(models) < loads[address]
         )

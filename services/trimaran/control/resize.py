@@ -8,8 +8,8 @@ from contextlib import asynccontextmanager, suppress
 from msgspec.structs import replace
 
 from trimaran.control.controller import Controller
-from trimaran.control.needs import declared_total
-from trimaran.control.placement import shortage
+from trimaran.control.placement.needs import declared_total
+from trimaran.control.placement.plan import shortage
 from trimaran.control.state import DRAINING, Needs, Revision
 from trimaran.model.errors import Code, ServingError, invalid, unavailable
 
@@ -48,7 +48,7 @@ async def scale(controller: Controller, model: str, total: int | None) -> None:
     await controller.applied(model)
 
 
-async def wait_for_nodes(controller: Controller, model: str, total: int | None, patience_s: float) -> None:
+async def wait_for_nodes(controller: Controller, model: str, total: int | None, timeout_s: float) -> None:
     """A pool whose models all sleep may have given up its nodes. If none comes in time, `scale` says what it lacks."""
 
     def lacking() -> str:
@@ -58,7 +58,7 @@ async def wait_for_nodes(controller: Controller, model: str, total: int | None, 
     if kind := lacking():
         logger.warning("requests for '%s' wait for %s", model, kind, extra={"model": model})
         with suppress(TimeoutError):
-            async with asyncio.timeout(patience_s):
+            async with asyncio.timeout(timeout_s):
                 await controller.until(lambda: controller.is_stopping or not lacking())
 
 
@@ -96,11 +96,13 @@ async def wait_for_instances(controller: Controller, model: str, revisions: Coll
     """Until every proposed instance has been ready. Raises ServingError."""
 
     def are_proven(revision: Revision) -> bool:
-        return all(slot.is_proven for slot in revision.instances if slot.is_tentative)
+        return all(instance.has_been_ready for instance in revision.instances if instance.is_proposed)
 
     await wait_for_each(controller, model, revisions, are_proven)
-    sites = [slot.place.site for revision in revisions for slot in revision.instances if slot.is_tentative]
-    await controller.gpus.check_load_limits(sites)
+    devices = [
+        instance.spec.device for revision in revisions for instance in revision.instances if instance.is_proposed
+    ]
+    await controller.gpus.check_load_limits(devices)
 
 
 async def wait_for_each(
@@ -113,10 +115,10 @@ async def wait_for_each(
         for revision in wanted:
             if revision.shortage and not revision.instances and (revision.next_needs or revision.needs).total != 0:
                 raise unavailable(f"the nodes that were loading it have gone, and it needs {revision.shortage}")
-            for slot in revision.instances:
-                has_failed = slot.is_tentative and slot.problem and not slot.is_proven
-                if has_failed and slot.place.node in controller.placer.nodes:
-                    raise invalid(f"version {revision.version} is at UNAVAILABLE state: {slot.problem}")
+            for instance in revision.instances:
+                has_failed = instance.is_proposed and instance.problem and not instance.has_been_ready
+                if has_failed and instance.spec.node in controller.placer.nodes:
+                    raise invalid(f"version {revision.version} is at UNAVAILABLE state: {instance.problem}")
         return all(map(condition, wanted))
 
     controller.changed(model)

@@ -8,7 +8,7 @@ from math import inf
 from time import monotonic
 
 from trimaran.control.controller import Controller
-from trimaran.control.owners import Roster, WorkerNews, assign, group
+from trimaran.control.owners import Membership, WorkerReports, assign, group
 from trimaran.control.state import Revision
 from trimaran.wire import addresses
 from trimaran.wire.proto import control_pb2
@@ -24,9 +24,12 @@ class Schedulers:
         # On one machine they are started again at the same addresses.
         replicas = range(0 if options.mesh.control_address else options.schedulers or 1)
         self._own = [addresses.scheduler_socket(options, replica) for replica in replicas]
-        self._roster = Roster([*self._own, *state.owners.values()], monotonic())
-        known = (control_pb2.WorkerReport(worker_id=slot.worker_id, state=slot.report) for _, slot in state.slots())  # type: ignore[arg-type]
-        self._news = WorkerNews(known, monotonic())
+        self._membership = Membership([*self._own, *state.owners.values()], monotonic())
+        known = (
+            control_pb2.WorkerReport(worker_id=each.worker_id, state=each.report)  # type: ignore[arg-type]
+            for _, each in state.instances()
+        )
+        self._worker_reports = WorkerReports(known, monotonic())
         self._ties = {model: self._ties_of(model) for model in state.models()}
         self._tied: set[Hashable] = set()  # all that some model is tied to
         self._loads: Counter[str] = Counter()  # models by owner
@@ -48,18 +51,18 @@ class Schedulers:
         controller, now_s = self._controller, monotonic()
         reports = [follower.report for follower in controller.followers if follower.report.address]
         staying = {report.address for report in reports if not report.leaving}
-        before = (self._roster.takers, self._roster.awaited)
-        self._roster.update({report.address: report.address not in staying for report in reports}, now_s)
-        if before != (self._roster.takers, self._roster.awaited):
+        before = (self._membership.available, self._membership.absent)
+        self._membership.update({report.address: report.address not in staying for report in reports}, now_s)
+        if before != (self._membership.available, self._membership.absent):
             self._assign()
 
-        workers = self._news.merge((worker for report in reports for worker in report.workers), now_s)
+        workers = self._worker_reports.merge((worker for report in reports for worker in report.workers), now_s)
         controller.reconciler.reported(workers, now_s)
         controller.awaited = {model for report in reports for model in report.awaited}
 
         if self._timer:
             self._timer.cancel()
-        if (wake_s := min(self._roster.wake_s(), self._news.wake_s())) < inf:
+        if (wake_s := min(self._membership.wake_s(), self._worker_reports.wake_s())) < inf:
             self._timer = asyncio.get_running_loop().call_later(max(0.001, wake_s - now_s), self._ring)
 
     def _ring(self) -> None:
@@ -70,7 +73,7 @@ class Schedulers:
         if not self._state.of(model):
             if (ties := self._ties.pop(model, None)) is None:
                 return
-            if not ties and model not in self._tied and self._state.owners.get(model) in self._roster.takers:
+            if not ties and model not in self._tied and self._state.owners.get(model) in self._membership.available:
                 self._loads[self._state.owners.pop(model)] -= 1  # none moves, and new models fill the gap
                 self._controller.changed()
             else:
@@ -78,8 +81,8 @@ class Schedulers:
         elif (ties := self._ties_of(model)) != self._ties.get(model):
             is_alone = not ties and model not in self._ties and model not in self._tied
             self._ties[model] = ties
-            if is_alone and (takers := self._roster.takers):
-                self._give(model, min(takers, key=self._loads.__getitem__))
+            if is_alone and (available := self._membership.available):
+                self._give(model, min(available, key=self._loads.__getitem__))
             else:
                 self._assign()
 
@@ -99,12 +102,12 @@ class Schedulers:
         return ties
 
     def _assign(self) -> None:
-        state, takers, awaited = self._state, self._roster.takers, self._roster.awaited
-        if not (takers or awaited):
-            awaited = self._own
-        before, owners = state.owners, assign(group(self._ties), state.owners, takers, awaited)
+        state, available, absent = self._state, self._membership.available, self._membership.absent
+        if not (available or absent):
+            absent = self._own
+        before, owners = state.owners, assign(group(self._ties), state.owners, available, absent)
         self._loads, self._tied = Counter(owners.values()), set[Hashable]().union(*self._ties.values())
-        listed = sorted({*takers, *awaited, *owners.values()})
+        listed = sorted({*available, *absent, *owners.values()})
         if (owners, listed) == (before, self._listed):
             return
         state.owners, self._listed = owners, listed

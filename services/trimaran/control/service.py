@@ -10,16 +10,16 @@ from google.protobuf.message_factory import GetMessageClass
 
 from trimaran.control.activity import RecentActivity
 from trimaran.control.controller import Controller, Follower
-from trimaran.control.health.layers import Layers
+from trimaran.control.health import HealthChecks
 from trimaran.control.hosts import Hosts
-from trimaran.control.loader import Loader
+from trimaran.control.loading.loader import Loader
+from trimaran.control.loading.model_control import ModelControl
 from trimaran.control.metrics import ControlMetrics
-from trimaran.control.model_control import ModelControl
-from trimaran.control.saved import Saved
 from trimaran.control.scaling.scaler import Scaler
 from trimaran.control.schedulers import Schedulers
 from trimaran.control.state import Region
 from trimaran.control.status import Status
+from trimaran.control.storage.wanted import WantedState
 from trimaran.control.traffic.rollouts import Rollouts
 from trimaran.model.errors import Code, ServingError
 from trimaran.model.options import ServerOptions
@@ -34,22 +34,22 @@ _MOST_TENANT_REGIONS = 1024  # each takes a descriptor in every gateway, and a p
 
 
 async def serve(options: ServerOptions, logs: Logs) -> None:
-    saved = Saved(options)  # first, as it locks --state-dir
+    wanted = WantedState(options)  # first, as it locks --state-dir
     hosts = Hosts(options)
     controller = Controller(options, hosts.launcher)
     schedulers = Schedulers(controller)
-    loader = Loader(controller, saved, options)
-    models = ModelControl(controller, loader, saved, options)
+    loader = Loader(controller, wanted, options)
+    models = ModelControl(controller, loader, wanted, options)
     activity = RecentActivity(lambda revision: revision in controller.state.revisions)
-    scaler = Scaler(controller, loader, saved, activity, options)
-    rollouts = Rollouts(controller, saved, activity, loader.proved, models.reload)
+    scaler = Scaler(controller, loader, wanted, activity, options)
+    rollouts = Rollouts(controller, wanted, activity, loader.proved, models.reload)
     loader.newest_trusted = rollouts.newest_trusted
     status = Status(controller, loader, activity, rollouts.describe)
     metrics = ControlMetrics(controller, loader, rollouts)
     logs.apply(controller.state.log_settings)
 
     calls: _Calls = {**models.calls, **activity.calls, **scaler.calls, **status.calls, **hosts.calls(controller)}
-    calls |= rollouts.calls | Layers(controller.state, hosts.launcher, loader).calls
+    calls |= rollouts.calls | HealthChecks(controller.state, hosts.launcher, loader).calls
     _ports = await open_control_ports([_ControlApi(controller, logs, calls).handler], options)
     await hosts.open_probes(metrics.render)
     try:
@@ -58,7 +58,7 @@ async def serve(options: ServerOptions, logs: Logs) -> None:
         await hosts.leave(controller)
 
 
-def require_room_for_region(name: str, registered: Iterable[str]) -> None:
+def check_region_limit(name: str, registered: Iterable[str]) -> None:
     """With authentication, gateways put `TENANT/` before each name. Without it, every caller is an admin."""
     prefix = name[: name.find("/") + 1]
     if prefix and sum(each.startswith(prefix) for each in registered) >= _MOST_TENANT_REGIONS:
@@ -110,7 +110,7 @@ class _ControlApi:
             raise ServingError(
                 Code.ALREADY_EXISTS, f"shared memory region '{region.name}' already in manager; unregister it first"
             )
-        require_room_for_region(region.name, self._state.regions)
+        check_region_limit(region.name, self._state.regions)
         self._state.regions[region.name] = Region(
             region.key, region.offset, region.byte_size, region.cuda_handle, region.device_id
         )

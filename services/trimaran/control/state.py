@@ -23,7 +23,7 @@ CRASH_LOOP_DEATHS = 3
 _REMEMBERED_DEATHS = 8
 
 
-class Site(NamedTuple):
+class NodeDevice(NamedTuple):
     """A node's CPUs, or one of its GPUs."""
 
     node: str
@@ -47,7 +47,7 @@ class Needs(Struct, frozen=True):
     gpu_bytes: int = 0  # for each instance on a GPU
 
 
-class Place(Struct, frozen=True):
+class InstanceSpec(Struct, frozen=True):
     """One instance, and where it runs."""
 
     name: str
@@ -57,21 +57,25 @@ class Place(Struct, frozen=True):
     node: str = LOCAL_NODE_ID
 
     @property
-    def site(self) -> Site:
-        return Site(self.node, self.device_id if self.kind == "GPU" else None)
+    def device(self) -> NodeDevice:
+        return NodeDevice(self.node, self.device_id if self.kind == "GPU" else None)
 
 
-class Slot(Struct, eq=False):
+class Instance(Struct, eq=False):
     """A place, and the worker that fills it now. Times are on the monotonic clock."""
 
-    place: Place
+    spec: InstanceSpec = field(name="place")
     threads: int
     worker_id: str = ""  # empty while it waits for a replacement
     report: int = control_pb2.WorkerReport.STATE_STARTING
     retiring: bool = False
-    is_tentative: bool = True  # a call waits for it, and fails if its first worker does
-    is_proven: bool = False  # a worker has been ready here
-    failed_sites: list[Site] = field(default_factory=list)  # where its workers did not load, while none ever has
+    is_proposed: bool = field(
+        default=True, name="is_tentative"
+    )  # a call waits for it, and fails if its first worker does
+    has_been_ready: bool = field(default=False, name="is_proven")  # a worker has been ready here
+    failed_devices: list[NodeDevice] = field(
+        default_factory=list, name="failed_sites"
+    )  # where its workers did not load, while none ever has
     problem: str = ""  # why its last worker did not become ready
     is_excused: bool = False  # that was one death where others have loaded, which says little of the next
     deaths: int = 0  # in quick succession
@@ -100,9 +104,9 @@ class Revision(Struct, eq=False, dict=True):
     settings_json: str = "{}"
     labels: dict[str, list[str]] = field(default_factory=dict)
     recipe: str = ""  # a digest of its config and settings alone
-    origin: str = ""  # see `Origin.address`; empty for an upload
+    origin: str = ""  # see `ModelOrigin.address`; empty for an upload
     override: str = ""  # the config that its load call sent
-    slots: list[Slot] = field(default_factory=list)
+    all_instances: list[Instance] = field(default_factory=list, name="slots")
     needs: Needs = Needs()
     next_needs: Needs | None = None  # what a call in progress asks for; they replace `needs` if it succeeds
     shortage: str = ""  # the kind of node that it lacks
@@ -134,26 +138,30 @@ class Revision(Struct, eq=False, dict=True):
         return self.deaths[-1].cause if self.deaths else ""
 
     @property
-    def instances(self) -> list[Slot]:
-        return [slot for slot in self.slots if not slot.retiring]
+    def instances(self) -> list[Instance]:
+        return [instance for instance in self.all_instances if not instance.retiring]
 
     @property
     def is_crash_looping(self) -> bool:
-        return any(slot.deaths >= CRASH_LOOP_DEATHS for slot in self.instances)
+        return any(instance.deaths >= CRASH_LOOP_DEATHS for instance in self.instances)
 
     @property
     def is_failing(self) -> bool:
         """Whether requests would wait for an instance in vain."""
-        return bool(standing := self._standing) and all(slot.problem and not slot.is_excused for slot in standing)
+        return bool(standing := self._standing) and all(
+            instance.problem and not instance.is_excused for instance in standing
+        )
 
     @property
     def unready_reason(self) -> str:
         """Empty also when it has been scaled to zero, and while it wakes."""
-        if any(slot.is_ready for slot in self.instances):
+        if any(instance.is_ready for instance in self.instances):
             return ""
         if not (standing := self._standing):
             return self.shortage and f"it waits for {self.shortage}"
-        if problem := next((slot.problem for slot in standing if slot.problem and not slot.is_excused), ""):
+        if problem := next(
+            (instance.problem for instance in standing if instance.problem and not instance.is_excused), ""
+        ):
             return f"its instances died, and replacements fail: {problem}"
         return self._crash_loop or "its instances are restarting"
 
@@ -163,8 +171,8 @@ class Revision(Struct, eq=False, dict=True):
         return self.unready_reason or self._crash_loop or (self.shortage and f"it waits for {self.shortage}")
 
     @property
-    def _standing(self) -> list[Slot]:
-        return [slot for slot in self.instances if slot.is_proven or not slot.is_tentative]
+    def _standing(self) -> list[Instance]:
+        return [instance for instance in self.instances if instance.has_been_ready or not instance.is_proposed]
 
     @property
     def _crash_loop(self) -> str:
@@ -173,7 +181,7 @@ class Revision(Struct, eq=False, dict=True):
         return f"crash loop: {self.restarts} restarts, and the last worker {self.last_death}"
 
 
-class Absence(Struct):
+class Unavailable(Struct):
     """Why a model is not served."""
 
     reason: str
@@ -197,7 +205,7 @@ class State(Struct, dict=True):
     dismissed: list[str] = field(default_factory=list)  # workers that belong to no revision any more
     totals: dict[str, int] = field(default_factory=dict)  # by model: instances in all, whatever its files say
     owners: dict[str, str] = field(default_factory=dict)  # by model: its scheduler's address
-    absences: dict[str, Absence] = field(default_factory=dict)
+    unavailable: dict[str, Unavailable] = field(default_factory=dict, name="absences")
     failures: dict[str, str] = field(default_factory=dict)  # by model: why its last load failed, if it did
     requested: set[str] = field(default_factory=set)  # loaded in their own right, not only as an ensemble's step
     overridden: set[str] = field(default_factory=set)  # loaded with a config from the load call
@@ -261,6 +269,6 @@ class State(Struct, dict=True):
         """Those that take new requests."""
         return [each for each in self.of(model) if each.phase in (SERVING, CANDIDATE)]
 
-    def slots(self) -> list[tuple[Revision, Slot]]:
+    def instances(self) -> list[tuple[Revision, Instance]]:
         """Of every model, so not for each event."""
-        return [(revision, slot) for revision in self.revisions.values() for slot in revision.slots]
+        return [(revision, instance) for revision in self.revisions.values() for instance in revision.all_instances]

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from trimaran.control.activity import RecentActivity
 from trimaran.control.catalog import build_index
 from trimaran.control.controller import Controller
-from trimaran.control.loader import Loader
-from trimaran.control.state import CANDIDATE, DRAINING, SERVING, Revision, Slot
+from trimaran.control.loading.loader import Loader
+from trimaran.control.state import CANDIDATE, DRAINING, SERVING, Instance, Revision
 from trimaran.wire.proto.control_pb2 import IndexResponse, StatusRequest, StatusResponse
 
 _RATE_SPAN_S = 10
@@ -28,12 +28,13 @@ class Status:
 
     async def _status(self, _: StatusRequest) -> StatusResponse:
         """Asks no repository, so it answers at once when one is away."""
-        loading, sources = self._controller.loading, self._loader.sources
+        loading, repositories = self._controller.loading, self._loader.repositories
         entries = build_index(self._controller.state, loading)
         return StatusResponse(
             versions=[self._version(entry) for entry in entries if entry.state or entry.name in loading],
             repositories=[
-                StatusResponse.Repository(location=location, error=error) for location, error in sources.errors.items()
+                StatusResponse.Repository(location=location, error=error)
+                for location, error in repositories.errors.items()
             ],
         )
 
@@ -42,8 +43,8 @@ class Status:
         revisions = [each for each in self._controller.state.of(model) if str(each.version) == entry.version]
         serving = [each for each in revisions if each.phase in (SERVING, CANDIDATE)]
         staying = [each for each in revisions if each.phase != DRAINING]
-        window = self._activity.window([each.id for each in revisions], _RATE_SPAN_S)
-        p99_s = window.latency_s(0.99)
+        stats = self._activity.stats([each.id for each in revisions], _RATE_SPAN_S)
+        p99_s = stats.latency_s(0.99)
         is_loading = model in self._controller.loading
         errors = [
             self._controller.waiting.get(model, ""),
@@ -57,20 +58,20 @@ class Status:
             model=model,
             version=entry.version,
             state="LOADING" if is_loading and not staying else entry.state,
-            instances=[self._instance(slot) for each in serving or staying for slot in each.instances],
-            requests_per_s=window.requests_per_s,
-            failures_per_s=(window.failures + window.rejections) / window.duration_s if window.duration_s else 0,
+            instances=[self._instance(instance) for each in serving or staying for instance in each.instances],
+            requests_per_s=stats.requests_per_s,
+            failures_per_s=(stats.failures + stats.rejections) / stats.duration_s if stats.duration_s else 0,
             p99_ms=None if p99_s is None else 1000 * p99_s,
             rollout=rollout or ("reloading" if is_loading and serving else ""),
             last_error=next(filter(None, errors), ""),
         )
 
-    def _instance(self, slot: Slot) -> StatusResponse.Instance:
-        place = slot.place
-        node = self._controller.placer.nodes.get(place.node)
+    def _instance(self, instance: Instance) -> StatusResponse.Instance:
+        spec = instance.spec
+        node = self._controller.placer.nodes.get(spec.node)
         return StatusResponse.Instance(
-            name=place.name,
-            node=node.name if node else place.node,
-            device=f"GPU {place.device_id}" if place.kind == "GPU" else place.kind,
-            ready=slot.is_ready,
+            name=spec.name,
+            node=node.name if node else spec.node,
+            device=f"GPU {spec.device_id}" if spec.kind == "GPU" else spec.kind,
+            ready=instance.is_ready,
         )

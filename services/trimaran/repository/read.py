@@ -28,13 +28,13 @@ from trimaran.repository.config.folder import (
 )
 from trimaran.repository.config.location import Location, unreadable
 from trimaran.repository.config.pbtxt import parse_config
-from trimaran.repository.config.review import Review
 from trimaran.repository.config.rollout_rules import check_versions
 from trimaran.repository.config.rules import check_config
 from trimaran.repository.config.settings import parse_settings
 from trimaran.repository.config.settings_rules import check_scheduler, resolve_settings
 from trimaran.repository.config.tensors import CANNOT_READ
 from trimaran.repository.config.text import READ_AS_WINDOWS_1252, as_windows_1252
+from trimaran.repository.config.validation import Validation
 from trimaran.repository.stores import is_litter
 from trimaran.wire.config_json import config_from_dict
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
@@ -72,8 +72,8 @@ class ModelSource:
     settings: ModelSettings
     warnings: list[str]
     folder: ModelFolder
-    config_place: Location
-    settings_place: Location
+    config_location: Location
+    settings_location: Location
 
 
 def layout_hint(repository: Path) -> str:
@@ -110,7 +110,7 @@ def read_model(
         fill_backend(config, {entry.name for entry in newest.iterdir()} if newest.is_dir() else (), root)
 
         is_complete = is_ensemble(config) or not options.auto_complete
-        _validate(Review(deepcopy(config), root, files, is_complete, warnings), options)
+        _validate(Validation(deepcopy(config), root, files, is_complete, warnings), options)
         # An engine's file depends on its GPU, so there it is the backend that looks for it.
         if not is_ensemble(config) and not (config.backend == "tensorrt" and config.cc_model_filenames):
             missing = "Python model file not found in" if config.backend == "python" else "unable to find"
@@ -154,26 +154,26 @@ def finalize_config(
             members[name].model_transaction_policy.decoupled for name in named
         )
     with _reading(source.folder):
-        _validate(Review(config, source.config_place, source.folder, is_complete=True), options)
+        _validate(Validation(config, source.config_location, source.folder, is_complete=True), options)
     fill_defaults(config)
     return config
 
 
 def finalize_settings(source: ModelSource, final_config: ModelConfig) -> ModelSettings:
     """The model's settings, checked against its config and with every padded axis resolved."""
-    return resolve_settings(source.settings, final_config, source.settings_place)
+    return resolve_settings(source.settings, final_config, source.settings_location)
 
 
 def check_step_versions(source: ModelSource, versions: Mapping[str, Collection[int]]) -> None:
     """Checks that each step of an ensemble names a model in `versions`, and a version that it serves."""
-    check_members_exist(source.config, versions, source.config_place)
+    check_members_exist(source.config, versions, source.config_location)
 
 
 def check_ensemble(
     source: ModelSource, members: Mapping[str, ModelConfig], *, incomplete: Collection[str] = ()
 ) -> None:
     """Checks the steps against the models that they name. Those in `incomplete` have not been auto-completed."""
-    check_members(source.config, members, incomplete, source.config_place)
+    check_members(source.config, members, incomplete, source.config_location)
 
 
 def read_labels(folder: Path, config: ModelConfig) -> dict[str, list[str]]:
@@ -207,9 +207,9 @@ def _reading(files: ModelFolder) -> Iterator[None]:
         raise files.location(str(name)).error(f"cannot be read: {error.strerror}") from None
 
 
-def _validate(review: Review, options: ReadOptions) -> None:
-    check_config(review)
-    settle_instance_groups(review, options.gpu_ids, options.gpu_models_on_cpu)
+def _validate(validation: Validation, options: ReadOptions) -> None:
+    check_config(validation)
+    settle_instance_groups(validation, options.gpu_ids, options.gpu_models_on_cpu)
 
 
 def _written_config(

@@ -111,7 +111,7 @@ class Snapshot:
 
         The caller adds those keys of trimaran.yaml that matter.
         """
-        digest = hashlib.sha256(essence(config, version))
+        digest = hashlib.sha256(config_for_digest(config, version))
         for path, sha256 in self._deciding(self.manifest, version):
             digest.update(os.fsencode(path) + b"\0" + bytes.fromhex(sha256))
         return digest.hexdigest()
@@ -153,7 +153,7 @@ class Snapshot:
         return ""
 
 
-def essence(config: ModelConfig, version: int) -> bytes:
+def config_for_digest(config: ModelConfig, version: int) -> bytes:
     """The part of a config that decides a version's answers."""
     config = deepcopy(config)
     config.ClearField("instance_group")

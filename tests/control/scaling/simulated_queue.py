@@ -63,8 +63,8 @@ class SimulatedQueue:
                 self._free_at_s = sorted(self._free_at_s + [now_s] * (self._growth[1] - instances))
                 self._growth = None
             return
-        window = self._activity.window([0], self._autoscaler.span_s(now_s))
-        wanted = self._autoscaler.decide(instances, window, now_s - (self._activity.last_active_s([0]) or 0), now_s)
+        stats = self._activity.stats([0], self._autoscaler.span_s(now_s))
+        wanted = self._autoscaler.decide(instances, stats, now_s - (self._activity.last_active_s([0]) or 0), now_s)
         if not instances and self._queue:
             wanted = 1
         if wanted > instances:

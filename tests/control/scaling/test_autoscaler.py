@@ -5,7 +5,7 @@ from math import ceil
 import pytest
 
 from tests.control.scaling.simulated_queue import SimulatedQueue
-from trimaran.control.activity import Window
+from trimaran.control.activity import ActivityStats
 from trimaran.control.scaling.autoscaler import Autoscaler
 from trimaran.model.settings import ScalingSettings
 
@@ -21,8 +21,8 @@ class Stepped:
         counts = []
         for _ in range(seconds):
             fields = {"successes": 100} | fields
-            window = Window(duration_s=1, busy_s=load, queue_s=wait_ms * fields["successes"] / 1000, **fields)
-            self.instances = self.autoscaler.decide(self.instances, window, idle_s, self.now_s)
+            stats = ActivityStats(duration_s=1, busy_s=load, queue_s=wait_ms * fields["successes"] / 1000, **fields)
+            self.instances = self.autoscaler.decide(self.instances, stats, idle_s, self.now_s)
             self.now_s += 1
             counts.append(self.instances)
         return counts

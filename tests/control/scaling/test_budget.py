@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from trimaran.control.scaling.budget import Budget
+from trimaran.control.scaling.budget import MemoryBudget
 from trimaran.control.state import SERVING
 from trimaran.model.errors import ServingError
 from trimaran.model.settings import ModelSettings
@@ -17,18 +17,20 @@ class Cluster:
     def __init__(self, budget_mib):
         self.worker_bytes, self.revisions, self.evicted = {}, {}, []
         self.idle_s = {}
-        self.budget = Budget(budget_mib * MIB, self, self, self.idle_s.get, self.evict)
+        self.budget = MemoryBudget(budget_mib * MIB, self, self, self.idle_s.get, self.evict)
 
     def add(self, model, mib=None, idle_s=10, pinned=False):
-        slots = [SimpleNamespace(worker_id=model, retiring=False)]
-        self.revisions[model] = SimpleNamespace(phase=SERVING, slots=slots, settings=ModelSettings(pinned=pinned))
+        all_instances = [SimpleNamespace(worker_id=model, retiring=False)]
+        self.revisions[model] = SimpleNamespace(
+            phase=SERVING, all_instances=all_instances, settings=ModelSettings(pinned=pinned)
+        )
         self.idle_s[model] = idle_s
         if mib:
             self.worker_bytes[model] = mib * MIB
 
     def evict(self, model):
         self.evicted.append(model)
-        self.revisions[model].slots[0].retiring = True
+        self.revisions[model].all_instances[0].retiring = True
 
     def models(self):
         return self.revisions
@@ -43,7 +45,7 @@ class Cluster:
         """Whether there is room without waiting."""
 
         async def enter():
-            async with self.budget.room_for(model, instances, patience_s=0):
+            async with self.budget.reserve(model, instances, timeout_s=0):
                 return True
 
         try:
@@ -61,7 +63,7 @@ def test_a_model_starts_only_once_the_evicted_one_has_given_its_memory_back():
     assert not cluster.admits("new")
     assert not cluster.admits("new")
     assert cluster.evicted == ["old"]
-    cluster.revisions["old"].slots.clear()
+    cluster.revisions["old"].all_instances.clear()
     assert cluster.admits("new")
 
 
@@ -104,7 +106,7 @@ def test_a_model_that_once_outgrew_the_budget_may_start_afresh():
         cluster.add("leaky", mib)
         cluster.budget.enforce()
     assert cluster.evicted == ["leaky"]
-    cluster.revisions["leaky"].slots.clear()
+    cluster.revisions["leaky"].all_instances.clear()
     assert cluster.admits("leaky")
 
 

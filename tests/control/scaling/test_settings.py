@@ -9,8 +9,8 @@ from trimaran.wire.proto.model_config_pb2 import ModelConfig
 
 
 def read(text, **config):
-    settings, place = parse_settings(text, "trimaran.yaml")
-    check_scheduler(settings, ModelConfig(**config), place)
+    settings, spec = parse_settings(text, "trimaran.yaml")
+    check_scheduler(settings, ModelConfig(**config), spec)
     return settings
 
 

@@ -4,11 +4,11 @@ import asyncio
 
 from tests.control.world import World
 from trimaran.control.activity import RecentActivity
-from trimaran.control.health.probes import ProbeResults
-from trimaran.control.proved import Proved
 from trimaran.control.resize import scale
-from trimaran.control.saved import Saved
+from trimaran.control.storage.last_good import LastGoodStore
+from trimaran.control.storage.wanted import WantedState
 from trimaran.control.traffic import canaries as canaries_module
+from trimaran.control.traffic.probes import ProbeResults
 from trimaran.wire.proto.control_pb2 import Activity, ActivityReport
 
 CANARY = {"trimaran.yaml": b"canary: {}"}
@@ -20,8 +20,8 @@ def test_a_cold_start_is_no_stall(tmp_path, monkeypatch):
     with asyncio.Runner() as runner:
         world = World(tmp_path, runner)
         controller, activity = world.controller, RecentActivity(lambda _: True, lambda: now_s)
-        saved = Saved(controller.options)
-        proved = Proved(controller.state, saved, controller.options)
+        saved = WantedState(controller.options)
+        proved = LastGoodStore(controller.state, saved, controller.options)
         canaries = canaries_module.Canaries(controller, saved, proved, activity, ProbeResults(controller))
         controller.gate = canaries.gate
         world.load(files=CANARY)

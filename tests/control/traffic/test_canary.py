@@ -5,8 +5,8 @@ from bisect import bisect_left
 
 import pytest
 
-from trimaran.control.activity import Window
-from trimaran.control.traffic.canary import Step, judge
+from trimaran.control.activity import ActivityStats
+from trimaran.control.traffic.canary import CanaryStep, judge
 from trimaran.model.settings import Canary
 from trimaran.telemetry.latency import BOUNDS_NS, BUCKETS
 
@@ -17,7 +17,7 @@ def done(successes=0, *, failures=0, rejections=0, ms=10.0, slow=0, slow_ms=0):
     counts = [0] * BUCKETS
     counts[bisect_left(BOUNDS_NS, ms * 1e6)] += successes - slow
     counts[bisect_left(BOUNDS_NS, slow_ms * 1e6)] += slow
-    return Window(successes=successes, failures=failures, rejections=rejections, latency_counts=counts)
+    return ActivityStats(successes=successes, failures=failures, rejections=rejections, latency_counts=counts)
 
 
 @pytest.mark.parametrize(
@@ -51,18 +51,18 @@ def test_verdicts(elapsed_s, canary, stable, action, phrase):
 
 
 def test_a_step_counts_only_what_happened_in_it():
-    step = Step(100, done(1000, failures=500), done(1000))
+    step = CanaryStep(100, done(1000, failures=500), done(1000))
     assert step.judge(RULES, 159, done(1050, failures=500), done(2000), 0).action == "wait"
     assert step.judge(RULES, 160, done(1050, failures=500), done(2000), 0).action == "advance"
 
 
 def test_a_canary_that_takes_all_is_compared_with_the_old_versions_past():
-    step = Step(0, done(), done(1000))
+    step = CanaryStep(0, done(), done(1000))
     assert "median latency" in step.judge(RULES, 60, done(50, ms=20), done(1000), 0).reason
 
 
 def test_a_canary_that_holds_requests_and_answers_none_is_rolled_back():
-    step = Step(0, done(), done())
+    step = CanaryStep(0, done(), done())
     assert step.judge(RULES, 500, done(), done(100), open_requests=0).action == "wait"
     assert step.judge(RULES, 520, done(1), done(100), open_requests=3).action == "wait"
     assert step.judge(RULES, 550, done(1), done(100), open_requests=3).action == "wait"

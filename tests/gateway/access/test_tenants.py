@@ -16,7 +16,7 @@ from tests.gateway.access.serving import BODY, bearer, call, error_of, key, writ
 from tests.gateway.grpc_client import request, values
 from tests.gateway.http.test_connection import Client, post
 from tests.support.server import HOST, Server, free_ports, wait_until
-from trimaran.control.service import require_room_for_region
+from trimaran.control.service import check_region_limit
 from trimaran.model.errors import ServingError
 
 CALLERS = {
@@ -196,9 +196,9 @@ def test_shared_memory_is_a_tenants_own(server, request):
 def test_a_tenant_has_only_so_many_regions_and_takes_none_of_anothers():
     registered = [f"{prefix}{number}" for prefix in ("acme/", "") for number in range(1024)]
     for name, others in [("acme/r", registered[1:]), ("acm/r", registered), ("r", registered)]:
-        require_room_for_region(name, others)
+        check_region_limit(name, others)
     with pytest.raises(ServingError, match="unregister some"):
-        require_room_for_region("acme/r", registered)
+        check_region_limit("acme/r", registered)
 
 
 def test_the_servers_sockets_are_private(server):

@@ -3,15 +3,15 @@
 from collections import deque
 from math import ceil
 
-from trimaran.control.activity import Window
+from trimaran.control.activity import ActivityStats
 from trimaran.model.settings import ScalingSettings
 
 # Decisions look back this far, though never beyond the last change.
 LOOK_BACK_S = 5.0
 # No decision is made on less than this.
-SETTLE_S = 2.0
+MIN_OBSERVED_S = 2.0
 # Instances go only if the rest would stay this far below the load that adds one.
-_SLACK = 0.8
+_HEADROOM = 0.8
 # A queue before instances that idle more than this is a batching delay or a rate limit, which no instance shortens.
 _BUSY_ENOUGH = 0.5
 
@@ -33,7 +33,7 @@ class Autoscaler:
         """Of the window that `decide` wants."""
         return min(LOOK_BACK_S, now_s - self._changed_s)
 
-    def decide(self, instances: int, window: Window, idle_s: float, now_s: float) -> int:
+    def decide(self, instances: int, stats: ActivityStats, idle_s: float, now_s: float) -> int:
         """Call it about once a second. A model with no instance is woken by a request, not from here."""
         settings = self.settings
         if instances != self._instances:
@@ -46,22 +46,22 @@ class Autoscaler:
             return allowed
         if not settings.min_instances and idle_s >= settings.scale_down_after_s:
             return 0
-        if now_s - self._changed_s < SETTLE_S:
+        if now_s - self._changed_s < MIN_OBSERVED_S:
             return instances
 
-        load = min(window.busy_s / window.duration_s, instances)
-        if (more := self._grown(window, load)) > instances:
+        load = min(stats.busy_s / stats.duration_s, instances)
+        if (more := self._grown(stats, load)) > instances:
             self._note_need(instances, now_s)
             return min(more, 2 * instances, settings.max_instances)
-        self._note_need(self._enough_for(load, window.open_requests), now_s)
+        self._note_need(self._enough_for(load, stats.open_requests), now_s)
         return self._needs[0][1]
 
-    def _grown(self, window: Window, load: float) -> int:
+    def _grown(self, stats: ActivityStats, load: float) -> int:
         settings, instances = self.settings, self._instances
-        wanted = max(ceil(load / settings.target_busy), self._holding(window.open_requests))
-        is_short_of_slots = window.open_sequences and window.queued
+        wanted = max(ceil(load / settings.target_busy), self._holding(stats.open_requests))
+        is_short_of_slots = stats.open_sequences and stats.queued
         if load >= _BUSY_ENOUGH * settings.target_busy * instances or is_short_of_slots:
-            excess = _wait_s(window) * 1000 / settings.target_queue_ms
+            excess = _wait_s(stats) * 1000 / settings.target_queue_ms
             if excess > 1:
                 self._too_few_at[instances] = load
                 wanted = max(wanted, ceil(instances * min(excess, 2)))
@@ -74,9 +74,9 @@ class Autoscaler:
 
     def _enough_for(self, load: float, open_requests: int) -> int:
         """Going back to a count whose queue was too long under much the same load would only start a cycle."""
-        too_few = (count for count, at in self._too_few_at.items() if load > _SLACK * at)
-        needed = max(ceil(load / (_SLACK * self.settings.target_busy)), max(too_few, default=0) + 1)
-        return min(max(needed, self._holding(open_requests / _SLACK), self.settings.min_instances), self._instances)
+        too_few = (count for count, at in self._too_few_at.items() if load > _HEADROOM * at)
+        needed = max(ceil(load / (_HEADROOM * self.settings.target_busy)), max(too_few, default=0) + 1)
+        return min(max(needed, self._holding(open_requests / _HEADROOM), self.settings.min_instances), self._instances)
 
     def _note_need(self, count: int, now_s: float) -> None:
         needs = self._needs
@@ -87,8 +87,8 @@ class Autoscaler:
             needs.popleft()
 
 
-def _wait_s(window: Window) -> float:
+def _wait_s(stats: ActivityStats) -> float:
     """The mean of those that were answered. If none was, those that wait now may have waited throughout."""
-    if window.successes:
-        return window.queue_s / window.successes
-    return window.duration_s if window.queued else 0
+    if stats.successes:
+        return stats.queue_s / stats.successes
+    return stats.duration_s if stats.queued else 0

@@ -7,7 +7,7 @@ from typing import NamedTuple
 IDLE_S = 1.5
 
 
-class Resident(NamedTuple):
+class ModelMemory(NamedTuple):
     """A model that holds memory."""
 
     model: str
@@ -17,13 +17,13 @@ class Resident(NamedTuple):
     is_pinned: bool
 
 
-def choose_evictions(residents: Iterable[Resident], room_bytes: int) -> list[str]:
-    """The least recently used idle models, until the others fit in `room_bytes` or none is left."""
-    residents = sorted(residents, key=lambda each: -each.idle_s)
-    excess_bytes = sum(each.staying_bytes for each in residents) - room_bytes
+def choose_evictions(usages: Iterable[ModelMemory], limit_bytes: int) -> list[str]:
+    """The least recently used idle models, until the others fit in `limit_bytes` or none is left."""
+    usages = sorted(usages, key=lambda each: -each.idle_s)
+    excess_bytes = sum(each.staying_bytes for each in usages) - limit_bytes
     chosen = []
-    for resident in residents:
-        if excess_bytes > 0 and resident.staying_bytes and resident.idle_s >= IDLE_S and not resident.is_pinned:
-            chosen.append(resident.model)
-            excess_bytes -= resident.staying_bytes
+    for usage in usages:
+        if excess_bytes > 0 and usage.staying_bytes and usage.idle_s >= IDLE_S and not usage.is_pinned:
+            chosen.append(usage.model)
+            excess_bytes -= usage.staying_bytes
     return chosen

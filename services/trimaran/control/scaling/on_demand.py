@@ -5,17 +5,17 @@ from collections.abc import Awaitable, Callable, Iterable
 from math import inf
 from time import monotonic
 
-from trimaran.control.saved import Saved
+from trimaran.control.storage.wanted import WantedState
 from trimaran.model.errors import Code, ServingError
 
 # Any client can name any model, and that must not list the repositories each time.
 _LISTING_S = 2
 
 
-class Loadable:
-    def __init__(self, list_models: Callable[[], Awaitable[Iterable[str]]], saved: Saved, is_on: bool) -> None:
+class OnDemandModels:
+    def __init__(self, list_models: Callable[[], Awaitable[Iterable[str]]], wanted: WantedState, is_on: bool) -> None:
         self._list_models = list_models
-        self._saved = saved
+        self._wanted = wanted
         self._is_on = is_on
         self._models: set[str] = set()
         self._listed_s = -inf
@@ -24,7 +24,7 @@ class Loadable:
     async def check(self, model: str) -> None:
         """Raises ServingError unless it may be loaded."""
         unknown = f"Request for unknown model: '{model[:200]}'"
-        if not self._is_on or self._saved.of(model).loaded is False:
+        if not self._is_on or self._wanted.of(model).loaded is False:
             raise ServingError(
                 Code.NOT_FOUND, f"{unknown} has no available versions; it was unloaded, so load it again"
             )

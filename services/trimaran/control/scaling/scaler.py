@@ -9,15 +9,15 @@ from time import monotonic
 from typing import Any, NoReturn
 from weakref import WeakValueDictionary
 
-from trimaran.control.activity import RecentActivity, Window
+from trimaran.control.activity import ActivityStats, RecentActivity
 from trimaran.control.controller import Controller
-from trimaran.control.loader import Loader
+from trimaran.control.loading.loader import Loader
 from trimaran.control.resize import scale, wait_for_nodes
-from trimaran.control.saved import Saved
 from trimaran.control.scaling.autoscaler import Autoscaler
-from trimaran.control.scaling.budget import Budget
-from trimaran.control.scaling.on_demand import Loadable
+from trimaran.control.scaling.budget import MemoryBudget
+from trimaran.control.scaling.on_demand import OnDemandModels
 from trimaran.control.state import Revision
+from trimaran.control.storage.wanted import WantedState
 from trimaran.model.errors import Failure, ServingError, unavailable
 from trimaran.model.options import WAKE_PATIENCE_S, ServerOptions
 from trimaran.model.settings import ScalingSettings
@@ -30,23 +30,30 @@ _TICK_S = 1
 # After a failure, the model is left alone for this long, and requests that would wake it get the same error.
 _BACK_OFF_S = 5
 # For a node, or for memory under the budget. A request's is shorter than its own patience, so that it hears why.
-_REQUEST_PATIENCE_S = WAKE_PATIENCE_S / 2
-_GROWTH_PATIENCE_S = 5
+_REQUEST_TIMEOUT_S = WAKE_PATIENCE_S / 2
+_SCALE_UP_TIMEOUT_S = 5
 
 
 class Scaler:
     def __init__(
-        self, controller: Controller, loader: Loader, saved: Saved, activity: RecentActivity, options: ServerOptions
+        self,
+        controller: Controller,
+        loader: Loader,
+        wanted: WantedState,
+        activity: RecentActivity,
+        options: ServerOptions,
     ) -> None:
         self.calls: dict[str, Callable[[Any], Awaitable[Any]]] = {"Scale": self._scale, "Wake": self._wake}
         self._controller = controller
         self._state = controller.state
         self._loader = loader
-        self._saved = saved
+        self._wanted = wanted
         self._activity = activity
-        self._loadable = Loadable(loader.in_repositories, saved, options.load_on_demand)
+        self._on_demand = OnDemandModels(loader.in_repositories, wanted, options.load_on_demand)
         size_bytes = options.model_memory_budget_bytes
-        self._budget = Budget(size_bytes, self._state, activity, self._idle_s, self._evict) if size_bytes else None
+        self._budget = (
+            MemoryBudget(size_bytes, self._state, activity, self._idle_s, self._evict) if size_bytes else None
+        )
         self._autoscalers: dict[str, Autoscaler] = {}
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._changing: Counter[str] = Counter()
@@ -70,7 +77,7 @@ class Scaler:
             return
         for model in models:
             is_free = model not in self._changing and model not in self._failures
-            if is_free and self._instances(model) and self._saved.of(model).instances is None:
+            if is_free and self._instances(model) and self._wanted.of(model).instances is None:
                 self._autoscale(model, now_s)
         if self._budget:
             self._budget.enforce()
@@ -83,17 +90,17 @@ class Scaler:
         autoscaler = self._autoscalers.get(model)
         if autoscaler is None or autoscaler.settings != settings:
             autoscaler = self._autoscalers[model] = Autoscaler(settings, now_s)
-        instances, window = self._instances(model), self._demand(model, autoscaler.span_s(now_s))
-        wanted = autoscaler.decide(instances, window, self._idle_s(model), now_s)
+        instances, stats = self._instances(model), self._demand(model, autoscaler.span_s(now_s))
+        wanted = autoscaler.decide(instances, stats, self._idle_s(model), now_s)
         if wanted != instances:
             self._begin(model, self._resize(model, wanted, f"from {instances} to {wanted} instances"))
 
-    def _demand(self, model: str, span_s: float) -> Window:
+    def _demand(self, model: str, span_s: float) -> ActivityStats:
         """All versions have one count, so the busiest decides. A canary's verdict may give either side all the work."""
         ids = [revision.id for revision in self._state.live(model)]
         if self._state.candidates(model):
-            return self._activity.window(ids, span_s)
-        return max((self._activity.window([each], span_s) for each in ids), key=lambda each: each.busy_s)
+            return self._activity.stats(ids, span_s)
+        return max((self._activity.stats([each], span_s) for each in ids), key=lambda each: each.busy_s)
 
     def _evict(self, model: str) -> None:
         self._begin(model, self._resize(model, 0, "to 0 instances, to stay within --model-memory-budget"))
@@ -112,7 +119,7 @@ class Scaler:
         async with self._turn(model):
             logger.info("scaling '%s' %s", model, how, extra={"model": model})
             try:
-                await self._set(model, instances, _GROWTH_PATIENCE_S)
+                await self._set(model, instances, _SCALE_UP_TIMEOUT_S)
             except ServingError as error:
                 logger.warning("cannot scale '%s': %s", model, error.message, extra={"model": model})
                 self._failures[model] = (monotonic(), error.failure)
@@ -123,12 +130,12 @@ class Scaler:
         async with self._turn(model):
             before = self._state.totals.get(model)
             if instances is not None:
-                await self._set(model, instances, _GROWTH_PATIENCE_S)
+                await self._set(model, instances, _SCALE_UP_TIMEOUT_S)
             elif not (self._scaling(model) and self._instances(model)):  # the autoscaler goes on from where it is
-                await self._set(model, self._own_count(model), _GROWTH_PATIENCE_S)
+                await self._set(model, self._own_count(model), _SCALE_UP_TIMEOUT_S)
             if instances != 0:  # which lasts only until the next request
                 try:
-                    await self._saved.update(model, instances=instances)
+                    await self._wanted.update(model, instances=instances)
                 except ServingError:
                     await scale(self._controller, model, before)
                     raise
@@ -143,7 +150,7 @@ class Scaler:
         if not self._state.serving(model):
             if self._loader.is_served(model):
                 return  # under several keys, which the caller will hear of
-            await self._loadable.check(model)
+            await self._on_demand.check(model)
         async with self._turn(model):
             if self._state.serving(model) and self._state.totals.get(model) != 0:
                 return
@@ -159,26 +166,26 @@ class Scaler:
 
     async def _start(self, model: str) -> None:
         if not self._state.serving(model):
-            async with self._room(model, self._saved.of(model).instances or 1, _REQUEST_PATIENCE_S):
-                await self._loadable.check(model)  # it may have been unloaded while this call waited
+            async with self._reserve(model, self._wanted.of(model).instances or 1, _REQUEST_TIMEOUT_S):
+                await self._on_demand.check(model)  # it may have been unloaded while this call waited
                 await self._loader.load_on_demand(model)
         if self._state.totals.get(model) == 0:
             logger.info("starting '%s' again, for a request", model, extra={"model": model})
-            instances = self._saved.of(model).instances or self._own_count(model)
-            await wait_for_nodes(self._controller, model, instances, _REQUEST_PATIENCE_S)
-            await self._set(model, instances, _REQUEST_PATIENCE_S)
+            instances = self._wanted.of(model).instances or self._own_count(model)
+            await wait_for_nodes(self._controller, model, instances, _REQUEST_TIMEOUT_S)
+            await self._set(model, instances, _REQUEST_TIMEOUT_S)
 
-    async def _set(self, model: str, instances: int | None, patience_s: float) -> None:
+    async def _set(self, model: str, instances: int | None, timeout_s: float) -> None:
         live = self._state.live(model)
         total = sum(map(_configured_count, live)) if instances is None else instances * len(live)
         is_growing = total > sum(len(each.instances) for each in live)
-        async with self._room(model, total, patience_s) if is_growing else nullcontext():
+        async with self._reserve(model, total, timeout_s) if is_growing else nullcontext():
             await scale(self._controller, model, instances)
 
-    def _room(self, model: str, instances: int, patience_s: float) -> AbstractAsyncContextManager[None]:
+    def _reserve(self, model: str, instances: int, timeout_s: float) -> AbstractAsyncContextManager[None]:
         if self._budget is None:
             return nullcontext()
-        return self._budget.room_for(model, instances, patience_s, lambda: model in self._controller.awaited)
+        return self._budget.reserve(model, instances, timeout_s, lambda: model in self._controller.awaited)
 
     @asynccontextmanager
     async def _turn(self, model: str) -> AsyncIterator[None]:
@@ -209,7 +216,7 @@ class Scaler:
         return max((len(revision.instances) for revision in self._state.serving(model).values()), default=0)
 
     def _is_shrinking(self, model: str) -> bool:
-        return any(slot.retiring for revision in self._state.live(model) for slot in revision.slots)
+        return any(instance.retiring for revision in self._state.live(model) for instance in revision.all_instances)
 
 
 def _configured_count(revision: Revision) -> int:

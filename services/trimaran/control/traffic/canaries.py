@@ -9,12 +9,12 @@ from msgspec.structs import replace
 
 from trimaran.control.activity import RecentActivity
 from trimaran.control.controller import Controller
-from trimaran.control.health.probes import ProbeResults
-from trimaran.control.proved import Proved
-from trimaran.control.saved import Saved, WantedCanary
+from trimaran.control.splits import leading_version, mismatch
 from trimaran.control.state import Revision
-from trimaran.control.traffic.canary import Step, Verdict
-from trimaran.control.traffic.shares import leading_version, mismatch
+from trimaran.control.storage.last_good import LastGoodStore
+from trimaran.control.storage.wanted import WantedCanary, WantedState
+from trimaran.control.traffic.canary import CanaryStep, Verdict
+from trimaran.control.traffic.probes import ProbeResults
 from trimaran.model.errors import Code, ServingError, invalid
 from trimaran.wire.tasks import spawn
 
@@ -26,21 +26,26 @@ _TICK_S = 0.25
 class Canaries:
     """A decision is saved first, then the traffic moves, and only then does a revision drain.
 
-    A new control finds the candidates in the state and the decisions in `Saved`, and repeats the step that was running.
+    A restarted control finds the candidates in `State` and the decisions in `WantedState`, and repeats the last step.
     """
 
     def __init__(
-        self, controller: Controller, saved: Saved, proved: Proved, activity: RecentActivity, probes: ProbeResults
+        self,
+        controller: Controller,
+        wanted: WantedState,
+        proved: LastGoodStore,
+        activity: RecentActivity,
+        probes: ProbeResults,
     ) -> None:
         self.retried: set[str] = set()  # models whose rolled-back files may be tried again
         self._controller = controller
         self._state = controller.state
-        self._saved = saved
-        self._proved = proved
+        self._wanted = wanted
+        self._last_good = proved
         self._activity = activity
         self._probes = probes
         self._unsaved: dict[str, WantedCanary] = {}  # a full disk must not keep a bad canary running
-        self._steps: dict[str, tuple[tuple[int, int], Step]] = {}  # each with its candidate's id and its number
+        self._steps: dict[str, tuple[tuple[int, int], CanaryStep]] = {}  # each with its candidate's id and its number
         self._progress: dict[str, str] = {}
         self._turns: dict[str, asyncio.Task[None]] = {}
         self._active = {model for model in self._state.models() if self._state.candidates(model)}
@@ -49,7 +54,7 @@ class Canaries:
         controller.observers.append(self._note_failed_waking)
 
     def record(self, model: str) -> WantedCanary | None:
-        return self._unsaved.get(model) or self._saved.of(model).canary
+        return self._unsaved.get(model) or self._wanted.of(model).canary
 
     def newest_trusted(self, model: str) -> int | None:
         """The version to start on, by the last canary alone. Those before a canary may have been rolled back too."""
@@ -89,7 +94,7 @@ class Canaries:
             newest = self.newest_trusted(model)
             is_newer = record and newest is not None and max(by_version) > max(newest, record.stable_version or 0)
             if is_known_bad or is_newer:  # the operator has overruled the canary
-                await self._saved.update(model, canary=None)
+                await self._wanted.update(model, canary=None)
                 self._unsaved.pop(model, None)
             return False
         if stable is None:
@@ -131,7 +136,7 @@ class Canaries:
         if not (record and record.state == "running" and self.candidate(model)):
             raise invalid(f"'{model}' has no canary running; `trimaran rollout {model}` shows what became of the last")
         await self._decide(model, replace(record, state=outcome, reason=reason))
-        await self._proved.keep(model)
+        await self._last_good.keep(model)
         level = logging.INFO if outcome == "promoted" else logging.ERROR
         logger.log(
             level,
@@ -189,19 +194,19 @@ class Canaries:
         totals = self._activity.total(candidate.id), self._activity.total(stable.id)
         known_key, step = self._steps.get(candidate.model, (None, None))
         if step is None or known_key != key:
-            step = Step(now_s, *totals)
+            step = CanaryStep(now_s, *totals)
             self._steps[candidate.model] = key, step
-        is_awake = any(slot.is_proven for slot in candidate.instances)  # a cold start is no stall
-        open_requests = self._activity.window([candidate.id], 1).open_requests if is_awake else 0
+        is_awake = any(instance.has_been_ready for instance in candidate.instances)  # a cold start is no stall
+        open_requests = self._activity.stats([candidate.id], 1).open_requests if is_awake else 0
         return step.judge(rules, now_s, *totals, open_requests)
 
     def _note_failed_waking(self, model: str) -> None:
         """A model's revisions wake together or not at all, so such a canary would keep the old version down too."""
         candidate = self.candidate(model)
-        if candidate and not any(slot.is_proven for slot in candidate.instances):
-            for slot in candidate.instances:
-                if slot.problem and slot.is_tentative:
-                    self._failed_wakings[candidate.id] = slot.problem.partition("\n")[0]
+        if candidate and not any(instance.has_been_ready for instance in candidate.instances):
+            for instance in candidate.instances:
+                if instance.problem and instance.is_proposed:
+                    self._failed_wakings[candidate.id] = instance.problem.partition("\n")[0]
 
     def _stable(self, model: str) -> Revision | None:
         serving = self._state.serving(model)
@@ -212,7 +217,7 @@ class Canaries:
         # An operator's weights would leave the winner out.
         changes = {"weights": None, "stable": None} if record.state == "promoted" else {}
         try:
-            await self._saved.update(model, canary=record, **changes)
+            await self._wanted.update(model, canary=record, **changes)
         except ServingError as error:
             logger.error(
                 "a restart would forget how far the canary of '%s' is: %s", model, error.message, extra={"model": model}
@@ -237,4 +242,4 @@ class Canaries:
         elif self._state.candidates(model):
             controller.reject(model)
         await controller.applied(model)
-        await self._proved.keep(model)
+        await self._last_good.keep(model)

@@ -3,7 +3,7 @@
 from math import sqrt
 from typing import Literal, NamedTuple
 
-from trimaran.control.activity import Window
+from trimaran.control.activity import ActivityStats
 from trimaran.model.settings import Canary
 
 # Each with the answers that both sides need for it. With fewer, one pause would decide the tail.
@@ -22,7 +22,9 @@ class Verdict(NamedTuple):
     reason: str
 
 
-def judge(rules: Canary, elapsed_s: float, canary: Window, stable: Window, stalled_s: float = 0) -> Verdict:
+def judge(
+    rules: Canary, elapsed_s: float, canary: ActivityStats, stable: ActivityStats, stalled_s: float = 0
+) -> Verdict:
     """`canary` and `stable` are what the two have done in this step. For `stalled_s` the canary has ended nothing."""
     if stable.successes and stalled_s > max(_STALL_S, _STALL_LATENCIES * (stable.latency_s(0.9) or 0)):
         return Verdict("roll back", f"it has held requests for {stalled_s:.0f} s without answering one")
@@ -47,15 +49,17 @@ def judge(rules: Canary, elapsed_s: float, canary: Window, stable: Window, stall
     return Verdict("advance", f"{failures} of its {answered} requests failed")
 
 
-class Step:
+class CanaryStep:
     """Follows one step through the two revisions' running totals."""
 
-    def __init__(self, now_s: float, canary: Window, stable: Window) -> None:
+    def __init__(self, now_s: float, canary: ActivityStats, stable: ActivityStats) -> None:
         self._started_s = self._progress_s = now_s
         self._canary, self._stable = canary, stable
         self._ended = _ended(canary)
 
-    def judge(self, rules: Canary, now_s: float, canary: Window, stable: Window, open_requests: int) -> Verdict:
+    def judge(
+        self, rules: Canary, now_s: float, canary: ActivityStats, stable: ActivityStats, open_requests: int
+    ) -> Verdict:
         if not open_requests or _ended(canary) != self._ended:
             self._progress_s, self._ended = now_s, _ended(canary)
         elapsed_s, stalled_s = now_s - self._started_s, now_s - self._progress_s
@@ -64,21 +68,21 @@ class Step:
         return judge(rules, elapsed_s, canary.since(self._canary), stable, stalled_s)
 
 
-def _ended(window: Window) -> int:
-    return window.successes + window.failures + window.rejections
+def _ended(stats: ActivityStats) -> int:
+    return stats.successes + stats.failures + stats.rejections
 
 
-def _failure_rate(window: Window) -> float:
-    return (window.failures + window.rejections) / max(1, _ended(window))
+def _failure_rate(stats: ActivityStats) -> float:
+    return (stats.failures + stats.rejections) / max(1, _ended(stats))
 
 
-def _allowed(rules: Canary, stable: Window, requests: int) -> float:
+def _allowed(rules: Canary, stable: ActivityStats, requests: int) -> float:
     """Requests that fail on any version reach the canary too, and by chance up to three deviations more of them."""
     usual = _failure_rate(stable)
     return usual + 3 * sqrt(usual * (1 - usual) / requests) + rules.max_error_rate
 
 
-def _slowness(rules: Canary, canary: Window, stable: Window, leeway: float) -> str:
+def _slowness(rules: Canary, canary: ActivityStats, stable: ActivityStats, leeway: float) -> str:
     for name, fraction, fewest_answers in _QUANTILES:
         if min(canary.successes, stable.successes) < fewest_answers:
             continue

@@ -6,12 +6,12 @@ from typing import Any
 
 from trimaran.control.activity import RecentActivity
 from trimaran.control.controller import Controller
-from trimaran.control.health.probes import ProbeResults
-from trimaran.control.proved import Proved
-from trimaran.control.saved import Saved
+from trimaran.control.splits import is_plain, plan_split
 from trimaran.control.state import CANDIDATE, Revision
+from trimaran.control.storage.last_good import LastGoodStore
+from trimaran.control.storage.wanted import WantedState
 from trimaran.control.traffic.canaries import Canaries
-from trimaran.control.traffic.shares import is_plain, plan_split
+from trimaran.control.traffic.probes import ProbeResults
 from trimaran.model.errors import Code, ServingError, invalid
 from trimaran.wire.proto.control_pb2 import Catalog, RolloutRequest, RolloutStatus, Split
 
@@ -22,18 +22,18 @@ class Rollouts:
     def __init__(
         self,
         controller: Controller,
-        saved: Saved,
+        wanted: WantedState,
         activity: RecentActivity,
-        proved: Proved,
+        proved: LastGoodStore,
         reload: Callable[[str], Awaitable[None]],
     ) -> None:
         self.probes = probes = ProbeResults(controller)
         self._controller = controller
         self._state = controller.state
-        self._saved = saved
-        self._proved = proved
+        self._wanted = wanted
+        self._last_good = proved
         self._reload = reload
-        self._canaries = Canaries(controller, saved, proved, activity, probes)
+        self._canaries = Canaries(controller, wanted, proved, activity, probes)
         self._splits: dict[str, Split] = {}
         self.calls: dict[str, Callable[[Any], Awaitable[Any]]] = {"Rollout": self._answer, **probes.calls}
         self.newest_trusted = self._canaries.newest_trusted
@@ -63,7 +63,7 @@ class Rollouts:
     def _split(self, model: str, *, was_split: bool) -> Split | None:
         if not (serving := self._state.serving(model)):
             return None
-        weights, canary = self._saved.of(model).weights, self._canaries.candidate(model)
+        weights, canary = self._wanted.of(model).weights, self._canaries.candidate(model)
         split = plan_split(serving, weights, canary, self._canaries.share(canary) if canary else 0)
         # A sequence that began under an earlier split has to be found for as long as its version is there.
         has_sequences = serving[max(serving)].config.HasField("sequence_batching")
@@ -106,14 +106,14 @@ class Rollouts:
             )
         if weights and not (min(weights.values()) >= 0 and 0 < sum(weights.values()) < inf):
             raise invalid("weights are numbers from 0 upwards, and one must be above 0")
-        await self._saved.update(model, weights=weights or None)
-        await self._proved.keep(model)
+        await self._wanted.update(model, weights=weights or None)
+        await self._last_good.keep(model)
         await self._controller.applied(model)
 
     def status(self, model: str) -> RolloutStatus:
         serving, split = self._state.serving(model), self._splits.get(model, Split())
         shares = {each.revision: each.share for each in (*split.shares, split.shadow) if each.revision}
-        status = RolloutStatus(has_operator_weights=bool(self._saved.of(model).weights))
+        status = RolloutStatus(has_operator_weights=bool(self._wanted.of(model).weights))
         for revision in (*serving.values(), *self._state.candidates(model)):
             role = "shadow" if revision.id == split.shadow.revision else "serving"
             share = shares.get(revision.id, 0) if shares else revision.version == max(serving)

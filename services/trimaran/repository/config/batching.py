@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from trimaran.model.tensor import format_shape
 from trimaran.repository.config.location import Location
-from trimaran.repository.config.review import Review
 from trimaran.repository.config.samples import check_data_file
 from trimaran.repository.config.tensors import check_dimensions, dims_match
+from trimaran.repository.config.validation import Validation
 from trimaran.wire.proto.model_config_pb2 import DataType, ModelQueuePolicy, ModelSequenceBatching
 
 _Control = ModelSequenceBatching.Control
@@ -15,9 +15,9 @@ _ANY_PAIR = "'int32_false_true', 'fp32_false_true' or 'bool_false_true'"
 _SEQUENCE_ID_TYPES = ("TYPE_UINT64", "TYPE_INT64", "TYPE_UINT32", "TYPE_INT32", "TYPE_STRING")
 
 
-def check_dynamic_batching(review: Review) -> None:
-    batching, location = review.config.dynamic_batching, review.root.at("dynamic_batching")
-    _check_preferred_sizes(review, batching.preferred_batch_size, "dynamic batching preferred size", location)
+def check_dynamic_batching(validation: Validation) -> None:
+    batching, location = validation.config.dynamic_batching, validation.root.at("dynamic_batching")
+    _check_preferred_sizes(validation, batching.preferred_batch_size, "dynamic batching preferred size", location)
 
     if levels := batching.priority_levels:
         if not 1 <= batching.default_priority_level <= levels:
@@ -28,7 +28,7 @@ def check_dynamic_batching(review: Review) -> None:
                     f"priority queue policy must have priority level in range [1, {levels}]"
                 )
     elif batching.priority_queue_policy:
-        review.warn(location.at("priority_queue_policy"), "has no effect until 'priority_levels' is set")
+        validation.warn(location.at("priority_queue_policy"), "has no effect until 'priority_levels' is set")
 
     if batching.preserve_ordering:
         location = location.at("preserve_ordering")
@@ -41,11 +41,11 @@ def check_dynamic_batching(review: Review) -> None:
                 )
 
 
-def check_sequence_batching(review: Review) -> None:
-    batching, location = review.config.sequence_batching, review.root.at("sequence_batching")
+def check_sequence_batching(validation: Validation) -> None:
+    batching, location = validation.config.sequence_batching, validation.root.at("sequence_batching")
     oldest = batching.oldest
     subject = "sequence batching preferred batch size"
-    _check_preferred_sizes(review, oldest.preferred_batch_size, subject, location.at("oldest"))
+    _check_preferred_sizes(validation, oldest.preferred_batch_size, subject, location.at("oldest"))
     if oldest.max_candidate_sequences < 0:
         raise location.at("oldest", "max_candidate_sequences").error("must not be negative")
     if not 0 <= batching.direct.minimum_slot_utilization <= 1:
@@ -56,22 +56,22 @@ def check_sequence_batching(review: Review) -> None:
 
     names: set[tuple[str, str]] = set()
     for index, state in enumerate(batching.state):
-        _check_state(review, state, location.at("state", index))
+        _check_state(validation, state, location.at("state", index))
         for field, name in (("input_name", state.input_name), ("output_name", state.output_name)):
             if (field, name) in names:
                 raise location.at("state", index, field).error(f"another state already uses '{name}'; rename one")
             names.add((field, name))
 
 
-def _check_preferred_sizes(review: Review, sizes: Sequence[int], subject: str, location: Location) -> None:
+def _check_preferred_sizes(validation: Validation, sizes: Sequence[int], subject: str, location: Location) -> None:
     location = location.at("preferred_batch_size")
     for size in sizes:
         if size < 1:
             raise location.error(f"{subject} must be positive, but got {size}")
-        if review.exceeds_batch_size(size):
+        if validation.exceeds_batch_size(size):
             raise location.error(
                 f"{subject} must be <= max batch size; "
-                f"remove {size}, or raise max_batch_size from {review.config.max_batch_size}"
+                f"remove {size}, or raise max_batch_size from {validation.config.max_batch_size}"
             )
 
 
@@ -116,7 +116,7 @@ def _check_control(control: _Control, kind: str, location: Location) -> None:
         )
 
 
-def _check_state(review: Review, state: ModelSequenceBatching.State, location: Location) -> None:
+def _check_state(validation: Validation, state: ModelSequenceBatching.State, location: Location) -> None:
     for field in ("input_name", "output_name", "data_type", "dims"):
         if not getattr(state, field):
             raise location.error(f"a state must specify '{field}'")
@@ -149,4 +149,4 @@ def _check_state(review: Review, state: ModelSequenceBatching.State, location: L
             f"initial_state setting expects {subject} to have state_data set; add zero_data: true or a data_file"
         )
     if initial.HasField("data_file"):
-        check_data_file(review, "initial_state", initial.data_file, initial, location.at("data_file"))
+        check_data_file(validation, "initial_state", initial.data_file, initial, location.at("data_file"))

@@ -7,7 +7,7 @@ from trimaran.model.batch_axis import WHOLE_REQUESTS, WRITTEN_ZERO
 from trimaran.model.settings import ModelSettings
 from trimaran.repository.config.backends import is_ensemble
 from trimaran.repository.config.location import Location
-from trimaran.repository.config.review import Review
+from trimaran.repository.config.validation import Validation
 from trimaran.wire.proto.model_config_pb2 import ModelConfig, ModelInstanceGroup
 
 _SEQUENCE_IDLE_US = 1_000_000
@@ -45,9 +45,9 @@ def fill_defaults(config: ModelConfig) -> None:
             sequences.oldest.preferred_batch_size.append(config.max_batch_size)
 
 
-def settle_instance_groups(review: Review, gpu_ids: Sequence[int], gpu_models_on_cpu: bool) -> None:
+def settle_instance_groups(validation: Validation, gpu_ids: Sequence[int], gpu_models_on_cpu: bool) -> None:
     """Gives every group a name, a count, a kind other than KIND_AUTO and, on GPUs, their ids."""
-    config = review.config
+    config = validation.config
     if is_ensemble(config):
         return
     backend = installed_backends()[config.backend]
@@ -56,7 +56,7 @@ def settle_instance_groups(review: Review, gpu_ids: Sequence[int], gpu_models_on
         config.instance_group.add(name=config.name)
 
     for index, group in enumerate(config.instance_group):
-        location = review.root.at("instance_group", index)
+        location = validation.root.at("instance_group", index)
         group.name = group.name or f"{config.name}_{index}"
         subject = f"instance group {group.name} of model {config.name}"
         wants_gpu = group.kind == group.KIND_GPU or (group.kind == group.KIND_AUTO and bool(group.gpus))
@@ -69,7 +69,7 @@ def settle_instance_groups(review: Review, gpu_ids: Sequence[int], gpu_models_on
                     f"{subject} has kind KIND_GPU but {lack}; "
                     "change it to KIND_CPU, or pass --gpu-models-on-cpu to run such models on the CPU"
                 )
-            review.warn(location.at("kind"), f"{subject} asks for a GPU but runs on the CPU, as {lack}")
+            validation.warn(location.at("kind"), f"{subject} asks for a GPU but runs on the CPU, as {lack}")
             group.kind = group.KIND_CPU
             del group.gpus[:]
         elif group.kind == group.KIND_AUTO:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from trimaran.repository.config.location import Location, closest
-from trimaran.repository.config.review import Review
+from trimaran.repository.config.validation import Validation
 from trimaran.wire.proto.model_config_pb2 import ModelConfig, ModelEnsembling
 
 Step = ModelEnsembling.Step
@@ -15,8 +15,8 @@ _NOT_FOR_ENSEMBLES = {
 }
 
 
-def check_graph(review: Review) -> None:
-    config, root = review.config, review.root
+def check_graph(validation: Validation) -> None:
+    config, root = validation.config, validation.root
     if not config.HasField("ensemble_scheduling"):
         raise root.at("platform").error(
             f"ensemble scheduling must be set for ensemble {config.name} whose platform is ensemble; "

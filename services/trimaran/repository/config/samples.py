@@ -6,39 +6,39 @@ from math import prod
 from trimaran.model.datatypes import ELEMENT_BYTES, from_config_name
 from trimaran.model.tensor import format_shape
 from trimaran.repository.config.location import Location, suggest
-from trimaran.repository.config.review import Review
 from trimaran.repository.config.tensors import CANNOT_READ, dims_match
+from trimaran.repository.config.validation import Validation
 from trimaran.wire.proto.model_config_pb2 import DataType, ModelSequenceBatching, ModelWarmup
 
 _LENGTH = struct.Struct("<I")
 
 
-def check_warmup(review: Review) -> None:
-    for index, sample in enumerate(review.config.model_warmup):
-        location = review.root.at("model_warmup", index)
+def check_warmup(validation: Validation) -> None:
+    for index, sample in enumerate(validation.config.model_warmup):
+        location = validation.root.at("model_warmup", index)
         if not sample.batch_size:
-            review.warn(location, f"warmup sample '{sample.name}' is skipped; give it batch_size: 1 or more")
+            validation.warn(location, f"warmup sample '{sample.name}' is skipped; give it batch_size: 1 or more")
             continue
-        if sample.batch_size > 1 and review.exceeds_batch_size(sample.batch_size):
+        if sample.batch_size > 1 and validation.exceeds_batch_size(sample.batch_size):
             raise location.at("batch_size").error(
                 f"warmup sample '{sample.name}' has batch size {sample.batch_size}, "
-                f"max allowed is {max(1, review.config.max_batch_size)}"
+                f"max allowed is {max(1, validation.config.max_batch_size)}"
             )
         for name in sorted(sample.inputs):
-            _check_data(review, name, sample.inputs[name], location.at("inputs", name))
-        if review.is_complete:
-            _check_against_inputs(review, sample, location.at("inputs"))
+            _check_data(validation, name, sample.inputs[name], location.at("inputs", name))
+        if validation.is_complete:
+            _check_against_inputs(validation, sample, location.at("inputs"))
 
 
 def check_data_file(
-    review: Review,
+    validation: Validation,
     subfolder: str,
     filename: str,
     tensor: ModelWarmup.Input | ModelSequenceBatching.InitialState,
     location: Location,
 ) -> None:
     """The file may hold more than the tensor needs."""
-    file = review.folder.require(subfolder, filename, location, CANNOT_READ)
+    file = validation.folder.require(subfolder, filename, location, CANNOT_READ)
     elements, size_bytes = prod(tensor.dims), file.stat().st_size
     if element_bytes := ELEMENT_BYTES[_datatype(tensor.data_type)]:
         if size_bytes < elements * element_bytes:
@@ -62,7 +62,7 @@ def _holds_strings(data: bytes, count: int) -> bool:
     return end <= len(data)
 
 
-def _check_data(review: Review, name: str, tensor: ModelWarmup.Input, location: Location) -> None:
+def _check_data(validation: Validation, name: str, tensor: ModelWarmup.Input, location: Location) -> None:
     if not tensor.data_type:
         raise location.error(f"warmup setting expects input '{name}' to have a 'data_type'")
     if any(size < 0 for size in tensor.dims):
@@ -73,11 +73,11 @@ def _check_data(review: Review, name: str, tensor: ModelWarmup.Input, location: 
             "add zero_data: true, random_data: true or an input_data_file"
         )
     if tensor.HasField("input_data_file"):
-        check_data_file(review, "warmup", tensor.input_data_file, tensor, location)
+        check_data_file(validation, "warmup", tensor.input_data_file, tensor, location)
 
 
-def _check_against_inputs(review: Review, sample: ModelWarmup, location: Location) -> None:
-    config = review.config
+def _check_against_inputs(validation: Validation, sample: ModelWarmup, location: Location) -> None:
+    config = validation.config
     subject = f"warmup sample '{sample.name}'"
     known = [
         *(tensor.name for tensor in config.input),

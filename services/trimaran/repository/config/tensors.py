@@ -7,8 +7,8 @@ from math import prod
 from trimaran.model.tensor import format_shape
 from trimaran.model.text_files import has_undecoded_bytes
 from trimaran.repository.config.location import Location, suggest
-from trimaran.repository.config.review import Review
 from trimaran.repository.config.text import READ_AS_WINDOWS_1252
+from trimaran.repository.config.validation import Validation
 from trimaran.wire.proto.model_config_pb2 import (
     TYPE_FP32,
     TYPE_INT32,
@@ -23,23 +23,23 @@ CANNOT_READ = "failed to open text file for read"
 _VALID_DIMENSION = "must be integer >= 1, or -1 to indicate a variable-size dimension"
 
 
-def check_tensors(review: Review) -> None:
+def check_tensors(validation: Validation) -> None:
     seen: dict[tuple[str, str], ModelInput | ModelOutput] = {}
-    for role, tensor, location in tensors_of(review.config, review.root):
+    for role, tensor, location in tensors_of(validation.config, validation.root):
         if not tensor.name:
             raise location.error(f"model {role} must specify 'name'")
         subject = f"model {role} '{tensor.name}'"
         if earlier := seen.get((role, tensor.name)):
             if earlier != tensor:
                 raise location.at("name").error(f"{subject} is declared twice, differently; remove or rename one")
-            review.warn(location.at("name"), f"{subject} is declared twice; remove one")
+            validation.warn(location.at("name"), f"{subject} is declared twice; remove one")
         seen[role, tensor.name] = tensor
-        _check_tensor(review, tensor, subject, location)
+        _check_tensor(validation, tensor, subject, location)
         if isinstance(tensor, ModelOutput) and tensor.label_filename:
-            _check_labels(review, tensor.label_filename, location.at("label_filename"))
-    _warn_of_batch_dimension(review)
-    _check_batch_inputs(review)
-    _check_batch_outputs(review)
+            _check_labels(validation, tensor.label_filename, location.at("label_filename"))
+    _warn_of_batch_dimension(validation)
+    _check_batch_inputs(validation)
+    _check_batch_outputs(validation)
 
 
 def tensors_of(config: ModelConfig, root: Location) -> Iterator[tuple[str, ModelInput | ModelOutput, Location]]:
@@ -58,20 +58,20 @@ def check_dimensions(dims: Sequence[int], subject: str, location: Location) -> N
         raise location.error(f"{subject} {_VALID_DIMENSION}, but got {format_shape(dims)}")
 
 
-def _check_tensor(review: Review, tensor: ModelInput | ModelOutput, subject: str, location: Location) -> None:
-    if review.is_complete and not tensor.data_type:
+def _check_tensor(validation: Validation, tensor: ModelInput | ModelOutput, subject: str, location: Location) -> None:
+    if validation.is_complete and not tensor.data_type:
         raise location.error(f"{subject} must specify 'data_type', such as TYPE_FP32")
-    if review.is_complete and not tensor.dims:
+    if validation.is_complete and not tensor.dims:
         raise location.at("dims").error(f"{subject} must specify 'dims'; for a single value write dims: [ 1 ]")
     check_dimensions(tensor.dims, f"{subject} dimension", location.at("dims"))
     if tensor.dims and tensor.HasField("reshape"):
-        _check_reshape(review, tensor, subject, location.at("reshape"))
+        _check_reshape(validation, tensor, subject, location.at("reshape"))
     if isinstance(tensor, ModelInput) and tensor.format and len(tensor.dims) not in (0, 3):
         raise location.at("format").error(
             f"model input NHWC/NCHW require 3 dims, but '{tensor.name}' has {format_shape(tensor.dims)}; "
             "leave the batch dimension out of 'dims', or remove 'format'"
         )
-    is_tensorrt = review.config.backend == "tensorrt"
+    is_tensorrt = validation.config.backend == "tensorrt"
     if tensor.is_shape_tensor and not is_tensorrt:
         raise location.at("is_shape_tensor").error("shape tensors are only supported for TensorRT platform; remove it")
     if tensor.is_non_linear_format_io:
@@ -82,9 +82,9 @@ def _check_tensor(review: Review, tensor: ModelInput | ModelOutput, subject: str
         )
 
 
-def _check_reshape(review: Review, tensor: ModelInput | ModelOutput, subject: str, location: Location) -> None:
+def _check_reshape(validation: Validation, tensor: ModelInput | ModelOutput, subject: str, location: Location) -> None:
     shape = tensor.reshape.shape
-    if not shape and review.exceeds_batch_size(1):
+    if not shape and validation.exceeds_batch_size(1):
         raise location.error(
             f"{subject} cannot have empty reshape for non-batching model as scalar tensors are not supported; "
             "remove 'reshape', or set max_batch_size"
@@ -105,56 +105,58 @@ def _sizes_between_variable_dims(dims: Sequence[int]) -> list[int]:
     return [prod(dims[start + 1 : end]) for start, end in pairwise(cuts)]
 
 
-def _check_labels(review: Review, filename: str, location: Location) -> None:
-    review.folder.require("", filename, location, CANNOT_READ)
-    text = review.folder.read_text(filename) or ""
+def _check_labels(validation: Validation, filename: str, location: Location) -> None:
+    validation.folder.require("", filename, location, CANNOT_READ)
+    text = validation.folder.read_text(filename) or ""
     if "\0" in text:
-        review.warn(location, f"'{filename}' has zero bytes in its labels, as UTF-16 does; save it as UTF-8")
+        validation.warn(location, f"'{filename}' has zero bytes in its labels, as UTF-16 does; save it as UTF-8")
     elif has_undecoded_bytes(text):
-        review.warn(location, f"'{filename}' {READ_AS_WINDOWS_1252}")
+        validation.warn(location, f"'{filename}' {READ_AS_WINDOWS_1252}")
 
 
-def _warn_of_batch_dimension(review: Review) -> None:
+def _warn_of_batch_dimension(validation: Validation) -> None:
     """Such a config is valid, so only a leading dimension that every tensor shares is taken for the mistake."""
-    config = review.config
-    shapes = [tensor.dims for _, tensor, _ in tensors_of(config, review.root)]
+    config = validation.config
+    shapes = [tensor.dims for _, tensor, _ in tensors_of(config, validation.root)]
     if not (config.max_batch_size and config.input and all(len(shape) > 1 for shape in shapes)):
         return
     first = config.input[0].dims
     if first[0] in (-1, 1, config.max_batch_size) and all(shape[0] == first[0] for shape in shapes):
-        review.warn(
-            review.root.at("input", 0, "dims"),
+        validation.warn(
+            validation.root.at("input", 0, "dims"),
             f"max_batch_size adds a batch dimension, so requests must have shape {format_shape([-1, *first])}; if the "
             f"leading {first[0]} of each tensor is that dimension, leave it out, as in dims: {format_shape(first[1:])}",
         )
 
 
-def _check_batch_inputs(review: Review) -> None:
-    for index, batch_input in enumerate(review.config.batch_input):
-        location = review.root.at("batch_input", index)
-        _check_source(review, f"batch input kind '{BatchInput.Kind.Name(batch_input.kind)}'", batch_input, location)
+def _check_batch_inputs(validation: Validation) -> None:
+    for index, batch_input in enumerate(validation.config.batch_input):
+        location = validation.root.at("batch_input", index)
+        _check_source(validation, f"batch input kind '{BatchInput.Kind.Name(batch_input.kind)}'", batch_input, location)
         if batch_input.data_type not in (TYPE_INT32, TYPE_FP32):
             raise location.at("data_type").error("batch input data type must be TYPE_INT32 or TYPE_FP32")
 
 
-def _check_batch_outputs(review: Review) -> None:
-    outputs = [output.name for output in review.config.output]
+def _check_batch_outputs(validation: Validation) -> None:
+    outputs = [output.name for output in validation.config.output]
     targets = set()
-    for index, batch_output in enumerate(review.config.batch_output):
-        location = review.root.at("batch_output", index)
-        _check_source(review, f"batch output kind '{BatchOutput.Kind.Name(batch_output.kind)}'", batch_output, location)
+    for index, batch_output in enumerate(validation.config.batch_output):
+        location = validation.root.at("batch_output", index)
+        _check_source(
+            validation, f"batch output kind '{BatchOutput.Kind.Name(batch_output.kind)}'", batch_output, location
+        )
         for name in batch_output.target_name:
-            if review.is_complete and name not in outputs:
+            if validation.is_complete and name not in outputs:
                 raise location.at("target_name").error(f"unknown target output name '{name}'; {suggest(name, outputs)}")
             if name in targets:
                 raise location.at("target_name").error(f"target output name '{name}' can only be specified once")
             targets.add(name)
 
 
-def _check_source(review: Review, subject: str, entry: BatchInput | BatchOutput, location: Location) -> None:
+def _check_source(validation: Validation, subject: str, entry: BatchInput | BatchOutput, location: Location) -> None:
     location = location.at("source_input")
     if len(entry.source_input) != 1:
         raise location.error(f"{subject} expects 1 source input, got {len(entry.source_input)}")
-    inputs = [tensor.name for tensor in review.config.input]
-    if review.is_complete and (name := entry.source_input[0]) not in inputs:
+    inputs = [tensor.name for tensor in validation.config.input]
+    if validation.is_complete and (name := entry.source_input[0]) not in inputs:
         raise location.error(f"unknown source input name '{name}'; {suggest(name, inputs)}")

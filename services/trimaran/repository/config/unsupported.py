@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from trimaran.repository.config.location import Location
-from trimaran.repository.config.review import Review
+from trimaran.repository.config.validation import Validation
 
 
 class Unsupported(NamedTuple):
@@ -54,16 +54,16 @@ UNSUPPORTED_FIELDS = (
 )
 
 
-def check_unsupported(review: Review) -> None:
+def check_unsupported(validation: Validation) -> None:
     for entry in UNSUPPORTED_FIELDS:
-        if review.config.backend in entry.honoured_by:
+        if validation.config.backend in entry.honoured_by:
             continue
-        for value, location in _set_values(review.config, entry.field.split("."), review.root):
+        for value, location in _set_values(validation.config, entry.field.split("."), validation.root):
             if isinstance(value, str) and value in entry.harmless_values:
                 continue
             if entry.is_error:
                 raise location.error(f"not supported: {entry.reason}; remove this field")
-            review.warn(location, f"ignored: {entry.reason}")
+            validation.warn(location, f"ignored: {entry.reason}")
 
 
 def _set_values(holder: Any, names: list[str], location: Location) -> Iterator[tuple[Any, Location]]:

@@ -91,8 +91,8 @@ class Bucket:
     def content_key(self, file: StoredFile) -> str:
         """S3's and Google's tags come from the content, so a copy under another key is found. Azure's do not."""
         scheme, host, bucket, _ = self._address
-        place = "" if _CONTENT_HASH.fullmatch(file.etag) else f"{self._root}{file.key} {file.modified}"
-        return f"{scheme} {host} {bucket} {file.etag} {file.size_bytes} {place}"
+        location = "" if _CONTENT_HASH.fullmatch(file.etag) else f"{self._root}{file.key} {file.modified}"
+        return f"{scheme} {host} {bucket} {file.etag} {file.size_bytes} {location}"
 
     def _ask(self, request: Callable[[Client], T]) -> T:
         may_ask_again = self._client is not None  # credentials may have been replaced since they were read

@@ -26,7 +26,7 @@ _TRANSPORT: dict[str, Any] = {
 }
 # obstore asks again five minutes before this time is up, and botocore renews ten minutes before the real end.
 _AWS_LEASE = timedelta(minutes=6)
-_METADATA_PATIENCE_S = 3
+_METADATA_TIMEOUT_S = 3
 
 
 def connect(address: Address, location: str) -> Client:
@@ -118,9 +118,7 @@ def _attached_account_token() -> dict[str, Any]:
         f"http://{host}/computeMetadata/v1/instance/service-accounts/default/token",
         headers={"Metadata-Flavor": "Google"},
     )
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-        request, None, _METADATA_PATIENCE_S
-    ) as reply:
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, None, _METADATA_TIMEOUT_S) as reply:
         grant = json.load(reply)
     return {"token": grant["access_token"], "expires_at": datetime.now(UTC) + timedelta(seconds=grant["expires_in"])}
 

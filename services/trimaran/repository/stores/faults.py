@@ -37,7 +37,7 @@ def is_refusal(error: BaseException) -> bool:
     return bool(re.search(_REFUSAL, str(error)))
 
 
-def may_pass(message: str) -> bool:
+def is_transient(message: str) -> bool:
     """Whether a fault that `explain` has worded may end with nothing done about it."""
     return message.endswith((_BUSY, _SLOW, _UNREACHABLE))
 

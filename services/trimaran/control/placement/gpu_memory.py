@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from trimaran.model.errors import ServingError, invalid
 
-_LISTED_ROOMS = 8
+_LISTED_GPUS = 8
 
 
-class Room(NamedTuple):
+class GpuMemory(NamedTuple):
     """One GPU's memory."""
 
     gpu_id: int
@@ -37,15 +37,15 @@ class Room(NamedTuple):
             raise invalid(f"memory limit set for GPU {self.gpu_id} has exceeded, model loading is rejected: {self}")
 
 
-def no_room(instances: int, instance_bytes: int, rooms: Sequence[Room]) -> ServingError:
+def out_of_memory(instances: int, instance_bytes: int, memories: Sequence[GpuMemory]) -> ServingError:
     subject = "its new instance needs" if instances == 1 else f"its {instances} new instances need"
-    limited = [room.gpu_id for room in rooms if room.load_limit < 1]
+    limited = [memory.gpu_id for memory in memories if memory.load_limit < 1]
     cause = f"memory limit set for GPU {limited[0]} has exceeded" if limited else "not enough GPU memory"
-    listed = rooms if len(rooms) <= _LISTED_ROOMS else sorted(rooms, key=lambda room: -room.available_bytes)
-    others = f"; {len(rooms) - _LISTED_ROOMS} other GPUs have no more" if len(rooms) > _LISTED_ROOMS else ""
+    listed = memories if len(memories) <= _LISTED_GPUS else sorted(memories, key=lambda memory: -memory.available_bytes)
+    others = f"; {len(memories) - _LISTED_GPUS} other GPUs have no more" if len(memories) > _LISTED_GPUS else ""
     return invalid(
         f"{cause}: {subject} at least {mebibytes(instances * instance_bytes)}, but "
-        f"{'; '.join(map(str, listed[:_LISTED_ROOMS]))}{others}; "
+        f"{'; '.join(map(str, listed[:_LISTED_GPUS]))}{others}; "
         "unload a model, ask for fewer instances, or correct the estimate with gpu.memory_bytes in trimaran.yaml",
     )
 

@@ -13,8 +13,8 @@ from weakref import WeakValueDictionary
 import msgspec
 from msgspec import Struct
 
-from trimaran.control.saved import Saved, WantedCanary
 from trimaran.control.state import Revision, State
+from trimaran.control.storage.wanted import WantedCanary, WantedState
 from trimaran.host.content_cache import duplicate, locked
 from trimaran.model.manifest import Manifest, OwnWrites, name_for, note_writes
 from trimaran.model.options import ServerOptions
@@ -26,29 +26,29 @@ logger = logging.getLogger(__name__)
 _FILE = "record.json"
 
 
-class Record(Struct, kw_only=True):
+class LastGood(Struct, kw_only=True):
     version: int  # the latest that served
     files: str = ""  # of a model with `canary`: the folder beside the record that holds a copy of what served
     config: str = ""  # the override that those were loaded with
     appended: list[str] = []  # see `OwnWrites`
     rewritten: list[str] = []
-    # Only without --state-dir, where `Saved` does not last.
+    # Only without --state-dir, where `WantedState` does not last.
     canary: WantedCanary | None = None
     weights: dict[int, float] | None = None
 
 
-class Proved:
+class LastGoodStore:
     """Without --state-dir the records are in the user's state folder, and a model has one only once it needs one."""
 
-    def __init__(self, state: State, saved: Saved, options: ServerOptions) -> None:
+    def __init__(self, state: State, wanted: WantedState, options: ServerOptions) -> None:
         self._state = state
-        self._saved = saved
+        self._wanted = wanted
         home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")  # noqa: PTH111 (never raises)
         self._root = Path(options.state_dir or Path(home, "trimaran"), "proved").absolute()
         self._origins = {revision.model: revision.origin for revision in state.revisions.values()}
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
-    async def recall(self, model: str, origin: str, journal: Path | None) -> Record | None:
+    async def recall(self, model: str, origin: str, journal: Path | None) -> LastGood | None:
         """For a model that is about to be loaded afresh. Its verdict and weights hold again. Raises ServingError."""
         self._origins[model] = origin
         if not (folder := self._folder(model)) or not (record := await asyncio.to_thread(_read, folder)):
@@ -56,8 +56,8 @@ class Proved:
         if journal and not journal.exists():
             note_writes(journal, "appended", record.appended)
             note_writes(journal, "rewritten", record.rewritten)
-        if not self._saved.is_durable:
-            await self._saved.update(model, canary=record.canary, weights=record.weights)
+        if not self._wanted.is_durable:
+            await self._wanted.update(model, canary=record.canary, weights=record.weights)
         record.files = record.files and str(folder / record.files)
         return record
 
@@ -70,14 +70,14 @@ class Proved:
             self._origins[model] = newest.origin
             if not (folder := self._folder(model)):
                 return
-            record, wanted = Record(version=max(serving)), self._saved.of(model)
+            record, wanted = LastGood(version=max(serving)), self._wanted.of(model)
             is_unsettled = wanted.canary and wanted.canary.state != "promoted"
             if newest.origin and (is_unsettled or any(each.settings.canary for each in self._state.live(model))):
                 record.files = name_for(" ".join(revision.digest for revision in serving.values()))
                 record.config = newest.override
-            if not self._saved.is_durable:
+            if not self._wanted.is_durable:
                 record.canary, record.weights = wanted.canary, wanted.weights
-            is_needed = self._saved.is_durable or record.files or record.weights or model in self._state.failures
+            is_needed = self._wanted.is_durable or record.files or record.weights or model in self._state.failures
             try:
                 if is_needed or folder.exists():
                     await asyncio.to_thread(_write, folder, record, newest, list(serving))
@@ -97,13 +97,13 @@ class Proved:
             self._origins.pop(model, None)
 
     def _folder(self, model: str) -> Path | None:
-        key = model if self._saved.is_durable else self._origins.get(model)
+        key = model if self._wanted.is_durable else self._origins.get(model)
         return self._root / name_for(key) if key else None
 
 
-def _read(folder: Path) -> Record | None:
+def _read(folder: Path) -> LastGood | None:
     try:
-        return msgspec.convert(json.loads((folder / _FILE).read_bytes()), Record, str_keys=True)
+        return msgspec.convert(json.loads((folder / _FILE).read_bytes()), LastGood, str_keys=True)
     except (FileNotFoundError, NotADirectoryError, PermissionError):
         return None
     except (OSError, ValueError) as error:
@@ -111,7 +111,7 @@ def _read(folder: Path) -> Record | None:
         return None
 
 
-def _write(folder: Path, record: Record, newest: Revision, versions: list[int]) -> None:
+def _write(folder: Path, record: LastGood, newest: Revision, versions: list[int]) -> None:
     """The record goes first, so that a disk with no room for the files still has the verdict."""
     snapshot = Path(newest.folder)
     if (manifest := Manifest.beside(snapshot)) and manifest.journal:

@@ -5,9 +5,9 @@ import asyncio
 import pytest
 
 from trimaran.cluster.nodes import Node
-from trimaran.control.fleet import Fleet
-from trimaran.control.gpu_pool import GpuPool
-from trimaran.control.state import LOADING, Group, Needs, Place, Revision, State
+from trimaran.control.placement.fleet import Fleet
+from trimaran.control.placement.gpu_pool import GpuPool
+from trimaran.control.state import LOADING, Group, InstanceSpec, Needs, Revision, State
 from trimaran.host.nvml import Device, Memory
 from trimaran.model.errors import ServingError
 from trimaran.model.options import GpuOptions
@@ -34,7 +34,7 @@ def admit(pool, size_bytes, is_awaited=False):
 
 async def load(pool, size_bytes, is_awaited=False):
     async with admit(pool, size_bytes, is_awaited) as plans:
-        return [place.device_id for plan in plans.values() for place in plan.added]
+        return [spec.device_id for plan in plans.values() for spec in plan.added]
 
 
 def test_a_load_waits_for_a_promise_unless_it_fits_beside_it_or_is_awaited():
@@ -78,5 +78,5 @@ def test_nvml_that_hangs_fails_the_load():
     ],
 )
 def test_what_a_worker_sees(uuid, backend, kind, expected):
-    access = make_pool(Launcher(), uuid).access(backend, Place("m_0_0", 0, kind, 1, "n"))
+    access = make_pool(Launcher(), uuid).access(backend, InstanceSpec("m_0_0", 0, kind, 1, "n"))
     assert (access.only_uuid, access.device_id) == expected

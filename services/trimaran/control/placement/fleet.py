@@ -5,13 +5,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
 from trimaran.cluster.nodes import Node
-from trimaran.control.state import Group, Site
+from trimaran.control.state import Group, NodeDevice
 
 
 class Fleet:
     def __init__(self) -> None:
         self.nodes: dict[str, Node] = {}  # draining ones too
-        self.instances: Counter[Site] = Counter()
+        self.instances: Counter[NodeDevice] = Counter()
         self._instances_by_node: Counter[str] = Counter()
         # By pool, and under None for all pools: the nodes that are not draining, emptiest first.
         self._ranks: defaultdict[str | None, list[tuple[float, str]]] = defaultdict(list)
@@ -28,15 +28,15 @@ class Fleet:
             self._rank(node)
         return [node for node in changed if not node.is_draining], leaving
 
-    def count(self, site: Site, change: int) -> None:
-        if node := self.nodes.get(site.node):
+    def count(self, device: NodeDevice, change: int) -> None:
+        if node := self.nodes.get(device.node):
             self._unrank(node)
-        self.instances[site] += change
-        self._instances_by_node[site.node] += change
-        if not self.instances[site]:
-            del self.instances[site]
-        if not self._instances_by_node[site.node]:
-            del self._instances_by_node[site.node]
+        self.instances[device] += change
+        self._instances_by_node[device.node] += change
+        if not self.instances[device]:
+            del self.instances[device]
+        if not self._instances_by_node[device.node]:
+            del self._instances_by_node[device.node]
         if node:
             self._rank(node)
 
@@ -53,12 +53,12 @@ class Fleet:
             self._gpu_ids[pool] = tuple(sorted({gpu_id for node in self.emptiest(pool) for gpu_id in node.gpus}))
         return self._gpu_ids[pool]
 
-    def sites(self, pool: str | None, group: Group) -> Iterator[Site]:
-        return (site for node in self.emptiest(pool) for site in sites_on(node, group))
+    def devices(self, pool: str | None, group: Group) -> Iterator[NodeDevice]:
+        return (device for node in self.emptiest(pool) for device in devices_on(node, group))
 
-    def suits(self, site: Site, pool: str | None, group: Group) -> bool:
-        node = self.nodes.get(site.node)
-        return bool(node and not node.is_draining and pool in (None, node.pool) and site in sites_on(node, group))
+    def suits(self, device: NodeDevice, pool: str | None, group: Group) -> bool:
+        node = self.nodes.get(device.node)
+        return bool(node and not node.is_draining and pool in (None, node.pool) and device in devices_on(node, group))
 
     def _rank(self, node: Node) -> None:
         for ranks in self._ranks_of(node):
@@ -75,7 +75,7 @@ class Fleet:
         return (self._instances_by_node[node.id] + 1) / max(1, node.cpus), node.id
 
 
-def sites_on(node: Node, group: Group) -> list[Site]:
+def devices_on(node: Node, group: Group) -> list[NodeDevice]:
     if group.kind != "GPU":
-        return [Site(node.id)]
-    return [Site(node.id, gpu_id) for gpu_id in group.gpu_ids or node.gpus if gpu_id in node.gpus]
+        return [NodeDevice(node.id)]
+    return [NodeDevice(node.id, gpu_id) for gpu_id in group.gpu_ids or node.gpus if gpu_id in node.gpus]

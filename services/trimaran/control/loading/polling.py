@@ -20,62 +20,62 @@ class Changes(NamedTuple):
 
 
 @dataclass
-class _Watched:
+class _PolledModel:
     seen: Files  # by the last poll
     tried: Files | None = None  # by the last load
     back_off_s: float = 0
     retry_at_s: float = inf
 
 
-class Watch:
+class ChangeDetector:
     """Acts only on what two polls in a row have found, so a model that is still being copied is left alone."""
 
     def __init__(self, interval_s: float) -> None:
         self._interval_s = interval_s
-        self._models: dict[str, _Watched] = {}
+        self._models: dict[str, _PolledModel] = {}
 
     def assume_loading(self, listings: Listings) -> list[str]:
         """The models that start-up loads without waiting for a second poll."""
-        self._models = {model: _Watched(files, files) for model, files in _by_model(listings).items()}
+        self._models = {model: _PolledModel(files, files) for model, files in _by_model(listings).items()}
         return sorted(self._models)
 
     def adopt(self, served: Iterable[str], locations: Iterable[str]) -> None:
         """Models that an earlier control loaded, from any of these repositories."""
         anywhere = dict.fromkeys(locations, _UNKNOWN)
-        self._models = {model: _Watched(anywhere) for model in served} | self._models
+        self._models = {model: _PolledModel(anywhere) for model in served} | self._models
 
     def poll(self, listings: Listings, busy: Collection[str], now_s: float) -> Changes:
         """The models in `busy` are loading, so a newer load has to wait for a later poll."""
         found, changes = _by_model(listings), Changes([], [])
         for model in sorted({*found, *self._models}):
-            watched = self._models.setdefault(model, _Watched({}))
-            if any(listings[location] is None for location in watched.seen):
+            polled = self._models.setdefault(model, _PolledModel({}))
+            if any(listings[location] is None for location in polled.seen):
                 continue
             files = found.get(model, {})
-            if not files and _UNKNOWN in watched.seen.values() and not all(listings.values()):
+            if not files and _UNKNOWN in polled.seen.values() and not all(listings.values()):
                 continue  # an empty folder may be a volume that is not mounted yet
-            is_settled, watched.seen = files == watched.seen, files
+            is_settled, polled.seen = files == polled.seen, files
             if not is_settled:
                 continue
             if not files:
                 del self._models[model]
                 changes.unload.append(model)
-            elif model not in busy and (files != watched.tried or now_s >= watched.retry_at_s):
-                if files != watched.tried:
-                    watched.back_off_s = 0
-                watched.tried, watched.retry_at_s = files, inf
+            elif model not in busy and (files != polled.tried or now_s >= polled.retry_at_s):
+                if files != polled.tried:
+                    polled.back_off_s = 0
+                polled.tried, polled.retry_at_s = files, inf
                 changes.load.append(model)
         return changes
 
     def retry_later(self, model: str, now_s: float) -> None:
         """Without this, a model whose load failed is left until its files change."""
-        if watched := self._models.get(model):
-            watched.back_off_s = min(2 * (watched.back_off_s or self._interval_s), LONGEST_BACK_OFF_S)
-            watched.retry_at_s = now_s + watched.back_off_s
+        if polled := self._models.get(model):
+            polled.back_off_s = min(2 * (polled.back_off_s or self._interval_s), LONGEST_BACK_OFF_S)
+            polled.retry_at_s = now_s + polled.back_off_s
 
     def retry_soon(self, model: str) -> None:
-        if watched := self._models.get(model):
-            watched.retry_at_s = 0
+        if polled := self._models.get(model):
+            polled.retry_at_s = 0
 
 
 def _by_model(listings: Listings) -> dict[str, Files]:

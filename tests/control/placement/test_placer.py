@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tests.control.made_up_cluster import MadeUpCluster, node
 from trimaran.control.catalog import build_index
 from trimaran.control.reconciler import LONGEST_BACK_OFF_S, STABLE_S
-from trimaran.control.state import Site
+from trimaran.control.state import NodeDevice
 
 
 def serving(*nodes, **needs):
@@ -27,7 +27,7 @@ def test_a_node_that_joins_gets_the_count_with_threads_from_its_own_cpus():
     cluster = serving(node("a", cpus=8), count=2)
     cluster.join(node("b", cpus=32))
     cluster.finish()
-    threads = [(slot.place.node, slot.threads) for slot in cluster.revision().slots]
+    threads = [(instance.spec.node, instance.threads) for instance in cluster.revision().all_instances]
     assert threads == [("a", 4), ("a", 4), ("b", 16), ("b", 16)]
 
 
@@ -74,7 +74,7 @@ def test_a_replacement_that_fails_to_load_tries_each_node_in_turn_while_the_old_
     tried = []
     for _ in range(6):
         (worker_id,) = cluster.loading()
-        tried.append((cluster.workers[worker_id], cluster.revision().slots[-1].threads))
+        tried.append((cluster.workers[worker_id], cluster.revision().all_instances[-1].threads))
         cluster.report(worker_id, "FAILED", "no memory")
         cluster.wait(LONGEST_BACK_OFF_S)
         assert (cluster.serving(), cluster.revision().is_failing) == ({"old": 1}, False)
@@ -103,12 +103,12 @@ def test_a_crash_loop_shows_in_the_index_until_a_worker_stays_up_and_harms_no_ot
     cluster = serving("a")
     cluster.serve("other")
     cluster.finish()
-    (neighbour,) = (slot.worker_id for slot in cluster.revision("other").slots)
+    (neighbour,) = (instance.worker_id for instance in cluster.revision("other").all_instances)
     for status in (1, 2, 3):
         cluster.wait(1)
         cluster.finish()
         assert index(cluster)["m"] == ("READY", "")
-        cluster.end(cluster.revision().slots[0].worker_id, f"exited with status {status}")
+        cluster.end(cluster.revision().all_instances[0].worker_id, f"exited with status {status}")
     reason = "crash loop: 3 restarts, and the last worker exited with status 3"
     assert index(cluster) == {"m": ("UNAVAILABLE", reason), "other": ("READY", "")}
     cluster.wait(1)
@@ -161,14 +161,16 @@ def happen(cluster, models, number, event, detail):
             cluster.finish()
 
 
-def eligible_sites(cluster, needs):
+def eligible_devices(cluster, needs):
     nodes = [each for each in cluster.nodes.values() if not each.is_draining and needs.pool in (None, each.pool)]
-    return [Site(each.id, gpu) for each in nodes for gpu in (each.gpus if needs.groups[0].kind == "GPU" else [None])]
+    return [
+        NodeDevice(each.id, gpu) for each in nodes for gpu in (each.gpus if needs.groups[0].kind == "GPU" else [None])
+    ]
 
 
 def wanted_count(cluster, needs):
-    per_site = needs.groups[0].count * max(1, len(eligible_sites(cluster, needs)))
-    return per_site if needs.total is None else needs.total
+    per_device = needs.groups[0].count * max(1, len(eligible_devices(cluster, needs)))
+    return per_device if needs.total is None else needs.total
 
 
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
@@ -183,7 +185,7 @@ def test_whatever_happens_control_gives_up_no_capacity_and_ends_with_what_is_wan
     for number, (event, detail) in enumerate(events):
         before = {model: cluster.serving(model).total() for model in models}
         happen(cluster, models, number, event, detail)
-        assert cluster.workers.keys() == {slot.worker_id for _, slot in cluster.state.slots()} - {""}
+        assert cluster.workers.keys() == {instance.worker_id for _, instance in cluster.state.instances()} - {""}
         for model in models if event not in ("lose", "crash") else ():
             wanted = wanted_count(cluster, cluster.revision(model).needs)
             assert cluster.serving(model).total() >= min(before[model], wanted)
@@ -192,13 +194,13 @@ def test_whatever_happens_control_gives_up_no_capacity_and_ends_with_what_is_wan
     cluster.finish()
     cluster.wait(STABLE_S)
     for revision in map(cluster.revision, models):
-        needs, found = revision.needs, Counter(slot.place.site for slot in revision.slots)
-        if sites := eligible_sites(cluster, needs):
+        needs, found = revision.needs, Counter(instance.spec.device for instance in revision.all_instances)
+        if devices := eligible_devices(cluster, needs):
             assert found.total() == wanted_count(cluster, needs)
-            assert found.keys() <= set(sites)
+            assert found.keys() <= set(devices)
             assert needs.total is not None or set(found.values()) == {needs.groups[0].count}
             assert revision.status_reason == ""
         else:
             assert bool(revision.shortage) == (needs.total != 0)
-    assert cluster.placer.fleet.instances == Counter(slot.place.site for _, slot in cluster.state.slots())
+    assert cluster.placer.fleet.instances == Counter(instance.spec.device for _, instance in cluster.state.instances())
     assert cluster.reconciler.wake_s() == float("inf")

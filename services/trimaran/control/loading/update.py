@@ -11,8 +11,8 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from trimaran.control.controller import Controller
-from trimaran.control.needs import declared_total, least_needs, read_needs
-from trimaran.control.placement import shortage
+from trimaran.control.placement.needs import declared_total, least_needs, read_needs
+from trimaran.control.placement.plan import shortage
 from trimaran.control.resize import proposing, wait_for_each, wait_for_instances, wait_for_turn
 from trimaran.control.state import CANDIDATE, DRAINING, INSPECTING, LOADING, SERVING, Needs, Revision
 from trimaran.model.errors import unavailable
@@ -27,7 +27,7 @@ from trimaran.repository.read import (
     finalize_settings,
     read_labels,
 )
-from trimaran.repository.snapshot import Snapshot, essence
+from trimaran.repository.snapshot import Snapshot, config_for_digest
 from trimaran.wire.config_json import config_from_dict
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
 
@@ -66,7 +66,7 @@ def _pool(controller: Controller, source: ModelSource) -> str | None:
     return source.settings.pool if controller.is_cluster else None
 
 
-class Rollout:
+class ModelUpdate:
     """A version whose digest has not changed keeps its revision, and only gains or loses instances."""
 
     def __init__(self, controller: Controller, source: ModelSource, snapshot: Snapshot, options: ReadOptions) -> None:
@@ -123,7 +123,7 @@ class Rollout:
         return self._with_settings((digest + snapshot.outdated[alike[0].folder]).encode()) if alike else digest
 
     def _recipe(self, version: int) -> str:
-        return self._with_settings(essence(self._source.config, version))
+        return self._with_settings(config_for_digest(self._source.config, version))
 
     def _with_settings(self, content: bytes) -> str:
         settings = {key: value for key, value in asdict(self._source.settings).items() if key not in _CONTROLS_KEYS}

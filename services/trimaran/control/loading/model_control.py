@@ -12,13 +12,13 @@ from weakref import WeakValueDictionary
 
 from trimaran.control.catalog import build_index
 from trimaran.control.controller import Controller
-from trimaran.control.loader import PASSING, Loader, load_failure
-from trimaran.control.polling import Listings, Watch
-from trimaran.control.saved import Saved, WantedLoad
-from trimaran.control.startup import announce, check_repositories, require_all_loaded
+from trimaran.control.loading.loader import TRANSIENT_CODES, Loader, load_failure
+from trimaran.control.loading.polling import ChangeDetector, Listings
+from trimaran.control.loading.startup import announce, check_repositories, require_all_loaded
+from trimaran.control.storage.wanted import WantedLoad, WantedState
 from trimaran.model.errors import ServingError, unavailable
 from trimaran.model.options import ServerOptions
-from trimaran.repository.stores.faults import may_pass
+from trimaran.repository.stores.faults import is_transient
 from trimaran.wire.proto import control_pb2
 from trimaran.wire.tasks import spawn
 
@@ -28,13 +28,13 @@ logger = logging.getLogger(__name__)
 _FIRST_RETRY_S = 1.0
 _LONGEST_RETRY_S = 60.0
 # A server that cannot start without its store waits this long for it.
-_STORE_PATIENCE_S = 60
+_STORE_TIMEOUT_S = 60
 # A listing that takes longer has hung, as on a network drive whose server has gone.
-LISTING_PATIENCE_S = 30
+LISTING_TIMEOUT_S = 30
 
 
 class ModelControl:
-    def __init__(self, controller: Controller, loader: Loader, saved: Saved, options: ServerOptions) -> None:
+    def __init__(self, controller: Controller, loader: Loader, wanted: WantedState, options: ServerOptions) -> None:
         self.calls: dict[str, Callable[[Any], Awaitable[Any]]] = {
             "Index": self._index,
             "Load": self._load,
@@ -43,10 +43,10 @@ class ModelControl:
         self._controller = controller
         self._state = controller.state
         self._loader = loader
-        self._sources = loader.sources
-        self._saved = saved
+        self._repositories = loader.repositories
+        self._wanted = wanted
         self._options = options
-        self._watch = Watch(options.poll_interval_s)
+        self._detector = ChangeDetector(options.poll_interval_s)
         self._call_order: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._unfinished: dict[asyncio.Task[None], str] = {}  # the loads of start-up and of polls
         self._pending_listings: dict[str, asyncio.Task[dict[str, str] | None]] = {}
@@ -55,9 +55,9 @@ class ModelControl:
         self._polls = bool(options.polling and options.poll_interval_s)
         in_use = {Path(revision.folder).parent for revision in self._state.revisions.values()}
         self._stray_snapshots = set(controller.snapshots_dir.glob("*")) - in_use  # of loads that a crash cut short
-        for model, wanted in saved.models.items():
-            if wanted.instances is not None and not self._state.serving(model):
-                self._state.totals[model] = wanted.instances
+        for model, each in wanted.models.items():
+            if each.instances is not None and not self._state.serving(model):
+                self._state.totals[model] = each.instances
 
     async def run(self) -> None:
         """Raises ServingError if the server should exit."""
@@ -68,22 +68,26 @@ class ModelControl:
         elif self._options.work_dir:
             await self._catch_up()
         if self._polls:
-            known = {*self._state.models(), *self._state.absences, *self._state.missing}
-            self._watch.adopt(map(self._sources.name_of, known), self._sources.errors)
+            known = {*self._state.models(), *self._state.unavailable, *self._state.missing}
+            self._detector.adopt(map(self._repositories.name_of, known), self._repositories.errors)
             while not self._controller.is_stopping:
                 await asyncio.sleep(self._options.poll_interval_s)
                 await self._poll()
 
     async def _start_up(self) -> None:
         named = await self._named_by_flags()
-        options, deadline_s = self._options, monotonic() + _STORE_PATIENCE_S
+        options, deadline_s = self._options, monotonic() + _STORE_TIMEOUT_S
         may_wait_for_store = not (options.exit_on_error or options.explicit_control or options.polling)
-        while may_wait_for_store and monotonic() < deadline_s and any(map(may_pass, self._sources.errors.values())):
-            logger.warning("%s; trying again", next(filter(may_pass, self._sources.errors.values())))
+        while (
+            may_wait_for_store
+            and monotonic() < deadline_s
+            and any(map(is_transient, self._repositories.errors.values()))
+        ):
+            logger.warning("%s; trying again", next(filter(is_transient, self._repositories.errors.values())))
             await asyncio.sleep(_FIRST_RETRY_S)
             named = await self._named_by_flags()
-        await self._loader.read(self._sources.require_present)
-        check_repositories(self._sources, options)
+        await self._loader.read(self._repositories.require_present)
+        check_repositories(self._repositories, options)
         for model in dict.fromkeys([*named, *self._loaded_by_calls()]):
             self._begin(model, is_required=model in named)
         self._load_the_unlisted_later(named)
@@ -101,10 +105,10 @@ class ModelControl:
         if self._options.polling:
             return
         named = await self._named_by_flags()
-        unwanted = {*map(self._sources.name_of, self._state.models()), *self._state.missing}
+        unwanted = {*map(self._repositories.name_of, self._state.models()), *self._state.missing}
         if self._options.explicit_control:  # the last control may have died between saving an unload and making it
-            unwanted = {model for model in self._state.requested if self._saved.of(model).loaded is False}
-        elif any(self._sources.errors.values()) or not named:
+            unwanted = {model for model in self._state.requested if self._wanted.of(model).loaded is False}
+        elif any(self._repositories.errors.values()) or not named:
             unwanted.clear()
         for model in unwanted.difference(named):
             await self._forget(await self._loader.unload(model, False))
@@ -121,38 +125,38 @@ class ModelControl:
             while is_away and not self._controller.is_stopping:
                 await asyncio.sleep(delay_s)
                 found, delay_s = await self._named_by_flags(), min(2 * delay_s, _LONGEST_RETRY_S)
-                is_away = any(self._sources.errors.values())
+                is_away = any(self._repositories.errors.values())
                 for model in sorted(set(found) - known):
                     if not (self._options.explicit_control and self._loader.is_served(model)):
                         self._begin(model, is_required=False)
                 known.update(found)
 
-        if any(self._sources.errors.values()) and not self._polls:
+        if any(self._repositories.errors.values()) and not self._polls:
             spawn(keep_listing())
 
     async def _named_by_flags(self) -> list[str]:
         if self._options.polling:
-            return self._watch.assume_loading(await self._list())
+            return self._detector.assume_loading(await self._list())
         found = await self._loader.in_repositories()
         if not self._options.explicit_control:
             return found
         named = found if "*" in self._options.startup_models else self._options.startup_models
-        return [model for model in named if self._saved.of(model).loaded is not False]
+        return [model for model in named if self._wanted.of(model).loaded is not False]
 
     def _is_wanted(self, model: str) -> bool:
         """Whether a start would try to load it."""
         if not self._options.explicit_control:
             return True
-        loaded = self._saved.of(model).loaded
+        loaded = self._wanted.of(model).loaded
         return bool({model, "*"}.intersection(self._options.startup_models)) if loaded is None else loaded
 
     def _loaded_by_calls(self) -> list[str]:
         is_heeded = self._options.explicit_control
-        return [model for model, wanted in self._saved.models.items() if wanted.loaded and is_heeded]
+        return [model for model, wanted in self._wanted.models.items() if wanted.loaded and is_heeded]
 
     def _begin(self, model: str, *, is_required: bool, retry_s: float = _FIRST_RETRY_S) -> None:
         """The server is not ready without a model that `is_required`."""
-        keys = self._sources.possible_keys(model)
+        keys = self._repositories.possible_keys(model)
 
         async def retry() -> None:
             await asyncio.sleep(retry_s)
@@ -164,19 +168,19 @@ class ModelControl:
             try:
                 await load
                 for ensemble, steps in self._loader.steps_needed.items():
-                    if ensemble in self._loader.failures and model in map(self._sources.name_of, steps):
-                        name = self._sources.name_of(ensemble)
-                        self._watch.retry_soon(name)
+                    if ensemble in self._loader.failures and model in map(self._repositories.name_of, steps):
+                        name = self._repositories.name_of(ensemble)
+                        self._detector.retry_soon(name)
                         if not self._polls and name in self._state.missing and name not in self._unfinished.values():
                             self._begin(name, is_required=True)
             except ServingError as error:
-                is_absent = not self._loader.is_served(model) or any(key in self._state.absences for key in keys)
-                if is_required and is_absent and self._saved.of(model).loaded is not False:
+                is_absent = not self._loader.is_served(model) or any(key in self._state.unavailable for key in keys)
+                if is_required and is_absent and self._wanted.of(model).loaded is not False:
                     self._state.missing.add(model)
                 if self._polls:
-                    if error.code in PASSING or is_absent:
-                        self._watch.retry_later(model, monotonic())
-                elif error.code in PASSING:
+                    if error.code in TRANSIENT_CODES or is_absent:
+                        self._detector.retry_later(model, monotonic())
+                elif error.code in TRANSIENT_CODES:
                     spawn(retry())
             finally:
                 del self._unfinished[load]
@@ -192,7 +196,7 @@ class ModelControl:
             await self._loader.load(model)
             return
         async with self._in_order(model):
-            wanted = self._saved.of(model)
+            wanted = self._wanted.of(model)
             if wanted.stable and not self._loader.is_served(model):
                 with suppress(ServingError):
                     await self._repeat(model, wanted.stable)
@@ -204,38 +208,38 @@ class ModelControl:
 
     async def _repeat(self, model: str, load: WantedLoad) -> None:
         try:
-            files = await self._loader.read(self._saved.uploaded_files, model, load)
+            files = await self._loader.read(self._wanted.uploaded_files, model, load)
         except ServingError as error:
             raise load_failure(model, error) from None
         await self._loader.load(model, load.config, files)
 
     async def _poll(self) -> None:
-        listings = await self._list(patience_s=self._options.poll_interval_s)
+        listings = await self._list(timeout_s=self._options.poll_interval_s)
         busy = set(self._unfinished.values()).difference(self._controller.waiting)
-        changes = self._watch.poll(listings, busy, monotonic())
+        changes = self._detector.poll(listings, busy, monotonic())
         for model in changes.load:
             self._begin(model, is_required=False)
         for model in changes.unload:
             spawn(self._remove(model))
 
-    async def _list(self, patience_s: float | None = None) -> Listings:
+    async def _list(self, timeout_s: float | None = None) -> Listings:
         """A repository that is slow holds up no other: its listing counts for a later poll."""
         pending = self._pending_listings
-        for repository in self._sources.repositories:
+        for repository in self._repositories.members:
             if repository.location not in pending:
-                pending[repository.location] = spawn(self._loader.read(self._sources.fingerprints, repository))
+                pending[repository.location] = spawn(self._loader.read(self._repositories.fingerprints, repository))
                 self._listing_since_s[repository.location] = monotonic()
-        done, _ = await asyncio.wait(pending.values(), timeout=patience_s)
+        done, _ = await asyncio.wait(pending.values(), timeout=timeout_s)
         listings = {
             location: pending.pop(location).result() if pending[location] in done else None
             for location in list(pending)
         }
         for location in pending:
-            if monotonic() - self._listing_since_s[location] > LISTING_PATIENCE_S:  # loads then pass it over
-                self._sources.errors[location] = f"the model repository '{location}' does not answer"
-        away = {location for location, error in self._sources.errors.items() if error}
+            if monotonic() - self._listing_since_s[location] > LISTING_TIMEOUT_S:  # loads then pass it over
+                self._repositories.errors[location] = f"the model repository '{location}' does not answer"
+        away = {location for location, error in self._repositories.errors.items() if error}
         for location in away - self._away:
-            logger.warning("%s; its models stay as they are meanwhile", self._sources.errors[location])
+            logger.warning("%s; its models stay as they are meanwhile", self._repositories.errors[location])
         for location in self._away - away:
             logger.info("the model repository '%s' is back", location)
         self._away = away
@@ -243,8 +247,8 @@ class ModelControl:
 
     async def _remove(self, model: str) -> None:
         unloaded = await self._loader.unload(model, False)
-        if (absence := self._state.absences.get(model)) and absence.reason != "unloaded":
-            del self._state.absences[model]  # a fault in files that have gone
+        if (why := self._state.unavailable.get(model)) and why.reason != "unloaded":
+            del self._state.unavailable[model]  # a fault in files that have gone
             self._controller.changed()
         await self._forget(unloaded)
 
@@ -254,18 +258,18 @@ class ModelControl:
             try:
                 if not self._state.serving(key):
                     await self._loader.proved.forget(key)
-                    await self._saved.update(key, instances=None, weights=None, canary=None)
+                    await self._wanted.update(key, instances=None, weights=None, canary=None)
             except ServingError as error:
                 logger.error("the settings of '%s' outlast it: %s", key, error.message, extra={"model": key})
 
     async def _index(self, request: control_pb2.IndexRequest) -> control_pb2.IndexResponse:
         names = await self._loader.in_repositories()
         entries = build_index(self._state, names)
-        shared = {self._sources.name_of(entry.name) for entry in entries if entry.name not in names}
+        shared = {self._repositories.name_of(entry.name) for entry in entries if entry.name not in names}
         response = control_pb2.IndexResponse()
         for entry in entries:
             if entry.state == "READY" or not (request.ready_only or (entry.name in shared and not entry.state)):
-                entry.name = self._sources.name_of(entry.name)
+                entry.name = self._repositories.name_of(entry.name)
                 response.entries.append(entry)
         return response
 
@@ -273,17 +277,17 @@ class ModelControl:
         self._require_explicit_control()
         model, config_json, files = request.model, request.config_json, dict(request.files)
         self._loader.stop_waiting(model)
-        async with self._in_order(model), self._saved.keeping_upload(model, files) as upload:
+        async with self._in_order(model), self._wanted.keeping_upload(model, files) as upload:
             await self._loader.load(model, config_json, files)
             stable = self._stable_load(model, WantedLoad(config_json, upload))
             try:
-                await self._saved.update(model, loaded=True, config=config_json, upload=upload, stable=stable)
+                await self._wanted.update(model, loaded=True, config=config_json, upload=upload, stable=stable)
             except ServingError as error:
                 raise unavailable(f"'{model}' is loaded, but a restart would forget it: {error.message}") from None
 
     def _stable_load(self, model: str, new: WantedLoad) -> WantedLoad | None:
         """What serves beside a load that has just become a canary, since a restart has to begin with that."""
-        wanted = self._saved.of(model)
+        wanted = self._wanted.of(model)
         is_on_trial = self._state.candidates(model) and not (wanted.canary and wanted.canary.state == "promoted")
         stable = wanted.stable or wanted.last_load
         return stable if is_on_trial and stable != new else None
@@ -293,14 +297,14 @@ class ModelControl:
         model = request.model
         with self._loader.cancelling_loads(model):
             async with self._in_order(model):
-                await self._saved.forget(model, loaded=False if self._starts_by_flag(model) else None)
+                await self._wanted.forget(model, loaded=False if self._starts_by_flag(model) else None)
                 await self._forget(await self._loader.unload(model, request.unload_dependents))
 
     def _starts_by_flag(self, model: str) -> bool:
         """Only such a model needs a record of having been unloaded."""
         flagged = self._options.startup_models
         takes_any = "*" in flagged or self._options.load_on_demand
-        return model in flagged or (takes_any and self._sources.has_seen(model))
+        return model in flagged or (takes_any and self._repositories.has_seen(model))
 
     def _in_order(self, model: str) -> asyncio.Lock:
         """So that what is saved last is what was done last."""

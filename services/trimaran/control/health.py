@@ -4,17 +4,17 @@ import asyncio
 from collections.abc import Iterator, Mapping
 
 from trimaran.cluster.launcher import Launcher
-from trimaran.control.loader import Loader
-from trimaran.control.state import Place, Revision, State
+from trimaran.control.loading.loader import Loader
+from trimaran.control.state import InstanceSpec, Revision, State
 from trimaran.host.nvml import Memory
 from trimaran.wire.proto.control_pb2 import HealthRequest, HealthResponse
 from trimaran.wire.tasks import spawn
 
 _Check = HealthResponse.Check
-_PATIENCE_S = 1  # a gateway waits a little longer than this for control
+_TIMEOUT_S = 1  # a gateway waits a little longer than this for control
 
 
-class Layers:
+class HealthChecks:
     """Calls share each reading, so however often health is asked for, a store or a driver that hangs has one caller."""
 
     def __init__(self, state: State, launcher: Launcher, loader: Loader) -> None:
@@ -27,7 +27,7 @@ class Layers:
 
     async def _report(self, request: HealthRequest) -> HealthResponse:
         revisions = self._state.of(request.model) if request.model else list(self._state.revisions.values())
-        nodes = {slot.place.node for each in revisions for slot in each.instances if slot.place.kind == "GPU"}
+        nodes = {instance.spec.node for each in revisions for instance in each.instances if instance.spec.kind == "GPU"}
         self._gpu_readings = {node: task for node, task in self._gpu_readings.items() if not task.done()}
         for node in nodes - self._gpu_readings.keys():
             self._gpu_readings[node] = spawn(self._read_gpus(node))
@@ -35,7 +35,7 @@ class Layers:
         if self._listing is None or self._listing.done():
             self._listing = spawn(self._loader.in_repositories())
         listing = self._listing
-        await asyncio.wait([listing, *readings.values()], timeout=_PATIENCE_S)
+        await asyncio.wait([listing, *readings.values()], timeout=_TIMEOUT_S)
         gpus = {node: task.result() for node, task in readings.items() if task.done()}
         devices = [self._devices(revision, gpus) for revision in revisions]
         return HealthResponse(checks=[*self._repositories(listing.done(), request.model), *devices])
@@ -47,7 +47,7 @@ class Layers:
             return {}
 
     def _repositories(self, has_listed: bool, model: str) -> Iterator[_Check]:
-        for location, error in self._loader.sources.errors.items():
+        for location, error in self._loader.repositories.errors.items():
             detail = error or ("readable" if has_listed else "readable when last listed; listing is slow now")
             yield _Check(layer="repository", subject=location, is_healthy=not error, detail=detail)
         for name, failure in self._loader.failures.items():
@@ -55,16 +55,16 @@ class Layers:
                 yield _Check(layer="repository", subject=name, detail=f"its last load failed: {failure}")
 
     def _devices(self, revision: Revision, gpus: Mapping[str, Mapping[int, Memory]]) -> _Check:
-        states = dict(self._device(slot.place, gpus) for slot in revision.instances)
+        states = dict(self._device(instance.spec, gpus) for instance in revision.instances)
         detail = "; ".join(states) or "it occupies none"
         return _Check(layer="device", revision=revision.id, is_healthy=all(states.values()), detail=detail)
 
-    def _device(self, place: Place, gpus: Mapping[str, Mapping[int, Memory]]) -> tuple[str, bool]:
-        node = self._launcher.nodes.get(place.node)
+    def _device(self, spec: InstanceSpec, gpus: Mapping[str, Mapping[int, Memory]]) -> tuple[str, bool]:
+        node = self._launcher.nodes.get(spec.node)
         if node is None:
             return "an instance waits for a node", False
-        if place.kind != "GPU":
-            return f"{'CPU' if place.kind == 'CPU' else 'its own choice of device'} on {node.name}", True
-        if place.device_id not in gpus.get(place.node, {}):
-            return f"GPU {place.device_id} on {node.name} does not answer", False
-        return f"GPU {place.device_id} on {node.name}", True
+        if spec.kind != "GPU":
+            return f"{'CPU' if spec.kind == 'CPU' else 'its own choice of device'} on {node.name}", True
+        if spec.device_id not in gpus.get(spec.node, {}):
+            return f"GPU {spec.device_id} on {node.name} does not answer", False
+        return f"GPU {spec.device_id} on {node.name}", True

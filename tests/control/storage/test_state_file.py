@@ -3,8 +3,8 @@ from contextlib import closing
 
 import pytest
 
-from trimaran.control.state import SERVING, Absence, Revision
-from trimaran.control.state_file import StateFile
+from trimaran.control.state import SERVING, Revision, Unavailable
+from trimaran.control.storage.state_file import StateFile
 
 
 def saved(path, models):
@@ -21,12 +21,12 @@ def test_the_next_control_gets_what_was_added_edited_and_removed(tmp_path):
     (edited,), (removed,) = state.of("a"), state.of("b")
     edited.note_death("w1", "exited")
     state.remove(removed)
-    state.totals["a"], state.absences["b"] = 0, Absence("unloaded", [1])
+    state.totals["a"], state.unavailable["b"] = 0, Unavailable("unloaded", [1])
     file.save(state, [edited, removed], all_fields=True)
 
     found = StateFile(tmp_path / "state").restore()
     assert (found.epoch, found.last_id, "".join(found.models())) == (2, 12, "acdefghijkl")
-    assert (found.of("a")[0].last_death, found.totals, found.absences) == ("exited", state.totals, state.absences)
+    assert (found.of("a")[0].last_death, found.totals, found.unavailable) == ("exited", state.totals, state.unavailable)
 
 
 def test_what_could_not_be_written_is_written_with_the_next_change(tmp_path, caplog):

@@ -8,7 +8,7 @@ from trimaran.wire.proto.model_config_pb2 import ModelConfig
 
 
 @dataclass(frozen=True)
-class Review:
+class Validation:
     """One pass over a config. A rule raises at the first error, and adds to `warnings`."""
 
     config: ModelConfig

@@ -27,7 +27,7 @@ _DRAFT = ".wanted.json.next"
 # Set aside in the draft, so that a model can still be unloaded once the disk is full.
 _SPARE_BYTES = 64 * 1024
 # Where control is a part of its own, the one that it replaces may still be stopping.
-_HANDOVER_PATIENCE_S = 60
+_HANDOVER_TIMEOUT_S = 60
 
 _UploadName = Annotated[str, Meta(pattern="^[0-9a-f]*$")]
 
@@ -79,7 +79,7 @@ class _Document(_Format, forbid_unknown_fields=True):
 _NOTHING = WantedModel()
 
 
-class Saved:
+class WantedState:
     """Without --state-dir it is kept in the server's private folder, and so outlives only control."""
 
     def __init__(self, options: ServerOptions) -> None:
@@ -158,7 +158,7 @@ class Saved:
         if work_dir:
             Path(work_dir).mkdir(0o700, exist_ok=True)
         lock = os.open(self._folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
-        deadline_s = time.monotonic() + (_HANDOVER_PATIENCE_S if work_dir else 0)
+        deadline_s = time.monotonic() + (_HANDOVER_TIMEOUT_S if work_dir else 0)
         while True:
             with suppress(BlockingIOError):
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -16,16 +16,16 @@ from typing import Any, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
 from trimaran.control.controller import Controller
-from trimaran.control.proved import Proved
-from trimaran.control.rollout import Rollout, wait_for_node
-from trimaran.control.saved import Saved
-from trimaran.control.state import Absence
+from trimaran.control.loading.update import ModelUpdate, wait_for_node
+from trimaran.control.state import Unavailable
+from trimaran.control.storage.last_good import LastGoodStore
+from trimaran.control.storage.wanted import WantedState
 from trimaran.host.content_cache import ContentCache
 from trimaran.model.errors import Code, ServingError, internal, invalid, unavailable
 from trimaran.model.options import ServerOptions
 from trimaran.repository.read import ModelSource, ReadOptions, check_step_versions
+from trimaran.repository.repository_set import ModelOrigin, RepositorySet
 from trimaran.repository.snapshot import Snapshot
-from trimaran.repository.sources import Origin, Sources
 from trimaran.repository.stores import is_model_name, open_repositories
 from trimaran.wire.tasks import spawn
 
@@ -36,7 +36,7 @@ _NO_FILES: Mapping[str, bytes] = MappingProxyType({})
 # Copies and downloads have threads of their own, and enough that a few slow ones hold up nothing else.
 _MOST_READERS = 32
 # Failures that are no fault of the model's files.
-PASSING = (Code.UNAVAILABLE, Code.RESOURCE_EXHAUSTED)
+TRANSIENT_CODES = (Code.UNAVAILABLE, Code.RESOURCE_EXHAUSTED)
 
 
 class _Unproved(Exception):
@@ -46,20 +46,20 @@ class _Unproved(Exception):
 class _Take(NamedTuple):
     """What a load reads."""
 
-    origin: Origin | None
+    origin: ModelOrigin | None
     config_json: str
     files: Mapping[str, bytes]
     newest: int | None = None  # later versions are passed over
-    kept: str = ""  # see `Sources.take`
+    kept: str = ""  # see `RepositorySet.take`
 
 
 class Loader:
-    def __init__(self, controller: Controller, saved: Saved, options: ServerOptions) -> None:
+    def __init__(self, controller: Controller, wanted: WantedState, options: ServerOptions) -> None:
         repositories = open_repositories(
             options.repositories, ContentCache.of(options), options.control_dir / "journals"
         )
-        self.sources = Sources(repositories, options.namespacing, is_cluster=controller.is_cluster)
-        self.proved = Proved(controller.state, saved, options)
+        self.repositories = RepositorySet(repositories, options.namespacing, is_cluster=controller.is_cluster)
+        self.proved = LastGoodStore(controller.state, wanted, options)
         self.failures = controller.state.failures
         self.steps_needed: dict[str, set[str]] = {}  # by the ensembles that are loading, or whose last load failed
         self.awaiting_pool: set[str] = set()
@@ -78,8 +78,8 @@ class Loader:
         self._unloading: Counter[str] = Counter()
 
     async def in_repositories(self) -> list[str]:
-        if not (self._listing and not self._listing.done() and any(self.sources.errors.values())):
-            self._listing = asyncio.create_task(self.read(self.sources.names))
+        if not (self._listing and not self._listing.done() and any(self.repositories.errors.values())):
+            self._listing = asyncio.create_task(self.read(self.repositories.names))
         return await asyncio.shield(self._listing)  # shared while a store is away, or callers would use up the readers
 
     async def read(self, function: Callable[..., _Result], *arguments: object) -> _Result:
@@ -87,7 +87,7 @@ class Loader:
         return await asyncio.get_running_loop().run_in_executor(self._readers, function, *arguments)
 
     def is_served(self, model: str) -> bool:
-        return any(map(self._state.serving, self.sources.possible_keys(model)))
+        return any(map(self._state.serving, self.repositories.possible_keys(model)))
 
     def begin(self, model: str, load: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
         """For the loads of start-up and of polls: they take turns, and an ensemble waits for its steps' loads."""
@@ -111,10 +111,10 @@ class Loader:
             keys = await self._load(model, config_json, files)
         except ServingError:
             if not was_served:  # an earlier version may stand in
-                self._state.requested.update(filter(self._state.serving, self.sources.possible_keys(model)))
+                self._state.requested.update(filter(self._state.serving, self.repositories.possible_keys(model)))
             raise
         self._state.requested.update(keys)
-        if not files and (former := [key for key in self.sources.possible_keys(model) if key not in keys]):
+        if not files and (former := [key for key in self.repositories.possible_keys(model) if key not in keys]):
             retirement = spawn(self._retire(former))
             if model not in self._shared_loads:  # which its ensembles wait for
                 await retirement
@@ -124,20 +124,20 @@ class Loader:
         """Cancels the model's loads that have not ended. Returns its keys, and those of the steps that went too."""
         unloaded = []
         with self.cancelling_loads(model):
-            for key in self.sources.possible_keys(model):
+            for key in self.repositories.possible_keys(model):
                 unloaded += await self._unload(key, unload_dependents)
         await self._controller.applied()
         return unloaded
 
     def stop_waiting(self, model: str) -> None:
         """A load that waits for a node gives way to a newer one."""
-        for key in self.sources.possible_keys(model):
+        for key in self.repositories.possible_keys(model):
             if key in self._controller.waiting:
                 self._cancel_rollout(key)
 
     @contextmanager
     def cancelling_loads(self, model: str) -> Iterator[None]:
-        keys = Counter(self.sources.possible_keys(model))
+        keys = Counter(self.repositories.possible_keys(model))
         self._unloading += keys
         for key in keys:
             self._cancel_rollout(key)
@@ -160,7 +160,7 @@ class Loader:
             self._forget_last_load(key)
             self._controller.unload(key)
             if versions:
-                self._state.absences[key] = Absence("unloaded", versions)
+                self._state.unavailable[key] = Unavailable("unloaded", versions)
                 logger.info("unloading '%s'", key, extra={"model": key})
         unloaded = [key]
         if unload_dependents:
@@ -181,13 +181,13 @@ class Loader:
                     )
                     continue
                 await self._unload(key, False)
-            self._state.absences.pop(key, None)
+            self._state.unavailable.pop(key, None)
 
     def _users_of(self, key: str) -> list[str]:
         return [other for other in self._state.models() if key in self._steps_of(other)]
 
     def _forget_last_load(self, key: str) -> None:
-        self._state.missing.discard(self.sources.name_of(key))
+        self._state.missing.discard(self.repositories.name_of(key))
         self._state.overridden.discard(key)
         self.failures.pop(key, None)
         self.steps_needed.pop(key, None)
@@ -205,13 +205,13 @@ class Loader:
                 raise load_failure(model, error) from None
         return list(origins)
 
-    async def _find(self, model: str, is_sent: bool) -> Mapping[str, Origin | None]:
-        if not is_model_name(self.sources.name_of(model)):
+    async def _find(self, model: str, is_sent: bool) -> Mapping[str, ModelOrigin | None]:
+        if not is_model_name(self.repositories.name_of(model)):
             raise invalid("that cannot be a model's name, which is the name of one folder and starts with no dot")
         if is_sent:
             return {model: None}
         try:
-            origins = await self.read(self.sources.find, model)
+            origins = await self.read(self.repositories.find, model)
         except ServingError as error:
             if error.code == Code.INTERNAL or self.is_served(model):  # so that the model is known to exist
                 self._note_failure(model, error, [])
@@ -244,8 +244,8 @@ class Loader:
             await self._try_earlier(key, take._replace(newest=proved))
             await self._load_versions(key, take)
         except ServingError as error:
-            tried = absence.versions if (absence := self._state.absences.get(key)) else []
-            if error.code not in PASSING and max(tried, default=proved + 1) > proved:
+            tried = why.versions if (why := self._state.unavailable.get(key)) else []
+            if error.code not in TRANSIENT_CODES and max(tried, default=proved + 1) > proved:
                 await self._try_earlier(key, take._replace(newest=proved))
                 self._note_failure(key, error, tried)
             raise
@@ -254,7 +254,7 @@ class Loader:
         try:
             await self._load_versions(key, take)
         except ServingError as error:
-            if error.code in PASSING:
+            if error.code in TRANSIENT_CODES:
                 raise
             logger.warning("'%s' cannot begin with what it served before: %s", key, error.message, extra={"model": key})
 
@@ -265,7 +265,7 @@ class Loader:
             async with self._lock(key):
                 source = None
                 folder = self._controller.snapshots_dir / f"{self._state.epoch}.{self._state.new_id()}"
-                snapshot = Snapshot(folder / self.sources.name_of(key), override=take.config_json)
+                snapshot = Snapshot(folder / self.repositories.name_of(key), override=take.config_json)
                 try:
                     source = await self._take(key, take, snapshot, heeds_rewritten)
                     if proved is not None and source.settings.canary and max(source.versions) > proved:
@@ -278,7 +278,7 @@ class Loader:
                     raise
                 finally:
                     self._controller.release_snapshot(snapshot.folder)
-                self._state.absences.pop(key, None)
+                self._state.unavailable.pop(key, None)
                 self._forget_last_load(key)
                 if take.config_json:
                     self._state.overridden.add(key)
@@ -296,7 +296,7 @@ class Loader:
     def _note_failure(self, key: str, error: ServingError, versions: list[int]) -> None:
         self.failures[key] = error.message
         if not self._state.serving(key):
-            self._state.absences[key] = Absence(error.message, versions)
+            self._state.unavailable[key] = Unavailable(error.message, versions)
 
     def _refuse_if_stopping(self, model: str) -> None:
         if self._controller.is_stopping:
@@ -309,9 +309,11 @@ class Loader:
         def fill() -> ModelSource:
             snapshot.follow(earlier)
             if take.origin:
-                source = self.sources.take(take.origin, snapshot, read_options, take.config_json, take.kept)
+                source = self.repositories.snapshot_model(
+                    take.origin, snapshot, read_options, take.config_json, take.kept
+                )
             else:
-                source = self.sources.take_upload(take.files, snapshot, read_options, take.config_json)
+                source = self.repositories.snapshot_upload(take.files, snapshot, read_options, take.config_json)
             snapshot.seal(heeds_rewritten=heeds_rewritten)
             return source
 
@@ -329,9 +331,9 @@ class Loader:
             return
         self.steps_needed[source.name] = steps
         if self._leads_to(steps, source.name):
-            place = source.config_place.at("ensemble_scheduling")
-            raise place.error("circular dependency between ensembles: its steps lead back to it")
-        stored = await self.read(self.sources.stored, steps)
+            location = source.config_location.at("ensemble_scheduling")
+            raise location.error("circular dependency between ensembles: its steps lead back to it")
+        stored = await self.read(self.repositories.stored, steps)
         for step, error in zip(stored, await _outcomes(map(self._load_step, stored)), strict=True):
             if error and not self._state.serving(step):
                 raise invalid(f"ensemble '{source.name}' depends on '{step}': {error.message}")
@@ -341,7 +343,7 @@ class Loader:
             check_step_versions(source, {model: self._state.serving(model) for model in sorted(known)})
 
     async def _load_step(self, key: str) -> None:
-        if shared_load := self._shared_loads.get(self.sources.name_of(key)):
+        if shared_load := self._shared_loads.get(self.repositories.name_of(key)):
             await asyncio.shield(shared_load)
         elif self._options.polling:  # only a poll knows whether the step's files are whole
             if not self._state.serving(key):
@@ -379,7 +381,7 @@ class Loader:
                 self.awaiting_pool.add(key)
             await wait_for_node(self._controller, source)
             self.awaiting_pool.discard(key)
-            if self.sources.name_of(key) in self._shared_loads:
+            if self.repositories.name_of(key) in self._shared_loads:
                 self._queue[key] = None
                 await self._controller.until(lambda: self._has_turn(key), key)
                 del self._queue[key]
@@ -400,7 +402,7 @@ class Loader:
         for retries_left in range(self._options.load_retries, -1, -1):
             self._refuse_if_stopping(source.name)
             try:
-                await Rollout(self._controller, source, snapshot, await self._read_options()).run()
+                await ModelUpdate(self._controller, source, snapshot, await self._read_options()).run()
                 return
             except ServingError as error:
                 if not retries_left or self._controller.is_stopping:

@@ -8,13 +8,13 @@ from trimaran.control.state import State
 from trimaran.model.errors import invalid
 from trimaran.model.options import ServerOptions
 from trimaran.repository.read import layout_hint
-from trimaran.repository.sources import Sources
+from trimaran.repository.repository_set import RepositorySet
 from trimaran.repository.stores import LocalRepository
 from trimaran.wire.proto.control_pb2 import Report
 
 logger = logging.getLogger(__name__)
 
-_DOOR_TITLES = {
+_LISTENER_TITLES = {
     "sagemaker": "SageMaker",
     "vertex-ai": "Vertex AI",
     "admin-http": "Admin HTTP",
@@ -22,10 +22,10 @@ _DOOR_TITLES = {
 }
 
 
-def check_repositories(sources: Sources, options: ServerOptions) -> None:
+def check_repositories(repositories: RepositorySet, options: ServerOptions) -> None:
     """Once they have been listed. Raises ServingError if the server should exit."""
-    for repository in sources.repositories:
-        if error := sources.errors[repository.location]:
+    for repository in repositories.members:
+        if error := repositories.errors[repository.location]:
             if options.exit_on_error or not (options.explicit_control or options.polling):
                 raise invalid(error)
             logger.warning("%s", error)
@@ -37,8 +37,8 @@ def check_repositories(sources: Sources, options: ServerOptions) -> None:
 
 def require_all_loaded(state: State, options: ServerOptions) -> None:
     if state.missing and options.exit_on_error:
-        reasons = [f"'{model}': {absence.reason}" for model, absence in sorted(state.absences.items())]
-        explained = {key.rpartition("::")[2] for key in state.absences}.union(state.absences)
+        reasons = [f"'{model}': {why.reason}" for model, why in sorted(state.unavailable.items())]
+        explained = {key.rpartition("::")[2] for key in state.unavailable}.union(state.unavailable)
         reasons += [f"'{model}': it is in no repository" for model in sorted(state.missing - explained)]
         logger.info("%s", _table(state))
         advice = "failed to load all models; fix these, or pass --exit-on-error=false to serve the rest:"
@@ -53,7 +53,7 @@ async def announce(controller: Controller, options: ServerOptions) -> None:
     listeners = {
         "HTTP": options.http_listener,
         "gRPC": options.grpc_listener,
-        **{_DOOR_TITLES[name]: listener for name, listener in options.door_listeners.items()},
+        **{_LISTENER_TITLES[name]: listener for name, listener in options.door_listeners.items()},
         "Metrics": options.metrics_listener,
         "Control": options.control_address or f"unix:{options.control_socket}",
     }
@@ -66,7 +66,7 @@ def _table(state: State) -> str:
     rows = [("Model", "Version", "Instances", "State")]
     for entry in build_index(state, ()):
         revision = state.serving(entry.name).get(int(entry.version or 0))
-        instances = str(len(revision.slots) or "ensemble") if revision else ""
+        instances = str(len(revision.all_instances) or "ensemble") if revision else ""
         reason = entry.reason.partition("\n")[0]
         rows.append((entry.name, entry.version, instances, f"{entry.state}: {reason}" if reason else entry.state))
     if len(rows) == 1:

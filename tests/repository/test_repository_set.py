@@ -8,7 +8,7 @@ import pytest
 from tests.end_to_end.probes import Probes
 from tests.support.server import TRIMARAN
 from trimaran.model.errors import ServingError
-from trimaran.repository.sources import Sources
+from trimaran.repository.repository_set import RepositorySet
 from trimaran.repository.stores import LocalRepository, StoreUnavailable
 
 
@@ -18,7 +18,7 @@ def probes(tmp_path_factory):
 
 
 def sources_of(probes):
-    return Sources([LocalRepository(str(each.repository)) for each in probes], namespacing=False)
+    return RepositorySet([LocalRepository(str(each.repository)) for each in probes], namespacing=False)
 
 
 def test_a_repository_that_is_away_is_asked_only_for_what_no_other_has(probes, monkeypatch):
@@ -31,7 +31,7 @@ def test_a_repository_that_is_away_is_asked_only_for_what_no_other_has(probes, m
     with pytest.raises(StoreUnavailable, match="failed to open"):
         sources.find("unknown")
     with monkeypatch.context() as patch:
-        patch.setattr(sources.repositories[1], "has", lambda _: pytest.fail("it was asked"))
+        patch.setattr(sources.members[1], "has", lambda _: pytest.fail("it was asked"))
         assert [origin.key for origin in sources.find("near")] == ["near"]
     moved.rename(folder)
     assert [origin.key for origin in sources.find("far")] == ["far"]
@@ -42,7 +42,7 @@ def test_a_repository_s_last_model_can_be_removed(probes):
     sources = sources_of([probes[0].add("m")])
     assert sources.names() == ["m"]
     shutil.rmtree(probes[0].repository / "m")
-    assert sources.fingerprints(sources.repositories[0]) == {}
+    assert sources.fingerprints(sources.members[0]) == {}
 
 
 def test_a_shared_name_needs_namespacing(probes):

@@ -8,7 +8,7 @@ from trimaran.control.state import DRAINING, Revision
 from trimaran.model.errors import invalid, unavailable
 from trimaran.wire.proto.control_pb2 import ProbeReport
 
-_PATIENCE_S = 120  # a scheduler gives up on an answer sooner, unless max_latency_ms allows more
+_TIMEOUT_S = 120  # a scheduler gives up on an answer sooner, unless max_latency_ms allows more
 
 
 class ProbeResults:
@@ -24,16 +24,16 @@ class ProbeResults:
         """Waits for the first outcome of each that has a probe. Raises ServingError."""
         for revision in revisions:
             if probe := revision.settings.probe:
-                await self._await_outcome(revision, _PATIENCE_S + 3 * (probe.max_latency_ms or 0) / 1000)
+                await self._await_outcome(revision, _TIMEOUT_S + 3 * (probe.max_latency_ms or 0) / 1000)
                 if problem := self.problem(revision):
                     raise invalid(f"version {revision.version} failed the probe in its trimaran.yaml: {problem}")
 
-    async def _await_outcome(self, revision: Revision, patience_s: float) -> None:
+    async def _await_outcome(self, revision: Revision, timeout_s: float) -> None:
         try:
-            async with asyncio.timeout(patience_s):
+            async with asyncio.timeout(timeout_s):
                 await self._controller.until(lambda: revision.id in self._problems or revision.phase == DRAINING)
         except TimeoutError:
-            raise unavailable(f"the probe of version {revision.version} could not run in {patience_s:g} s") from None
+            raise unavailable(f"the probe of version {revision.version} could not run in {timeout_s:g} s") from None
 
     async def _hear(self, report: ProbeReport) -> None:
         exists = self._controller.state.revisions

@@ -18,7 +18,7 @@ from trimaran.repository.stores import LocalRepository, Repository, StoreUnavail
 _NAMESPACE_MARK = "::"
 
 
-class Origin(NamedTuple):
+class ModelOrigin(NamedTuple):
     repository: Repository
     name: str
     key: str  # the name, or REPOSITORY::NAME where several repositories have it
@@ -39,11 +39,11 @@ class Origin(NamedTuple):
         return self.repository.journal_of(self.name) if isinstance(self.repository, LocalRepository) else None
 
 
-class Sources:
+class RepositorySet:
     """A repository that is away is taken to hold what it held when it was last seen. Reading one blocks."""
 
     def __init__(self, repositories: Sequence[Repository], namespacing: bool, *, is_cluster: bool = False) -> None:
-        self.repositories = repositories
+        self.members = repositories
         self.errors = {repository.location: "" for repository in repositories}  # of the last attempt to read each
         self._namespacing = namespacing
         self._is_cluster = is_cluster
@@ -52,14 +52,14 @@ class Sources:
 
     def names(self) -> list[str]:
         """Sorted. What could not be listed is in `errors`."""
-        for repository in self.repositories:
+        for repository in self.members:
             with self._trying(repository):
                 self._note(repository, repository.models())
         return sorted(set().union(*self._last_seen.values()))
 
     def require_present(self) -> None:
         """Adds to `errors` each repository that seemed empty because there is no such place."""
-        for repository in self.repositories:
+        for repository in self.members:
             if not (self._last_seen[repository.location] or self.errors[repository.location]):
                 with self._trying(repository):
                     repository.require_present()
@@ -72,15 +72,15 @@ class Sources:
             return found
         return None
 
-    def find(self, model: str) -> list[Origin]:
+    def find(self, model: str) -> list[ModelOrigin]:
         """By name or by key. Raises StoreUnavailable if the model is nowhere and a repository is away."""
         name = self.name_of(model)
         holders = self._holders(name)
         if not holders and (errors := list(filter(None, self.errors.values()))):
             raise StoreUnavailable(errors[0])
         if len(holders) < 2:
-            return [Origin(holder, name, name) for holder in holders if model == name]
-        origins = [Origin(holder, name, _key(holder, name)) for holder in holders]
+            return [ModelOrigin(holder, name, name) for holder in holders if model == name]
+        origins = [ModelOrigin(holder, name, _key(holder, name)) for holder in holders]
         if not self._namespacing:
             raise internal(
                 f"model appears in two or more repositories: '{origins[0].location}' and '{origins[1].location}'; "
@@ -95,24 +95,24 @@ class Sources:
         return any(name in names for names in self._last_seen.values())
 
     def name_of(self, key: str) -> str:
-        prefixes = (_key(repository, "") for repository in self.repositories if self._namespacing)
+        prefixes = (_key(repository, "") for repository in self.members if self._namespacing)
         return next((key.removeprefix(prefix) for prefix in prefixes if key.startswith(prefix)), key)
 
     def possible_keys(self, model: str) -> list[str]:
         if not self._namespacing or model != self.name_of(model):
             return [model]
-        return [model, *(_key(repository, model) for repository in self.repositories)]
+        return [model, *(_key(repository, model) for repository in self.members)]
 
     @contextmanager
-    def reading(self, origin: Origin, options: ReadOptions, config_json: str = "") -> Iterator[ModelSource]:
+    def reading(self, origin: ModelOrigin, options: ReadOptions, config_json: str = "") -> Iterator[ModelSource]:
         """The model, whose folder may be read while the block lasts. Raises ModelIncomplete if its files change."""
         shown_as = origin.location
         choose = partial(wanted_versions, options=options, config_json=config_json, shown_as=shown_as)
         with origin.repository.checkout(origin.name, choose) as folder:
             yield read_model(folder, options, config_json=config_json, shown_as=shown_as)
 
-    def take(
-        self, origin: Origin, snapshot: Snapshot, options: ReadOptions, config_json: str, kept: str = ""
+    def snapshot_model(
+        self, origin: ModelOrigin, snapshot: Snapshot, options: ReadOptions, config_json: str, kept: str = ""
     ) -> ModelSource:
         """Fills the snapshot, and reads the model from it. `kept` is a folder that stands in for its repository."""
         read_from = origin._replace(repository=LocalRepository(kept)) if kept else origin
@@ -131,7 +131,7 @@ class Sources:
                 (snapshot.copy_neighbours if self._is_cluster else snapshot.link_neighbours)(Path(origin.address))
         return self.in_namespace(source, origin)
 
-    def take_upload(
+    def snapshot_upload(
         self, files: Mapping[str, bytes], snapshot: Snapshot, options: ReadOptions, config_json: str
     ) -> ModelSource:
         if not config_json:
@@ -142,15 +142,15 @@ class Sources:
         verify_checksums(source)
         return self.in_namespace(source, None)
 
-    def in_namespace(self, source: ModelSource, origin: Origin | None) -> ModelSource:
+    def in_namespace(self, source: ModelSource, origin: ModelOrigin | None) -> ModelSource:
         """Puts keys in place of names. A step is the model in the ensemble's repository, or the only one there is."""
         for index, step in enumerate(source.config.ensemble_scheduling.step if self._namespacing else ()):
             holders = self._holders(step.model_name)
             if len(holders) < 2:
                 continue
             if not origin or origin.repository not in holders:
-                place = step_location(source.config_place, index).at("model_name")
-                raise place.error(
+                location = step_location(source.config_location, index).at("model_name")
+                raise location.error(
                     f"ensemble {source.name} contains models that are not available or ambiguous: {step.model_name}; "
                     "move the ensemble into the repository of the one that it means"
                 )
@@ -159,11 +159,11 @@ class Sources:
 
     def _holders(self, name: str) -> list[Repository]:
         """A repository that was away may take long to fail again, so it is asked only if no other has the model."""
-        away = [repository for repository in self.repositories if self.errors[repository.location]]
-        if not [each for each in self.repositories if each not in away and self._holds(each, name)]:
+        away = [repository for repository in self.members if self.errors[repository.location]]
+        if not [each for each in self.members if each not in away and self._holds(each, name)]:
             for repository in away:
                 self._holds(repository, name)
-        return [repository for repository in self.repositories if name in self._last_seen[repository.location]]
+        return [repository for repository in self.members if name in self._last_seen[repository.location]]
 
     def _holds(self, repository: Repository, name: str) -> bool:
         last_seen = self._last_seen[repository.location]

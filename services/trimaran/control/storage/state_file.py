@@ -13,8 +13,8 @@ from trimaran.control.state import Revision, State
 
 logger = logging.getLogger(__name__)
 
-_FIELDS = [name for name in State.__struct_fields__ if name != "revisions"]
-_RECONCILERS_FIELDS = ["last_id", "dismissed"]
+_FIELDS = [each for each in msgspec.structs.fields(State) if each.name != "revisions"]
+_WORKER_FIELDS = [each for each in _FIELDS if each.name in ("last_id", "dismissed")]
 _LONGEST_PAUSE_S = 0.1
 
 
@@ -42,8 +42,8 @@ class StateFile:
 
     def save(self, state: State, revisions: Iterable[Revision], *, all_fields: bool) -> None:
         """`revisions` are those that may have changed or gone. What cannot be written now is tried again next time."""
-        for name in _FIELDS if all_fields else _RECONCILERS_FIELDS:
-            self._put(name, getattr(state, name))
+        for field in _FIELDS if all_fields else _WORKER_FIELDS:
+            self._put(field.encode_name, getattr(state, field.name))
         for revision in revisions:
             if revision.id in state.revisions:
                 self._put(revision.id, revision)

@@ -4,14 +4,14 @@ import asyncio
 import threading
 
 from tests.control.world import TENSORS, World
-from trimaran.control import model_control
-from trimaran.control.loader import Loader
-from trimaran.control.saved import Saved
+from trimaran.control.loading import model_control
+from trimaran.control.loading.loader import Loader
+from trimaran.control.storage.wanted import WantedState
 from trimaran.model.options import ServerOptions
 
 
 def test_a_repository_that_hangs_is_reported_and_holds_up_no_other(tmp_path, monkeypatch):
-    monkeypatch.setattr(model_control, "LISTING_PATIENCE_S", 0)
+    monkeypatch.setattr(model_control, "LISTING_TIMEOUT_S", 0)
     hung, sound = tmp_path / "hung", tmp_path / "sound"
     hung.mkdir()
     (sound / "m/1").mkdir(parents=True)
@@ -34,13 +34,13 @@ def test_a_repository_that_hangs_is_reported_and_holds_up_no_other(tmp_path, mon
     with asyncio.Runner() as runner:
         world = World(tmp_path, runner)
         world.controller.state.started = True
-        saved = Saved(options)
+        saved = WantedState(options)
         loader = Loader(world.controller, saved, options)
-        loader.sources.repositories[0].has = loader.sources.repositories[0].fingerprints = hang
+        loader.repositories.members[0].has = loader.repositories.members[0].fingerprints = hang
         world.spawn(model_control.ModelControl(world.controller, loader, saved, options).run())
         try:
             runner.run(until(lambda: world.starting))
-            assert "does not answer" in loader.sources.errors[str(hung)]
+            assert "does not answer" in loader.repositories.errors[str(hung)]
         finally:
             is_back.set()
-        runner.run(until(lambda: not any(loader.sources.errors.values())))
+        runner.run(until(lambda: not any(loader.repositories.errors.values())))

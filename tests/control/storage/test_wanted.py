@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from trimaran.control.saved import Saved, WantedCanary, WantedModel
+from trimaran.control.storage.wanted import WantedCanary, WantedModel, WantedState
 from trimaran.model.errors import ServingError
 from trimaran.model.options import ServerOptions
 
@@ -16,7 +16,7 @@ SAMPLE = Path(__file__).with_name("saved_format_1")
 
 
 def opened(folder):
-    return Saved(ServerOptions(state_dir=str(folder)))
+    return WantedState(ServerOptions(state_dir=str(folder)))
 
 
 @pytest.fixture

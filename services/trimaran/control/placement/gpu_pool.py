@@ -9,18 +9,18 @@ from time import monotonic
 
 from trimaran.cluster.launcher import Launcher
 from trimaran.cluster.nodes import LOCAL_NODE_ID, NVML_TIMEOUT_S
-from trimaran.control.fleet import Fleet
-from trimaran.control.placement import Plan
-from trimaran.control.rooms import Room
-from trimaran.control.state import DRAINING, Needs, Place, Revision, Site, State
+from trimaran.control.placement.fleet import Fleet
+from trimaran.control.placement.gpu_memory import GpuMemory
+from trimaran.control.placement.plan import PlacementPlan
+from trimaran.control.state import DRAINING, InstanceSpec, Needs, NodeDevice, Revision, State
 from trimaran.model.errors import ServingError, unavailable
 from trimaran.model.options import CUDA_POOL_BYTES, GpuAccess, GpuOptions
 
 logger = logging.getLogger(__name__)
 
 # How long a load waits for others to load or stop, before it goes by the memory that is free.
-_ROOM_PATIENCE_S = 120
-_ROOM_POLL_S = 0.2
+_MEMORY_TIMEOUT_S = 120
+_MEMORY_POLL_S = 0.2
 
 
 class GpuPool:
@@ -29,67 +29,69 @@ class GpuPool:
         self._options = options
         self._state = state
         self._fleet = fleet
-        self._promises: dict[object, Counter[Site]] = {}  # for each load in progress, bytes by GPU
+        self._promises: dict[object, Counter[NodeDevice]] = {}  # for each load in progress, bytes by GPU
 
-    def access(self, backend: str, place: Place) -> GpuAccess:
+    def access(self, backend: str, spec: InstanceSpec) -> GpuAccess:
         """A Python model sees every GPU, as under Triton: its code may name one, or use several."""
-        gpu = self._fleet.nodes[place.node].gpus.get(place.device_id) if place.kind == "GPU" else None
+        gpu = self._fleet.nodes[spec.node].gpus.get(spec.device_id) if spec.kind == "GPU" else None
         # CUDA shows a process only one MIG slice.
         only_uuid = gpu.uuid if gpu and (backend != "python" or gpu.is_slice) else ""
         return GpuAccess(
             only_uuid=only_uuid,
-            device_id=0 if only_uuid else place.device_id,
+            device_id=0 if only_uuid else spec.device_id,
             pinned_pool_bytes=self._options.pinned_pool_bytes,
-            cuda_pool_bytes=self._options.cuda_pool_bytes.get(place.device_id, CUDA_POOL_BYTES),
+            cuda_pool_bytes=self._options.cuda_pool_bytes.get(spec.device_id, CUDA_POOL_BYTES),
         )
 
     @asynccontextmanager
     async def admit(
         self, model: str, wanted: Mapping[Revision, Needs], is_awaited: Callable[[], bool]
-    ) -> AsyncIterator[dict[Revision, Plan]]:
+    ) -> AsyncIterator[dict[Revision, PlacementPlan]]:
         """Gives a plan for each revision, and promises its memory until the block ends. Raises ServingError.
 
         A model `is_awaited` when one that is loading has called it, so that it must not wait for that load.
         """
-        plans, rooms = await self._wait_for_room(model, wanted, is_awaited)
-        promise = self._promises[key := object()] = Counter[Site]()
+        plans, memories = await self._wait_for_memory(model, wanted, is_awaited)
+        promise = self._promises[key := object()] = Counter[NodeDevice]()
         for plan in plans.values():
             promise.update(plan.gpu_bytes)
         try:
             yield plans
         except ServingError as error:
-            numbers = "; ".join(str(rooms[site]) for site in promise if site in rooms)
+            numbers = "; ".join(str(memories[device]) for device in promise if device in memories)
             if numbers and any(words in error.message.lower() for words in ("out of memory", "alloc")):
                 raise ServingError(error.code, f"{error.message}\nBefore this load: {numbers}") from None
             raise
         finally:
             del self._promises[key]
 
-    async def check_load_limits(self, sites: Iterable[Site]) -> None:
+    async def check_load_limits(self, devices: Iterable[NodeDevice]) -> None:
         """Once a model has loaded, and its real size shows."""
-        for room in (await self._rooms({site for site in sites if site.gpu_id in self._options.load_limits})).values():
-            room.check_load_limit()
+        for memory in (
+            await self._memories({device for device in devices if device.gpu_id in self._options.load_limits})
+        ).values():
+            memory.check_load_limit()
 
-    async def _wait_for_room(
+    async def _wait_for_memory(
         self, model: str, wanted: Mapping[Revision, Needs], is_awaited: Callable[[], bool]
-    ) -> tuple[dict[Revision, Plan], dict[Site, Room]]:
+    ) -> tuple[dict[Revision, PlacementPlan], dict[NodeDevice, GpuMemory]]:
         plans = self._plan(wanted, {})
         if not any(plan.gpu_bytes for plan in plans.values()):
             return plans, {}
-        deadline_s, has_waited, may_be_stale = monotonic() + _ROOM_PATIENCE_S, False, True
+        deadline_s, has_waited, may_be_stale = monotonic() + _MEMORY_TIMEOUT_S, False, True
         while True:
-            sites = self._gpus_for(wanted.values())
+            devices = self._gpus_for(wanted.values())
             # What ends while NVML is being asked may or may not show in its answer.
             promises = dict(self._promises)
-            rooms = await self._rooms(sites)
-            promised = sum((promises | self._promises).values(), Counter[Site]())
+            memories = await self._memories(devices)
+            promised = sum((promises | self._promises).values(), Counter[NodeDevice]())
             if is_awaited() or monotonic() > deadline_s:
-                return self._plan(wanted, rooms), rooms
-            rooms = _promise(rooms, promised)
+                return self._plan(wanted, memories), memories
+            memories = _promise(memories, promised)
             try:
-                return self._plan(wanted, rooms), rooms
+                return self._plan(wanted, memories), memories
             except ServingError:
-                may_change = not sites.isdisjoint(promised) or self._is_freeing(sites)
+                may_change = not devices.isdisjoint(promised) or self._is_freeing(devices)
                 if not may_change and not may_be_stale:
                     raise
             if may_be_stale := may_change:
@@ -98,44 +100,49 @@ class GpuPool:
                         "'%s' waits for GPU memory while other instances load or stop", model, extra={"model": model}
                     )
                 has_waited = True
-                await asyncio.sleep(_ROOM_POLL_S)
+                await asyncio.sleep(_MEMORY_POLL_S)
 
-    def _plan(self, wanted: Mapping[Revision, Needs], rooms: dict[Site, Room]) -> dict[Revision, Plan]:
+    def _plan(
+        self, wanted: Mapping[Revision, Needs], memories: dict[NodeDevice, GpuMemory]
+    ) -> dict[Revision, PlacementPlan]:
         plans = {}
         for revision, needs in wanted.items():
-            plans[revision] = Plan(needs, revision.instances, self._fleet, rooms)
-            rooms = _promise(rooms, plans[revision].gpu_bytes)
+            plans[revision] = PlacementPlan(needs, revision.instances, self._fleet, memories)
+            memories = _promise(memories, plans[revision].gpu_bytes)
         return plans
 
-    def _gpus_for(self, all_needs: Iterable[Needs]) -> set[Site]:
+    def _gpus_for(self, all_needs: Iterable[Needs]) -> set[NodeDevice]:
         groups = {(needs.pool, group) for needs in all_needs for group in needs.groups if group.kind == "GPU"}
-        return {site for pool, group in groups for site in self._fleet.sites(pool, group)}
+        return {device for pool, group in groups for device in self._fleet.devices(pool, group)}
 
-    def _is_freeing(self, sites: set[Site]) -> bool:
+    def _is_freeing(self, devices: set[NodeDevice]) -> bool:
         """Whether one of these GPUs has an instance on its way out."""
         return bool(self._state.dismissed) or any(
-            slot.worker_id and slot.place.site in sites and (slot.retiring or revision.phase == DRAINING)
-            for revision, slot in self._state.slots()
+            instance.worker_id and instance.spec.device in devices and (instance.retiring or revision.phase == DRAINING)
+            for revision, instance in self._state.instances()
         )
 
-    async def _rooms(self, sites: set[Site]) -> dict[Site, Room]:
-        nodes = [self._fleet.nodes[each] for each in {site.node for site in sites} if each in self._fleet.nodes]
+    async def _memories(self, devices: set[NodeDevice]) -> dict[NodeDevice, GpuMemory]:
+        nodes = [self._fleet.nodes[each] for each in {device.node for device in devices} if each in self._fleet.nodes]
         readings = await asyncio.gather(
             *(self._launcher.gpu_memories(node.id) for node in nodes), return_exceptions=True
         )
-        rooms = {}
-        for node, memories in zip(nodes, readings, strict=True):
+        memories = {}
+        for node, reading in zip(nodes, readings, strict=True):
             where = "" if node.id == LOCAL_NODE_ID else f" on {node.name}"
-            if isinstance(memories, TimeoutError):
+            if isinstance(reading, TimeoutError):
                 raise unavailable(f"NVML{where} did not answer in {NVML_TIMEOUT_S} s; check the GPUs with nvidia-smi")
-            if isinstance(memories, BaseException):
-                raise memories
-            for gpu_id, memory in memories.items():
-                if (site := Site(node.id, gpu_id)) in sites:
+            if isinstance(reading, BaseException):
+                raise reading
+            for gpu_id, memory in reading.items():
+                if (device := NodeDevice(node.id, gpu_id)) in devices:
                     name, limit = node.gpus[gpu_id].name + where, self._options.load_limits.get(gpu_id, 1)
-                    rooms[site] = Room(gpu_id, name, memory.total_bytes, memory.free_bytes, load_limit=limit)
-        return rooms
+                    memories[device] = GpuMemory(gpu_id, name, memory.total_bytes, memory.free_bytes, load_limit=limit)
+        return memories
 
 
-def _promise(rooms: Mapping[Site, Room], promised: Counter[Site]) -> dict[Site, Room]:
-    return {site: room._replace(promised_bytes=room.promised_bytes + promised[site]) for site, room in rooms.items()}
+def _promise(memories: Mapping[NodeDevice, GpuMemory], promised: Counter[NodeDevice]) -> dict[NodeDevice, GpuMemory]:
+    return {
+        device: memory._replace(promised_bytes=memory.promised_bytes + promised[device])
+        for device, memory in memories.items()
+    }

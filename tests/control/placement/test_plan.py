@@ -4,11 +4,11 @@ import pytest
 
 from tests.control.made_up_cluster import node
 from tests.repository.config.models import PLAIN, X, Y, assert_says, ensemble, load, python_model, refusal, step, write
-from trimaran.control.fleet import Fleet
-from trimaran.control.needs import CONTEXT_BYTES, instance_bytes, read_needs
-from trimaran.control.placement import Plan
-from trimaran.control.rooms import Room
-from trimaran.control.state import Group, Needs, Site
+from trimaran.control.placement.fleet import Fleet
+from trimaran.control.placement.gpu_memory import GpuMemory
+from trimaran.control.placement.needs import CONTEXT_BYTES, instance_bytes, read_needs
+from trimaran.control.placement.plan import PlacementPlan
+from trimaran.control.state import Group, Needs, NodeDevice
 from trimaran.model.errors import ServingError
 from trimaran.repository.read import ReadOptions, read_model
 
@@ -17,8 +17,8 @@ ENGINES_BY_GPU = """backend: "tensorrt"
 cc_model_filenames [{ key: "7.5" value: "a.plan" }, { key: "8.0" value: "b.plan" }]"""
 
 
-def room(gpu_id, free_mib, promised_mib=0, load_limit=1):
-    return Room(gpu_id, "T4", 1000 * MIB, free_mib * MIB, promised_mib * MIB, load_limit)
+def memory(gpu_id, free_mib, promised_mib=0, load_limit=1):
+    return GpuMemory(gpu_id, "T4", 1000 * MIB, free_mib * MIB, promised_mib * MIB, load_limit)
 
 
 def fleet_of(*nodes):
@@ -31,14 +31,17 @@ def wanted(folder, groups, settings="", nodes=None):
     fleet = fleet_of(*nodes or [node("a", gpus=(0, 2))])
     options = ReadOptions(gpu_ids=fleet.gpu_ids(None))
     source = read_model(python_model(folder / "m", PLAIN + groups, {"trimaran.yaml": settings}), options)
-    plan = Plan(read_needs(source, 1, options, source.settings.pool), [], fleet)
-    return sorted((place.name, place.kind, *place.site) for place in plan.added)
+    plan = PlacementPlan(read_needs(source, 1, options, source.settings.pool), [], fleet)
+    return sorted((spec.name, spec.kind, *spec.device) for spec in plan.added)
 
 
-def chosen(rooms, total=None, count=1, size_bytes=300 * MIB):
+def chosen(memories, total=None, count=1, size_bytes=300 * MIB):
     needs = Needs((Group("m", "GPU", count),), total, gpu_bytes=size_bytes)
-    fleet = fleet_of(node("a", gpus=[each.gpu_id for each in rooms] or [3]))
-    return [place.device_id for place in Plan(needs, [], fleet, {Site("a", each.gpu_id): each for each in rooms}).added]
+    fleet = fleet_of(node("a", gpus=[each.gpu_id for each in memories] or [3]))
+    return [
+        spec.device_id
+        for spec in PlacementPlan(needs, [], fleet, {NodeDevice("a", each.gpu_id): each for each in memories}).added
+    ]
 
 
 def test_count_is_for_each_gpu(tmp_path):
@@ -54,7 +57,7 @@ def test_count_is_for_each_gpu(tmp_path):
 def test_each_node_of_the_pool_gets_the_groups_that_it_has_devices_for(tmp_path):
     nodes = [node("a", "p", gpus=(0, 1)), node("b", "p", gpus=(0,)), node("c", "p"), node("d", gpus=(0, 1))]
     found = wanted(tmp_path, "instance_group [{}, { gpus: 1 }, { kind: KIND_CPU }]", "pool: p", nodes)
-    assert [(name, *site) for name, _, *site in found] == [
+    assert [(name, *device) for name, _, *device in found] == [
         *[("m_0_0", "a", 0), ("m_0_0", "a", 1), ("m_0_0", "b", 0)],
         ("m_1_0", "a", 1),
         *[("m_2_0", each, None) for each in "abc"],
@@ -73,18 +76,18 @@ def test_a_total_reaches_every_node_before_it_takes_a_second_gpu_of_one(tmp_path
 
 
 @pytest.mark.parametrize(
-    ("rooms", "total", "expected"),
+    ("memories", "total", "expected"),
     [
-        ([room(0, 400), room(1, 900)], 1, [1]),
-        ([room(0, 400), room(1, 900)], 2, [1, 0]),
-        ([room(0, 400), room(1, 900)], 4, [1, 0, 1, 1]),
-        ([room(0, 299), room(1, 600)], 2, [1, 1]),
-        ([room(0, 400), room(1, 900, promised_mib=501)], 1, [0]),
-        ([room(0, 400), room(1, 900, load_limit=0.3)], 1, [0]),
+        ([memory(0, 400), memory(1, 900)], 1, [1]),
+        ([memory(0, 400), memory(1, 900)], 2, [1, 0]),
+        ([memory(0, 400), memory(1, 900)], 4, [1, 0, 1, 1]),
+        ([memory(0, 299), memory(1, 600)], 2, [1, 1]),
+        ([memory(0, 400), memory(1, 900, promised_mib=501)], 1, [0]),
+        ([memory(0, 400), memory(1, 900, load_limit=0.3)], 1, [0]),
     ],
 )
-def test_instances_spread_over_the_gpus_with_room(rooms, total, expected):
-    assert chosen(rooms, total) == expected
+def test_instances_spread_over_the_gpus_with_room(memories, total, expected):
+    assert chosen(memories, total) == expected
 
 
 def test_a_gpu_that_reports_no_memory_takes_anything():
@@ -93,7 +96,7 @@ def test_a_gpu_that_reports_no_memory_takes_anything():
 
 def test_a_refusal_has_the_numbers_of_the_gpu_that_is_short():
     with pytest.raises(ServingError) as caught:
-        chosen([room(0, 1000), room(1, 950, promised_mib=100)], count=3)
+        chosen([memory(0, 1000), memory(1, 950, promised_mib=100)], count=3)
     assert caught.value.message.startswith(
         "not enough GPU memory: its 3 new instances need at least 900 MiB, but GPU 1 (T4) has 950 MiB free of "
         "1,000 MiB, with 100 MiB promised to loads in progress; unload a model"
@@ -102,15 +105,15 @@ def test_a_refusal_has_the_numbers_of_the_gpu_that_is_short():
 
 def test_a_refusal_lists_only_the_roomiest_of_many_gpus():
     with pytest.raises(ServingError, match=r"but GPU 19 .*GPU 12 [^;]*; 12 other GPUs have no more; unload"):
-        chosen([room(gpu_id, gpu_id) for gpu_id in range(20)], total=1)
+        chosen([memory(gpu_id, gpu_id) for gpu_id in range(20)], total=1)
 
 
 def test_the_load_limit_counts_all_that_is_used():
-    room(0, 200, load_limit=0.8).check_load_limit()
+    memory(0, 200, load_limit=0.8).check_load_limit()
     with pytest.raises(ServingError, match=r"memory limit set for GPU 0 has exceeded.* lets loads fill 800 MiB"):
-        room(0, 199, load_limit=0.8).check_load_limit()
+        memory(0, 199, load_limit=0.8).check_load_limit()
     with pytest.raises(ServingError, match="memory limit set for GPU 0 has exceeded"):
-        chosen([room(0, 199, load_limit=0.8)], size_bytes=0)
+        chosen([memory(0, 199, load_limit=0.8)], size_bytes=0)
 
 
 @pytest.mark.parametrize(

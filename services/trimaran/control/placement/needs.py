@@ -8,7 +8,7 @@ from trimaran.control.state import Group, Needs
 from trimaran.model.settings import ModelSettings
 from trimaran.repository.config.backends import is_ensemble
 from trimaran.repository.config.defaults import settle_instance_groups
-from trimaran.repository.config.review import Review
+from trimaran.repository.config.validation import Validation
 from trimaran.repository.read import ModelSource, ReadOptions
 from trimaran.wire.proto.model_config_pb2 import ModelInstanceGroup
 
@@ -20,8 +20,8 @@ def read_needs(source: ModelSource, version: int, options: ReadOptions, pool: st
     """`options` has the GPUs of the pool, which decide what KIND_AUTO means."""
     config = deepcopy(source.config)
     listed_gpus = {index: tuple(group.gpus) for index, group in enumerate(config.instance_group)}
-    review = Review(config, source.config_place, source.folder, is_complete=False)
-    settle_instance_groups(review, options.gpu_ids, options.gpu_models_on_cpu)
+    validation = Validation(config, source.config_location, source.folder, is_complete=False)
+    settle_instance_groups(validation, options.gpu_ids, options.gpu_models_on_cpu)
     groups = tuple(
         Group(
             name=group.name,

@@ -1,0 +1,1 @@
+"""Loads and unloads models: at start-up, after a poll, and on a call."""

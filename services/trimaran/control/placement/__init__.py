@@ -1,0 +1,1 @@
+"""Decides on which node and device each instance runs."""

@@ -1,0 +1,183 @@
+"""From a revision's needs to the slots that stay and the places to add. It does no I/O, and changes nothing."""
+
+from collections import Counter
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from itertools import count
+from math import inf
+from types import MappingProxyType
+
+from msgspec.structs import replace
+
+from trimaran.cluster.nodes import Node
+from trimaran.control.placement.fleet import Fleet, devices_on
+from trimaran.control.placement.gpu_memory import GpuMemory, out_of_memory
+from trimaran.control.state import Group, Instance, InstanceSpec, Needs, NodeDevice
+
+_NO_MEMORIES: Mapping[NodeDevice, GpuMemory] = MappingProxyType({})
+
+
+class PlacementPlan:
+    """Raises ServingError if a new instance fits in none of `memories`. A GPU that is not among them takes anything."""
+
+    def __init__(
+        self,
+        needs: Needs,
+        instances: Sequence[Instance],
+        fleet: Fleet,
+        memories: Mapping[NodeDevice, GpuMemory] = _NO_MEMORIES,
+    ):
+        self.kept: list[Instance] = []
+        self.added: list[InstanceSpec] = []
+        self.gpu_bytes: Counter[NodeDevice] = Counter()  # what the added places take of each GPU that gets any
+        self._needs, self._instances, self._fleet, self._memories = needs, instances, fleet, memories
+        self._by_device: Counter[NodeDevice] = Counter()
+        self._by_node: Counter[str] = Counter()
+        for index, share in enumerate(_shares(needs)):
+            if share is None:
+                self._place_everywhere(index)
+            else:
+                self._spread(index, share)
+
+    @property
+    def is_crowded(self) -> bool:
+        return max(self._by_device.values(), default=0) > 1
+
+    def threads(self, spec: InstanceSpec) -> int:
+        """A model's instances on a node share its CPUs equally, unless trimaran.yaml gives a number."""
+        return self._needs.threads or max(1, self._fleet.nodes[spec.node].cpus // max(1, self._by_node[spec.node]))
+
+    def even_out(self, new_nodes: Sequence[Node]) -> None:
+        """Adds instances on nodes that have just joined, where each can take over from one that shares a site."""
+        for index, group in enumerate(self._needs.groups if self._needs.total else ()):
+            counts = Counter(instance.spec.device for instance in self.kept if instance.spec.group == index)
+            names = self._names(group, [*(instance.spec for instance in self._instances), *self.added])
+            while counts and counts[crowded := max(counts, key=counts.__getitem__)] > 1:
+                devices = (device for node in new_nodes for device in devices_on(node, group))
+                device = self._best(each for each in devices if self._fleet.suits(each, self._needs.pool, group))
+                if device is None or counts[crowded] - self._by_device[device] < 2:
+                    break
+                counts[crowded] -= 1
+                self._add(next(names), index, device)
+
+    def elsewhere(self, spec: InstanceSpec, avoided: Container[NodeDevice]) -> InstanceSpec | None:
+        """Another site for a kept instance."""
+        devices = self._fleet.devices(self._needs.pool, self._needs.groups[spec.group])
+        if (device := self._best(each for each in devices if each not in avoided)) is None:
+            return None
+        self._by_device.update({spec.device: -1, device: 1})
+        self._by_node[spec.node] -= 1
+        self._by_node[device.node] += 1
+        return replace(spec, node=device.node, device_id=device.gpu_id or 0)
+
+    def _place_everywhere(self, index: int) -> None:
+        group = self._needs.groups[index]
+        present: dict[NodeDevice, list[Instance]] = {}
+        for instance in self._members(index):
+            present.setdefault(instance.spec.device, []).append(instance)
+        for device in sorted(self._fleet.devices(self._needs.pool, group)):
+            instances = present.get(device, [])
+            self._keep(instances[: group.count])
+            missing = group.count - len(instances)
+            for _, name in zip(
+                range(missing), self._names(group, [instance.spec for instance in instances]), strict=False
+            ):
+                if not self._fits(device):
+                    raise out_of_memory(missing, self._needs.gpu_bytes, [self._memories[device]])
+                self._add(name, index, device)
+
+    def _spread(self, index: int, share: int) -> None:
+        group, pool, members = self._needs.groups[index], self._needs.pool, self._members(index)
+        self._keep(_best_spread_first(members)[:share])
+        missing = share - len(members)
+        for _, name in zip(
+            range(missing), self._names(group, [instance.spec for instance in self._instances]), strict=False
+        ):
+            if device := self._best(self._fleet.devices(pool, group)):
+                self._add(name, index, device)
+            elif full := [self._memories[each] for each in self._fleet.devices(pool, group)]:
+                raise out_of_memory(missing, self._needs.gpu_bytes, full)
+            else:
+                return
+
+    def _members(self, index: int) -> list[Instance]:
+        group = self._needs.groups[index]
+        return [
+            instance
+            for instance in self._instances
+            if (instance.spec.group, instance.spec.kind, instance.spec.name.rpartition("_")[0])
+            == (index, group.kind, group.name)
+            and self._fleet.suits(instance.spec.device, self._needs.pool, group)
+        ]
+
+    def _best(self, devices: Iterable[NodeDevice]) -> NodeDevice | None:
+        """The fewest of this revision's instances, then the most free memory, then the fewest of all instances.
+
+        `devices` come node by node, and the search ends with the first node that has room and none of this revision.
+        """
+        best, best_rank = None, (inf, inf, inf, inf)
+        for device in devices:
+            if best and best.node != device.node and not self._by_node[best.node]:
+                break
+            node_instances = self._by_node[device.node]
+            others = 0 if device.gpu_id is None else self._fleet.instances[device]
+            rank = (self._by_device[device], node_instances, -self._left_bytes(device), others)
+            if rank < best_rank and self._fits(device):
+                best, best_rank = device, rank
+        return best
+
+    def _left_bytes(self, device: NodeDevice) -> float:
+        return self._memories[device].available_bytes - self.gpu_bytes[device] if device in self._memories else inf
+
+    def _fits(self, device: NodeDevice) -> bool:
+        return self._needs.gpu_bytes <= self._left_bytes(device)
+
+    def _keep(self, instances: Sequence[Instance]) -> None:
+        self.kept += instances
+        self._by_device.update(instance.spec.device for instance in instances)
+        self._by_node.update(instance.spec.node for instance in instances)
+
+    def _add(self, name: str, index: int, device: NodeDevice) -> None:
+        self.added.append(InstanceSpec(name, index, self._needs.groups[index].kind, device.gpu_id or 0, device.node))
+        self._by_device[device] += 1
+        self._by_node[device.node] += 1
+        if device.gpu_id is not None:
+            self.gpu_bytes[device] += self._needs.gpu_bytes
+
+    @staticmethod
+    def _names(group: Group, taken: Iterable[InstanceSpec]) -> Iterator[str]:
+        used = {spec.name for spec in taken}
+        return (name for number in count() if (name := f"{group.name}_{number}") not in used)
+
+
+def shortage(needs: Needs, fleet: Fleet) -> str:
+    """The kind of node that the needs cannot do without, if there is none."""
+    for group, share in zip(needs.groups, _shares(needs), strict=True):
+        if share != 0 and not any(fleet.devices(needs.pool, group)):
+            gpus = f" with GPU {' or '.join(map(str, group.gpu_ids))}" if group.gpu_ids else " with a GPU"
+            return "a node" + (f" of pool '{needs.pool}'" if needs.pool else "") + (gpus if group.kind == "GPU" else "")
+    return ""
+
+
+def _shares(needs: Needs) -> Sequence[int | None]:
+    """Groups share a total in proportion to their counts."""
+    if needs.total is None or not needs.groups:
+        return [None] * len(needs.groups)
+    counts = [group.count for group in needs.groups]
+    rounds, rest = divmod(needs.total, sum(counts))
+    shares = [rounds * each for each in counts]
+    for _ in range(rest):
+        shares[min(range(len(shares)), key=lambda index: shares[index] / counts[index])] += 1
+    return shares
+
+
+def _best_spread_first(instances: Sequence[Instance]) -> list[Instance]:
+    """Any first few of them are as well spread as can be. Those that fail to load come last."""
+    ranks: dict[Instance, tuple[bool, int, int]] = {}
+    by_device: Counter[NodeDevice] = Counter()
+    by_node: Counter[tuple[str, int]] = Counter()
+    for instance in sorted(instances, key=lambda each: bool(each.problem)):
+        layer = by_device[instance.spec.device]
+        ranks[instance] = bool(instance.problem), layer, by_node[instance.spec.node, layer]
+        by_device[instance.spec.device] += 1
+        by_node[instance.spec.node, layer] += 1
+    return sorted(instances, key=ranks.__getitem__)
