@@ -14,10 +14,10 @@ import numpy as np
 from load_tests.calls import TOLERANCE
 from load_tests.models import Question
 from load_tests.servers import HOST, BenchmarkError
-from trimaran.analyzer.binary_http import http_request
-from trimaran.analyzer.endpoint import Endpoint, Target
 from trimaran.analyzer.load.calls import Call
-from trimaran.analyzer.load.http_client import HttpClient
+from trimaran.analyzer.load.http_client import HttpLoadClient
+from trimaran.client.endpoint import Endpoint, Target
+from trimaran.client.http import http_request
 from trimaran.model.errors import ServingError
 from trimaran.model.tensor import Array, from_array
 
@@ -55,7 +55,7 @@ class Client:
     def __init__(self, port: int) -> None:
         self.open_calls = 0
         self.fault: str | None = None
-        self._http = HttpClient(Target(Endpoint(HOST, port), model=""), self._ended)  # each message names its model
+        self._http = HttpLoadClient(Target(Endpoint(HOST, port), model=""), self._ended)  # each message names its model
 
     async def connect(self, spare_connections: int) -> None:
         try:

@@ -12,12 +12,12 @@ import pytest
 from trimaran.analyzer.load.summary import is_overloaded, is_steady, summarize, with_omitted
 from trimaran.analyzer.load.window import Window, side_by_side
 from trimaran.analyzer.load.workload import Load
-from trimaran.analyzer.remote import Description
 from trimaran.analyzer.reports.outputs import new_report
 from trimaran.analyzer.reports.page import to_html
 from trimaran.analyzer.reports.table import to_csv
 from trimaran.analyzer.results import Memory, Phases, Settings, Trial
 from trimaran.cli import bench
+from trimaran.client.metadata import ModelInfo
 
 
 def window(answers, latency_s=0.01, **fields):
@@ -27,7 +27,7 @@ def window(answers, latency_s=0.01, **fields):
 
 @pytest.mark.parametrize("is_iterative", [False, True])
 def test_an_iterative_sequence_is_one_request(is_iterative):
-    model = Description("", True, [], {"sequence_batching": {"iterative_sequence": is_iterative}})
+    model = ModelInfo("", True, [], {"sequence_batching": {"iterative_sequence": is_iterative}})
     assert model.has_sequences != is_iterative
 
 

@@ -9,10 +9,10 @@ import pytest
 from tests.analyzer.commands import run, start
 from tests.analyzer.plain_server import PlainServer
 from tests.support.server import wait_until
-from trimaran.analyzer.endpoint import Endpoint, Target
 from trimaran.analyzer.offline.batch import answer_file
-from trimaran.analyzer.offline.ledger import json_values
+from trimaran.analyzer.offline.output_file import json_values
 from trimaran.analyzer.rows import open_lines
+from trimaran.client.endpoint import Endpoint, Target
 from trimaran.model.errors import ServingError
 from trimaran.model.tensor import from_array
 

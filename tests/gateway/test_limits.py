@@ -18,10 +18,10 @@ from tests.gateway.grpc_client import MODEL_INFER, BareClient, request, values
 from tests.gateway.http.test_connection import INFER, Client, post
 from tests.support.server import Server, wait_until, wait_until_read
 from trimaran.gateway.bodies.offload import HEAVY_BYTES
-from trimaran.gateway.grpc.framing import PREFIX, MessageReader
 from trimaran.gateway.http.json_codec import read_members
 from trimaran.gateway.http.request import Arrival, HttpRequest
 from trimaran.model.errors import ServingError
+from trimaran.wire.grpc_framing import PREFIX, MessageReader
 
 MOST_CONNECTIONS = 8
 LIVE = b"GET /v2/health/live HTTP/1.1\r\n\r\n"

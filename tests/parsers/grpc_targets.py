@@ -8,10 +8,10 @@ from google.protobuf.message import DecodeError
 from tests.parsers.echo_gateway import forget_layouts, gateway, on_the_loop, settle
 from tests.parsers.targets import BINARY, Target, cut
 from trimaran.gateway.grpc import bulk
-from trimaran.gateway.grpc.framing import PREFIX, MessageReader
 from trimaran.gateway.grpc.methods import INFERENCE
 from trimaran.gateway.grpc.servicer import Servicer
 from trimaran.model.errors import Code, ServingError
+from trimaran.wire.grpc_framing import PREFIX, MessageReader
 from trimaran.wire.proto.inference_pb2 import ModelInferRequest, ModelInferResponse
 
 _LARGEST_MESSAGE_BYTES = 300

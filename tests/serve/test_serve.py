@@ -20,9 +20,9 @@ from ray import cloudpickle, serve
 from tests.mesh.parts import make_certificate
 from tests.serve import application
 from tests.support.server import HOST, TIMEOUT_S, Server, free_ports, wait_until
+from trimaran.client.grpc_codec import Call
 from trimaran.serve import Code, ModelHandle, ServingError, Trimaran
 from trimaran.serve.client import Client
-from trimaran.serve.codec import Call
 
 EXAMPLES = Path(__file__).parents[2] / "model_repository"
 KEY = "0123456789abcdef0123"

@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from trimaran.analyzer.values import TensorSpec, convert, reshape, unnamed_input
+from trimaran.client.values import TensorSpec, convert, reshape, unnamed_input
 from trimaran.model.errors import invalid
 from trimaran.model.request import Parameter
 from trimaran.model.tensor import Tensor, from_array

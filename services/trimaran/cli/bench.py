@@ -4,19 +4,20 @@ import argparse
 from collections.abc import Callable
 from functools import partial
 
-from trimaran.analyzer.endpoint import Endpoint, Target, Tls
-from trimaran.analyzer.grpc_remote import GrpcRemote
 from trimaran.analyzer.load.generators import Generators
 from trimaran.analyzer.load.measure import Meter
 from trimaran.analyzer.load.server_figures import read_memory
 from trimaran.analyzer.load.workload import Load
-from trimaran.analyzer.remote import HttpRemote, describe
 from trimaran.analyzer.reports.outputs import new_report
 from trimaran.analyzer.reports.text import heading, result_line
-from trimaran.analyzer.terminal import Progress
 from trimaran.cli import load_arguments
 from trimaran.cli.client_arguments import add_access_arguments, amount, endpoint, stop_as_on_ctrl_c, whole_number
 from trimaran.cli.load_arguments import MOST_IN_FLIGHT
+from trimaran.client.endpoint import Endpoint, Target, Tls
+from trimaran.client.grpc import GrpcClient
+from trimaran.client.http import HttpClient
+from trimaran.client.metadata import describe
+from trimaran.host.terminal import Progress
 
 _MOST_LOADS = 1000
 _EXAMPLES = """A list of loads is 1,4,16, or 1:64 to double each time, or 100:500:100 for even steps.
@@ -56,8 +57,8 @@ def run(arguments: argparse.Namespace) -> int:
     is_grpc = arguments.protocol.startswith("grpc")
     server = endpoint(arguments.url or f"localhost:{8001 if is_grpc else 8000}", arguments)
     target = Target(server, arguments.model, arguments.model_version)
-    remote = GrpcRemote(target) if is_grpc else HttpRemote(target)
-    model = describe(remote)
+    client = GrpcClient(target) if is_grpc else HttpClient(target)
+    model = describe(client)
     workload = requests.workload(target, model)
     models = [target.model, *model.steps]
     if metrics := _metrics_endpoint(arguments.metrics_url, server):
@@ -67,7 +68,7 @@ def run(arguments: argparse.Namespace) -> int:
     name = f"{model.server} at {server}" if model.server else str(server)
     report = new_report("bench", target.model, name, workload.transport, method.latency_limit_ms)
     with Generators(arguments.processes) as generators:
-        meter = Meter(generators, workload, method, remote, metrics, models)
+        meter = Meter(generators, workload, method, client, metrics, models)
         try:
             for number, load in enumerate(loads, 1):
                 result = meter.measure(load, partial(_show, progress, f"[{number}/{len(loads)}]"))

@@ -6,8 +6,8 @@ import tempfile
 import warnings
 from dataclasses import dataclass, field
 
-from trimaran.cli.terminal import print_line
 from trimaran.host.content_cache import ContentCache
+from trimaran.host.terminal import print_line
 from trimaran.model.errors import ServingError, invalid
 from trimaran.model.options import ServerOptions
 from trimaran.repository.checksum import verify_checksums

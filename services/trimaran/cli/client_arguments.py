@@ -8,18 +8,17 @@ import signal
 from collections.abc import Callable
 from pathlib import Path
 
-from trimaran.analyzer.endpoint import Endpoint, Tls
+from trimaran.client.endpoint import TOKEN_VARIABLE, Endpoint, Tls, bearer_header
 from trimaran.model.errors import invalid
 from trimaran.model.text_files import decode
 
-_TOKEN_VARIABLE = "TRIMARAN_TOKEN"
 _HEADER = re.compile(r"\s*([\w.-]+)\s*:\s*([ -~]*?)\s*", re.ASCII)
 _OWN_HEADERS = ("host", "connection", "content-length", "content-type", "te", "transfer-encoding")
 
 
 def add_access_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("access")
-    group.add_argument("--token-file", type=Path, metavar="FILE", help=f"a bearer token (default: ${_TOKEN_VARIABLE})")
+    group.add_argument("--token-file", type=Path, metavar="FILE", help=f"a bearer token (default: ${TOKEN_VARIABLE})")
     group.add_argument("--header", "-H", action="append", default=[], metavar="'NAME: VALUE'", help="may be repeated")
     group.add_argument("--tls-ca", metavar="FILE", help="use TLS, and trust this authority in place of the system's")
     group.add_argument("--tls-cert", metavar="FILE", help="use TLS, and show this client certificate")
@@ -29,8 +28,6 @@ def add_access_arguments(parser: argparse.ArgumentParser) -> None:
 def endpoint(url: str, arguments: argparse.Namespace) -> Endpoint:
     if not 0 < arguments.timeout < 1e9:
         raise invalid(f"--timeout must be a positive number of seconds, not {arguments.timeout}")
-    if arguments.tls_key and not arguments.tls_cert:
-        raise invalid("--tls-key needs --tls-cert")
     files = (arguments.tls_ca, arguments.tls_cert, arguments.tls_key)
     tls = Tls(*files) if any(files) else None
     if tls:
@@ -41,13 +38,10 @@ def endpoint(url: str, arguments: argparse.Namespace) -> Endpoint:
 
 def _token_header(file: Path | None) -> dict[str, str]:
     try:
-        token = (decode(file.read_bytes(), file) if file else os.environ.get(_TOKEN_VARIABLE, "")).strip()
+        token = (decode(file.read_bytes(), file) if file else os.environ.get(TOKEN_VARIABLE, "")).strip()
     except OSError as error:
         raise invalid(f"--token-file: cannot read '{file}': {error.strerror}") from error
-    token = re.sub(r"(?i)^bearer +", "", token)
-    if (file or token) and not re.fullmatch(r"[!-~]+", token):
-        raise invalid(f"{file or _TOKEN_VARIABLE} must hold one token, and nothing else")
-    return {"authorization": f"Bearer {token}"} if token else {}
+    return bearer_header(token, str(file or TOKEN_VARIABLE)) if file or token else {}
 
 
 def _header(text: str) -> tuple[str, str]:

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trimaran.cli.terminal import print_line
+from trimaran.host.terminal import print_line
 from trimaran.importer.entry import DEFAULT_MAX_BATCH_SIZE, Entry, ImportOptions, new_entry
 from trimaran.importer.hugging_face import TASKS, import_transformers
 from trimaran.importer.onnx_file import import_onnx

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from trimaran.analyzer.binary_http import http_outputs, http_request
-from trimaran.analyzer.endpoint import Target
 from trimaran.analyzer.offline.batch import answer_file
-from trimaran.analyzer.remote import HttpRemote, describe
 from trimaran.cli.client_arguments import add_access_arguments, endpoint, stop_as_on_ctrl_c, whole_number
 from trimaran.cli.infer_inputs import parse_inputs
+from trimaran.client.endpoint import Target
+from trimaran.client.http import HttpClient
+from trimaran.client.metadata import describe
 from trimaran.model.errors import invalid
 from trimaran.model.tensor import Array, Tensor, format_shape, to_array
 
@@ -58,10 +58,8 @@ def run(arguments: argparse.Namespace) -> int:
         stop_as_on_ctrl_c()
         return _EXIT_ROWS_FAILED if answer_file(target, arguments.input, arguments.output, arguments.concurrency) else 0
 
-    remote = HttpRemote(target)
-    inputs = parse_inputs(arguments.values, describe(remote).inputs)
-    headers, body = http_request(inputs)  # JSON cannot carry every type
-    outputs = http_outputs(*remote.call(f"{target.path}/infer", body, headers))
+    client = HttpClient(target)
+    outputs = client.infer(parse_inputs(arguments.values, describe(client).inputs))
     if arguments.json:
         print(json.dumps({output.name: _printable(output).tolist() for output in outputs}))
     else:

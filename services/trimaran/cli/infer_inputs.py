@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from trimaran.analyzer.values import TensorSpec, convert, reshape, unnamed_input
+from trimaran.client.values import TensorSpec, convert, reshape, unnamed_input
 from trimaran.model.errors import invalid
 from trimaran.model.tensor import Array, Tensor, format_shape, from_array
 

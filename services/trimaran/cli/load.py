@@ -7,7 +7,7 @@ from pathlib import Path
 from google.protobuf.json_format import MessageToDict
 
 from trimaran.cli import operator
-from trimaran.cli.terminal import print_line
+from trimaran.host.terminal import print_line
 from trimaran.model.errors import invalid
 from trimaran.model.text_files import decode, has_undecoded_bytes
 from trimaran.repository.config.folder import CONFIG_FILE

@@ -5,6 +5,7 @@ import sys
 from importlib import import_module
 
 from trimaran import __version__
+from trimaran.host.terminal import as_text
 from trimaran.model.errors import ServingError
 
 _COMMANDS = {
@@ -33,15 +34,10 @@ def main() -> int:
         arguments = _parser().parse_args()
         return int(arguments.run(arguments))
     except ServingError as error:
-        print(f"error: {_as_text(error.message)}", file=sys.stderr)
+        print(f"error: {as_text(error.message)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return _EXIT_INTERRUPTED
-
-
-def _as_text(message: str) -> str:
-    """A message may quote a model, which must not be able to act on the terminal."""
-    return "".join(each if each.isprintable() or each in "\n\t" else ascii(each)[1:-1] for each in message)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from google.protobuf.json_format import MessageToDict
 
 from trimaran.cli import operator
-from trimaran.cli.terminal import print_line
+from trimaran.host.terminal import print_line
 from trimaran.model.errors import ServingError, unavailable
 from trimaran.repository.config.location import printable
 from trimaran.wire.control.client import ControlClient

@@ -10,13 +10,13 @@ import psutil
 
 from trimaran.analyzer.files import check_writable
 from trimaran.analyzer.load.generators import Generators
-from trimaran.analyzer.terminal import Progress
 from trimaran.analyzer.tuning.sandbox import open_sandbox
 from trimaran.analyzer.tuning.search import Limits
 from trimaran.analyzer.tuning.tuner import Goal, Tuner
 from trimaran.cli import load_arguments
 from trimaran.cli.client_arguments import amount, stop_as_on_ctrl_c, whole_number
 from trimaran.host.cpus import memory_limit_bytes, usable_cpus
+from trimaran.host.terminal import Progress
 from trimaran.model.errors import invalid
 from trimaran.repository.config.folder import CONFIG_FILE
 from trimaran.repository.read import ModelSource, ReadOptions, read_model

@@ -3,7 +3,7 @@
 import argparse
 
 from trimaran.cli import operator
-from trimaran.cli.terminal import print_line
+from trimaran.host.terminal import print_line
 from trimaran.model.errors import invalid
 from trimaran.repository.config.location import printable, suggest
 from trimaran.wire.proto.control_pb2 import StatusRequest, UnloadRequest

@@ -7,8 +7,6 @@ from trimaran.model.errors import ServingError, invalid, unavailable
 from trimaran.model.options import LimitOptions
 from trimaran.model.tensor import Tensor
 
-# Smaller pieces are joined as they come, since an object for each would take more memory than they hold.
-SMALL_PIECE_BYTES = 2048
 # A call that needs no credential has no use for more, so a stranger cannot make the server hold more.
 LARGEST_PROBE_BYTES = 1024
 

@@ -6,10 +6,10 @@ from typing import Any, TypedDict, Unpack
 from ray import serve
 from ray.serve.handle import DeploymentHandle, DeploymentResponse, DeploymentResponseGenerator
 
+from trimaran.client.grpc_codec import Call
 from trimaran.model.errors import invalid
 from trimaran.model.request import Parameters
 from trimaran.serve.client import Client
-from trimaran.serve.codec import Call
 
 # A replica only waits, so it claims no CPU. Serve's default of 5 calls at once would keep every batch that small.
 Trimaran = serve.deployment(name="Trimaran", max_ongoing_requests=1024, ray_actor_options={"num_cpus": 0})(Client)

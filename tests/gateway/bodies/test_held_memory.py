@@ -10,7 +10,7 @@ from tests.gateway.access.serving import bearer, write_keys, write_models
 from tests.gateway.grpc_client import MODEL_INFER, BareClient, request
 from tests.gateway.http.test_connection import Client
 from tests.support.server import Server, wait_until
-from trimaran.gateway.grpc.framing import PREFIX
+from trimaran.wire.grpc_framing import PREFIX
 
 MOST_CONNECTIONS = 8
 CREDENTIAL = (b"authorization", bearer("user")["authorization"].encode())

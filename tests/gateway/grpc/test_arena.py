@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from trimaran.gateway.grpc.framing import PREFIX, MessageReader
+from trimaran.wire.grpc_framing import PREFIX, MessageReader
 from trimaran.wire.shared_memory.arena import Arena
 
 SIZE = 128 * 1024

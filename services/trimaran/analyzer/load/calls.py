@@ -29,7 +29,7 @@ class Call:
 OnEnd = Callable[[Call, str], None]  # with the error, which is empty for an answer
 
 
-class Client(Protocol):
+class LoadClient(Protocol):
     """Sends when told to, however many calls are open. Each call ends once, and never inside `send`."""
 
     def encode(self, row: Row) -> bytes: ...

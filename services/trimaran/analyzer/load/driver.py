@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from itertools import count, cycle, repeat
 
 from trimaran.analyzer.load.alarm import Alarm
-from trimaran.analyzer.load.calls import TIMED_OUT, Call, Client, OnEnd
-from trimaran.analyzer.load.grpc_client import GrpcClient
-from trimaran.analyzer.load.http_client import HttpClient
+from trimaran.analyzer.load.calls import TIMED_OUT, Call, LoadClient, OnEnd
+from trimaran.analyzer.load.grpc_client import GrpcLoadClient
+from trimaran.analyzer.load.http_client import HttpLoadClient
 from trimaran.analyzer.load.window import Window
 from trimaran.analyzer.load.workload import Load, Workload
 from trimaran.analyzer.rows import Row
@@ -153,11 +153,11 @@ class Driver:
         self._client.expire(time.monotonic() - self._workload.target.endpoint.timeout_s)
 
 
-def _client(workload: Workload, on_end: OnEnd) -> Client:
+def _client(workload: Workload, on_end: OnEnd) -> LoadClient:
     if workload.transport.startswith("http"):
-        return HttpClient(workload.target, on_end, as_json=workload.transport == "http-json")
+        return HttpLoadClient(workload.target, on_end, as_json=workload.transport == "http-json")
     streams = workload.transport == "grpc-stream"
-    return GrpcClient(workload.target, on_end, streams=streams, is_decoupled=workload.is_decoupled)
+    return GrpcLoadClient(workload.target, on_end, streams=streams, is_decoupled=workload.is_decoupled)
 
 
 def _gaps_s(load: Load) -> Iterator[float]:

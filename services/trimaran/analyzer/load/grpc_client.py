@@ -9,19 +9,19 @@ import ngh2
 from google.protobuf.message import DecodeError
 from ngh2 import DataReceived, GoAwayReceived, ResponseReceived, Setting, StreamClosed, TrailersReceived
 
-from trimaran.analyzer.endpoint import Target
 from trimaran.analyzer.load.calls import TIMED_OUT, Call, OnEnd
 from trimaran.analyzer.rows import Row
-from trimaran.gateway.grpc.framing import PREFIX, MessageReader
-from trimaran.wire.proto.inference_pb2 import ModelInferRequest, ModelStreamInferResponse
+from trimaran.client.endpoint import Target
+from trimaran.client.grpc_codec import infer_request
+from trimaran.wire.grpc_framing import PREFIX, MessageReader
+from trimaran.wire.proto.inference_pb2 import ModelStreamInferResponse
 
 _WINDOW_BYTES = 2**30
 _SETTINGS = {Setting.ENABLE_PUSH: 0, Setting.INITIAL_WINDOW_SIZE: _WINDOW_BYTES, Setting.MAX_FRAME_SIZE: 2**22}
-_PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
 
 
-class GrpcClient:
-    """Implements `Client`. With `streams`, it calls ModelStreamInfer, and a stream carries one call after another."""
+class GrpcLoadClient:
+    """A `LoadClient`. With `streams`, it calls ModelStreamInfer, and a stream carries one call after another."""
 
     def __init__(self, target: Target, on_end: OnEnd, *, streams: bool = False, is_decoupled: bool = False) -> None:
         endpoint = target.endpoint
@@ -43,12 +43,7 @@ class GrpcClient:
         self._current: _Connection | None = None
 
     def encode(self, row: Row) -> bytes:
-        request = ModelInferRequest(model_name=self._target.model, model_version=self._target.version)
-        for tensor in row.inputs:
-            request.inputs.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape)
-            request.raw_input_contents.append(bytes(tensor.data))
-        for name, value in row.parameters.items():
-            setattr(request.parameters[name], _PARAMETER_FIELDS[type(value)], value)
+        request = infer_request(self._target.model, self._target.version, row.inputs, row.parameters)
         if self.is_decoupled:
             request.parameters["triton_enable_empty_final_response"].bool_param = True
         message = request.SerializeToString()
@@ -91,7 +86,7 @@ class GrpcClient:
 class _Connection(asyncio.Protocol):
     """It takes calls while it is still being dialled."""
 
-    def __init__(self, client: GrpcClient) -> None:
+    def __init__(self, client: GrpcLoadClient) -> None:
         self.takes_calls = True
         self.calls: dict[int, Call] = {}  # by stream
         self.dialling = asyncio.create_task(client.dial(self))

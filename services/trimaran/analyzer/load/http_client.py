@@ -6,11 +6,10 @@ from typing import cast
 
 import httptools
 
-from trimaran.analyzer.binary_http import HEADER_LENGTH, http_request
-from trimaran.analyzer.endpoint import Target
 from trimaran.analyzer.load.calls import TIMED_OUT, Call, OnEnd
-from trimaran.analyzer.remote import refusal
 from trimaran.analyzer.rows import Row
+from trimaran.client.endpoint import Target
+from trimaran.client.http import HEADER_LENGTH, http_request, refusal
 from trimaran.model.errors import invalid
 from trimaran.model.tensor import Tensor, to_array
 
@@ -18,8 +17,8 @@ _HEADER_LENGTH = HEADER_LENGTH.lower().encode()
 _OK = 200
 
 
-class HttpClient:
-    """Implements `Client`."""
+class HttpLoadClient:
+    """Implements `LoadClient`."""
 
     def __init__(self, target: Target, on_end: OnEnd, *, as_json: bool = False) -> None:
         self.on_end = on_end
@@ -79,7 +78,7 @@ class HttpClient:
 
 
 class _Connection(asyncio.Protocol):
-    def __init__(self, client: HttpClient) -> None:
+    def __init__(self, client: HttpLoadClient) -> None:
         self.call: Call | None = None
         self._client = client
         self._parser = httptools.HttpResponseParser(self)

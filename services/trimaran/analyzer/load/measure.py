@@ -5,14 +5,14 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 
-from trimaran.analyzer.endpoint import Endpoint
 from trimaran.analyzer.load import server_figures
 from trimaran.analyzer.load.generators import Generators
 from trimaran.analyzer.load.summary import STEADY_WINDOWS, is_overloaded, is_steady, summarize
 from trimaran.analyzer.load.window import Window, in_turn
 from trimaran.analyzer.load.workload import Load, Workload
-from trimaran.analyzer.remote import Remote
 from trimaran.analyzer.results import Result
+from trimaran.client.endpoint import Endpoint
+from trimaran.client.metadata import MetadataClient
 from trimaran.model.errors import Code, ServingError
 
 _PROGRESS_EVERY_S = 0.5
@@ -32,7 +32,7 @@ class Meter:
     generators: Generators
     workload: Workload
     method: Method
-    remote: Remote  # for statistics
+    client: MetadataClient  # for statistics
     metrics: Endpoint | None = None
     models: Collection[str] = ()  # whose memory counts
 
@@ -41,7 +41,7 @@ class Meter:
         method = self.method
         self.generators.start(self.workload, load)
         self._warm_up(load, show)
-        before = server_figures.read_totals(self.remote)
+        before = server_figures.read_totals(self.client)
         self.generators.cut()
         windows: list[Window] = []
         window_s = method.duration_s / STEADY_WINDOWS
@@ -50,7 +50,7 @@ class Meter:
             if is_steady(windows, load, method.tolerance) or is_overloaded(windows, load):
                 break
         tail = self.generators.finish()
-        spent = server_figures.read_totals(self.remote) - before
+        spent = server_figures.read_totals(self.client) - before
         _check_answered(in_turn([*windows, tail]), load)
 
         result = summarize(windows, tail, load, method.latency_limit_ms, is_steady(windows, load, method.tolerance))

@@ -5,20 +5,21 @@ from collections import Counter
 from collections.abc import Collection
 from http import HTTPStatus
 
-from trimaran.analyzer.endpoint import Endpoint
-from trimaran.analyzer.remote import TOKEN_ADVICE, Remote, fetch
 from trimaran.analyzer.results import Memory, Phases
+from trimaran.client.endpoint import TOKEN_ADVICE, Endpoint
+from trimaran.client.http import fetch
+from trimaran.client.metadata import MetadataClient
 from trimaran.model.errors import ServingError, invalid
 
 _SAMPLE = re.compile(r"^(\w+)(?:\{(.*)\})? ([\d.e+-]+)(?: \d+)?$", re.MULTILINE)
 _MODEL_LABEL = re.compile(r'(?:^|,)model="((?:[^"\\]|\\.)*)"')
 
 
-def read_totals(remote: Remote) -> Counter[str]:
+def read_totals(client: MetadataClient) -> Counter[str]:
     """The model's statistics, summed over its versions."""
     totals: Counter[str] = Counter()
     try:
-        for version in remote.statistics()["model_stats"]:
+        for version in client.statistics()["model_stats"]:
             totals["rows"] += int(version.get("inference_count", 0))
             totals["batches"] += int(version.get("execution_count", 0))
             for name, duration in version["inference_stats"].items():

@@ -7,10 +7,10 @@ from typing import Literal
 
 import numpy as np
 
-from trimaran.analyzer.endpoint import Target
-from trimaran.analyzer.remote import Description
 from trimaran.analyzer.rows import Row, open_lines, parse_json, to_row
-from trimaran.analyzer.values import TensorSpec
+from trimaran.client.endpoint import Target
+from trimaran.client.metadata import ModelInfo
+from trimaran.client.values import TensorSpec
 from trimaran.model.datatypes import numpy_dtype
 from trimaran.model.errors import ServingError, invalid
 from trimaran.model.tensor import Array, Shape, format_shape, from_array
@@ -64,7 +64,7 @@ class Requests:
     def over_a_stream(self) -> "Requests":
         return replace(self, transport="grpc-stream")
 
-    def workload(self, target: Target, model: Description) -> Workload:
+    def workload(self, target: Target, model: ModelInfo) -> Workload:
         transport = self.transport
         if model.is_decoupled:
             if transport.startswith("http"):
@@ -77,7 +77,7 @@ class Requests:
         return Workload(target, transport, rows, model.is_decoupled, length, model.has_text_sequence_ids)
 
 
-def _read_rows(path: Path, model: Description) -> list[Row]:
+def _read_rows(path: Path, model: ModelInfo) -> list[Row]:
     rows: list[Row] = []
     total_bytes = 0
     with open_lines(path) as lines:
@@ -94,7 +94,7 @@ def _read_rows(path: Path, model: Description) -> list[Row]:
     return rows
 
 
-def _make_up_rows(model: Description, shapes: dict[str, Shape], batch_size: int) -> list[Row]:
+def _make_up_rows(model: ModelInfo, shapes: dict[str, Shape], batch_size: int) -> list[Row]:
     if unknown := shapes.keys() - {spec.name for spec in model.inputs}:
         raise invalid(f"--shape: unknown input {min(unknown)!r}; the model takes {', '.join(map(str, model.inputs))}")
     specs = [spec for spec in model.inputs if spec.name in shapes or not spec.is_optional]

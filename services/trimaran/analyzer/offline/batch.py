@@ -19,15 +19,15 @@ from typing import Any
 import numpy as np
 import uvloop
 
-from trimaran.analyzer.binary_http import http_outputs
-from trimaran.analyzer.endpoint import Target
 from trimaran.analyzer.load.calls import TIMED_OUT, Call
-from trimaran.analyzer.load.http_client import HttpClient
-from trimaran.analyzer.offline.ledger import Ledger, json_values, open_ledger
+from trimaran.analyzer.load.http_client import HttpLoadClient
+from trimaran.analyzer.offline.output_file import OutputFile, json_values, open_output
 from trimaran.analyzer.offline.sequences import Sequences
-from trimaran.analyzer.remote import Description, HttpRemote, describe
 from trimaran.analyzer.rows import Line, open_lines, parse_json, row_id, to_row
-from trimaran.analyzer.terminal import Progress
+from trimaran.client.endpoint import Target
+from trimaran.client.http import HttpClient, http_outputs
+from trimaran.client.metadata import ModelInfo, describe
+from trimaran.host.terminal import Progress
 from trimaran.model.errors import ServingError, invalid, unavailable
 
 _AHEAD_FACTOR = 16  # how many times the concurrency may wait to be written behind a slow row
@@ -52,40 +52,40 @@ class _Job:
 
 def answer_file(target: Target, source: Path, output: Path, concurrency: int) -> int:
     """Returns how many rows failed. Raises ServingError if it has to stop, and can then be run again."""
-    remote, progress = HttpRemote(target), Progress()
-    model = describe(remote)
+    client, progress = HttpClient(target), Progress()
+    model = describe(client)
     if model.is_decoupled:
         raise invalid(f"'{target.model}' streams its responses, and --input needs one answer for each row")
     if (total := _count_rows(source)) == 0:
         raise invalid(f"'{source}' is empty; write one request on each line, as in {{\"NAME\": VALUE}}")
     if output.exists() and output.samefile(source):
         raise invalid("--output is the same file as --input; name another")
-    with open_ledger(output, target.path) as ledger, _lines_to_answer(source, total, ledger) as lines:
-        if ledger.rows:
-            progress.say(f"Resuming after {ledger.rows:,} rows")
+    with open_output(output, target.path) as output_file, _lines_to_answer(source, total, output_file) as lines:
+        if output_file.rows:
+            progress.say(f"Resuming after {output_file.rows:,} rows")
         try:
-            uvloop.run(_Batch(remote, model, lines, ledger, concurrency, progress, total).run())
+            uvloop.run(_Batch(client, model, lines, output_file, concurrency, progress, total).run())
         except (KeyboardInterrupt, ServingError):
-            progress.say(f"Stopped after {ledger.rows:,} rows. The same command resumes from there.")
+            progress.say(f"Stopped after {output_file.rows:,} rows. The same command resumes from there.")
             raise
-    failed = f'; {ledger.failures:,} failed, and have an "error" there' if ledger.failures else ""
-    progress.say(f"{ledger.rows:,} rows are in {output}{failed}")
-    return ledger.failures
+    failed = f'; {output_file.failures:,} failed, and have an "error" there' if output_file.failures else ""
+    progress.say(f"{output_file.rows:,} rows are in {output}{failed}")
+    return output_file.failures
 
 
 @contextmanager
-def _lines_to_answer(source: Path, total: int | None, ledger: Ledger) -> Iterator[Iterator[Line]]:
+def _lines_to_answer(source: Path, total: int | None, output_file: OutputFile) -> Iterator[Iterator[Line]]:
     sequences = Sequences()
     with open_lines(source) as lines:
-        ledger.resume(sequences.follow(lines))
-        if ledger.rows in (sequences.settled_rows, total):
+        output_file.resume(sequences.follow(lines))
+        if output_file.rows in (sequences.settled_rows, total):
             yield lines
             return
     if total is None:
         raise invalid(f"the run stopped inside a sequence, and '{source}' cannot be read twice; save it to a file")
-    ledger.rewind(sequences.settled_rows)
+    output_file.rewind(sequences.settled_rows)
     with open_lines(source) as lines:
-        yield islice(lines, ledger.rows, None)
+        yield islice(lines, output_file.rows, None)
 
 
 def _count_rows(source: Path) -> int | None:
@@ -99,17 +99,17 @@ def _count_rows(source: Path) -> int | None:
 class _Batch:
     def __init__(
         self,
-        remote: HttpRemote,
-        model: Description,
+        client: HttpClient,
+        model: ModelInfo,
         lines: Iterator[Line],
-        ledger: Ledger,
+        output_file: OutputFile,
         concurrency: int,
         progress: Progress,
         total: int | None,
     ) -> None:
-        self._remote, self._model, self._lines, self._ledger = remote, model, lines, ledger
+        self._remote, self._model, self._lines, self._output_file = client, model, lines, output_file
         self._concurrency, self._progress, self._total = concurrency, progress, total
-        self._client = HttpClient(remote.target, self._ended, as_json=not model.takes_binary)
+        self._client = HttpLoadClient(client.target, self._ended, as_json=not model.takes_binary)
         self._unwritten: deque[_Job] = deque()
         self._held_bytes = 0
         self._suspects: deque[_Job] = deque()  # they failed, and each stays until it has been tried alone
@@ -118,7 +118,7 @@ class _Batch:
         self._has_read_all = False
         self._ends: list[tuple[Call, str]] = []
         self._woken = asyncio.Event()
-        self._started = time.monotonic(), ledger.rows
+        self._started = time.monotonic(), output_file.rows
         self._next_tick_s = 0.0
         self._shown_failures = 0
 
@@ -193,7 +193,7 @@ class _Batch:
             self._suspects.append(job)
         elif call.status in _PASSING and error is not TIMED_OUT and job.lone_failures < len(_PAUSES_S):
             self._progress.show(f"line {job.line[0]}: {error}; trying again")
-            self._ledger.flush()
+            self._output_file.flush()
             await asyncio.sleep(_PAUSES_S[job.lone_failures])
             job.lone_failures += 1
             self._suspects.appendleft(job)
@@ -214,7 +214,7 @@ class _Batch:
             return f"the server's answer cannot be read: {error!r}"
 
     def _end(self, job: _Job, outcome: dict[str, Any] | str) -> None:
-        job.entry, job.message = self._ledger.entry(job.line, job.id, outcome), b""
+        job.entry, job.message = self._output_file.entry(job.line, job.id, outcome), b""
         job.error = outcome if isinstance(outcome, str) else ""
         self._held_bytes += len(job.entry)
 
@@ -222,7 +222,7 @@ class _Batch:
         while self._unwritten and self._unwritten[0].entry:
             job = self._unwritten.popleft()
             self._held_bytes -= len(job.line[1]) + len(job.entry)
-            self._ledger.write(job.entry, bool(job.error))
+            self._output_file.write(job.entry, bool(job.error))
             if job.error and self._shown_failures < _SHOWN_FAILURES:
                 self._shown_failures += 1
                 self._progress.say(f"line {job.line[0]}: {job.error[:500]}")
@@ -231,10 +231,10 @@ class _Batch:
         if (now_s := time.monotonic()) < self._next_tick_s:
             return
         self._next_tick_s = now_s + _TICK_S
-        self._ledger.flush()
+        self._output_file.flush()
         self._client.expire(now_s - self._remote.target.endpoint.timeout_s)
-        (started_s, skipped), rows = self._started, self._ledger.rows
+        (started_s, skipped), rows = self._started, self._output_file.rows
         if rate := (rows - skipped) / (now_s - started_s):
             of = f" of {self._total:,}" if self._total else ""
             left = f", {(self._total - rows) / rate:,.0f} s left" if self._total else ""
-            self._progress.show(f"{rows:,}{of} rows, {rate:,.0f}/s, {self._ledger.failures:,} failed{left}")
+            self._progress.show(f"{rows:,}{of} rows, {rate:,.0f}/s, {self._output_file.failures:,} failed{left}")

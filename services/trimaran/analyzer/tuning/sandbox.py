@@ -13,9 +13,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from trimaran.analyzer.endpoint import Endpoint, Target
-from trimaran.analyzer.remote import HttpRemote, fetch
 from trimaran.analyzer.tuning.model_files import Texts
+from trimaran.client.endpoint import Endpoint, Target
+from trimaran.client.http import HttpClient, fetch
 from trimaran.model.errors import ServingError, internal, invalid
 
 _HOST = "127.0.0.1"
@@ -46,7 +46,7 @@ class Sandbox:
 
     def _manage(self, model: str, action: str) -> None:
         target = Target(Endpoint(_HOST, self.endpoints["http"].port, timeout_s=_LOAD_TIMEOUT_S), model)
-        HttpRemote(target).call(f"{target.path.replace('/v2/', '/v2/repository/', 1)}/{action}", b"{}")
+        HttpClient(target).call(f"{target.path.replace('/v2/', '/v2/repository/', 1)}/{action}", b"{}")
 
 
 @contextmanager

@@ -4,20 +4,21 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from trimaran.analyzer.endpoint import Target
 from trimaran.analyzer.load.generators import Generators
 from trimaran.analyzer.load.measure import Meter, Method
 from trimaran.analyzer.load.workload import Load, Requests
-from trimaran.analyzer.remote import Document, HttpRemote, describe
 from trimaran.analyzer.reports.outputs import new_report
 from trimaran.analyzer.reports.text import number, trial_line
 from trimaran.analyzer.results import Report, Result, Settings, Trial
-from trimaran.analyzer.terminal import Progress
 from trimaran.analyzer.tuning import edits
 from trimaran.analyzer.tuning.model_files import ModelFiles, Texts
 from trimaran.analyzer.tuning.sandbox import Sandbox
 from trimaran.analyzer.tuning.search import Limits, Space, best_load, best_of, confirm, is_a_gain, search
+from trimaran.client.endpoint import Target
+from trimaran.client.http import HttpClient
+from trimaran.client.metadata import Document, describe
 from trimaran.host.cpus import usable_cpus
+from trimaran.host.terminal import Progress
 from trimaran.model.batch_axis import runs_whole_requests
 from trimaran.model.errors import ServingError, invalid
 from trimaran.repository.config.folder import SETTINGS_FILE
@@ -50,12 +51,12 @@ class Tuner:
         self._serve(self._served)
 
         http = sandbox.endpoints["http"]
-        remote = HttpRemote(Target(http, goal.through))
-        model = describe(remote)
+        client = HttpClient(Target(http, goal.through))
+        model = describe(client)
         requests = goal.requests.over_a_stream() if model.is_decoupled else goal.requests
         endpoint = sandbox.endpoints["grpc"] if requests.transport.startswith("grpc") else http
         workload = requests.workload(Target(endpoint, goal.through), model)
-        tuned = HttpRemote(Target(http, goal.folder.name))
+        tuned = HttpClient(Target(http, goal.folder.name))
         self._meter = Meter(generators, workload, goal.method, tuned, sandbox.endpoints["metrics"], [goal.folder.name])
 
         config = tuned.config()

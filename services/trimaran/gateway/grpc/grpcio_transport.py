@@ -12,7 +12,6 @@ from trimaran.gateway.access.callers import STRANGER
 from trimaran.gateway.access_log import Visit
 from trimaran.gateway.bodies.outbox import LARGE_ANSWER_BYTES
 from trimaran.gateway.core import Gateway
-from trimaran.gateway.grpc.framing import shorten, too_large
 from trimaran.gateway.grpc.rpc import CONGESTED_BYTES, Rpc
 from trimaran.gateway.grpc.servicer import Servicer
 from trimaran.gateway.limits import too_slow
@@ -20,6 +19,7 @@ from trimaran.gateway.routing.schedulers import as_serving_error
 from trimaran.model.errors import CANCELLED, Code, Failure, ServingError, invalid
 from trimaran.model.options import Listener
 from trimaran.model.tensor import Payload
+from trimaran.wire.grpc_framing import shorten, too_large
 from trimaran.wire.security.grpcio_tls import grpcio_credentials
 from trimaran.wire.security.tls import Identity
 from trimaran.wire.security.watched import Watched

@@ -7,8 +7,8 @@ import ngh2
 from trimaran.gateway.bodies.compression import compress
 from trimaran.gateway.bodies.encoder import Encoder
 from trimaran.gateway.bodies.outbox import AnswerMemory, Outbox
-from trimaran.gateway.grpc.framing import PREFIX
 from trimaran.model.tensor import Payload
+from trimaran.wire.grpc_framing import PREFIX
 
 SLICE_BYTES = 256 * 1024  # ngh2's copies of it stay in the processor's cache
 

@@ -15,7 +15,6 @@ from trimaran.gateway.bodies.compression import WINDOW_BITS, compress, decompres
 from trimaran.gateway.bodies.offload import HEAVY_BYTES, Aside
 from trimaran.gateway.bodies.outbox import LARGE_ANSWER_BYTES
 from trimaran.gateway.core import Gateway
-from trimaran.gateway.grpc.framing import PREFIX, MessageReader, parse_timeout_s, status_fields, too_large
 from trimaran.gateway.grpc.ngh2_sender import Sender
 from trimaran.gateway.grpc.rpc import CONGESTED_BYTES, Rpc
 from trimaran.gateway.grpc.servicer import Servicer
@@ -24,6 +23,7 @@ from trimaran.gateway.routing.schedulers import as_serving_error
 from trimaran.model.errors import CANCELLED, Code, Failure, ServingError, invalid
 from trimaran.model.options import GrpcOptions
 from trimaran.model.tensor import BULK_BYTES, Payload
+from trimaran.wire.grpc_framing import PREFIX, MessageReader, parse_timeout_s, status_fields, too_large
 
 _ACKNOWLEDGED_BYTES = 1024 * 1024  # at a time, while a large message arrives
 _LEAST_COMPRESSED_BYTES = 256

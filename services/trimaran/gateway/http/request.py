@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from trimaran.gateway.access.callers import STRANGER, Caller
-from trimaran.gateway.limits import SMALL_PIECE_BYTES
+from trimaran.wire.grpc_framing import SMALL_PIECE_BYTES
 
 JSON_LENGTH = b"inference-header-content-length"
 _ENCODINGS = frozenset([b"content-encoding", b"transfer-encoding", b"upgrade"])

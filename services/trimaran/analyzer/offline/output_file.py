@@ -43,7 +43,7 @@ class _Written(msgspec.Struct):
 _read_written = msgspec.json.Decoder(_Written).decode
 
 
-class Ledger:
+class OutputFile:
     def __init__(self, file: BinaryIO, path: Path, model_path: str) -> None:
         self.rows = 0
         self.failures = 0
@@ -113,7 +113,7 @@ class Ledger:
 
 
 @contextmanager
-def open_ledger(path: Path, model_path: str) -> Iterator[Ledger]:
+def open_output(path: Path, model_path: str) -> Iterator[OutputFile]:
     if path.exists() and not path.is_file():
         raise invalid(f"--output must be a plain file, so that a run can resume, and '{path}' is not")
     try:
@@ -125,9 +125,9 @@ def open_ledger(path: Path, model_path: str) -> Iterator[Ledger]:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise invalid(f"another run is writing '{path}'; wait for it, or name another --output") from None
-        ledger = Ledger(file, path, model_path)
-        yield ledger
-        ledger.flush(to_disk=True)
+        output_file = OutputFile(file, path, model_path)
+        yield output_file
+        output_file.flush(to_disk=True)
     finally:
         with suppress(OSError):  # a full disk has been reported already
             file.close()

@@ -5,11 +5,12 @@ from collections import deque
 from collections.abc import Iterable
 from urllib.parse import quote
 
-from trimaran.gateway.limits import SMALL_PIECE_BYTES
 from trimaran.model.errors import Code, Failure, ServingError, invalid
 from trimaran.wire.shared_memory.arena import Arena
 
 PREFIX = struct.Struct(">BI")  # whether the message is compressed, and its size
+# Smaller pieces are joined as they come, since an object for each would take more memory than they hold.
+SMALL_PIECE_BYTES = 2048
 
 _TIMEOUT_UNITS_S = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
 _UNESCAPED = bytes(range(0x20, 0x7F)).replace(b"%", b"")

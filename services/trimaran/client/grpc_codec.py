@@ -13,7 +13,7 @@ from trimaran.wire.proto.inference_pb2 import InferParameter, ModelInferRequest,
 
 @dataclass(frozen=True)
 class Call:
-    """All of a request but its inputs, which Serve fills in only if they are an argument of their own."""
+    """All of a request but its inputs. Ray Serve resolves a pending input only if it is an argument of its own."""
 
     model: str
     version: str = ""
@@ -34,12 +34,18 @@ def encode_request(call: Call, inputs: object) -> ModelInferRequest:
     sequence = {name: getattr(call, name) for name in ("sequence_id", "sequence_start", "sequence_end")}
     parameters = (call.parameters or {}) | {name: value for name, value in sequence.items() if value}
     tensors = [_tensor(name, value) for name, value in inputs.items()]
+    return infer_request(call.model, call.version, tensors, parameters, call.outputs or ())
+
+
+def infer_request(
+    model: str, version: str, tensors: list[Tensor], parameters: Parameters, outputs: Sequence[str] = ()
+) -> ModelInferRequest:
     return ModelInferRequest(
-        model_name=call.model,
-        model_version=call.version,
+        model_name=model,
+        model_version=version,
         parameters={name: _parameter(name, value) for name, value in parameters.items()},
         inputs=[{"name": each.name, "datatype": each.datatype, "shape": each.shape} for each in tensors],
-        outputs=[{"name": name} for name in call.outputs or ()],
+        outputs=[{"name": name} for name in outputs],
         raw_input_contents=[bytes(each.data) for each in tensors],
     )
 

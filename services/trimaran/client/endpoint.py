@@ -1,11 +1,15 @@
-"""Where a server is, and what it takes to be let in."""
+"""Where a server is, and the credentials for it."""
 
+import re
 import ssl
 from dataclasses import dataclass, field
 from typing import Self
 from urllib.parse import quote, urlsplit
 
 from trimaran.model.errors import ServingError, invalid, unavailable
+
+TOKEN_VARIABLE = "TRIMARAN_TOKEN"
+TOKEN_ADVICE = f"give a token that may do this with --token-file or ${TOKEN_VARIABLE}"
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 
@@ -15,18 +19,22 @@ class Tls:
     ca_file: str | None = None  # None: the system's authorities
     cert_file: str | None = None
     key_file: str | None = None
+    option_names: tuple[str, str, str] = ("--tls-ca", "--tls-cert", "--tls-key")  # of those three, for errors
 
     def context(self, protocol: str = "http/1.1") -> ssl.SSLContext:
+        ca, cert, key = self.option_names
+        if self.key_file and not self.cert_file:
+            raise invalid(f"{key} needs its certificate in {cert}")
         try:
             context = ssl.create_default_context(cafile=self.ca_file)
         except OSError as error:
-            raise invalid(f"--tls-ca: '{self.ca_file}' is not a readable PEM certificate ({error})") from error
+            raise invalid(f"{ca}: '{self.ca_file}' is not a readable PEM certificate ({error})") from error
         try:
             if self.cert_file:
                 context.load_cert_chain(self.cert_file, self.key_file, password="")
         except OSError as error:
             raise invalid(
-                f"--tls-cert and --tls-key must be a PEM certificate and its key, with no password ({error})"
+                f"{cert} and {key} must be a PEM certificate and its key, with no password ({error})"
             ) from error
         context.set_alpn_protocols([protocol])
         return context
@@ -78,6 +86,9 @@ class Endpoint:
     def untrusted(self, reason: str) -> ServingError:
         return unavailable(f"{self} is not trusted ({reason}); name its authority with --tls-ca")
 
+    def not_a_server(self) -> ServingError:
+        return invalid(f"{self} did not answer as an inference server does; --url needs its HTTP port, not gRPC")
+
     def __str__(self) -> str:
         return f"{'https://' if self.tls else ''}{self.authority}{self.prefix}"
 
@@ -94,3 +105,10 @@ class Target:
     def path(self) -> str:
         model, version = (quote(each, safe="", errors="surrogateescape") for each in (self.model, self.version))
         return f"/v2/models/{model}/versions/{version}" if version else f"/v2/models/{model}"
+
+
+def bearer_header(text: str, source: str) -> dict[str, str]:
+    """From a token as a user has saved it in `source`."""
+    if not (match := re.fullmatch(r"(?i)\s*(?:bearer +)?([!-~]+)\s*", text)):
+        raise invalid(f"{source} must hold one token, and nothing else")
+    return {"authorization": f"Bearer {match[1]}"}

@@ -11,6 +11,12 @@ def as_text(text: str) -> str:
     return "".join(each if each.isprintable() or each in "\n\t" else ascii(each)[1:-1] for each in text)
 
 
+def print_line(line: str) -> None:
+    """Escapes what the terminal's encoding lacks."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(line.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
 class Progress:
     """A terminal gets one line that changes, and a log gets a line now and then."""
 
@@ -38,5 +44,4 @@ class Progress:
     def print(self, result: str) -> None:
         """On standard output."""
         self.clear()
-        encoding = sys.stdout.encoding or "utf-8"
-        print(as_text(result).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+        print_line(as_text(result))

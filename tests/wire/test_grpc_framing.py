@@ -2,8 +2,8 @@ import pytest
 from tritonclient.grpc import service_pb2
 
 from trimaran.gateway.grpc.codec import field_prefix
-from trimaran.gateway.grpc.framing import PREFIX, MessageReader, parse_timeout_s
 from trimaran.model.errors import Code, ServingError
+from trimaran.wire.grpc_framing import PREFIX, MessageReader, parse_timeout_s
 
 MESSAGES = [(0, b"first"), (0, b""), (1, bytes(range(256)))]
 WIRE = b"".join(PREFIX.pack(flag, len(message)) + message for flag, message in MESSAGES)
