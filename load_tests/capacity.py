@@ -88,7 +88,7 @@ def _measure(server: Server, model: Model, library: Path, protocol: str, duratio
 
 def _part_of(process: psutil.Process) -> str:
     command = process.cmdline()
-    if "trimaran.cli.service" in command:
+    if "trimaran.cli.server.service" in command:
         return command[-2]
     return "worker" if "trimaran.worker" in command else "supervisor"
 

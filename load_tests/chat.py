@@ -17,7 +17,7 @@ import openai
 
 from load_tests.report import print_table, progress, verdict
 from load_tests.servers import HOST, BenchmarkError, serving, trimaran_command
-from trimaran.cli.examples import write_examples
+from trimaran.cli.commands.examples import write_examples
 
 _FLAGS = ["--allow-openai", "--model-control-mode=explicit", "--load-model=chat"]
 _TOPICS = ("a lighthouse", "bread", "the Moon", "a long journey by train", "bees", "rain", "an old map", "chess")

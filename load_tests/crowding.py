@@ -16,7 +16,7 @@ from load_tests.h2load import measure
 from load_tests.models import ADD_SUB
 from load_tests.report import print_table, progress, verdict
 from load_tests.servers import BenchmarkError, serving, trimaran_command
-from trimaran.cli.examples import write_examples
+from trimaran.cli.commands.examples import write_examples
 
 GOAL = 0.8
 IN_FLIGHT, CONNECTIONS, MODELS = 64, 1000, 50

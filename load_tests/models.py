@@ -12,7 +12,7 @@ import numpy as np
 
 from load_tests import onnx_models
 from load_tests.servers import BenchmarkError
-from trimaran.cli.examples import write_examples
+from trimaran.cli.commands.examples import write_examples
 from trimaran.host.cpus import usable_cpus
 from trimaran.model.tensor import Array
 

@@ -16,7 +16,7 @@ import numpy as np
 from load_tests.client import Exchange
 from load_tests.models import Question, substitute
 from trimaran.backends.python.model_file import import_model
-from trimaran.cli.examples import write_examples
+from trimaran.cli.commands.examples import write_examples
 from trimaran.host.memory import keep_freed_memory
 from trimaran.model.tensor import Array
 

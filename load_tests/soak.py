@@ -52,7 +52,7 @@ def _sample(server: Server) -> levels.Sample:
     for process in server.tree():
         with suppress(psutil.NoSuchProcess, FileNotFoundError):
             command, memory = process.cmdline(), process.memory_info()
-            name = command[-2] if "trimaran.cli.service" in command else process.name()
+            name = command[-2] if "trimaran.cli.server.service" in command else process.name()
             descriptors = {int(each.name) for each in Path(f"/proc/{process.pid}/fd").iterdir()}
             live = (each for each in process.net_connections("tcp") if each.status == psutil.CONN_ESTABLISHED)
             descriptors -= {each.fd for each in live if each.laddr.port in ports}

@@ -51,7 +51,7 @@ def test_commands_have_the_flags_that_they_are_given(page):
     for line in code_lines(page):
         if found := re.search(r"(?:^|bin/|\$ |-- |=\w+ )trimaran ([a-z]+)(.*)", line):
             parser = argparse.ArgumentParser(formatter_class=lambda prog: argparse.HelpFormatter(prog, width=10**4))
-            import_module(f"trimaran.cli.{found[1]}").add_arguments(parser)
+            import_module(f"trimaran.cli.commands.{found[1]}").add_arguments(parser)
             known = re.findall(r"--[\w-]+", parser.format_help())
             assert set(re.findall(r" (--[\w-]+)", found[2])) <= set(known), line
 

@@ -16,7 +16,7 @@ from trimaran.analyzer.reports.outputs import new_report
 from trimaran.analyzer.reports.page import to_html
 from trimaran.analyzer.reports.table import to_csv
 from trimaran.analyzer.results import Memory, Phases, Settings, Trial
-from trimaran.cli import bench
+from trimaran.cli.commands import bench
 from trimaran.client.metadata import ModelInfo
 
 

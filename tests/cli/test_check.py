@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.repository.config.models import BATCHED, MODEL_PY, PLAIN, PYTHON, ensemble, python_model, step, write
-from trimaran.cli import check
+from trimaran.cli.commands import check
 from trimaran.model.errors import ServingError
 
 COMPLETING = MODEL_PY + "    @staticmethod\n    def auto_complete_config(config): ...\n"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from trimaran.cli import examples
+from trimaran.cli.commands import examples
 from trimaran.model.errors import ServingError
 
 ORIGINALS = Path(__file__).parents[2] / "model_repository"
@@ -19,7 +19,7 @@ WITHOUT_WEIGHTS = ["add_sub", "running_mean"]
 def run_offline(directory, *flags, empty_cache=None):
     """Runs the command with the hub's address pointing at a port where nothing listens."""
     code = (
-        "import argparse, sys; from trimaran.cli import examples; parser = argparse.ArgumentParser(); "
+        "import argparse, sys; from trimaran.cli.commands import examples; parser = argparse.ArgumentParser(); "
         "examples.add_arguments(parser); sys.exit(examples.run(parser.parse_args()))"
     )
     with socket.socket() as unserved:

@@ -66,7 +66,7 @@ def test_what_opens_the_ports(line, expected):
 
 @pytest.mark.parametrize("part", ["gateway", "scheduler", "control", "node"])
 def test_a_clusters_parts_listen_on_every_address(part, monkeypatch):
-    command, parser = import_module(f"trimaran.cli.{part}"), argparse.ArgumentParser()
+    command, parser = import_module(f"trimaran.cli.commands.{part}"), argparse.ArgumentParser()
     command.add_arguments(parser)
     monkeypatch.setattr(command, "launch", lambda options, _: addresses(options))
     assert command.run(parser.parse_args(["--model-repository=/models"])) == ["0.0.0.0"] * 3

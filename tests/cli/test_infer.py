@@ -10,7 +10,7 @@ import pytest
 from load_tests.models import ADD_SUB, EMBED, write_library, write_repository
 from load_tests.servers import serving, trimaran_command, triton_command
 from tests.support.server import peer
-from trimaran.cli import infer
+from trimaran.cli.commands import infer
 from trimaran.model.errors import ServingError
 
 VECTOR = ",".join(map(str, range(16)))

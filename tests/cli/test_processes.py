@@ -3,7 +3,7 @@ import os
 import pytest
 
 from tests.cli.test_flags import parse
-from trimaran.cli.processes import CPUS_VARIABLE, cpus_to_plan_for, gateways_for, plan_processes
+from trimaran.cli.server.processes import CPUS_VARIABLE, cpus_to_plan_for, gateways_for, plan_processes
 from trimaran.model.errors import ServingError
 
 GIB = 1024**3

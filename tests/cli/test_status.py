@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from trimaran.cli.commands.status import render
 from trimaran.cli.operator import local_address
-from trimaran.cli.status import render
 from trimaran.model.errors import ServingError
 from trimaran.wire.proto.control_pb2 import StatusResponse
 

@@ -22,7 +22,7 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 from tests.end_to_end.probes import LAUNCHERS
 from tests.support.metrics_page import MetricsPage
 from tests.support.server import TIMEOUT_S, TRIMARAN, Server, wait_until
-from trimaran.cli.examples import write_examples
+from trimaran.cli.commands.examples import write_examples
 
 INSTANCES = {"add_sub": 1, "embed_encoder": 2, "embed_pooling": 1, "embed_tokenizer": 1}
 SENTENCES = [

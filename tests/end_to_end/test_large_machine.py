@@ -8,7 +8,7 @@ import pytest
 from tests.end_to_end.probes import Probes, ask, ask_grpc
 from tests.support.metrics_page import MetricsPage
 from tests.support.server import HOST, TIMEOUT_S, wait_until, wait_until_read
-from trimaran.cli.processes import CPUS_VARIABLE, gateways_for
+from trimaran.cli.server.processes import CPUS_VARIABLE, gateways_for
 from trimaran.host.cpus import usable_memory_bytes
 
 CPUS = 6

@@ -11,7 +11,7 @@ from tritonclient.utils import InferenceServerException
 
 from tests.backends.contract.client import Client
 from tests.support.server import Server
-from trimaran.cli.examples import write_examples
+from trimaran.cli.commands.examples import write_examples
 
 REFERENCE = json.loads(Path(__file__).with_name("resnet50_reference.json").read_text())["photographs"]
 

@@ -34,7 +34,7 @@ COMMIT = "c0" * 20
 
 
 def run_import(*arguments):
-    command, parser = import_module("trimaran.cli.import"), argparse.ArgumentParser()
+    command, parser = import_module("trimaran.cli.commands.import"), argparse.ArgumentParser()
     command.add_arguments(parser)
     handler = signal.getsignal(signal.SIGTERM)
     try:

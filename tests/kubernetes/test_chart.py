@@ -80,7 +80,7 @@ def test_a_pod_is_locked_down_and_has_three_probes(everything, part):
 def test_a_pods_command_takes_its_flags(everything, part):
     command, *flags = container(everything, part)["args"]
     parser = argparse.ArgumentParser()
-    importlib.import_module(f"trimaran.cli.{command}").add_arguments(parser)
+    importlib.import_module(f"trimaran.cli.commands.{command}").add_arguments(parser)
     _, unknown = parser.parse_known_args([flag.replace("$(POD_IP)", "127.0.0.1") for flag in flags])
     assert unknown == []
 

@@ -154,7 +154,7 @@ class Server:
         found = []
         for process in self.tree():
             with suppress(psutil.NoSuchProcess):
-                if process.cmdline()[-3:-1] == ["trimaran.cli.service", name]:
+                if process.cmdline()[-3:-1] == ["trimaran.cli.server.service", name]:
                     found.append(process)
         return found
 

@@ -1,1 +1,1 @@
-"""The `trimaran` command: one module per subcommand, and the supervisor."""
+"""The `trimaran` command."""

@@ -49,7 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     for name, summary in _COMMANDS.items():
         command_parser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         if sys.argv[1:2] == [name]:  # the others are not imported, which keeps the supervisor small
-            command = import_module(f"trimaran.cli.{name}")
+            command = import_module(f"trimaran.cli.commands.{name}")
             command.add_arguments(command_parser)
             command_parser.set_defaults(run=command.run)
     return parser

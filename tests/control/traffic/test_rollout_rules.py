@@ -4,7 +4,7 @@ import argparse
 
 import pytest
 
-from trimaran.cli import check
+from trimaran.cli.commands import check
 
 CONFIG = """
 backend: "python"  max_batch_size: 4  version_policy { all {} }

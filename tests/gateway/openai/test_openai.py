@@ -15,7 +15,7 @@ import tritonclient.grpc as grpcclient
 from tests.backends.llm.tiny import Reference, write_model
 from tests.support.metrics_page import MetricsPage
 from tests.support.server import HOST, TIMEOUT_S, Server, wait_until
-from trimaran.cli.examples import write_examples
+from trimaran.cli.commands.examples import write_examples
 
 HELLO = [{"role": "user", "content": "Hello"}]
 QUESTIONS = [

@@ -16,10 +16,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from trimaran.cli.lifeline import run_guarded
-from trimaran.cli.network import settle_addresses, with_secret
-from trimaran.cli.processes import cpus_to_plan_for, plan_processes
-from trimaran.cli.supervisor import Service, Supervisor
+from trimaran.cli.server.lifeline import run_guarded
+from trimaran.cli.server.network import settle_addresses, with_secret
+from trimaran.cli.server.processes import cpus_to_plan_for, plan_processes
+from trimaran.cli.server.supervisor import Service, Supervisor
 from trimaran.host.cpus import usable_memory_bytes
 from trimaran.host.run_dirs import remove_abandoned
 from trimaran.model.errors import invalid

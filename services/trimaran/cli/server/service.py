@@ -1,4 +1,4 @@
-"""The main function of each process that the supervisor starts: `python -m trimaran.cli.service NAME OPTIONS_FILE`."""
+"""The main function of each process that the supervisor starts. Its arguments are a name and an options file."""
 
 # ruff: noqa: PLC0415 (a process imports only its own service)
 import logging
@@ -11,7 +11,7 @@ from pathlib import Path
 
 import msgspec
 
-from trimaran.cli.lifeline import end_with_supervisor
+from trimaran.cli.server.lifeline import end_with_supervisor
 from trimaran.host.memory import collect_regularly, keep_freed_memory, quieten_collector
 from trimaran.model.errors import ServingError
 from trimaran.model.options import EXIT_FATAL, ServerOptions
@@ -60,7 +60,7 @@ def _serve(name: str, options: ServerOptions, logs: Logs) -> None:
 def _import_service(name: str, options: ServerOptions) -> Callable[[ServerOptions, Logs], Awaitable[object]]:
     match name:
         case "gateway" if options.scheduler_in_gateway:
-            from trimaran.cli import shared_process
+            from trimaran.cli.server import shared_process
 
             return shared_process.serve
         case "gateway":

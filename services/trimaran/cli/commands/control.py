@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from trimaran.cli import flags
-from trimaran.cli.launch import launch
+from trimaran.cli.server.launch import launch
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

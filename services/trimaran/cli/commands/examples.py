@@ -164,7 +164,7 @@ def write_examples(directory: Path, *, force: bool = False, optional: Collection
 
 def _originals_dir() -> Path:
     """A wheel carries them inside the package. An editable install finds them in the checkout."""
-    package = Path(__file__).resolve().parents[1]
+    package = Path(__file__).resolve().parents[2]
     packaged = package / "model_repository"
     return packaged if packaged.is_dir() else package.parents[1] / "model_repository"
 

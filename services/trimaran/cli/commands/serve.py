@@ -3,7 +3,7 @@
 import argparse
 
 from trimaran.cli.flags import add_arguments, server_options
-from trimaran.cli.launch import launch
+from trimaran.cli.server.launch import launch
 
 __all__ = ["add_arguments", "run"]
 

@@ -3,7 +3,7 @@
 import asyncio
 import os
 
-from trimaran.cli.lifeline import DRAINED_SIGNAL
+from trimaran.cli.server.lifeline import DRAINED_SIGNAL
 from trimaran.gateway import service as gateway_service
 from trimaran.model.options import ServerOptions
 from trimaran.scheduler.service import Scheduler

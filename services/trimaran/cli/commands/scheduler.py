@@ -5,7 +5,7 @@ import argparse
 from msgspec.structs import replace
 
 from trimaran.cli import flags
-from trimaran.cli.launch import launch
+from trimaran.cli.server.launch import launch
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

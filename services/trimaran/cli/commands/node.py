@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from trimaran.cli import flags
 from trimaran.cli.flags.values import HOST_AND_PORT
-from trimaran.cli.launch import launch
+from trimaran.cli.server.launch import launch
 from trimaran.model.errors import invalid
 from trimaran.model.options import NodeOptions
 

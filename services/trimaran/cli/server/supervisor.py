@@ -14,7 +14,7 @@ from time import monotonic
 
 import msgspec
 
-from trimaran.cli.lifeline import DRAINED_SIGNAL, STOP_SIGNALS
+from trimaran.cli.server.lifeline import DRAINED_SIGNAL, STOP_SIGNALS
 from trimaran.host.freezes import CHECK_INTERVAL_S, FROZEN, FreezeDetector
 from trimaran.host.processes import describe_exit
 from trimaran.model.options import EXIT_FATAL, ServerOptions
@@ -97,7 +97,7 @@ class Supervisor:
         options_file = Path(self._options.run_dir, f"{service.name}-{service.options.replica}.json")
         if not service.started_s:
             options_file.write_bytes(msgspec.json.encode(service.options))
-        command = [sys.executable, "-P", "-m", "trimaran.cli.service", service.name, str(options_file)]
+        command = [sys.executable, "-P", "-m", "trimaran.cli.server.service", service.name, str(options_file)]
         for descriptor in self._descriptors:
             os.set_inheritable(descriptor, descriptor in service.descriptors)
         no_input = (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)
