@@ -73,7 +73,7 @@ class Agent:
             await asyncio.sleep(_RETRY_S)
 
     async def deregister(self, node_id: str) -> None:
-        """Or control would take some seconds to miss the node."""
+        """Tells control that the node is leaving, which it would otherwise take some seconds to notice."""
         report = self._report(node_id)
         report.is_leaving = True
         with suppress(ServingError, TimeoutError):

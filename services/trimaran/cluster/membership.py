@@ -29,7 +29,7 @@ class Membership:
         self._on_exit = on_exit
         self._on_nodes_changed = on_nodes_changed
         self._alive: Collection[str] = ()
-        self._departed: set[str] = set()  # have said farewell, though Ray may not know yet
+        self._departed: set[str] = set()  # have deregistered, though Ray may not know yet
         self._member_of: dict[str, Member] = {}  # by worker id
         self._has_adopted = False
 
@@ -99,7 +99,7 @@ class Membership:
             member.to_kill.add(worker_id)
 
     def lost_by_ray(self, worker_id: str, how: str) -> None:
-        """Ray has lost it. That may only mean that it is out of reach, so the word of its node's agent comes first."""
+        """The worker may only be out of Ray's reach, so it counts as alive while its node's agent reports it."""
         if not (member := self._member_of.get(worker_id)):
             return
         if worker_id in member.report.worker_ids:

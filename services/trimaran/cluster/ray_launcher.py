@@ -87,12 +87,12 @@ class RayLauncher:
         pid = await self._ray.call(self._ray.driver.pid, actor)
         call = asyncio.wrap_future(await self._ray.call(last_call))
 
-        def make_sure(call: asyncio.Future[Any]) -> None:
-            """It may only be out of reach, or idle because an earlier launcher died before starting its worker."""
+        def kill_actor(call: asyncio.Future[Any]) -> None:
+            """The actor may live on: out of reach, or idle because an earlier launcher died before it ran the worker."""
             call.exception()
             self.kill(worker_id)
 
-        call.add_done_callback(make_sure)
+        call.add_done_callback(kill_actor)
         try:
             process = self._processes[worker_id] = ProcessHandle(pid)
         except OSError:

@@ -1,4 +1,4 @@
-"""The place that this host's Ray node takes in its cluster."""
+"""The role of this host's Ray node in its cluster."""
 
 from dataclasses import dataclass, field
 

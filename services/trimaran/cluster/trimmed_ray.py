@@ -88,7 +88,7 @@ class TrimmedNode(Node):  # type: ignore[misc]
     """Started by the constructor. The kernel kills its processes when the thread that made it ends."""
 
     def __init__(self, temp_dir: Path, role: RayRole) -> None:
-        self._seat = role
+        self._role = role
         logging.getLogger("ray").setLevel(logging.WARNING)
         services._build_python_executable_command_memory_profileable = lambda *_, **__: _IDLE_AGENT_COMMAND
         utils.get_dashboard_dependency_error = ImportError  # the real check imports the dashboard, which is slow
@@ -136,12 +136,12 @@ class TrimmedNode(Node):  # type: ignore[misc]
     def get_resource_and_label_spec(self) -> ResourceAndLabelSpec:
         """Actors claim no resources, so skip Ray's search for accelerators, which may query a metadata address too."""
         spec = ResourceAndLabelSpec(
-            num_cpus=usable_cpus() if self._seat.runs_workers else 0,  # as many actors may start at once
+            num_cpus=usable_cpus() if self._role.runs_workers else 0,  # as many actors may start at once
             num_gpus=0,
             memory=0,
             object_store_memory=ray_constants.OBJECT_STORE_MINIMUM_MEMORY_BYTES,
             resources={},
-            labels=dict(self._seat.labels),
+            labels=dict(self._role.labels),
         )
         spec._is_resolved = True
         return spec

@@ -1,4 +1,4 @@
-"""Sees a worker's process to its end, under any launcher, and says what the exit status alone cannot."""
+"""Waits for a worker's process to end, under any launcher, and says why it did."""
 
 import asyncio
 import signal
@@ -17,7 +17,7 @@ class WorkerWatch:
         self._process = process
         self._freeze = FreezeDetector(process.pid)
         self._was_frozen = False
-        # At the last few looks, since a large process takes a while to go after it has been counted.
+        # At the last few checks, since a large process takes a while to go after it has been counted.
         self._oom_kills: deque[int] = deque(maxlen=3)
 
     async def until_exit(self) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from trimaran.host.cpus import cgroup_dirs
 
 CHECK_INTERVAL_S = 2
-# Looks are counted, not seconds, so that a pause of the whole machine or container condemns nobody.
+# Checks are counted, not seconds, so that a pause of the whole machine or container gets no process killed.
 _FATAL_CHECKS = 6
 FROZEN = f"was frozen for {(_FATAL_CHECKS - 1) * CHECK_INTERVAL_S} s and so was killed"
 

@@ -34,7 +34,7 @@ _WORKER_REQUIREMENTS = "'msgspec>=0.23' 'numpy>=1.26' 'ml-dtypes>=0.5'"
 def run_in(prefix: Path, spec: WorkerSpec) -> NoReturn:
     """Raises ServingError if the worker cannot start there."""
     verdict_reader, verdict_writer = os.pipe()
-    plan = {
+    settings = {
         "parent": os.getpid(),
         "verdict_descriptor": verdict_writer,
         "extension_suffix": EXTENSION_SUFFIXES[0],
@@ -45,7 +45,7 @@ def run_in(prefix: Path, spec: WorkerSpec) -> NoReturn:
     }
     # Run as a script, it would put its own folder on the model's import path.
     start = "import runpy, sys; sys.path[:] = filter(None, sys.path); runpy.run_path(sys.argv.pop(1), None, '__main__')"
-    command = [str(prefix / "bin/python"), "-u", "-c", start, lending.__file__, json.dumps(plan)]
+    command = [str(prefix / "bin/python"), "-u", "-c", start, lending.__file__, json.dumps(settings)]
     if (prefix / "bin/conda-unpack").exists() and (prefix / "bin/activate").exists():
         # Conda packages set variables as their environment is activated.
         command = ["bash", "-c", 'source "$0"; exec "$@"', str(prefix / "bin/activate"), *command]
@@ -64,10 +64,10 @@ def run_in(prefix: Path, spec: WorkerSpec) -> NoReturn:
         ending = describe_exit(child.wait())
         raise invalid(f"the model's environment cannot be used: {verdict or f'its Python {ending}; see the log'}")
     signal.signal(signal.SIGTERM, lambda *_: child.terminate())
-    _end_as(_see_out(child))
+    _end_as(_wait_for(child))
 
 
-def _see_out(child: subprocess.Popen[bytes]) -> int:
+def _wait_for(child: subprocess.Popen[bytes]) -> int:
     """The launcher watches only this process, so it cannot tell that the child is frozen."""
     freeze, ending = FreezeDetector(child.pid), select.poll()
     ending.register(os.pidfd_open(child.pid))

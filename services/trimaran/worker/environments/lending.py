@@ -40,31 +40,31 @@ class Lender:
                 )
 
 
-def _borrow(plan: dict[str, Any]) -> str:
+def _borrow(settings: dict[str, Any]) -> str:
     """Returns READY, or what is wrong with the environment."""
     version = ".".join(map(str, sys.version_info[:2]))
     if sys.version_info < _OLDEST_PYTHON:
         return f"it has Python {version}; make it again with 3.11 or later"
-    can_share_binaries = EXTENSION_SUFFIXES[0] == plan["extension_suffix"]
-    sys.meta_path.insert(0, Lender(plan["always"], plan["server_path"]))
+    can_share_binaries = EXTENSION_SUFFIXES[0] == settings["extension_suffix"]
+    sys.meta_path.insert(0, Lender(settings["always"], settings["server_path"]))
     if can_share_binaries:
-        sys.meta_path.append(Lender(plan["if_missing"], plan["server_path"]))
+        sys.meta_path.append(Lender(settings["if_missing"], settings["server_path"]))
     try:
         import trimaran.backends.python.backend
         import trimaran.worker.instance  # noqa: F401
     except Exception as error:
         difference = "" if can_share_binaries else f"its Python, {version}, is not the server's, and "
-        return f"{difference}the worker fails in it with {error!r}; install {plan['requirements']} in it"
+        return f"{difference}the worker fails in it with {error!r}; install {settings['requirements']} in it"
     return READY
 
 
 def main() -> None:
-    plan = json.loads(sys.argv.pop())
+    settings = json.loads(sys.argv.pop())
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != plan["parent"]:
+    if os.getppid() != settings["parent"]:
         return
-    verdict = _borrow(plan)
-    with os.fdopen(plan["verdict_descriptor"], "w", encoding="utf-8") as channel:
+    verdict = _borrow(settings)
+    with os.fdopen(settings["verdict_descriptor"], "w", encoding="utf-8") as channel:
         channel.write(verdict)
     if verdict == READY:
         from trimaran.worker.process import run_process
