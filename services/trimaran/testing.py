@@ -25,7 +25,7 @@ from trimaran.backends.python.errors import ErrorCode, TritonError, from_failure
 from trimaran.backends.python.model_file import ModelModules
 from trimaran.backends.python.output_check import OutputCheck
 from trimaran.backends.python.request import InferenceRequest, ServedRequest
-from trimaran.backends.python.sender import Outlet
+from trimaran.backends.python.sender import ResponseChannel
 from trimaran.model.datatypes import from_config_name, numpy_dtype
 from trimaran.model.errors import CANCELLED, Failure, ServingError, invalid
 from trimaran.model.request import Parameter, Request, Response, failed
@@ -310,9 +310,9 @@ class ModelHarness:
         host.rescheduled.clear()
 
     def _run_stub(self, stub: _Stub, request: Request, version: int) -> Iterator[Response]:
-        outlet = Outlet(self._host, "stub", decoupled=False, all_outputs=[])
+        channel = ResponseChannel(self._host, "stub", decoupled=False, all_outputs=[])
         try:
-            answer = stub(Inputs(ServedRequest(request, outlet), version))
+            answer = stub(Inputs(ServedRequest(request, channel), version))
             if isinstance(answer, Mapping):
                 yield _stub_response(request, answer, final=True)
             else:

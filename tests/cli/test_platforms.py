@@ -22,7 +22,7 @@ def options(monkeypatch):
 
 def ports(options):
     main = {"http": options.http_listener, "grpc": options.grpc_listener, "metrics": options.metrics_listener}
-    return {name: listener.port for name, listener in (main | options.door_listeners).items() if listener}
+    return {name: listener.port for name, listener in (main | options.extra_listeners).items() if listener}
 
 
 def test_sagemaker_with_one_model(options):
@@ -45,7 +45,7 @@ def test_sagemaker_with_one_model(options):
 def test_sagemaker_with_many(options):
     found = options(SAGEMAKER_MULTI_MODEL="true")
     assert (found.repositories, ports(found), found.sagemaker.ping_mode) == ([], {"sagemaker": 8080}, "live")
-    assert found.sagemaker_shelf
+    assert found.sagemaker_repository
     assert found.sagemaker.trusted_folder == "/opt/ml/models"
 
 

@@ -64,8 +64,8 @@ def test_state_that_a_gateway_keeps_to_itself_leaves_one_unless_the_flag_asks(li
 def test_limits_hold_for_all_the_gateways_that_were_chosen_and_for_each_that_was_asked_for():
     chosen, _ = plan("--max-connections=20000", 12)
     asked, _ = plan("--max-connections=20000 --gateways=4", 12)
-    assert (chosen.gateways, chosen.limits.max_connections, chosen.gateways_share_budget) == (4, 5000, True)
-    assert (asked.gateways, asked.limits.max_connections, asked.gateways_share_budget) == (4, 20000, False)
+    assert (chosen.gateways, chosen.limits.max_connections, chosen.gateways_share_receive_limit) == (4, 5000, True)
+    assert (asked.gateways, asked.limits.max_connections, asked.gateways_share_receive_limit) == (4, 20000, False)
 
 
 def test_the_cpus_are_those_that_the_process_may_use_unless_the_variable_says(monkeypatch):

@@ -21,7 +21,7 @@ from tests.support.versions import (
     write_model,
     write_version,
 )
-from trimaran.gateway.routing.traffic import MOST_OPEN_COPIES
+from trimaran.gateway.routing.traffic import MAX_OPEN_COPIES
 
 # The latency bound is out of the way wherever it is not the point, so that a busy machine sinks no good canary.
 QUICK = "canary: {steps: [25, 50], step_s: 0.1, min_requests: 10, max_latency_ratio: 1000}"
@@ -139,12 +139,12 @@ def test_a_stuck_shadow_touches_no_real_request(server, model, tmp_path):
         assert successes(server, model.name, 1) == 51
         go.touch()
         assert infer(server, model.name, version=2) == (2, 2)  # it queues behind the copies
-        assert successes(server, model.name, 2) == MOST_OPEN_COPIES + 1
+        assert successes(server, model.name, 2) == MAX_OPEN_COPIES + 1
         assert shared_memory.get_contents_as_numpy(region, np.int32, [1]).tolist() == [1]
     finally:
         shared_memory.destroy_shared_memory_region(region)
     infer(server, model.name)
-    wait_until(lambda: successes(server, model.name, 2) == MOST_OPEN_COPIES + 2)
+    wait_until(lambda: successes(server, model.name, 2) == MAX_OPEN_COPIES + 2)
 
 
 def test_a_good_canary_is_promoted_and_no_request_fails(server, model):

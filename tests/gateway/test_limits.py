@@ -17,9 +17,9 @@ from tests.gateway.access.serving import BODY, call, error_of, write_models
 from tests.gateway.grpc_client import MODEL_INFER, BareClient, request, values
 from tests.gateway.http.test_connection import INFER, Client, post
 from tests.support.server import Server, wait_until, wait_until_read
-from trimaran.gateway.bodies.offload import HEAVY_BYTES
+from trimaran.gateway.bodies.offload import LARGE_BODY_BYTES
 from trimaran.gateway.http.json_codec import read_members
-from trimaran.gateway.http.request import Arrival, HttpRequest
+from trimaran.gateway.http.request import HttpRequest, PartialBody
 from trimaran.model.errors import ServingError
 from trimaran.wire.grpc_framing import PREFIX, MessageReader
 
@@ -125,7 +125,7 @@ def test_a_stream_keeps_its_order_around_requests_that_are_read_aside(server):
         return pb.ModelInferRequest(model_name="echo", inputs=inputs)
 
     requests = [typed(-1, 500_000), request("echo", [2]), typed(-3, 500_001), typed(-4, 500_000)]
-    assert requests[0].ByteSize() > HEAVY_BYTES
+    assert requests[0].ByteSize() > LARGE_BODY_BYTES
     status, answers = call(server.grpc_url, "ModelStreamInfer", iter(requests))
     told = [each.error_message or values(each.infer_response)[-1] for each in answers]
     assert (status, told[:2], "byte size mismatch" in told[2], told[3:]) == ("OK", [-1, 2], True, [-4])
@@ -167,13 +167,13 @@ def test_a_slow_idle_or_wordy_client_is_let_go(tmp_path, transport):
 
 
 def test_tiny_pieces_take_no_more_memory_than_they_hold():
-    count, arrival, reader = 200_000, Arrival(HttpRequest(b"POST", b"/", {}, [])), MessageReader(2**31)
+    count, partial_body, reader = 200_000, PartialBody(HttpRequest(b"POST", b"/", {}, [])), MessageReader(2**31)
     reader.feed(PREFIX.pack(0, 2 * count))
     tracemalloc.start()
     for index in range(count):
-        arrival.add(piece := (index % 65536).to_bytes(2))
+        partial_body.add(piece := (index % 65536).to_bytes(2))
         reader.feed(piece)
     _, peak_bytes = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak_bytes < 2 * (4 * count)
-    assert reader.next_message() == (0, b"".join(arrival.pieces))
+    assert reader.next_message() == (0, b"".join(partial_body.pieces))

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from trimaran.gateway.outputs import Classes, classify_outputs
+from trimaran.gateway.outputs import Classification, classify_outputs
 from trimaran.model.tensor import from_array, to_array
 
 
@@ -13,7 +13,7 @@ def test_classes_are_those_of_a_stable_sort_with_nan_last(dtype, count, row_coun
     if dtype is np.float32:
         rows[rows == 2] = rows[0, 1:] = np.nan
     outputs = [from_array("X", rows)]
-    list(classify_outputs(outputs, {"X": Classes(count, (), is_batched=True)}))
+    list(classify_outputs(outputs, {"X": Classification(count, (), is_batched=True)}))
     classes = to_array(outputs[0])
     indexes = [[int(entry.split(b":")[1]) for entry in row] for row in classes]
     assert indexes == np.argsort(-rows.astype(float), kind="stable")[:, :count].tolist()

@@ -312,7 +312,7 @@ def test_only_gateways_get_the_clients_secrets_and_every_file_is_mounted():
     assert (options.access.jwt_audience, options.access.api_keys_file) == ("models", "/etc/trimaran-api-keys/keys.yaml")
     ports = {each["name"]: each["containerPort"] for each in container(objects, "gateway")["ports"]}
     admin_ports = [ports[each["targetPort"]] for each in objects["Service/trimaran-admin"]["spec"]["ports"]]
-    assert admin_ports == [listener.port for listener in options.door_listeners.values()]
+    assert admin_ports == [listener.port for listener in options.extra_listeners.values()]
     assert {"http", "grpc"} < ports.keys()
 
 

@@ -279,7 +279,7 @@ def test_hello_comes_first_though_owners_change_while_a_link_opens():
             links, numbers = SchedulerLinks("gateway", OURS), count(1)
             while not admitted or admitted[0].heard.empty():
                 number = next(numbers)
-                links.hear(Ownership(1, number, [address], {"m": str(number)}))
+                links.apply_ownership(Ownership(1, number, [address], {"m": str(number)}))
                 await asyncio.sleep(0)
             assert admitted[0].heard.get_nowait() == HELLO
 

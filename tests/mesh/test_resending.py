@@ -14,7 +14,7 @@ from trimaran.wire.links import scheduler_links
 from trimaran.wire.links.dialling import listen
 from trimaran.wire.messages import Forwarded
 from trimaran.wire.proto.control_pb2 import Catalog, Revision
-from trimaran.wire.request_memory import Room
+from trimaran.wire.request_memory import RequestMemory
 
 PURE, IMPURE, PURE_ENSEMBLE, IMPURE_ENSEMBLE, OUTER_ENSEMBLE = range(1, 6)
 _MODELS = {
@@ -37,7 +37,7 @@ class Call(asyncio.Queue):
 class Stage:
     def __init__(self):
         self.address, self.ends = f"{HOST}:{free_ports(1)[0]}", []
-        self.links = scheduler_links.SchedulerLinks("gateway", OURS, room=Room(ROOM_BYTES))
+        self.links = scheduler_links.SchedulerLinks("gateway", OURS, memory=RequestMemory(ROOM_BYTES))
         self.catalog = Catalog(epoch=1, number=1, schedulers=[{"address": self.address}])
         for key, (model, steps) in _MODELS.items():
             revision = self.catalog.revisions.add(id=key, model=model, version=1, scheduler_id=self.address)
@@ -54,7 +54,7 @@ class Stage:
         call.number = self.links.submit(Request([], [], revision=revision, **fields), call)
         return call
 
-    async def hear(self):
+    async def apply_ownership(self):
         """The next request to reach the scheduler."""
         while True:
             message = await self.ends[-1].heard.get()
@@ -81,7 +81,7 @@ async def staged():
         await stage.links.connections[stage.address].opened.wait()
         yield stage
     stage.server.close()
-    assert stage.links.room.free_bytes == ROOM_BYTES
+    assert stage.links.memory.free_bytes == ROOM_BYTES
 
 
 def test_only_what_is_replayable_unanswered_and_wanted_is_resent_and_in_order():
@@ -97,7 +97,7 @@ def test_only_what_is_replayable_unanswered_and_wanted_is_resent_and_in_order():
             for call in (*impure, started):
                 assert "the scheduler stopped" in await call.error()
             for call in resent:
-                assert (await stage.hear()).request.call == call.number
+                assert (await stage.apply_ownership()).request.call == call.number
                 stage.answer(call)
                 assert (await call.get()).failure is None
             assert (answered.qsize(), cancelled.qsize()) == (1, 0)
@@ -109,12 +109,12 @@ def test_a_request_is_resent_three_times_with_its_name_and_less_time():
     async def run():
         async with staged() as stage:
             call, left_us = stage.submit(PURE, timeout_us=10**9), 10**9
-            await stage.hear()
+            await stage.apply_ownership()
             stage.catalog.revisions[0].id = 99  # it is reloaded
             stage.links.apply(stage.catalog)
             for _ in range(3):
                 await stage.restart()
-                late = await stage.hear()
+                late = await stage.apply_ownership()
                 assert (late.name, 0 < late.request.timeout_us < left_us) == (("pure", 1), True)
                 left_us = late.request.timeout_us
             await stage.restart()
@@ -143,11 +143,11 @@ def test_a_reload_turns_resending_off_only_once_its_config_is_final(revision, is
             for new.phase in phases:
                 stage.links.apply(stage.catalog)
             call = call or stage.submit(revision)
-            await stage.hear()
+            await stage.apply_ownership()
             await stage.restart()
             if is_resent:
                 assert call.empty()
-                await stage.hear()
+                await stage.apply_ownership()
                 stage.answer(call)
             assert ((await call.get()).failure is None) == is_resent
 
@@ -158,12 +158,12 @@ def test_a_request_fails_if_no_scheduler_comes_back(monkeypatch):
     async def run():
         async with staged() as stage:
             call = stage.submit(PURE)
-            await stage.hear()
+            await stage.apply_ownership()
             stage.server.close()
             stage.ends[-1].link.close()
             assert "cannot be reached" in await call.error()
 
-    monkeypatch.setattr(scheduler_links, "WAITING_PATIENCE_S", 0.01)
+    monkeypatch.setattr(scheduler_links, "WAITING_TIMEOUT_S", 0.01)
     uvloop.run(run())
 
 
@@ -187,9 +187,9 @@ def test_a_request_that_a_scheduler_forwards_is_resent_with_what_it_carries():
         async with staged() as stage:
             call, request = Call(), Request([], [], revision=PURE)
             call.number = stage.links.submit(request, call, Forwarded(request, (("w1", 7),), has_lost_worker=True))
-            await stage.hear()
+            await stage.apply_ownership()
             await stage.restart()
-            late = await stage.hear()
+            late = await stage.apply_ownership()
             assert (late.ancestry, late.has_lost_worker) == ((("w1", 7),), True)
             stage.answer(call)
             assert (await call.get()).failure is None

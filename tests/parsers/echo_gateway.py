@@ -38,8 +38,8 @@ def on_the_loop(check):
 @cache
 def gateway():
     """Each tensor of `m` is optional, and named after its type. `lm` takes what a language model does."""
-    doors = {"allow_openai": True, "allow_tfserving": True, "allow_torchserve": True}
-    made = Gateway(ServerOptions(run_dir="/nonexistent", http=HttpOptions(max_body_bytes=10_000), **doors), logs=None)
+    apis = {"allow_openai": True, "allow_tfserving": True, "allow_torchserve": True}
+    made = Gateway(ServerOptions(run_dir="/nonexistent", http=HttpOptions(max_body_bytes=10_000), **apis), logs=None)
     typed = [{"name": name, "data_type": to_config_name(name), "dims": dims} for name, dims in _DIMS.items()]
     texts = [{"name": name, "data_type": "TYPE_STRING", "dims": [1]} for name in _TEXTS]
     switches = [{"name": name, "data_type": "TYPE_BOOL", "dims": [1]} for name in _SWITCHES]

@@ -6,7 +6,7 @@ import msgspec
 
 from tests.parsers.targets import NUMBERS, Target
 from trimaran.gateway.access.keys import parse_keys
-from trimaran.gateway.access.rates import RateLimitError, Rates
+from trimaran.gateway.access.rates import RateLimitError, TenantRateLimiter
 from trimaran.gateway.http.errors import status_and_headers
 from trimaran.model.errors import ServingError
 from trimaran.model.settings import ModelSettings
@@ -71,7 +71,7 @@ def check_keys(data):
     for caller in keys.callers.values():
         assert caller.tenant.encode(), "a caller with no tenant would be free of every tenant's bounds"
         assert not caller.may_use("../m") or caller.may_use("")
-    rates = Rates(0)
+    rates = TenantRateLimiter(0)
     rates.assign(keys.rates)
     for spend in [partial(rates.spend, tenant, 0) for tenant in keys.rates] * 3:
         try:

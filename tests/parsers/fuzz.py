@@ -24,10 +24,10 @@ def fuzz(name, seconds):
     flags = [f"-max_total_time={seconds}", f"-max_len={LONGEST_INPUT_BYTES}", "-timeout=20", "-verbosity=0"]
     flags += [f"-dict={folder}/words", f"-artifact_prefix={folder}/", "-print_final_stats=1", "-print_funcs=0"]
 
-    def mutate(data, most_bytes, seed):
+    def mutate(data, max_bytes, seed):
         if seed % 2:
-            return atheris.Mutate(data, most_bytes)
-        return damage(bytes(data), target, random.Random(seed))[:most_bytes]
+            return atheris.Mutate(data, max_bytes)
+        return damage(bytes(data), target, random.Random(seed))[:max_bytes]
 
     atheris.Setup([name, *flags, str(corpus)], target.check, custom_mutator=mutate)
     atheris.Fuzz()

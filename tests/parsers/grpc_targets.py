@@ -59,7 +59,7 @@ FRAMING = Target(
 
 
 class _Stream:
-    protocol, peer, visit, is_congested = "GRPC", "127.0.0.1", None, False
+    protocol, peer, log_entry, is_congested = "GRPC", "127.0.0.1", None, False
 
     def __init__(self):
         self.headers, self.sent, self.ends = {}, [], []

@@ -8,11 +8,11 @@ from unittest.mock import patch
 
 from tests.parsers.echo_gateway import forget_layouts, gateway, on_the_loop, settle
 from tests.parsers.targets import BINARY, NUMBERS, Target, cut
-from trimaran.gateway.connections import Connections
+from trimaran.gateway.connections import ClientConnections
 from trimaran.gateway.http import json_codec, large_json
 from trimaran.gateway.http.connection import HttpConnection
-from trimaran.gateway.http.router import Router
-from trimaran.gateway.ports import DOORS
+from trimaran.gateway.http.router import HttpRouter
+from trimaran.gateway.ports import ROUTE_TABLES
 
 _JSON_WORDS = [
     *NUMBERS,
@@ -60,7 +60,7 @@ class _Socket(asyncio.Transport):
 
 
 def _connect(router):
-    connection = HttpConnection(gateway(), Connections(gateway().limits, None), router, "127.0.0.1", False)
+    connection = HttpConnection(gateway(), ClientConnections(gateway().limits, None), router, "127.0.0.1", False)
     connection.connection_made(socket := _Socket())
     socket.set_protocol(connection)
     return connection, socket
@@ -79,10 +79,10 @@ class _Recorder:
         )
         connection.reply(200)
 
-    def screen(self, *_):
+    def check_head(self, *_):
         pass
 
-    count_refusal = screen
+    count_refusal = check_head
 
     def error_body(self, _request, status, _message):
         assert status < 500
@@ -94,7 +94,7 @@ def requests_in(pieces):
     for piece in pieces:
         socket.receive(piece)
     connection.connection_lost(None)
-    assert gateway().budget.held_bytes == 0
+    assert gateway().receive_limit.held_bytes == 0
     return recorder.requests
 
 
@@ -130,8 +130,8 @@ CONNECTION = Target(
 
 @cache
 def _router():
-    routes = {route.pattern: route for table in DOORS.values() for route in table(gateway())}
-    return Router(gateway(), [route for route in routes.values() if route.category == "inference"])
+    routes = {route.pattern: route for table in ROUTE_TABLES.values() for route in table(gateway())}
+    return HttpRouter(gateway(), [route for route in routes.values() if route.category == "inference"])
 
 
 async def _outcome(router, data):

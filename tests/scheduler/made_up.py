@@ -9,12 +9,12 @@ from google.protobuf import text_format
 from trimaran.model.errors import Code, Failure, unavailable
 from trimaran.model.options import MetricsOptions
 from trimaran.model.request import Request, Response, failed
-from trimaran.model.routes import Routes
 from trimaran.model.tensor import from_array, to_array
+from trimaran.model.versions import VersionTable
 from trimaran.scheduler.ensemble import ensemble
 from trimaran.scheduler.job import Job
 from trimaran.scheduler.metrics.statistics import Statistics
-from trimaran.scheduler.revision import Served
+from trimaran.scheduler.revision import ServedRevision
 from trimaran.wire.proto.control_pb2 import Revision
 
 DECOUPLED = "model_transaction_policy { decoupled: true }"
@@ -54,7 +54,7 @@ def revision(name, inputs, outputs, config="", *, digest="first", version=1, que
     return made
 
 
-class Model(Served):
+class Model(ServedRevision):
     """As in a pool, a cancelled job ends at once if it is queued, and otherwise when the model is done with it."""
 
     def __init__(self, made):
@@ -132,7 +132,7 @@ class Repository:
         self._changed()
 
     def find(self, model, version):
-        return Routes((*key, served) for key, served in self.served.items()).find(model, version)
+        return VersionTable((*key, served) for key, served in self.served.items()).find(model, version)
 
     def _serve(self, served):
         key = (served.revision.model, served.revision.version)

@@ -17,7 +17,7 @@ from trimaran.scheduler import revision as served
 from trimaran.scheduler.ensemble import ensemble
 from trimaran.scheduler.ensemble import run as ensemble_run
 from trimaran.scheduler.job import Job
-from trimaran.scheduler.peers import CallerPeer
+from trimaran.scheduler.peers import ServicePeer
 from trimaran.scheduler.pool import dispatcher, pool
 from trimaran.scheduler.sequences import pool as sequence_pool
 from trimaran.wire.messages import Executed, Hello, Loaded, Recall
@@ -65,14 +65,14 @@ class Call:
 
 
 class Gateway:
-    """Sends frames to a real `CallerPeer`, which groups their requests."""
+    """Sends frames to a real `ServicePeer`, which groups their requests."""
 
     def __init__(self, simulation):
         self.simulation, self.responses, self._calls = simulation, {}, count(1)
         link = SimpleNamespace(send=self._hear, send_now=self._hear, send_all=lambda each: list(map(self._hear, each)))
-        scheduler = SimpleNamespace(router=simulation.router, callers={})
-        self.peer = CallerPeer(scheduler, Hello(0, "gateway"), link)
-        scheduler.callers[self.peer] = link
+        scheduler = SimpleNamespace(router=simulation.router, service_peers={})
+        self.peer = ServicePeer(scheduler, Hello(0, "gateway"), link)
+        scheduler.service_peers[self.peer] = link
 
     def _hear(self, response):
         assert response.call not in self.responses, "a response came after the final one"
@@ -107,7 +107,7 @@ class Worker:
         self.batch = None  # the requests that it is running
         self.ahead = None  # the Execute that it starts next
         self.is_deaf = False  # to recalls
-        self.asides, self.calls = [], []
+        self.side_messages, self.calls = [], []
         self.is_stopped = False
         self.pool, spec = simulation.router.placement(worker_id)
         self.instance = self.pool.add_instance(self, spec, Loaded(False))
@@ -122,8 +122,8 @@ class Worker:
         self.batch = message.requests
         self.simulation.on_batch(self)
 
-    def send_aside(self, message):
-        self.asides.append(message)
+    def send_side(self, message):
+        self.side_messages.append(message)
         if type(message) is Recall and not self.is_deaf:
             self.simulation.soon(lambda: self.hear_recall(message))
 
@@ -193,15 +193,15 @@ class Worker:
 
     def die(self, cause="was killed by SIGKILL"):
         """Control says how, unless there is no `cause`."""
-        self.drop(has_said_all=True)
+        self.drop(was_read_to_end=True)
         if cause:
             self.pool.revision.deaths.add(worker_id=self.id, cause=cause)
             self.pool.update(self.pool.revision)
             self.simulation.settle()
 
-    def drop(self, has_said_all=False):
+    def drop(self, was_read_to_end=False):
         self.batch, self.ahead, self.is_stopped = None, None, True
-        self.pool.lose_instance(self.instance, has_said_all=has_said_all)
+        self.pool.lose_instance(self.instance, was_read_to_end=was_read_to_end)
         for job in self.open_calls():
             job.cancel(CANCELLED)
         self.simulation.settle()
@@ -222,7 +222,7 @@ class Simulation:
         for module in (dispatcher, peers, pool, sequence_pool, served, ensemble, ensemble_run):
             monkeypatch.setattr(module, "monotonic_ns", lambda: self.now_ns)
         rate_limit = RateLimitOptions(enabled=resources is not None, resources=resources or [])
-        self.router = router.Router(ServerOptions(rate_limit=rate_limit, **options))
+        self.router = router.RevisionRouter(ServerOptions(rate_limit=rate_limit, **options))
 
     def call_at(self, due_ns, callback):
         self._alarms[callback] = due_ns

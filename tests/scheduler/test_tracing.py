@@ -4,7 +4,7 @@ from trimaran.model.errors import CANCELLED
 from trimaran.model.request import Request, Response
 from trimaran.model.trace import TraceContext
 from trimaran.scheduler.job import Job
-from trimaran.scheduler.tracing import MOST_CALLS, MOST_DEPTH, record
+from trimaran.scheduler.tracing import MAX_CALLS, MAX_DEPTH, record
 from trimaran.telemetry.tracing.spans import walk
 
 
@@ -27,13 +27,13 @@ def accepted(model, parent=None):
 
 
 def end(job, caller):
-    job.caller.deliver(job, Response(0, []))
+    job.submitter.deliver(job, Response(0, []))
     return caller.responses[-1].span
 
 
 def test_only_the_final_response_of_the_outermost_job_has_spans():
     job, caller = accepted("outer")
-    job.caller.deliver(job, Response(0, [], final=False))
+    job.submitter.deliver(job, Response(0, [], final=False))
     assert end(*accepted("inner", job)) is None
     assert [span.attributes["model_name"] for span, _ in walk(end(job, caller))] == ["outer", "inner"]
     assert caller.responses[0].span is None
@@ -50,14 +50,14 @@ def test_a_call_that_outlives_its_caller_ends_with_it_and_is_still_answered():
 
 def test_endless_calls_make_a_bounded_trace():
     outer = accepted("outer")
-    for _ in range(MOST_CALLS + 7):
+    for _ in range(MAX_CALLS + 7):
         assert end(*accepted("inner", outer[0])) is None
     span = end(*outer)
-    assert (len(span.children), span.attributes["untraced_calls"]) == (MOST_CALLS, 7)
+    assert (len(span.children), span.attributes["untraced_calls"]) == (MAX_CALLS, 7)
 
 
 def test_endless_recursion_makes_a_bounded_trace():
     jobs = [accepted("outer")]
-    for _ in range(2 * MOST_DEPTH):
+    for _ in range(2 * MAX_DEPTH):
         jobs.append(accepted("inner", jobs[-1][0]))
-    assert len(list(walk(end(*jobs[0])))) == 1 + MOST_DEPTH
+    assert len(list(walk(end(*jobs[0])))) == 1 + MAX_DEPTH

@@ -5,12 +5,12 @@ from collections import Counter
 import pytest
 
 from trimaran.wire.proto.control_pb2 import Split
-from trimaran.wire.splits import Choice
+from trimaran.wire.splits import WeightedChoice
 
 
 def choice(*shares, model="m"):
     split = Split(model=model, shares=[Split.Share(revision=at, share=share) for at, share in enumerate(shares)])
-    return Choice(split, dict(enumerate(range(len(shares)))))
+    return WeightedChoice(split, dict(enumerate(range(len(shares)))))
 
 
 @pytest.mark.parametrize("keys", [[None] * 20_000, range(1, 20_001), [b"user%d" % n for n in range(20_000)]])

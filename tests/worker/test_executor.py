@@ -78,7 +78,7 @@ class Worker:
 @pytest.fixture(params=[False, True], ids=["at most once", "replay"])
 def worker(request, monkeypatch):
     """It is running batch 1."""
-    monkeypatch.setattr(executor, "_LEAST_OVERLAPPED_NS", 0)
+    monkeypatch.setattr(executor, "_MIN_OVERLAPPED_NS", 0)
     made = Worker(request.param)
     made.give(1)
     made.expect("run 1")

@@ -7,7 +7,7 @@ import numpy as np
 
 from trimaran.model.tensor import BULK_BYTES, Array, Payload
 
-_MOST_KEPT = 16  # a few inputs, for the batch that runs, the one before it and the next
+_MAX_KEPT = 16  # a few inputs, for the batch that runs, the one before it and the next
 
 
 class Buffers:
@@ -30,7 +30,7 @@ class Buffers:
                 memory, _ = self._kept.pop(min(fitting, key=lambda index: len(self._kept[index][0])))
             else:
                 memory = np.empty(size_bytes, np.uint8)
-                if free or len(self._kept) >= _MOST_KEPT:  # one that is too small makes way, or else the oldest
+                if free or len(self._kept) >= _MAX_KEPT:  # one that is too small makes way, or else the oldest
                     del self._kept[free[0] if free else 0]
             array = np.frombuffer(memory.data, np.uint8, size_bytes)  # every view of this array keeps it alive
             self._kept.append((memory, weakref.ref(array)))

@@ -6,10 +6,10 @@ import numpy as np
 import treelite
 
 from trimaran.backends.batched import BatchedBackend
-from trimaran.backends.forest_files import LIGHTGBM_ZERO, XgboostNotes, read_lightgbm
+from trimaran.backends.forest_files import LIGHTGBM_ZERO, XgboostSettings, read_lightgbm
 from trimaran.backends.interface import Config, Instance
 from trimaran.backends.parameters import Parameters, load_error, model_path
-from trimaran.backends.signature import Declared, FileSignature, model_dims
+from trimaran.backends.signature import DeclaredTensor, FileSignature, model_dims
 from trimaran.model.errors import invalid
 from trimaran.model.tensor import Array, format_shape
 
@@ -94,8 +94,8 @@ class FilBackend(BatchedBackend):
         is_reshaped = self._columns == 1 and any(each.get("dims") and not model_dims(each) for each in config["output"])
         return FileSignature(
             self.model.name,
-            {_INPUT: Declared("FP32", (-1, self._features))},
-            {_OUTPUT: Declared("FP32", (-1,) if is_reshaped else (-1, self._columns))},
+            {_INPUT: DeclaredTensor("FP32", (-1, self._features))},
+            {_OUTPUT: DeclaredTensor("FP32", (-1,) if is_reshaped else (-1, self._columns))},
         )
 
     def _read(self, config: Config, parameters: Parameters) -> treelite.Model:
@@ -134,7 +134,7 @@ class FilBackend(BatchedBackend):
         else:
             lenient = parameters.switch("xgboost_allow_unknown_field", False)
             forest = treelite.frontend.load_xgboost_model(path, format_choice="inspect", allow_unknown_field=lenient)
-        notes = XgboostNotes(path)
+        notes = XgboostSettings(path)
         self._saved_as_classifier = notes.is_classifier
         if parameters.switch("use_best_iteration", notes.is_estimator):
             notes.stop_at_best_iteration(forest)

@@ -43,7 +43,7 @@ def read_lightgbm(path: Path) -> tuple[treelite.Model, list[int]]:
         return treelite.frontend.load_lightgbm_model(rewritten.name), sorted(features[True])
 
 
-class XgboostNotes:
+class XgboostSettings:
     """The few settings that matter here, found without parsing the trees a second time."""
 
     def __init__(self, path: Path) -> None:

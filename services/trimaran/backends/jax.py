@@ -11,7 +11,7 @@ import numpy as np
 from trimaran.backends.batched import BatchedBackend, require_inputs
 from trimaran.backends.interface import Config, Instance
 from trimaran.backends.parameters import Parameters, load_error, model_path
-from trimaran.backends.signature import Declared, FileSignature
+from trimaran.backends.signature import DeclaredTensor, FileSignature
 from trimaran.model.datatypes import datatype_of
 from trimaran.model.errors import internal, invalid
 from trimaran.model.tensor import Array
@@ -89,7 +89,7 @@ class JaxBackend(BatchedBackend):
             self._declare("OUTPUT", exported.out_tree, exported.out_avals),
         )
 
-    def _declare(self, role: str, tree: Any, values: Sequence[Any]) -> dict[str, Declared]:
+    def _declare(self, role: str, tree: Any, values: Sequence[Any]) -> dict[str, DeclaredTensor]:
         """In the order of the tree's leaves."""
         tensors = {}
         for path, position in jax.tree.leaves_with_path(jax.tree.unflatten(tree, range(len(values)))):
@@ -101,7 +101,9 @@ class JaxBackend(BatchedBackend):
             except TypeError:
                 raise load_error(self.model, f"'{name}' is {value.dtype}, which the protocol cannot carry") from None
             shape = tuple(size if isinstance(size, int) else -1 for size in value.shape)
-            tensors[name] = Declared(datatype, shape, first_axis=str(value.shape[0]) if shape[:1] == (-1,) else "")
+            tensors[name] = DeclaredTensor(
+                datatype, shape, first_axis=str(value.shape[0]) if shape[:1] == (-1,) else ""
+            )
         return tensors
 
 

@@ -16,7 +16,7 @@ from trimaran.backends.interface import Config, Instance, InstanceBrokenError
 from trimaran.backends.onnx_graph import GraphFacts, read_graph
 from trimaran.backends.onnx_providers import CPU, CUDA, TENSORRT, Options, choose_providers
 from trimaran.backends.parameters import Parameters, load_error, model_path
-from trimaran.backends.signature import DATA_DEPENDENT, Declared, FileSignature
+from trimaran.backends.signature import DATA_DEPENDENT, DeclaredTensor, FileSignature
 from trimaran.backends.staging import Staging
 from trimaran.model.datatypes import ELEMENT_BYTES, numpy_dtype
 from trimaran.model.errors import Code, ServingError, internal, invalid, unavailable
@@ -220,7 +220,7 @@ class OnnxBackend(BatchedBackend):
         outputs, others = {}, {}
         for node in session.get_outputs():
             if labels := graph.class_labels.get(node.name):
-                outputs[node.name] = Declared("FP32", (-1, len(labels)))
+                outputs[node.name] = DeclaredTensor("FP32", (-1, len(labels)))
             elif not (declared := _declared(node, graph, has_default=False)):
                 others[node.name] = node.type
             elif selects and not declared.first_axis and input_axes.isdisjoint(node.shape[:1]):
@@ -230,13 +230,13 @@ class OnnxBackend(BatchedBackend):
         return FileSignature(self.model.name, inputs, outputs, others)
 
 
-def _declared(node: Any, graph: GraphFacts, *, has_default: bool) -> Declared | None:
+def _declared(node: Any, graph: GraphFacts, *, has_default: bool) -> DeclaredTensor | None:
     optional = node.type.startswith("optional(")
     datatype = _DATATYPES.get(node.type.removeprefix("optional(").removeprefix("tensor(").rstrip(")"))
     if datatype is None:
         return None
     first = node.shape[0] if node.shape else None
-    return Declared(
+    return DeclaredTensor(
         datatype,
         tuple(size if isinstance(size, int) else -1 for size in node.shape),
         optional or has_default,

@@ -10,7 +10,7 @@ import numpy as np
 from trimaran.backends.batched import BatchedBackend, require_inputs
 from trimaran.backends.interface import Config, Instance
 from trimaran.backends.parameters import Parameters, load_error, model_path
-from trimaran.backends.signature import DATA_DEPENDENT, Declared, FileSignature, model_dims
+from trimaran.backends.signature import DATA_DEPENDENT, DeclaredTensor, FileSignature, model_dims
 from trimaran.model.datatypes import numpy_dtype
 from trimaran.model.errors import internal, invalid
 from trimaran.model.tensor import Array
@@ -21,7 +21,7 @@ sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
 
 import openvino  # noqa: E402
 
-from trimaran.backends.openvino_ranges import RangeWatch  # noqa: E402
+from trimaran.backends.openvino_ranges import OverflowCheck  # noqa: E402
 
 _log = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ class OpenVinoBackend(BatchedBackend):
                 )
         self._inputs = {name: index for index, name in enumerate(_names(graph.inputs, config["input"]))}
         self._outputs = {name: index for index, name in enumerate(_names(graph.outputs, config["output"]))}
-        self._ranges = RangeWatch(self.model.name, graph)
+        self._ranges = OverflowCheck(self.model.name, graph)
         try:
             self._compiled = core.compile_model(graph, "CPU", properties)
         except RuntimeError as error:
@@ -157,7 +157,7 @@ class OpenVinoBackend(BatchedBackend):
             self._declare(graph.outputs, config["output"], DATA_DEPENDENT if selects else ""),
         )
 
-    def _declare(self, ports: list[Any], configured: list[dict[str, Any]], axis: str = "") -> dict[str, Declared]:
+    def _declare(self, ports: list[Any], configured: list[dict[str, Any]], axis: str = "") -> dict[str, DeclaredTensor]:
         tensors = {}
         for name, port in zip(_names(ports, configured), ports, strict=True):
             element, shape = port.element_type.get_type_name(), port.partial_shape
@@ -166,7 +166,9 @@ class OpenVinoBackend(BatchedBackend):
             sizes = [size.get_length() if size.is_static else -1 for size in shape] if shape.rank.is_static else []
             if sizes and sizes[0] == self._fixed_rows > 0:
                 sizes[0] = -1
-            tensors[name] = Declared(_DATATYPES[element], tuple(sizes), has_rank=shape.rank.is_static, first_axis=axis)
+            tensors[name] = DeclaredTensor(
+                _DATATYPES[element], tuple(sizes), has_rank=shape.rank.is_static, first_axis=axis
+            )
         return tensors
 
 

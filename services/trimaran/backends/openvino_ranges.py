@@ -26,7 +26,7 @@ _BOUNDED = frozenset(("Slice", "StridedSlice", "Minimum", "Maximum"))
 _FIX = "serve the model with the onnxruntime backend, which computes in 64 bits"
 
 
-class RangeWatch:
+class OverflowCheck:
     """Adds an output to the graph for each operation that may overflow: its largest value, worked out in FP32."""
 
     def __init__(self, model_name: str, graph: Any) -> None:

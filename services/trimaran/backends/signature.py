@@ -17,7 +17,7 @@ TensorConfig: TypeAlias = dict[str, Any]
 DATA_DEPENDENT = "a size that may depend on the data"
 
 
-class Declared(NamedTuple):
+class DeclaredTensor(NamedTuple):
     datatype: str
     shape: Shape  # -1 for a variable dimension; empty for a scalar, and when the file does not give the rank
     optional: bool = False
@@ -33,8 +33,8 @@ def model_dims(tensor: TensorConfig) -> list[int]:
 @dataclass(frozen=True)
 class FileSignature:
     model_name: str
-    inputs: Mapping[str, Declared]
-    outputs: Mapping[str, Declared]
+    inputs: Mapping[str, DeclaredTensor]
+    outputs: Mapping[str, DeclaredTensor]
     other_outputs: Mapping[str, str] = field(default_factory=dict)  # the type of each that is not a tensor
 
     def complete(self, config: Config, default_max_batch_size: int, *, has_independent_rows: bool = False) -> Config:
@@ -98,7 +98,7 @@ class FileSignature:
             if found_role == role and declared.has_rank and not declared.shape and model_dims(tensor) == [1]
         }
 
-    def _dims(self, role: str, name: str, declared: Declared, max_batch_size: int) -> TensorConfig:
+    def _dims(self, role: str, name: str, declared: DeclaredTensor, max_batch_size: int) -> TensorConfig:
         if not declared.has_rank:
             if role == "output":  # whose shape reaches the client as it is, whatever its dims
                 return {"dims": [-1]}
@@ -140,14 +140,14 @@ class FileSignature:
         given = {tensor["name"] for tensor in config["input"]}.union(server_inputs(config))
         return [name for name, declared in self.inputs.items() if name not in given and not declared.optional]
 
-    def _configured(self, config: Config) -> list[tuple[str, TensorConfig, Declared]]:
+    def _configured(self, config: Config) -> list[tuple[str, TensorConfig, DeclaredTensor]]:
         return [
             (role, tensor, self._declared(role, tensor["name"]))
             for role in ("input", "output")
             for tensor in config[role]
         ]
 
-    def _declared(self, role: str, name: str) -> Declared:
+    def _declared(self, role: str, name: str) -> DeclaredTensor:
         tensors = self.inputs if role == "input" else self.outputs
         if role == "output" and name in self.other_outputs:
             raise self._error(
@@ -158,7 +158,7 @@ class FileSignature:
             raise self._error(f"unexpected inference {role} '{name}', allowed {role}s are: {', '.join(tensors)}")
         return tensors[name]
 
-    def _check_batch_dimension(self, role: str, name: str, declared: Declared, max_batch_size: int) -> None:
+    def _check_batch_dimension(self, role: str, name: str, declared: DeclaredTensor, max_batch_size: int) -> None:
         if (
             max_batch_size
             and declared.shape
@@ -171,7 +171,7 @@ class FileSignature:
                 "set max_batch_size to 0, or export the model with a variable first dimension"
             )
 
-    def _check_shape(self, role: str, tensor: TensorConfig, declared: Declared, max_batch_size: int) -> None:
+    def _check_shape(self, role: str, tensor: TensorConfig, declared: DeclaredTensor, max_batch_size: int) -> None:
         self._check_batch_dimension(role, tensor["name"], declared, max_batch_size)
         dims = model_dims(tensor)
         shape = [-1, *dims] if max_batch_size else dims

@@ -12,7 +12,7 @@ import numpy as np
 from trimaran.backends.batched import BatchedBackend
 from trimaran.backends.interface import Config, Instance, Model
 from trimaran.backends.parameters import Parameters, load_error, model_path
-from trimaran.backends.signature import DATA_DEPENDENT, Declared, FileSignature, server_inputs, state_outputs
+from trimaran.backends.signature import DATA_DEPENDENT, DeclaredTensor, FileSignature, server_inputs, state_outputs
 from trimaran.model.datatypes import datatype_of
 from trimaran.model.errors import internal, invalid
 from trimaran.model.tensor import Array
@@ -161,7 +161,7 @@ class TensorFlowBackend(BatchedBackend):
         outputs = self._declare(file.outputs, DATA_DEPENDENT if file.selects else "")
         return FileSignature(self.model.name, self._declare(file.inputs), outputs)
 
-    def _declare(self, ports: Mapping[str, _Port], first_axis: str = "") -> dict[str, Declared]:
+    def _declare(self, ports: Mapping[str, _Port], first_axis: str = "") -> dict[str, DeclaredTensor]:
         tensors = {}
         for name, (_, dtype, shape) in ports.items():
             try:
@@ -169,7 +169,9 @@ class TensorFlowBackend(BatchedBackend):
             except (TypeError, KeyError):
                 raise load_error(self.model, f"'{name}' is {dtype.name}, which the protocol cannot carry") from None
             sizes = [] if shape.rank is None else [-1 if size is None else size for size in shape.as_list()]
-            tensors[name] = Declared(datatype, tuple(sizes), has_rank=shape.rank is not None, first_axis=first_axis)
+            tensors[name] = DeclaredTensor(
+                datatype, tuple(sizes), has_rank=shape.rank is not None, first_axis=first_axis
+            )
         return tensors
 
     def _session_options(self, config: Config, parameters: Parameters, instance: Instance) -> Any:

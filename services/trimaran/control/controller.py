@@ -24,7 +24,7 @@ from trimaran.control.placement.placer import Placer
 from trimaran.control.reconciler import Kill, Reconciler, Start
 from trimaran.control.state import INSPECTING, LOADING, SERVING, Revision
 from trimaran.control.storage.state_file import StateFile
-from trimaran.model.options import FINALIZE_PATIENCE_S, ServerOptions, WorkerSpec
+from trimaran.model.options import FINALIZE_TIMEOUT_S, ServerOptions, WorkerSpec
 from trimaran.wire.config_json import config_to_dict
 from trimaran.wire.proto import control_pb2
 from trimaran.wire.tasks import spawn
@@ -67,7 +67,7 @@ class Controller:
         self._launcher = launcher
         self._state_file = StateFile(options.control_dir / "control.state")
         self.state = self._state_file.restore(may_have_predecessor=self.is_cluster)
-        self.reconciler = Reconciler(self.state, max(options.exit_timeout_s, FINALIZE_PATIENCE_S))
+        self.reconciler = Reconciler(self.state, max(options.exit_timeout_s, FINALIZE_TIMEOUT_S))
         self.placer = Placer(self.state)
         self.gpus = GpuPool(launcher, options.gpu, self.state, self.placer.fleet)
         self.snapshots_dir = options.control_dir / "snapshots"
@@ -207,11 +207,11 @@ class Controller:
         self.changed()
         self._announce([_Topic.NODES])
         try:
-            async with asyncio.timeout(FINALIZE_PATIENCE_S):
+            async with asyncio.timeout(FINALIZE_TIMEOUT_S):
                 await self.until(lambda: not self._can_launch or not (self.state.dismissed or self.reconciler.workers))
         except TimeoutError:
             models = sorted({revision.model for revision in self.state.revisions.values() if revision.all_instances})
-            logger.warning("killing the workers of %s, which did not stop in %d s", models, FINALIZE_PATIENCE_S)
+            logger.warning("killing the workers of %s, which did not stop in %d s", models, FINALIZE_TIMEOUT_S)
 
     def _take_over(self) -> None:
         """The calls that were in progress ended with the previous control."""

@@ -11,7 +11,7 @@ from trimaran.telemetry.tracing.context import read_context
 _LONGEST_TEXT = 256
 
 
-class Visit:
+class AccessLogEntry:
     """One HTTP request or gRPC call. Its line is written when it first ends."""
 
     def __init__(self, logs: Logs, peer: str, method: bytes, target: bytes, headers: dict[bytes, bytes]) -> None:
@@ -31,7 +31,7 @@ class Visit:
         if context := read_context(headers):
             self._fields["trace_id"] = context.trace_id
 
-    def note(self, model: str, request: Request) -> None:
+    def add_request(self, model: str, request: Request) -> None:
         self._fields |= {"model": model, "request_id": request.id[:_LONGEST_TEXT]}
         if request.trace and request.trace.is_shared:
             self._fields["trace_id"] = request.trace.trace_id

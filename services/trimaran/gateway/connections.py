@@ -17,15 +17,15 @@ from trimaran.wire.tasks import spawn
 # direction, and give the client this long to close its own.
 LINGER_S = 5
 # Beyond the limit come spare connections, which serve only probes and last seconds. The oldest makes room for the next.
-SPARE_LIFE_S = 5
-_MOST_SPARE = 128
-_HANDSHAKE_PATIENCE_S = 10
+OVERFLOW_LIFETIME_S = 5
+_MAX_OVERFLOW = 128
+_HANDSHAKE_TIMEOUT_S = 10
 _ACCEPTS_PER_TURN = 64
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 _SHORTAGE_PAUSE_S = 0.1
 
 
-class Connection(Protocol):
+class ClientConnection(Protocol):
     def shut_down(self) -> None:
         """Finish what is open, take no more, and close."""
 
@@ -37,19 +37,19 @@ class Connection(Protocol):
 Accept = Callable[[str, bool], asyncio.BaseProtocol]
 
 
-class Connections:
+class ClientConnections:
     def __init__(self, limits: LimitOptions, tls: Watched[Identity] | None) -> None:
         descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        self._most = min(limits.max_connections, max(descriptors // 2 - 2 * _MOST_SPARE, 64))  # HTTP and gRPC share
+        self._limit = min(limits.max_connections, max(descriptors // 2 - 2 * _MAX_OVERFLOW, 64))  # HTTP and gRPC share
         self._tls = tls
         self.has_tls = tls is not None
-        self._open: set[Connection] = set()
+        self._open: set[ClientConnection] = set()
         self._opening: set[asyncio.Task[None]] = set()
         self._regular: set[object] = set()  # those that are opening too
-        self._spare: dict[object, socket.socket] = {}  # oldest first
+        self._overflow: dict[object, socket.socket] = {}  # oldest first
         self._is_draining = False
         self._one_closed = asyncio.Event()
-        self.refusal = f"the server has its limit of {self._most} connections (--max-connections); retry shortly"
+        self.refusal = f"the server has its limit of {self._limit} connections (--max-connections); retry shortly"
 
     def listen(self, listener: Listener, accept: Accept) -> None:
         self._accept = accept
@@ -59,12 +59,12 @@ class Connections:
         self._resume_accepting()
         self._tick()
 
-    def add(self, connection: Connection) -> None:
+    def add(self, connection: ClientConnection) -> None:
         self._open.add(connection)
         if self._is_draining:
             connection.shut_down()
 
-    def remove(self, connection: Connection) -> None:
+    def remove(self, connection: ClientConnection) -> None:
         self._open.discard(connection)
         self._forget(connection)
         self._one_closed.set()
@@ -90,8 +90,8 @@ class Connections:
         if not self._is_draining:
             self._loop.add_reader(self._listening, self._take_waiting, _ACCEPTS_PER_TURN)
 
-    def _take_waiting(self, most: int) -> None:
-        for _ in range(most):
+    def _take_waiting(self, limit: int) -> None:
+        for _ in range(limit):
             try:
                 accepted, address = self._listening.accept()
             except OSError as error:
@@ -102,15 +102,15 @@ class Connections:
             self._adopt(accepted, address[0])
 
     def _adopt(self, accepted: socket.socket, peer: str) -> None:
-        is_spare = len(self._regular) >= self._most
-        protocol = self._accept(peer, is_spare)
-        if is_spare:
-            if len(self._spare) >= _MOST_SPARE:
-                oldest = next(iter(self._spare))
+        is_overflow = len(self._regular) >= self._limit
+        protocol = self._accept(peer, is_overflow)
+        if is_overflow:
+            if len(self._overflow) >= _MAX_OVERFLOW:
+                oldest = next(iter(self._overflow))
                 with suppress(OSError):
-                    self._spare[oldest].shutdown(socket.SHUT_RDWR)
+                    self._overflow[oldest].shutdown(socket.SHUT_RDWR)
                 self._forget(oldest)
-            self._spare[protocol] = accepted
+            self._overflow[protocol] = accepted
         else:
             self._regular.add(protocol)
         task = spawn(self._open_transport(accepted, protocol))
@@ -126,11 +126,11 @@ class Connections:
                 lambda: protocol,
                 accepted,
                 ssl=self._tls.current().context if self._tls else None,
-                ssl_handshake_timeout=_HANDSHAKE_PATIENCE_S if self._tls else None,
+                ssl_handshake_timeout=_HANDSHAKE_TIMEOUT_S if self._tls else None,
             )
         except OSError:  # a failed handshake is one
             self._forget(protocol)
 
     def _forget(self, protocol: object) -> None:
         self._regular.discard(protocol)
-        self._spare.pop(protocol, None)
+        self._overflow.pop(protocol, None)

@@ -11,12 +11,12 @@ from time import monotonic_ns
 from trimaran.gateway.access.guard import Guard
 from trimaran.gateway.access.redaction import Redactor
 from trimaran.gateway.bodies.outbox import AnswerMemory
-from trimaran.gateway.limits import Budget, check_inputs, check_tensor_count
-from trimaran.gateway.origin import ClientCall
-from trimaran.gateway.routing.models import ANY_VERSION, Model, Models
+from trimaran.gateway.client_call import ClientCall
+from trimaran.gateway.limits import ReceiveLimit, check_inputs, check_tensor_count
+from trimaran.gateway.routing.models import ANY_VERSION, Models, ModelVersion
 from trimaran.gateway.routing.on_demand import OnDemand
-from trimaran.gateway.routing.schedulers import SchedulerLink, as_serving_error
-from trimaran.gateway.routing.traffic import ModelCall, Traffic
+from trimaran.gateway.routing.schedulers import SchedulerClient, as_serving_error
+from trimaran.gateway.routing.traffic import ModelCall, TrafficSplitter
 from trimaran.gateway.shared_memory.regions import Regions
 from trimaran.gateway.tracing import Tracer
 from trimaran.model.errors import Code, ServingError, unavailable
@@ -33,12 +33,12 @@ class Gateway:
         self.logs = logs
         self.guard = Guard(options)
         self.limits = options.limits
-        self.budget = Budget(options.limits.max_receiving_bytes)
+        self.receive_limit = ReceiveLimit(options.limits.max_receiving_bytes)
         self.models = Models()
         self.regions = Regions(options.allow_client_shm)
-        self.scheduler = SchedulerLink(options)
+        self.scheduler = SchedulerClient(options)
         self.arena = self.scheduler.arena
-        self.answers = AnswerMemory(self.scheduler.room)
+        self.answers = AnswerMemory(self.scheduler.memory)
         self.metrics = self.scheduler.metrics
         self.control = ControlClient(options.control_address, self.scheduler.credentials)
         self.redact = Redactor(options, self.scheduler.credentials.secret).redact
@@ -46,8 +46,8 @@ class Gateway:
         self.is_stopping = False
         self.tracer = Tracer(options, self.scheduler)
         self._is_observed = self.tracer.is_on or options.access_log
-        self._traffic = Traffic(self.models, self.scheduler)
-        self._screen = partial(check_inputs, options.limits)
+        self._traffic = TrafficSplitter(self.models, self.scheduler)
+        self._check_limits = partial(check_inputs, options.limits)
 
     def apply(self, catalog: Catalog) -> None:
         self.scheduler.apply(catalog)
@@ -63,14 +63,14 @@ class Gateway:
     def choose(self, call: ClientCall, name: str, version: str, sequence_id: int | str = 0) -> None:
         """Sets the call's model. Raises ServingError."""
         if self.guard.is_on:
-            call.origin.caller.require_model(name)
+            call.source.caller.require_model(name)
         models = self.models
-        model = models.direct.get((name, version)) or models.steer(name, version, call.origin.headers, sequence_id)
+        model = models.direct.get((name, version)) or models.pick(name, version, call.source.headers, sequence_id)
         if model.signature.decoupled and call.no_streams:
             raise ServingError(Code.UNIMPLEMENTED, call.no_streams.format(name))
         call.model = model
 
-    def read_and_check(self, model: Model, read: Callable[[], Request]) -> Request:
+    def read_and_check(self, model: ModelVersion, read: Callable[[], Request]) -> Request:
         """For a heavy request, aside. It is then submitted with `is_checked`. Raises ServingError."""
         self._check(model, request := read())
         return request
@@ -78,7 +78,7 @@ class Gateway:
     def submit(
         self, request: Request, call: ClientCall, version: str, began_ns: int = 0, *, is_checked: bool = False
     ) -> int:
-        """Admits a request and sends it on. See `SchedulerLink.submit`. `began_ns` is when its parsing began."""
+        """Admits a request and sends it on. See `SchedulerClient.submit`. `began_ns` is when its parsing began."""
         model = call.model
         if not is_checked:
             self._check(model, request)
@@ -90,11 +90,11 @@ class Gateway:
         request.revision = model.revision_id
         request.any_version = version in ANY_VERSION
         if self.guard.is_on:
-            request.tenant = call.origin.caller.tenant
+            request.tenant = call.source.caller.tenant
         if self._is_observed:
             number = self.tracer.submit(model, request, call, self._send, began_ns)
-            if visit := call.origin.visit:
-                visit.note(model.name, request)
+            if log_entry := call.source.log_entry:
+                log_entry.add_request(model.name, request)
         elif model.is_split and request.any_version:  # `_send` written out, which saves each request a call
             number = self._traffic.submit(model, request, call)
         else:
@@ -108,16 +108,16 @@ class Gateway:
         self.metrics.count_refusal(model, refusal)
         return refusal
 
-    def _check(self, model: Model, request: Request) -> None:
+    def _check(self, model: ModelVersion, request: Request) -> None:
         if len(request.outputs) > 1:
             check_tensor_count(self.limits, 0, len(request.outputs))
             request.outputs = list(dict.fromkeys(request.outputs))
-        model.signature.check(request, self._screen)
+        model.signature.check(request, self._check_limits)
 
-    def _send(self, model: Model, request: Request, call: ModelCall) -> int:
+    def _send(self, model: ModelVersion, request: Request, call: ModelCall) -> int:
         if model.is_split and request.any_version:
             return self._traffic.submit(model, request, call)
         return self.scheduler.submit(request, call)
 
-    def _starts_sequence(self, model: Model, request: Request) -> bool:
+    def _starts_sequence(self, model: ModelVersion, request: Request) -> bool:
         return request.sequence_start or (model.name in self.scheduler.iterative_models and not request.sequence_id)

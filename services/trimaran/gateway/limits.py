@@ -8,7 +8,7 @@ from trimaran.model.options import LimitOptions
 from trimaran.model.tensor import Tensor
 
 # A call that needs no credential has no use for more, so a stranger cannot make the server hold more.
-LARGEST_PROBE_BYTES = 1024
+MAX_HEALTH_CHECK_BYTES = 1024
 
 
 def check_inputs(limits: LimitOptions, inputs: list[Tensor]) -> None:
@@ -43,20 +43,20 @@ def too_slow(limits: LimitOptions) -> str:
     return f"the request did not arrive within {limits.receive_timeout_s} s; see --receive-timeout-secs"
 
 
-class Budget:
+class ReceiveLimit:
     """The memory of all the bodies that have begun to arrive and are not yet on their way to a model."""
 
-    def __init__(self, most_bytes: int) -> None:
-        self.most_bytes = most_bytes
+    def __init__(self, max_bytes: int) -> None:
+        self.max_bytes = max_bytes
         self.held_bytes = 0
 
     def change(self, old_bytes: int, new_bytes: int) -> bool:
         """One holder now has this much. False if it has grown past the budget, and must let go."""
         self.held_bytes += new_bytes - old_bytes
-        return new_bytes <= old_bytes or self.held_bytes <= self.most_bytes
+        return new_bytes <= old_bytes or self.held_bytes <= self.max_bytes
 
     def refusal(self, size_bytes: int) -> ServingError:
-        limit = f"the {self.most_bytes} bytes of --max-receiving-size"
-        if size_bytes > self.most_bytes:
+        limit = f"the {self.max_bytes} bytes of --max-receiving-size"
+        if size_bytes > self.max_bytes:
             return invalid(f"the request alone is larger than {limit}")
         return unavailable(f"the requests that are arriving fill {limit}; retry shortly")

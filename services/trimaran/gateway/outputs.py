@@ -6,21 +6,21 @@ import numpy as np
 from msgspec import Struct
 
 from trimaran.gateway.bodies.encoder import STEP_ELEMENTS, Steps
-from trimaran.gateway.shared_memory.regions import Place
+from trimaran.gateway.shared_memory.regions import RegionSlice
 from trimaran.model.errors import invalid
 from trimaran.model.tensor import Array, Tensor, pack_strings, payload, to_array
 
 _STEP_CLASSES = 2048
 
 
-class Classes(Struct, gc=False):
+class Classification(Struct, gc=False):
     count: int
     labels: Sequence[str]
     is_batched: bool
 
 
 # By output name. An output that has none goes back as it is.
-Treatments = dict[str, Classes | Place]
+OutputOptions = dict[str, Classification | RegionSlice]
 
 
 def size_of(outputs: list[Tensor] | None) -> int:
@@ -30,22 +30,22 @@ def size_of(outputs: list[Tensor] | None) -> int:
     return size_bytes
 
 
-def write_places(outputs: list[Tensor], treatments: Treatments) -> None:
+def write_to_regions(outputs: list[Tensor], output_options: OutputOptions) -> None:
     """An output that goes to shared memory is left with no data."""
     for index, tensor in enumerate(outputs):
-        if isinstance(place := treatments.get(tensor.name), Place):
-            place.write(tensor.name, tensor.data)
+        if isinstance(region_slice := output_options.get(tensor.name), RegionSlice):
+            region_slice.write(tensor.name, tensor.data)
             outputs[index] = Tensor(tensor.name, tensor.datatype, tensor.shape, b"")
 
 
-def classify_outputs(outputs: list[Tensor], treatments: Treatments) -> Steps:
+def classify_outputs(outputs: list[Tensor], output_options: OutputOptions) -> Steps:
     """Replaces those that are wanted as classes. Its steps are empty."""
     for index, tensor in enumerate(outputs):
-        if isinstance(classes := treatments.get(tensor.name), Classes):
+        if isinstance(classes := output_options.get(tensor.name), Classification):
             outputs[index] = yield from _classify(tensor, classes)
 
 
-def _classify(tensor: Tensor, classes: Classes) -> Generator[bytes, None, Tensor]:
+def _classify(tensor: Tensor, classes: Classification) -> Generator[bytes, None, Tensor]:
     """The highest values of each row, as "value:index:label". Among equals, the lower index comes first."""
     if tensor.datatype in ("BYTES", "BOOL"):
         raise invalid(

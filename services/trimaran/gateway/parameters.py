@@ -5,9 +5,9 @@ from typing import Any
 
 from trimaran.gateway.access.callers import Caller
 from trimaran.gateway.core import Gateway
-from trimaran.gateway.outputs import Classes
-from trimaran.gateway.routing.models import Model
-from trimaran.gateway.shared_memory.regions import Place
+from trimaran.gateway.outputs import Classification
+from trimaran.gateway.routing.models import ModelVersion
+from trimaran.gateway.shared_memory.regions import RegionSlice
 from trimaran.model.errors import ServingError, invalid
 from trimaran.model.request import Request
 from trimaran.model.tensor import Payload, Tensor
@@ -50,51 +50,51 @@ class ParameterReader:
             request.parameters = {}
         request.parameters[self.text(name, name)] = self._custom(name, value)
 
-    def place(self, caller: Caller, parameters: dict[str, Any]) -> Place | None:
+    def region_slice(self, caller: Caller, parameters: dict[str, Any]) -> RegionSlice | None:
         if REGION not in parameters:
             return None
-        return self._gateway.regions.place(
+        return self._gateway.regions.region_slice(
             caller,
             self.text(REGION, parameters[REGION]),
             self.count("shared_memory_offset", parameters.get("shared_memory_offset", 0)),
             self.count("shared_memory_byte_size", parameters.get("shared_memory_byte_size")),
         )
 
-    def read_place(self, place: Place, earlier: list[Tensor]) -> Payload:
+    def read_slice(self, region_slice: RegionSlice, earlier: list[Tensor]) -> Payload:
         """A small request can name a huge region, and many times over."""
-        size_bytes = place.size_bytes + sum(len(tensor.data) for tensor in earlier)
-        if size_bytes > self._gateway.budget.most_bytes:
-            raise self._gateway.budget.refusal(size_bytes)
-        return place.read()
+        size_bytes = region_slice.size_bytes + sum(len(tensor.data) for tensor in earlier)
+        if size_bytes > self._gateway.receive_limit.max_bytes:
+            raise self._gateway.receive_limit.refusal(size_bytes)
+        return region_slice.read()
 
-    def treatment(
-        self, caller: Caller, model: Model, output: str, parameters: dict[str, Any]
-    ) -> Classes | Place | None:
+    def output_option(
+        self, caller: Caller, model: ModelVersion, output: str, parameters: dict[str, Any]
+    ) -> Classification | RegionSlice | None:
         count = self.count("classification", parameters.get("classification", 0))
         if not count:
-            return self.place(caller, parameters)
+            return self.region_slice(caller, parameters)
         if REGION in parameters:
             raise invalid(f"Output can't set both '{REGION}' and 'classification'; remove one from '{output}'")
-        return Classes(count, self._gateway.models.labels(model, output), model.signature.max_batch_size > 0)
+        return Classification(count, self._gateway.models.labels(model, output), model.signature.max_batch_size > 0)
 
     def count(self, name: str, value: Any) -> int:
         if type(value) is int and 0 <= value < 2**64:
             return value
         template = self._wrong_value if type(value) is int else self._wrong_type
-        raise _complaint(template, name, "a whole number from 0 to 2^64 - 1", value)
+        raise _bad_parameter(template, name, "a whole number from 0 to 2^64 - 1", value)
 
     def flag(self, name: str, value: Any) -> bool:
         if type(value) is bool:
             return value
-        raise _complaint(self._wrong_type, name, "true or false", value)
+        raise _bad_parameter(self._wrong_type, name, "true or false", value)
 
     def text(self, name: str, value: Any) -> str:
         if type(value) is not str:
-            raise _complaint(self._wrong_type, name, "a string", value)
+            raise _bad_parameter(self._wrong_type, name, "a string", value)
         try:
             value.encode()
         except UnicodeEncodeError:
-            raise _complaint(self._wrong_value, name, "valid UTF-8", value) from None
+            raise _bad_parameter(self._wrong_value, name, "valid UTF-8", value) from None
         return value
 
     def _unsigned(self, name: str, value: Any) -> int:
@@ -108,10 +108,10 @@ class ParameterReader:
             return self.text(name, value)
         if isinstance(value, float) or (isinstance(value, int) and -(2**63) <= value < 2**64):
             return value
-        raise _complaint(self._no_scalar, name, "a boolean, a 64-bit number or a string", value)
+        raise _bad_parameter(self._no_scalar, name, "a boolean, a 64-bit number or a string", value)
 
 
-def _complaint(template: str, name: str, expected: str, value: Any) -> ServingError:
+def _bad_parameter(template: str, name: str, expected: str, value: Any) -> ServingError:
     return invalid(
         f"{template.format(name)}: expected {expected}, got {'nothing' if value is None else reprlib.repr(value)}"
     )

@@ -10,7 +10,7 @@ from trimaran.gateway.http import routes
 from trimaran.gateway.http.connection import HttpConnection, listen
 from trimaran.gateway.http.cross_origin import CrossOriginConnection, LoggedCrossOriginConnection
 from trimaran.gateway.http.logged import LoggedConnection
-from trimaran.gateway.http.router import Route, Router
+from trimaran.gateway.http.router import HttpRouter, Route
 from trimaran.gateway.openai.routes import routes as openai_routes
 from trimaran.gateway.platforms import sagemaker, tfserving, torchserve, vertex_ai
 from trimaran.model.options import ServerOptions, TlsOptions
@@ -31,7 +31,7 @@ def main_routes(gateway: Gateway) -> list[Route]:
 
 
 # Every table of HTTP routes, by the name of its listener.
-DOORS: dict[str, Callable[[Gateway], list[Route]]] = {
+ROUTE_TABLES: dict[str, Callable[[Gateway], list[Route]]] = {
     "http": main_routes,
     "admin-http": main_routes,
     "metrics": routes.metrics_routes,
@@ -48,9 +48,9 @@ class Ports:
         self._http_tls = _watch("http", options.http_tls, "http/1.1")
         self._grpc_tls = _watch("grpc", options.grpc_tls, "h2")
         self._drains: list[Callable[[], Awaitable[None]]] = []
-        listeners = {"http": options.http_listener, "grpc": options.grpc_listener, **options.door_listeners}
+        listeners = {"http": options.http_listener, "grpc": options.grpc_listener, **options.extra_listeners}
         listeners["metrics"] = None if options.part else options.metrics_listener
-        self._http = {name: each for name, each in listeners.items() if each and name in DOORS}
+        self._http = {name: each for name, each in listeners.items() if each and name in ROUTE_TABLES}
         self._grpc = {name: each for name, each in listeners.items() if each and name in ("grpc", "admin-grpc")}
 
     async def open_own(self) -> None:
@@ -66,8 +66,8 @@ class Ports:
                 self._drains.append(ngh2_transport.listen(listener, self._servicer(name), self._grpc_tls))
         plain, logged = _connection_types(gateway.options)
         for name, listener in self._http.items():
-            router_type = vertex_ai.RedirectingRouter if name == "vertex-ai" else Router
-            router = router_type(gateway, DOORS[name](gateway), listener, is_admin_port=name == "admin-http")
+            router_type = vertex_ai.RedirectingRouter if name == "vertex-ai" else HttpRouter
+            router = router_type(gateway, ROUTE_TABLES[name](gateway), listener, is_admin_port=name == "admin-http")
             if name == "metrics":  # it answers to the end, and speaks TLS only to protect a credential
                 is_guarded = gateway.guard.is_on and not gateway.options.access.public_metrics
                 listen(listener, gateway, router, self._http_tls if is_guarded else None, plain)

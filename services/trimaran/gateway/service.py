@@ -5,7 +5,7 @@ import logging
 from contextlib import suppress
 from pathlib import Path
 
-from trimaran.gateway.bodies.receive_limit import SharedBudget
+from trimaran.gateway.bodies.receive_limit import SharedReceiveLimit
 from trimaran.gateway.core import Gateway
 from trimaran.gateway.management.api import Management
 from trimaran.gateway.ports import Ports
@@ -23,16 +23,18 @@ from trimaran.wire.tasks import until_terminated
 logger = logging.getLogger(__name__)
 
 # A restarted gateway lets clients wait this long for it to learn the models, rather than refuse them.
-_CATALOG_PATIENCE_S = 2
+_CATALOG_TIMEOUT_S = 2
 _SEQUENCE_POLL_S = 0.05
 
 
 async def serve(options: ServerOptions, logs: Logs) -> bool:
     """Returns after SIGTERM: True once its clients have left, False if the exit must drop some."""
     gateway = Gateway(options, logs)
-    if options.gateways_share_budget:
+    if options.gateways_share_receive_limit:
         file = Path(options.run_dir, "receiving")
-        gateway.budget = SharedBudget(gateway.budget.most_bytes, file, options.replica, options.gateways or 1)
+        gateway.receive_limit = SharedReceiveLimit(
+            gateway.receive_limit.max_bytes, file, options.replica, options.gateways or 1
+        )
     ports = Ports(gateway)
     has_catalog, is_listening = asyncio.Event(), asyncio.Event()
 
@@ -51,7 +53,7 @@ async def serve(options: ServerOptions, logs: Logs) -> bool:
         is_listening.set()  # the supervisor listens on the other ports already
         await gateway.guard.start()
         with suppress(TimeoutError):
-            await asyncio.wait_for(has_catalog.wait(), _CATALOG_PATIENCE_S)
+            await asyncio.wait_for(has_catalog.wait(), _CATALOG_TIMEOUT_S)
         ports.open_inherited()
 
     async def why_unready() -> str:

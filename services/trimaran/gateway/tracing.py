@@ -7,9 +7,9 @@ from time import monotonic_ns
 
 from msgspec.structs import replace
 
-from trimaran.gateway.origin import ClientCall
-from trimaran.gateway.routing.models import Model
-from trimaran.gateway.routing.schedulers import SchedulerLink, as_serving_error
+from trimaran.gateway.client_call import ClientCall
+from trimaran.gateway.routing.models import ModelVersion
+from trimaran.gateway.routing.schedulers import SchedulerClient, as_serving_error
 from trimaran.gateway.routing.traffic import ModelCall
 from trimaran.model.errors import CANCELLED, Failure
 from trimaran.model.options import ServerOptions
@@ -24,17 +24,17 @@ from trimaran.wire.messages import Message
 from trimaran.wire.proto.control_pb2 import Catalog
 
 # How long the trace of a cancelled call waits for its model to stop, and so for its other spans.
-_CANCELLED_PATIENCE_S = 30
-_MOST_CANCELLED = 1024
-_CLOSING_PATIENCE_S = 3
+_CANCELLED_TIMEOUT_S = 30
+_MAX_CANCELLED = 1024
+_CLOSING_TIMEOUT_S = 3
 _FILE_DELAY_MS = 200
 _RECEIVED = {"HTTP": ("HTTP_RECV_START", "HTTP_RECV_END"), "GRPC": ("GRPC_WAITREAD_START", "GRPC_WAITREAD_END")}
 
-_Send = Callable[[Model, Request, ModelCall], int]
+_Send = Callable[[ModelVersion, Request, ModelCall], int]
 
 
 class Tracer:
-    def __init__(self, options: ServerOptions, scheduler: SchedulerLink) -> None:
+    def __init__(self, options: ServerOptions, scheduler: SchedulerClient) -> None:
         self.samplers = Samplers(options.trace_settings)
         self._options = options
         self._scheduler = scheduler
@@ -59,12 +59,12 @@ class Tracer:
                 self._sink(), export if self._uses_otlp else replace(export, delay_ms=_FILE_DELAY_MS)
             )
 
-    def submit(self, model: Model, request: Request, call: ClientCall, send: _Send, began_ns: int) -> int:
+    def submit(self, model: ModelVersion, request: Request, call: ClientCall, send: _Send, began_ns: int) -> int:
         """Pass the request to `send`, traced or not. The client's own choice counts before the rate and the count."""
         sampler = self.samplers.of(model.name)
         if not sampler.is_on:
             return send(model, request, call)
-        context = read_context(call.origin.headers) if self._uses_otlp else None
+        context = read_context(call.source.headers) if self._uses_otlp else None
         if context is None and sampler.takes_next():
             context = TraceContext(new_trace_id(), "", is_shared=self._uses_otlp)
         if context is None or not context.is_recorded:
@@ -85,9 +85,9 @@ class Tracer:
     def _hear_cancel(self, number: int) -> None:
         if traced := self._open.pop(number, None):
             traced.end(CANCELLED)
-            timer = asyncio.get_running_loop().call_later(_CANCELLED_PATIENCE_S, self._export_cancelled, number)
+            timer = asyncio.get_running_loop().call_later(_CANCELLED_TIMEOUT_S, self._export_cancelled, number)
             self._cancelled[number] = (traced, timer)
-            if len(self._cancelled) > _MOST_CANCELLED:
+            if len(self._cancelled) > _MAX_CANCELLED:
                 self._export_cancelled(next(iter(self._cancelled)))
 
     def _hear_frame(self, frame: list[Message]) -> None:
@@ -109,7 +109,7 @@ class Tracer:
         for number in list(self._cancelled):
             self._export_cancelled(number)
         if self._exporter:
-            self._exporter.close(_CLOSING_PATIENCE_S)
+            self._exporter.close(_CLOSING_TIMEOUT_S)
 
     def _export_cancelled(self, number: int) -> None:
         self.export(self._cancelled[number][0])
@@ -123,7 +123,7 @@ class Tracer:
         return FileSink(Path(f"{file}.gateway{replica}" if replica else file))
 
 
-def _begin(context: TraceContext, model: Model, request: Request, sampler: Sampler) -> Trace:
+def _begin(context: TraceContext, model: ModelVersion, request: Request, sampler: Sampler) -> Trace:
     root = Span("request", new_span_id(), monotonic_ns())
     root.attributes = {"model_name": model.name, "model_version": int(model.version)}
     if request.id:
@@ -139,7 +139,7 @@ class _TracedCall:
         self.model = call.model
         self._tracer = tracer
         self._call = call
-        self._protocol = call.origin.protocol
+        self._protocol = call.source.protocol
         self._sent_ns = trace.root.start_ns
         trace.root.start_ns = began_ns or self._sent_ns
         trace.root.events = list(zip(_RECEIVED[self._protocol], (trace.root.start_ns, self._sent_ns), strict=True))

@@ -17,7 +17,7 @@ from msgspec import Struct
 # Both lie beside a snapshot's folder. No model's name starts with a dot.
 MANIFEST_FILE = ".trimaran-manifest"
 SHARED_FOLDER = ".trimaran-shared"  # a file for each that the workers took from outside the model's folder
-_LARGEST_HASHED_BYTES = 64 * 2**20
+_MAX_HASHED_BYTES = 64 * 2**20
 
 Write = Literal["appended", "rewritten", "opened for update", "changed in a load"]
 
@@ -108,7 +108,7 @@ def content_mark(path: Path) -> str:
     """A file's hash, or its stamp if it is large. Empty if it cannot be read."""
     with suppress(OSError):
         if path.is_file():
-            return file_hash(path) if path.stat().st_size <= _LARGEST_HASHED_BYTES else stamp(path)
+            return file_hash(path) if path.stat().st_size <= _MAX_HASHED_BYTES else stamp(path)
     return ""
 
 

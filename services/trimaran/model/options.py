@@ -9,10 +9,10 @@ from msgspec import Struct, field
 # A service that exits with this status has said why, and starting it again would not help.
 EXIT_FATAL = 78
 # The gateway has drained by the time that control stops, so this is for the models' `finalize` alone.
-FINALIZE_PATIENCE_S = 10
+FINALIZE_TIMEOUT_S = 10
 
 # The longest that a request waits for its model to be loaded, or to get an instance again.
-WAKE_PATIENCE_S = 300
+WAKE_TIMEOUT_S = 300
 
 PINNED_POOL_BYTES = 256 * 1024 * 1024
 CUDA_POOL_BYTES = 64 * 1024 * 1024
@@ -193,7 +193,7 @@ class ServerOptions(Struct, frozen=True, kw_only=True):
     gateways: int | None = None  # None if no flag says: `trimaran serve` then chooses, and a part is the only one
     schedulers: int | None = None
     scheduler_in_gateway: bool = False  # the two share one process and its event loop
-    gateways_share_budget: bool = False  # `limits.max_receiving_bytes` holds for all of them together
+    gateways_share_receive_limit: bool = False  # `limits.max_receiving_bytes` holds for all of them together
     replica: int = 0  # which of this machine's gateways or schedulers the process is
     ray_address: str = ""  # HOST:PORT; empty for the embedded node
     ray_node_port: int = 6380
@@ -225,7 +225,7 @@ class ServerOptions(Struct, frozen=True, kw_only=True):
     http_listener: Listener | None = None
     grpc_listener: Listener | None = None
     metrics_listener: Listener | None = None
-    door_listeners: dict[str, Listener] = field(default_factory=dict)  # further ports, by their flags' prefix
+    extra_listeners: dict[str, Listener] = field(default_factory=dict)  # further ports, by their flags' prefix
     private_ports: list[str] = field(default_factory=list)  # those on loopback for want of an address
     http_tls: TlsOptions = TlsOptions()
     grpc_tls: TlsOptions = TlsOptions()
@@ -247,7 +247,7 @@ class ServerOptions(Struct, frozen=True, kw_only=True):
 
     @property
     def listening_descriptors(self) -> list[int]:
-        listeners = (self.http_listener, self.grpc_listener, self.metrics_listener, *self.door_listeners.values())
+        listeners = (self.http_listener, self.grpc_listener, self.metrics_listener, *self.extra_listeners.values())
         return [listener.descriptor for listener in listeners if listener and listener.descriptor >= 0]
 
     @property
@@ -256,9 +256,9 @@ class ServerOptions(Struct, frozen=True, kw_only=True):
         return Path(self.work_dir or self.run_dir)
 
     @property
-    def sagemaker_shelf(self) -> Path | None:
+    def sagemaker_repository(self) -> Path | None:
         """The repository in which SageMaker's multi-model routes link what they load, where those are served."""
-        is_served = "sagemaker" in self.door_listeners and self.explicit_control and not self.part
+        is_served = "sagemaker" in self.extra_listeners and self.explicit_control and not self.part
         return Path(self.state_dir or self.run_dir, "sagemaker").absolute() if is_served else None
 
     @property

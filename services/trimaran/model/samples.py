@@ -10,7 +10,7 @@ from trimaran.model.settings import Sample
 from trimaran.model.signature import TensorSpec
 from trimaran.model.tensor import Array, Tensor, format_shape, from_array, to_array
 
-_MOST_ELEMENTS = 2**24
+_MAX_ELEMENTS = 2**24
 _FLAGS = {"true": True, "false": False, "1": True, "0": False}
 
 
@@ -21,8 +21,8 @@ def sample_tensor(name: str, sample: Sample, spec: TensorSpec) -> Tensor:
         shape = tuple(abs(size) for size in spec.shape)
     elif spec.is_batched and len(shape) == len(spec.shape) - 1:
         shape = (1, *shape)
-    if prod(shape) > _MOST_ELEMENTS:
-        raise invalid(f"a sample may have {_MOST_ELEMENTS} elements, and {format_shape(shape)} has more")
+    if prod(shape) > _MAX_ELEMENTS:
+        raise invalid(f"a sample may have {_MAX_ELEMENTS} elements, and {format_shape(shape)} has more")
     if len(sample.values) not in (1, prod(shape)):
         raise invalid(f"{len(sample.values)} values do not fill {format_shape(shape)}; give {prod(shape)}, or one")
     dtype = object if spec.datatype == "BYTES" else numpy_dtype(spec.datatype)

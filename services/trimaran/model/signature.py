@@ -14,7 +14,7 @@ from trimaran.model.tensor import Shape, Tensor, format_shape, from_array, to_ar
 _KEPT_LAYOUTS = 1024
 _VARIES = -1
 # An array library cannot describe a larger shape, even where another dimension is 0.
-_MOST_ELEMENTS = 2**59
+_MAX_ELEMENTS = 2**59
 _LENGTH = struct.Struct("<I")
 
 
@@ -48,10 +48,10 @@ class Signature:
         # The rows of each layout that has passed. A key has each input's name, type, shape and, but for BYTES, size.
         self._layouts: dict[tuple[object, ...], int] = {}
 
-    def check(self, request: Request, screen: Callable[[list[Tensor]], None] | None = None) -> None:
+    def check(self, request: Request, precheck: Callable[[list[Tensor]], None] | None = None) -> None:
         """Sets the request's `rows` and `size_bytes`, or raises ServingError.
 
-        `screen` is the caller's own check of the inputs' count and shapes. It comes first, once for each layout.
+        `precheck` is the caller's own check of the inputs' count and shapes. It comes first, once for each layout.
         """
         inputs, size_bytes = request.inputs, 0
         if self._batches_shape_tensors:
@@ -65,8 +65,8 @@ class Signature:
             layout += (tensor.name, datatype, tensor.shape, datatype == "BYTES" or tensor_bytes)
             size_bytes += tensor_bytes
         rows = self._layouts.get(tuple(layout))
-        if rows is None and screen:
-            screen(inputs)
+        if rows is None and precheck:
+            precheck(inputs)
         try:
             if rows is None:
                 rows = self._learn(tuple(layout), inputs)
@@ -202,7 +202,7 @@ class Signature:
                 f"unexpected shape for input '{name}' for model '{self.model}'. "
                 f"Expected {format_shape(spec.shape)}, got {format_shape(shape)}{note}"
             )
-        if prod(filter(None, shape)) > _MOST_ELEMENTS:
+        if prod(filter(None, shape)) > _MAX_ELEMENTS:
             raise invalid(f"input '{name}' for model '{self.model}' has too large a shape, {format_shape(shape)}")
 
     def _rows(self, inputs: list[Tensor]) -> int:

@@ -10,55 +10,55 @@ from trimaran.wire.messages import LINK_VERSION, Hello, Message, Welcome
 
 logger = logging.getLogger(__name__)
 
-_PATIENCE_S = 30
+_HELLO_TIMEOUT_S = 30
 
 
-class Reception:
+class LinkAcceptor:
     """Calls `admit` with a caller's one link or a worker's two, by role. It must give each link its peer."""
 
     def __init__(self, address: str, admit: Callable[[Hello, dict[str, AnyLink]], None]) -> None:
         self._address = address
         self._admit = admit
-        self._half_connected: dict[str, dict[str, _Greeter]] = {}  # workers with one link so far
+        self._half_connected: dict[str, dict[str, _PendingLink]] = {}  # workers with one link so far
 
     def new_link(self) -> Link:
-        greeter = _Greeter(self)
-        link = greeter.link = Link(greeter)
+        pending_link = _PendingLink(self)
+        link = pending_link.link = Link(pending_link)
         return link
 
     def new_local_link(self) -> LocalLink:
-        greeter = _Greeter(self)
-        link = greeter.link = LocalLink(greeter)
+        pending_link = _PendingLink(self)
+        link = pending_link.link = LocalLink(pending_link)
         return link
 
-    def greeted(self, hello: Hello, greeter: "_Greeter") -> None:
-        greeters: dict[str, _Greeter] = {hello.role: greeter}
+    def on_hello(self, hello: Hello, pending_link: "_PendingLink") -> None:
+        pending_links: dict[str, _PendingLink] = {hello.role: pending_link}
         if hello.role == "work":
-            greeter.link.send_now(Welcome(self._address))
+            pending_link.link.send_now(Welcome(self._address))
         if hello.worker_id:
-            greeters = self._half_connected.pop(hello.worker_id, {}) | greeters
-            if len(greeters) < 2:
-                self._half_connected[hello.worker_id] = greeters
+            pending_links = self._half_connected.pop(hello.worker_id, {}) | pending_links
+            if len(pending_links) < 2:
+                self._half_connected[hello.worker_id] = pending_links
                 return
-        self._admit(hello, {role: each.link for role, each in greeters.items()})
-        for each in greeters.values():
+        self._admit(hello, {role: each.link for role, each in pending_links.items()})
+        for each in pending_links.values():
             each.link.peer.receive(each.unhandled)
 
-    def left(self, hello: Hello, greeter: "_Greeter") -> None:
-        if self._half_connected.get(hello.worker_id, {}).get(hello.role) is greeter:
+    def on_disconnect(self, hello: Hello, pending_link: "_PendingLink") -> None:
+        if self._half_connected.get(hello.worker_id, {}).get(hello.role) is pending_link:
             del self._half_connected[hello.worker_id]
 
 
-class _Greeter:
+class _PendingLink:
     """Stands for a peer until it has said who it is and, if it is a worker, opened both its links."""
 
     link: AnyLink
 
-    def __init__(self, reception: Reception) -> None:
+    def __init__(self, acceptor: LinkAcceptor) -> None:
         self.unhandled: list[Message] = []
-        self._reception = reception
+        self._acceptor = acceptor
         self._hello: Hello | None = None
-        asyncio.get_running_loop().call_later(_PATIENCE_S, self._give_up)
+        asyncio.get_running_loop().call_later(_HELLO_TIMEOUT_S, self._give_up)
 
     def receive(self, received: list[Message]) -> None:
         self.unhandled += received
@@ -70,11 +70,11 @@ class _Greeter:
             self.link.close()
             return
         self._hello = hello
-        self._reception.greeted(hello, self)
+        self._acceptor.on_hello(hello, self)
 
     def disconnected(self) -> None:
         if self._hello is not None:
-            self._reception.left(self._hello, self)
+            self._acceptor.on_disconnect(self._hello, self)
 
     def _give_up(self) -> None:
         if self.link.peer is self:

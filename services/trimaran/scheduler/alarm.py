@@ -22,7 +22,7 @@ class Alarms:
         self._setting = (ctypes.c_long * 4)()  # struct itimerspec: an interval, then the time
         self._due_ns: dict[Callable[[], None], int] = {}
         self._armed_ns = _FURTHEST_NS
-        asyncio.get_running_loop().add_reader(self._descriptor, self._ring)
+        asyncio.get_running_loop().add_reader(self._descriptor, self._on_alarm)
 
     def call_at(self, due_ns: int, callback: Callable[[], None]) -> None:
         """This replaces any time that the callback already has, so far-off alarms do not pile up."""
@@ -38,7 +38,7 @@ class Alarms:
         self._setting[2], self._setting[3] = divmod(due_ns, 1_000_000_000)
         self._libc.timerfd_settime(self._descriptor, _TFD_TIMER_ABSTIME, self._setting, None)
 
-    def _ring(self) -> None:
+    def _on_alarm(self) -> None:
         with suppress(BlockingIOError):
             os.read(self._descriptor, 8)
         self._armed_ns = _FURTHEST_NS

@@ -14,14 +14,14 @@ from trimaran.scheduler.tracing import Recorder
 _rows_of, _size_of = attrgetter("rows"), attrgetter("size_bytes")
 
 
-class Caller(Protocol):
+class Submitter(Protocol):
     """Whoever submitted a job: a gateway, a model or an ensemble."""
 
     def deliver(self, job: "Job", response: Response) -> None:
         """The response is the caller's to change. The final one comes exactly once, and may come during submission."""
 
 
-class GroupCaller(Caller, Protocol):
+class GroupSubmitter(Submitter, Protocol):
     """A caller that submits groups."""
 
     def deliver_group(self, job: "Job", responses: list[Response]) -> None:
@@ -31,7 +31,7 @@ class GroupCaller(Caller, Protocol):
         """Some requests of a group are now this job."""
 
 
-class Owner(Protocol):
+class JobOwner(Protocol):
     """The revision that accepted a job."""
 
     def cancel(self, job: "Job") -> None: ...
@@ -47,13 +47,13 @@ class Job(Struct, eq=False, gc=False):
     """
 
     requests: list[Request]
-    caller: Caller
-    caller_calls: list[int]  # the caller's numbers for them; `Request.call` is the scheduler's
+    submitter: Submitter
+    submitter_calls: list[int]  # the caller's numbers for them; `Request.call` is the scheduler's
     arrived_ns: int
     came_alone: bool = False  # no other job is about to join it
     parent: "Job | None" = None  # the ensemble request or model call that it serves
     children: "set[Job] | None" = None
-    owner: Owner | None = None  # None before it is accepted and after it ends
+    owner: JobOwner | None = None  # None before it is accepted and after it ends
     worker_id: str = ""  # set while a worker has it
     started_ns: int = 0  # 0 while it waits, in the queue or in a batch that was sent ahead
     responses: int = 0  # how many it has streamed
@@ -72,7 +72,7 @@ class Job(Struct, eq=False, gc=False):
 
     # The batcher's own notes.
     batch_key: Hashable = None
-    place: Any = None
+    lane: Any = None
     deadline_ns: int = 0
     slot: int = 0
 
@@ -85,12 +85,12 @@ class Job(Struct, eq=False, gc=False):
 
     def split(self, start: int, stop: int) -> "Job":
         """Moves some, and not all, of a group's requests to a new job in the same state."""
-        part = replace(self, requests=self.requests[start:stop], caller_calls=self.caller_calls[start:stop])
-        del self.requests[start:stop], self.caller_calls[start:stop]
+        part = replace(self, requests=self.requests[start:stop], submitter_calls=self.submitter_calls[start:stop])
+        del self.requests[start:stop], self.submitter_calls[start:stop]
         self.request = self.requests[0]
         self.rows -= part.rows
         self.size_bytes -= part.size_bytes
-        cast(GroupCaller, self.caller).regroup(part)
+        cast(GroupSubmitter, self.submitter).regroup(part)
         return part
 
     def split_all(self) -> "list[Job]":
@@ -112,7 +112,7 @@ class Job(Struct, eq=False, gc=False):
         """End a job that no revision has accepted."""
         self.leave_parent()
         for job in self.split_all():
-            job.caller.deliver(job, failed(0, failure))
+            job.submitter.deliver(job, failed(0, failure))
 
     def credit(self, size_bytes: int) -> None:
         if self.owner is not None:

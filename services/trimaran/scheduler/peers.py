@@ -10,13 +10,13 @@ from typing import Any, Protocol, cast
 
 from trimaran.model.errors import CANCELLED, ServingError, internal, unavailable
 from trimaran.model.request import Request, Response
+from trimaran.scheduler.cold_start import ColdStarter
 from trimaran.scheduler.job import Job
 from trimaran.scheduler.metrics.model_metrics import ModelMetrics
 from trimaran.scheduler.metrics.usage import WorkerProcess
 from trimaran.scheduler.pool.instance import Instance
 from trimaran.scheduler.pool.pool import Pool
-from trimaran.scheduler.router import Router
-from trimaran.scheduler.scale_from_zero import Waker
+from trimaran.scheduler.router import RevisionRouter
 from trimaran.wire import addresses, messages
 from trimaran.wire.links.link import Link
 from trimaran.wire.links.local_link import AnyLink
@@ -29,18 +29,18 @@ from trimaran.wire.tasks import spawn
 logger = logging.getLogger(__name__)
 
 _READINESS_TIMEOUT_S = 5
-_LAST_WORDS_TIMEOUT_S = 1
+_LAST_MESSAGES_TIMEOUT_S = 1
 _queueing_of = attrgetter("priority", "timeout_us", "trace")
 
 
-class Services(Protocol):
+class _Scheduler(Protocol):
     """What peers need of the scheduler."""
 
     address: str
-    router: Router
-    waker: Waker
+    router: RevisionRouter
+    cold_starter: ColdStarter
     links: SchedulerLinks
-    callers: dict["CallerPeer", AnyLink]
+    service_peers: dict["ServicePeer", AnyLink]
     workers: dict[str, "WorkerPeer"]
     model_metrics: ModelMetrics
 
@@ -57,13 +57,13 @@ class Services(Protocol):
 class _Peer:
     """A peer that submits jobs and asks questions. Its jobs are cancelled when it goes."""
 
-    def __init__(self, scheduler: Services, replies: AnyLink) -> None:
+    def __init__(self, scheduler: _Scheduler, replies: AnyLink) -> None:
         self._scheduler = scheduler
         self._reply, self._reply_now = replies.send, replies.send_now
         self._jobs: dict[int, Job] = {}
 
     def deliver(self, job: Job, response: Response) -> None:
-        response.call = job.caller_calls[0]
+        response.call = job.submitter_calls[0]
         if response.final:
             del self._jobs[response.call]
         # With no other call open, there is nothing to share a frame with.
@@ -80,7 +80,7 @@ class _Peer:
         elif type(message) is Cancel:
             if job := self._jobs.get(message.call):
                 if len(job.requests) > 1:
-                    job = cast(Pool, job.owner).single_out(job, job.caller_calls.index(message.call))
+                    job = cast(Pool, job.owner).split_off(job, job.submitter_calls.index(message.call))
                 job.cancel(CANCELLED)
         elif isinstance(message, Question):
             spawn(self._answer(message))
@@ -97,10 +97,10 @@ class _Peer:
             raise
 
 
-class CallerPeer(_Peer):
+class ServicePeer(_Peer):
     """A gateway, or another scheduler. Implements `job.GroupCaller`."""
 
-    def __init__(self, scheduler: Services, hello: messages.Hello, link: AnyLink) -> None:
+    def __init__(self, scheduler: _Scheduler, hello: messages.Hello, link: AnyLink) -> None:
         super().__init__(scheduler, link)
         self.is_gateway = hello.role == "gateway"
         self._reply_all = link.send_all
@@ -134,13 +134,13 @@ class CallerPeer(_Peer):
 
     def deliver_group(self, job: Job, responses: list[Response]) -> None:
         jobs = self._jobs
-        for response, call in zip(responses, job.caller_calls, strict=True):
+        for response, call in zip(responses, job.submitter_calls, strict=True):
             response.call = call
             del jobs[call]
         self._reply_all(responses)
 
     def regroup(self, part: Job) -> None:
-        for call in part.caller_calls:
+        for call in part.submitter_calls:
             self._jobs[call] = part
 
     def _submit(self, requests: list[Request], now_ns: int, is_alone: bool) -> None:
@@ -154,12 +154,12 @@ class CallerPeer(_Peer):
         elif type(message) is Forwarded:
             self._scheduler.router.submit(self._forwarded_job(message, monotonic_ns()), message.name)
         elif type(message) is messages.Ownership:
-            self._scheduler.links.hear(message)
+            self._scheduler.links.apply_ownership(message)
         else:
             super()._handle(message)
 
     def disconnected(self) -> None:
-        del self._scheduler.callers[self]
+        del self._scheduler.service_peers[self]
         super().disconnected()
 
     def _forwarded_job(self, message: Forwarded, now_ns: int) -> Job:
@@ -175,7 +175,7 @@ class CallerPeer(_Peer):
 class WorkerPeer(_Peer):
     """Both links of one worker. Implements `instance.Worker`."""
 
-    def __init__(self, scheduler: Services, hello: messages.Hello, work: Link, side: Link) -> None:
+    def __init__(self, scheduler: _Scheduler, hello: messages.Hello, work: Link, side: Link) -> None:
         super().__init__(scheduler, side)
         side.share_loans(work)
         self.report = WorkerReport(worker_id=hello.worker_id)
@@ -183,7 +183,7 @@ class WorkerPeer(_Peer):
         self.is_moving = False
         self.lost_calls: list[int] = []  # what it was running when its links closed
         self.send_work = work.send_now
-        self.send_aside = side.send
+        self.send_side = side.send
         self._links = (work, side)
         self._questions = Questions()
         self._pool: Pool | None = None
@@ -199,7 +199,7 @@ class WorkerPeer(_Peer):
             return None
         revision, spec, ask_memory = self._pool.revision, self._instance.spec, None
         if not addresses.is_unix(self._scheduler.address):
-            ask_memory = partial(self._questions.ask, self.send_aside, messages.AskMemory())
+            ask_memory = partial(self._questions.ask, self.send_side, messages.AskMemory())
         return WorkerProcess(
             revision.model,
             revision.version,
@@ -235,7 +235,7 @@ class WorkerPeer(_Peer):
             return True
         try:
             async with asyncio.timeout(_READINESS_TIMEOUT_S):
-                return bool(await self._questions.ask(self.send_aside, messages.AskReady([])))
+                return bool(await self._questions.ask(self.send_side, messages.AskReady([])))
         except (TimeoutError, ServingError) as error:
             logger.warning("the readiness check of worker %s failed: %r", self.report.worker_id, error)
             return False
@@ -260,7 +260,7 @@ class WorkerPeer(_Peer):
     def disconnected(self) -> None:
         work, side = self._links
         if side.was_read_to_end and not work.has_ended:  # its last words tell whether its next batch has started
-            asyncio.get_running_loop().call_later(_LAST_WORDS_TIMEOUT_S, self.drop)
+            asyncio.get_running_loop().call_later(_LAST_MESSAGES_TIMEOUT_S, self.drop)
         else:
             self.drop()
 
@@ -272,7 +272,7 @@ class WorkerPeer(_Peer):
             link.abort()
         if self._pool and self._instance:
             self.lost_calls = list(self._instance.jobs)
-            self._pool.lose_instance(self._instance, has_said_all=self._links[0].was_read_to_end)
+            self._pool.lose_instance(self._instance, was_read_to_end=self._links[0].was_read_to_end)
         self._questions.fail_all(unavailable("the worker is gone"))
         super().disconnected()
         self._report(WorkerReport.STATE_STOPPING)
@@ -322,7 +322,7 @@ class WorkerPeer(_Peer):
             job.parent = self._instance.batch.jobs[0]  # to find deadlocks; it serves the batch, so nobody cancels it
         if self._pool and (cache := self._scheduler.router.cache):
             cache.callees.add(self._pool.revision.model, call.model)
-        if self._instance is None or self._scheduler.waker.must_load(call.model):
+        if self._instance is None or self._scheduler.cold_starter.must_load(call.model):
             spawn(self._call_model_while_loading(job, call))
         else:
             self._scheduler.router.submit_by_name(job, call.model, call.version)

@@ -13,7 +13,7 @@ from trimaran.scheduler.pool.instance import Instance
 from trimaran.scheduler.pool.pool import Pool
 from trimaran.scheduler.sequences.pool import SequencePool
 
-_PILED_UP = Failure(
+_TOO_MANY_HELD = Failure(
     Code.UNAVAILABLE,
     "Exceeds maximum queue size: too many responses wait for an earlier one; retry later, or remove preserve_ordering",
 )
@@ -78,17 +78,17 @@ class _Ordering(Pool):
 
     def submit(self, job: Job) -> None:
         if self._in_order.is_full:
-            self.statistics.count_failure(job, _PILED_UP, job.arrived_ns)
-            job.refuse(_PILED_UP)
+            self.statistics.count_failure(job, _TOO_MANY_HELD, job.arrived_ns)
+            job.refuse(_TOO_MANY_HELD)
         else:
             super().submit(job)
 
     def _deliver(self, job: Job, response: Response) -> None:
         self._in_order.deliver(job, response)
 
-    def _pass_on(self, job: Job) -> None:
+    def _resubmit_job(self, job: Job) -> None:
         self._in_order.forget(job)
-        super()._pass_on(job)
+        super()._resubmit_job(job)
 
 
 class OrderedPool(_Ordering):

@@ -7,14 +7,14 @@ from trimaran.model.options import MetricsOptions
 from trimaran.model.request import Response, failed
 from trimaran.scheduler.job import Job
 from trimaran.scheduler.metrics.statistics import Statistics
-from trimaran.scheduler.revision import Served
+from trimaran.scheduler.revision import ServedRevision
 from trimaran.scheduler.tracing import record
 from trimaran.wire.links.scheduler_links import SchedulerLinks
 from trimaran.wire.messages import AskReady, Forwarded
 from trimaran.wire.proto.control_pb2 import Revision
 
 
-class Remote(Served):
+class RemoteRevision(ServedRevision):
     def __init__(self, revision: Revision, links: SchedulerLinks) -> None:
         super().__init__(revision, Statistics(revision.config, MetricsOptions()))
         self._links = links
@@ -46,21 +46,21 @@ class Remote(Served):
             del self._numbers[job]
             job.owner = None
             job.leave_parent()
-        job.caller.deliver(job, response)
+        job.submitter.deliver(job, response)
 
     def _start(self, job: Job) -> None:
         if job.cancelled:
             raise job.cancelled.error()
         job.request.revision = self.revision.id
         envelope = Forwarded(job.request, _ancestry(job), job.has_lost_worker, job.is_probe)
-        self._numbers[job] = self._links.submit(job.request, _Call(self, job), envelope)
+        self._numbers[job] = self._links.submit(job.request, _ForwardedCall(self, job), envelope)
         job.owner, job.started_ns = self, monotonic_ns()
 
 
-class _Call:
+class _ForwardedCall:
     __slots__ = ("_job", "_remote")
 
-    def __init__(self, remote: Remote, job: Job) -> None:
+    def __init__(self, remote: RemoteRevision, job: Job) -> None:
         self._remote = remote
         self._job = job
 

@@ -13,14 +13,14 @@ from trimaran.model.errors import Failure, ServingError
 from trimaran.model.request import Response, failed
 from trimaran.model.settings import ModelSettings
 from trimaran.model.signature import Signature
-from trimaran.scheduler.job import GroupCaller, Job
-from trimaran.scheduler.metrics.activity_counts import Tally
+from trimaran.scheduler.job import GroupSubmitter, Job
+from trimaran.scheduler.metrics.activity_counts import ActivityCounts
 from trimaran.scheduler.metrics.statistics import ComputeTimes, Statistics
 from trimaran.scheduler.tracing import record
 from trimaran.wire.config_json import config_to_dict
 from trimaran.wire.messages import CALLS_PER_SCHEDULER
 from trimaran.wire.proto.control_pb2 import Revision
-from trimaran.wire.request_memory import Room, Share, count_labels
+from trimaran.wire.request_memory import MemoryShare, RequestMemory, count_metadata_bytes
 
 FIRST_CALL = 1 + secrets.randbits(18) * CALLS_PER_SCHEDULER
 _calls = count(FIRST_CALL)
@@ -30,22 +30,22 @@ class Cache(Protocol):
     """One revision's way into the response cache."""
 
     def look_up(self, job: Job) -> None:
-        """Now or soon, pass the job back to `Served.run` or `Served.answer_from_cache`."""
+        """Now or soon, pass the job back to `ServedRevision.run` or `ServedRevision.answer_from_cache`."""
 
     def keep(self, job: Job, response: Response) -> None:
         """The job has ended, and this is its final response."""
 
 
-class Served(ABC):
+class ServedRevision(ABC):
     def __init__(self, revision: Revision, statistics: Statistics) -> None:
         self.revision = revision
         self.settings = msgspec.json.decode(revision.settings_json, type=ModelSettings)
         self.signature = Signature(config_to_dict(revision.config))
         self.statistics = statistics
         self._target_ns = int((self.settings.latency_target_ms or 0) * 1e6)
-        self.tally = Tally()
+        self.activity = ActivityCounts()
         self.cache: Cache | None = None
-        self.share = Share(Room())  # the router gives it one of the scheduler's room
+        self.memory_share = MemoryShare(RequestMemory())  # the router gives it one of the scheduler's room
         self.probe_problem: str | None = None  # why its last probe failed; empty if it passed, None if none has run
         # Open requests, and ensemble requests that may yet send one. A draining revision stops when there are none.
         self.holds = 0
@@ -79,11 +79,11 @@ class Served(ABC):
         request, count = job.request, len(job.requests)
         if count == 1:  # a check, in this process, sets the size afresh
             if request.id or request.parameters or request.sequence_id:
-                count_labels(request)
+                count_metadata_bytes(request)
             job.rows, job.size_bytes = request.rows, request.size_bytes
         for each in job.requests:
             each.call = next(_calls)
-        is_fair = self.share.take(job.size_bytes, count)
+        is_fair = self.memory_share.acquire(job.size_bytes, count)
         self.holds += count
         if job.is_probe:
             self.open_probes += 1
@@ -96,7 +96,7 @@ class Served(ABC):
             if job.cancelled:
                 raise job.cancelled.error()
             if not is_fair and job.parent is None and not job.is_probe:  # work that has been let in may finish
-                self.share.refuse(request)
+                self.memory_share.raise_unless_exempt(request)
             if self.cache is None or job.is_probe:
                 self._start(job)
             else:
@@ -117,8 +117,8 @@ class Served(ABC):
             self.fail(job, error.failure)
 
     def answer_from_cache(self, job: Job, response: Response) -> None:
-        self.tally.count_successes([job], monotonic_ns())
-        self.share.give_back(job.size_bytes)
+        self.activity.count_successes([job], monotonic_ns())
+        self.memory_share.release(job.size_bytes)
         job.owner = None
         job.leave_parent()
         self._deliver(job, response)
@@ -145,17 +145,17 @@ class Served(ABC):
             self.open_probes -= 1
         elif response.failure is None:
             self.statistics.count_successes([job], now_ns, compute)
-            self.tally.count_successes([job], now_ns)
+            self.activity.count_successes([job], now_ns)
         else:
             self.statistics.count_failure(job, response.failure, now_ns)
-            self.tally.count_failure(job, response.failure)
+            self.activity.count_failure(job, response.failure)
         if self._target_ns and now_ns - job.arrived_ns > self._target_ns and not job.is_probe:
             self.statistics.missed_targets += 1
         if self.cache is not None:
             self.cache.keep(job, response)
         if job.recorder is not None:
             job.recorder.finished(now_ns, compute)
-        self.share.give_back(job.size_bytes)
+        self.memory_share.release(job.size_bytes)
         job.owner = None
         if job.parent is not None:
             job.leave_parent()
@@ -168,7 +168,7 @@ class Served(ABC):
         for job in jobs:  # first for all, because ending one job can cancel another
             job.owner, job.worker_id = None, ""
             size_bytes += job.size_bytes
-        self.share.give_back(size_bytes, len(responses))
+        self.memory_share.release(size_bytes, len(responses))
         for job in jobs:
             if (count := len(job.requests)) == 1:
                 if job.parent is not None:
@@ -178,10 +178,10 @@ class Served(ABC):
                 own = responses[start : start + count]
                 for response in own if self.signature.reshapes_outputs else ():
                     self.signature.reshape_outputs(response.outputs or [])
-                cast(GroupCaller, job.caller).deliver_group(job, own)
+                cast(GroupSubmitter, job.submitter).deliver_group(job, own)
             start += count
         self.statistics.count_successes(jobs, now_ns, compute)  # last, since a lone answer has left by now
-        self.tally.count_successes(jobs, now_ns)
+        self.activity.count_successes(jobs, now_ns)
         self.release(len(responses))
 
     def fail(self, job: Job, failure: Failure) -> None:
@@ -191,7 +191,7 @@ class Served(ABC):
     def _deliver(self, job: Job, response: Response) -> None:
         if self.signature.reshapes_outputs and response.outputs:
             self.signature.reshape_outputs(response.outputs)
-        job.caller.deliver(job, response)
+        job.submitter.deliver(job, response)
 
     @abstractmethod
     def _start(self, job: Job) -> None:

@@ -4,10 +4,10 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Collection, Iterable
 from weakref import WeakValueDictionary
 
-from trimaran.host.request_memory import room_for_requests
+from trimaran.host.request_memory import create_request_memory
 from trimaran.model.errors import ServingError, unavailable
 from trimaran.model.options import ServerOptions
-from trimaran.model.routes import LATEST, Routes
+from trimaran.model.versions import LATEST, VersionTable
 from trimaran.scheduler.alarm import Alarms
 from trimaran.scheduler.cache.response_cache import open_cache
 from trimaran.scheduler.ensemble.ensemble import Ensemble
@@ -17,32 +17,34 @@ from trimaran.scheduler.metrics.statistics import Statistics
 from trimaran.scheduler.pool.pool import Pool
 from trimaran.scheduler.pool.rate_limiter import RateLimiter
 from trimaran.scheduler.preserve_ordering import OrderedPool, OrderedSequencePool
-from trimaran.scheduler.remote import Remote
-from trimaran.scheduler.revision import Served
+from trimaran.scheduler.remote import RemoteRevision
+from trimaran.scheduler.revision import ServedRevision
 from trimaran.scheduler.sequences.pool import SequencePool
 from trimaran.wire.links.scheduler_links import SchedulerLinks
 from trimaran.wire.proto import control_pb2
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
-from trimaran.wire.request_memory import Share
-from trimaran.wire.splits import Choice
+from trimaran.wire.request_memory import MemoryShare
+from trimaran.wire.splits import WeightedChoice
 
 _REMEMBERED_REVISIONS = 4096
 
 
-class Router:
+class RevisionRouter:
     def __init__(self, options: ServerOptions, links: SchedulerLinks | None = None) -> None:
         """Without `links` it is the only scheduler that there has ever been."""
         self._links = links
         self._options = options
-        self._room = links.room if links else room_for_requests(options, 1)
+        self._memory = links.memory if links else create_request_memory(options, 1)
         self._alarms = Alarms()
         self._limiter = RateLimiter(options.rate_limit) if options.rate_limit.enabled else None
         self.cache = open_cache(options)
-        self.revisions: dict[int, Served] = {}  # its own
-        self.reachable: dict[int, Served] = {}  # those, and a Remote for each of the other schedulers'
+        self.revisions: dict[int, ServedRevision] = {}  # its own
+        self.reachable: dict[int, ServedRevision] = {}  # those, and a RemoteRevision for each of the other schedulers'
         self.wake: Callable[[Pool], None] = lambda _: None  # see `Pool.wake`
-        self._routes: Routes[Served] = Routes(())
-        self._choices: dict[str, Choice[Served]] = {}  # for the models whose traffic is split; ensembles share it
+        self._versions: VersionTable[ServedRevision] = VersionTable(())
+        self._choices: dict[
+            str, WeightedChoice[ServedRevision]
+        ] = {}  # for the models whose traffic is split; ensembles share it
         self._gone: OrderedDict[int, tuple[str, int]] = OrderedDict()  # the model and version of past revisions
         self._orders: WeakValueDictionary[tuple[str, int], SequenceOrder] = WeakValueDictionary()  # by model, version
         self._placements: dict[str, tuple[Pool, control_pb2.Instance]] = {}
@@ -60,23 +62,23 @@ class Router:
             if revision.phase == control_pb2.Revision.PHASE_INSPECTING:
                 continue
             is_own = owns(revision.model)
-            if revision.id in previous and isinstance(previous[revision.id], Remote) != is_own:
+            if revision.id in previous and isinstance(previous[revision.id], RemoteRevision) != is_own:
                 served = previous.pop(revision.id)
             else:
                 served = self._create(revision, statistics) if is_own else self._create_remote(revision)
-                served.share = Share(self._room)
+                served.memory_share = MemoryShare(self._memory)
             served.update(revision)
             self.reachable[revision.id] = served
             if is_own:
                 self.revisions[revision.id] = served
 
-        self._routes = Routes(
+        self._versions = VersionTable(
             (served.revision.model, served.revision.version, served)
             for served in self.reachable.values()
             if served.revision.phase == control_pb2.Revision.PHASE_SERVING
         )
         self._choices.clear()
-        self._choices.update((split.model, Choice(split, self.reachable)) for split in splits)
+        self._choices.update((split.model, WeightedChoice(split, self.reachable)) for split in splits)
         self._placements = {
             spec.worker_id: (served, spec)
             for served in self.revisions.values()
@@ -92,22 +94,22 @@ class Router:
             else:
                 self._gone[revision_id] = (served.revision.model, served.revision.version)
                 if isinstance(served, Pool):
-                    served.make_way(self.submit, has_no_future=self.serves(served.revision.model))
+                    served.yield_to_successor(self.submit, was_removed=self.serves(served.revision.model))
                 served.close()
         for served in self.revisions.values():
             if served.draining and isinstance(served, Pool):
-                served.make_way(self.submit)
+                served.yield_to_successor(self.submit)
         while len(self._gone) > _REMEMBERED_REVISIONS:
             self._gone.popitem(last=False)
 
-    def find(self, model: str, version: int) -> Served:
+    def find(self, model: str, version: int) -> ServedRevision:
         """LATEST is the latest version that takes traffic and is no canary."""
         if version == LATEST and (choice := self._choices.get(model)):
             return [each for each in choice.targets if each.revision.phase == control_pb2.Revision.PHASE_SERVING][-1]
-        return self._routes.find(model, version)
+        return self._versions.find(model, version)
 
     def serves(self, model: str) -> bool:
-        return model in self._routes.models
+        return model in self._versions.models
 
     def placement(self, worker_id: str) -> tuple[Pool, control_pb2.Instance] | None:
         """Where a worker belongs, once its revision's config is final."""
@@ -146,7 +148,7 @@ class Router:
         else:
             served.submit(job)
 
-    def _create(self, revision: control_pb2.Revision, statistics: dict[tuple[str, int], Statistics]) -> Served:
+    def _create(self, revision: control_pb2.Revision, statistics: dict[tuple[str, int], Statistics]) -> ServedRevision:
         key = (revision.model, revision.version)
         if key not in statistics:
             statistics[key] = Statistics(revision.config, self._options.metrics)
@@ -161,9 +163,9 @@ class Router:
             pool.expect_workers()
         return pool
 
-    def _create_remote(self, revision: control_pb2.Revision) -> Remote:
+    def _create_remote(self, revision: control_pb2.Revision) -> RemoteRevision:
         assert self._links
-        return Remote(revision, self._links)
+        return RemoteRevision(revision, self._links)
 
     def _introduce_sequence_pools(self) -> None:
         by_model = defaultdict(list)
@@ -172,7 +174,7 @@ class Router:
                 by_model[served.revision.model].append(served)
         for model, pools in by_model.items():
             for pool in pools:
-                pool.meet(pools, is_split=model in self._choices)
+                pool.set_siblings(pools, is_split=model in self._choices)
 
 
 def _kind_of_pool(config: ModelConfig) -> type[Pool]:

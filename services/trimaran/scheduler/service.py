@@ -11,19 +11,19 @@ from msgspec.structs import replace
 
 from trimaran.host.gpus import HostGpus
 from trimaran.host.probes import serve_probes
-from trimaran.host.request_memory import room_for_requests
+from trimaran.host.request_memory import create_request_memory
 from trimaran.model.errors import ServingError
 from trimaran.model.options import ServerOptions
-from trimaran.scheduler.acceptor import Reception
+from trimaran.scheduler.acceptor import LinkAcceptor
+from trimaran.scheduler.cold_start import ColdStarter
 from trimaran.scheduler.metrics.model_metrics import ModelMetrics
 from trimaran.scheduler.metrics.usage import Usage, UsageMeter, WorkerProcess
-from trimaran.scheduler.peers import CallerPeer, WorkerPeer
+from trimaran.scheduler.peers import ServicePeer, WorkerPeer
 from trimaran.scheduler.reports.activity import ActivityReporter
 from trimaran.scheduler.reports.health import findings
 from trimaran.scheduler.reports.metrics_page import render_metrics
-from trimaran.scheduler.reports.model_probes import Probes
-from trimaran.scheduler.router import Router
-from trimaran.scheduler.scale_from_zero import Waker
+from trimaran.scheduler.reports.model_probes import ModelProber
+from trimaran.scheduler.router import RevisionRouter
 from trimaran.telemetry.logs import Logs
 from trimaran.telemetry.process import ProcessMeter
 from trimaran.wire import addresses, messages
@@ -61,12 +61,12 @@ class Scheduler:
     def __init__(self, options: ServerOptions, logs: Logs) -> None:
         self._credentials = Credentials.read(options.mesh)
         self.address = addresses.of_scheduler(options)
-        room = room_for_requests(options, options.schedulers)
-        self.links = SchedulerLinks("scheduler", self._credentials, self.address, room)
+        memory = create_request_memory(options, options.schedulers)
+        self.links = SchedulerLinks("scheduler", self._credentials, self.address, memory)
         self.links.on_change = self._follow_owners
-        self.router = Router(options, self.links)
+        self.router = RevisionRouter(options, self.links)
         self.model_metrics = ModelMetrics()
-        self.callers: dict[CallerPeer, AnyLink] = {}
+        self.service_peers: dict[ServicePeer, AnyLink] = {}
         self.workers: dict[str, WorkerPeer] = {}
         self.has_started = False
         self.is_leaving = False
@@ -75,12 +75,12 @@ class Scheduler:
         self._meter = UsageMeter(HostGpus(), options)
         self._process = None if options.scheduler_in_gateway else ProcessMeter("scheduler", options.replica)
         self._control = ControlClient(options.control_address, self._credentials)
-        self.waker = Waker(self._control, self.router, options.load_on_demand)
+        self.cold_starter = ColdStarter(self._control, self.router, options.load_on_demand)
         self._activity = ActivityReporter(
             self.router,
-            (lambda: self._meter.weigh(self._processes())) if options.model_memory_budget_bytes else None,
+            (lambda: self._meter.bytes_by_worker(self._processes())) if options.model_memory_budget_bytes else None,
         )
-        self._probes = Probes(self._control)
+        self._prober = ModelProber(self._control)
         self._catalog = control_pb2.Catalog()
         self._catalog_changed = asyncio.Event()
         self._models_by_worker: dict[str, str] = {}
@@ -89,17 +89,17 @@ class Scheduler:
 
     async def run(self) -> None:
         # Bind at once, so that a port in use or a bad certificate is an error before control counts on us.
-        reception = Reception(self.address, self._admit)
-        server = await listen(addresses.to_bind(self.address), self._credentials, reception.new_link)
+        acceptor = LinkAcceptor(self.address, self._admit)
+        server = await listen(addresses.to_bind(self.address), self._credentials, acceptor.new_link)
         async with asyncio.TaskGroup() as tasks:
             first_catalog = self._catalog_changed.wait()
             tasks.create_task(self._control.follow(self._apply, self._report))
             tasks.create_task(self._meter.start())
-            tasks.create_task(self._probes.run())
+            tasks.create_task(self._prober.run())
             await first_catalog
             tasks.create_task(self._activity.run(self._control, self.address))
             if self._options.scheduler_in_gateway:
-                accept_in_process(self.address, reception.new_local_link)
+                accept_in_process(self.address, acceptor.new_local_link)
             await server.start_serving()
             self.has_started = True
 
@@ -120,15 +120,15 @@ class Scheduler:
 
     def cancel_calls(self) -> None:
         """For a gateway that has drained and stays in the process. Its exit would have ended its shadows' copies."""
-        for caller in list(self.callers):
-            caller.disconnected()
+        for peer in list(self.service_peers):
+            peer.disconnected()
 
     def _is_needed(self) -> bool:
         schedulers = self.links.ownership.schedulers
         if self.address not in schedulers:  # its peers close their links once their calls have ended
-            return bool(self.callers) or self._has_workers()
+            return bool(self.service_peers) or self._has_workers()
         may_have_successor = len(schedulers) > 1 or bool(self._options.part)  # in a cluster, one may be on its way
-        return may_have_successor and any(caller.is_gateway for caller in self.callers)
+        return may_have_successor and any(peer.is_gateway for peer in self.service_peers)
 
     def _has_workers(self) -> bool:
         return any(worker.is_connected for worker in self.workers.values())
@@ -136,8 +136,8 @@ class Scheduler:
     def _admit(self, hello: Hello, links: dict[str, AnyLink]) -> None:
         if not hello.worker_id:
             link = links[hello.role]
-            link.peer = caller = CallerPeer(self, hello, link)
-            self.callers[caller] = link
+            link.peer = peer = ServicePeer(self, hello, link)
+            self.service_peers[peer] = link
             link.send(self.links.ownership)
             link.keep_alive()
             return
@@ -147,10 +147,10 @@ class Scheduler:
         assert isinstance(work, Link) and isinstance(side, Link)
         work.peer = side.peer = worker = self.workers[hello.worker_id] = WorkerPeer(self, hello, work, side)
         side.keep_alive(peer_beats=False)
-        worker.send_aside(messages.ConfigureLogs(self._log_changes()))
-        worker.send_aside(messages.KnownSchedulers(self.links.ownership.schedulers))
+        worker.send_side(messages.ConfigureLogs(self._log_changes()))
+        worker.send_side(messages.KnownSchedulers(self.links.ownership.schedulers))
         for call in replaced.lost_calls if replaced else ():
-            worker.send_aside(messages.Cancel(call))
+            worker.send_side(messages.Cancel(call))
         worker.follow_catalog()
 
     def owner_of_worker(self, worker_id: str) -> str:
@@ -171,7 +171,7 @@ class Scheduler:
                 async with asyncio.timeout(_LOAD_WAIT_S):
                     while model in self._catalog.loading:
                         await self._catalog_changed.wait()
-            await self.waker.load(model)
+            await self.cold_starter.load(model)
         finally:
             self._awaited -= Counter([model])
 
@@ -239,7 +239,7 @@ class Scheduler:
         if logs_changed:
             self._logs.apply(self._log_changes())
             for worker in self.workers.values():
-                worker.send_aside(messages.ConfigureLogs(self._log_changes()))
+                worker.send_side(messages.ConfigureLogs(self._log_changes()))
         self._catalog_changed.set()
         self._catalog_changed = asyncio.Event()
 
@@ -248,14 +248,14 @@ class Scheduler:
         self._told = ownership
         catalog = self._catalog
         self.router.apply(catalog.revisions, lambda model: ownership.owners.get(model) == self.address, catalog.splits)
-        self._probes.follow(self.router.revisions.values())
+        self._prober.follow(self.router.revisions.values())
         if ownership.schedulers != told.schedulers or ownership.moves_since(told):
-            for link in self.callers.values():
+            for link in self.service_peers.values():
                 link.send(ownership)
         for worker_id, worker in list(self.workers.items()):
             if worker.is_connected:
                 if ownership.schedulers != told.schedulers:
-                    worker.send_aside(messages.KnownSchedulers(ownership.schedulers))
+                    worker.send_side(messages.KnownSchedulers(ownership.schedulers))
                 worker.follow_catalog()
             elif worker_id not in self._models_by_worker or self.owner_of_worker(worker_id) != self.address:
                 del self.workers[worker_id]

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from trimaran.scheduler.job import Job
 
 # For one job from a link. A stream through an ensemble, or a model that calls another in a loop, has no end of them.
-MOST_CALLS = 500
-MOST_DEPTH = 32
+MAX_CALLS = 500
+MAX_DEPTH = 32
 
 
 class Recorder:
@@ -32,7 +32,7 @@ class Recorder:
         self._accepted_ns = 0
         self._compute: tuple[int, int, int] | None = None
         self._finished_ns = 0
-        self._caller, job.caller, job.recorder = job.caller, self, self
+        self._submitter, job.submitter, job.recorder = job.submitter, self, self
         job.request.trace = replace(job.request.trace, span_id=self._span.id)
         if job.request.id:
             self._span.attributes["request_id"] = job.request.id[:LONGEST_TEXT]
@@ -40,7 +40,7 @@ class Recorder:
     def adopt(self, child: "Job") -> None:
         """The child has this job's context."""
         root = self._root
-        if root._calls < MOST_CALLS and self._depth < MOST_DEPTH and not self._span.end_ns:
+        if root._calls < MAX_CALLS and self._depth < MAX_DEPTH and not self._span.end_ns:
             root._calls += 1
             recorder = Recorder(child, self)
             self._open[recorder] = child
@@ -62,8 +62,8 @@ class Recorder:
                     graft(self._span, remote, self._accepted_ns, self._span.end_ns)
             if self._parent is None:
                 response.span = self._span
-            job.caller, job.recorder = self._caller, None
-        self._caller.deliver(job, response)
+            job.submitter, job.recorder = self._submitter, None
+        self._submitter.deliver(job, response)
 
     def _end(self, job: "Job", error: str, now_ns: int) -> None:
         span = self._span

@@ -15,7 +15,7 @@ SMALL_PIECE_BYTES = 2048
 _TIMEOUT_UNITS_S = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
 _UNESCAPED = bytes(range(0x20, 0x7F)).replace(b"%", b"")
 # Clients drop a call whose trailers pass 8 KiB, and with it the status.
-_MOST_STATUS_BYTES = 7000
+_MAX_STATUS_BYTES = 7000
 
 
 class MessageReader:
@@ -125,8 +125,8 @@ def shorten(message: str) -> str:
     """Keeps both ends of a status message that is too long, as a traceback ends with its cause."""
     kept = len(message)
     shortened = message
-    while len(quote(shortened, _UNESCAPED)) > _MOST_STATUS_BYTES:
-        kept = min(kept * 3 // 4, _MOST_STATUS_BYTES)
+    while len(quote(shortened, _UNESCAPED)) > _MAX_STATUS_BYTES:
+        kept = min(kept * 3 // 4, _MAX_STATUS_BYTES)
         shortened = f"{message[: kept // 2]} [...] {message[-kept // 2 :]}"
     return shortened
 

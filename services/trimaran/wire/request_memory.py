@@ -7,11 +7,11 @@ from trimaran.model.request import Request
 _REQUEST_OVERHEAD_BYTES = 1024
 _PARAMETER_OVERHEAD_BYTES = 128
 # A model may hold this many times what is left free: the first to be overloaded gets 3/4, and the next 3/4 of the rest.
-_GREED = 3
-FAIR_SHARE = _GREED / (_GREED + 1)
+_HELD_PER_FREE_BYTE = 3
+FAIR_SHARE = _HELD_PER_FREE_BYTE / (_HELD_PER_FREE_BYTE + 1)
 
 
-def count_labels(request: Request) -> None:
+def count_metadata_bytes(request: Request) -> None:
     """Makes `size_bytes` cover the ids and parameters, which a client can make as large as any tensor."""
     size_bytes = len(request.id)
     for tensor in request.inputs:
@@ -24,7 +24,7 @@ def count_labels(request: Request) -> None:
     request.size_bytes = size_bytes
 
 
-class Room:
+class RequestMemory:
     __slots__ = ("free_bytes", "has_refused", "limit_bytes")
 
     def __init__(self, limit_bytes: int = 2**62) -> None:
@@ -32,43 +32,43 @@ class Room:
         self.has_refused = False  # a request; whoever can then make room clears it
 
 
-class Share:
+class MemoryShare:
     """What one model holds of a room."""
 
-    __slots__ = ("_held_bytes", "_room")
+    __slots__ = ("_held_bytes", "_memory")
 
-    def __init__(self, room: Room) -> None:
-        self._room = room
+    def __init__(self, memory: RequestMemory) -> None:
+        self._memory = memory
         self._held_bytes = 0
 
     def has_room(self, size_bytes: int, requests: int) -> bool:
         size_bytes += requests * _REQUEST_OVERHEAD_BYTES
-        return self._held_bytes + size_bytes <= _GREED * (self._room.free_bytes - size_bytes)
+        return self._held_bytes + size_bytes <= _HELD_PER_FREE_BYTE * (self._memory.free_bytes - size_bytes)
 
-    def take(self, size_bytes: int, requests: int = 1) -> bool:
-        """It is taken in any case. False if that is more than is fair: see `refuse`."""
-        room = self._room
+    def acquire(self, size_bytes: int, requests: int = 1) -> bool:
+        """It is taken in any case. False if that is more than is fair: see `raise_unless_exempt`."""
+        memory = self._memory
         size_bytes += requests * _REQUEST_OVERHEAD_BYTES
         self._held_bytes += size_bytes
-        room.free_bytes -= size_bytes
-        return self._held_bytes <= _GREED * room.free_bytes
+        memory.free_bytes -= size_bytes
+        return self._held_bytes <= _HELD_PER_FREE_BYTE * memory.free_bytes
 
-    def give_back(self, size_bytes: int, requests: int = 1) -> None:
+    def release(self, size_bytes: int, requests: int = 1) -> None:
         size_bytes += requests * _REQUEST_OVERHEAD_BYTES
         self._held_bytes -= size_bytes
-        self._room.free_bytes += size_bytes
+        self._memory.free_bytes += size_bytes
 
-    def refuse(self, request: Request) -> None:
-        """After a `take` that was not fair. Raises ServingError, unless no retry could do better.
+    def raise_unless_exempt(self, request: Request) -> None:
+        """After a `acquire` that was not fair. Raises ServingError, unless no retry could do better.
 
         A request that is alone may have any size. A sequence under way may use the reserve, as its end makes room.
         """
-        room = self._room
-        is_alone = room.limit_bytes - room.free_bytes == request.size_bytes + _REQUEST_OVERHEAD_BYTES
-        if not (is_alone or (request.sequence_id and not request.sequence_start and room.free_bytes >= 0)):
-            room.has_refused = True
+        memory = self._memory
+        is_alone = memory.limit_bytes - memory.free_bytes == request.size_bytes + _REQUEST_OVERHEAD_BYTES
+        if not (is_alone or (request.sequence_id and not request.sequence_start and memory.free_bytes >= 0)):
+            memory.has_refused = True
             raise unavailable(
                 f"Exceeds maximum queue size: the server is overloaded, and the model has its share of the "
-                f"{room.limit_bytes} bytes for open requests; retry later, add instances, or raise "
+                f"{memory.limit_bytes} bytes for open requests; retry later, add instances, or raise "
                 "--request-memory-limit"
             )

@@ -12,7 +12,7 @@ from trimaran.wire.proto.control_pb2 import Split
 T = TypeVar("T")
 
 
-class Choice(Generic[T]):
+class WeightedChoice(Generic[T]):
     """Each target has a stretch of the line from 0 to 1, so a change of shares moves only the keys that it must."""
 
     def __init__(self, split: Split, by_revision: Mapping[int, T]) -> None:

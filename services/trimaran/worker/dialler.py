@@ -11,14 +11,14 @@ from trimaran.wire.security.credentials import Credentials
 from trimaran.wire.shared_memory.arena import Arena
 from trimaran.wire.shared_memory.loans import Loans
 
-_PATIENCE_S = 60
-_GREETING_PATIENCE_S = 5
+_DIAL_TIMEOUT_S = 60
+_WELCOME_TIMEOUT_S = 5
 _INTERVAL_S = 0.02
 _LONGEST_INTERVAL_S = 0.25
 _ARENA_BYTES = 1024**3  # for outputs that are on their way; beyond it they travel on the link
 
 
-class Finder:
+class Dialler:
     def __init__(self, spec: WorkerSpec) -> None:
         self.known = spec.schedulers
         self._spec = spec
@@ -36,7 +36,7 @@ class Finder:
         sleep(max(0, self._dialled_s + _INTERVAL_S - monotonic()))  # two schedulers may disagree for a moment
         others = sorted([self._spec.mesh.schedulers_address, *self.known], key=lambda each: each == self._last)
         candidates = dict.fromkeys(filter(None, [self._owner, *others]), "")
-        deadline_s, interval_s = monotonic() + _PATIENCE_S, _INTERVAL_S
+        deadline_s, interval_s = monotonic() + _DIAL_TIMEOUT_S, _INTERVAL_S
         while monotonic() < deadline_s:
             for address in candidates:
                 try:
@@ -49,27 +49,27 @@ class Finder:
             sleep(interval_s)
             interval_s = min(1.2 * interval_s, _LONGEST_INTERVAL_S)
         tried = "; ".join(f"{address}: {problem}" for address, problem in candidates.items())
-        raise SystemExit(f"no scheduler answered for {_PATIENCE_S} s ({tried}); see --schedulers-address")
+        raise SystemExit(f"no scheduler answered for {_DIAL_TIMEOUT_S} s ({tried}); see --schedulers-address")
 
     def _open(self, address: str) -> tuple[BlockingLink, BlockingLink]:
         """Both must reach one scheduler, though the address may stand for many: the second goes where the first did."""
         loans = Loans(self._arena)
         work = self._link(address, "work", loans)
         try:
-            greeting = work.receive_within(_GREETING_PATIENCE_S)
-            if not isinstance(greeting, Welcome):
+            welcome = work.receive_within(_WELCOME_TIMEOUT_S)
+            if not isinstance(welcome, Welcome):
                 raise ConnectionResetError("it did not say who it is")
-            side = self._link(greeting.address, "side", loans)
+            side = self._link(welcome.address, "side", loans)
         except OSError:
             work.close()
             raise
 
-        def tidy() -> None:
+        def trim() -> None:
             work.return_loans()
-            loans.tidy()
+            loans.trim()
             self._arena.trim()
 
-        side.expect_heartbeats(tidy)
+        side.expect_heartbeats(trim)
         return work, side
 
     def _link(self, address: str, role: Literal["work", "side"], loans: Loans) -> BlockingLink:

@@ -25,7 +25,7 @@ from trimaran.worker.time_limit import TimeLimit
 logger = logging.getLogger(__name__)
 
 # Beside a shorter batch, a second thread costs more than it hides.
-_LEAST_OVERLAPPED_NS = 400_000
+_MIN_OVERLAPPED_NS = 400_000
 
 
 class _Batch(Struct, gc=False):
@@ -81,24 +81,24 @@ class Executor:
         self._last_execute_ns = self._pinned_bytes = 0
         self._unanswered: deque[_Batch] = deque()
         self._answering = threading.Lock()
-        self._turns: SimpleQueue[bool] = SimpleQueue()  # the second thread's; False ends it
+        self._overlap_requests: SimpleQueue[bool] = SimpleQueue()  # the second thread's; False ends it
         self._prepared: SimpleQueue[_Batch | None] = SimpleQueue()
         self._has_thread = False
         self._report_pinned_memory()
 
     def run(self) -> None:
         """The link's next batch, and those that come ahead. Returns when all are answered, and it reads no more."""
-        batch = self._prepare_next(is_beside=False)
+        batch = self._prepare_next(is_overlapped=False)
         while batch:
             if batch.number and not self._recalls.may_start(batch.number):
                 if padder := self._host.padder:
                     padder.forget(batch.requests)
                 break
-            if not batch.number or self._last_execute_ns < _LEAST_OVERLAPPED_NS:
+            if not batch.number or self._last_execute_ns < _MIN_OVERLAPPED_NS:
                 self._answer()
                 self._execute(batch)
                 break
-            self._begin_turn()
+            self._start_overlap()
             self._execute(batch)
             if not self._answers_late or type(batch.responses) is list or self._prepared.empty():
                 self._answer()
@@ -107,29 +107,29 @@ class Executor:
         self._answer()
 
     def close(self) -> None:
-        self._turns.put(False)
+        self._overlap_requests.put(False)
 
-    def _begin_turn(self) -> None:
+    def _start_overlap(self) -> None:
         if not self._has_thread:
             self._has_thread = True
-            threading.Thread(target=self._take_turns, name="trimaran-look-ahead", daemon=True).start()
-        self._turns.put(True)
+            threading.Thread(target=self._overlap, name="trimaran-look-ahead", daemon=True).start()
+        self._overlap_requests.put(True)
 
-    def _take_turns(self) -> None:
+    def _overlap(self) -> None:
         """In each, it answers the batch before the running one, and prepares the next. Only it reads the link then."""
-        while self._turns.get():
+        while self._overlap_requests.get():
             try:
                 self._answer()
-                self._prepared.put(self._prepare_next(is_beside=True))
+                self._prepared.put(self._prepare_next(is_overlapped=True))
             except Exception as error:
                 self._host.give_up(f"{type(error).__name__}: {error}")
 
-    def _prepare_next(self, *, is_beside: bool) -> _Batch | None:
+    def _prepare_next(self, *, is_overlapped: bool) -> _Batch | None:
         """None if the next message is no batch."""
         if type(execute := self._link.peek()) is not Execute:
             return None
         self._link.receive()
-        requests, is_ahead = execute.requests, is_beside and execute.number > 0
+        requests, is_ahead = execute.requests, is_overlapped and execute.number > 0
         try:
             if padder := self._host.padder:
                 padder.pad(requests)

@@ -37,17 +37,17 @@ logger = logging.getLogger(__name__)
 # Waiting on the thread that runs `execute` holds up the instance's other requests too, so such a stream may run much
 # further ahead of its reader, and is ended if the reader stops altogether.
 SHARED_THREAD_WINDOW_BYTES = 32 * 1024 * 1024
-SHARED_THREAD_PATIENCE_S = 30.0
+SHARED_THREAD_TIMEOUT_S = 30.0
 
 _SCHEDULER_LOST = Failure(Code.UNAVAILABLE, "the scheduler restarted during the call; try again")
 _READER_STALLED = Failure(
     Code.RESOURCE_EXHAUSTED,
-    f"the client read nothing from the stream for {SHARED_THREAD_PATIENCE_S:.0f} s while the model instance waited",
+    f"the client read nothing from the stream for {SHARED_THREAD_TIMEOUT_S:.0f} s while the model instance waited",
 )
 
 
 class LinkedHost:
-    """Implements `backends.interface.Host`. `hear` and `disconnect` run on the side link's thread."""
+    """Implements `backends.interface.Host`. `receive` and `disconnect` run on the side link's thread."""
 
     def __init__(self) -> None:
         self.first_call = 0
@@ -79,7 +79,7 @@ class LinkedHost:
             self._streams_changed.notify_all()
         self._fail_own_calls()
 
-    def hear(self, message: Message) -> None:
+    def receive(self, message: Message) -> None:
         match message:
             case Response(call=call):
                 if listener := self._listeners.pop(call, None) if message.final else self._listeners.get(call):
@@ -170,9 +170,9 @@ class LinkedHost:
 
     def _fail_own_calls(self) -> None:
         for call in list(self._listeners):
-            self.hear(failed(call, _SCHEDULER_LOST))
+            self.receive(failed(call, _SCHEDULER_LOST))
         for call in list(self._answers):
-            self.hear(Answer(call, failure=_SCHEDULER_LOST))
+            self.receive(Answer(call, failure=_SCHEDULER_LOST))
 
     def _update_stream(self, message: Cancel | Credit | Forget) -> None:
         if type(message) is Cancel:
@@ -196,7 +196,7 @@ class LinkedHost:
         with self._streams_changed:
             has_room = self._streams_changed.wait_for(
                 lambda: self._unread_bytes.get(call, 0) < window_bytes or self.is_cancelled(call),
-                SHARED_THREAD_PATIENCE_S if shared else None,
+                SHARED_THREAD_TIMEOUT_S if shared else None,
             )
             if self.is_cancelled(call):
                 return False

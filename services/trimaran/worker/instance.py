@@ -27,7 +27,7 @@ from trimaran.wire.messages import (
     Recall,
     Stop,
 )
-from trimaran.worker.dialler import Finder
+from trimaran.worker.dialler import Dialler
 from trimaran.worker.executor import Executor, Recalls, as_failure
 from trimaran.worker.host import LinkedHost
 from trimaran.worker.own_folder import OwnFolder
@@ -49,13 +49,13 @@ class Worker:
         self._backend: Backend
         # How far loading has come. A scheduler that has restarted is told again.
         self._progress: Inspected | Loaded | LoadFailed | None = LoadFailed(refusal) if refusal else None
-        self._finder = Finder(spec)
+        self._dialler = Dialler(spec)
         self._carried: list[OpenSequence] = []  # from its last scheduler, and true until it runs another batch
 
     def serve(self) -> None:
         """Returns when told to stop. The model stays loaded while its scheduler restarts or changes."""
         while True:
-            work, side = self._finder.dial()
+            work, side = self._dialler.dial()
             self._host.connect(work)
             recalls = Recalls(work)
             listener = threading.Thread(None, self._listen, "trimaran-side-link", (side, work, recalls), daemon=True)
@@ -91,7 +91,7 @@ class Worker:
                         closing.callback(executor.close)
                     link.send(self._progress)
                 elif type(message) is Move:
-                    self._finder.go_to(message.address)
+                    self._dialler.go_to(message.address)
                     if message.sequences is not None:
                         self._carried = message.sequences
                     return False
@@ -137,12 +137,12 @@ class Worker:
 
     def _listen(self, link: BlockingLink, work: BlockingLink, recalls: Recalls) -> None:
         try:
-            self._hear(link, recalls)
+            self._read_side_link(link, recalls)
         finally:  # also when memory runs out, or the model would wait for replies that nobody reads
             work.shut_down()
             self._host.disconnect()
 
-    def _hear(self, link: BlockingLink, recalls: Recalls) -> None:
+    def _read_side_link(self, link: BlockingLink, recalls: Recalls) -> None:
         while message := link.receive():
             if type(message) is Recall:
                 recalls.recall(message.number)
@@ -154,9 +154,9 @@ class Worker:
             elif type(message) is ConfigureLogs:
                 self._logs.apply(message.changes)
             elif type(message) is KnownSchedulers:
-                self._finder.known = message.addresses
+                self._dialler.known = message.addresses
             else:
-                self._host.hear(message)
+                self._host.receive(message)
             del message  # and its loans
 
     def _tell_memory(self, call: int) -> None:

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 _EVENTS = frozenset(("open", "os.rename", "os.remove", "os.mkdir", "sqlite3.connect", "ctypes.dlopen", "import"))
 _ONLY_WEIGHTS = ("pytorch", "tensorflow", "llm")  # their models may keep state, but use no folder without a model.py
-_MOST_NOTED = 10_000  # a model may make a file for each request
+_MAX_NOTED = 10_000  # a model may make a file for each request
 
 
 class OwnFolder:
@@ -50,14 +50,14 @@ class OwnFolder:
             self._code = SameCode(self._copy, self._manifest, self._writes)
             self._code.install()
         self._prefixes = {f"{self.path}/", f"{os.path.realpath(self.path)}/"}
-        self._stamps = self._look()
-        sys.addaudithook(self._hear)
+        self._stamps = self._read_stamps()
+        sys.addaudithook(self._on_audit_event)
 
     def note_unseen_writes(self, *, in_load: bool) -> None:
         """Python tells nothing of what native code or a child process writes."""
         if self._stamps is None or not (in_load or self.path == self._copy):
             return
-        before, self._stamps = self._stamps, self._look()
+        before, self._stamps = self._stamps, self._read_stamps()
         for name, now in self._stamps.items():
             if before.get(name) != now and (self.path == self._copy or not name.endswith(".py")):
                 self._note("changed in a load", name)
@@ -84,11 +84,11 @@ class OwnFolder:
         is_other_version = top != self._version and is_version(top)
         return not (is_other_version or is_configuration(name) or "__pycache__" in name)
 
-    def _look(self) -> dict[str, str]:
+    def _read_stamps(self) -> dict[str, str]:
         paths = (Path(folder, name) for folder, _, names in os.walk(self.path) for name in names)
         return {str(path.relative_to(self.path)): stamp(path, of_copy=True) for path in paths}
 
-    def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
+    def _on_audit_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event not in _EVENTS:
             return
         if event == "open":
@@ -135,7 +135,7 @@ class OwnFolder:
                     "write what must last to a path outside the folder",
                     name,
                 )
-        elif (how, name) not in self._noted and len(self._noted) < _MOST_NOTED and self._is_own(name):
+        elif (how, name) not in self._noted and len(self._noted) < _MAX_NOTED and self._is_own(name):
             self._noted.add((how, name))
             note_writes(self._manifest.journal, how, [name], str(self._copy))
             if how == "rewritten":

@@ -7,8 +7,8 @@ import torch
 
 from tests.backends.llm.tiny import ARCHITECTURES, END, Reference, write_model
 from trimaran.backends.interface import Instance, Model
-from trimaran.backends.llm.chooser import Chooser
 from trimaran.backends.llm.engine import Dropped, Prompt, Token
+from trimaran.backends.llm.sampler import TokenSampler
 from trimaran.backends.llm.sampling import Sampling
 from trimaran.backends.llm.settings import read_settings
 from trimaran.backends.llm.transformers_engine import PROMPT_TOKENS_PER_STEP, TransformersEngine
@@ -75,7 +75,7 @@ def test_a_prompt_that_fails_is_dropped_alone(llama):
 
 
 def draws(logits, count=400, token_ids=(0,), **options):
-    chooser = Chooser(prompt(1, list(token_ids), Sampling(seed=1, **options)))
+    chooser = TokenSampler(prompt(1, list(token_ids), Sampling(seed=1, **options)))
     return [chooser.choose(torch.tensor(logits)).id for _ in range(count)]
 
 
@@ -106,5 +106,5 @@ def test_penalties_count_the_right_tokens():
 
 
 def test_a_logprob_is_the_models_own_whatever_the_sampling():
-    chooser = Chooser(prompt(1, [0], Sampling(temperature=0, logit_bias={1: 50}))._replace(wants_logprobs=True))
+    chooser = TokenSampler(prompt(1, [0], Sampling(temperature=0, logit_bias={1: 50}))._replace(wants_logprobs=True))
     assert chooser.choose(torch.tensor([0.75, 0.25]).log()) == Token(1, 1, pytest.approx(-1.386294))

@@ -19,11 +19,11 @@ from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 from tests.gateway.access.serving import replace_file
 from tests.support.server import HOST
 from trimaran.gateway.access import guard, signing_keys
-from trimaran.gateway.access.callers import Caller, Need
+from trimaran.gateway.access.callers import Caller, Permission
 from trimaran.gateway.access.guard import Guard
 from trimaran.gateway.access.keys import parse_keys
-from trimaran.gateway.access.origins import Sites
-from trimaran.gateway.access.rates import Rate, RateLimitError, Rates
+from trimaran.gateway.access.origins import OriginPolicy
+from trimaran.gateway.access.rates import Rate, RateLimitError, TenantRateLimiter
 from trimaran.gateway.access.redaction import Redactor
 from trimaran.model.errors import Code, ServingError
 from trimaran.model.options import AccessOptions, HttpOptions, Listener, ServerOptions
@@ -80,7 +80,7 @@ def by_pem(tmp_path):
 def test_a_keys_file_as_people_save_it(content):
     keys = parse_keys(content)
     caller = keys.callers[sha256(KEY.encode()).digest()]
-    assert (caller.tenant, caller.meets(Need.INFER), caller.meets(Need.READ)) == ("app", True, False)
+    assert (caller.tenant, caller.has(Permission.INFER), caller.has(Permission.READ)) == ("app", True, False)
     assert [caller.may_use(name) for name in ("a-1", "ba-1", "A-1", "a-/../b", "")] == [True] + [False] * 4
     assert keys.rates == {"app": Rate(5, 5)}
 
@@ -143,14 +143,14 @@ def test_a_watched_file_follows_a_swapped_link_and_outlasts_a_bad_one(tmp_path, 
 @pytest.mark.parametrize("algorithm", SIGNERS)
 def test_a_jwt_gives_its_tenant_roles_and_models(by_pem, algorithm):
     caller = by_pem.identify(headers(token(algorithm, tenant="acme", realm={"roles": ["read", "x"]}, models="a b")))
-    assert (caller.name, caller.tenant, caller.meets(Need.READ), caller.meets(Need.INFER)) == (
+    assert (caller.name, caller.tenant, caller.has(Permission.READ), caller.has(Permission.INFER)) == (
         "ann",
         "acme",
         True,
         False,
     )
     assert (caller.may_use("b"), caller.may_use("c")) == (True, False)
-    assert not by_pem.identify(headers(token(algorithm))).meets(Need.DESCRIBE)
+    assert not by_pem.identify(headers(token(algorithm))).has(Permission.DESCRIBE)
 
 
 def signed_with_the_public_key():
@@ -220,7 +220,7 @@ def test_a_providers_new_key_is_fetched_and_its_old_one_dropped(tmp_path, monkey
         while not accepts(checker, new) or accepts(checker, old):
             await asyncio.sleep(0.02)
 
-    monkeypatch.setattr(signing_keys, "_LEAST_PAUSE_S", 0.01)
+    monkeypatch.setattr(signing_keys, "_MIN_PAUSE_S", 0.01)
     publish("RS256")
     with HTTPServer((HOST, 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as provider:
         Thread(target=provider.serve_forever, daemon=True).start()
@@ -229,7 +229,7 @@ def test_a_providers_new_key_is_fetched_and_its_old_one_dropped(tmp_path, monkey
 
 
 def test_a_rate_allows_a_burst_and_then_its_pace():
-    rates = Rates(10)
+    rates = TenantRateLimiter(10)
 
     def served(now_s, tenant="a"):
         for count in range(100):
@@ -243,7 +243,7 @@ def test_a_rate_allows_a_burst_and_then_its_pace():
 
 
 def test_a_raised_rate_holds_at_once_and_forgives_no_other_tenant():
-    rates, slow = Rates(0), Rate(requests_per_s=0.01, burst=1)
+    rates, slow = TenantRateLimiter(0), Rate(requests_per_s=0.01, burst=1)
     rates.assign({"raised": slow, "other": slow})
     for tenant in ("raised", "other"):
         rates.spend(tenant, 0)
@@ -279,7 +279,7 @@ def test_a_rate_that_no_key_has_is_logged(tmp_path, caplog):
     ],
 )
 def test_where_a_host_name_is_checked(address, access, host_passes, own_page_passes):
-    sites = Sites(AccessOptions(**access), Listener(address, 8000))
+    sites = OriginPolicy(AccessOptions(**access), Listener(address, 8000))
 
     def passes(headers):
         with suppress(ServingError):

@@ -15,11 +15,11 @@ from tests.gateway.access.serving import bearer, write_keys, write_models
 from tests.support.server import HOST, TIMEOUT_S, Server, free_ports
 from trimaran.cli import flags
 from trimaran.cli.flags.table import HONOURED
-from trimaran.gateway.access.callers import Need
+from trimaran.gateway.access.callers import Permission
 from trimaran.gateway.core import Gateway
 from trimaran.gateway.grpc.methods import INFERENCE, METHODS
-from trimaran.gateway.http.router import Naming, Route
-from trimaran.gateway.ports import DOORS
+from trimaran.gateway.http.router import ModelScope, Route
+from trimaran.gateway.ports import ROUTE_TABLES
 from trimaran.wire.proto import inference_pb2
 
 CALLERS = {
@@ -28,21 +28,31 @@ CALLERS = {
     "admin": {"roles": ["admin"]},
     "narrow": {"roles": ["admin"], "models": ["other-*"]},
 }
-TOO_LOW = {Need.DESCRIBE: [], Need.INFER: ["read"], Need.READ: ["infer"], Need.ADMIN: ["infer", "read"]}
-ENOUGH = {Need.DESCRIBE: ["infer", "read"], Need.INFER: ["infer"], Need.READ: ["read"], Need.ADMIN: ["admin"]}
+TOO_LOW = {
+    Permission.DESCRIBE: [],
+    Permission.INFER: ["read"],
+    Permission.READ: ["infer"],
+    Permission.ADMIN: ["infer", "read"],
+}
+ENOUGH = {
+    Permission.DESCRIBE: ["infer", "read"],
+    Permission.INFER: ["infer"],
+    Permission.READ: ["read"],
+    Permission.ADMIN: ["admin"],
+}
 WRONG = [{}, bearer("nobody"), {"authorization": bearer("admin")["authorization"].replace("Bearer", "Basic")}]
 MODEL = "absent"  # so that a call which is let in changes nothing
 BODY = f'{{"model": "{MODEL}", "model_name": "{MODEL}", "url": "/nonexistent"}}'
 SERVICE = inference_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"]
-OWN_PORTS = [name for name in DOORS if name not in ("http", "metrics", "admin-http")]
-EVERY_DOOR = [f"{flag.name}=true" for flag in HONOURED if flag.name.startswith("--allow-")]
+OWN_PORTS = [name for name in ROUTE_TABLES if name not in ("http", "metrics", "admin-http")]
+EVERY_API = [f"{flag.name}=true" for flag in HONOURED if flag.name.startswith("--allow-")]
 
 
 @pytest.fixture(scope="module", params=["ngh2", "grpcio"])
 def server(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("routes")
     ports = dict(zip(OWN_PORTS, free_ports(len(OWN_PORTS)), strict=True))
-    given = [*EVERY_DOOR, write_keys(folder / "keys", CALLERS), *(f"--{name}-port={ports[name]}" for name in ports)]
+    given = [*EVERY_API, write_keys(folder / "keys", CALLERS), *(f"--{name}-port={ports[name]}" for name in ports)]
     with Server(*write_models(folder / "models"), *given, f"--grpc-transport={request.param}") as running:
         running.flags, running.ports = given, ports | {"http": running.http_port, "metrics": running.metrics_port}
         yield running
@@ -56,7 +66,7 @@ def tables(given):
     async def build():
         gateway = Gateway(replace(options, run_dir="/nonexistent"), None)
         try:
-            return {name: routes(gateway) for name, routes in DOORS.items()}
+            return {name: routes(gateway) for name, routes in ROUTE_TABLES.items()}
         finally:
             await gateway.control.close()
 
@@ -95,22 +105,22 @@ def http_status(port, method, path, headers):
 @pytest.mark.parametrize("server", ["ngh2"], indirect=True)
 def test_every_http_route(server):
     public, for_admins, walked = set(), set(), set()
-    for door, routes in tables(server.flags).items():
+    for api, routes in tables(server.flags).items():
         for route, method in [(each, method.decode()) for each in routes for method in each.methods]:
-            target = (server.ports.get(door, server.http_port), method, example(route.pattern))
+            target = (server.ports.get(api, server.http_port), method, example(route.pattern))
             walked.add(target[2].replace(MODEL, "M"))
-            if route.need is Need.NOTHING:
+            if route.permission is Permission.NONE:
                 public.add(target[2])
                 assert http_status(*target, {}) not in (401, 403), target
                 continue
-            if route.need is Need.ADMIN:
+            if route.permission is Permission.ADMIN:
                 for_admins.add(target[2].replace(MODEL, "M"))
             assert [http_status(*target, headers) for headers in WRONG] == [401] * len(WRONG), target
-            for name in TOO_LOW[route.need]:
+            for name in TOO_LOW[route.permission]:
                 assert http_status(*target, bearer(name)) == 403, (name, target)
-            for name in ENOUGH[route.need]:
+            for name in ENOUGH[route.permission]:
                 assert http_status(*target, bearer(name)) not in (401, 403), (name, target)
-            if route.model not in (Naming.NONE, Naming.LISTED):
+            if route.model not in (ModelScope.NONE, ModelScope.LISTED):
                 assert http_status(*target, bearer("narrow")) == 403, target
 
     assert walked >= {"/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/models"}  # OpenAI
@@ -133,9 +143,9 @@ def test_every_route_by_way_of_vertex_ais_header(server):
         if (path := example(route.pattern)) in ("/v2/health/live", "/v2/health/ready"):
             continue
         assert [status(path, headers) for headers in WRONG] == [401] * len(WRONG), path
-        if route.need is Need.ADMIN:
+        if route.permission is Permission.ADMIN:
             assert status(path, bearer("admin")) == 404, path
-        for name in TOO_LOW.get(route.need, ()):
+        for name in TOO_LOW.get(route.permission, ()):
             assert status(path, bearer(name)) in (403, 404), (name, path)
 
 
@@ -153,30 +163,32 @@ def grpc_status(channel, path, message, headers):
 
 def test_every_rpc(server):
     assert {f"/{INFERENCE}/{method.name}" for method in SERVICE.methods} <= METHODS.keys()
-    public = {path.rpartition("/")[2] for path, method in METHODS.items() if method.need is Need.NOTHING}
+    public = {path.rpartition("/")[2] for path, method in METHODS.items() if method.permission is Permission.NONE}
     assert public == {"ServerLive", "ServerReady", "Check", "Watch"}
     refusals = ("UNAUTHENTICATED", "PERMISSION_DENIED")
 
     with grpc.insecure_channel(server.grpc_url) as channel:
         for path, method in METHODS.items():
-            if method.need is Need.NOTHING:
+            if method.permission is Permission.NONE:
                 assert grpc_status(channel, path, b"", {}) == "OK", path
                 continue
-            cases = [(method.need, b"")]
+            cases = [(method.permission, b"")]
             if described := SERVICE.methods_by_name.get(path.rpartition("/")[2]):
                 assert method.model_field or "model_name" not in described.input_type.fields_by_name, path
                 message = GetMessageClass(described.input_type)(
                     **{method.model_field: MODEL} if method.model_field else {}
                 )
-                cases = [(method.need, message.SerializeToString())]
+                cases = [(method.permission, message.SerializeToString())]
                 if method.changes_field:
                     getattr(message, method.changes_field).get_or_create("no_such_setting")
-                    cases.append((Need.ADMIN, message.SerializeToString()))
-            for need, message in cases:
+                    cases.append((Permission.ADMIN, message.SerializeToString()))
+            for permission, message in cases:
                 assert {grpc_status(channel, path, message, headers) for headers in WRONG} == {"UNAUTHENTICATED"}, path
-                for name in TOO_LOW[need] + ["narrow"] * bool(method.model_field or need is Need.ADMIN):
+                for name in TOO_LOW[permission] + ["narrow"] * bool(
+                    method.model_field or permission is Permission.ADMIN
+                ):
                     assert grpc_status(channel, path, message, bearer(name)) == "PERMISSION_DENIED", (name, path)
-                for name in ENOUGH[need]:
+                for name in ENOUGH[permission]:
                     assert grpc_status(channel, path, message, bearer(name)) not in refusals, (name, path)
 
 
@@ -184,4 +196,4 @@ def test_a_route_cannot_be_declared_without_its_rules():
     with pytest.raises(TypeError):
         Route((b"GET",), "/new", print, category="")
     with pytest.raises(ValueError, match="go together"):
-        Route((b"GET",), "/new/(?P<model>.+)", print, need=Need.READ, model=Naming.NONE, category="")
+        Route((b"GET",), "/new/(?P<model>.+)", print, permission=Permission.READ, model=ModelScope.NONE, category="")

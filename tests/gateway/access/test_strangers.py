@@ -9,7 +9,7 @@ import pytest
 from tritonclient.grpc import service_pb2 as pb
 
 from tests.gateway.access.serving import BODY, call, error_of, write_models
-from tests.gateway.platforms.serving import Door
+from tests.gateway.platforms.serving import Api
 from tests.gateway.watching import MODELS
 from tests.support.server import HOST, TRIMARAN, Server, free_ports, wait_until
 
@@ -22,7 +22,7 @@ def server(tmp_path_factory):
     (port,) = free_ports(1)
     flags = "--allow-sagemaker", f"--sagemaker-port={port}", "--allow-openai"
     with Server(*write_models(tmp_path_factory.mktemp("closed")), *flags) as running:
-        running.sagemaker = Door(port)
+        running.sagemaker = Api(port)
         yield running
 
 
@@ -31,7 +31,7 @@ def permissive(tmp_path_factory):
     flags = [f"--allowed-origins={PAGE}", "--allowed-hosts=models.test,*.corp.test", "--http-max-input-size=10000"]
     flags += ["--allow-remote-uploads", "--allow-remote-log-off", "--access-log=true"]
     with Server(*write_models(tmp_path_factory.mktemp("permissive")), *flags) as running:
-        running.main = Door(running.http_port)
+        running.main = Api(running.http_port)
         yield running
 
 

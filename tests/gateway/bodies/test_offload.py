@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 import uvloop
 
-from trimaran.gateway.bodies.offload import HEAVY_BYTES, Aside, if_heavy
-from trimaran.gateway.limits import Budget
+from trimaran.gateway.bodies.offload import LARGE_BODY_BYTES, OffloadedWork, offload_if_large
+from trimaran.gateway.limits import ReceiveLimit
 
 
 @pytest.fixture(autouse=True)
@@ -26,11 +26,11 @@ def refuse(body):
 
 
 class Call:
-    """It keeps its Aside, as a unary gRPC call does."""
+    """It keeps its OffloadedWork, as a unary gRPC call does."""
 
     def __init__(self, body, work, is_sent):
         self.body, self.is_sent, self.outcome = body, is_sent, "none"
-        self.aside = Aside(Budget(100), len(body), partial(work, body), self.send, self.fail)
+        self.offloaded = OffloadedWork(ReceiveLimit(100), len(body), partial(work, body), self.send, self.fail)
 
     def send(self, result):
         if not self.is_sent:
@@ -43,7 +43,7 @@ class Call:
 
 async def earlier_work_has_ended():
     """One thread does it all, in order."""
-    await if_heavy(HEAVY_BYTES + 1, int)
+    await offload_if_large(LARGE_BODY_BYTES + 1, int)
     await asyncio.sleep(0)
 
 
@@ -61,9 +61,9 @@ def test_however_its_call_ends(work, is_sent, is_abandoned, outcome):
     async def run():
         call = Call(np.zeros(10), work, is_sent)
         if is_abandoned:
-            call.aside.abandon()
+            call.offloaded.abandon()
         await earlier_work_has_ended()
-        call.aside.abandon()  # its client may go at any later time
+        call.offloaded.abandon()  # its client may go at any later time
         return call.outcome, weakref.ref(call.body)
 
     found, body = uvloop.run(run())
@@ -74,7 +74,7 @@ def test_when_awaited_work_fails():
     async def run():
         body = np.zeros(10)
         with suppress(ValueError):
-            await if_heavy(HEAVY_BYTES + 1, refuse, body)
+            await offload_if_large(LARGE_BODY_BYTES + 1, refuse, body)
         await earlier_work_has_ended()
         return weakref.ref(body)
 

@@ -8,7 +8,7 @@ from trimaran.gateway.bodies.encoder import Encoder
 from trimaran.gateway.bodies.outbox import LARGE_ANSWER_BYTES, STALL_S, AnswerMemory, Outbox
 from trimaran.model.errors import ServingError
 from trimaran.model.request import Request
-from trimaran.wire.request_memory import Room, Share
+from trimaran.wire.request_memory import MemoryShare, RequestMemory
 
 LARGE = LARGE_ANSWER_BYTES
 
@@ -17,7 +17,7 @@ def with_memory(test):
     """It must all have been given back at the end."""
 
     async def run():
-        await test(AnswerMemory(room := Room(8 * LARGE)), room)
+        await test(AnswerMemory(room := RequestMemory(8 * LARGE)), room)
         assert room.free_bytes == room.limit_bytes
 
     return lambda: asyncio.run(run())
@@ -32,12 +32,12 @@ def holding(memory, size_bytes, dropped):
 @with_memory
 async def test_an_answer_that_is_alone_may_have_any_size_and_small_ones_still_pass(memory, room):
     memory.require(100 * LARGE)
-    outbox, share = holding(memory, 100 * LARGE, []), Share(room)
+    outbox, share = holding(memory, 100 * LARGE, []), MemoryShare(room)
     memory.require(LARGE - 1)
-    assert share.take(100)
+    assert share.acquire(100)
     with pytest.raises(ServingError, match="--request-memory-limit"):
         memory.require(LARGE)
-    share.give_back(100)
+    share.release(100)
     outbox.close()
 
 
@@ -58,14 +58,14 @@ async def test_only_a_client_that_has_stalled_makes_room_and_only_when_it_is_nee
 
 @with_memory
 async def test_a_refused_request_makes_room_for_its_retry(memory, room):
-    dropped, share = [], Share(room)
+    dropped, share = [], MemoryShare(room)
     stalled = holding(memory, 6 * LARGE, dropped)
     for _ in range(STALL_S + 1):
         memory.tick()
-    assert not share.take(2 * LARGE)
+    assert not share.acquire(2 * LARGE)
     with pytest.raises(ServingError):
-        share.refuse(Request([], [], size_bytes=2 * LARGE))
-    share.give_back(2 * LARGE)
+        share.raise_unless_exempt(Request([], [], size_bytes=2 * LARGE))
+    share.release(2 * LARGE)
     memory.tick()
     assert dropped == [stalled]
 

@@ -75,7 +75,7 @@ class Answer(NamedTuple):
         return json.loads(self.body)
 
 
-class Door:
+class Api:
     def __init__(self, port):
         self.port = port
 

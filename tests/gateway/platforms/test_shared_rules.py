@@ -5,7 +5,7 @@ from typing import NamedTuple
 import pytest
 
 from tests.gateway.access.serving import bearer, write_keys
-from tests.gateway.platforms.serving import Door, write_model
+from tests.gateway.platforms.serving import Api, write_model
 from tests.support.metrics_page import MetricsPage
 from tests.support.server import Server, free_ports
 
@@ -48,23 +48,23 @@ def server(repository, tmp_path_factory):
         *(f"--http-max-input-size={MOST_BODY_BYTES}", "--public-metrics"),
     ]
     with Server(repository, *flags) as running:
-        running.doors = {name: Door(ports.get(name, running.http_port)) for name in CALLS}
+        running.apis = {name: Api(ports.get(name, running.http_port)) for name in CALLS}
         yield running
 
 
 @pytest.mark.parametrize("name", CALLS)
 def test_credentials_limits_and_metrics(server, name):
-    door, (path, body, members) = server.doors[name], CALLS[name]
+    api, (path, body, members) = server.apis[name], CALLS[name]
 
     def answered():
         return sum(MetricsPage(server.metrics()).by("code", "trimaran_gateway_requests_total", model="echo").values())
 
     before = answered()
-    assert door("POST", path, body, bearer(name)).status == 200
+    assert api("POST", path, body, bearer(name)).status == 200
     refusals = [
-        door("POST", path, body),
-        door("POST", path, body, bearer(name)),
-        door("POST", path, b" " * (MOST_BODY_BYTES + 1), bearer("calm")),
+        api("POST", path, body),
+        api("POST", path, body, bearer(name)),
+        api("POST", path, b" " * (MOST_BODY_BYTES + 1), bearer("calm")),
     ]
     assert [each.status for each in refusals] == [401, 429, 400]
     assert [set(each.json["error"] if name == "openai" else each.json) for each in refusals] == [members] * 3
@@ -74,6 +74,6 @@ def test_credentials_limits_and_metrics(server, name):
 
 def test_no_door_is_open_without_its_flag(repository):
     with Server(repository) as server:
-        door = Door(server.http_port)
-        assert [door("POST", path, body).status for path, body, _ in CALLS.values()] == [404] * len(CALLS)
+        api = Api(server.http_port)
+        assert [api("POST", path, body).status for path, body, _ in CALLS.values()] == [404] * len(CALLS)
         assert "SageMaker" not in server.log and "Vertex AI" not in server.log

@@ -4,7 +4,7 @@ import re
 import struct
 
 from tests.gateway.access.serving import bearer, write_keys
-from tests.gateway.platforms.serving import BINARY_JSON, BINARY_TWO, HEALTH_ROUTE, PREDICT_ROUTE, TWO, Door, write_model
+from tests.gateway.platforms.serving import BINARY_JSON, BINARY_TWO, HEALTH_ROUTE, PREDICT_ROUTE, TWO, Api, write_model
 from tests.support.server import Server, free_ports, wait_until
 
 REDIRECT = "X-Vertex-Ai-Triton-Redirect"
@@ -12,8 +12,8 @@ REDIRECT = "X-Vertex-Ai-Triton-Redirect"
 
 def test_the_log_gives_each_platforms_port(server):
     wait_until(lambda: "Trimaran has started" in server.log)
-    for title, door in (("Vertex AI", server.vertex), ("SageMaker", server.sagemaker)):
-        assert re.search(rf"^ +{title} +\S+:{door.port}$", server.log, re.MULTILINE)
+    for title, api in (("Vertex AI", server.vertex), ("SageMaker", server.sagemaker)):
+        assert re.search(rf"^ +{title} +\S+:{api.port}$", server.log, re.MULTILINE)
 
 
 def test_health_and_predictions(server):
@@ -55,11 +55,11 @@ def test_the_only_model_is_the_default_and_redirects_need_its_credentials(tmp_pa
     [port] = free_ports(1)
     flags = ["--allow-vertex-ai=true", f"--vertex-ai-port={port}", write_keys(tmp_path / "keys", callers)]
     with Server(tmp_path / "models", *flags) as server:
-        door = Door(port)
-        assert door("GET", "/ping").status == 200
+        api = Api(port)
+        assert api("GET", "/ping").status == 200
         for headers in ({}, {REDIRECT: "v2/models/double/infer"}):
             credentials = [{}, bearer("other"), bearer("user")]
-            assert [door("POST", "/predict", TWO, headers | each).status for each in credentials] == [401, 403, 200]
-        assert door("POST", "/predict", b"", {REDIRECT: "metrics"} | bearer("user")).status == 403
+            assert [api("POST", "/predict", TWO, headers | each).status for each in credentials] == [401, 403, 200]
+        assert api("POST", "/predict", b"", {REDIRECT: "metrics"} | bearer("user")).status == 403
         for closed in ("/ping", "/v1/models/double"):
             assert server.http(closed, headers=bearer("user"))[0] == 404

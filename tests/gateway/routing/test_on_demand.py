@@ -10,10 +10,10 @@ from trimaran.wire.control import wake as waking
 from trimaran.wire.control.client import ControlClient
 
 
-@pytest.mark.parametrize(("limit", "value"), [("MOST_REQUESTS", 2), ("MOST_BYTES", 25)])
+@pytest.mark.parametrize(("limit", "value"), [("MAX_REQUESTS", 2), ("MAX_BYTES", 25)])
 def test_what_waits_is_bounded_in_size_and_in_time(tmp_path, monkeypatch, limit, value):
     monkeypatch.setattr(on_demand, limit, value)
-    monkeypatch.setattr(waking, "WAKE_PATIENCE_S", 0.5)
+    monkeypatch.setattr(waking, "WAKE_TIMEOUT_S", 0.5)
     models, errors = Models(), []
 
     def resume():

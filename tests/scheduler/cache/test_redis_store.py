@@ -13,7 +13,7 @@ from tests.support.server import TIMEOUT_S
 from trimaran.model.errors import ServingError
 from trimaran.scheduler.cache import redis_store
 from trimaran.scheduler.cache.redis_settings import RedisSettings
-from trimaran.scheduler.cache.redis_store import MOST_UNWRITTEN_BYTES, MOST_WAITING_LOOKUPS, RedisStore
+from trimaran.scheduler.cache.redis_store import MAX_UNWRITTEN_BYTES, MAX_WAITING_LOOKUPS, RedisStore
 
 PASSWORD = "open-sesame"
 PATIENT = {"wait_timeout": "60000"}  # so that a busy machine costs no hits
@@ -29,7 +29,7 @@ def on_a_loop(test):
 
 @pytest.fixture(autouse=True)
 def quick_probes(monkeypatch):
-    monkeypatch.setattr(redis_store, "_PROBE_INTERVAL_S", 0.01)
+    monkeypatch.setattr(redis_store, "_RECONNECT_INTERVAL_S", 0.01)
 
 
 @pytest.fixture
@@ -107,11 +107,11 @@ async def test_what_waits_for_a_frozen_redis_is_bounded(redis):
                 store.put(b"%d" % number, entry)
                 lookups += [get(store, b"key") for _ in range(100)]
                 await asyncio.sleep(0)
-            assert store.unwritten_bytes == MOST_UNWRITTEN_BYTES
-            assert sum(not lookup.done() for lookup in lookups) <= 2 * MOST_WAITING_LOOKUPS  # sent, and gathering
+            assert store.unwritten_bytes == MAX_UNWRITTEN_BYTES
+            assert sum(not lookup.done() for lookup in lookups) <= 2 * MAX_WAITING_LOOKUPS  # sent, and gathering
         assert set(await asyncio.gather(*lookups)) == {None}
         await until(lambda: not store.unwritten_bytes)
-    assert redis.client.dbsize() == MOST_UNWRITTEN_BYTES // len(entry)
+    assert redis.client.dbsize() == MAX_UNWRITTEN_BYTES // len(entry)
 
 
 @on_a_loop

@@ -37,7 +37,7 @@ def test_a_frame_is_one_job_and_each_request_is_counted(server, gateway):
     statistics = worker.pool.statistics
     assert (statistics.successes, statistics.rows, statistics.executions) == (3, 4, 1)
     assert statistics.request_ns == statistics.phases.total.sum_ns == 3 * 5_000_000
-    assert sum(worker.pool.tally.latency_counts) == worker.instance.work.requests == 3
+    assert sum(worker.pool.activity.latency_counts) == worker.instance.work.requests == 3
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_a_running_request_is_cancelled_alone(server, gateway):
     worker = load(server)
     calls = gateway.send(1, 2, 3)
     gateway.send(Cancel(calls[1]))
-    assert worker.asides == [Cancel(worker.batch[1].call)]
+    assert worker.side_messages == [Cancel(worker.batch[1].call)]
     worker.finish()
     assert list(map(gateway.outcome, calls)) == [1, CANCELLED.message, 3]
 
@@ -171,5 +171,5 @@ def test_whatever_happens_each_request_ends_once_and_runs_at_most_once(server, g
     pools = {worker.pool for worker in workers}
     assert not any(pool.holds or pool.pending for pool in pools)
     assert workers[0].pool.statistics.successes == len(answered)
-    assert server.router._room.free_bytes == server.router._room.limit_bytes
+    assert server.router._memory.free_bytes == server.router._memory.limit_bytes
     assert all(worker.is_stopped for worker in workers if worker.pool.draining)

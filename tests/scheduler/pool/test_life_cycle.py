@@ -1,4 +1,4 @@
-from trimaran.scheduler.pool.life_cycle import PASSING_ON, STOPPED, TRANSITIONS, Event, State
+from trimaran.scheduler.pool.life_cycle import RESUBMITTING, STOPPED, TRANSITIONS, Event, State
 
 
 def reachable_from(state):
@@ -15,5 +15,5 @@ def test_every_state_is_reached_and_every_event_is_used():
 
 
 def test_a_pool_that_has_stopped_or_been_handed_over_never_serves_again():
-    for states in (STOPPED, PASSING_ON):
+    for states in (STOPPED, RESUBMITTING):
         assert all(reachable_from(state) <= set(states) for state in states)

@@ -42,7 +42,7 @@ def test_its_wait_counts_as_time_in_the_queue(server):
         server.advance(10)
         worker.finish()
     assert worker.pool.statistics.queue_ns == worker.instance.work.queue_ns == 2 * 10_000_000
-    assert worker.instance.work.busy_ns == worker.pool.tally.busy_ns == 20_000_000
+    assert worker.instance.work.busy_ns == worker.pool.activity.busy_ns == 20_000_000
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_another_instance_does_not_start_a_lower_priority_while_it_waits(server)
 
 def hear_recalls(*workers):
     for worker in workers:
-        for recall in [each for each in worker.asides if type(each) is Recall]:
+        for recall in [each for each in worker.side_messages if type(each) is Recall]:
             worker.hear_recall(recall)
 
 
@@ -164,7 +164,7 @@ def test_a_recall_may_be_heard_just_after_the_batch_before_has_ended(server):
     worker = load(server, PRIORITIES)
     worker.is_deaf = True
     send(server, 0, 1, 2) + send(server, 3, priority=1)
-    (recall,) = (each for each in worker.asides if type(each) is Recall)
+    (recall,) = (each for each in worker.side_messages if type(each) is Recall)
     worker.batch = worker.ahead = None
     worker.pool.executed(worker.instance, Executed([], 0))
     worker.pool.recalled(worker.instance, recall.number)
@@ -206,7 +206,7 @@ def test_it_goes_back_to_the_queue_when_its_worker_dies(server, replay):
 def test_without_replay_it_does_not_run_again_if_it_may_have_started(server):
     worker = load(server)
     _, *calls = send(server, 0, 1, 2)
-    worker.drop(has_said_all=False)
+    worker.drop(was_read_to_end=False)
     server.advance(1000)
     assert all("died while it ran" in call.error for call in calls)
 

@@ -218,7 +218,7 @@ def test_cancelling_a_request_ends_its_sequence_and_frees_the_slot(server, strat
     server.step(2, flags="start")
     calls[cancelled].cancel()
     assert [call.responses[0].failure.code for call in calls[1:]] == [Code.CANCELLED] * 2
-    assert worker.asides == ([Cancel(worker.batch[0].call)] if cancelled == 0 else [])
+    assert worker.side_messages == ([Cancel(worker.batch[0].call)] if cancelled == 0 else [])
     assert "one of its requests was cancelled" in server.step(1).error
     worker.finish()
     assert calls[0].has_ended and seen(worker) == ["2 start"]

@@ -73,7 +73,7 @@ def test_a_stream_keeps_its_turn_and_the_state_does_not_use_up_its_window(server
     worker.respond(Response(call, [row("Y", 1), row("OUT", 2, 3)], final=False))
     assert worker.batch is None
     assert values(first.responses[0].outputs) == {"Y": 1}
-    assert worker.asides == [Credit(call, 8)]
+    assert worker.side_messages == [Credit(call, 8)]
     worker.respond(Response(call, None))
     assert worker.inputs[0]["IN"] == [2, 3]
 
@@ -117,7 +117,7 @@ def iterating_between_turns(server):
 def test_credit_reaches_a_stream_between_its_turns(server):
     worker, call, number = iterating_between_turns(server)
     call.job.credit(99)
-    assert worker.asides == [Credit(number, 99)]
+    assert worker.side_messages == [Credit(number, 99)]
 
 
 def test_a_request_may_end_between_its_turns(server):
@@ -130,7 +130,7 @@ def test_a_request_may_end_between_its_turns(server):
 def test_a_cancelled_request_still_gets_a_turn_to_clean_up(server):
     worker, call, number = iterating_between_turns(server)
     call.cancel()
-    assert worker.asides == [Cancel(number)]
+    assert worker.side_messages == [Cancel(number)]
     worker.finish()
     assert seen(worker) == ["1"]
     worker.finish()

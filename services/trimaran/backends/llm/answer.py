@@ -6,13 +6,13 @@ from queue import SimpleQueue
 
 from trimaran.backends.interface import Host
 from trimaran.backends.llm.engine import Prompt, Token
-from trimaran.backends.llm.tensors import Order, Piece, write_piece
+from trimaran.backends.llm.tensors import Delta, GenerationRequest, write_delta
 from trimaran.backends.llm.text import Detokenizer, StopFinder
 from trimaran.model.errors import Failure
 from trimaran.model.request import STREAM_WINDOW_BYTES, Response, failed
 
 
-class Outlet:
+class StreamSender:
     """Sends one stream's responses in order, and never waits for its reader.
 
     `Host.send` cannot wait before a stream has sent a whole window, which few answers do. One that does gets a thread
@@ -42,18 +42,25 @@ class Outlet:
 
 class Answer:
     def __init__(
-        self, order: Order, prompt: Prompt, decode: Callable[[list[int]], str], outlet: Outlet, arrived_s: float
+        self,
+        generation: GenerationRequest,
+        prompt: Prompt,
+        decode: Callable[[list[int]], str],
+        sender: StreamSender,
+        arrived_s: float,
     ) -> None:
         self.prompt = prompt
         self.arrived_s = self.last_token_s = arrived_s
         self.tokens = 0
         self.has_ended = False
-        self._order = order
-        self._outlet = outlet
+        self._generation = generation
+        self._sender = sender
         self._detokenizer = Detokenizer(decode, prompt.token_ids)
-        self._stops = StopFinder(order.sampling.stop_strings, keeps_stop=order.sampling.include_stop_str_in_output)
+        self._stops = StopFinder(
+            generation.sampling.stop_strings, keeps_stop=generation.sampling.include_stop_str_in_output
+        )
         self._logprob = 0.0
-        self._unsent = [order.text] if order.repeats_text else []
+        self._unsent = [generation.text] if generation.repeats_text else []
         self._sent_tokens = 0
 
     def add(self, token: Token) -> None:
@@ -61,28 +68,28 @@ class Answer:
         self._logprob += token.logprob
         is_stop_token = token.id in self.prompt.stop_token_ids
         is_last = is_stop_token or self.tokens >= self.prompt.max_tokens
-        is_spoken = not is_stop_token or self._order.sampling.include_stop_str_in_output
+        is_spoken = not is_stop_token or self._generation.sampling.include_stop_str_in_output
         text = self._detokenizer.add(token.id) if is_spoken else ""
         if is_last:
             text += self._detokenizer.rest()
-        if self.tokens > self._order.sampling.min_tokens:
+        if self.tokens > self._generation.sampling.min_tokens:
             text = self._stops.add(text, is_last=is_last)
         self._unsent.append(text)
         if is_stop_token or self._stops.has_stopped:
             self._send("stop")
         elif is_last:
             self._send("length")
-        elif text and self._order.is_streamed:
+        elif text and self._generation.is_streamed:
             self._send(None)
 
     def fail(self, failure: Failure) -> None:
         if not self.has_ended:
             self.has_ended = True
-            self._outlet.send(failed(self.prompt.key, failure))
+            self._sender.send(failed(self.prompt.key, failure))
 
     def _send(self, finish_reason: str | None) -> None:
-        piece = Piece("".join(self._unsent), self.tokens - self._sent_tokens, self._logprob, finish_reason)
-        outputs = write_piece(piece, len(self.prompt.token_ids), self._order.outputs)
+        delta = Delta("".join(self._unsent), self.tokens - self._sent_tokens, self._logprob, finish_reason)
+        outputs = write_delta(delta, len(self.prompt.token_ids), self._generation.outputs)
         self._unsent, self._sent_tokens = [], self.tokens
         self.has_ended = finish_reason is not None
-        self._outlet.send(Response(self.prompt.key, outputs, self.has_ended))
+        self._sender.send(Response(self.prompt.key, outputs, self.has_ended))

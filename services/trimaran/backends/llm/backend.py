@@ -8,10 +8,10 @@ from time import monotonic
 
 from trimaran.backends.interface import Backend, Config, Instance
 from trimaran.backends.llm import tensors
-from trimaran.backends.llm.answer import Answer, Outlet
+from trimaran.backends.llm.answer import Answer, StreamSender
 from trimaran.backends.llm.engine import Engine, Prompt
+from trimaran.backends.llm.engine_loop import EngineLoop
 from trimaran.backends.llm.metrics import TokenMetrics
-from trimaran.backends.llm.runner import Runner
 from trimaran.backends.llm.settings import read_settings
 from trimaran.backends.llm.text import Vocabulary
 from trimaran.backends.parameters import load_error
@@ -44,7 +44,7 @@ class LlmBackend(Backend):
             self._engine: Engine = resolve_name(implementation)(settings, instance)
         except Exception as error:  # each file's reader has errors of its own
             raise load_error(self.model, f"{settings.engine} cannot load it: {error}") from error
-        self._runner = Runner(self._engine, self.host, TokenMetrics(self.host, self.model, instance.name))
+        self._loop = EngineLoop(self._engine, self.host, TokenMetrics(self.host, self.model, instance.name))
         logger.info("'%s' runs on %s, with a context of %d", instance.name, settings.engine, self._engine.max_length)
 
     def execute(self, requests: list[Request]) -> list[Response]:
@@ -55,21 +55,21 @@ class LlmBackend(Backend):
             except ServingError as error:
                 refusals.append(failed(request.call, error.failure))
             else:
-                self._runner.admit(answer)
+                self._loop.admit(answer)
         return refusals
 
     def close(self) -> None:
-        self._runner.close()
+        self._loop.close()
 
     def _begin(self, request: Request) -> Answer:
         arrived_s = monotonic() - request.queued_us / 1e6
-        order = tensors.read_order(request)
-        sampling, vocabulary = order.sampling, self._vocabulary
-        if order.is_chat:
-            text, token_ids = vocabulary.encode_chat(order.text, self._engine.max_length)
-            order = order._replace(text=text)
+        generation = tensors.read_generation(request)
+        sampling, vocabulary = generation.sampling, self._vocabulary
+        if generation.is_chat:
+            text, token_ids = vocabulary.encode_chat(generation.text, self._engine.max_length)
+            generation = generation._replace(text=text)
         else:
-            token_ids = vocabulary.encode(order.text, self._engine.max_length)
+            token_ids = vocabulary.encode(generation.text, self._engine.max_length)
         size = self._engine.vocabulary_size
         if (highest := max([*token_ids, *sampling.logit_bias, *sampling.stop_token_ids])) >= size:
             raise invalid(f"the request names token {highest}, but the model's tokens are 0 to {size - 1}")
@@ -78,6 +78,6 @@ class LlmBackend(Backend):
         room = self._engine.max_length - len(token_ids)
         stops = frozenset(sampling.stop_token_ids).union(() if sampling.ignore_eos else vocabulary.end_token_ids)
         max_tokens = min(sampling.max_tokens or room, room)
-        prompt = Prompt(request.call, token_ids, sampling, max_tokens, stops, CUMULATIVE_LOGPROB in order.outputs)
+        prompt = Prompt(request.call, token_ids, sampling, max_tokens, stops, CUMULATIVE_LOGPROB in generation.outputs)
         decode = partial(vocabulary.decode, skip_special=sampling.skip_special_tokens)
-        return Answer(order, prompt, decode, Outlet(self.host), arrived_s)
+        return Answer(generation, prompt, decode, StreamSender(self.host), arrived_s)

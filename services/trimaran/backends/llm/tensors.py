@@ -53,7 +53,7 @@ def check(model: Model, config: Config) -> None:
                 raise load_error(model, f"{side} '{name}' must be {tensors[name][0]}, or be left out of the config")
 
 
-class Order(NamedTuple):
+class GenerationRequest(NamedTuple):
     """What a request asks for."""
 
     text: str
@@ -64,7 +64,7 @@ class Order(NamedTuple):
     outputs: list[str]
 
 
-def read_order(request: Request) -> Order:
+def read_generation(request: Request) -> GenerationRequest:
     inputs = {tensor.name: tensor for tensor in request.inputs}
     if unknown := inputs.keys() - _TENSORS["input"].keys():
         raise invalid(f"the input '{min(unknown)}' is not supported; leave it out")
@@ -79,7 +79,7 @@ def read_order(request: Request) -> Order:
     outputs = [names.TEXT_OUTPUT, *(name for name in _EXTRA_OUTPUTS if switches.get(names.switch_for(name)))]
     sampling = read_sampling(_string(inputs.get(names.SAMPLING_PARAMETERS)), request.parameters)
     wanted = [name for name in outputs if name in request.outputs] if request.outputs else outputs
-    return Order(text, is_chat, is_streamed, repeats_text, sampling, wanted)
+    return GenerationRequest(text, is_chat, is_streamed, repeats_text, sampling, wanted)
 
 
 def _string(tensor: Tensor | None) -> str | None:
@@ -94,7 +94,7 @@ def _string(tensor: Tensor | None) -> str | None:
         raise invalid(f"'{tensor.name}' must be UTF-8: {error}") from None
 
 
-class Piece(NamedTuple):
+class Delta(NamedTuple):
     """A part of an answer, or the whole."""
 
     text: str
@@ -103,12 +103,12 @@ class Piece(NamedTuple):
     finish_reason: str | None
 
 
-def write_piece(piece: Piece, prompt_tokens: int, wanted: list[str]) -> list[Tensor]:
+def write_delta(delta: Delta, prompt_tokens: int, wanted: list[str]) -> list[Tensor]:
     values = {
-        names.TEXT_OUTPUT: (piece.text, object),
-        names.FINISH_REASON: (str(piece.finish_reason), object),  # "None" until the end, as in Triton
-        names.CUMULATIVE_LOGPROB: (piece.cumulative_logprob, np.float32),
+        names.TEXT_OUTPUT: (delta.text, object),
+        names.FINISH_REASON: (str(delta.finish_reason), object),  # "None" until the end, as in Triton
+        names.CUMULATIVE_LOGPROB: (delta.cumulative_logprob, np.float32),
         names.INPUT_TOKENS: (prompt_tokens, np.uint32),
-        names.OUTPUT_TOKENS: (piece.tokens, np.uint32),
+        names.OUTPUT_TOKENS: (delta.tokens, np.uint32),
     }
     return [from_array(name, np.array([values[name][0]], values[name][1])) for name in wanted]

@@ -14,8 +14,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from trimaran.backends.interface import Instance, InstanceBrokenError
-from trimaran.backends.llm.chooser import Chooser
 from trimaran.backends.llm.engine import Dropped, Prompt, Token
+from trimaran.backends.llm.sampler import TokenSampler
 from trimaran.backends.llm.settings import Settings
 from trimaran.cuda import context_fault
 from trimaran.model.errors import internal
@@ -53,8 +53,8 @@ class TransformersEngine:
         self.max_length: int = settings.max_length or longest or _DEFAULT_MAX_LENGTH
         self.max_sequences = settings.max_sequences or _DEFAULT_MAX_SEQUENCES
         self.vocabulary_size: int = config.vocab_size
-        self._reading: dict[int, tuple[Chooser, Any]] = {}  # in order of arrival, each with a cache of its own
-        self._rows: list[Chooser] = []
+        self._reading: dict[int, tuple[TokenSampler, Any]] = {}  # in order of arrival, each with a cache of its own
+        self._rows: list[TokenSampler] = []
         self._cache: Any = None  # of the rows: every token of each but its last
 
     @property
@@ -65,7 +65,7 @@ class TransformersEngine:
 
     def add(self, prompt: Prompt) -> None:
         # Given no config it keeps every token, even in layers with a sliding window, so rows can be lined up.
-        self._reading[prompt.key] = Chooser(prompt), DynamicCache()
+        self._reading[prompt.key] = TokenSampler(prompt), DynamicCache()
 
     @torch.inference_mode()
     def remove(self, keys: list[int]) -> None:
@@ -98,7 +98,7 @@ class TransformersEngine:
             try:
                 logits = self._forward(cache, torch.tensor([part]), torch.tensor([start + len(part)]))
                 if start + len(part) == len(row.token_ids):
-                    events.append(row.choose(logits[0]))
+                    events.append(row.sample(logits[0]))
                     self._join(row, cache)
                     del self._reading[key]
             except Exception as error:
@@ -130,7 +130,7 @@ class TransformersEngine:
         logits: torch.Tensor = output.logits[:, -1].float().cpu()
         return logits
 
-    def _join(self, row: Chooser, cache: Any) -> None:
+    def _join(self, row: TokenSampler, cache: Any) -> None:
         """If memory runs out halfway, the rows are as they were."""
         if self._rows:
             for own, shared in zip(cache.layers, self._cache.layers, strict=True):
@@ -138,20 +138,20 @@ class TransformersEngine:
         self._rows.append(row)
         self._cache = cache
 
-    def _dropped(self, row: Chooser, error: Exception) -> Dropped:
+    def _dropped(self, row: TokenSampler, error: Exception) -> Dropped:
         if self._device.type == "cuda" and (fault := context_fault(self._device.index)):
             raise InstanceBrokenError(f"the GPU can do no more for this process: {fault}") from error
         return _dropped(row, error)
 
 
-def _choose(row: Chooser, logits: torch.Tensor) -> Token | Dropped:
+def _choose(row: TokenSampler, logits: torch.Tensor) -> Token | Dropped:
     try:
-        return row.choose(logits)
+        return row.sample(logits)
     except RuntimeError as error:  # such as NaN among the probabilities
         return _dropped(row, error)
 
 
-def _dropped(row: Chooser, error: Exception) -> Dropped:
+def _dropped(row: TokenSampler, error: Exception) -> Dropped:
     logger.error("generation failed", exc_info=error)
     return Dropped(row.prompt.key, internal(f"generation failed: {type(error).__name__}: {error}").failure)
 

@@ -20,7 +20,7 @@ from trimaran.backends.python.model_file import import_model
 from trimaran.backends.python.output_check import OutputCheck
 from trimaran.backends.python.request import ServedRequest
 from trimaran.backends.python.response import InferenceResponse
-from trimaran.backends.python.sender import TRITONSERVER_RESPONSE_COMPLETE_FINAL, Outlet
+from trimaran.backends.python.sender import TRITONSERVER_RESPONSE_COMPLETE_FINAL, ResponseChannel
 from trimaran.model.errors import CANCELLED, ServingError, internal, invalid
 from trimaran.model.request import Request, Response
 
@@ -41,7 +41,7 @@ class PythonBackend(Backend):
         self._version_folder = model.folder.absolute() / str(model.version)
         self._model_class: Any = None
         self._user_model: Any = None
-        self._outlet = Outlet(host, model.name, decoupled=False, all_outputs=[])
+        self._channel = ResponseChannel(host, model.name, decoupled=False, all_outputs=[])
         self._iterative = False
         self._read_inputs: set[str] = set()  # by the last batch that was not ahead; the others are only passed on
 
@@ -67,7 +67,7 @@ class PythonBackend(Backend):
         all_outputs = [tensor["name"] for tensor in config["output"]]
         decoupled = using_decoupled_model_transaction_policy(config)
         self._output_check = self._make_check(config)
-        self._outlet = Outlet(self.host, instance.name, decoupled, all_outputs, self._output_check)
+        self._channel = ResponseChannel(self.host, instance.name, decoupled, all_outputs, self._output_check)
         self._iterative = config.get("sequence_batching", {}).get("iterative_sequence", False)
         args = {
             "model_config": json.dumps(config, ensure_ascii=False, separators=(",", ":")),
@@ -85,15 +85,15 @@ class PythonBackend(Backend):
         self._user_model = user_model
 
     def execute(self, requests: list[Request]) -> list[Response]:
-        outlet = self._outlet
-        responses = self._execute(batch := [ServedRequest(request, outlet) for request in requests])
+        channel = self._channel
+        responses = self._execute(batch := [ServedRequest(request, channel) for request in requests])
         self._read_inputs = {tensor._name for tensor in batch[0]._inputs if tensor._is_decoded}
         return responses
 
     def prepare(self, requests: list[Request], *, is_ahead: bool) -> Execution:
         if not is_ahead:
             return super().prepare(requests, is_ahead=False)
-        batch = [ServedRequest(request, self._outlet) for request in requests]
+        batch = [ServedRequest(request, self._channel) for request in requests]
         for request in batch:
             for tensor in request._inputs:
                 if tensor._name in self._read_inputs:
@@ -101,7 +101,7 @@ class PythonBackend(Backend):
         return partial(self._execute, batch)
 
     def _execute(self, batch: list[ServedRequest]) -> list[Response]:
-        outlet = self._outlet
+        channel = self._channel
         if self._iterative:
             for request in batch:
                 request.get_response_sender()  # the model may answer through the one it kept from an earlier turn
@@ -110,7 +110,7 @@ class PythonBackend(Backend):
         try:
             result = self._user_model.execute(batch.copy())  # the model may change its list
             if type(result) is CoroutineType:
-                if outlet.decoupled and not self._iterative:  # a request is rescheduled as its batch ends
+                if channel.decoupled and not self._iterative:  # a request is rescheduled as its batch ends
                     self._event_loop.submit(self._finish_later(batch, result))
                     return []
                 result = self._awaited(result)
@@ -148,7 +148,7 @@ class PythonBackend(Backend):
                 self._awaited(user_model.finalize())
         if event_loop := self.__dict__.pop("_event_loop", None):
             event_loop.close()
-        self._outlet.close()
+        self._channel.close()
         if self in context.loaded:
             context.loaded.remove(self)
 
@@ -172,10 +172,10 @@ class PythonBackend(Backend):
         """Turns what `execute` returned into responses, and leaves the other requests to their senders."""
         if result is None:
             result = [None] * len(batch)
-        elif self._outlet.decoupled or not isinstance(result, list) or len(result) != len(batch):
+        elif self._channel.decoupled or not isinstance(result, list) or len(result) != len(batch):
             raise _BrokenContract(self._wrong_result(len(batch), result))
 
-        all_outputs, check = self._outlet.all_outputs, self._output_check.check
+        all_outputs, check = self._channel.all_outputs, self._output_check.check
         responses = []
         unanswered = []
         for request, response in zip(batch, result):  # noqa: B905 (checked above, and the keyword is slow)
@@ -195,9 +195,9 @@ class PythonBackend(Backend):
         return responses
 
     def _wrong_result(self, batch_size: int, result: Any) -> str:
-        if self._outlet.decoupled:
+        if self._channel.decoupled:
             return (
-                f"Python model '{self._outlet.instance_name}' is using the decoupled mode and the execute function "
+                f"Python model '{self._channel.instance_name}' is using the decoupled mode and the execute function "
                 "must return None."
             )
         if not isinstance(result, list):
@@ -249,9 +249,9 @@ class PythonBackend(Backend):
     def _execute_error(self, error: BaseException) -> ServingError:
         if isinstance(error, _BrokenContract):
             _log.error("model '%s': %s", self.model.name, error)
-            return self._outlet.error(str(error))
+            return self._channel.error(str(error))
         _log.error("execute of model '%s' failed", self.model.name, exc_info=error)
-        return self._outlet.error(_summary(error))
+        return self._channel.error(_summary(error))
 
     @contextmanager
     def _reporting(self, step: str) -> Iterator[None]:

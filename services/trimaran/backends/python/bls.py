@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 REPLAY_LIMIT_BYTES = 16 * 2**20
 
 
-class Call:
+class BlsCall:
     """One call in flight. The host's thread leaves its responses here."""
 
     def __init__(self, host: Host, model_name: str, version: int, request: Request, parent_call: int) -> None:
@@ -99,7 +99,7 @@ class ResponseIterator(Iterator[InferenceResponse]):
     As in Triton, a loop over an exhausted iterator starts again, but only for a stream within REPLAY_LIMIT_BYTES.
     """
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: BlsCall) -> None:
         self._call = call
         self._finished = False  # the final response has been taken
         self._exhausted = False  # and the model has asked for one more

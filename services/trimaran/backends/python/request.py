@@ -9,10 +9,10 @@ from typing import Final, Literal, SupportsIndex, overload
 from msgspec.structs import replace
 
 from trimaran.backends.python import arguments, context
-from trimaran.backends.python.bls import Call, ResponseIterator
+from trimaran.backends.python.bls import BlsCall, ResponseIterator
 from trimaran.backends.python.errors import TritonModelException, wrong_type
 from trimaran.backends.python.response import InferenceResponse, parameters_json
-from trimaran.backends.python.sender import InferenceResponseSender, Outlet
+from trimaran.backends.python.sender import InferenceResponseSender, ResponseChannel
 from trimaran.backends.python.tensor import ReceivedTensor, Tensor, checked_tensors
 from trimaran.model.request import Parameter, Request
 from trimaran.model.trace import TraceContext
@@ -168,39 +168,39 @@ class InferenceRequest:
             raise RuntimeError("no running event loop: call async_exec from `async def execute`, or use exec") from None
         return self._start().async_result(decoupled)
 
-    def _start(self) -> Call:
+    def _start(self) -> BlsCall:
         request = replace(self._request, inputs=[tensor._to_wire() for tensor in self._inputs])
-        return Call(context.backend().host, *self._target, request, self._trace._call or context.parent_call())
+        return BlsCall(context.backend().host, *self._target, request, self._trace._call or context.parent_call())
 
 
 class ServedRequest(InferenceRequest):
     """A request that is passed to `execute`."""
 
-    __slots__ = ("_answered", "_is_last_turn", "_outlet", "_reschedule", "_sender")
+    __slots__ = ("_answered", "_channel", "_is_last_turn", "_reschedule", "_sender")
     _is_last_turn: bool  # set only in an iterative sequence
 
-    def __init__(self, request: Request, outlet: Outlet) -> None:
+    def __init__(self, request: Request, channel: ResponseChannel) -> None:
         self._request = request
         self._inputs = inputs = []
         for tensor in request.inputs:  # before Python 3.12 a comprehension is a call of its own
             inputs.append(ReceivedTensor(tensor))
-        self._outlet = outlet
+        self._channel = channel
         self._sender: InferenceResponseSender | None = None
         self._answered = self._reschedule = False
 
     def requested_output_names(self) -> set[str]:
-        return set(self._request.outputs or self._outlet.all_outputs)
+        return set(self._request.outputs or self._channel.all_outputs)
 
     def trace(self) -> InferenceTrace:
         return InferenceTrace(self._request.call, self._request.trace)
 
     def is_cancelled(self) -> bool:
-        return self._outlet.host.is_cancelled(self._request.call)
+        return self._channel.host.is_cancelled(self._request.call)
 
     def get_response_sender(self) -> InferenceResponseSender:
-        with self._outlet.lock:
+        with self._channel.lock:
             if self._sender is None:
-                self._sender = self._outlet.sender_for(self._request)
+                self._sender = self._channel.sender_for(self._request)
                 if self._answered:
                     self._sender._take_over()
             return self._sender
@@ -212,7 +212,7 @@ class ServedRequest(InferenceRequest):
             )
         self._reschedule = flags == TRITONSERVER_REQUEST_RELEASE_RESCHEDULE
 
-    def _start(self) -> Call:
+    def _start(self) -> BlsCall:
         raise TritonModelException(
             "a request that was passed to execute cannot be executed: build an InferenceRequest from its inputs()"
         )

@@ -23,7 +23,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass
-class Outlet:
+class ResponseChannel:
     """What the requests of one model instance share: where responses go, and the senders that are about."""
 
     host: Host
@@ -84,13 +84,13 @@ class Outlet:
 class InferenceResponseSender:
     """Sends the responses of one request, from any thread. If the model drops it unfinished, the request fails."""
 
-    __slots__ = ("__weakref__", "_call", "_closed", "_ended", "_outlet", "_rescheduled", "_rows", "_silent", "_wanted")
+    __slots__ = ("__weakref__", "_call", "_channel", "_closed", "_ended", "_rescheduled", "_rows", "_silent", "_wanted")
 
-    def __init__(self, outlet: Outlet, request: Request) -> None:
-        self._outlet = outlet
+    def __init__(self, channel: ResponseChannel, request: Request) -> None:
+        self._channel = channel
         self._call = request.call
         self._rows = request.rows
-        self._wanted: Collection[str] = request.outputs or outlet.all_outputs
+        self._wanted: Collection[str] = request.outputs or channel.all_outputs
         self._ended = False  # the server has its final response
         self._closed = False  # the model may send nothing more; outside decoupled mode this can come after the end
         self._rescheduled = False
@@ -106,19 +106,19 @@ class InferenceResponseSender:
             raise TritonModelException(
                 "Inference Response object must be provided when the response flags is set to zero."
             )
-        final = bool(flags) or not self._outlet.decoupled
+        final = bool(flags) or not self._channel.decoupled
         message = Response(self._call, None) if response is None else response._to_wire(self._call, self._wanted, final)
-        with self._outlet.lock:
+        with self._channel.lock:
             self._check_turn(has_response=response is not None)
             already_ended = self._ended
             self._ended, self._closed, self._silent = final, bool(flags), False
         if not already_ended:
-            if response is not None and self._outlet.output_check:
-                self._outlet.output_check.check(response, message, self._wanted, self._rows)
-            self._outlet.host.send(message)
+            if response is not None and self._channel.output_check:
+                self._channel.output_check.check(response, message, self._wanted, self._rows)
+            self._channel.host.send(message)
 
     def is_cancelled(self) -> bool:
-        return self._outlet.host.is_cancelled(self._call)
+        return self._channel.host.is_cancelled(self._call)
 
     def __del__(self) -> None:
         if self._ended or self._rescheduled:
@@ -126,9 +126,9 @@ class InferenceResponseSender:
         if self.is_cancelled():
             self._fail(CANCELLED)
             return
-        error = self._outlet.error(
+        error = self._channel.error(
             "the model dropped a request without finishing it: "
-            + ("" if self._outlet.decoupled else "return an InferenceResponse for it from execute, or ")
+            + ("" if self._channel.decoupled else "return an InferenceResponse for it from execute, or ")
             + "send its last response with flags=TRITONSERVER_RESPONSE_COMPLETE_FINAL"
         )
         _log.error("%s", error)
@@ -137,7 +137,7 @@ class InferenceResponseSender:
     def _check_turn(self, has_response: bool) -> None:
         if self._closed:
             raise TritonModelException("Unable to send response. Response sender has been closed.")
-        if self._outlet.decoupled:
+        if self._channel.decoupled:
             return
         if has_response and self._ended:
             raise TritonModelException(
@@ -150,11 +150,11 @@ class InferenceResponseSender:
 
     def _take_over(self) -> bool:
         """Closes the sender. True means that the request is still open, and now the caller's to end."""
-        with self._outlet.lock:
+        with self._channel.lock:
             was_open = not self._ended
             self._ended = self._closed = True
         return was_open
 
     def _fail(self, failure: Failure) -> None:
         if self._take_over():
-            self._outlet.host.send(failed(self._call, failure))
+            self._channel.host.send(failed(self._call, failure))

@@ -9,7 +9,7 @@ from torch.utils import _pytree as pytree
 from trimaran.backends.interface import Config
 from trimaran.backends.pytorch.naming import Port, Route, leaves, match
 from trimaran.backends.pytorch.program import Program, match_inputs
-from trimaran.backends.signature import Declared, FileSignature
+from trimaran.backends.signature import DeclaredTensor, FileSignature
 from trimaran.backends.tensor_lists import model_inputs, model_outputs
 from trimaran.model.datatypes import from_config_name
 
@@ -18,8 +18,8 @@ class Archive(Program):
     inputs: list[Port]
     outputs: list[Port]
     # One for each port, None where the protocol cannot carry it. The whole list is None if the file does not say.
-    input_tensors: Sequence[Declared | None] | None = None
-    output_tensors: Sequence[Declared | None] | None = None
+    input_tensors: Sequence[DeclaredTensor | None] | None = None
+    output_tensors: Sequence[DeclaredTensor | None] | None = None
     most_rows: float = math.inf  # the bound that the export has put on a variable first dimension
 
     def bind(self, names: Sequence[str], datatypes: Mapping[str, str]) -> None:
@@ -31,12 +31,12 @@ class Archive(Program):
         given = {"input": {tensor["name"]: tensor for tensor in config["input"]}, "output": model_outputs(config)}
 
         def named(
-            role: str, names: list[str], ports: list[Port], tensors: Sequence[Declared | None] | None
-        ) -> dict[str, Declared]:
+            role: str, names: list[str], ports: list[Port], tensors: Sequence[DeclaredTensor | None] | None
+        ) -> dict[str, DeclaredTensor]:
             by_position = {position: name for name, position in match(role, names, ports).items()}
             if tensors is None:
                 types = {name: from_config_name(tensor["data_type"]) for name, tensor in given[role].items()}
-                return {name: Declared(types.get(name, ""), (), has_rank=False) for name in names}
+                return {name: DeclaredTensor(types.get(name, ""), (), has_rank=False) for name in names}
             return {
                 by_position.get(position, port.names[0]): tensor
                 for position, (port, tensor) in enumerate(zip(ports, tensors, strict=True))

@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 from trimaran.backends.pytorch.archive import Archive, routes_of
 from trimaran.backends.pytorch.naming import input_ports, output_ports
 from trimaran.backends.pytorch.tensors import DATATYPES
-from trimaran.backends.signature import Declared
+from trimaran.backends.signature import DeclaredTensor
 from trimaran.model.errors import invalid
 from trimaran.model.tensor import format_shape
 
@@ -41,9 +41,9 @@ class _Expected(NamedTuple):
     axes: list[_Axis]
 
     @property
-    def declared(self) -> Declared | None:
+    def declared(self) -> DeclaredTensor | None:
         shape = tuple(axis.lowest if axis.lowest == axis.highest else -1 for axis in self.axes)
-        return Declared(DATATYPES[self.dtype], shape) if self.dtype in DATATYPES else None
+        return DeclaredTensor(DATATYPES[self.dtype], shape) if self.dtype in DATATYPES else None
 
 
 class Compiled(Archive):

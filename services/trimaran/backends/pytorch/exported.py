@@ -11,7 +11,7 @@ from trimaran.backends.pytorch.archive import Archive, routes_of
 from trimaran.backends.pytorch.naming import input_ports, output_ports
 from trimaran.backends.pytorch.program import Value
 from trimaran.backends.pytorch.tensors import DATATYPES
-from trimaran.backends.signature import Declared
+from trimaran.backends.signature import DeclaredTensor
 
 
 class Exported(Archive):
@@ -54,8 +54,10 @@ class Exported(Archive):
         return self._module(*args, **kwargs)
 
 
-def _declared(example: Any) -> Declared | None:
+def _declared(example: Any) -> DeclaredTensor | None:
     if not torch.is_tensor(example) or example.dtype not in DATATYPES:
         return None
     shape = tuple(size if isinstance(size, int) else -1 for size in example.shape)
-    return Declared(DATATYPES[example.dtype], shape, first_axis=str(example.shape[0]) if shape[:1] == (-1,) else "")
+    return DeclaredTensor(
+        DATATYPES[example.dtype], shape, first_axis=str(example.shape[0]) if shape[:1] == (-1,) else ""
+    )

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 from trimaran.backends.interface import Config, Model
 from trimaran.backends.parameters import load_error
-from trimaran.backends.signature import DATA_DEPENDENT, Declared, FileSignature, TensorConfig
+from trimaran.backends.signature import DATA_DEPENDENT, DeclaredTensor, FileSignature, TensorConfig
 from trimaran.backends.tensorrt.context import Context
 from trimaran.backends.tensorrt.engine import Engine, EngineTensor
 from trimaran.backends.tensorrt.profiles import Extents, Profile, with_batch_size
@@ -110,10 +110,10 @@ def _configured(engine: Engine, config: Config) -> Iterator[tuple[TensorConfig, 
 
 
 def signature(model: Model, engine: Engine, batches: bool, data_dependent: Collection[str] = ()) -> FileSignature:
-    def declare(tensors: Mapping[str, EngineTensor]) -> dict[str, Declared]:
+    def declare(tensors: Mapping[str, EngineTensor]) -> dict[str, DeclaredTensor]:
         # A shape tensor's first value is the batch size, which a config leaves out as it does a batch dimension.
         return {
-            name: Declared(
+            name: DeclaredTensor(
                 datatype,
                 (-1, shape[0] - 1) if batches and is_shape_tensor and shape else shape,
                 first_axis=DATA_DEPENDENT if name in data_dependent else "",

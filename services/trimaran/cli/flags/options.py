@@ -210,7 +210,7 @@ def _listeners(given: _Given, is_part: bool) -> dict[str, Any]:
             )
     fields = {f"{service}_listener": listener for service, listener in listeners.items()}
     private = [service for service in listeners if not _address(given, service, is_part)]
-    return {"door_listeners": doors, "private_ports": private, **fields}
+    return {"extra_listeners": doors, "private_ports": private, **fields}
 
 
 def _check_safe_ports(safe: range | None, listeners: dict[str, Listener]) -> None:

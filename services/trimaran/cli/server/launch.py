@@ -23,7 +23,7 @@ from trimaran.cli.server.supervisor import Service, Supervisor
 from trimaran.host.cpus import usable_memory_bytes
 from trimaran.host.run_dirs import remove_abandoned
 from trimaran.model.errors import invalid
-from trimaran.model.options import FINALIZE_PATIENCE_S, Listener, ServerOptions
+from trimaran.model.options import FINALIZE_TIMEOUT_S, Listener, ServerOptions
 from trimaran.telemetry.logs import Logs
 
 logger = logging.getLogger(__name__)
@@ -56,11 +56,11 @@ def launch(options: ServerOptions, warnings: Iterable[str]) -> int:
     doors = _listen_at_doors(options, copies) if has_gateway else [{}]
     run_dir = _make_run_dir()
     options = replace(options, run_dir=run_dir, http_listener=http[0], grpc_listener=grpc[0], metrics_listener=metrics)
-    options = with_secret(replace(options, door_listeners=doors[0]))
+    options = with_secret(replace(options, extra_listeners=doors[0]))
     options = _with_sagemaker_shelf(options)
     gateways = [
         replace(
-            options, replica=index, http_listener=http[index], grpc_listener=grpc[index], door_listeners=doors[index]
+            options, replica=index, http_listener=http[index], grpc_listener=grpc[index], extra_listeners=doors[index]
         )
         for index in range(copies)
     ]
@@ -83,7 +83,7 @@ def _with_processes(options: ServerOptions) -> ServerOptions:
 
 
 def _with_sagemaker_shelf(options: ServerOptions) -> ServerOptions:
-    if not (shelf := options.sagemaker_shelf):
+    if not (shelf := options.sagemaker_repository):
         return options
     with suppress(OSError):  # control says what is wrong with --state-dir
         shelf.parent.mkdir(0o700, parents=True, exist_ok=True)
@@ -96,10 +96,10 @@ def _services(options: ServerOptions, gateways: list[ServerOptions]) -> list[Ser
     drain_s = options.drain_delay_s + options.exit_timeout_s
     match options.part:
         case "":
-            control = Service("control", options, stop_order=2, stop_timeout_s=FINALIZE_PATIENCE_S)
+            control = Service("control", options, stop_order=2, stop_timeout_s=FINALIZE_TIMEOUT_S)
             return [*ray, control, *_on_the_request_path(options, gateways, drain_s)]
         case "control":
-            return [*ray, Service("control", options, options.listening_descriptors, 1, FINALIZE_PATIENCE_S)]
+            return [*ray, Service("control", options, options.listening_descriptors, 1, FINALIZE_TIMEOUT_S)]
         case "node":
             return [Service("ray", options), Service("node", options, options.listening_descriptors, 1, drain_s)]
         case name:
@@ -146,7 +146,7 @@ def _listen_at_doors(options: ServerOptions, copies: int) -> list[dict[str, List
     """For each gateway, its further ports."""
     bound = {
         name: _listen_for_each(name, listener, copies, keep=name != "admin-grpc" or options.grpc.transport != "grpcio")
-        for name, listener in options.door_listeners.items()
+        for name, listener in options.extra_listeners.items()
     }
     return [{name: own for name, each in bound.items() if (own := each[index])} for index in range(copies)]
 

@@ -47,7 +47,7 @@ def plan_processes(options: ServerOptions, cpus: int, memory_bytes: int) -> tupl
         remark = f"running one gateway, since each would have its own {reason}; --gateways={gateways} overrides this"
         return replace(options, gateways=1), remark
     limits = replace(options.limits, max_connections=options.limits.max_connections // gateways)
-    options = replace(options, gateways=gateways, limits=limits, gateways_share_budget=True)
+    options = replace(options, gateways=gateways, limits=limits, gateways_share_receive_limit=True)
     return options, f"running {gateways} gateways on {cpus} CPUs; --gateways sets their number"
 
 
@@ -62,6 +62,6 @@ def _what_each_gateway_keeps(options: ServerOptions) -> str:
         "--max-connections": options.limits.max_connections < LimitOptions().max_connections,  # too few to split evenly
         "requests that wait for a load": options.load_on_demand,
         "CUDA context for clients' shared memory": options.allow_client_shm,
-        "SageMaker loads in progress": options.sagemaker_shelf,
+        "SageMaker loads in progress": options.sagemaker_repository,
     }
     return next((name for name, is_on in features.items() if is_on), "")

@@ -53,7 +53,7 @@ async def announce(controller: Controller, options: ServerOptions) -> None:
     listeners = {
         "HTTP": options.http_listener,
         "gRPC": options.grpc_listener,
-        **{_LISTENER_TITLES[name]: listener for name, listener in options.door_listeners.items()},
+        **{_LISTENER_TITLES[name]: listener for name, listener in options.extra_listeners.items()},
         "Metrics": options.metrics_listener,
         "Control": options.control_address or f"unix:{options.control_socket}",
     }

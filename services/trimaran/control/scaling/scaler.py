@@ -19,7 +19,7 @@ from trimaran.control.scaling.on_demand import OnDemandModels
 from trimaran.control.state import Revision
 from trimaran.control.storage.wanted import WantedState
 from trimaran.model.errors import Failure, ServingError, unavailable
-from trimaran.model.options import WAKE_PATIENCE_S, ServerOptions
+from trimaran.model.options import WAKE_TIMEOUT_S, ServerOptions
 from trimaran.model.settings import ScalingSettings
 from trimaran.wire.proto.control_pb2 import ScaleRequest, ScaleResponse, WakeRequest
 from trimaran.wire.tasks import spawn
@@ -30,7 +30,7 @@ _TICK_S = 1
 # After a failure, the model is left alone for this long, and requests that would wake it get the same error.
 _BACK_OFF_S = 5
 # For a node, or for memory under the budget. A request's is shorter than its own patience, so that it hears why.
-_REQUEST_TIMEOUT_S = WAKE_PATIENCE_S / 2
+_REQUEST_TIMEOUT_S = WAKE_TIMEOUT_S / 2
 _SCALE_UP_TIMEOUT_S = 5
 
 

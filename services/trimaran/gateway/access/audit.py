@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from time import monotonic
 
 from trimaran.gateway.access.callers import Caller
-from trimaran.gateway.access.rates import RateLimitError, Rates
+from trimaran.gateway.access.rates import RateLimitError, TenantRateLimiter
 from trimaran.model.errors import invalid
 
 logger = logging.getLogger(__name__)
@@ -16,12 +16,12 @@ _LONGEST_TEXT = 300
 _REFUSALS_PER_S = 100  # from one tenant, or from all strangers, so that they cannot fill the disk at once
 
 
-class Audit:
+class AuditLog:
     def __init__(self, path: str, *, is_wanted: bool) -> None:
         """With no path, the lines go to the server's log if they are wanted. Raises ServingError."""
         self.is_on = bool(path) or is_wanted
         self._path = path
-        self._refusals = Rates(_REFUSALS_PER_S)
+        self._refusals = TenantRateLimiter(_REFUSALS_PER_S)
         self._left_out = 0
         self._is_mid_line = False  # a full disk cut the last line short
         try:

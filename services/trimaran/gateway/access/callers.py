@@ -9,22 +9,26 @@ from math import inf
 from trimaran.model.errors import Code, ServingError
 
 
-class Need(Enum):
+class Permission(Enum):
     """What a route or an RPC asks of its caller. The value is for a refusal."""
 
-    NOTHING = "no role"
+    NONE = "no role"
     DESCRIBE = "the role infer or read"
     INFER = "the role infer"
     READ = "the role read"
     ADMIN = "the role admin"
 
 
-ROLES = {"infer": (Need.DESCRIBE, Need.INFER), "read": (Need.DESCRIBE, Need.READ), "admin": tuple(Need)}
+ROLES = {
+    "infer": (Permission.DESCRIBE, Permission.INFER),
+    "read": (Permission.DESCRIBE, Permission.READ),
+    "admin": tuple(Permission),
+}
 EVERY_MODEL = ""  # in place of a name, for a call that concerns the whole server
 
 
 class Caller:
-    __slots__ = ("_met", "_models", "expires_s", "name", "tenant")
+    __slots__ = ("_models", "_permissions", "expires_s", "name", "tenant")
 
     def __init__(
         self,
@@ -38,19 +42,19 @@ class Caller:
         self.name = name
         self.tenant = tenant  # empty for a caller that has shown no credential
         self.expires_s = expires_s  # since the epoch
-        self._met = (Need.NOTHING, *(need for role in roles for need in ROLES.get(role, ())))
+        self._permissions = (Permission.NONE, *(permission for role in roles for permission in ROLES.get(role, ())))
         patterns = list(patterns)
         self._models = None if "*" in patterns else re.compile("|".join(map(translate, patterns)) or "(?!)")
 
-    def meets(self, need: Need) -> bool:
-        return need in self._met
+    def has(self, permission: Permission) -> bool:
+        return permission in self._permissions
 
     def may_use(self, model: str) -> bool:
         return self._models is None or bool(model and "/" not in model and self._models.match(model))
 
-    def require(self, need: Need) -> None:
-        if need not in self._met:
-            raise denied(f"this call needs {need.value}, which '{self.name}' does not have")
+    def require(self, permission: Permission) -> None:
+        if permission not in self._permissions:
+            raise denied(f"this call needs {permission.value}, which '{self.name}' does not have")
 
     def require_model(self, model: str) -> None:
         """The refusal is the same whether or not the model exists."""
@@ -61,9 +65,9 @@ class Caller:
 
 
 # With no authentication set up, this is everyone: a peer on loopback may be a proxy, or another user.
-REMOTE = Caller("", "", ["admin"])
+UNRESTRICTED = Caller("", "", ["admin"])
 # With it, this is who calls until a credential says otherwise.
-STRANGER = Caller("", "", [], [])
+ANONYMOUS = Caller("", "", [], [])
 
 
 def denied(message: str) -> ServingError:

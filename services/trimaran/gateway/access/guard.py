@@ -5,16 +5,16 @@ from hashlib import sha256
 from time import monotonic, time
 from typing import Any
 
-from trimaran.gateway.access.audit import Audit
-from trimaran.gateway.access.callers import REMOTE, Caller, Need, denied, unauthenticated
-from trimaran.gateway.access.rates import Rates
+from trimaran.gateway.access.audit import AuditLog
+from trimaran.gateway.access.callers import UNRESTRICTED, Caller, Permission, denied, unauthenticated
+from trimaran.gateway.access.rates import TenantRateLimiter
 from trimaran.model.options import ServerOptions
 from trimaran.wire.security.watched import Watched
 
 logger = logging.getLogger(__name__)
 
-_LOOK_INTERVAL_S = 0.1
-_MOST_REMEMBERED = 10_000
+_CHECK_INTERVAL_S = 0.1
+_MAX_REMEMBERED = 10_000
 _LONGEST_REMEMBERED_BYTES = 8192  # spaces around one good token make any number of good headers
 
 
@@ -23,22 +23,22 @@ class Guard:
         """Raises ServingError for a file that is of no use."""
         access = options.access
         self.is_on = access.authenticates
-        self.audit = Audit(access.audit_log_file, is_wanted=self.is_on)
+        self.audit = AuditLog(access.audit_log_file, is_wanted=self.is_on)
         self._access = access
-        self._has_admin_port = any(name.startswith("admin") for name in options.door_listeners)
-        self._rates = Rates(access.tenant_requests_per_s)
+        self._has_admin_port = any(name.startswith("admin") for name in options.extra_listeners)
+        self._rates = TenantRateLimiter(access.tenant_requests_per_s)
         self._verified: dict[bytes, Caller] = {}  # by the whole header
         self._verified_with: tuple[Any, Any] = (None, None)
-        self._next_look_s = 0.0
+        self._next_check_s = 0.0
         self._keys = self._tokens = None
         if access.api_keys_file:
             from trimaran.gateway.access.keys import parse_keys  # noqa: PLC0415 (it brings PyYAML)
 
             self._keys = Watched({"--api-keys-file": access.api_keys_file}, parse_keys)
         if access.takes_jwts:
-            from trimaran.gateway.access.tokens import Tokens  # noqa: PLC0415 (it brings cryptography)
+            from trimaran.gateway.access.tokens import JwtVerifier  # noqa: PLC0415 (it brings cryptography)
 
-            self._tokens = Tokens(access)
+            self._tokens = JwtVerifier(access)
 
     async def start(self) -> None:
         if self._tokens:
@@ -48,16 +48,16 @@ class Guard:
     def identify(self, headers: dict[bytes, bytes]) -> Caller:
         """Raises ServingError."""
         if not self.is_on:
-            return REMOTE
-        if (now_s := monotonic()) >= self._next_look_s:
-            self._next_look_s = now_s + _LOOK_INTERVAL_S
+            return UNRESTRICTED
+        if (now_s := monotonic()) >= self._next_check_s:
+            self._next_check_s = now_s + _CHECK_INTERVAL_S
             self._follow_keys()
         header = headers.get(b"authorization", b"")
         caller = self._verified.get(header)
         if caller is None or caller.expires_s <= time():
             caller = self._verify(header)
             if len(header) <= _LONGEST_REMEMBERED_BYTES:
-                if len(self._verified) >= _MOST_REMEMBERED:
+                if len(self._verified) >= _MAX_REMEMBERED:
                     self._verified.clear()
                 self._verified[header] = caller
         return caller
@@ -67,14 +67,14 @@ class Guard:
         if caller.tenant:
             self._rates.spend(caller.tenant, monotonic(), requests)
 
-    def require(self, caller: Caller, need: Need, *, is_admin_port: bool) -> None:
-        caller.require(need)
-        if need is Need.ADMIN and self._has_admin_port and not is_admin_port:
+    def require(self, caller: Caller, permission: Permission, *, is_admin_port: bool) -> None:
+        caller.require(permission)
+        if permission is Permission.ADMIN and self._has_admin_port and not is_admin_port:
             raise denied("this server takes admin calls only on its admin port; see --admin-http-port")
 
     def require_upload(self, caller: Caller) -> None:
         if self.is_on:
-            caller.require(Need.ADMIN)
+            caller.require(Permission.ADMIN)
         elif not self._access.allow_remote_uploads:
             raise denied(
                 "loading with files or a config runs code, so it needs the role admin; "

@@ -5,11 +5,11 @@ from ipaddress import ip_address
 from trimaran.gateway.access.callers import denied
 from trimaran.model.options import AccessOptions, Listener
 
-_MOST_REMEMBERED, _LONGEST_REMEMBERED_BYTES = 1024, 300
+_MAX_REMEMBERED, _LONGEST_REMEMBERED_BYTES = 1024, 300
 _PREFLIGHT_LIFE_S = 600
 
 
-class Sites:
+class OriginPolicy:
     """The `Host` and `Origin` that one HTTP port accepts."""
 
     def __init__(self, access: AccessOptions, listener: Listener | None = None) -> None:
@@ -42,7 +42,7 @@ class Sites:
     def _admit_host(self, host: bytes) -> None:
         if self._checks_host and not self._is_ours(name := _name(host)):
             raise denied(f"this server does not answer to the name '{name[:200]}'; if it should, add --allowed-hosts")
-        if len(self.passed_hosts) >= _MOST_REMEMBERED:
+        if len(self.passed_hosts) >= _MAX_REMEMBERED:
             self.passed_hosts = {None}
         if len(host) <= _LONGEST_REMEMBERED_BYTES:
             self.passed_hosts.add(host)

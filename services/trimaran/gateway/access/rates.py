@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from trimaran.model.errors import Code, ServingError
 
-_MOST_TENANTS = 100_000
+_MAX_TENANTS = 100_000
 _LONGEST_INTERVAL_S = 1e9  # so that no rate is small enough to make a wait infinite
 
 
@@ -21,7 +21,7 @@ class RateLimitError(ServingError):
         self.wait_s = wait_s
 
 
-class Rates:
+class TenantRateLimiter:
     """Token buckets, each kept as the time at which it is full again."""
 
     def __init__(self, default_requests_per_s: float) -> None:
@@ -50,6 +50,6 @@ class Rates:
         wait_s = owed_s - (rate.burst - 1) * interval_s
         if wait_s > 1e-9:
             raise RateLimitError(tenant, rate, wait_s)
-        if len(self._full_at_s) >= _MOST_TENANTS:
+        if len(self._full_at_s) >= _MAX_TENANTS:
             self._full_at_s.clear()
         self._full_at_s[tenant] = now_s + owed_s + requests * interval_s

@@ -26,8 +26,8 @@ logger = logging.getLogger(__name__)
 _PEM_BLOCK = re.compile(rb"-----BEGIN ((?:RSA )?PUBLIC KEY|CERTIFICATE)-----.+?-----END \1-----", re.DOTALL)
 _CURVES = {"secp256r1": "ES256", "secp384r1": "ES384", "secp521r1": "ES512"}
 _SHORTEST_SECRET, _SHORTEST_RSA_BITS = 32, 2048
-_REFRESH_S, _LEAST_PAUSE_S, _FETCH_PATIENCE_S = 300, 5, 10
-_LARGEST_SET_BYTES = 1024 * 1024
+_REFRESH_S, _MIN_PAUSE_S, _FETCH_TIMEOUT_S = 300, 5, 10
+_MAX_SET_BYTES = 1024 * 1024
 
 
 class SigningKey(NamedTuple):
@@ -67,7 +67,7 @@ class FetchedKeys:
 
     async def follow(self) -> None:
         while True:
-            await asyncio.sleep(_LEAST_PAUSE_S)
+            await asyncio.sleep(_MIN_PAUSE_S)
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._is_wanted.wait(), _REFRESH_S if self._keys else 0)
             self._is_wanted.clear()
@@ -85,8 +85,8 @@ class FetchedKeys:
 
     def _download(self) -> bytes:
         request = Request(self._url, headers={"User-Agent": "trimaran", "Accept": "application/json"})
-        with build_opener(_NoRedirects).open(request, timeout=_FETCH_PATIENCE_S) as response:
-            return bytes(response.read(_LARGEST_SET_BYTES))
+        with build_opener(_NoRedirects).open(request, timeout=_FETCH_TIMEOUT_S) as response:
+            return bytes(response.read(_MAX_SET_BYTES))
 
 
 class _NoRedirects(HTTPRedirectHandler):

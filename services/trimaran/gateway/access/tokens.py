@@ -20,7 +20,7 @@ _PROBLEMS = {
 }
 
 
-class Tokens:
+class JwtVerifier:
     def __init__(self, options: AccessOptions) -> None:
         """Raises ServingError."""
         self.keys = key_source(options)

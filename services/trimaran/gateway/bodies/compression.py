@@ -18,14 +18,14 @@ def compress(pieces: Steps, encoding: bytes) -> Steps:
     yield compressor.flush()
 
 
-def decompress(data: bytes, encoding: bytes, most_bytes: int) -> bytes | None:
-    """None if the result would be larger than `most_bytes`. Raises ServingError for data that is corrupt."""
+def decompress(data: bytes, encoding: bytes, max_bytes: int) -> bytes | None:
+    """None if the result would be larger than `max_bytes`. Raises ServingError for data that is corrupt."""
     decompressor = zlib.decompressobj(WINDOW_BITS[encoding])
     try:
-        result = decompressor.decompress(data, min(most_bytes + 1, 2**62))
+        result = decompressor.decompress(data, min(max_bytes + 1, 2**62))
     except zlib.error as error:
         raise invalid(f"the request is marked as {encoding.decode()} but does not decompress: {error}") from None
-    if len(result) > most_bytes:
+    if len(result) > max_bytes:
         return None
     if not decompressor.eof or decompressor.unused_data:
         raise invalid(f"the request is not one whole {encoding.decode()} stream: it is cut short, or goes on after it")

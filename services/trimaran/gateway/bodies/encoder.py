@@ -19,13 +19,13 @@ from trimaran.model.tensor import Payload
 Steps: TypeAlias = Iterator[Payload]
 
 STEP_ELEMENTS = 16 * 1024
-_TURN_S = 0.002
+_TIME_SLICE_S = 0.002
 
 _threads = ThreadPoolExecutor(2, "encoder")  # one long sort does not hold up the other answers
 
 
 @dataclass(slots=True)
-class _Job:
+class _Encoding:
     steps: Steps
     then: Callable[[list[Payload]], None]
     failed: Callable[[Exception], None]
@@ -38,64 +38,66 @@ class Encoder:
 
     def __init__(self, memory: AnswerMemory) -> None:
         self._memory = memory
-        self._jobs: deque[_Job] = deque()
-        self._turn: asyncio.Future[tuple[list[Payload], bool]] | None = None
+        self._encodings: deque[_Encoding] = deque()
+        self._time_slice: asyncio.Future[tuple[list[Payload], bool]] | None = None
 
     def __len__(self) -> int:
-        return len(self._jobs)
+        return len(self._encodings)
 
     def add(
         self, size_bytes: int, steps: Steps, then: Callable[[list[Payload]], None], failed: Callable[[Exception], None]
     ) -> None:
         """`then` or `failed` follows, on the loop. The caller has required room for the `size_bytes` of outputs."""
         self._memory.change(size_bytes)
-        self._jobs.append(_Job(steps, then, failed, size_bytes))
-        self._go_on()
+        self._encodings.append(_Encoding(steps, then, failed, size_bytes))
+        self._run_next()
 
     def close(self) -> None:
         """Nothing follows for the answers that it has."""
-        if turn := self._turn:
-            self._turn = None
-            turn.cancel()
-        while self._jobs:
+        if time_slice := self._time_slice:
+            self._time_slice = None
+            time_slice.cancel()
+        while self._encodings:
             self._end_first()
 
-    def _go_on(self) -> None:
-        if self._jobs and self._turn is None:
-            self._turn = asyncio.get_running_loop().run_in_executor(_threads, _take_turn, self._jobs[0].steps)
-            self._turn.add_done_callback(self._turn_ended)
+    def _run_next(self) -> None:
+        if self._encodings and self._time_slice is None:
+            self._time_slice = asyncio.get_running_loop().run_in_executor(
+                _threads, _run_time_slice, self._encodings[0].steps
+            )
+            self._time_slice.add_done_callback(self._time_slice_ended)
 
-    def _turn_ended(self, turn: asyncio.Future[tuple[list[Payload], bool]]) -> None:
-        if turn is not self._turn:
+    def _time_slice_ended(self, time_slice: asyncio.Future[tuple[list[Payload], bool]]) -> None:
+        if time_slice is not self._time_slice:
             return
-        job, self._turn = self._jobs[0], None
+        encoding, self._time_slice = self._encodings[0], None
         try:
-            pieces, is_done = turn.result()
-            job.pieces += pieces
+            pieces, is_done = time_slice.result()
+            encoding.pieces += pieces
             new_bytes = sum([len(piece) for piece in pieces if type(piece) is bytes])  # the others are outputs
             if new_bytes:
-                self._memory.require(new_bytes, job.held_bytes)
-            if not self._jobs:  # making room has dropped this very client
+                self._memory.require(new_bytes, encoding.held_bytes)
+            if not self._encodings:  # making room has dropped this very client
                 return
             self._memory.change(new_bytes)
-            job.held_bytes += new_bytes
+            encoding.held_bytes += new_bytes
             if is_done:
                 self._end_first()
-                job.then(job.pieces)
+                encoding.then(encoding.pieces)
         except Exception as error:
-            del turn  # it holds the error, whose traceback holds this frame
-            if self._jobs and self._jobs[0] is job:
+            del time_slice  # it holds the error, whose traceback holds this frame
+            if self._encodings and self._encodings[0] is encoding:
                 self._end_first()
-            job.failed(error)
-        self._go_on()
+            encoding.failed(error)
+        self._run_next()
 
     def _end_first(self) -> None:
-        self._memory.change(-self._jobs.popleft().held_bytes)
+        self._memory.change(-self._encodings.popleft().held_bytes)
 
 
-def _take_turn(steps: Steps) -> tuple[list[Payload], bool]:
+def _run_time_slice(steps: Steps) -> tuple[list[Payload], bool]:
     """The pieces, and whether they are the last."""
-    pieces, end_s = [], monotonic() + _TURN_S
+    pieces, end_s = [], monotonic() + _TIME_SLICE_S
     for piece in steps:
         if len(piece):
             pieces.append(piece)

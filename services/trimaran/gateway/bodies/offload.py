@@ -9,37 +9,37 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
-from trimaran.gateway.limits import Budget
+from trimaran.gateway.limits import ReceiveLimit
 
 T = TypeVar("T")
 
-HEAVY_BYTES = 4 * 1024 * 1024
+LARGE_BODY_BYTES = 4 * 1024 * 1024
 
 _thread = ThreadPoolExecutor(1, "aside")
 
 
-async def if_heavy(size_bytes: int, work: Callable[..., T], *arguments: Any) -> T:
-    if size_bytes <= HEAVY_BYTES:
+async def offload_if_large(size_bytes: int, work: Callable[..., T], *arguments: Any) -> T:
+    if size_bytes <= LARGE_BODY_BYTES:
         return work(*arguments)
     return await asyncio.get_running_loop().run_in_executor(_thread, work, *arguments)
 
 
-class Aside:
+class OffloadedWork:
     """Calls `then` with the result or `failed` with the error, on the loop. Implements HTTP's `Exchange`."""
 
     def __init__(
         self,
-        budget: Budget,
+        receive_limit: ReceiveLimit,
         size_bytes: int,
         work: Callable[[], T],
         then: Callable[[T], None],
         failed: Callable[[Exception], None],
     ) -> None:
         """The body counts against the budget while it waits. Raises ServingError if there is no room."""
-        self._let_go = partial(budget.change, size_bytes, 0)
-        if not budget.change(0, size_bytes):
-            self._let_go()
-            raise budget.refusal(size_bytes)
+        self._release = partial(receive_limit.change, size_bytes, 0)
+        if not receive_limit.change(0, size_bytes):
+            self._release()
+            raise receive_limit.refusal(size_bytes)
         self._is_abandoned = False
         self._future: asyncio.Future[Any] | None = asyncio.get_running_loop().run_in_executor(_thread, work)
         self._future.add_done_callback(partial(self._done, then, failed))
@@ -54,7 +54,7 @@ class Aside:
 
     def _done(self, then: Callable[[T], None], failed: Callable[[Exception], None], future: asyncio.Future[T]) -> None:
         """It leaves no cycle, which would keep the body, outside any budget, until the next collection."""
-        self._let_go()
+        self._release()
         self._future = None
         if not self._is_abandoned:
             try:

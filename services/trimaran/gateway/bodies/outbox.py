@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 from trimaran.model.errors import unavailable
 from trimaran.model.tensor import Payload
-from trimaran.wire.request_memory import FAIR_SHARE, Room
+from trimaran.wire.request_memory import FAIR_SHARE, RequestMemory
 
 # A smaller answer is never refused, and is encoded and sent at once.
 LARGE_ANSWER_BYTES = 256 * 1024
@@ -16,9 +16,9 @@ STALL_S = 5
 class AnswerMemory:
     """Answers have one share of the room, as a model has. When it runs short, clients that have stalled lose theirs."""
 
-    def __init__(self, room: Room) -> None:
+    def __init__(self, request_memory: RequestMemory) -> None:
         self.held_bytes = 0
-        self._room = room
+        self._request_memory = request_memory
         self._taken_bytes = 0  # of the room; less than is held while one huge answer would shut every request out
         self._outboxes: set[Outbox] = set()
         self._ticking: asyncio.TimerHandle | None = None
@@ -31,15 +31,15 @@ class AnswerMemory:
         if not self._fits(size_bytes, own_bytes):
             raise unavailable(
                 f"there is no room for an answer of {own_bytes + size_bytes} bytes or more: answers that clients have "
-                f"not read yet have their share of the {self._room.limit_bytes} bytes for open requests; "
+                f"not read yet have their share of the {self._request_memory.limit_bytes} bytes for open requests; "
                 "retry shortly, or raise --request-memory-limit"
             )
 
     def change(self, by_bytes: int) -> None:
-        room = self._room
+        request_memory = self._request_memory
         self.held_bytes += by_bytes
-        taken_bytes = min(self.held_bytes, int(room.limit_bytes * FAIR_SHARE))
-        room.free_bytes += self._taken_bytes - taken_bytes
+        taken_bytes = min(self.held_bytes, int(request_memory.limit_bytes * FAIR_SHARE))
+        request_memory.free_bytes += self._taken_bytes - taken_bytes
         self._taken_bytes = taken_bytes
 
     def watch(self, outbox: "Outbox") -> None:
@@ -54,13 +54,13 @@ class AnswerMemory:
         """A second has passed."""
         for outbox in self._outboxes:
             outbox.tick()
-        if self._room.has_refused:
-            self._room.has_refused = False
+        if self._request_memory.has_refused:
+            self._request_memory.has_refused = False
             self._drop_stalled()
         self._ticking = asyncio.get_running_loop().call_later(1, self.tick) if self._outboxes else None
 
     def _fits(self, size_bytes: int, own_bytes: int) -> bool:
-        left_bytes = self._room.free_bytes + self._taken_bytes  # by the requests
+        left_bytes = self._request_memory.free_bytes + self._taken_bytes  # by the requests
         is_alone = self.held_bytes - own_bytes < LARGE_ANSWER_BYTES
         return is_alone or self.held_bytes + size_bytes <= left_bytes * FAIR_SHARE
 
@@ -93,15 +93,15 @@ class Outbox:
         self._held_bytes += size_bytes
         self._memory.change(size_bytes)
 
-    def take(self, most_bytes: int) -> list[memoryview]:
+    def take(self, max_bytes: int) -> list[memoryview]:
         """Only once what was taken before has all but left, since this is the sign that the client reads."""
         self._memory.change(-self._spent_bytes)
         self._held_bytes -= self._spent_bytes
         self.stalled_s = self._spent_bytes = 0
         taken, pieces = [], self._pieces
-        while pieces and most_bytes:
-            taken.append(part := pieces[0][self._start : self._start + most_bytes])
-            most_bytes -= len(part)
+        while pieces and max_bytes:
+            taken.append(part := pieces[0][self._start : self._start + max_bytes])
+            max_bytes -= len(part)
             self.left_bytes -= len(part)
             self._start += len(part)
             if self._start == len(pieces[0]):

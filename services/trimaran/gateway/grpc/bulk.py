@@ -8,8 +8,8 @@ from trimaran.wire.proto.inference_pb2 import ModelInferRequest
 
 _LENGTH_DELIMITED = 2
 _RAW_CONTENTS_TAG = ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER << 3 | _LENGTH_DELIMITED
-_MOST_FIELDS = 256  # beyond this, walking them here is slower than copying
-_MOST_OTHER_FIELDS = 4096  # beside inputs, their contents and outputs
+_MAX_FIELDS = 256  # beyond this, walking them here is slower than copying
+_MAX_OTHER_FIELDS = 4096  # beside inputs, their contents and outputs
 _DEFAULT_LIMITS = LimitOptions()
 _FIXED_SIZES = {1: 8, 5: 4}  # by wire type
 
@@ -25,16 +25,16 @@ def parse_request(
         others, spans = parts
         return parse(ModelInferRequest, others), [payload_slice(message, start, end - start) for start, end in spans]
     if _has_more_fields(
-        message, 3 * limits.max_tensors + _MOST_OTHER_FIELDS
+        message, 3 * limits.max_tensors + _MAX_OTHER_FIELDS
     ):  # each costs protobuf far more than its size
         raise too_many_tensors(limits)
     request = parse(ModelInferRequest, bytes(message))
     return request, list(map(payload, request.raw_input_contents))
 
 
-def _has_more_fields(message: bytes | memoryview, most: int) -> bool:
+def _has_more_fields(message: bytes | memoryview, limit: int) -> bool:
     position = 0
-    for _ in range(most):
+    for _ in range(limit):
         tag, position = _varint(message, position)
         if tag & 7 in (0, _LENGTH_DELIMITED):
             number, position = _varint(message, position)
@@ -60,7 +60,7 @@ def _split(message: bytes | memoryview) -> tuple[bytes, list[tuple[int, int]]] |
     """The other fields, and where raw contents start and end. None for anything unusual, which protobuf then judges."""
     others, raw = [], []
     start = 0
-    for _ in range(_MOST_FIELDS):
+    for _ in range(_MAX_FIELDS):
         tag = message[start]
         if tag & 0x87 != _LENGTH_DELIMITED:  # every field that is known has a one-byte tag of this kind
             return None

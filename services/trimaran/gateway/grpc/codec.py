@@ -8,9 +8,9 @@ from trimaran.gateway.access.callers import Caller
 from trimaran.gateway.core import Gateway
 from trimaran.gateway.limits import check_shape, too_many_tensors
 from trimaran.gateway.management.api import plain_values
-from trimaran.gateway.outputs import Treatments
+from trimaran.gateway.outputs import OutputOptions
 from trimaran.gateway.parameters import ParameterReader
-from trimaran.gateway.routing.models import Model
+from trimaran.gateway.routing.models import ModelVersion
 from trimaran.model.datatypes import ARRAY_CODES
 from trimaran.model.errors import invalid
 from trimaran.model.request import Parameters, Request
@@ -50,12 +50,17 @@ class RequestReader:
         )
 
     def read(
-        self, message: ModelInferRequest, raw: list[Payload], model: Model, caller: Caller, treatments: Treatments
+        self,
+        message: ModelInferRequest,
+        raw: list[Payload],
+        model: ModelVersion,
+        caller: Caller,
+        output_options: OutputOptions,
     ) -> Request:
-        """All but its id and its parameters. Adds to `treatments` what the client wants done with the outputs."""
-        most = self._limits.max_tensors
-        entries = message.inputs[: most + 1]  # a slice is a list, which is much quicker to walk than the field
-        if len(entries) > most:
+        """All but its id and its parameters. Adds to `output_options` what the client wants done with the outputs."""
+        limit = self._limits.max_tensors
+        entries = message.inputs[: limit + 1]  # a slice is a list, which is much quicker to walk than the field
+        if len(entries) > limit:
             raise too_many_tensors(self._limits)
         inputs: list[Tensor] = []
         used = 0  # of the raw contents
@@ -71,14 +76,14 @@ class RequestReader:
             raise invalid(f"raw_input_contents has {extra} more entries than there are inputs for '{model.name}'")
         names = []
         if outputs := message.outputs:
-            if len(outputs) > most:
+            if len(outputs) > limit:
                 raise too_many_tensors(self._limits)
             for output in outputs[:]:
                 names.append(name := output.name)
                 if output.parameters and (
-                    wanted := self.parameters.treatment(caller, model, name, plain_values(output.parameters))
+                    wanted := self.parameters.output_option(caller, model, name, plain_values(output.parameters))
                 ):
-                    treatments[name] = wanted
+                    output_options[name] = wanted
         return Request(inputs, names)
 
     def _read_other_data(
@@ -87,15 +92,15 @@ class RequestReader:
         shape: Shape,
         raw: list[Payload],
         used: int,
-        model: Model,
+        model: ModelVersion,
         caller: Caller,
         earlier: list[Tensor],
     ) -> Payload | None:
         """None if its data is the next of the raw contents after all."""
         name = entry.name
         check_shape(self._limits, name, shape)
-        if entry.parameters and (place := self.parameters.place(caller, plain_values(entry.parameters))):
-            return self.parameters.read_place(place, earlier)
+        if entry.parameters and (region_slice := self.parameters.region_slice(caller, plain_values(entry.parameters))):
+            return self.parameters.read_slice(region_slice, earlier)
         if entry.HasField("contents") and (entry.contents.ByteSize() or not raw):
             if raw:
                 raise invalid(
@@ -110,7 +115,7 @@ class RequestReader:
         raise invalid(f"unable to find data for input tensor '{name}' for model '{model.name}' in request")
 
 
-def _typed_contents(entry: ModelInferRequest.InferInputTensor, model: Model) -> Payload:
+def _typed_contents(entry: ModelInferRequest.InferInputTensor, model: ModelVersion) -> Payload:
     field, code = _TYPED_CONTENTS.get(entry.datatype, "raw_input_contents"), ARRAY_CODES.get(entry.datatype)
     elements: list[Any] = []
     for descriptor, values in entry.contents.ListFields():
@@ -133,7 +138,7 @@ def _typed_contents(entry: ModelInferRequest.InferInputTensor, model: Model) -> 
 
 
 def encode_response(
-    model: Model, request_id: str, outputs: list[Tensor], parameters: Parameters | None
+    model: ModelVersion, request_id: str, outputs: list[Tensor], parameters: Parameters | None
 ) -> tuple[list[Payload], int]:
     """The pieces of a ModelInferResponse, and their size."""
     key: tuple[object, ...] = ()
@@ -173,7 +178,7 @@ def field_prefix(number: int, size_bytes: int) -> bytes:
     return bytes([*prefix, size_bytes])
 
 
-def _encode_head(model: Model, outputs: list[Tensor]) -> bytes:
+def _encode_head(model: ModelVersion, outputs: list[Tensor]) -> bytes:
     message = ModelInferResponse(model_name=model.name, model_version=model.version)
     for tensor in outputs:
         message.outputs.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape)

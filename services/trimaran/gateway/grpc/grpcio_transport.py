@@ -8,8 +8,8 @@ from urllib.parse import unquote
 
 import grpc
 
-from trimaran.gateway.access.callers import STRANGER
-from trimaran.gateway.access_log import Visit
+from trimaran.gateway.access.callers import ANONYMOUS
+from trimaran.gateway.access_log import AccessLogEntry
 from trimaran.gateway.bodies.outbox import LARGE_ANSWER_BYTES
 from trimaran.gateway.core import Gateway
 from trimaran.gateway.grpc.rpc import CONGESTED_BYTES, Rpc
@@ -24,7 +24,7 @@ from trimaran.wire.security.grpcio_tls import grpcio_credentials
 from trimaran.wire.security.tls import Identity
 from trimaran.wire.security.watched import Watched
 
-_LARGEST_OPTION = 2**31 - 1
+_MAX_OPTION = 2**31 - 1
 
 
 async def listen(
@@ -39,22 +39,22 @@ async def listen(
         "grpc.absolute_max_metadata_size": limits.max_header_bytes,
         "grpc.max_concurrent_streams": limits.max_streams,
         "grpc.max_allowed_incoming_connections": limits.max_connections,
-        "grpc.max_connection_idle_ms": limits.idle_timeout_s * 1000 or _LARGEST_OPTION,
+        "grpc.max_connection_idle_ms": limits.idle_timeout_s * 1000 or _MAX_OPTION,
         "grpc.so_reuseport": int(listener.reuse_port),
-        "grpc.keepalive_time_ms": options.keepalive_time_ms or _LARGEST_OPTION,
+        "grpc.keepalive_time_ms": options.keepalive_time_ms or _MAX_OPTION,
         "grpc.keepalive_timeout_ms": options.keepalive_timeout_ms,
         "grpc.http2.ping_timeout_ms": options.keepalive_timeout_ms,
         "grpc.keepalive_permit_without_calls": int(options.keepalive_without_calls),
         "grpc.http2.max_ping_strikes": 0,
-        "grpc.max_connection_age_ms": options.max_connection_age_ms or _LARGEST_OPTION,
-        "grpc.max_connection_age_grace_ms": options.max_connection_age_grace_ms or _LARGEST_OPTION,
+        "grpc.max_connection_age_ms": options.max_connection_age_ms or _MAX_OPTION,
+        "grpc.max_connection_age_grace_ms": options.max_connection_age_grace_ms or _MAX_OPTION,
         # grpcio cancels calls that wait for the application beyond these. Our queues have limits of their own.
-        "grpc.server.max_pending_requests": _LARGEST_OPTION,
-        "grpc.server.max_pending_requests_hard_limit": _LARGEST_OPTION,
+        "grpc.server.max_pending_requests": _MAX_OPTION,
+        "grpc.server.max_pending_requests_hard_limit": _MAX_OPTION,
     }
     server = grpc.aio.server(
         handlers=[handler],
-        options=[(name, min(value, _LARGEST_OPTION)) for name, value in settings.items()],
+        options=[(name, min(value, _MAX_OPTION)) for name, value in settings.items()],
         compression=None if options.response_compression == "none" else grpc.Compression.Gzip,
     )
     try:
@@ -69,7 +69,7 @@ async def listen(
     async def drain() -> None:
         for rpc in list(handler.open):
             rpc.shut_down()
-        await server.stop(grace=_LARGEST_OPTION)
+        await server.stop(grace=_MAX_OPTION)
 
     return drain
 
@@ -109,10 +109,10 @@ class _Stream:
     """Implements `rpc.Stream`."""
 
     protocol = "GRPC"
-    visit: Visit | None = None
+    log_entry: AccessLogEntry | None = None
 
     def __init__(self, gateway: Gateway, context: Any) -> None:
-        self.caller = STRANGER
+        self.caller = ANONYMOUS
         self.max_message_bytes = gateway.options.grpc.max_message_bytes  # grpcio knows only this one, for all calls
         self.headers = {
             name.encode(): value if isinstance(value, bytes) else value.encode()
@@ -152,8 +152,8 @@ class _Stream:
         self._outbox.put_nowait(failure)
 
     def log(self, failure: Failure | None) -> None:
-        if self.visit:
-            self.visit.end_grpc(failure, self.caller.tenant)
+        if self.log_entry:
+            self.log_entry.end_grpc(failure, self.caller.tenant)
 
     def pause_reading(self) -> None:
         self._may_read.clear()

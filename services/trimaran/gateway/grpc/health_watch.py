@@ -19,19 +19,19 @@ def require_known_service(request: health_pb2.HealthCheckRequest) -> None:
 
 
 class Watchers:
-    """One poll serves them all. Past `most`, the oldest makes room for the next."""
+    """One poll serves them all. Past `limit`, the oldest makes room for the next."""
 
-    def __init__(self, check: Callable[[], Awaitable[health_pb2.HealthCheckResponse]], most: int) -> None:
+    def __init__(self, check: Callable[[], Awaitable[health_pb2.HealthCheckResponse]], limit: int) -> None:
         self._check = check
-        self._most = most
+        self._limit = limit
         self._streams: dict[Stream, None] = {}  # oldest first
         self._answer: bytes | None = None
         self._is_polling = False
 
     def add(self, stream: Stream) -> None:
-        if len(self._streams) >= self._most:
+        if len(self._streams) >= self._limit:
             self.discard(oldest := next(iter(self._streams)))
-            oldest.finish(unavailable(f"health has its limit of {self._most} watchers (--max-connections)").failure)
+            oldest.finish(unavailable(f"health has its limit of {self._limit} watchers (--max-connections)").failure)
         self._streams[stream] = None
         if self._answer is not None:
             stream.send([self._answer])

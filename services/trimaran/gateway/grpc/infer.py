@@ -5,19 +5,19 @@ from functools import partial
 from time import monotonic_ns
 from typing import Any
 
-from trimaran.gateway.access.callers import Need
+from trimaran.gateway.access.callers import Permission
 from trimaran.gateway.access.headers import HeaderRules
 from trimaran.gateway.bodies.encoder import Encoder
-from trimaran.gateway.bodies.offload import HEAVY_BYTES, Aside
+from trimaran.gateway.bodies.offload import LARGE_BODY_BYTES, OffloadedWork
 from trimaran.gateway.bodies.outbox import LARGE_ANSWER_BYTES
 from trimaran.gateway.core import Gateway
 from trimaran.gateway.grpc.bulk import parse_request
 from trimaran.gateway.grpc.codec import RequestReader, encode_response
 from trimaran.gateway.grpc.rpc import Rpc, Stream, not_one_request
 from trimaran.gateway.management.api import plain_values
-from trimaran.gateway.outputs import Treatments, classify_outputs, size_of, write_places
+from trimaran.gateway.outputs import OutputOptions, classify_outputs, size_of, write_to_regions
 from trimaran.gateway.parameters import EMPTY_FINAL_RESPONSE
-from trimaran.gateway.routing.models import Model
+from trimaran.gateway.routing.models import ModelVersion
 from trimaran.gateway.routing.schedulers import as_serving_error
 from trimaran.model.errors import Failure
 from trimaran.model.request import Request, Response
@@ -37,21 +37,21 @@ class GrpcInference:
 class GrpcCall:
     """One request, alone in its call or on a stream. Implements `ClientCall`."""
 
-    __slots__ = ("aside", "id", "inference", "model", "number", "origin", "treatments", "wants_empty_final")
-    model: Model  # `Gateway.choose` sets it
+    __slots__ = ("id", "inference", "model", "number", "offloaded", "output_options", "source", "wants_empty_final")
+    model: ModelVersion  # `Gateway.choose` sets it
     no_streams = ""
 
     def __init__(self, inference: GrpcInference, stream: Stream) -> None:
         self.inference = inference
-        self.origin = stream
+        self.source = stream
         self.id = ""
         self.number = 0  # stays 0 for a request that was refused here
         self.wants_empty_final = False
-        self.treatments: Treatments = {}
-        self.aside: Aside | None = None  # while a heavy request is being read
+        self.output_options: OutputOptions = {}
+        self.offloaded: OffloadedWork | None = None  # while a heavy request is being read
 
     def begin(self, message: bytes | memoryview, refusal: Failure | None = None) -> None:
-        """Submits the request or has it `refused`, now or `aside`. Raises ServingError for what is no request."""
+        """Submits the request or has it `refused`, now or `offloaded`. Raises ServingError for what is no request."""
         began_ns, gateway = monotonic_ns(), self.inference.gateway
         try:
             parsed, raw = parse_request(message, gateway.limits)
@@ -69,10 +69,12 @@ class GrpcCall:
             if gateway.guard.is_on:
                 self._identify(name)
             gateway.choose(self, name, version, sequence_id)
-            if len(message) > HEAVY_BYTES and (not raw or self.model.signature.checks_values):
+            if len(message) > LARGE_BODY_BYTES and (not raw or self.model.signature.checks_values):
                 work = partial(gateway.read_and_check, self.model, partial(self._read, parsed, raw, parameters))
-                then = partial(self._submit_late, version, began_ns)
-                self.aside = Aside(gateway.budget, len(message), work, then, partial(self._refuse_late, name))
+                then = partial(self._submit_offloaded, version, began_ns)
+                self.offloaded = OffloadedWork(
+                    gateway.receive_limit, len(message), work, then, partial(self._refuse_offloaded, name)
+                )
             else:
                 self.number = gateway.submit(self._read(parsed, raw, parameters), self, version, began_ns)
         except Exception as error:
@@ -81,20 +83,20 @@ class GrpcCall:
     def refused(self, failure: Failure) -> None:
         raise NotImplementedError
 
-    def read_late(self) -> None:
-        """The request that was `aside` has been submitted, or refused."""
+    def on_offloaded_read(self) -> None:
+        """The request that was `offloaded` has been submitted, or refused."""
 
     def respond(self, response: Response) -> None:
         raise NotImplementedError
 
-    def treat(
+    def apply_output_options(
         self, response: Response, encoder: Encoder, then: Callable[[], None], failed: Callable[[Exception], None]
     ) -> None:
         """Does what the client asked for with the outputs. It is done aside if they are large, or others wait there."""
         outputs = list(response.outputs or ())
         response.outputs = response.outputs and outputs
-        write_places(outputs, self.treatments)
-        steps, size_bytes = classify_outputs(outputs, self.treatments), size_of(outputs)
+        write_to_regions(outputs, self.output_options)
+        steps, size_bytes = classify_outputs(outputs, self.output_options), size_of(outputs)
         if size_bytes >= LARGE_ANSWER_BYTES or encoder:
             self.inference.gateway.answers.require(size_bytes)
             encoder.add(size_bytes, steps, lambda _: then(), failed)
@@ -104,15 +106,15 @@ class GrpcCall:
 
     def _identify(self, model: str) -> None:
         """For each message, since a stream may outlast its credential."""
-        guard, stream = self.inference.gateway.guard, self.origin
+        guard, stream = self.inference.gateway.guard, self.source
         stream.caller = caller = guard.identify(stream.headers)
-        caller.require(Need.INFER)
+        caller.require(Permission.INFER)
         caller.require_model(model)  # as on HTTP, a request for another's model spends nothing
         guard.spend(caller)
 
     def _read(self, parsed: ModelInferRequest, raw: list[Payload], parameters: dict[str, Any] | None) -> Request:
-        inference, stream = self.inference, self.origin
-        request = inference.reader.read(parsed, raw, self.model, stream.caller, self.treatments)
+        inference, stream = self.inference, self.source
+        request = inference.reader.read(parsed, raw, self.model, stream.caller, self.output_options)
         request.id = self.id
         if parameters:
             inference.reader.parameters.apply(parameters, request)
@@ -120,15 +122,15 @@ class GrpcCall:
             request.parameters = (request.parameters or {}) | inference.rules.forward(stream.headers)
         return request
 
-    def _submit_late(self, version: str, began_ns: int, request: Request) -> None:
+    def _submit_offloaded(self, version: str, began_ns: int, request: Request) -> None:
         self.number = self.inference.gateway.submit(request, self, version, began_ns, is_checked=True)
-        self.aside = None
-        self.read_late()
+        self.offloaded = None
+        self.on_offloaded_read()
 
-    def _refuse_late(self, model: str, error: Exception) -> None:
-        self.aside = None
+    def _refuse_offloaded(self, model: str, error: Exception) -> None:
+        self.offloaded = None
         self.refused(self.inference.gateway.refuse(model, error).failure)
-        self.read_late()
+        self.on_offloaded_read()
 
 
 def _sequence_id(parameters: dict[str, Any]) -> Any:
@@ -143,7 +145,7 @@ class UnaryInfer(GrpcCall, Rpc):
     no_streams = "ModelInfer RPC doesn't support models with decoupled transaction policy; use ModelStreamInfer"
 
     def receive(self, message: bytes | memoryview) -> None:
-        if self.number or self.aside:
+        if self.number or self.offloaded:
             raise not_one_request()
         self.begin(message)
 
@@ -151,25 +153,25 @@ class UnaryInfer(GrpcCall, Rpc):
 
     def refused(self, failure: Failure) -> None:
         self.number = -1  # it has had its one request
-        self.origin.finish(failure)
+        self.source.finish(failure)
 
     def half_closed(self) -> None:
-        if not (self.number or self.aside):
+        if not (self.number or self.offloaded):
             raise not_one_request()
 
     def cancelled(self) -> None:
-        if self.aside:
-            self.aside.abandon()
+        if self.offloaded:
+            self.offloaded.abandon()
         if encoder := getattr(self, "_encoder", None):  # few calls have one, so the others do not pay for setting it
             encoder.close()
         self.inference.gateway.scheduler.cancel(self.number)
 
     def respond(self, response: Response) -> None:
         if response.failure:
-            self.origin.finish(response.failure)
-        elif self.treatments:
+            self.source.finish(response.failure)
+        elif self.output_options:
             self._encoder = Encoder(self.inference.gateway.answers)
-            self.treat(response, self._encoder, partial(self._reply, response), self._fail)
+            self.apply_output_options(response, self._encoder, partial(self._reply, response), self._fail)
         else:
             self._reply(response)
 
@@ -177,7 +179,7 @@ class UnaryInfer(GrpcCall, Rpc):
         pieces, size_bytes = encode_response(self.model, self.id, response.outputs or [], response.parameters)
         if size_bytes >= LARGE_ANSWER_BYTES:
             self.inference.gateway.answers.require(size_bytes)
-        self.origin.reply(pieces, size_bytes)
+        self.source.reply(pieces, size_bytes)
 
     def _fail(self, error: Exception) -> None:
-        self.origin.finish(as_serving_error(error).failure)
+        self.source.finish(as_serving_error(error).failure)

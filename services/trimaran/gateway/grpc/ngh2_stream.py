@@ -9,10 +9,10 @@ from typing import Protocol
 
 import ngh2
 
-from trimaran.gateway.access.callers import STRANGER
-from trimaran.gateway.access_log import Visit
+from trimaran.gateway.access.callers import ANONYMOUS
+from trimaran.gateway.access_log import AccessLogEntry
 from trimaran.gateway.bodies.compression import WINDOW_BITS, compress, decompress
-from trimaran.gateway.bodies.offload import HEAVY_BYTES, Aside
+from trimaran.gateway.bodies.offload import LARGE_BODY_BYTES, OffloadedWork
 from trimaran.gateway.bodies.outbox import LARGE_ANSWER_BYTES
 from trimaran.gateway.core import Gateway
 from trimaran.gateway.grpc.ngh2_sender import Sender
@@ -26,9 +26,9 @@ from trimaran.model.tensor import BULK_BYTES, Payload
 from trimaran.wire.grpc_framing import PREFIX, MessageReader, parse_timeout_s, status_fields, too_large
 
 _ACKNOWLEDGED_BYTES = 1024 * 1024  # at a time, while a large message arrives
-_LEAST_COMPRESSED_BYTES = 256
+_MIN_COMPRESSED_BYTES = 256
 _PREFIX_BYTES = PREFIX.size
-_PROBE_PATIENCE_S = 5  # anyone may open these calls, by the thousand
+_HEALTH_CHECK_TIMEOUT_S = 5  # anyone may open these calls, by the thousand
 
 _HEADERS = [
     (b":status", b"200"),
@@ -66,13 +66,13 @@ class Ngh2Stream:
     """Implements `rpc.Stream`."""
 
     __slots__ = (
-        "_aside",
         "_charged_bytes",
         "_connection",
         "_encoding",
         "_has_ended",
         "_id",
         "_is_paused",
+        "_offloaded",
         "_reader",
         "_rpc",
         "_sender",
@@ -81,15 +81,15 @@ class Ngh2Stream:
         "caller",
         "deadline_s",
         "headers",
+        "log_entry",
         "max_message_bytes",
-        "visit",
     )
     protocol = "GRPC"
 
     def __init__(self, connection: _Connection, stream_id: int, headers: dict[bytes, bytes]) -> None:
         self.headers = headers
-        self.caller = STRANGER
-        self.visit: Visit | None = None
+        self.caller = ANONYMOUS
+        self.log_entry: AccessLogEntry | None = None
         self.max_message_bytes = connection.options.max_message_bytes
         self.deadline_s = inf
         self._connection = connection
@@ -102,7 +102,7 @@ class Ngh2Stream:
         self._has_ended = False  # the client's side has, and the call has not heard yet
         self._unacknowledged_bytes = self._charged_bytes = 0
         self._waited_s = 0  # for the message that is due; -1 while none is
-        self._aside: Aside | None = None  # it is decompressing a message, which the rest wait for
+        self._offloaded: OffloadedWork | None = None  # it is decompressing a message, which the rest wait for
 
     # For the connection.
 
@@ -171,10 +171,13 @@ class Ngh2Stream:
             size_bytes -= len(frame)
 
     def charge(self) -> None:
-        budget, size_bytes = self._connection.gateway.budget, self._reader.buffered_bytes if self._reader else 0
+        receive_limit, size_bytes = (
+            self._connection.gateway.receive_limit,
+            self._reader.buffered_bytes if self._reader else 0,
+        )
         old_bytes, self._charged_bytes = self._charged_bytes, size_bytes
-        if not budget.change(old_bytes, size_bytes):
-            self._fail(budget.refusal(size_bytes))
+        if not receive_limit.change(old_bytes, size_bytes):
+            self._fail(receive_limit.refusal(size_bytes))
 
     def feed(self) -> bool:
         """Gives ngh2 a slice of a large message, or the status after the last. False if it has to wait, or is done."""
@@ -198,21 +201,23 @@ class Ngh2Stream:
     def tick(self) -> None:
         """A second has passed."""
         rpc, limits = self._rpc, self._connection.gateway.limits
-        if rpc is None or self._is_paused or self._aside:
+        if rpc is None or self._is_paused or self._offloaded:
             return
         if (self._reader and self._reader.is_midway) or (self._waited_s >= 0 and not rpc.is_streaming):
             self._waited_s += 1
             if self._waited_s > limits.receive_timeout_s:
                 self._fail(ServingError(Code.DEADLINE_EXCEEDED, too_slow(limits)))
-            elif self.caller is STRANGER and self._waited_s > _PROBE_PATIENCE_S:
-                self._fail(ServingError(Code.DEADLINE_EXCEEDED, f"a probe must arrive within {_PROBE_PATIENCE_S} s"))
+            elif self.caller is ANONYMOUS and self._waited_s > _HEALTH_CHECK_TIMEOUT_S:
+                self._fail(
+                    ServingError(Code.DEADLINE_EXCEEDED, f"a probe must arrive within {_HEALTH_CHECK_TIMEOUT_S} s")
+                )
 
     def cancel(self) -> None:
         if self._sender is not None:
             self._close_sender()
         if self._rpc is not None and (rpc := self._end()):
-            if self.visit:
-                self.visit.end_grpc(CANCELLED, self.caller.tenant)
+            if self.log_entry:
+                self.log_entry.end_grpc(CANCELLED, self.caller.tenant)
             rpc.cancelled()
 
     def shut_down(self) -> None:
@@ -266,7 +271,7 @@ class Ngh2Stream:
     def _deliver(self) -> None:
         reader = self._reader
         try:
-            while reader and self._rpc and not (self._is_paused or self._aside):
+            while reader and self._rpc and not (self._is_paused or self._offloaded):
                 if message := reader.next_message():
                     self._waited_s = -1
                     self.charge()
@@ -292,22 +297,26 @@ class Ngh2Stream:
 
     def _decompress(self, message: bytes) -> bytes | None:
         """None for a large one, which is delivered later."""
-        encoding, budget = self.headers.get(b"grpc-encoding", b""), self._connection.gateway.budget
+        encoding, receive_limit = self.headers.get(b"grpc-encoding", b""), self._connection.gateway.receive_limit
         if encoding not in WINDOW_BITS:
             problem = f"the message is compressed with '{encoding.decode('latin-1')}'; use gzip or deflate"
             raise ServingError(Code.UNIMPLEMENTED, problem)
         inflate = partial(decompress, message, encoding)
-        plain = inflate(min(self.max_message_bytes, HEAVY_BYTES)) if len(message) <= HEAVY_BYTES else None
+        plain = inflate(min(self.max_message_bytes, LARGE_BODY_BYTES)) if len(message) <= LARGE_BODY_BYTES else None
         if plain is None:
-            work = partial(inflate, min(self.max_message_bytes, budget.most_bytes))
-            self._aside = Aside(budget, len(message), work, self._decompressed, self._fail)
+            work = partial(inflate, min(self.max_message_bytes, receive_limit.max_bytes))
+            self._offloaded = OffloadedWork(receive_limit, len(message), work, self._decompressed, self._fail)
         return plain
 
     def _decompressed(self, message: bytes | None) -> None:
-        self._aside, budget = None, self._connection.gateway.budget
+        self._offloaded, receive_limit = None, self._connection.gateway.receive_limit
         if message is None:
-            is_over_budget = budget.most_bytes < self.max_message_bytes
-            raise budget.refusal(budget.most_bytes + 1) if is_over_budget else too_large(self.max_message_bytes)
+            is_over_limit = receive_limit.max_bytes < self.max_message_bytes
+            raise (
+                receive_limit.refusal(receive_limit.max_bytes + 1)
+                if is_over_limit
+                else too_large(self.max_message_bytes)
+            )
         if self._rpc:
             self._rpc.receive(message)
             self._catch_up()
@@ -331,7 +340,7 @@ class Ngh2Stream:
                 connection.h2.send_response(self._id, _GZIP_HEADERS if is_gzip else _HEADERS)
             if size_bytes >= LARGE_ANSWER_BYTES or self._sender is not None:
                 self._open_sender().add(pieces, size_bytes, encoding)
-            elif encoding and size_bytes >= _LEAST_COMPRESSED_BYTES:
+            elif encoding and size_bytes >= _MIN_COMPRESSED_BYTES:
                 compressed = b"".join(compress(iter(pieces), encoding))
                 connection.h2.send_data(self._id, PREFIX.pack(1, len(compressed)) + compressed)
             else:
@@ -369,8 +378,8 @@ class Ngh2Stream:
 
     def _queue_status(self, failure: Failure | None) -> None:
         connection = self._connection
-        if self.visit:
-            self.visit.end_grpc(failure, self.caller.tenant)
+        if self.log_entry:
+            self.log_entry.end_grpc(failure, self.caller.tenant)
         status = status_fields(Failure(failure.code, connection.gateway.redact(failure.message))) if failure else _OK
         try:
             if self._sender is not None:
@@ -394,8 +403,8 @@ class Ngh2Stream:
             if self._reader:
                 self._reader = None
                 self.charge()
-                if self._aside:
-                    self._aside.abandon()
+                if self._offloaded:
+                    self._offloaded.abandon()
                 self._acknowledge()
             self._connection.congested.discard(self)
         return rpc

@@ -11,7 +11,7 @@ from typing import Any, cast
 import ngh2
 from ngh2 import DataReceived, RequestReceived, Setting, StreamClosed
 
-from trimaran.gateway.connections import LINGER_S, SPARE_LIFE_S, Connections
+from trimaran.gateway.connections import LINGER_S, OVERFLOW_LIFETIME_S, ClientConnections
 from trimaran.gateway.grpc.ngh2_sender import Sender
 from trimaran.gateway.grpc.ngh2_stream import Ngh2Stream
 from trimaran.gateway.grpc.servicer import Servicer
@@ -27,9 +27,9 @@ _CONNECTION_WINDOW_BYTES = 1024 * _MIB
 # Every connection reads into this, as ngh2 copies what it keeps.
 _RECEIVED = memoryview(bytearray(_MIB))
 _GOAWAY_PING, _KEEPALIVE_PING = b"go away?", b"alive?  "
-_GOAWAY_PATIENCE_S = 1
+_GOAWAY_TIMEOUT_S = 1
 _FRAME_BYTES = 128 * 1024  # ngh2 copies a frame twice more if it comes in several reads
-_MOST_SLICES_PER_TURN = 32
+_MAX_SLICES_PER_TURN = 32
 _DEADLINE_SLACK_S = 5e-6  # for each stream, so that looking through thousands of them takes a small part of the time
 
 
@@ -42,21 +42,26 @@ def listen(listener: Listener, servicer: Servicer, tls: Watched[Identity] | None
         stream_reset_rate_limit=(100_000, 10_000),
         max_inbound_header_list_size=limits.max_header_bytes,
     )
-    connections = Connections(limits, tls)
-    connections.listen(listener, partial(_Connection, connections, configuration, servicer))
+    connections = ClientConnections(limits, tls)
+    connections.listen(listener, partial(_Ngh2Connection, connections, configuration, servicer))
     return connections.drain
 
 
-class _Connection(asyncio.BufferedProtocol):
+class _Ngh2Connection(asyncio.BufferedProtocol):
     def __init__(
-        self, connections: Connections, configuration: ngh2.Configuration, servicer: Servicer, peer: str, is_spare: bool
+        self,
+        connections: ClientConnections,
+        configuration: ngh2.Configuration,
+        servicer: Servicer,
+        peer: str,
+        is_overflow: bool,
     ) -> None:
         self.h2 = ngh2.Connection(ngh2.Role.SERVER, configuration)
         self.gateway = servicer.gateway
         self.servicer = servicer
         self.options = servicer.gateway.options.grpc
         self.peer = peer
-        self.refusal = connections.refusal if is_spare else ""
+        self.refusal = connections.refusal if is_overflow else ""
         self.loop = asyncio.get_running_loop()
         self.streams: dict[int, Ngh2Stream] = {}
         self.congested: set[Ngh2Stream] = set()
@@ -64,14 +69,14 @@ class _Connection(asyncio.BufferedProtocol):
         self.uncharged: set[Ngh2Stream] = set()
         self.next_deadline_s = inf
         self._connections = connections
-        self._is_spare = is_spare
+        self._is_overflow = is_overflow
         self._left_open: set[int] = set()  # streams that waited only for their client's end at the last tick
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._flush_is_due = False
         self._can_write = True
         self._server_is_stopping = False
         self._is_going_away = False
-        self._has_said_goodbye = False
+        self._has_sent_goaway = False
         self._is_lingering = False
         self._idle_s = self._age_s = self._unsent_bytes = 0
 
@@ -102,7 +107,7 @@ class _Connection(asyncio.BufferedProtocol):
             self._handle(self.h2.events())
             while self.uncharged:
                 self.uncharged.pop().charge()
-            if self.h2.want_write or self.congested or self.sending or self._has_said_goodbye:
+            if self.h2.want_write or self.congested or self.sending or self._has_sent_goaway:
                 self.flush_soon()
         except ngh2.NGH2Error as error:
             self._abort(error)
@@ -146,11 +151,11 @@ class _Connection(asyncio.BufferedProtocol):
                 streams[event.stream_id].receive(b"", True)
             elif kind is ngh2.PingAcknowledged:
                 if event.opaque_data == _GOAWAY_PING:
-                    self._say_goodbye()
+                    self._send_goaway()
                 else:
                     self._set_timer("keepalive", self.options.keepalive_time_ms, self._ping)
             elif kind is ngh2.ConnectionClosed:
-                self._has_said_goodbye = True
+                self._has_sent_goaway = True
                 while streams:
                     streams.popitem()[1].cancel()
         if frames:
@@ -189,7 +194,7 @@ class _Connection(asyncio.BufferedProtocol):
             if self.congested:
                 for stream in list(self.congested):
                     stream.check_drained()
-            if self._has_said_goodbye and self._owes_nothing():
+            if self._has_sent_goaway and self._owes_nothing():
                 self._linger()
         except ngh2.NGH2Error as error:
             self._abort(error)
@@ -212,7 +217,7 @@ class _Connection(asyncio.BufferedProtocol):
             while self._can_write and stream.feed():
                 self._write()
                 slices += 1
-                if slices == _MOST_SLICES_PER_TURN or not self._can_write:
+                if slices == _MAX_SLICES_PER_TURN or not self._can_write:
                     if stream in self.sending:
                         self.sending[stream] = self.sending.pop(stream)
                     self.flush_soon()
@@ -267,22 +272,22 @@ class _Connection(asyncio.BufferedProtocol):
         is_busy = unsent_bytes != self._unsent_bytes or not all(stream.is_over for stream in self.streams.values())
         self._idle_s = 0 if is_busy else self._idle_s + 1
         self._age_s += 1
-        if not self._is_spare:
+        if not self._is_overflow:
             self.refusal = self._refusal_for_unread_answers()
         if self._can_write and (self.streams or self._left_open):
             self._guarded(self._reset_left_open)
-        most_idle_s = self.gateway.limits.idle_timeout_s or inf
-        overdue_s = self._age_s - SPARE_LIFE_S if self._is_spare else self._idle_s - most_idle_s
+        max_idle_s = self.gateway.limits.idle_timeout_s or inf
+        overdue_s = self._age_s - OVERFLOW_LIFETIME_S if self._is_overflow else self._idle_s - max_idle_s
         if overdue_s > LINGER_S:
             self._abort("it is idle, or spare")
         elif overdue_s > 0:
             self._guarded(self._go_away)
 
     def _refusal_for_unread_answers(self) -> str:
-        most_bytes = self.gateway.budget.most_bytes
-        if self._unsent_bytes <= most_bytes:
+        max_bytes = self.gateway.receive_limit.max_bytes
+        if self._unsent_bytes <= max_bytes:
             return ""
-        return f"this connection has over {most_bytes} bytes of answers to read (--max-receiving-size); retry shortly"
+        return f"this connection has over {max_bytes} bytes of answers to read (--max-receiving-size); retry shortly"
 
     def _reset_left_open(self) -> None:
         """A stream whose call is over holds memory until its client ends it, which a refused one may never do."""
@@ -335,11 +340,11 @@ class _Connection(asyncio.BufferedProtocol):
             self._is_going_away = True
             self.h2.send_shutdown_notice()
             self.h2.ping(_GOAWAY_PING)
-            self._set_timer("goodbye", _GOAWAY_PATIENCE_S * 1000, self._say_goodbye)
+            self._set_timer("goodbye", _GOAWAY_TIMEOUT_S * 1000, self._send_goaway)
 
-    def _say_goodbye(self) -> None:
-        if not self._has_said_goodbye:
-            self._has_said_goodbye = True
+    def _send_goaway(self) -> None:
+        if not self._has_sent_goaway:
+            self._has_sent_goaway = True
             self.h2.send_goaway()
             if self._server_is_stopping:
                 self._shut_down_streams()  # those that were on their way

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable
 
 from trimaran.gateway.grpc.rpc import Rpc, Stream, parse
-from trimaran.gateway.routing.on_demand import Held, OnDemand
+from trimaran.gateway.routing.on_demand import OnDemand, PendingRequest
 from trimaran.gateway.routing.schedulers import as_serving_error
 from trimaran.wire.proto.inference_pb2 import ModelInferRequest
 
@@ -26,8 +26,8 @@ class _LoadingFirst(Rpc):
         "_is_half_closed",
         "_is_shut_down",
         "_on_demand",
+        "_pending",
         "_stream",
-        "_unread",
         "is_streaming",
     )
 
@@ -38,40 +38,40 @@ class _LoadingFirst(Rpc):
         self._stream = stream
         self._inner = inner
         self.is_streaming = inner.is_streaming
-        self._held: Held | None = None
-        self._unread: deque[bytes] = deque()
+        self._held: PendingRequest | None = None
+        self._pending: deque[bytes] = deque()
         self._is_half_closed = self._is_shut_down = False
 
     def receive(self, message: bytes) -> None:
-        if self._unread:
-            self._unread.append(message)
+        if self._pending:
+            self._pending.append(message)
             self._stream.pause_reading()
         elif self._must_wait(model := _model_name(message)):
-            self._unread.append(message)
+            self._pending.append(message)
             self._hold(model)
         else:
             self._inner.receive(message)
 
     def receive_shared(self, message: memoryview) -> None:
-        if self._unread or self._must_wait(_model_name(message)):
+        if self._pending or self._must_wait(_model_name(message)):
             self.receive(bytes(message))
         else:
             self._inner.receive_shared(message)
 
     def half_closed(self) -> None:
         self._is_half_closed = True
-        if not self._unread:
+        if not self._pending:
             self._inner.half_closed()
 
     def shut_down(self) -> None:
         self._is_shut_down = True
-        if not self._unread:
+        if not self._pending:
             self._inner.shut_down()
 
     def cancelled(self) -> None:
         if self._held:
             self._held.abandon()
-        self._unread.clear()
+        self._pending.clear()
         self._inner.cancelled()
 
     def drained(self) -> None:
@@ -82,15 +82,15 @@ class _LoadingFirst(Rpc):
         return self._on_demand.must_wait(model) and self._stream.caller.may_use(model)
 
     def _hold(self, model: str) -> None:
-        self._held = self._on_demand.hold(model, sum(map(len, self._unread)), self._resume) or self._held
+        self._held = self._on_demand.hold(model, sum(map(len, self._pending)), self._resume) or self._held
 
     def _resume(self) -> None:
         try:
-            while self._unread:
-                if self._must_wait(model := _model_name(self._unread[0])):
+            while self._pending:
+                if self._must_wait(model := _model_name(self._pending[0])):
                     self._hold(model)
                     return
-                self._inner.receive(self._unread.popleft())
+                self._inner.receive(self._pending.popleft())
             if self._is_half_closed:
                 self._inner.half_closed()
             elif self._is_shut_down:

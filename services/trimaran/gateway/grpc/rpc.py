@@ -5,7 +5,7 @@ from typing import Protocol, TypeVar
 from google.protobuf.message import DecodeError, Message
 
 from trimaran.gateway.access.callers import Caller
-from trimaran.gateway.access_log import Visit
+from trimaran.gateway.access_log import AccessLogEntry
 from trimaran.model.errors import Failure, invalid
 from trimaran.model.tensor import Payload
 
@@ -19,7 +19,7 @@ class Stream(Protocol):
 
     headers: dict[bytes, bytes]
     caller: Caller  # the servicer sets it
-    visit: Visit | None  # the servicer begins it, and the transport ends it
+    log_entry: AccessLogEntry | None  # the servicer begins it, and the transport ends it
     max_message_bytes: int  # the servicer may lower it, before the first message
 
     @property

@@ -11,9 +11,9 @@ from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from trimaran.gateway.access.callers import EVERY_MODEL, REMOTE, Need
+from trimaran.gateway.access.callers import EVERY_MODEL, UNRESTRICTED, Permission
 from trimaran.gateway.access.headers import HeaderRules
-from trimaran.gateway.access_log import Visit
+from trimaran.gateway.access_log import AccessLogEntry
 from trimaran.gateway.core import Gateway
 from trimaran.gateway.grpc.health_watch import Watch, Watchers, require_known_service
 from trimaran.gateway.grpc.infer import GrpcInference, UnaryInfer
@@ -21,7 +21,7 @@ from trimaran.gateway.grpc.methods import HEALTH, INFERENCE, METHODS, Method
 from trimaran.gateway.grpc.on_demand import loading_first
 from trimaran.gateway.grpc.rpc import Rpc, Stream, not_one_request, parse
 from trimaran.gateway.grpc.stream_infer import StreamInfer
-from trimaran.gateway.limits import LARGEST_PROBE_BYTES
+from trimaran.gateway.limits import MAX_HEALTH_CHECK_BYTES
 from trimaran.gateway.management.api import Management
 from trimaran.gateway.routing.schedulers import as_serving_error
 from trimaran.model.errors import Code, ServingError, unavailable
@@ -29,9 +29,9 @@ from trimaran.wire.proto import POOL
 from trimaran.wire.proto import inference_pb2 as pb
 from trimaran.wire.tasks import spawn
 
-_LARGEST_PLAIN_CALL_BYTES = 1024 * 1024  # with no tensors or files; protobuf parses it on the event loop
+_MAX_PLAIN_CALL_BYTES = 1024 * 1024  # with no tensors or files; protobuf parses it on the event loop
 
-_Call = Callable[[Management, Any], Awaitable[Message]]
+_ManagementMethod = Callable[[Management, Any], Awaitable[Message]]
 
 
 class Servicer:
@@ -51,7 +51,7 @@ class Servicer:
     def open(self, path: bytes, stream: Stream, refusal: str = "") -> Rpc:
         """Raises ServingError. With a `refusal`, it takes only probes."""
         if self._logs_access:
-            stream.visit = Visit(self.gateway.logs, stream.peer, b"", path, stream.headers)
+            stream.log_entry = AccessLogEntry(self.gateway.logs, stream.peer, b"", path, stream.headers)
         found = self._methods.get(path)
         if found is None:
             if self._guard.is_on:
@@ -59,7 +59,7 @@ class Servicer:
             raise ServingError(Code.UNIMPLEMENTED, f"there is no method '{path.decode(errors='replace')}'")
         open_call, method, is_unchecked = found
         if is_unchecked and not refusal:
-            stream.caller = REMOTE
+            stream.caller = UNRESTRICTED
             return open_call(stream)
         try:
             self._admit(method, stream, refusal)
@@ -72,15 +72,15 @@ class Servicer:
 
     def _admit(self, method: Method, stream: Stream, refusal: str) -> None:
         guard, headers = self._guard, stream.headers
-        if method.need is Need.NOTHING:
-            stream.max_message_bytes = LARGEST_PROBE_BYTES
+        if method.permission is Permission.NONE:
+            stream.max_message_bytes = MAX_HEALTH_CHECK_BYTES
         elif refusal:
             raise unavailable(refusal)
         else:
             stream.caller = guard.identify(headers)
-            guard.require(stream.caller, method.need, is_admin_port=self._is_admin_port)
+            guard.require(stream.caller, method.permission, is_admin_port=self._is_admin_port)
             if not method.takes_bulk:
-                stream.max_message_bytes = min(stream.max_message_bytes, _LARGEST_PLAIN_CALL_BYTES)
+                stream.max_message_bytes = min(stream.max_message_bytes, _MAX_PLAIN_CALL_BYTES)
         if key := self._rules.missing_key(method.category, headers):
             raise unavailable(f"This protocol is restricted, expecting header '{key}'")
         guard.spend(stream.caller, 0 if method.category == "inference" else 1)  # there each message counts
@@ -109,14 +109,16 @@ class Servicer:
         call = getattr(Management, re.sub("(?<=.)(?=[A-Z])", "_", name).lower())  # ServerLive is `server_live`
         return partial(_Unary, request_type, partial(self._answer, path, method, call))
 
-    async def _answer(self, path: str, method: Method, call: _Call, stream: Stream, request: Message) -> Message:
+    async def _answer(
+        self, path: str, method: Method, call: _ManagementMethod, stream: Stream, request: Message
+    ) -> Message:
         """With the checks that need the request."""
         if method.changes_field and getattr(request, method.changes_field):
-            method = method._replace(need=Need.ADMIN)
+            method = method._replace(permission=Permission.ADMIN)
         model, status = getattr(request, method.model_field or "", EVERY_MODEL), "CANCELLED"
         try:
-            self._guard.require(stream.caller, method.need, is_admin_port=self._is_admin_port)
-            if model or method.need is Need.ADMIN:
+            self._guard.require(stream.caller, method.permission, is_admin_port=self._is_admin_port)
+            if model or method.permission is Permission.ADMIN:
                 stream.caller.require_model(model)
             response = await call(Management(self.gateway, stream.caller), request)
             status = "OK"
@@ -128,7 +130,7 @@ class Servicer:
             self._audit(path, method, stream, request, status)
 
     def _audit(self, path: str, method: Method, stream: Stream, request: Message | None, status: str) -> None:
-        if self._guard.audit.is_on and (method.is_audited or method.need is Need.ADMIN):
+        if self._guard.audit.is_on and (method.is_audited or method.permission is Permission.ADMIN):
             call, subject = path.rpartition("/")[2], getattr(request, method.model_field or "name", "")
             is_refusal = status not in ("OK", "CANCELLED")  # control carries on with a call that its caller has left
             self._guard.audit.record(stream.caller, stream.peer, call, subject, status, is_refusal=is_refusal)

@@ -14,7 +14,7 @@ from trimaran.model.request import Response, failed
 from trimaran.model.tensor import Payload
 from trimaran.wire.proto.inference_pb2 import ModelInferResponse, ModelStreamInferResponse
 
-_MOST_OPEN_CALLS = 10_000  # on one stream; beyond that we stop reading it
+_MAX_OPEN_CALLS = 10_000  # on one stream; beyond that we stop reading it
 _STOPPING = unavailable("Server is stopping; open the stream again").failure
 _FINAL_FLAGS = {is_final: encode_parameters({"triton_final_response": is_final}) for is_final in (False, True)}
 _INFER_RESPONSE = ModelStreamInferResponse.INFER_RESPONSE_FIELD_NUMBER
@@ -39,75 +39,75 @@ class StreamInfer(Rpc):
         self._is_ending = False  # it finishes, with `_status`, once no call is open
         self._status: Failure | None = None
         self._reading: _StreamCall | None = None  # its request is heavy, and is being read aside
-        self._unread: deque[bytes | memoryview | None] = deque()  # what came meanwhile; None is the client's end
+        self._pending: deque[bytes | memoryview | None] = deque()  # what came meanwhile; None is the client's end
 
     def receive(self, message: bytes | memoryview) -> None:
         if self._reading:
-            self._unread.append(message)
+            self._pending.append(message)
             self._stream.pause_reading()
             return
         call = _StreamCall(self._inference, self._stream, self)
         self._open.add(call)
         call.begin(message, _STOPPING if self._is_ending else None)  # or a busy stream would never end
-        if call.aside:
+        if call.offloaded:
             self._reading = call
         else:
-            self._line_up(call)
-        self._regulate()
+            self._keep_order(call)
+        self._update_flow()
 
     def refuse(self, call: "_StreamCall", failure: Failure) -> None:
         self._in_order.append(call)
         call.respond(failed(0, failure))
 
-    def _line_up(self, call: "_StreamCall") -> None:
+    def _keep_order(self, call: "_StreamCall") -> None:
         if call.number and not call.model.signature.decoupled:
             self._in_order.append(call)
 
     def catch_up(self, call: "_StreamCall") -> None:
         self._reading = None
-        self._line_up(call)
+        self._keep_order(call)
         try:
-            while self._unread and not self._reading:
-                if (message := self._unread.popleft()) is None:
+            while self._pending and not self._reading:
+                if (message := self._pending.popleft()) is None:
                     self.half_closed()
                 else:
                     self.receive(message)
         except Exception as error:
             self._stream.finish(as_serving_error(error).failure)
             self.cancelled()
-        self._regulate()
+        self._update_flow()
 
     receive_shared = receive
 
     def half_closed(self) -> None:
         if self._reading:
-            self._unread.append(None)
+            self._pending.append(None)
         else:
             self._is_ending, self._status = True, None
-            self._regulate()
+            self._update_flow()
 
     def shut_down(self) -> None:
         if not self._is_ending:
             self._is_ending, self._status = True, _STOPPING
-            self._regulate()
+            self._update_flow()
 
     def cancelled(self) -> None:
         for call in self._open:
             self._scheduler.cancel(call.number)
-            if call.aside:
-                call.aside.abandon()
+            if call.offloaded:
+                call.offloaded.abandon()
         for call in self._in_order:
             self._answers.change(-call.held_bytes)
         self.encoder.close()
         self._open.clear()
         self._in_order.clear()
-        self._unread.clear()
+        self._pending.clear()
 
     def drained(self) -> None:
         for number, size_bytes in self._owed_bytes.items():
             self._scheduler.credit(number, size_bytes)
         self._owed_bytes.clear()
-        self._regulate()
+        self._update_flow()
 
     def deliver(self, call: "_StreamCall", response: Response, credit_bytes: int) -> None:
         """`credit_bytes` are those of the response as the model gave it. Raises ServingError."""
@@ -119,14 +119,14 @@ class StreamInfer(Rpc):
         if call.number and call.model.signature.decoupled:
             self._send(call, response, message)
             if not response.final and self._credit(call.number, credit_bytes):
-                return  # nothing has changed that `_regulate` goes by
+                return  # nothing has changed that `_update_flow` goes by
         else:
             call.held, call.held_bytes = (response, message), size_bytes
             self._answers.change(size_bytes)
             while self._in_order and (held := self._in_order[0].held):
                 self._answers.change(-self._in_order[0].held_bytes)
                 self._send(self._in_order.popleft(), *held)
-        self._regulate()
+        self._update_flow()
 
     def _send(self, call: "_StreamCall", response: Response, message: list[Payload] | None) -> None:
         if response.failure and self._errors_end_it:
@@ -146,12 +146,12 @@ class StreamInfer(Rpc):
         self._scheduler.credit(number, size_bytes)
         return True
 
-    def _regulate(self) -> None:
+    def _update_flow(self) -> None:
         """Finish when all is done. Until then, take no more requests from a client that does not read its answers."""
         if self._is_ending and not self._open:
             self._stream.finish(self._status)
             return
-        should_pause = self._stream.is_congested or len(self._open) >= _MOST_OPEN_CALLS or self._reading is not None
+        should_pause = self._stream.is_congested or len(self._open) >= _MAX_OPEN_CALLS or self._reading is not None
         if should_pause != self._is_paused:
             self._is_paused = should_pause
             (self._stream.pause_reading if should_pause else self._stream.resume_reading)()
@@ -169,13 +169,15 @@ class _StreamCall(GrpcCall):
     def refused(self, failure: Failure) -> None:
         self._rpc.refuse(self, failure)
 
-    def read_late(self) -> None:
+    def on_offloaded_read(self) -> None:
         self._rpc.catch_up(self)
 
     def respond(self, response: Response) -> None:
         rpc, credit_bytes = self._rpc, 0 if response.final else response.credit_bytes
-        if self.treatments or rpc.encoder:
-            self.treat(response, rpc.encoder, partial(rpc.deliver, self, response, credit_bytes), self._fail)
+        if self.output_options or rpc.encoder:
+            self.apply_output_options(
+                response, rpc.encoder, partial(rpc.deliver, self, response, credit_bytes), self._fail
+            )
         else:
             rpc.deliver(self, response, credit_bytes)
 

@@ -3,25 +3,25 @@
 import asyncio
 from collections.abc import Callable
 
-from trimaran.gateway.http.request import Arrival
+from trimaran.gateway.http.request import PartialBody
 
 
 class BodyReader(asyncio.BufferedProtocol):
     """It reads no byte beyond the body, and the parser sees none of what it reads."""
 
     def __init__(
-        self, connection: asyncio.Protocol, arrival: Arrival, room: memoryview, on_read: Callable[[], None]
+        self, connection: asyncio.Protocol, partial_body: PartialBody, memory: memoryview, on_read: Callable[[], None]
     ) -> None:
         self._connection = connection
-        self._arrival = arrival
-        self._room = room
+        self._partial_body = partial_body
+        self._memory = memory
         self._on_read = on_read
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return self._room[self._arrival.body_bytes :]
+        return self._memory[self._partial_body.body_bytes :]
 
     def buffer_updated(self, nbytes: int) -> None:
-        self._arrival.body_bytes += nbytes
+        self._partial_body.body_bytes += nbytes
         self._on_read()
 
     def pause_writing(self) -> None:

@@ -7,13 +7,13 @@ from typing import Any
 
 from trimaran.gateway.access.headers import HeaderRules
 from trimaran.gateway.bodies.encoder import Encoder, Steps
-from trimaran.gateway.bodies.offload import HEAVY_BYTES
+from trimaran.gateway.bodies.offload import LARGE_BODY_BYTES
 from trimaran.gateway.bodies.outbox import LARGE_ANSWER_BYTES
 from trimaran.gateway.core import Gateway
 from trimaran.gateway.http.connection import JSON, HttpConnection
 from trimaran.gateway.http.request import HttpRequest
 from trimaran.gateway.parameters import ParameterReader
-from trimaran.gateway.routing.models import Model
+from trimaran.gateway.routing.models import ModelVersion
 from trimaran.gateway.routing.schedulers import as_serving_error
 from trimaran.model.request import Request, Response, failed
 from trimaran.model.tensor import Payload
@@ -36,14 +36,14 @@ class HttpInference:
 class HttpCall:
     """Implements `ClientCall`, and the connection's `Exchange`."""
 
-    model: Model  # `Gateway.choose` sets it
+    model: ModelVersion  # `Gateway.choose` sets it
     no_streams = ""
     content_headers = JSON  # of the answer; its steps may set them
 
     def __init__(self, inference: HttpInference, connection: HttpConnection, http: HttpRequest) -> None:
         self.inference = inference
         self.gateway = inference.gateway
-        self.origin = self.connection = connection
+        self.source = self.connection = connection
         self.http = http
         self.id = ""
         self.number = 0
@@ -52,11 +52,11 @@ class HttpCall:
     def read_and_submit(self, read: Callable[[], Request], version: str) -> None:
         """A heavy body is read and checked aside."""
         began_ns = monotonic_ns()
-        if self.http.size_bytes <= HEAVY_BYTES:
+        if self.http.size_bytes <= LARGE_BODY_BYTES:
             self.submit(read(), version, began_ns)
         else:
             then = partial(self.submit, version=version, began_ns=began_ns, is_checked=True)
-            self.connection.aside(partial(self.gateway.read_and_check, self.model, read), then)
+            self.connection.offload(partial(self.gateway.read_and_check, self.model, read), then)
 
     def submit(self, request: Request, version: str, began_ns: int = 0, *, is_checked: bool = False) -> None:
         if self.inference.rules.forwarded:

@@ -10,15 +10,15 @@ from typing import Protocol, TypeVar, cast
 
 import httptools
 
-from trimaran.gateway.access.callers import STRANGER, Caller
-from trimaran.gateway.access_log import Visit
-from trimaran.gateway.bodies.offload import Aside
+from trimaran.gateway.access.callers import ANONYMOUS, Caller
+from trimaran.gateway.access_log import AccessLogEntry
+from trimaran.gateway.bodies.offload import OffloadedWork
 from trimaran.gateway.bodies.outbox import LARGE_ANSWER_BYTES, Outbox
-from trimaran.gateway.connections import LINGER_S, SPARE_LIFE_S, Connections
+from trimaran.gateway.connections import LINGER_S, OVERFLOW_LIFETIME_S, ClientConnections
 from trimaran.gateway.core import Gateway
 from trimaran.gateway.http.body_reader import BodyReader
 from trimaran.gateway.http.errors import HttpError, status_and_headers, too_large
-from trimaran.gateway.http.request import Arrival, HttpRequest
+from trimaran.gateway.http.request import HttpRequest, PartialBody
 from trimaran.gateway.limits import too_slow
 from trimaran.gateway.routing.schedulers import as_serving_error
 from trimaran.model.errors import Failure, ServingError, invalid
@@ -36,11 +36,11 @@ _USUAL_HEAD = b"HTTP/1.1 200 OK\r\n%bContent-Length: %d\r\n\r\n%b"
 _KEPT_ALIVE_HEAD = b"HTTP/1.1 200 OK\r\n%bConnection: keep-alive\r\nContent-Length: %d\r\n\r\n%b"
 _OTHER_PROTOCOLS = "gRPC has a port of its own, and TLS needs --http-use-ssl"
 # Reading stops at either of these, and no sooner: only a socket that is read tells that its client has gone.
-_MOST_PIPELINED, _LARGEST_PIPELINED_BYTES = 16, 1024 * 1024
-_MOST_PARTS_PER_TURN = 4096  # the loop reads megabytes in one turn, which as tiny chunks would hold up everyone else
+_MAX_PIPELINED, _MAX_PIPELINED_BYTES = 16, 1024 * 1024
+_MAX_PARTS_PER_TURN = 4096  # the loop reads megabytes in one turn, which as tiny chunks would hold up everyone else
 # On a connection that looks idle when the server stops, a request may be on its way.
 _IDLE_GRACE_S = 0.5
-_WRITE_BYTES, _MOST_WRITES_PER_TURN = 1024 * 1024, 8  # of a large answer
+_WRITE_BYTES, _MAX_WRITES_PER_TURN = 1024 * 1024, 8  # of a large answer
 
 
 class Exchange(Protocol):
@@ -58,7 +58,7 @@ class Routing(Protocol):
 
     def handle(self, connection: "HttpConnection", request: HttpRequest) -> None: ...
 
-    def screen(self, connection: "HttpConnection", head: HttpRequest) -> None: ...
+    def check_head(self, connection: "HttpConnection", head: HttpRequest) -> None: ...
 
     def error_body(self, request: HttpRequest | None, status: int, message: str) -> bytes: ...
 
@@ -73,7 +73,7 @@ def listen(
     kind: "type[HttpConnection] | None" = None,
 ) -> Callable[[], Awaitable[None]]:
     """Returns the function that drains the port."""
-    connections = Connections(gateway.limits, tls)
+    connections = ClientConnections(gateway.limits, tls)
     connections.listen(listener, partial(kind or HttpConnection, gateway, connections, router))
     return connections.drain
 
@@ -81,12 +81,14 @@ def listen(
 class HttpConnection(asyncio.Protocol):
     protocol = "HTTP"
 
-    def __init__(self, gateway: Gateway, connections: Connections, router: Routing, peer: str, is_spare: bool) -> None:
+    def __init__(
+        self, gateway: Gateway, connections: ClientConnections, router: Routing, peer: str, is_overflow: bool
+    ) -> None:
         self.connections = connections
         self.peer = peer
-        self.is_spare = is_spare
-        self.visit: Visit | None = None
-        self.caller: Caller = STRANGER  # of the request that is being answered; the router sets it
+        self.is_overflow = is_overflow
+        self.log_entry: AccessLogEntry | None = None
+        self.caller: Caller = ANONYMOUS  # of the request that is being answered; the router sets it
         self.is_congested = False
         self.exchange: Exchange | None = None  # set by a handler that wants to hear of the connection
         self.on_status: Callable[[int], None] | None = None  # hears of the next `reply`
@@ -102,7 +104,7 @@ class HttpConnection(asyncio.Protocol):
         self._headers: dict[bytes, bytes] = {}
         self._head: HttpRequest | None = None  # once the headers are complete
         self._pieces: list[bytes] = []  # of its body, in the data that is being parsed
-        self._arrival: Arrival | None = None  # once a read has ended within its body
+        self._partial_body: PartialBody | None = None  # once a read has ended within its body
         self._arriving_s = 0
         self._parts = 0  # the heads and the pieces of body that the parser has found in that data
         self._unparsed_bytes = 0  # read since it last found one
@@ -117,7 +119,7 @@ class HttpConnection(asyncio.Protocol):
         self._outbox: Outbox | None = None  # until a large answer has left the process
         self._can_write = True
         self._closes_when_sent = False
-        self._is_shutting_down = is_spare
+        self._is_shutting_down = is_overflow
         self._waiting_bytes = self._charged_bytes = 0  # of bodies that are pipelined; and in the budget
         self._idle_s = self._age_s = self._unsent_bytes = 0
 
@@ -163,11 +165,11 @@ class HttpConnection(asyncio.Protocol):
         self._router.count_refusal(self._current, error)
         self.reply(*self._error_answer(self._current, error))
 
-    def aside(self, work: Callable[[], T], then: Callable[[T], None]) -> None:
+    def offload(self, work: Callable[[], T], then: Callable[[T], None]) -> None:
         """Does `work` off the event loop and passes its result on, unless the client has gone. An error is answered."""
         assert self._current
         self._charge()  # the body no longer counts as arriving
-        self.exchange = Aside(self._gateway.budget, self._current.size_bytes, work, then, self.refuse)
+        self.exchange = OffloadedWork(self._gateway.receive_limit, self._current.size_bytes, work, then, self.refuse)
 
     def begin_chunks(self, headers: bytes) -> None:
         """Where there are no chunks, the answer ends with the connection."""
@@ -222,7 +224,7 @@ class HttpConnection(asyncio.Protocol):
         if outbox is None or transport.is_closing():
             return
         writes = 0
-        while outbox.left_bytes and self._can_write and writes < _MOST_WRITES_PER_TURN and not transport.is_closing():
+        while outbox.left_bytes and self._can_write and writes < _MAX_WRITES_PER_TURN and not transport.is_closing():
             transport.writelines(outbox.take(_WRITE_BYTES))
             writes += 1
         self.is_congested = bool(outbox.left_bytes) or not self._can_write
@@ -291,7 +293,7 @@ class HttpConnection(asyncio.Protocol):
     def _reject(self, error: ServingError) -> None:
         """Refuse the request that is arriving, and whatever follows it."""
         if self._parser is not None:
-            head, self._head, self._arrival, self._parser = self._head, None, None, None
+            head, self._head, self._partial_body, self._parser = self._head, None, None, None
             if head and head.shared_body and not self.connections.has_tls:
                 self._transport.set_protocol(self)  # which discards the rest
             self._router.count_refusal(head, error)
@@ -302,12 +304,12 @@ class HttpConnection(asyncio.Protocol):
     def _charge(self) -> bool:
         """False if this connection has taken the budget past its bound."""
         old_bytes = self._charged_bytes
-        self._charged_bytes = self._waiting_bytes + (self._arrival.body_bytes if self._arrival else 0)
-        return self._gateway.budget.change(old_bytes, self._charged_bytes)
+        self._charged_bytes = self._waiting_bytes + (self._partial_body.body_bytes if self._partial_body else 0)
+        return self._gateway.receive_limit.change(old_bytes, self._charged_bytes)
 
     def _charge_or_reject(self) -> None:
         if not self._charge():
-            self._reject(self._gateway.budget.refusal(self._charged_bytes - self._waiting_bytes))
+            self._reject(self._gateway.receive_limit.refusal(self._charged_bytes - self._waiting_bytes))
 
     # httptools calls these, and `on_body`.
 
@@ -340,13 +342,13 @@ class HttpConnection(asyncio.Protocol):
         parser, request, pieces = self._parser, self._head, self._pieces
         if parser is None or request is None or parser.should_upgrade():
             return
-        if self._arrival is None:
+        if self._partial_body is None:
             self._parts += 1 + len(pieces)
             request.body = b"".join(pieces)
             pieces.clear()
         else:
-            self._keep_pieces(self._arrival)
-            request.body, self._arrival = b"".join(self._arrival.pieces), None
+            self._keep_pieces(self._partial_body)
+            request.body, self._partial_body = b"".join(self._partial_body.pieces), None
         if len(request.body) > self._max_body_bytes:
             self._reject(too_large(self._max_body_bytes))
             return
@@ -355,7 +357,7 @@ class HttpConnection(asyncio.Protocol):
         if self._current or self._pipelined or self.is_congested:
             self._pipelined.append(request)
             self._waiting_bytes += request.size_bytes
-            if len(self._pipelined) >= _MOST_PIPELINED or request.size_bytes > _LARGEST_PIPELINED_BYTES:
+            if len(self._pipelined) >= _MAX_PIPELINED or request.size_bytes > _MAX_PIPELINED_BYTES:
                 self._transport.pause_reading()
         else:
             self._handle(request)
@@ -384,7 +386,7 @@ class HttpConnection(asyncio.Protocol):
             self._keep_the_rest()
         if self._parts:
             self._unparsed_bytes = 0
-            if self._parts > _MOST_PARTS_PER_TURN and self._transport.is_reading():
+            if self._parts > _MAX_PARTS_PER_TURN and self._transport.is_reading():
                 self._transport.pause_reading()
                 self._loop.call_soon(self._read_on)
         else:
@@ -396,20 +398,20 @@ class HttpConnection(asyncio.Protocol):
 
     def _keep_the_rest(self) -> None:
         """A read has ended within a request."""
-        if self._head and self._arrival is None:
+        if self._head and self._partial_body is None:
             self._parts += 1
-            self._arrival = Arrival(self._head)
-            self._screen(self._arrival)
-        if self._arrival:
-            self._keep_pieces(self._arrival)
-            if self._arrival.body_bytes > self._max_body_bytes:
+            self._partial_body = PartialBody(self._head)
+            self._check_head(self._partial_body)
+        if self._partial_body:
+            self._keep_pieces(self._partial_body)
+            if self._partial_body.body_bytes > self._max_body_bytes:
                 self._reject(too_large(self._max_body_bytes))
         self._pieces.clear()
 
-    def _keep_pieces(self, arrival: Arrival) -> None:
+    def _keep_pieces(self, partial_body: PartialBody) -> None:
         self._parts += len(self._pieces)
         for piece in self._pieces:
-            arrival.add(piece)
+            partial_body.add(piece)
         self._pieces.clear()
 
     def _head_bytes(self) -> int:
@@ -420,29 +422,29 @@ class HttpConnection(asyncio.Protocol):
             self._transport.resume_reading()
 
     def _reject_head(self) -> None:
-        most_bytes = self._gateway.limits.max_header_bytes
-        self._reject(HttpError(431, f"the request's headers are larger than {most_bytes} bytes; see --max-header-size"))
+        max_bytes = self._gateway.limits.max_header_bytes
+        self._reject(HttpError(431, f"the request's headers are larger than {max_bytes} bytes; see --max-header-size"))
 
-    def _screen(self, arrival: Arrival) -> None:
+    def _check_head(self, partial_body: PartialBody) -> None:
         """The body is still to come."""
-        head = arrival.head
+        head = partial_body.head
         try:
-            self._router.screen(self, head)
+            self._router.check_head(self, head)
             if head.stated_bytes > self._max_body_bytes:
                 raise too_large(self._max_body_bytes)
         except Exception as error:
             self._reject(as_serving_error(error))
         else:
-            if head.carries_tensors and (room := self._gateway.arena.take(head.stated_bytes)):
-                head.shared_body = room
+            if head.carries_tensors and (memory := self._gateway.arena.take(head.stated_bytes)):
+                head.shared_body = memory
                 if not self.connections.has_tls:
-                    self._transport.set_protocol(BodyReader(self, arrival, room, self._body_read))
+                    self._transport.set_protocol(BodyReader(self, partial_body, memory, self._body_read))
             if b"expect" in head.headers and not self._current and not self._pipelined:
                 self._write([b"HTTP/1.1 100 Continue\r\n\r\n"])
 
     def _body_read(self) -> None:
         self._idle_s = 0
-        if (arrival := self._arrival) and arrival.body_bytes == arrival.head.size_bytes:
+        if (partial_body := self._partial_body) and partial_body.body_bytes == partial_body.head.size_bytes:
             self._transport.set_protocol(self)
             self.on_message_complete()
             self._parser = self._parser and httptools.HttpRequestParser(self)  # the old one still waits for the body
@@ -470,7 +472,7 @@ class HttpConnection(asyncio.Protocol):
         self._loop.call_soon(self._write_on)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._parser = self._head = self._arrival = None
+        self._parser = self._head = self._partial_body = None
         self.connections.remove(self)
         self._pipelined.clear()
         self._waiting_bytes = 0
@@ -496,7 +498,7 @@ class HttpConnection(asyncio.Protocol):
         is_busy = unsent_bytes != self._unsent_bytes or (self._current and not self.is_congested)
         self._idle_s = 0 if is_busy else self._idle_s + 1
         self._age_s += 1
-        if 0 < limits.idle_timeout_s < self._idle_s or (self.is_spare and self._age_s > SPARE_LIFE_S):
+        if 0 < limits.idle_timeout_s < self._idle_s or (self.is_overflow and self._age_s > OVERFLOW_LIFETIME_S):
             transport.abort()
 
     def shut_down(self) -> None:

@@ -2,7 +2,7 @@
 
 from functools import cached_property
 
-from trimaran.gateway.access.origins import Sites
+from trimaran.gateway.access.origins import OriginPolicy
 from trimaran.gateway.http.connection import HttpConnection
 from trimaran.gateway.http.logged import LoggedConnection
 from trimaran.gateway.http.request import HttpRequest
@@ -12,8 +12,8 @@ from trimaran.model.tensor import Payload
 
 class CrossOriginConnection(HttpConnection):
     @cached_property
-    def _sites(self) -> Sites:
-        return Sites(self._gateway.options.access)
+    def _origin_policy(self) -> OriginPolicy:
+        return OriginPolicy(self._gateway.options.access)
 
     def reply(self, status: int, headers: bytes = b"", body: bytes = b"") -> None:
         super().reply(status, headers + self._sharing_headers(self._current), body)
@@ -31,7 +31,7 @@ class CrossOriginConnection(HttpConnection):
         return status, headers, body
 
     def _sharing_headers(self, request: HttpRequest | None) -> bytes:
-        return self._sites.sharing_headers(request.headers) if request else b""
+        return self._origin_policy.sharing_headers(request.headers) if request else b""
 
 
 class LoggedCrossOriginConnection(LoggedConnection, CrossOriginConnection):

@@ -20,7 +20,7 @@ from trimaran.gateway.http.json_codec import (
 )
 from trimaran.gateway.http.request import HttpRequest
 from trimaran.gateway.outputs import size_of
-from trimaran.gateway.routing.models import Model
+from trimaran.gateway.routing.models import ModelVersion
 from trimaran.model.errors import Code, Failure, invalid
 from trimaran.model.request import Request, Response
 from trimaran.model.signature import TensorSpec
@@ -38,7 +38,7 @@ def generate(
     call.read_and_submit(partial(_read, inference, call.model, http.body), version)
 
 
-def _read(inference: HttpInference, model: Model, body: bytes) -> Request:
+def _read(inference: HttpInference, model: ModelVersion, body: bytes) -> Request:
     """A member that is named after an input is that input, in `parameters` too. Any other is the model's parameter."""
     members = read_members(body, inference.gateway.limits.max_json_depth)
     specs = model.signature.inputs

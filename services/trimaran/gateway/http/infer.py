@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from trimaran.gateway.bodies.offload import HEAVY_BYTES
+from trimaran.gateway.bodies.offload import LARGE_BODY_BYTES
 from trimaran.gateway.http.call import HttpInference
 from trimaran.gateway.http.connection import HttpConnection
 from trimaran.gateway.http.infer_answer import BINARY_SIZE, InferAnswer
@@ -16,7 +16,7 @@ from trimaran.gateway.http.json_codec import JsonReader, pack_elements
 from trimaran.gateway.http.request import JSON_LENGTH, HttpRequest
 from trimaran.gateway.limits import check_shape, too_many_tensors
 from trimaran.gateway.parameters import REGION
-from trimaran.gateway.routing.models import Model
+from trimaran.gateway.routing.models import ModelVersion
 from trimaran.model.datatypes import ELEMENT_BYTES
 from trimaran.model.errors import ServingError, invalid
 from trimaran.model.request import Request
@@ -68,11 +68,11 @@ class InferCall(InferAnswer):
             text = body[:json_bytes] if type(body) is bytes else bytes(body[:json_bytes])
         else:
             raise _wrong_json_length(stated, len(body))
-        gateway.choose(call, name, version, _sequence_id(text) if name in gateway.models.steerings else 0)
+        gateway.choose(call, name, version, _sequence_id(text) if name in gateway.models.splits else 0)
         if stated is not None and not text:
             call.is_binary = True
             call.submit(Request([_raw_input(call.model, body)], []), version, began_ns)
-        elif len(body) > HEAVY_BYTES and (len(text) > HEAVY_BYTES or call.model.signature.checks_values):
+        elif len(body) > LARGE_BODY_BYTES and (len(text) > LARGE_BODY_BYTES or call.model.signature.checks_values):
             call.read_and_submit(partial(call._read, text, body), version)
         else:
             call.submit(call._read(text, body), version, began_ns)
@@ -131,8 +131,8 @@ class InferCall(InferAnswer):
                 )
             return data
         parameters, is_alone = self.inference.parameters, entry.data is UNSET and BINARY_SIZE not in (options or ())
-        if is_alone and options and (place := parameters.place(self.http.caller, options)):
-            return parameters.read_place(place, earlier)
+        if is_alone and options and (region_slice := parameters.region_slice(self.http.caller, options)):
+            return parameters.read_slice(region_slice, earlier)
         raise invalid(
             "Input must set only one of the following fields: 'data', 'binary_data_size' in 'parameters', "
             f"'shared_memory_region' in 'parameters'; input '{name}' does not"
@@ -164,8 +164,8 @@ class InferCall(InferAnswer):
                     exceptions.pop(name, None)
                 else:
                     exceptions[name] = None
-            if options and (treatment := parameters.treatment(self.http.caller, self.model, name, options)):
-                self.treatments = self.treatments | {name: treatment}
+            if options and (output_option := parameters.output_option(self.http.caller, self.model, name, options)):
+                self.output_options = self.output_options | {name: output_option}
         self.exceptions = tuple(exceptions)
 
 
@@ -188,7 +188,7 @@ def _sequence_id(text: bytes) -> int | str:
     return found if isinstance(found, int | str) else 0
 
 
-def _raw_input(model: Model, body: bytes | memoryview) -> Tensor:
+def _raw_input(model: ModelVersion, body: bytes | memoryview) -> Tensor:
     """A body with no JSON at all is the model's one input, as a batch of one."""
     if len(model.signature.inputs) != 1:
         raise invalid(f"Raw request must only have 1 input, but model '{model.name}' has {len(model.signature.inputs)}")

@@ -11,8 +11,8 @@ from trimaran.gateway.bodies.outbox import LARGE_ANSWER_BYTES
 from trimaran.gateway.http.call import HttpCall
 from trimaran.gateway.http.connection import JSON
 from trimaran.gateway.http.json_codec import encode, encode_elements, encode_elements_in_steps
-from trimaran.gateway.outputs import Treatments, classify_outputs, size_of, write_places
-from trimaran.gateway.shared_memory.regions import Place
+from trimaran.gateway.outputs import OutputOptions, classify_outputs, size_of, write_to_regions
+from trimaran.gateway.shared_memory.regions import RegionSlice
 from trimaran.model.request import Parameters, Response
 from trimaran.model.tensor import Payload, Tensor
 
@@ -33,7 +33,7 @@ class InferAnswer(HttpCall):
     binary_headers = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
     is_binary = False  # whether outputs are wanted as binary data
     exceptions: tuple[str, ...] = ()  # to that
-    treatments: Treatments = {}  # noqa: RUF012 (replaced, never changed)
+    output_options: OutputOptions = {}  # noqa: RUF012 (replaced, never changed)
 
     def respond(self, response: Response) -> None:
         if response.failure:
@@ -41,7 +41,7 @@ class InferAnswer(HttpCall):
             return
         outputs, accepted = response.outputs or [], self.http.headers.get(b"accept-encoding")
         encoding = _choose_encoding(accepted) if accepted else b""
-        if self.treatments or encoding or response.parameters:
+        if self.output_options or encoding or response.parameters:
             self._answer_in_steps(list(outputs), response.parameters, encoding)
             return
         template = self._template(outputs)
@@ -60,13 +60,13 @@ class InferAnswer(HttpCall):
         self.connection.reply_in_pieces(headers, pieces, len(text) + template.tail_bytes)
 
     def _answer_in_steps(self, outputs: list[Tensor], parameters: Parameters | None, encoding: bytes) -> None:
-        write_places(outputs, self.treatments)
+        write_to_regions(outputs, self.output_options)
         steps = self._steps(outputs, parameters, encoding)
         self.encode(size_of(outputs), compress(steps, encoding) if encoding else steps, self.reply)
 
     def _steps(self, outputs: list[Tensor], parameters: Parameters | None, encoding: bytes) -> Steps:
-        yield from classify_outputs(outputs, self.treatments)
-        template = self._new_template(outputs) if self.treatments else self._template(outputs)
+        yield from classify_outputs(outputs, self.output_options)
+        template = self._new_template(outputs) if self.output_options else self._template(outputs)
         envelope = self.envelope() | ({"parameters": parameters} if parameters else {})
         yield (text := encode(envelope)[:-1] + template.start[template.start.index(b',"outputs":') :])
         text_bytes = len(text)
@@ -94,7 +94,7 @@ class InferAnswer(HttpCall):
         for index, tensor in enumerate(outputs):
             entry: dict[str, Any] = {"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.shape}
             entries.append(entry)
-            if type(self.treatments.get(tensor.name)) is Place:
+            if type(self.output_options.get(tensor.name)) is RegionSlice:
                 continue
             if self.is_binary != (tensor.name in self.exceptions):
                 entry["parameters"] = {BINARY_SIZE: len(tensor.data)}

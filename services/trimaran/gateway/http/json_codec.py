@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 
 from trimaran.gateway.bodies.encoder import STEP_ELEMENTS, Steps
-from trimaran.gateway.bodies.offload import HEAVY_BYTES
+from trimaran.gateway.bodies.offload import LARGE_BODY_BYTES
 from trimaran.gateway.http.large_json import parse_in_slices
 from trimaran.model.datatypes import ARRAY_CODES, ELEMENT_BYTES
 from trimaran.model.errors import ServingError, invalid
@@ -55,7 +55,7 @@ class JsonReader(Generic[T]):
             raise invalid(
                 f"failed to parse the request JSON buffer: it nests more than {max_depth} deep; see --max-json-depth"
             )
-        if len(text) > HEAVY_BYTES:
+        if len(text) > LARGE_BODY_BYTES:
             return self._read_leniently(text, parse_in_slices)
         try:
             return self._decode(text)

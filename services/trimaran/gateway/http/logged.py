@@ -1,6 +1,6 @@
 """An HTTP connection under --access-log, so that the others pay nothing for it."""
 
-from trimaran.gateway.access_log import Visit
+from trimaran.gateway.access_log import AccessLogEntry
 from trimaran.gateway.http.connection import HttpConnection
 from trimaran.gateway.http.request import HttpRequest
 from trimaran.model.errors import ServingError
@@ -10,7 +10,7 @@ _CLIENT_LEFT = 499  # as nginx has it
 
 
 class LoggedConnection(HttpConnection):
-    _rejected: tuple[Visit, HttpRequest] | None = None  # it is answered after the requests before it
+    _rejected: tuple[AccessLogEntry, HttpRequest] | None = None  # it is answered after the requests before it
 
     def reply(self, status: int, headers: bytes = b"", body: bytes = b"") -> None:
         self._log(status)
@@ -30,7 +30,7 @@ class LoggedConnection(HttpConnection):
         super().connection_lost(exc)
 
     def _handle(self, request: HttpRequest) -> None:
-        self.visit = self._begin(request)
+        self.log_entry = self._begin(request)
         super()._handle(request)
 
     def _reject(self, error: ServingError) -> None:
@@ -39,12 +39,12 @@ class LoggedConnection(HttpConnection):
             self._rejected = self._begin(head), head
         super()._reject(error)
 
-    def _begin(self, request: HttpRequest) -> Visit:
-        return Visit(self._gateway.logs, self.peer, request.method, request.target, request.headers)
+    def _begin(self, request: HttpRequest) -> AccessLogEntry:
+        return AccessLogEntry(self._gateway.logs, self.peer, request.method, request.target, request.headers)
 
     def _log(self, status: int) -> None:
-        if self.visit and self._current:
-            self.visit.end_http(status, self._current.caller.tenant)
+        if self.log_entry and self._current:
+            self.log_entry.end_http(status, self._current.caller.tenant)
         elif self._rejected:
-            visit, head = self._rejected
-            visit.end_http(status, head.caller.tenant)
+            log_entry, head = self._rejected
+            log_entry.end_http(status, head.caller.tenant)

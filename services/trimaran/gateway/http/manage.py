@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 from msgspec import Meta, Struct
 from msgspec.structs import asdict
 
-from trimaran.gateway.bodies.offload import if_heavy
+from trimaran.gateway.bodies.offload import offload_if_large
 from trimaran.gateway.core import Gateway
 from trimaran.gateway.http.json_codec import JsonReader, read_members
 from trimaran.gateway.http.request import HttpRequest
@@ -61,7 +61,7 @@ class HttpManagement:
         return Management(self._gateway, http.caller)
 
     async def _read(self, read: Callable[[bytes, int], T], body: bytes) -> T:
-        return await if_heavy(len(body), read, body, self._gateway.limits.max_json_depth)
+        return await offload_if_large(len(body), read, body, self._gateway.limits.max_json_depth)
 
     async def _parameters(self, http: HttpRequest) -> dict[str, Any]:
         return (await self._read(_read_parameters, http.body or b"{}")).parameters or {}
@@ -102,7 +102,7 @@ class HttpManagement:
         request = pb.RepositoryModelLoadRequest(repository_name=repository, model_name=name)
         for key, value in (await self._parameters(http)).items():
             if key.startswith(FILE_PREFIX):
-                request.parameters[key].bytes_param = await if_heavy(len(http.body), _file_content, key, value)
+                request.parameters[key].bytes_param = await offload_if_large(len(http.body), _file_content, key, value)
             elif key == "config" and not isinstance(value, str):
                 raise invalid("Unable to parse 'config': it must be a string that holds the config as JSON")
             else:

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from trimaran.gateway.access.callers import STRANGER, Caller
+from trimaran.gateway.access.callers import ANONYMOUS, Caller
 from trimaran.wire.grpc_framing import SMALL_PIECE_BYTES
 
 JSON_LENGTH = b"inference-header-content-length"
@@ -16,7 +16,7 @@ class HttpRequest(Struct, gc=False):
     fields: list[tuple[bytes, bytes]]  # as they came
     keep_alive: bool = True
     body: bytes = b""
-    caller: Caller = STRANGER  # the router sets it
+    caller: Caller = ANONYMOUS  # the router sets it
     has_chunks: bool = True  # HTTP/1.0, which nginx speaks by default, has none
     shared_body: memoryview | None = None  # in place of `body`, if it `carries_tensors` and the arena had room
 
@@ -36,7 +36,7 @@ class HttpRequest(Struct, gc=False):
         return int(self.headers.get(b"content-length", b"").lstrip(b"0").strip() or 0)
 
 
-class Arrival:
+class PartialBody:
     """The body so far of a request that has not come in one read."""
 
     __slots__ = ("body_bytes", "head", "pieces")

@@ -10,17 +10,17 @@ from urllib.parse import unquote
 
 from msgspec import Struct
 
-from trimaran.gateway.access.callers import EVERY_MODEL, REMOTE, Need, denied
+from trimaran.gateway.access.callers import EVERY_MODEL, UNRESTRICTED, Permission, denied
 from trimaran.gateway.access.headers import HeaderRules
-from trimaran.gateway.access.origins import Sites, preflight_headers
+from trimaran.gateway.access.origins import OriginPolicy, preflight_headers
 from trimaran.gateway.bodies.compression import WINDOW_BITS, decompress
-from trimaran.gateway.bodies.offload import HEAVY_BYTES
+from trimaran.gateway.bodies.offload import LARGE_BODY_BYTES
 from trimaran.gateway.core import Gateway
 from trimaran.gateway.http.connection import JSON, HttpConnection
 from trimaran.gateway.http.errors import ErrorForm, HttpError, status_and_headers, too_large, triton_error
 from trimaran.gateway.http.json_codec import encode
 from trimaran.gateway.http.request import HttpRequest
-from trimaran.gateway.limits import LARGEST_PROBE_BYTES
+from trimaran.gateway.limits import MAX_HEALTH_CHECK_BYTES
 from trimaran.model.errors import Code, ServingError, invalid, unavailable
 from trimaran.model.options import Listener
 from trimaran.wire.tasks import spawn
@@ -31,7 +31,7 @@ MODEL = r"/v2/models/(?P<model>[^/]+)(?:/versions/(\d+))?"
 _ORIGIN = re.compile(r"^https?://[^/]*")  # a proxy may pass on the whole URL
 
 
-class Naming(Enum):
+class ModelScope(Enum):
     """How a route says which model it concerns."""
 
     IN_PATH = auto()  # in the pattern's group `model`
@@ -46,17 +46,17 @@ class Route:
     pattern: str
     handle: Callable[..., None]  # takes the connection, the request and the pattern's groups
     _: KW_ONLY
-    need: Need
+    permission: Permission
     # A function reads the name from the whole request, perhaps aside. `handle` gets that name before the groups.
-    model: Naming | Callable[[HttpRequest], str]
+    model: ModelScope | Callable[[HttpRequest], str]
     category: str  # as --http-restricted-api names it
     errors: ErrorForm = triton_error
     is_audited: bool = False  # as every route for admins is
 
     def __post_init__(self) -> None:
-        if (self.model is Naming.IN_PATH) != ("model" in re.compile(self.pattern).groupindex):
+        if (self.model is ModelScope.IN_PATH) != ("model" in re.compile(self.pattern).groupindex):
             raise ValueError(f"{self.pattern}: a group named `model` and Naming.IN_PATH go together")
-        if self.need is Need.NOTHING and self.model is not Naming.NONE:
+        if self.permission is Permission.NONE and self.model is not ModelScope.NONE:
             raise ValueError(f"{self.pattern}: a route that needs no credential cannot concern a model")
 
 
@@ -67,7 +67,7 @@ class _Match(Struct, frozen=True):
     is_unchecked: bool  # with this server's flags, only its site can have it refused, and nothing records it
 
 
-class Router:
+class HttpRouter:
     def __init__(
         self, gateway: Gateway, routes: list[Route], listener: Listener | None = None, *, is_admin_port: bool = False
     ) -> None:
@@ -75,7 +75,7 @@ class Router:
         self._guard = gateway.guard
         self._routes = [(re.compile(route.pattern, re.ASCII), route) for route in routes]
         self._rules = HeaderRules(gateway.options.http, authenticates=self._guard.is_on)
-        self._sites = Sites(gateway.options.access, listener)
+        self._origin_policy = OriginPolicy(gateway.options.access, listener)
         self._is_admin_port = is_admin_port
         self._match = lru_cache(maxsize=1024)(self._search)
 
@@ -86,14 +86,14 @@ class Router:
         except ServingError as error:
             if not (allowance := preflight_headers(request.method, request.headers)):
                 raise self._unknown(request, error) from None
-            self._sites.admit(request.headers)
+            self._origin_policy.admit(request.headers)
             connection.reply(200, allowance)
             return
         route, headers = match.route, request.headers
-        if match.is_unchecked and not connection.is_spare:
-            if headers.get(b"host") not in self._sites.passed_hosts or b"origin" in headers:
-                self._sites.admit(headers)
-            request.caller = REMOTE
+        if match.is_unchecked and not connection.is_overflow:
+            if headers.get(b"host") not in self._origin_policy.passed_hosts or b"origin" in headers:
+                self._origin_policy.admit(headers)
+            request.caller = UNRESTRICTED
             if b"content-encoding" not in headers:
                 route.handle(connection, request, *match.groups)
                 return
@@ -102,18 +102,18 @@ class Router:
                 connection.on_status = partial(self._audit, connection, request, match.model)
             self._admit(connection, request, match, requests=1)
             connection.caller = request.caller
-        if route.need is Need.NOTHING or headers.get(b"content-encoding", b"").lower() in (b"", b"identity"):
+        if route.permission is Permission.NONE or headers.get(b"content-encoding", b"").lower() in (b"", b"identity"):
             self._dispatch(connection, request, match)
         else:
             self._decompress(connection, request, match)
 
-    def screen(self, connection: HttpConnection, head: HttpRequest) -> None:
+    def check_head(self, connection: HttpConnection, head: HttpRequest) -> None:
         """Raises what `handle` would for this head, so that the body of a refused request is never kept."""
         try:
             match = self._match(head.method, head.target)
         except ServingError as error:
             raise self._unknown(head, error) from None
-        if match.is_unchecked and not connection.is_spare:
+        if match.is_unchecked and not connection.is_overflow:
             return
         try:
             self._admit(connection, head, match, requests=0)
@@ -132,46 +132,50 @@ class Router:
         return errors(status, self._gateway.redact(message))
 
     def count_refusal(self, request: HttpRequest | None, error: ServingError) -> None:
-        if (match := self._known(request)) and match.route.need is Need.INFER and match.route.model is not Naming.NONE:
+        if (
+            (match := self._known(request))
+            and match.route.permission is Permission.INFER
+            and match.route.model is not ModelScope.NONE
+        ):
             self._gateway.refuse(match.model, error)
 
     def _admit(self, connection: HttpConnection, request: HttpRequest, match: _Match, requests: int) -> None:
         guard, route = self._guard, match.route
-        self._sites.admit(request.headers)
-        if route.need is Need.NOTHING:
+        self._origin_policy.admit(request.headers)
+        if route.permission is Permission.NONE:
             _require_small_body(request)
         else:
-            if connection.is_spare:
+            if connection.is_overflow:
                 raise unavailable(connection.connections.refusal)
             request.caller = guard.identify(request.headers)
-            guard.require(request.caller, route.need, is_admin_port=self._is_admin_port)
-            if route.model is Naming.IN_PATH or route.model is Naming.EVERY:
+            guard.require(request.caller, route.permission, is_admin_port=self._is_admin_port)
+            if route.model is ModelScope.IN_PATH or route.model is ModelScope.EVERY:
                 request.caller.require_model(match.model)
         if key := self._rules.missing_key(route.category, request.headers):
             raise denied(f"This API is restricted, expecting header '{key}'")
         guard.spend(request.caller, requests)
 
     def _decompress(self, connection: HttpConnection, request: HttpRequest, match: _Match) -> None:
-        encoding, most_bytes = request.headers[b"content-encoding"].lower(), self._gateway.options.http.max_body_bytes
+        encoding, max_bytes = request.headers[b"content-encoding"].lower(), self._gateway.options.http.max_body_bytes
         if encoding not in WINDOW_BITS:
             problem = f"Unsupported compression type '{encoding.decode('latin-1')}'; use gzip or deflate"
             raise ServingError(Code.UNIMPLEMENTED, problem)
 
         def then(body: bytes | None) -> None:
             if body is None:
-                raise too_large(most_bytes)
+                raise too_large(max_bytes)
             request.body = body
             self._dispatch(connection, request, match)
 
         inflate = partial(decompress, request.body, encoding)
-        if len(request.body) <= HEAVY_BYTES and (body := inflate(min(most_bytes, HEAVY_BYTES))) is not None:
+        if len(request.body) <= LARGE_BODY_BYTES and (body := inflate(min(max_bytes, LARGE_BODY_BYTES))) is not None:
             then(body)
         else:
-            connection.aside(partial(inflate, most_bytes), then)
+            connection.offload(partial(inflate, max_bytes), then)
 
     def _dispatch(self, connection: HttpConnection, request: HttpRequest, match: _Match) -> None:
         route = match.route
-        if isinstance(route.model, Naming):
+        if isinstance(route.model, ModelScope):
             route.handle(connection, request, *match.groups)
             return
 
@@ -181,8 +185,8 @@ class Router:
             request.caller.require_model(model)
             route.handle(connection, request, model, *match.groups)
 
-        if len(request.body) > HEAVY_BYTES:
-            connection.aside(partial(route.model, request), then)
+        if len(request.body) > LARGE_BODY_BYTES:
+            connection.offload(partial(route.model, request), then)
         else:
             then(route.model(request))
 
@@ -206,26 +210,26 @@ class Router:
 
     def _unknown(self, request: HttpRequest, error: ServingError) -> ServingError:
         """A stranger does not learn which paths there are."""
-        self._sites.admit(request.headers)
+        self._origin_policy.admit(request.headers)
         self._guard.identify(request.headers)
         return error
 
     def _is_unchecked(self, route: Route) -> bool:
         is_refusable = self._guard.is_on or route.category in self._rules.required
-        is_refusable |= route.need in (Need.NOTHING, Need.ADMIN)
-        return not (is_refusable or self._is_audited(route)) and isinstance(route.model, Naming)
+        is_refusable |= route.permission in (Permission.NONE, Permission.ADMIN)
+        return not (is_refusable or self._is_audited(route)) and isinstance(route.model, ModelScope)
 
     def _is_audited(self, route: Route) -> bool:
-        return self._guard.audit.is_on and (route.is_audited or route.need is Need.ADMIN)
+        return self._guard.audit.is_on and (route.is_audited or route.permission is Permission.ADMIN)
 
     def _audit(self, connection: HttpConnection, request: HttpRequest, model: str, status: int) -> None:
         call = f"{request.method.decode()} {_path(request.target)}"
         self._guard.audit.record(request.caller, connection.peer, call, model, str(status), is_refusal=status >= 400)
 
 
-def _require_small_body(probe: HttpRequest) -> None:
-    if probe.stated_bytes > LARGEST_PROBE_BYTES or b"transfer-encoding" in probe.headers:
-        raise invalid(f"this route reads no body; send none, or one of a stated length up to {LARGEST_PROBE_BYTES}")
+def _require_small_body(request: HttpRequest) -> None:
+    if request.stated_bytes > MAX_HEALTH_CHECK_BYTES or b"transfer-encoding" in request.headers:
+        raise invalid(f"this route reads no body; send none, or one of a stated length up to {MAX_HEALTH_CHECK_BYTES}")
 
 
 def _path(target: bytes) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
-from trimaran.gateway.access.callers import Need
+from trimaran.gateway.access.callers import Permission
 from trimaran.gateway.core import Gateway
 from trimaran.gateway.http.call import HttpInference
 from trimaran.gateway.http.connection import JSON, HttpConnection
@@ -14,7 +14,7 @@ from trimaran.gateway.http.json_codec import encode
 from trimaran.gateway.http.manage import HttpManagement
 from trimaran.gateway.http.on_demand import loading_first
 from trimaran.gateway.http.request import HttpRequest
-from trimaran.gateway.http.router import GET, MODEL, POST, Naming, Route, answers_json, answers_later
+from trimaran.gateway.http.router import GET, MODEL, POST, ModelScope, Route, answers_json, answers_later
 from trimaran.gateway.management.health import deep_health
 from trimaran.telemetry.merging import merge_pages
 from trimaran.telemetry.siblings import offered_pages
@@ -30,36 +30,38 @@ _PROMETHEUS_TEXT = b"Content-Type: text/plain; charset=utf-8\r\n"
 def api_routes(gateway: Gateway) -> list[Route]:
     inference, manage = HttpInference(gateway), HttpManagement(gateway)
     loading, deep = partial(loading_first, gateway.on_demand), partial(_deep_health, gateway)
-    infers = partial(Route, POST, need=Need.INFER, model=Naming.IN_PATH, category="inference")
+    infers = partial(Route, POST, permission=Permission.INFER, model=ModelScope.IN_PATH, category="inference")
     return [
         infers(f"{MODEL}/infer", loading(partial(InferCall.infer, inference))),
         infers(f"{MODEL}/generate", loading(partial(generate, inference, False))),
         infers(f"{MODEL}/generate_stream", loading(partial(generate, inference, True))),
-        _json(GET, "/v2/health/live", manage.live, Need.NOTHING, Naming.NONE, "health"),
-        _json(GET, "/v2/health/ready", manage.ready, Need.NOTHING, Naming.NONE, "health"),
-        Route(GET, "/v2/health/deep", deep, need=Need.READ, model=Naming.EVERY, category="health"),
-        Route(GET, f"{MODEL}/health/deep", deep, need=Need.READ, model=Naming.IN_PATH, category="health"),
-        _json(GET, f"{MODEL}/ready", manage.model_ready, Need.DESCRIBE, Naming.IN_PATH, "health"),
-        _json(GET, "/v2/models/stats", manage.statistics, Need.READ, Naming.LISTED, "statistics"),
-        _json(GET, f"{MODEL}/stats", manage.statistics, Need.READ, Naming.IN_PATH, "statistics"),
-        _json(GET, "/v2", manage.server_metadata, Need.DESCRIBE, Naming.NONE, "metadata"),
-        _json(GET, MODEL, manage.model_metadata, Need.DESCRIBE, Naming.IN_PATH, "metadata"),
-        _json(GET, f"{MODEL}/config", manage.model_config, Need.DESCRIBE, Naming.IN_PATH, "model-config"),
-        _json(POST, f"{_REPOSITORY}/index", manage.index, Need.READ, Naming.LISTED, "model-repository"),
-        _json(POST, f"{_STORED}/load", manage.load, Need.ADMIN, Naming.IN_PATH, "model-repository"),
-        _json(POST, f"{_STORED}/unload", manage.unload, Need.ADMIN, Naming.IN_PATH, "model-repository"),
+        _json(GET, "/v2/health/live", manage.live, Permission.NONE, ModelScope.NONE, "health"),
+        _json(GET, "/v2/health/ready", manage.ready, Permission.NONE, ModelScope.NONE, "health"),
+        Route(GET, "/v2/health/deep", deep, permission=Permission.READ, model=ModelScope.EVERY, category="health"),
+        Route(
+            GET, f"{MODEL}/health/deep", deep, permission=Permission.READ, model=ModelScope.IN_PATH, category="health"
+        ),
+        _json(GET, f"{MODEL}/ready", manage.model_ready, Permission.DESCRIBE, ModelScope.IN_PATH, "health"),
+        _json(GET, "/v2/models/stats", manage.statistics, Permission.READ, ModelScope.LISTED, "statistics"),
+        _json(GET, f"{MODEL}/stats", manage.statistics, Permission.READ, ModelScope.IN_PATH, "statistics"),
+        _json(GET, "/v2", manage.server_metadata, Permission.DESCRIBE, ModelScope.NONE, "metadata"),
+        _json(GET, MODEL, manage.model_metadata, Permission.DESCRIBE, ModelScope.IN_PATH, "metadata"),
+        _json(GET, f"{MODEL}/config", manage.model_config, Permission.DESCRIBE, ModelScope.IN_PATH, "model-config"),
+        _json(POST, f"{_REPOSITORY}/index", manage.index, Permission.READ, ModelScope.LISTED, "model-repository"),
+        _json(POST, f"{_STORED}/load", manage.load, Permission.ADMIN, ModelScope.IN_PATH, "model-repository"),
+        _json(POST, f"{_STORED}/unload", manage.unload, Permission.ADMIN, ModelScope.IN_PATH, "model-repository"),
         _shared_memory(GET, f"{_SYSTEM}/status", manage.regions),
         _shared_memory(POST, f"{_SYSTEM}/register", manage.register),
         _shared_memory(POST, f"{_SYSTEM}/unregister", manage.unregister),
         _shared_memory(GET, f"{_CUDA}/status", manage.cuda_regions),
         _shared_memory(POST, f"{_CUDA}/register", manage.cuda_register),
         _shared_memory(POST, f"{_CUDA}/unregister", manage.cuda_unregister),
-        _json(GET, "/v2/logging", manage.log_settings, Need.READ, Naming.NONE, "logging"),
-        _json(POST, "/v2/logging", manage.log_settings, Need.ADMIN, Naming.EVERY, "logging"),
-        _json(GET, "/v2/trace/setting", manage.trace_settings, Need.READ, Naming.NONE, "trace"),
-        _json(POST, "/v2/trace/setting", manage.trace_settings, Need.ADMIN, Naming.EVERY, "trace"),
-        _json(GET, f"{MODEL}/trace/setting", manage.trace_settings, Need.READ, Naming.IN_PATH, "trace"),
-        _json(POST, f"{MODEL}/trace/setting", manage.trace_settings, Need.ADMIN, Naming.IN_PATH, "trace"),
+        _json(GET, "/v2/logging", manage.log_settings, Permission.READ, ModelScope.NONE, "logging"),
+        _json(POST, "/v2/logging", manage.log_settings, Permission.ADMIN, ModelScope.EVERY, "logging"),
+        _json(GET, "/v2/trace/setting", manage.trace_settings, Permission.READ, ModelScope.NONE, "trace"),
+        _json(POST, "/v2/trace/setting", manage.trace_settings, Permission.ADMIN, ModelScope.EVERY, "trace"),
+        _json(GET, f"{MODEL}/trace/setting", manage.trace_settings, Permission.READ, ModelScope.IN_PATH, "trace"),
+        _json(POST, f"{MODEL}/trace/setting", manage.trace_settings, Permission.ADMIN, ModelScope.IN_PATH, "trace"),
     ]
 
 
@@ -69,19 +71,26 @@ def metrics_routes(gateway: Gateway) -> list[Route]:
         return _PROMETHEUS_TEXT, merge_pages(pages).encode()
 
     is_public = gateway.options.access.public_metrics or not gateway.guard.is_on
-    need, model = (Need.NOTHING, Naming.NONE) if is_public else (Need.READ, Naming.EVERY)
-    return [Route(GET, "/metrics/?", answers_later(scrape), need=need, model=model, category="")]
+    permission, model = (Permission.NONE, ModelScope.NONE) if is_public else (Permission.READ, ModelScope.EVERY)
+    return [Route(GET, "/metrics/?", answers_later(scrape), permission=permission, model=model, category="")]
 
 
-_Call = Callable[..., Awaitable[Any]]
+_JsonHandler = Callable[..., Awaitable[Any]]
 
 
-def _json(methods: tuple[bytes, ...], pattern: str, call: _Call, need: Need, model: Naming, category: str) -> Route:
-    return Route(methods, pattern, answers_json(call), need=need, model=model, category=category)
+def _json(
+    methods: tuple[bytes, ...],
+    pattern: str,
+    call: _JsonHandler,
+    permission: Permission,
+    model: ModelScope,
+    category: str,
+) -> Route:
+    return Route(methods, pattern, answers_json(call), permission=permission, model=model, category=category)
 
 
-def _shared_memory(methods: tuple[bytes, ...], pattern: str, call: _Call) -> Route:
-    route = partial(Route, need=Need.INFER, model=Naming.NONE, category="shared-memory")
+def _shared_memory(methods: tuple[bytes, ...], pattern: str, call: _JsonHandler) -> Route:
+    route = partial(Route, permission=Permission.INFER, model=ModelScope.NONE, category="shared-memory")
     return route(methods, pattern, answers_json(call), is_audited=methods == POST)
 
 

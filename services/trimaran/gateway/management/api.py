@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from trimaran import __version__
-from trimaran.gateway.access.callers import STRANGER, Caller, Need
+from trimaran.gateway.access.callers import ANONYMOUS, Caller, Permission
 from trimaran.gateway.core import Gateway
 from trimaran.gateway.management import settings
-from trimaran.gateway.routing.models import Model, parse_version
+from trimaran.gateway.routing.models import ModelVersion, parse_version
 from trimaran.gateway.shared_memory.cuda import CudaRegion
-from trimaran.gateway.shared_memory.regions import Region, name_prefix, require_own_key, require_short_names
+from trimaran.gateway.shared_memory.regions import SystemRegion, name_prefix, require_own_key, require_short_names
 from trimaran.model.errors import Code, ServingError, invalid, unavailable
 from trimaran.wire.messages import AskReady, AskStatistics
 from trimaran.wire.proto import control_pb2
@@ -40,7 +40,7 @@ class Management:
     The route has checked the caller's role and the model that it names. Here lists are cut to what the caller may see.
     """
 
-    def __init__(self, gateway: Gateway, caller: Caller = STRANGER) -> None:
+    def __init__(self, gateway: Gateway, caller: Caller = ANONYMOUS) -> None:
         self._caller = caller
         self._gateway = gateway
         self._models = gateway.models
@@ -74,7 +74,7 @@ class Management:
             return pb.ModelReadyResponse(ready=False)
         return pb.ModelReadyResponse(ready=await self._are_ready([model]))
 
-    async def _are_ready(self, models: list[Model]) -> bool:
+    async def _are_ready(self, models: list[ModelVersion]) -> bool:
         try:
             question = AskReady([model.revision_id for model in models])
             return not self._gateway.is_stopping and bool(await self._gateway.scheduler.ask(question))
@@ -104,9 +104,9 @@ class Management:
         model = await self.find_or_load(request.name, request.version)
         return pb.ModelConfigResponse(config=model.revision.config)
 
-    async def find_or_load(self, name: str, version: str) -> Model:
+    async def find_or_load(self, name: str, version: str) -> ModelVersion:
         """Many clients ask what a model takes before their first request."""
-        if self._gateway.on_demand and self._caller.meets(Need.INFER):
+        if self._gateway.on_demand and self._caller.has(Permission.INFER):
             await self._gateway.on_demand.load(name)
         return self._models.find(name, version)
 
@@ -191,7 +191,7 @@ class Management:
             offset=request.offset,
             byte_size=request.byte_size,
         )
-        await self._gateway.control.call("RegisterRegion", Region(spec).spec)
+        await self._gateway.control.call("RegisterRegion", SystemRegion(spec).spec)
         return pb.SystemSharedMemoryRegisterResponse()
 
     async def system_shared_memory_unregister(

@@ -8,14 +8,14 @@ import msgspec
 from msgspec import Struct
 
 from trimaran.gateway.core import Gateway
-from trimaran.gateway.routing.models import ANY_VERSION, Model, parse_version
+from trimaran.gateway.routing.models import ANY_VERSION, ModelVersion, parse_version
 from trimaran.model.errors import ServingError
 from trimaran.model.health import Finding, Status
 from trimaran.wire import messages
 from trimaran.wire.proto.control_pb2 import HealthRequest, Revision
 
-_CONTROL_PATIENCE_S = 2
-_SCHEDULER_PATIENCE_S = 8  # longer than a scheduler waits for a model's own check
+_CONTROL_TIMEOUT_S = 2
+_SCHEDULER_TIMEOUT_S = 8  # longer than a scheduler waits for a model's own check
 _VERSION_LAYERS = ("version", "backend", "device", "inference")
 
 
@@ -43,8 +43,8 @@ async def deep_health(gateway: Gateway, name: str = "", version: str = "") -> Re
     checks: dict[str, list[Check]] = {layer: [] for layer in ("process", "repository", *_VERSION_LAYERS)}
     question = messages.AskHealth(list(models)) if models else messages.AskReady([])
     (from_control, control_problem), (from_schedulers, scheduler_problem) = await asyncio.gather(
-        _patiently(gateway.control.call("Health", HealthRequest(model=name)), _CONTROL_PATIENCE_S),
-        _patiently(gateway.scheduler.ask(question), _SCHEDULER_PATIENCE_S),
+        _with_timeout(gateway.control.call("Health", HealthRequest(model=name)), _CONTROL_TIMEOUT_S),
+        _with_timeout(gateway.scheduler.ask(question), _SCHEDULER_TIMEOUT_S),
     )
     checks["process"] = [
         _gateway_check(gateway),
@@ -71,20 +71,20 @@ async def deep_health(gateway: Gateway, name: str = "", version: str = "") -> Re
 
 
 def _add_findings(
-    checks: dict[str, list[Check]], findings: list[Finding], models: dict[int, Model], shadows: set[Model]
+    checks: dict[str, list[Check]], findings: list[Finding], models: dict[int, ModelVersion], shadows: set[ModelVersion]
 ) -> None:
     """The trouble of a shadow, or of a canary that will be rolled back, does not fail the server."""
-    by_place: dict[tuple[int, str], Finding] = {(each.revision, each.layer): each for each in findings}
+    by_layer: dict[tuple[int, str], Finding] = {(each.revision, each.layer): each for each in findings}
     for revision_id, model in models.items():
         role = " (canary)" if model.revision.phase == Revision.PHASE_CANDIDATE else " (shadow)" * (model in shadows)
         for layer in _VERSION_LAYERS:
             silence = Finding(revision_id, layer, "unknown", "the service that can tell does not answer")
-            finding = by_place.get((revision_id, layer), silence)
+            finding = by_layer.get((revision_id, layer), silence)
             status = "degraded" if role and finding.status == "failing" else finding.status
             checks[layer].append(Check(f"{model.name} version {model.version}{role}", status, finding.detail))
 
 
-def _chosen(gateway: Gateway, name: str, version: str) -> dict[int, Model]:
+def _chosen(gateway: Gateway, name: str, version: str) -> dict[int, ModelVersion]:
     known = gateway.models
     if version not in ANY_VERSION:
         known.find(name, version)
@@ -113,13 +113,13 @@ def _absent(gateway: Gateway, name: str) -> list[Check]:
     return []
 
 
-async def _patiently(call: Awaitable[Any], patience_s: float) -> tuple[Any, str]:
+async def _with_timeout(call: Awaitable[Any], timeout_s: float) -> tuple[Any, str]:
     """The answer, or why there is none."""
     try:
-        async with asyncio.timeout(patience_s):
+        async with asyncio.timeout(timeout_s):
             return await call, ""
     except TimeoutError:
-        return None, f"it did not answer within {patience_s} s"
+        return None, f"it did not answer within {timeout_s} s"
     except ServingError as error:
         return None, error.message
 

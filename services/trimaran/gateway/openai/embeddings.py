@@ -19,9 +19,9 @@ from trimaran.model.request import Parameters, Request, Response
 from trimaran.model.signature import Signature
 from trimaran.model.tensor import Array, Tensor, pack_strings, payload, to_array
 
-_MOST_TEXTS = 2048  # as OpenAI has it
+_MAX_TEXTS = 2048  # as OpenAI has it
 _Text = Annotated[str, Meta(min_length=1)]
-_INPUT = cast(type[str | list[str]], _Text | Annotated[list[_Text], Meta(min_length=1, max_length=_MOST_TEXTS)])
+_INPUT = cast(type[str | list[str]], _Text | Annotated[list[_Text], Meta(min_length=1, max_length=_MAX_TEXTS)])
 _FORMAT = cast(type[str], Literal["float", "base64"])
 _VECTOR_TYPES = ("FP16", "BF16", "FP32", "FP64")
 

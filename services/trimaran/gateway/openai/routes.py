@@ -5,14 +5,14 @@ from typing import Any
 
 from msgspec import Struct
 
-from trimaran.gateway.access.callers import Need
+from trimaran.gateway.access.callers import Permission
 from trimaran.gateway.core import Gateway
 from trimaran.gateway.http.call import HttpInference
 from trimaran.gateway.http.connection import JSON, HttpConnection
 from trimaran.gateway.http.json_codec import JsonReader, encode
 from trimaran.gateway.http.on_demand import Infer, loading_first
 from trimaran.gateway.http.request import HttpRequest
-from trimaran.gateway.http.router import GET, POST, Naming, Route
+from trimaran.gateway.http.router import GET, POST, ModelScope, Route
 from trimaran.gateway.openai.completions import complete
 from trimaran.gateway.openai.embeddings import embed, embedding_tensors
 from trimaran.gateway.openai.forms import INVALID_URL, openai_error
@@ -42,17 +42,25 @@ def routes(gateway: Gateway) -> list[Route]:
         def handle(connection: HttpConnection, http: HttpRequest, name: str) -> None:
             loading(connection, http, name, "")
 
-        return Route(POST, path, handle, need=Need.INFER, model=named_model, category="inference", errors=openai_error)
+        return Route(
+            POST,
+            path,
+            handle,
+            permission=Permission.INFER,
+            model=named_model,
+            category="inference",
+            errors=openai_error,
+        )
 
-    describes = partial(Route, need=Need.DESCRIBE, category="metadata", errors=openai_error)
+    describes = partial(Route, permission=Permission.DESCRIBE, category="metadata", errors=openai_error)
     return [
         infers("/v1/chat/completions", partial(complete, inference, True)),
         infers("/v1/completions", partial(complete, inference, False)),
         infers("/v1/embeddings", partial(embed, inference)),
-        describes(GET, "/v1/models", partial(_list_models, gateway), model=Naming.LISTED),
-        describes(GET, "/v1/models/(?P<model>[^/]+)", partial(_show_model, gateway), model=Naming.IN_PATH),
+        describes(GET, "/v1/models", partial(_list_models, gateway), model=ModelScope.LISTED),
+        describes(GET, "/v1/models/(?P<model>[^/]+)", partial(_show_model, gateway), model=ModelScope.IN_PATH),
         # What is under /v1/models may be meant for TensorFlow Serving.
-        describes((*GET, *POST, b"DELETE"), "/v1/(?!models).+", _refuse_url, model=Naming.NONE),
+        describes((*GET, *POST, b"DELETE"), "/v1/(?!models).+", _refuse_url, model=ModelScope.NONE),
     ]
 
 

@@ -14,8 +14,8 @@ from trimaran.model.request import Request, Response
 from trimaran.model.tensor import Array, Tensor, from_array
 
 # Bounds on a call that is split, since it counts once against a rate limit and its answers are kept until the last.
-_MOST_ROWS = 16_384
-_MOST_GATHERED_BYTES = 16 * 1024**2
+_MAX_ROWS = 16_384
+_MAX_GATHERED_BYTES = 16 * 1024**2
 
 
 class ValuesCall(HttpCall):
@@ -63,8 +63,8 @@ class ValuesCall(HttpCall):
         if self._sent_rows >= self._rows:
             self.encode(self._gathered_bytes, self._steps(), self.reply)
             return
-        if self._gathered_bytes > _MOST_GATHERED_BYTES:
-            problem = f"the answer is larger than {_MOST_GATHERED_BYTES} bytes"
+        if self._gathered_bytes > _MAX_GATHERED_BYTES:
+            problem = f"the answer is larger than {_MAX_GATHERED_BYTES} bytes"
             self.connection.fail(invalid(f"{problem}; send at most {self._sent_rows} rows at a time").failure)
             return
         self.submit_more(self._next_batch())
@@ -87,8 +87,8 @@ class ValuesCall(HttpCall):
         rows = {len(array) if array.ndim and signature.inputs[name].is_batched else 0 for name, array in inputs.items()}
         if len(rows) == 1 and max(rows) > signature.max_batch_size and not signature.runs_whole_requests:
             self._rows = max(rows)
-            if self._rows > _MOST_ROWS:
-                raise invalid(f"the request has {self._rows} rows; send at most {_MOST_ROWS} at a time")
+            if self._rows > _MAX_ROWS:
+                raise invalid(f"the request has {self._rows} rows; send at most {_MAX_ROWS} at a time")
             return self._next_batch()
         return Request([from_array(name, array) for name, array in inputs.items()], [])
 

@@ -9,7 +9,7 @@ from trimaran.model.errors import invalid, unavailable
 _BINARY_TYPE = re.compile(rb"application/vnd\.[a-z-]+-triton\.binary\+json(?:\s*;\s*json-header-size=([^;]*))?", re.I)
 
 
-def note_json_size(http: HttpRequest) -> None:
+def copy_json_size(http: HttpRequest) -> None:
     """Puts the size that a platform's content type gives where the KServe route looks for it."""
     if binary := _BINARY_TYPE.match(http.headers.get(b"content-type", b"")):
         if not (size := (binary[1] or b"").strip()).isdigit():

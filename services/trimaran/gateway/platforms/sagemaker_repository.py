@@ -25,7 +25,7 @@ _CONFIG = "config.pbtxt"
 _NAME = re.compile(r"\w[\w.-]{0,127}", re.ASCII)
 
 
-class Shelf:
+class SageMakerRepository:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
@@ -34,11 +34,11 @@ class Shelf:
         return {name: url for name in names if (url := self.url(name))}
 
     def url(self, name: str) -> str | None:
-        return self._recall(name)[0]
+        return self._read_record(name)[0]
 
     def members(self, name: str) -> list[str]:
         """The model, and then its steps."""
-        return self._recall(name)[1]
+        return self._read_record(name)[1]
 
     def add(self, name: str, url: str, is_served: Callable[[str], bool]) -> None:
         """Raises ServingError, and `remove` then clears up."""
@@ -77,7 +77,7 @@ class Shelf:
     def _record(self, name: str) -> Path:
         return self._folder / f".{name}.json"
 
-    def _recall(self, name: str) -> tuple[str | None, list[str]]:
+    def _read_record(self, name: str) -> tuple[str | None, list[str]]:
         if _NAME.fullmatch(name):
             with suppress(FileNotFoundError, ValueError):
                 url, members = json.loads(self._record(name).read_bytes())

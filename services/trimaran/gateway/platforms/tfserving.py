@@ -3,14 +3,14 @@
 from functools import partial
 from typing import Any
 
-from trimaran.gateway.access.callers import Need
+from trimaran.gateway.access.callers import Permission
 from trimaran.gateway.bodies.encoder import Steps
 from trimaran.gateway.core import Gateway
 from trimaran.gateway.http.call import HttpInference
 from trimaran.gateway.http.json_codec import read_members
 from trimaran.gateway.http.on_demand import loading_first
 from trimaran.gateway.http.request import HttpRequest
-from trimaran.gateway.http.router import GET, POST, Naming, Route, answers_json
+from trimaran.gateway.http.router import GET, POST, ModelScope, Route, answers_json
 from trimaran.gateway.management.api import Management
 from trimaran.gateway.openai.routes import model_entry
 from trimaran.gateway.platforms.call import ValuesCall, reworded
@@ -22,7 +22,7 @@ from trimaran.gateway.platforms.values import (
     natural_shape,
     only_input,
 )
-from trimaran.gateway.routing.models import Model, parse_version
+from trimaran.gateway.routing.models import ModelVersion, parse_version
 from trimaran.model.errors import Code, ServingError, invalid
 from trimaran.model.signature import TensorSpec
 
@@ -38,8 +38,8 @@ _STATES = {
 
 def routes(gateway: Gateway) -> list[Route]:
     predict = loading_first(gateway.on_demand, partial(_Predict.infer, HttpInference(gateway)))
-    infers = partial(Route, POST, need=Need.INFER, model=Naming.IN_PATH, category="inference")
-    describes = partial(Route, GET, need=Need.DESCRIBE, model=Naming.IN_PATH, category="metadata")
+    infers = partial(Route, POST, permission=Permission.INFER, model=ModelScope.IN_PATH, category="inference")
+    describes = partial(Route, GET, permission=Permission.DESCRIBE, model=ModelScope.IN_PATH, category="metadata")
     no_examples = partial(_refuse, "classify and regress are not supported; call :predict")
     no_labels = partial(_refuse, "version labels are not supported; name a version, as in /versions/1")
     return [
@@ -137,7 +137,7 @@ async def _metadata(gateway: Gateway, http: HttpRequest, name: str, version: str
     }
 
 
-def _find(gateway: Gateway, name: str, version: str, not_found: str) -> Model:
+def _find(gateway: Gateway, name: str, version: str, not_found: str) -> ModelVersion:
     try:
         return gateway.models.find(name, version)
     except ServingError as error:
@@ -149,7 +149,7 @@ def _tensor_info(name: str, spec: TensorSpec) -> dict[str, Any]:
     return {"dtype": f"DT_{_DTYPES.get(spec.datatype, spec.datatype)}", "tensor_shape": shape, "name": name}
 
 
-def _signature_name(model: Model) -> str:
+def _signature_name(model: ModelVersion) -> str:
     chosen = model.revision.config.parameters.get("TF_SIGNATURE_DEF")
     return chosen.string_value if chosen else _DEFAULT_SIGNATURE
 

@@ -7,7 +7,7 @@ from urllib.parse import unquote_to_bytes
 
 import numpy as np
 
-from trimaran.gateway.access.callers import Need
+from trimaran.gateway.access.callers import Permission
 from trimaran.gateway.bodies.encoder import Steps
 from trimaran.gateway.core import Gateway
 from trimaran.gateway.http.call import HttpInference
@@ -15,7 +15,7 @@ from trimaran.gateway.http.connection import JSON, HttpConnection
 from trimaran.gateway.http.json_codec import JsonReader, encode
 from trimaran.gateway.http.on_demand import loading_first
 from trimaran.gateway.http.request import HttpRequest
-from trimaran.gateway.http.router import GET, POST, Naming, Route
+from trimaran.gateway.http.router import GET, POST, ModelScope, Route
 from trimaran.gateway.limits import too_many_tensors
 from trimaran.gateway.management.api import Management
 from trimaran.gateway.platforms.call import ValuesCall
@@ -59,11 +59,15 @@ def routes(gateway: Gateway) -> list[Route]:
         infer(connection, http, name, whole[1] if whole else "")
 
     route = partial(Route, errors=torchserve_error)
-    infers = partial(route, (*POST, b"PUT"), need=Need.INFER, model=Naming.IN_PATH, category="inference")
+    infers = partial(
+        route, (*POST, b"PUT"), permission=Permission.INFER, model=ModelScope.IN_PATH, category="inference"
+    )
     return [
         infers(f"/predictions/{_MODEL}", predict),
         infers(f"/explanations/{_MODEL}", _no_explanations),
-        route(GET, "/ping", partial(_ping, gateway), need=Need.NOTHING, model=Naming.NONE, category="health"),
+        route(
+            GET, "/ping", partial(_ping, gateway), permission=Permission.NONE, model=ModelScope.NONE, category="health"
+        ),
     ]
 
 

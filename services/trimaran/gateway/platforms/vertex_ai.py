@@ -6,7 +6,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from trimaran.gateway.access.callers import Need
+from trimaran.gateway.access.callers import Permission
 from trimaran.gateway.core import Gateway
 from trimaran.gateway.http.call import HttpInference
 from trimaran.gateway.http.connection import HttpConnection
@@ -14,9 +14,9 @@ from trimaran.gateway.http.infer import InferCall
 from trimaran.gateway.http.manage import HttpManagement
 from trimaran.gateway.http.on_demand import loading_first
 from trimaran.gateway.http.request import HttpRequest
-from trimaran.gateway.http.router import GET, POST, Naming, Route, Router, answers_json
+from trimaran.gateway.http.router import GET, POST, HttpRouter, ModelScope, Route, answers_json
 from trimaran.gateway.http.routes import api_routes, metrics_routes
-from trimaran.gateway.platforms.hosted import default_model, note_json_size
+from trimaran.gateway.platforms.hosted import copy_json_size, default_model
 from trimaran.model.errors import ServingError
 from trimaran.model.options import Listener
 
@@ -29,7 +29,7 @@ def routes(gateway: Gateway) -> list[Route]:
     infer = loading_first(gateway.on_demand, partial(InferCall.infer, HttpInference(gateway)))
 
     def predict(connection: HttpConnection, http: HttpRequest, name: str) -> None:
-        note_json_size(http)
+        copy_json_size(http)
         infer(connection, http, name, "")
 
     def model(_: HttpRequest) -> str:
@@ -37,12 +37,26 @@ def routes(gateway: Gateway) -> list[Route]:
 
     ready = answers_json(HttpManagement(gateway).ready)
     return [
-        Route(POST, re.escape(options.predict_route), predict, need=Need.INFER, model=model, category="inference"),
-        Route(GET, re.escape(options.health_route), ready, need=Need.NOTHING, model=Naming.NONE, category="health"),
+        Route(
+            POST,
+            re.escape(options.predict_route),
+            predict,
+            permission=Permission.INFER,
+            model=model,
+            category="inference",
+        ),
+        Route(
+            GET,
+            re.escape(options.health_route),
+            ready,
+            permission=Permission.NONE,
+            model=ModelScope.NONE,
+            category="health",
+        ),
     ]
 
 
-class RedirectingRouter(Router):
+class RedirectingRouter(HttpRouter):
     """A redirected request passes the checks of the route that it names, and only those.
 
     Whoever may ask Vertex AI for a prediction can send the header, so it leads to no route that changes the server.
@@ -54,9 +68,9 @@ class RedirectingRouter(Router):
         reachable = [
             dataclasses.replace(each, methods=POST, handle=partial(_handle_redirected, each))  # it sends only POST
             for each in api_routes(gateway) + metrics_routes(gateway)
-            if each.need is not Need.ADMIN and each.category not in ("shared-memory", "logging", "trace")
+            if each.permission is not Permission.ADMIN and each.category not in ("shared-memory", "logging", "trace")
         ]
-        self._others = Router(gateway, reachable, listener)
+        self._others = HttpRouter(gateway, reachable, listener)
 
     def handle(self, connection: HttpConnection, request: HttpRequest) -> None:
         if not (redirected := self._redirected(request)):
@@ -67,11 +81,11 @@ class RedirectingRouter(Router):
         finally:
             request.caller = redirected.caller  # for the access log
 
-    def screen(self, connection: HttpConnection, head: HttpRequest) -> None:
+    def check_head(self, connection: HttpConnection, head: HttpRequest) -> None:
         if redirected := self._redirected(head):
-            self._others.screen(connection, redirected)
+            self._others.check_head(connection, redirected)
         else:
-            super().screen(connection, head)
+            super().check_head(connection, head)
 
     def count_refusal(self, request: HttpRequest | None, error: ServingError) -> None:
         if redirected := request and self._redirected(request):
@@ -87,5 +101,5 @@ class RedirectingRouter(Router):
 
 
 def _handle_redirected(route: Route, connection: HttpConnection, http: HttpRequest, *groups: str) -> None:
-    note_json_size(http)
+    copy_json_size(http)
     route.handle(connection, http, *groups)

@@ -5,18 +5,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from trimaran.model.errors import Code, Failure, ServingError, invalid, unavailable
-from trimaran.model.routes import LATEST, Routes
 from trimaran.model.signature import Signature
+from trimaran.model.versions import LATEST, VersionTable
 from trimaran.wire.config_json import config_to_dict
 from trimaran.wire.proto.control_pb2 import Catalog, Revision
-from trimaran.wire.splits import Choice
+from trimaran.wire.splits import WeightedChoice
 
 ANY_VERSION = ("", "-1")  # how a request names none
 _KEPT_REPLY_HEADS = 1024
 _CALLABLE = (Revision.PHASE_SERVING, Revision.PHASE_CANDIDATE)
 
 
-class Model:
+class ModelVersion:
     """One version of a model, in the revision that serves it."""
 
     __slots__ = ("is_split", "name", "reply_heads", "revision", "revision_id", "signature", "version")
@@ -28,7 +28,7 @@ class Model:
         self.version = str(revision.version)
         self.signature = Signature(config_to_dict(revision.config))
         self.reply_heads: dict[Any, Any] = {}  # see `remember`
-        self.is_split = False  # its name has a Steering
+        self.is_split = False  # its name has a TrafficSplit
 
     def remember(self, key: object, head: Any) -> Any:
         """Keep the encoded part of a reply that depends only on the layout of its outputs."""
@@ -39,52 +39,54 @@ class Model:
 
 
 @dataclass(frozen=True)
-class Steering:
+class TrafficSplit:
     """A model's split, in the gateway's terms."""
 
-    choice: Choice[Model]
+    choice: WeightedChoice[ModelVersion]
     sticky_header: bytes
-    shadow: Model | None
+    shadow: ModelVersion | None
     shadow_share: float
 
 
 class Models:
     def __init__(self) -> None:
         self.catalog = Catalog()
-        self.all: list[Model] = []  # by name, then version
-        self.by_revision: dict[int, Model] = {}  # canaries too, and those that drain if they were known before
-        self.steerings: dict[str, Steering] = {}
-        self.direct: dict[tuple[str, str], Model] = {}  # by name and version as spelled, where there is no choice
+        self.all: list[ModelVersion] = []  # by name, then version
+        self.by_revision: dict[int, ModelVersion] = {}  # canaries too, and those that drain if they were known before
+        self.splits: dict[str, TrafficSplit] = {}
+        self.direct: dict[
+            tuple[str, str], ModelVersion
+        ] = {}  # by name and version as spelled, where there is no choice
         self.refusals: dict[str, Failure] = {}  # why a load on demand failed, while its requests are being told
-        self._routes: Routes[Model] = Routes(())
+        self._versions: VersionTable[ModelVersion] = VersionTable(())
 
     def apply(self, catalog: Catalog) -> None:
         known, self.by_revision = self.by_revision, {}
         self.catalog = catalog
         for revision in catalog.revisions:
             if revision.phase in _CALLABLE or revision.id in known:
-                model = self.by_revision[revision.id] = known.get(revision.id) or Model(revision)
+                model = self.by_revision[revision.id] = known.get(revision.id) or ModelVersion(revision)
                 model.revision, model.is_split = revision, False
         # A canary answers to its number, unless that is also the number of the revision that it may replace.
-        self._routes = Routes(
+        self._versions = VersionTable(
             (model.name, model.revision.version, model)
             for phase in reversed(_CALLABLE)
             for model in self.by_revision.values()
             if model.revision.phase == phase
         )
-        self.all = [model for versions in self._routes.models.values() for model in versions.values()]
+        self.all = [model for versions in self._versions.models.values() for model in versions.values()]
         self.direct = {(model.name, spelling): model for model in self.all for spelling in ("", model.version)}
-        self.steerings = {
-            split.model: Steering(
-                Choice(split, self.by_revision),
+        self.splits = {
+            split.model: TrafficSplit(
+                WeightedChoice(split, self.by_revision),
                 split.sticky_header.lower().encode(),
                 self.by_revision.get(split.shadow.revision),
                 split.shadow.share,
             )
             for split in catalog.splits
         }
-        for name, steering in self.steerings.items():
-            targets = steering.choice.targets
+        for name, split in self.splits.items():
+            targets = split.choice.targets
             del self.direct[name, ""]
             if len({model.version for model in targets}) == 1:
                 del self.direct[name, targets[0].version]
@@ -92,32 +94,32 @@ class Models:
                 model.is_split = True
 
     @property
-    def shadows(self) -> set[Model]:
-        return {steering.shadow for steering in self.steerings.values() if steering.shadow}
+    def shadows(self) -> set[ModelVersion]:
+        return {split.shadow for split in self.splits.values() if split.shadow}
 
-    def steer(self, name: str, version: str, headers: dict[bytes, bytes], sequence_id: int | str) -> Model:
+    def pick(self, name: str, version: str, headers: dict[bytes, bytes], sequence_id: int | str) -> ModelVersion:
         """For an inference request that is not `direct`. Raises ServingError."""
-        if steering := self.steerings.get(name):
-            model = steering.choice.pick(sequence_id or headers.get(steering.sticky_header))
-            if version in ANY_VERSION or all(each.version == version for each in steering.choice.targets):
+        if split := self.splits.get(name):
+            model = split.choice.pick(sequence_id or headers.get(split.sticky_header))
+            if version in ANY_VERSION or all(each.version == version for each in split.choice.targets):
                 return model
         return self.find(name, version)
 
-    def find(self, name: str, version: str) -> Model:
+    def find(self, name: str, version: str) -> ModelVersion:
         """An empty version is the latest that takes traffic and is no canary. Raises ServingError."""
         if model := self.direct.get((name, version)):
             return model
-        if version in ANY_VERSION and (steering := self.steerings.get(name)):
-            return [each for each in steering.choice.targets if each.revision.phase == Revision.PHASE_SERVING][-1]
+        if version in ANY_VERSION and (split := self.splits.get(name)):
+            return [each for each in split.choice.targets if each.revision.phase == Revision.PHASE_SERVING][-1]
         return self._find_or_explain(name, parse_version(version))
 
     def serves(self, name: str) -> bool:
-        return name in self._routes.models
+        return name in self._versions.models
 
-    def versions(self, name: str) -> list[Model]:
-        return list(self._routes.models.get(name, {}).values())
+    def versions(self, name: str) -> list[ModelVersion]:
+        return list(self._versions.models.get(name, {}).values())
 
-    def labels(self, model: Model, output: str) -> Sequence[str]:
+    def labels(self, model: ModelVersion, output: str) -> Sequence[str]:
         """An ensemble's output has the labels of the step that makes it, unless it has its own."""
         if output in model.revision.labels:
             return model.revision.labels[output].names
@@ -127,11 +129,11 @@ class Models:
                     return self.labels(self._find_or_explain(step.model_name, step.model_version), step_output)
         return ()
 
-    def _find_or_explain(self, name: str, version: int) -> Model:
+    def _find_or_explain(self, name: str, version: int) -> ModelVersion:
         try:
-            return self._routes.find(name, version)
+            return self._versions.find(name, version)
         except ServingError:
-            twins = [key for key in self._routes.models if key.endswith(f"::{name}")]
+            twins = [key for key in self._versions.models if key.endswith(f"::{name}")]
             if name in self.refusals and not (twins or self.serves(name)):
                 raise self.refusals[name].error() from None
             unknown = f"Request for unknown model: '{name}'"
@@ -142,7 +144,7 @@ class Models:
                     f"There are {len(twins)} identifiers of model '{name}' in global map, model namespace must be "
                     "provided to resolve ambiguity; call it through an ensemble in its repository, or rename one"
                 ) from None
-            if name in self.catalog.loading and name not in self._routes.models:
+            if name in self.catalog.loading and name not in self._versions.models:
                 raise unavailable(f"{unknown} is still loading; try again shortly") from None
             if name in self.catalog.unavailable:
                 why = "the repository index says why"

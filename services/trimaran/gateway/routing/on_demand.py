@@ -9,11 +9,11 @@ from trimaran.wire.control.wake import wake
 from trimaran.wire.tasks import spawn
 
 # Of all models together.
-MOST_REQUESTS = 10_000
-MOST_BYTES = 1024**3
+MAX_REQUESTS = 10_000
+MAX_BYTES = 1024**3
 
 
-class Held:
+class PendingRequest:
     """A request that waits. Implements the HTTP connection's `Exchange`."""
 
     def __init__(self, on_demand: "OnDemand", model: str, size_bytes: int, resume: Callable[[], None]) -> None:
@@ -33,7 +33,7 @@ class OnDemand:
     def __init__(self, models: Models, control: ControlClient) -> None:
         self._models = models
         self._control = control
-        self._held: dict[str, dict[Held, None]] = {}  # by model, in the order of their arrival
+        self._held: dict[str, dict[PendingRequest, None]] = {}  # by model, in the order of their arrival
         self._loading: set[str] = set()
         self._requests = 0
         self._size_bytes = 0
@@ -41,15 +41,15 @@ class OnDemand:
     def must_wait(self, model: str) -> bool:
         return not self._models.serves(model) and model not in self._models.refusals
 
-    def hold(self, model: str, size_bytes: int, resume: Callable[[], None]) -> Held | None:
+    def hold(self, model: str, size_bytes: int, resume: Callable[[], None]) -> PendingRequest | None:
         """Calls `resume` once, when looking the model up will find it or raise why not. None if it has done so now."""
-        if max(self._requests, len(self._loading)) >= MOST_REQUESTS or (
-            self._requests and self._size_bytes + size_bytes > MOST_BYTES
+        if max(self._requests, len(self._loading)) >= MAX_REQUESTS or (
+            self._requests and self._size_bytes + size_bytes > MAX_BYTES
         ):
             full = unavailable("Exceeds maximum queue size: too many requests wait for models to load; retry later")
             self._resume(model, [resume], full.failure)
             return None
-        held = Held(self, model, size_bytes, resume)
+        held = PendingRequest(self, model, size_bytes, resume)
         self._held.setdefault(model, {})[held] = None
         self._requests += 1
         self._size_bytes += size_bytes
@@ -58,7 +58,7 @@ class OnDemand:
             spawn(self._load(model))
         return held
 
-    def drop(self, held: Held) -> None:
+    def drop(self, held: PendingRequest) -> None:
         others = self._held.get(held.model, {})
         if held in others:
             del others[held]

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from trimaran.gateway.metrics import GatewayMetrics
-from trimaran.host.request_memory import room_for_requests
+from trimaran.host.request_memory import create_request_memory
 from trimaran.model.errors import unavailable
 from trimaran.model.options import ServerOptions
 from trimaran.telemetry.merging import merge_pages
@@ -26,17 +26,19 @@ from trimaran.wire.proto.inference_pb2 import ModelStatisticsResponse
 from trimaran.wire.security.credentials import Credentials
 from trimaran.wire.shared_memory.arena import TRIM_INTERVAL_S, Arena
 
-__all__ = ["Call", "SchedulerLink", "as_serving_error"]
+__all__ = ["Call", "SchedulerClient", "as_serving_error"]
 
 
-class SchedulerLink(SchedulerLinks):
+class SchedulerClient(SchedulerLinks):
     def __init__(self, options: ServerOptions) -> None:
-        super().__init__("gateway", Credentials.read(options.mesh), room=room_for_requests(options, options.gateways))
+        super().__init__(
+            "gateway", Credentials.read(options.mesh), memory=create_request_memory(options, options.gateways)
+        )
         self.iterative_models: set[str] = set()  # a request to one starts a sequence, unless it names one
         self.metrics = GatewayMetrics(options.replica)
         self.on_responses = self.metrics.count_responses
         self._on_cancel: Callable[[int], None] = lambda _: None
-        self.arena = Arena(self.room.limit_bytes // 2)  # large bodies are received into it
+        self.arena = Arena(self.memory.limit_bytes // 2)  # large bodies are received into it
         self._keep_trimming()
 
     def _keep_trimming(self) -> None:

@@ -9,47 +9,47 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from trimaran.gateway.routing.models import Model, Models
-from trimaran.gateway.routing.schedulers import Call, SchedulerLink
+from trimaran.gateway.routing.models import Models, ModelVersion
+from trimaran.gateway.routing.schedulers import Call, SchedulerClient
 from trimaran.model.errors import ServingError
 from trimaran.model.request import Request, Response
 
 # Beyond these a gateway makes no copies for a model, so a shadow that is slow or stuck piles up nothing.
-MOST_OPEN_COPIES = 16
-MOST_COPIED_BYTES = 64 * 1024 * 1024
+MAX_OPEN_COPIES = 16
+MAX_COPIED_BYTES = 64 * 1024 * 1024
 
 
 class ModelCall(Call, Protocol):
     """A call that names `model` in its answers."""
 
-    model: Model
+    model: ModelVersion
 
 
-class Traffic:
-    def __init__(self, models: Models, scheduler: SchedulerLink) -> None:
+class TrafficSplitter:
+    def __init__(self, models: Models, scheduler: SchedulerClient) -> None:
         self._models = models
         self._scheduler = scheduler
         self._open_copies: Counter[str] = Counter()  # by model
         self._copied_bytes: Counter[str] = Counter()
 
-    def submit(self, model: Model, request: Request, call: ModelCall) -> int:
+    def submit(self, model: ModelVersion, request: Request, call: ModelCall) -> int:
         """For a validated request that named no version of a model that `is_split`."""
-        steering = self._models.steerings[model.name]
+        split = self._models.splits[model.name]
         if request.sequence_id:
             return self._scheduler.submit(request, _InSequence(call, self._models))
-        if (shadow := steering.shadow) and random() < steering.shadow_share:
+        if (shadow := split.shadow) and random() < split.shadow_share:
             inputs = [replace(tensor) for tensor in request.inputs]  # a scheduler in this process may reshape them
             copy = replace(request, inputs=inputs, revision=shadow.revision_id, any_version=False)
             copy.trace = None  # it runs after the trace has ended
-            return self._scheduler.submit(request, _Followed(call, lambda: self._send_copy(shadow, copy)))
+            return self._scheduler.submit(request, _Shadowed(call, lambda: self._send_copy(shadow, copy)))
         return self._scheduler.submit(request, call)
 
-    def _send_copy(self, shadow: Model, request: Request) -> None:
+    def _send_copy(self, shadow: ModelVersion, request: Request) -> None:
         name = shadow.name
-        if self._open_copies[name] < MOST_OPEN_COPIES and self._copied_bytes[name] < MOST_COPIED_BYTES:
+        if self._open_copies[name] < MAX_OPEN_COPIES and self._copied_bytes[name] < MAX_COPIED_BYTES:
             with suppress(ServingError):
                 shadow.signature.check(request)
-                self._scheduler.submit(request, _Copy(self._scheduler, lambda: self._count(name, request, -1)))
+                self._scheduler.submit(request, _ShadowCall(self._scheduler, lambda: self._count(name, request, -1)))
                 self._count(name, request, 1)
 
     def _count(self, model: str, copy: Request, sign: int) -> None:
@@ -69,7 +69,7 @@ class _InSequence:
         self._call.respond(response)
 
 
-class _Followed:
+class _Shadowed:
     """The copy leaves only after the real request has had its answer."""
 
     def __init__(self, call: Call, send_copy: Callable[[], None]) -> None:
@@ -82,10 +82,10 @@ class _Followed:
             asyncio.get_running_loop().call_soon(self._send_copy)
 
 
-class _Copy:
+class _ShadowCall:
     """Drops its answers. It knows nothing of the client, or of the client's shared memory."""
 
-    def __init__(self, scheduler: SchedulerLink, ended: Callable[[], None]) -> None:
+    def __init__(self, scheduler: SchedulerClient, ended: Callable[[], None]) -> None:
         self._scheduler = scheduler
         self._ended = ended
 

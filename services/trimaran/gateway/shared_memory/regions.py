@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 from urllib.parse import quote
 
-from trimaran.gateway.access.callers import Caller, Need, denied
+from trimaran.gateway.access.callers import Caller, Permission, denied
 from trimaran.gateway.shared_memory.cuda import CudaRegion
 from trimaran.model.errors import Code, ServingError, invalid
 from trimaran.model.tensor import Payload, payload
@@ -35,11 +35,11 @@ def require_short_names(*names: str) -> None:
 
 def require_own_key(caller: Caller, key: str) -> None:
     """The server can open any of /dev/shm's objects, so only its name can say whose one is."""
-    if not caller.meets(Need.ADMIN) and key.lstrip("/").rpartition(".")[0] != caller.tenant:
+    if not caller.has(Permission.ADMIN) and key.lstrip("/").rpartition(".")[0] != caller.tenant:
         raise denied(f"a tenant may register only its own shared memory; use a key such as '/{caller.tenant}.input0'")
 
 
-class Region:
+class SystemRegion:
     """It stays open while a request refers to it, even once it is unregistered."""
 
     def __init__(self, spec: control_pb2.Region) -> None:
@@ -88,10 +88,10 @@ class Region:
         return invalid(f"shared memory region '{self.spec.name}' has shrunk; register it again")
 
 
-class Place(NamedTuple):
+class RegionSlice(NamedTuple):
     """The part of a region that holds one tensor."""
 
-    region: Region | CudaRegion
+    region: SystemRegion | CudaRegion
     start: int  # in the shared-memory object, or the CUDA allocation
     size_bytes: int
 
@@ -111,12 +111,12 @@ class Place(NamedTuple):
 class Regions:
     def __init__(self, is_allowed: bool) -> None:
         self._is_allowed = is_allowed
-        self._regions: dict[str, Region | CudaRegion] = {}
+        self._regions: dict[str, SystemRegion | CudaRegion] = {}
 
     def apply(self, specs: Iterable[control_pb2.Region]) -> None:
         previous, self._regions = self._regions, {}
         for spec in specs:
-            known, kind = previous.get(spec.name), CudaRegion if spec.cuda_handle else Region
+            known, kind = previous.get(spec.name), CudaRegion if spec.cuda_handle else SystemRegion
             try:
                 self._regions[spec.name] = known if known and known.spec == spec else kind(spec)
             except ServingError as error:
@@ -128,7 +128,7 @@ class Regions:
                 Code.UNIMPLEMENTED, "Client shared memory is disabled; start the server with --allow-client-shm=true"
             )
 
-    def place(self, caller: Caller, name: str, offset: int, size_bytes: int) -> Place:
+    def region_slice(self, caller: Caller, name: str, offset: int, size_bytes: int) -> RegionSlice:
         self.require_allowed()
         region = self._regions.get(name_prefix(caller) + name)
         if region is None:
@@ -140,4 +140,4 @@ class Regions:
                 f"Invalid {fault} for shared memory region: '{name}'; it has {limit} bytes, "
                 f"and the request asks for {size_bytes} at offset {offset}"
             )
-        return Place(region, region.spec.offset + offset, size_bytes)
+        return RegionSlice(region, region.spec.offset + offset, size_bytes)

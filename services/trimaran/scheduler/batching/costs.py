@@ -8,14 +8,14 @@ _WINDOW_BATCHES = 128  # older ones are forgotten, so that a slow spell passes
 _REFIT_BATCHES = 16
 _HIGH_QUANTILE = 0.95
 _TRUSTED_BATCHES = 3  # how many a size class needs before it overrules the line
-_TELLING_RATIO = 1.5  # sizes closer than this say more about noise than about the slope
-_PLAIN_RATIO = 1.25  # durations further apart than this differ by more than noise
+_MIN_SIZE_RATIO = 1.5  # sizes closer than this say more about noise than about the slope
+_NOISE_RATIO = 1.25  # durations further apart than this differ by more than noise
 _EVIDENCE_DECAY = 0.99  # at each fit
 
 # The fixed cost as a multiple of a batch's size: the first guess, and the most that is believed. The guess is high
 # because that leads to large batches, which soon correct it.
 _GUESSED_FIXED_SIZES = 32
-_MOST_FIXED_SIZES = 64
+_MAX_FIXED_SIZES = 64
 
 
 class BatchCosts:
@@ -30,7 +30,7 @@ class BatchCosts:
         self.fixed_size: float = _GUESSED_FIXED_SIZES  # the size that costs as much as running a batch at all
         self._recent: deque[tuple[int, int]] = deque(maxlen=_WINDOW_BATCHES)  # (size, duration)
         self._batches = 0
-        self._telling_size = 0.0  # how large a batch must be to say more about the line than is known
+        self._informative_size = 0.0  # how large a batch must be to say more about the line than is known
         self._unit_ns = 0.0
         self._unit_ns_by_class: dict[int, float] = {}
         self._high_ratio = 1.0
@@ -45,12 +45,12 @@ class BatchCosts:
     def record(self, size: int, duration_ns: int) -> None:
         if not self._batches:
             self.fixed_size = _GUESSED_FIXED_SIZES * size
-            self._telling_size = 3 * size
-        as_expected = 1 / _PLAIN_RATIO < duration_ns / (self.typical_ns(size) + 1) < _PLAIN_RATIO
-        is_news = not as_expected and _size_class(size) not in self._unit_ns_by_class
+            self._informative_size = 3 * size
+        as_expected = 1 / _NOISE_RATIO < duration_ns / (self.typical_ns(size) + 1) < _NOISE_RATIO
+        is_surprise = not as_expected and _size_class(size) not in self._unit_ns_by_class
         self._recent.append((size, max(1, duration_ns)))
         self._batches += 1
-        if is_news or self._batches < _REFIT_BATCHES or not self._batches % _REFIT_BATCHES:
+        if is_surprise or self._batches < _REFIT_BATCHES or not self._batches % _REFIT_BATCHES:
             self._fit()
 
     def _fit(self) -> None:
@@ -79,16 +79,16 @@ class BatchCosts:
         points = [_middle(batches) for batches in classes]
         largest = points[-1][0]
         trusted_ns = [ns for (_, ns), batches in zip(points, classes, strict=True) if len(batches) >= _TRUSTED_BATCHES]
-        rises_plainly = bool(trusted_ns) and trusted_ns[-1] >= _PLAIN_RATIO * trusted_ns[0]
-        self._telling_size *= _EVIDENCE_DECAY
+        rises_plainly = bool(trusted_ns) and trusted_ns[-1] >= _NOISE_RATIO * trusted_ns[0]
+        self._informative_size *= _EVIDENCE_DECAY
         slopes = [
             (large_ns - small_ns) / (large - small)
             for (small, small_ns), (large, large_ns) in combinations(points, 2)
-            if large >= _TELLING_RATIO * small
+            if large >= _MIN_SIZE_RATIO * small
         ]
-        if slopes and (rises_plainly or largest >= self._telling_size):
-            self._telling_size = max(self._telling_size, largest / 2)
-            most = _MOST_FIXED_SIZES * largest
+        if slopes and (rises_plainly or largest >= self._informative_size):
+            self._informative_size = max(self._informative_size, largest / 2)
+            most = _MAX_FIXED_SIZES * largest
             slope = median_low(slopes)
             fixed_size = median_low([ns / slope - size for size, ns in points]) if slope > 0 else most
             self.fixed_size = min(max(0, fixed_size), most)

@@ -16,7 +16,7 @@ from trimaran.wire.proto.model_config_pb2 import ModelDynamicBatching
 BatchKey = Callable[[Request], Hashable] | None
 
 
-class _InTurn:
+class _InOrderKey:
     """The key of a request that could overtake another of its sequence. It goes alone, once it is first."""
 
 
@@ -38,7 +38,7 @@ class QueueBatcher(Batcher):
             job.batch_key = self._batch_key(job.request)
             queued_keys = self._queue.keys_by_sequence.get(job.request.sequence_id)
             if queued_keys and (self._picks_by_length or queued_keys.keys() != {job.batch_key}):
-                job.batch_key = _InTurn()
+                job.batch_key = _InOrderKey()
         self._queue.add(job)
 
     def remove(self, job: Job) -> None:
@@ -126,7 +126,7 @@ class DynamicBatcher(QueueBatcher):
     def add(self, job: Job, now_ns: int) -> None:
         super().add(job, now_ns)
         if self._delay_ns and self._queue.rows_by_key[job.batch_key] >= self._least_preferred_rows:
-            self._note_large(job.batch_key)
+            self._mark_large(job.batch_key)
 
     def expire(self, now_ns: int) -> list[tuple[Job, Failure]]:
         self._delay_ends_ns = NEVER  # it matters only if a free instance asks
@@ -175,10 +175,10 @@ class DynamicBatcher(QueueBatcher):
     def put_back(self, batch: Batch) -> None:
         super().put_back(batch)
         if self._delay_ns:
-            self._note_large(batch.jobs[0].batch_key)
+            self._mark_large(batch.jobs[0].batch_key)
 
-    def _note_large(self, key: Hashable) -> None:
-        if type(key) is not _InTurn:
+    def _mark_large(self, key: Hashable) -> None:
+        if type(key) is not _InOrderKey:
             self._large_keys[key] = None
 
     def _full_batch(self) -> Batch | None:

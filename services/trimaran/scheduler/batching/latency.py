@@ -21,7 +21,7 @@ from trimaran.scheduler.job import Job
 _MARGIN = 0.02
 _OVERLOAD_MARGIN = 0.15
 
-_PATIENCE_GAPS = 2  # an arrival that has not come in this many usual gaps is no longer likely
+_MAX_WAIT_GAPS = 2  # an arrival that has not come in this many usual gaps is no longer likely
 _GAP_WEIGHT = 1 / 4  # of the newest arrival in its moving average
 _RATE_WEIGHT = 1 / 64  # the same, in the slower average that gives the load
 _BATCH_WEIGHT = 1 / 8  # of the newest batch
@@ -135,8 +135,8 @@ class LatencyBatcher(QueueBatcher):
         self._usual_length += (size / batch.rows - self._usual_length) * (_BATCH_WEIGHT if self._usual_length else 1)
 
         choices = range(1, round(self._joinable_rows) + 1)
-        budget_ns = self._target_ns * (1 - _OVERLOAD_MARGIN)
-        self._steady_rows = max(1, bisect_right(choices, budget_ns, key=self._steady_latency_ns))
+        allowed_ns = self._target_ns * (1 - _OVERLOAD_MARGIN)
+        self._steady_rows = max(1, bisect_right(choices, allowed_ns, key=self._steady_latency_ns))
 
     def _steady_latency_ns(self, rows: int) -> float:
         """If all batches were this large: a request waits while its batch fills, or the one before runs."""
@@ -219,13 +219,13 @@ class LatencyBatcher(QueueBatcher):
             return "full" if next_job and rows + next_job.request.rows > self._max_rows else "no_matching_shape"
 
         # Waiting holds up each of these by a gap, and saves the next arrival the fixed cost of a batch of its own.
-        patience_ends_ns = self._arrived_ns + int(_PATIENCE_GAPS * self._gap_ns)
-        if len(jobs) == 1 or len(jobs) * self._gap_ns >= self._costs.typical_ns(0) or now_ns >= patience_ends_ns:
+        wait_ends_ns = self._arrived_ns + int(_MAX_WAIT_GAPS * self._gap_ns)
+        if len(jobs) == 1 or len(jobs) * self._gap_ns >= self._costs.typical_ns(0) or now_ns >= wait_ends_ns:
             return "instance_free"
         last_start_ns = self._last_start_ns([*jobs, jobs[-1]], self._costs.high_ns)
         if now_ns >= last_start_ns:
             return "deadline"
-        self._wake_ns = min(self._wake_ns, patience_ends_ns, last_start_ns)
+        self._wake_ns = min(self._wake_ns, wait_ends_ns, last_start_ns)
         return None
 
     def _start(self, worker_id: str, jobs: list[Job], reason: Reason, now_ns: int) -> Batch:

@@ -82,7 +82,7 @@ class RequestQueue:
     def split(self, job: Job, start: int, stop: int) -> Job:
         """The new job is last in its lane, and has no timeout: it is for the caller to remove."""
         part = job.split(start, stop)
-        job.place.jobs[part] = job.place.by_key[job.batch_key][part] = None
+        job.lane.jobs[part] = job.lane.by_key[job.batch_key][part] = None
         return part
 
     def count_ahead(self, jobs: list[Job], sign: int) -> None:
@@ -98,8 +98,8 @@ class RequestQueue:
         for job in jobs:
             self._admit(job)
         for job in reversed(older + jobs):
-            job.place.jobs.move_to_end(job, last=False)
-            job.place.by_key[job.batch_key].move_to_end(job, last=False)
+            job.lane.jobs.move_to_end(job, last=False)
+            job.lane.by_key[job.batch_key].move_to_end(job, last=False)
 
     @property
     def ranks(self) -> list[tuple[int, bool]]:
@@ -136,7 +136,7 @@ class RequestQueue:
                 self.remove(job)
             return
         for job in jobs:  # usually a batch empties the queue
-            job.place = None
+            job.lane = None
         self._lanes.clear()
         self._lanes_by_rank.clear()
         self.rows_by_key.clear()
@@ -182,7 +182,7 @@ class RequestQueue:
         while self.next_timeout_ns() <= now_ns:
             _, _, delays, job = heapq.heappop(self._timeouts)
             if delays:
-                level, _ = job.place.rank
+                level, _ = job.lane.rank
                 self._leave(job)
                 self._enter((level, True), job)
             else:
@@ -192,7 +192,7 @@ class RequestQueue:
 
     def next_timeout_ns(self) -> int:
         timeouts = self._timeouts
-        while timeouts and timeouts[0][3].place is None:
+        while timeouts and timeouts[0][3].lane is None:
             heapq.heappop(timeouts)
         return timeouts[0][0] if timeouts else NEVER
 
@@ -210,7 +210,7 @@ class RequestQueue:
     def _time_out(self, job: Job, due_ns: int, delays: bool) -> None:
         # Entries of jobs that have left stay in the heap, with their tensors, until they surface or are swept here.
         if len(self._timeouts) > 4 * self.size + 64:
-            self._timeouts = [entry for entry in self._timeouts if entry[3].place is not None]
+            self._timeouts = [entry for entry in self._timeouts if entry[3].lane is not None]
             heapq.heapify(self._timeouts)
         heapq.heappush(self._timeouts, (due_ns, next(self._tiebreaks), delays, job))
 
@@ -229,11 +229,11 @@ class RequestQueue:
         lane.jobs[job] = group[job] = None
         lane.requests += len(job.requests)
         lane.rows += job.rows
-        job.place = lane
+        job.lane = lane
 
     def _leave(self, job: Job) -> None:
-        lane: _Lane = job.place
-        job.place = None
+        lane: _Lane = job.lane
+        job.lane = None
         lane.requests -= len(job.requests)
         lane.rows -= job.rows
         group = lane.by_key[job.batch_key]

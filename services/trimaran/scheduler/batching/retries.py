@@ -12,11 +12,11 @@ from trimaran.scheduler.job import Job
 class Retries(Batcher):
     """Stands in front of a batcher only while it has jobs, so the usual request never passes through it."""
 
-    def __init__(self, batcher: Batcher, timeout_ns: int, step_aside: Callable[[Batcher], None]) -> None:
+    def __init__(self, batcher: Batcher, timeout_ns: int, on_empty: Callable[[Batcher], None]) -> None:
         """`timeout_ns` bounds the new wait; 0 does not."""
         self._batcher = batcher
         self._timeout_ns = timeout_ns
-        self._step_aside = step_aside
+        self._on_empty = on_empty
         self._due_ns: OrderedDict[Job, int] = OrderedDict()
 
     def retry(self, job: Job, now_ns: int) -> None:
@@ -71,5 +71,5 @@ class Retries(Batcher):
     def _forget(self, job: Job) -> Job:
         del self._due_ns[job]
         if not self._due_ns:
-            self._step_aside(self._batcher)
+            self._on_empty(self._batcher)
         return job

@@ -7,7 +7,7 @@ from trimaran.wire.proto.control_pb2 import Revision, Split
 
 _NOT_SERVED = ""
 # A model may take the names that it calls from its requests, so their number needs a bound.
-_MOST_UNSERVED_CALLEES = 64
+_MAX_UNSERVED_CALLEES = 64
 
 
 class Callees:
@@ -29,7 +29,7 @@ class Callees:
 
     def add(self, model: str, callee: str) -> None:
         direct = self._direct[model]
-        if callee in self._digests or len(direct) < _MOST_UNSERVED_CALLEES:
+        if callee in self._digests or len(direct) < _MAX_UNSERVED_CALLEES:
             direct.add(callee)
 
     def of(self, model: str) -> dict[str, str]:

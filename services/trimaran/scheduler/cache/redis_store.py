@@ -14,10 +14,10 @@ from trimaran.wire.tasks import spawn
 
 logger = logging.getLogger(__name__)
 
-MOST_WAITING_LOOKUPS = 4096
-MOST_UNWRITTEN_ENTRIES = 4096
-MOST_UNWRITTEN_BYTES = 64 * 1024 * 1024
-_PROBE_INTERVAL_S = 0.5
+MAX_WAITING_LOOKUPS = 4096
+MAX_UNWRITTEN_ENTRIES = 4096
+MAX_UNWRITTEN_BYTES = 64 * 1024 * 1024
+_RECONNECT_INTERVAL_S = 0.5
 _KEY_PREFIX = b"trimaran:"
 _FAILURES = (RedisError, OSError, UnicodeError)  # a timeout is an OSError, and a bad host name a UnicodeError
 
@@ -49,7 +49,7 @@ class RedisStore:
         self._tasks = [spawn(self._keep_reading()), spawn(self._keep_writing())]
 
     def get(self, key: bytes, on_entry: OnEntry) -> None:
-        if not self.is_available or len(self._lookups) >= MOST_WAITING_LOOKUPS:
+        if not self.is_available or len(self._lookups) >= MAX_WAITING_LOOKUPS:
             on_entry(None)
             return
         if not self._lookups:
@@ -59,7 +59,7 @@ class RedisStore:
 
     def put(self, key: bytes, entry: bytes) -> None:
         size_bytes = self.unwritten_bytes + len(entry)
-        has_room = size_bytes <= MOST_UNWRITTEN_BYTES and len(self._writes) < MOST_UNWRITTEN_ENTRIES
+        has_room = size_bytes <= MAX_UNWRITTEN_BYTES and len(self._writes) < MAX_UNWRITTEN_ENTRIES
         if self.is_available and has_room and key not in self._writes:
             self._writes[key] = entry
             self.unwritten_bytes = size_bytes
@@ -75,7 +75,7 @@ class RedisStore:
         is_reported = False
         while True:
             try:
-                await self._probe()
+                await self._ping()
                 logger.info("the response cache is using Redis at %s:%d", self._settings.host, self._settings.port)
                 self.is_available, is_reported = True, False
                 while True:
@@ -88,9 +88,9 @@ class RedisStore:
             finally:
                 self.is_available = False
                 self._answer(self._take_lookups(), {})
-            await asyncio.sleep(_PROBE_INTERVAL_S)
+            await asyncio.sleep(_RECONNECT_INTERVAL_S)
 
-    async def _probe(self) -> None:
+    async def _ping(self) -> None:
         """The first look-up may have to connect. The second must be quick enough for a request to wait for."""
         await self._redis.mget([_KEY_PREFIX])
         async with asyncio.timeout(self._settings.wait_timeout_s):

@@ -19,7 +19,7 @@ from trimaran.scheduler.cache.callees import Callees
 from trimaran.scheduler.cache.redis_settings import RedisSettings
 from trimaran.scheduler.cache.store import LocalStore, Store
 from trimaran.scheduler.job import Job
-from trimaran.scheduler.revision import Served
+from trimaran.scheduler.revision import ServedRevision
 from trimaran.wire.proto.control_pb2 import Split
 
 
@@ -42,7 +42,7 @@ class ResponseCache:
         # Servers that share a store share answers only if they run models in the same way.
         self._runtime = msgpack.encode((__version__, options.backend_options), order="sorted")
 
-    def follow(self, revisions: Collection[Served], splits: Collection[Split] = ()) -> None:
+    def follow(self, revisions: Collection[ServedRevision], splits: Collection[Split] = ()) -> None:
         """Call it after each change to the catalog. It stands before every revision that asks for a cache."""
         self.callees.follow((served.revision for served in revisions), splits)
         for served in revisions:
@@ -61,7 +61,7 @@ class _Miss(Struct, gc=False):
 class _RevisionCache:
     """Implements `served.Cache`, and `job.Owner` while a job is looked up."""
 
-    def __init__(self, shared: ResponseCache, served: Served, scope: bytes) -> None:
+    def __init__(self, shared: ResponseCache, served: ServedRevision, scope: bytes) -> None:
         self._shared = shared
         self._served = served
         self._model = served.revision.model

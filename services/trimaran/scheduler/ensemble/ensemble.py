@@ -7,37 +7,39 @@ from types import MappingProxyType
 
 from trimaran.model.errors import CANCELLED, ServingError, unavailable
 from trimaran.model.request import Response, failed
-from trimaran.model.routes import LATEST
+from trimaran.model.versions import LATEST
 from trimaran.scheduler.batching.queue import DEFAULT_MAX_BYTES, DEFAULT_MAX_REQUESTS
-from trimaran.scheduler.ensemble.graph import OUTPUTS, Plan, Step
-from trimaran.scheduler.ensemble.run import PlainRun, Route, Run, StreamingRun
+from trimaran.scheduler.ensemble.graph import OUTPUTS, Step, StepGraph
+from trimaran.scheduler.ensemble.run import BoundGraph, EnsembleRun, PlainRun, StreamingRun
 from trimaran.scheduler.ensemble.sequence_order import SequenceOrder
 from trimaran.scheduler.job import Job
 from trimaran.scheduler.metrics.statistics import Statistics
-from trimaran.scheduler.revision import Served
+from trimaran.scheduler.revision import ServedRevision
 from trimaran.wire.proto.control_pb2 import Revision
-from trimaran.wire.splits import Choice
+from trimaran.wire.splits import WeightedChoice
 
 # How many calls one request may have open on a step that follows a decoupled one, unless the config says.
 _DEFAULT_OPEN_CALLS = 256
-_KEPT_ROUTES = 256
+_MAX_BOUND_GRAPHS = 256
 
-FindModel = Callable[[str, int], Served]
+FindModel = Callable[[str, int], ServedRevision]
 
 
-class Ensemble(Served):
+class Ensemble(ServedRevision):
     def __init__(
         self,
         revision: Revision,
         statistics: Statistics,
         find_model: FindModel,
-        choices: Mapping[str, Choice[Served]] = MappingProxyType({}),
+        choices: Mapping[str, WeightedChoice[ServedRevision]] = MappingProxyType({}),
     ) -> None:
         super().__init__(revision, statistics)
         self._find_model = find_model
         self._choices = choices
-        self._routes: dict[tuple[str | Served, ...], Route] = {}  # by wanted outputs, and members if they vary
-        self._runs: dict[Job, Run] = {}
+        self._bound_graphs: dict[
+            tuple[str | ServedRevision, ...], BoundGraph
+        ] = {}  # by wanted outputs, and members if they vary
+        self._runs: dict[Job, EnsembleRun] = {}
         self._size_bytes = 0
         self._is_closed = False
         self.order = SequenceOrder()
@@ -46,12 +48,12 @@ class Ensemble(Served):
 
     def update(self, revision: Revision) -> None:
         super().update(revision)
-        self._routes.clear()  # a step's model may have been reloaded
+        self._bound_graphs.clear()  # a step's model may have been reloaded
 
     def close(self) -> None:
         """An outer ensemble's open request may still call it, and no `update` will say that its steps have changed."""
         self._is_closed = True
-        self._routes.clear()
+        self._bound_graphs.clear()
 
     async def is_ready(self) -> bool:
         if self.probe_problem:
@@ -87,8 +89,8 @@ class Ensemble(Served):
                 "retry later, or raise the limits under queue in trimaran.yaml"
             )
         # A stateful step must see every request of its sequence, whichever outputs are wanted.
-        route = self._route(() if job.request.sequence_id else tuple(job.request.outputs), job)
-        run = self._runs[job] = (StreamingRun if route.plan.streamed else PlainRun)(self, job, route)
+        bound = self._bind(() if job.request.sequence_id else tuple(job.request.outputs), job)
+        run = self._runs[job] = (StreamingRun if bound.graph.streamed else PlainRun)(self, job, bound)
         self._size_bytes = size_bytes
         job.started_ns = job.arrived_ns
         run.start()
@@ -104,16 +106,16 @@ class Ensemble(Served):
             }
         super()._deliver(job, response)
 
-    def _members(self) -> list[Served]:
+    def _members(self) -> list[ServedRevision]:
         steps = self.revision.config.ensemble_scheduling.step
         try:
             return [self._find_model(step.model_name, step.model_version) for step in steps]
         except ServingError as error:
             raise unavailable(f"in ensemble '{self.revision.model}', {error.message}") from None
 
-    def _route(self, outputs: tuple[str, ...], job: Job) -> Route:
-        if route := self._routes.get(outputs):
-            return route
+    def _bind(self, outputs: tuple[str, ...], job: Job) -> BoundGraph:
+        if bound := self._bound_graphs.get(outputs):
+            return bound
         config, members = self.revision.config, self._members()
         unversioned = {
             at: step.model_name
@@ -123,24 +125,24 @@ class Ensemble(Served):
         split = {at: self._choices[model] for at, model in unversioned.items() if model in self._choices}
         for at, choice in () if job.is_probe else split.items():
             members[at] = choice.pick(job.request.sequence_id)
-        key: tuple[str | Served, ...] = (*outputs, *members) if split else outputs
-        if route := self._routes.get(key):
-            return route
+        key: tuple[str | ServedRevision, ...] = (*outputs, *members) if split else outputs
+        if bound := self._bound_graphs.get(key):
+            return bound
         steps = [
             Step(dict(sorted(step.input_map.items())), dict(step.output_map), member.signature.decoupled)
             for step, member in zip(config.ensemble_scheduling.step, members, strict=True)
         ]
-        plan = Plan(steps, [spec.name for spec in config.input], outputs or [spec.name for spec in config.output])
-        needed = {step: members[step] for step in plan.steps if step != OUTPUTS}
+        graph = StepGraph(steps, [spec.name for spec in config.input], outputs or [spec.name for spec in config.output])
+        needed = {step: members[step] for step in graph.steps if step != OUTPUTS}
         stateful: dict[int, Hashable] = {
             step: (member.revision.model, members[:step].count(member))
             for step, member in needed.items()
             if member.revision.config.WhichOneof("scheduling_choice") in ("sequence_batching", "ensemble_scheduling")
-            and plan.streamed.isdisjoint(plan.steps[step].inputs.values())
+            and graph.streamed.isdisjoint(graph.steps[step].inputs.values())
         }
-        route = Route(plan, needed, frozenset(unversioned), stateful)
-        if len(self._routes) >= _KEPT_ROUTES:
-            self._routes.clear()
+        bound = BoundGraph(graph, needed, frozenset(unversioned), stateful)
+        if len(self._bound_graphs) >= _MAX_BOUND_GRAPHS:
+            self._bound_graphs.clear()
         if not self._is_closed:
-            self._routes[key] = route
-        return route
+            self._bound_graphs[key] = bound
+        return bound

@@ -18,7 +18,7 @@ class Step:
     decoupled: bool = False
 
 
-class Plan:
+class StepGraph:
     """The part of an ensemble that some of its outputs need."""
 
     def __init__(self, steps: Sequence[Step], input_names: Collection[str], output_names: Collection[str]) -> None:
@@ -76,26 +76,26 @@ class Plan:
 
 
 class PlainWalk:
-    """One request's way through a plan that streams nothing. It finds what a Walk would, with less work."""
+    """One request's way through a plan that streams nothing. It finds what a StreamingWalk would, with less work."""
 
-    __slots__ = ("_given", "_plan", "ready")
+    __slots__ = ("_given", "_graph", "ready")
 
-    def __init__(self, plan: Plan, inputs: list[Tensor]) -> None:
+    def __init__(self, graph: StepGraph, inputs: list[Tensor]) -> None:
         self.ready: list[tuple[int, list[Tensor]]] = []  # each with its inputs; whoever runs one removes it
-        self._plan = plan
+        self._graph = graph
         self._given: dict[int, dict[int, list[Tensor]]] = {}  # by step that is not ready: what its sources have made
         self.advance(_INPUTS, inputs)
 
     def advance(self, index: int, outputs: list[Tensor]) -> None:
-        plan = self._plan
-        for follower in plan.followers[index]:
+        graph = self._graph
+        for follower in graph.followers[index]:
             given = self._given.pop(follower, {})
             given[index] = outputs
-            if len(given) < plan.source_counts[follower]:
+            if len(given) < graph.source_counts[follower]:
                 self._given[follower] = given
                 continue
             inputs = []
-            for name, source, made_as in plan.wiring[follower]:
+            for name, source, made_as in graph.wiring[follower]:
                 for tensor in given[source]:
                     if tensor.name == made_as:
                         inputs.append(Tensor(name, tensor.datatype, tensor.shape, tensor.data))
@@ -103,49 +103,49 @@ class PlainWalk:
             self.ready.append((follower, inputs))
 
 
-class Walk:
+class StreamingWalk:
     """One request's way through a plan.
 
     A step is ready when each of its tensors has a value or is known to have none. The nth values of streamed tensors
     go together, and a tensor that is not streamed goes with all of them.
     """
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+    def __init__(self, graph: StepGraph) -> None:
+        self._graph = graph
         self._values: dict[int, dict[str, deque[Tensor | None]]] = {
-            index: {tensor: deque() for tensor in step.inputs.values()} for index, step in plan.steps.items()
+            index: {tensor: deque() for tensor in step.inputs.values()} for index, step in graph.steps.items()
         }
 
     def start(self, inputs: Iterable[Tensor]) -> list[tuple[int, list[Tensor]]]:
         """The steps that are ready, each with its inputs under its model's names."""
         given = {tensor.name: tensor for tensor in inputs}
-        ready = self._publish({name: given.get(name) for name in self._plan.input_names})
-        return ready + [(index, []) for index, step in self._plan.steps.items() if not step.inputs]
+        ready = self._publish({name: given.get(name) for name in self._graph.input_names})
+        return ready + [(index, []) for index, step in self._graph.steps.items() if not step.inputs]
 
     def advance(self, index: int, outputs: Iterable[Tensor]) -> list[tuple[int, list[Tensor]]]:
         """The steps that one response of step `index` makes ready."""
         given = {tensor.name: tensor for tensor in outputs}
-        return self._publish({tensor: given.get(name) for name, tensor in self._plan.steps[index].outputs.items()})
+        return self._publish({tensor: given.get(name) for name, tensor in self._graph.steps[index].outputs.items()})
 
     def is_held_up(self, index: int) -> bool:
         """Whether the step still lacks a tensor that comes only once, so that a stream would pile up before it."""
-        return any(not queue and name not in self._plan.streamed for name, queue in self._values[index].items())
+        return any(not queue and name not in self._graph.streamed for name, queue in self._values[index].items())
 
     def _publish(self, tensors: Mapping[str, Tensor | None]) -> list[tuple[int, list[Tensor]]]:
         readers = {}
         for name, value in tensors.items():
-            for index in self._plan.readers[name]:
+            for index in self._graph.readers[name]:
                 readers[index] = self._values[index]
                 readers[index][name].append(value)
 
         ready = []
-        streamed = self._plan.streamed
+        streamed = self._graph.streamed
         for index, queues in readers.items():
             while all(queues.values()):
                 values = {name: queue.popleft() if name in streamed else queue[0] for name, queue in queues.items()}
                 inputs = [
                     Tensor(name, value.datatype, value.shape, value.data)
-                    for name, tensor in self._plan.steps[index].inputs.items()
+                    for name, tensor in self._graph.steps[index].inputs.items()
                     if (value := values[tensor]) is not None
                 ]
                 ready.append((index, inputs))

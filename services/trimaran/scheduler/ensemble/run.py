@@ -13,10 +13,10 @@ from trimaran.model.errors import CANCELLED, Code, Failure, ServingError
 from trimaran.model.request import STREAM_WINDOW_BYTES, Response, failed
 from trimaran.model.signature import Signature
 from trimaran.model.tensor import Tensor
-from trimaran.scheduler.ensemble.graph import OUTPUTS, PlainWalk, Plan, Walk
-from trimaran.scheduler.ensemble.sequence_order import SequenceOrder, Turn
+from trimaran.scheduler.ensemble.graph import OUTPUTS, PlainWalk, StepGraph, StreamingWalk
+from trimaran.scheduler.ensemble.sequence_order import Position, SequenceOrder
 from trimaran.scheduler.job import Job
-from trimaran.scheduler.revision import Served
+from trimaran.scheduler.revision import ServedRevision
 from trimaran.wire.proto.control_pb2 import Revision
 
 _TICK_S = 0.001  # the event loop rounds a shorter delay to none
@@ -25,9 +25,9 @@ _NOW_STREAMS = Failure(Code.UNAVAILABLE, "a step was replaced by a decoupled mod
 
 
 @dataclass(frozen=True)
-class Route:
-    plan: Plan
-    members: dict[int, Served]  # by step
+class BoundGraph:
+    graph: StepGraph
+    members: dict[int, ServedRevision]  # by step
     unversioned: frozenset[int]  # the steps that name no version
     # Those that are stateful or may hold such a step, and are called once. Each has a name that outlasts a reload.
     stateful: dict[int, Hashable]
@@ -47,22 +47,22 @@ class _Ensemble(Protocol):
     def end(self, job: Job, response: Response) -> None: ...
 
 
-class Run:
-    __slots__ = ("_ensemble", "_is_busy", "_is_closed", "_job", "_route", "_timeout", "_turn")
+class EnsembleRun:
+    __slots__ = ("_bound", "_ensemble", "_is_busy", "_is_closed", "_job", "_position", "_timeout")
 
-    def __init__(self, ensemble: _Ensemble, job: Job, route: Route) -> None:
+    def __init__(self, ensemble: _Ensemble, job: Job, bound: BoundGraph) -> None:
         self._ensemble = ensemble
         self._job = job
-        self._route = route
+        self._bound = bound
         self._is_busy = False  # a step may answer while it is being called, which must not recurse
         self._is_closed = False
         self._timeout: asyncio.TimerHandle | None = None
-        self._turn: Turn | None = None
+        self._position: Position | None = None
         request = job.request
         # A call that a step makes to its own ensemble would wait for the request that it serves.
-        if request.sequence_id and route.stateful and all(each.owner is not job.owner for each in job.ancestors()):
-            self._turn = ensemble.order.enter((request.tenant, request.sequence_id), self._proceed)
-        for member in route.members.values():
+        if request.sequence_id and bound.stateful and all(each.owner is not job.owner for each in job.ancestors()):
+            self._position = ensemble.order.enter((request.tenant, request.sequence_id), self._proceed)
+        for member in bound.members.values():
             member.holds += 1
         if ensemble.timeout_ns:
             self._check_timeout()
@@ -80,13 +80,13 @@ class Run:
         raise NotImplementedError
 
     def _must_wait(self, step: int) -> bool:
-        stateful = self._route.stateful
-        return self._turn is not None and step in stateful and not self._turn.may_call(stateful[step])
+        stateful = self._bound.stateful
+        return self._position is not None and step in stateful and not self._position.may_call(stateful[step])
 
     def _submit(self, step: int, job: Job) -> None:
-        self._route.members[step].submit(job)
-        if self._turn and step in self._route.stateful:
-            self._ensemble.order.called(self._turn, self._route.stateful[step])
+        self._bound.members[step].submit(job)
+        if self._position and step in self._bound.stateful:
+            self._ensemble.order.called(self._position, self._bound.stateful[step])
 
     def close(self) -> None:
         self._is_closed = True
@@ -95,11 +95,11 @@ class Run:
         if self._job.children:
             for job in list(self._job.children):
                 job.cancel(CANCELLED)
-        for member in self._route.members.values():
+        for member in self._bound.members.values():
             member.release()
-        if turn := self._turn:
-            self._turn = None
-            self._ensemble.order.leave(turn)
+        if position := self._position:
+            self._position = None
+            self._ensemble.order.leave(position)
 
     def _check_timeout(self) -> None:
         """The timeout bounds each wait in a step's queue. Time spent running does not count."""
@@ -116,10 +116,10 @@ class Run:
 
     def _job_for(self, step: int, inputs: list[Tensor]) -> Job | None:
         """None if the inputs do not fit the step's model, which ends the run."""
-        route = self._route
-        signature = route.members[step].signature
-        outputs = list(route.plan.steps[step].outputs)
-        request = replace(self._job.request, inputs=inputs, outputs=outputs, any_version=step in route.unversioned)
+        bound = self._bound
+        signature = bound.members[step].signature
+        outputs = list(bound.graph.steps[step].outputs)
+        request = replace(self._job.request, inputs=inputs, outputs=outputs, any_version=step in bound.unversioned)
         try:
             signature.fit_batch_dimension(inputs)
             signature.check(request)
@@ -131,7 +131,7 @@ class Run:
         return job
 
     def _outputs_of(self, job: Job, outputs: list[Tensor]) -> list[Tensor]:
-        self._route.members[job.caller_calls[0]].signature.widen_flat_outputs(outputs, job.request.rows)
+        self._bound.members[job.submitter_calls[0]].signature.widen_flat_outputs(outputs, job.request.rows)
         return outputs
 
     def _response(self, outputs: list[Tensor]) -> Response:
@@ -141,13 +141,13 @@ class Run:
         return Response(0, outputs)
 
 
-class PlainRun(Run):
+class PlainRun(EnsembleRun):
     """No step is decoupled, so each is called once and answers once."""
 
     __slots__ = ("_walk",)
 
     def start(self) -> None:
-        self._walk = PlainWalk(self._route.plan, self._job.request.inputs)
+        self._walk = PlainWalk(self._bound.graph, self._job.request.inputs)
         self._proceed()
 
     def deliver(self, job: Job, response: Response) -> None:
@@ -156,7 +156,7 @@ class PlainRun(Run):
         if response.failure or response.outputs is None or not response.final:
             self._fail(response.failure or (_NO_RESPONSE if response.final else _NOW_STREAMS))
         else:
-            self._walk.advance(job.caller_calls[0], self._outputs_of(job, response.outputs))
+            self._walk.advance(job.submitter_calls[0], self._outputs_of(job, response.outputs))
             self._proceed()
 
     def _proceed(self) -> None:
@@ -164,7 +164,7 @@ class PlainRun(Run):
             return
         self._is_busy, ready, at = True, self._walk.ready, 0
         while at < len(ready) and not self._is_closed:
-            if self._turn and self._must_wait(ready[at][0]):
+            if self._position and self._must_wait(ready[at][0]):
                 at += 1
                 continue
             (step, inputs), at = ready.pop(at), 0  # calling it may bring the turn of one that was passed over
@@ -175,10 +175,10 @@ class PlainRun(Run):
         self._is_busy = False
 
 
-class StreamingRun(Run):
-    def __init__(self, ensemble: _Ensemble, job: Job, route: Route) -> None:
-        super().__init__(ensemble, job, route)
-        self._walk = Walk(route.plan)
+class StreamingRun(EnsembleRun):
+    def __init__(self, ensemble: _Ensemble, job: Job, bound: BoundGraph) -> None:
+        super().__init__(ensemble, job, bound)
+        self._walk = StreamingWalk(bound.graph)
         # By step. A step's responses are used in the order of its calls, so that streams keep their order.
         self._unsent: defaultdict[int, deque[list[Tensor]]] = defaultdict(deque)
         self._open: defaultdict[int, OrderedDict[Job, deque[Response]]] = defaultdict(OrderedDict)
@@ -195,7 +195,7 @@ class StreamingRun(Run):
         if response.failure:
             self._fail(response.failure)
         else:
-            self._open[job.caller_calls[0]][job].append(response)
+            self._open[job.submitter_calls[0]][job].append(response)
             self._proceed()
 
     def credit(self, size_bytes: int) -> None:
@@ -274,7 +274,7 @@ class StreamingRun(Run):
         """A decoupled step may go on while the client and the steps after it keep up."""
         if self._unread_bytes < STREAM_WINDOW_BYTES:
             for job in list(self._owed_bytes):
-                later_steps = self._route.plan.downstream[job.caller_calls[0]]
+                later_steps = self._bound.graph.downstream[job.submitter_calls[0]]
                 if not any(self._unsent.get(step) or self._walk.is_held_up(step) for step in later_steps):
                     job.credit(self._owed_bytes.pop(job, 0))
 
@@ -284,5 +284,5 @@ def _queued_for(job: Job) -> Iterator[Job]:
     for step in job.children or ():
         if not step.started_ns:
             yield step
-        elif isinstance(step.owner, Served) and step.owner.revision.config.HasField("ensemble_scheduling"):
+        elif isinstance(step.owner, ServedRevision) and step.owner.revision.config.HasField("ensemble_scheduling"):
             yield from _queued_for(step)

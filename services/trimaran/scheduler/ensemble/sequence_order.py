@@ -4,16 +4,16 @@ from collections import deque
 from collections.abc import Callable, Hashable
 
 
-class Turn:
+class Position:
     """One request's place in its sequence."""
 
     __slots__ = ("after", "before", "called", "proceed", "sequence")
 
-    def __init__(self, sequence: Hashable, before: "Turn | None", proceed: Callable[[], None]) -> None:
+    def __init__(self, sequence: Hashable, before: "Position | None", proceed: Callable[[], None]) -> None:
         self.sequence = sequence
         self.proceed = proceed
         self.before = before  # the last earlier request that has not ended
-        self.after: Turn | None = None
+        self.after: Position | None = None
         self.called: set[Hashable] = set()  # steps
 
     def may_call(self, step: Hashable) -> bool:
@@ -24,38 +24,38 @@ class SequenceOrder:
     """An ensemble keeps it across reloads."""
 
     def __init__(self) -> None:
-        self._last: dict[Hashable, Turn] = {}
-        self._due: deque[Turn] = deque()
+        self._last: dict[Hashable, Position] = {}
+        self._due: deque[Position] = deque()
         self._is_waking = False
 
-    def enter(self, sequence: Hashable, proceed: Callable[[], None]) -> Turn:
+    def enter(self, sequence: Hashable, proceed: Callable[[], None]) -> Position:
         """`proceed` is called whenever the request may call more steps than it could."""
-        turn = self._last[sequence] = Turn(sequence, self._last.get(sequence), proceed)
-        if turn.before:
-            turn.before.after = turn
-        return turn
+        position = self._last[sequence] = Position(sequence, self._last.get(sequence), proceed)
+        if position.before:
+            position.before.after = position
+        return position
 
-    def called(self, turn: Turn, step: Hashable) -> None:
-        turn.called.add(step)
-        self._wake(turn.after)
+    def called(self, position: Position, step: Hashable) -> None:
+        position.called.add(step)
+        self._wake(position.after)
 
-    def leave(self, turn: Turn) -> None:
-        before, after, turn.before, turn.after = turn.before, turn.after, None, None
+    def leave(self, position: Position) -> None:
+        before, after, position.before, position.after = position.before, position.after, None, None
         if before:
             before.after = after
         if after:
             after.before = before
         elif before:
-            self._last[turn.sequence] = before
+            self._last[position.sequence] = before
         else:
-            del self._last[turn.sequence]
+            del self._last[position.sequence]
         self._wake(after)
 
-    def _wake(self, turn: Turn | None) -> None:
+    def _wake(self, position: Position | None) -> None:
         """One that proceeds wakes the next, and a long line of them must not recurse."""
-        if turn is None:
+        if position is None:
             return
-        self._due.append(turn)
+        self._due.append(position)
         if not self._is_waking:
             self._is_waking = True
             try:

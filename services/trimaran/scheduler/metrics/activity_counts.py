@@ -11,7 +11,7 @@ from trimaran.telemetry.latency import BOUNDS_NS, BUCKETS
 _ERROR_CHARACTERS = 500
 
 
-class Tally(Struct, gc=False):
+class ActivityCounts(Struct, gc=False):
     latency_counts: list[int] = field(default_factory=lambda: [0] * BUCKETS)  # of the successes
     queue_ns: int = 0
     busy_ns: int = 0  # of the batches that have ended

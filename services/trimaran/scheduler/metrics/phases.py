@@ -20,7 +20,7 @@ class Phases:
         return {"queue": self.queue, "transfer": self.transfer, "compute": self.compute}
 
 
-class PoolWork(Struct, gc=False):
+class NodePoolWork(Struct, gc=False):
     """What a model's instances in one pool of nodes have taken on."""
 
     requests: int = 0

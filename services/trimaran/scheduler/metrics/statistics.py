@@ -12,7 +12,7 @@ from trimaran.model.options import MetricsOptions
 from trimaran.model.request import Response
 from trimaran.scheduler.job import Job
 from trimaran.scheduler.metrics.families import FIRST_RESPONSE
-from trimaran.scheduler.metrics.phases import ComputeTimes, Phases, PoolWork
+from trimaran.scheduler.metrics.phases import ComputeTimes, NodePoolWork, Phases
 from trimaran.telemetry.distributions import TIMING_BOUNDS_NS, Histogram, Summary
 from trimaran.wire.proto.inference_pb2 import (
     InferBatchStatistics,
@@ -103,7 +103,7 @@ class Statistics:
         self.batch_reasons: Counter[str] = Counter()
         self.phases = Phases()
         self.missed_targets = 0
-        self.pools: defaultdict[str, PoolWork] = defaultdict(PoolWork)  # by name
+        self.pools: defaultdict[str, NodePoolWork] = defaultdict(NodePoolWork)  # by name
         self.summaries = Summaries() if options.summary_latencies else None
         self.first_response_ms: Histogram | None = None
         self._has_histograms = options.histogram_latencies

@@ -15,10 +15,10 @@ from trimaran.model.errors import ServingError
 from trimaran.model.options import ServerOptions
 from trimaran.wire.proto.inference_pb2 import MemoryUsage
 
-_WORKER_PATIENCE_S = 1
+_WORKER_TIMEOUT_S = 1
 
 
-class Held(NamedTuple):
+class WorkerMemory(NamedTuple):
     """The memory of one worker."""
 
     resident_bytes: int
@@ -33,7 +33,7 @@ class WorkerProcess(NamedTuple):
     pinned_bytes: int
     worker_id: str = ""
     device_id: int = 0
-    # Set if it may be on another host, where its pid means nothing. The answer has the fields of Held.
+    # Set if it may be on another host, where its pid means nothing. The answer has the fields of WorkerMemory.
     ask_memory: Callable[[], Awaitable[tuple[int, dict[str, int]]]] | None = None
 
 
@@ -67,7 +67,7 @@ class UsageMeter:
         self._probe = probe
         self._options = options
         self._gpus = GpuMeter(probe)
-        self._last_answers: dict[str, Held] = {}  # by worker
+        self._last_answers: dict[str, WorkerMemory] = {}  # by worker
 
     async def start(self) -> None:
         await self._probe.discover(self._options.gpu.min_compute_capability)
@@ -80,7 +80,7 @@ class UsageMeter:
         uuids = {gpu_id: gpu.uuid for gpu_id, gpu in self._probe.inventory.gpus.items()}
         own_ids = {uuid: gpu_id for gpu_id, uuid in uuids.items()}
         models: dict[tuple[str, int], ModelMemory] = defaultdict(ModelMemory)
-        for worker, held in zip(workers, await self._held(workers, readings, with_host), strict=True):
+        for worker, held in zip(workers, await self._worker_memory(workers, readings, with_host), strict=True):
             memory = models[worker.model, worker.version]
             memory.resident_bytes += held.resident_bytes
             memory.pinned_bytes += worker.pinned_bytes
@@ -93,16 +93,20 @@ class UsageMeter:
             pinned_pool_bytes=self._options.gpu.pinned_pool_bytes * sum(worker.is_on_gpu for worker in workers),
         )
 
-    async def weigh(self, workers: Iterable[WorkerProcess]) -> dict[str, int]:
+    async def bytes_by_worker(self, workers: Iterable[WorkerProcess]) -> dict[str, int]:
         """Host and GPU bytes together, by worker id, of those that could be measured."""
         workers = list(workers)
         return {
             worker.worker_id: held.resident_bytes + sum(held.gpu_bytes.values())
-            for worker, held in zip(workers, await self._held(workers, await self._gpus.readings(), True), strict=True)
+            for worker, held in zip(
+                workers, await self._worker_memory(workers, await self._gpus.readings(), True), strict=True
+            )
             if held.resident_bytes
         }
 
-    async def _held(self, workers: list[WorkerProcess], readings: dict[int, Reading], with_host: bool) -> list[Held]:
+    async def _worker_memory(
+        self, workers: list[WorkerProcess], readings: dict[int, Reading], with_host: bool
+    ) -> list[WorkerMemory]:
         """A worker of this host is measured from outside, which takes no time from its model."""
         pids = [worker.pid for worker in workers if with_host and not worker.ask_memory]
         resident = await asyncio.to_thread(_resident_bytes, pids) if pids else {}
@@ -112,18 +116,20 @@ class UsageMeter:
         ids = {worker.worker_id for worker in workers}
         answers = self._last_answers = {each: held for each, held in self._last_answers.items() if each in ids}
 
-        def seen(pid: int) -> Held:
+        def seen(pid: int) -> WorkerMemory:
             used = {gpu: reading.bytes_by_pid[pid] for gpu, reading in readings.items() if pid in reading.bytes_by_pid}
-            return Held(resident.get(pid, 0), {self._probe.inventory.gpus[gpu].uuid: used[gpu] for gpu in used})
+            return WorkerMemory(resident.get(pid, 0), {self._probe.inventory.gpus[gpu].uuid: used[gpu] for gpu in used})
 
-        return [answers.get(each.worker_id, Held(0, {})) if each.ask_memory else seen(each.pid) for each in workers]
+        return [
+            answers.get(each.worker_id, WorkerMemory(0, {})) if each.ask_memory else seen(each.pid) for each in workers
+        ]
 
     async def _ask(self, worker: WorkerProcess) -> None:
         """One whose model holds the interpreter cannot answer, and then its last answer stands."""
         assert worker.ask_memory
         with suppress(TimeoutError, ServingError):
-            answer = await asyncio.wait_for(worker.ask_memory(), _WORKER_PATIENCE_S)
-            self._last_answers[worker.worker_id] = Held(*answer)
+            answer = await asyncio.wait_for(worker.ask_memory(), _WORKER_TIMEOUT_S)
+            self._last_answers[worker.worker_id] = WorkerMemory(*answer)
 
 
 def _resident_bytes(pids: Iterable[int]) -> dict[int, int]:

@@ -18,12 +18,12 @@ from trimaran.scheduler.pool.life_cycle import State
 from trimaran.scheduler.pool.look_ahead import LookAhead, batch_numbers
 from trimaran.scheduler.pool.rate_limiter import RateLimiter
 from trimaran.scheduler.pool.watchdog import Watchdog
-from trimaran.scheduler.revision import Served
+from trimaran.scheduler.revision import ServedRevision
 from trimaran.wire.messages import Cancel, Credit, Execute, Executed, Forget
 from trimaran.wire.proto import control_pb2
 
 
-class Dispatcher(Served):
+class Dispatcher(ServedRevision):
     """The request path of a `Pool`, which decides what instances there are and what becomes of them."""
 
     def __init__(
@@ -55,7 +55,7 @@ class Dispatcher(Served):
         return choose_batcher(self.revision.config, self.settings)
 
     @abstractmethod
-    def _tend(self) -> None:
+    def _review_instances(self) -> None:
         """Called after each dispatch, unless it is serving and no idle instance is retiring."""
 
     @abstractmethod
@@ -68,11 +68,11 @@ class Dispatcher(Served):
 
     # Jobs.
 
-    def single_out(self, job: Job, index: int) -> Job:
+    def split_off(self, job: Job, index: int) -> Job:
         """One request of a group that is queued or sent, as a job of its own."""
-        return self._dissolve(job)[index] if job.worker_id else self._batcher.split(job, index, index + 1)
+        return self._split_sent(job)[index] if job.worker_id else self._batcher.split(job, index, index + 1)
 
-    def _dissolve(self, job: Job) -> list[Job]:
+    def _split_sent(self, job: Job) -> list[Job]:
         """`Job.split_all` for a job that a worker has."""
         instance, parts = self.instances[job.worker_id], job.split_all()
         for batch in (instance.batch, self._ahead.batches.get(instance)):
@@ -87,7 +87,7 @@ class Dispatcher(Served):
         """The job of that request alone."""
         job = instance.jobs.get(call)
         if job is not None and len(job.requests) > 1:
-            self._dissolve(job)
+            self._split_sent(job)
             return instance.jobs[call]
         return job
 
@@ -98,7 +98,7 @@ class Dispatcher(Served):
             if not job.started_ns:
                 self._ahead.recall(instance)
             for request in job.requests:
-                instance.worker.send_aside(Cancel(request.call))
+                instance.worker.send_side(Cancel(request.call))
         else:
             self._batcher.remove(job)
             self.fail(job, job.cancelled)
@@ -106,7 +106,7 @@ class Dispatcher(Served):
 
     def credit(self, job: Job, size_bytes: int) -> None:
         if job.worker_id:
-            self.instances[job.worker_id].worker.send_aside(Credit(job.request.call, size_bytes))
+            self.instances[job.worker_id].worker.send_side(Credit(job.request.call, size_bytes))
 
     def responded(self, instance: Instance, response: Response) -> None:
         if response.final:
@@ -147,7 +147,7 @@ class Dispatcher(Served):
                 self._end(instance, response, now_ns, compute)
         if not all(job.is_probe for job in batch.jobs):
             self.statistics.count_execution(batch.rows, compute)
-            self.tally.busy_ns += duration_ns
+            self.activity.busy_ns += duration_ns
             instance.work.busy_ns += busy_ns
         if instance.claim and self._limiter:  # after the responses, since a caller that has its answer stops lending
             self._limiter.release(instance.claim)
@@ -171,7 +171,7 @@ class Dispatcher(Served):
             del instance.jobs[response.call]
             job.worker_id = ""
             if job.cancelled or job.responses:
-                instance.worker.send_aside(Forget(response.call))
+                instance.worker.send_side(Forget(response.call))
             self.finish(job, response, now_ns, compute)
 
     # Look-ahead.
@@ -193,7 +193,7 @@ class Dispatcher(Served):
             batch = self._ahead.batches.pop(instance)
         for job in batch.jobs:
             for request in job.requests if job.cancelled else ():
-                instance.worker.send_aside(Forget(request.call))
+                instance.worker.send_side(Forget(request.call))
         self._put_back(batch)
         self._dispatch()
 
@@ -209,11 +209,11 @@ class Dispatcher(Served):
 
     def _time_out_ahead(self, job: Job) -> None:
         """Its caller is told now. The job itself ends when its batch comes back, or its worker is lost."""
-        for each in self._dissolve(job) if not job.cancelled else ():
+        for each in self._split_sent(job) if not job.cancelled else ():
             each.cancel(TIMED_OUT)
             each.leave_parent()
             self._deliver(each, failed(0, TIMED_OUT))
-            each.caller = _Nobody()
+            each.submitter = _Discard()
 
     def _start_ahead(self, instance: Instance, now_ns: int) -> None:
         batch = self._ahead.batches.pop(instance)
@@ -225,7 +225,7 @@ class Dispatcher(Served):
     def _send_past_queue(self, job: Job) -> bool:
         """If the batcher would send it on at once anyway. The queue is much of what a lone job costs here."""
         batcher, free = self._batcher, self._free
-        if not (free and free[-1].runs_unasked and batcher.is_eager) or batcher or self._limiter is not None:
+        if not (free and free[-1].starts_freely and batcher.is_eager) or batcher or self._limiter is not None:
             return False
         if self._ahead.batches or not (batch := batcher.batch_of(job)):
             return False
@@ -242,7 +242,7 @@ class Dispatcher(Served):
         self._dispatch_is_due = False
         self._dispatch()
 
-    def _ring(self) -> None:
+    def _on_alarm(self) -> None:
         if self._alarm_ns <= monotonic_ns():
             self._alarm_ns = NEVER
             self._dispatch()
@@ -252,29 +252,29 @@ class Dispatcher(Served):
         batcher = self._batcher
         expired = batcher.expire(now_ns)
         for instance in self._free[::-1]:
-            if instance.runs_unasked and (batch := batcher.take(instance.id, now_ns)):
+            if instance.starts_freely and (batch := batcher.take(instance.id, now_ns)):
                 self._send(instance, batch, now_ns)
         if batcher and self._looks_ahead:
             for instance, batch in self._ahead.take(batcher):
-                self._hand_out(instance, batch, batch.number)
+                self._send_execute(instance, batch, batch.number)
         if self._ahead.batches:
             for job in self._ahead.timed_out(batcher, now_ns):
                 self._time_out_ahead(job)
-            self._wake_at(self._ahead.review(now_ns, sum(instance.runs_unasked for instance in self._free)))
+            self._wake_at(self._ahead.review(now_ns, sum(instance.starts_freely for instance in self._free)))
         if expired:
             self._fail_unqueued(expired)
         if self.state is not State.SERVING or any(instance.spec.retiring for instance in self._free):
-            self._tend()
+            self._review_instances()
         if self._limiter is not None:
-            self._consult(self._limiter)
-            self._stand_by(now_ns)
+            self._ask_limiter(self._limiter)
+            self._mark_idle(now_ns)
         if (wake_ns := batcher.wake_ns()) < self._alarm_ns:
             self._wake_at(wake_ns)
 
-    def _consult(self, limiter: RateLimiter) -> None:
+    def _ask_limiter(self, limiter: RateLimiter) -> None:
         """Also for a model that needs nothing: a call to it can change who waits for whom."""
         for instance in self._free:
-            if instance.claim and instance.claim.needs and instance.claim.runner.has_work():
+            if instance.claim and instance.claim.needs and instance.claim.claimant.has_work():
                 limiter.ask(instance.claim)
         limiter.grant()
 
@@ -283,12 +283,12 @@ class Dispatcher(Served):
         expired = self._batcher.expire(now_ns) if self._alarm_ns <= now_ns else []
         if batch := self._batcher.take(instance.id, now_ns):
             self._send(instance, batch, now_ns)
-            self._stand_by(now_ns)
+            self._mark_idle(now_ns)
         self._wake_at(self._batcher.wake_ns())
         self._fail_unqueued(expired)
         return batch is not None
 
-    def _stand_by(self, now_ns: int) -> None:
+    def _mark_idle(self, now_ns: int) -> None:
         """A batcher knows that an instance is idle by its asking, and asking an empty one needs no resources."""
         if not self._batcher:
             for instance in self._free:
@@ -298,19 +298,19 @@ class Dispatcher(Served):
     def _wake_at(self, wake_ns: int) -> None:
         if wake_ns < self._alarm_ns:
             self._alarm_ns = wake_ns
-            self._alarms.call_at(wake_ns, self._ring)
+            self._alarms.call_at(wake_ns, self._on_alarm)
 
     def _send(self, instance: Instance, batch: Batch, now_ns: int) -> None:
         """To a free instance."""
         if self.signature.decoupled:
             for job in batch.jobs:
                 job.request.queued_us = (now_ns - job.arrived_ns) // 1000
-        self._hand_out(instance, batch)
+        self._send_execute(instance, batch)
         batch.number = next(batch_numbers)
         self._free.remove(instance)
         self._mark_started(instance, batch, now_ns)
 
-    def _hand_out(self, instance: Instance, batch: Batch, ahead_number: int = 0) -> None:
+    def _send_execute(self, instance: Instance, batch: Batch, ahead_number: int = 0) -> None:
         instance.worker.send_work(Execute(batch.requests, ahead_number))
         for job in batch.jobs:
             job.worker_id = instance.id
@@ -335,7 +335,7 @@ class Dispatcher(Served):
             self.fail(job, failure)
 
 
-class _Nobody:
+class _Discard:
     """The caller of a job that has had its final response."""
 
     def deliver(self, job: Job, response: Response) -> None:
@@ -343,8 +343,8 @@ class _Nobody:
 
 
 @dataclass(frozen=True)
-class Runner:
-    """Implements `rate_limiter.Runner`."""
+class InstanceClaimant:
+    """Implements `rate_limiter.InstanceClaimant`."""
 
     pool: Dispatcher
     instance: Instance

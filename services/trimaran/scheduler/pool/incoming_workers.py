@@ -4,15 +4,15 @@ import asyncio
 from collections.abc import Callable, Iterable
 
 # A worker comes once it has finished the batch that it runs.
-_PATIENCE_S = 30
+_TIMEOUT_S = 30
 
 
-class Arrivals:
+class IncomingWorkers:
     def __init__(self, worker_ids: Iterable[str], ended: Callable[[], None]) -> None:
         """`ended` is called once: when the last has come or been replaced, or the time is up."""
         self._awaited = set(worker_ids)
         self._ended = ended
-        self._timer = asyncio.get_running_loop().call_later(_PATIENCE_S, self.end)
+        self._timer = asyncio.get_running_loop().call_later(_TIMEOUT_S, self.end)
 
     def arrived(self, worker_id: str) -> None:
         self.keep_only(self._awaited - {worker_id})

@@ -5,18 +5,18 @@ from typing import Protocol
 
 from trimaran.scheduler.batching.interface import Batch
 from trimaran.scheduler.job import Job
-from trimaran.scheduler.metrics.phases import PoolWork
+from trimaran.scheduler.metrics.phases import NodePoolWork
 from trimaran.scheduler.pool.rate_limiter import Claim
 from trimaran.wire.messages import Message, OpenSequence
 from trimaran.wire.proto import control_pb2
 
 
-class Worker(Protocol):
+class WorkerHandle(Protocol):
     """The scheduler's end of a worker's links."""
 
     def send_work(self, message: Message) -> None: ...
 
-    def send_aside(self, message: Message) -> None: ...
+    def send_side(self, message: Message) -> None: ...
 
     def stop(self) -> None: ...
 
@@ -35,18 +35,18 @@ class Worker(Protocol):
 class Instance:
     """A worker that has loaded the pool's revision."""
 
-    def __init__(self, worker: Worker, spec: control_pb2.Instance) -> None:
+    def __init__(self, worker: WorkerHandle, spec: control_pb2.Instance) -> None:
         self.worker = worker
         self.spec = spec
         self.id = spec.worker_id
         self.takes_work = False
         self.claim: Claim | None = None  # set while the rate limiter is on
-        self.runs_unasked = False  # it takes work, and needs nothing from the rate limiter
+        self.starts_freely = False  # it takes work, and needs nothing from the rate limiter
         self.jobs: dict[int, Job] = {}  # started and not ended, by call
         self.batch: Batch | None = None  # None while it is free
         self.has_recalled = False  # the batch that it runs, or one that was to follow it
         self.batch_started_ns = 0
-        self.work = PoolWork()  # its pool's, once that is known
+        self.work = NodePoolWork()  # its pool's, once that is known
         self.busy_since_ns = 0  # the part of its batch before this is in `work` already
 
     @property

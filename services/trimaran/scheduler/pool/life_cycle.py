@@ -54,6 +54,6 @@ TRANSITIONS: dict[State, dict[Event, State]] = {
     State.CLOSED: {},
 }
 
-PASSING_ON = (State.MOVING, State.REPLACED)
+RESUBMITTING = (State.MOVING, State.REPLACED)
 STOPPED = (State.REPLACED, State.DRAINED, State.CLOSED)
 DORMANT = (State.ASLEEP, State.WAKING, State.ABANDONED)

@@ -47,7 +47,7 @@ class LookAhead:
         if (batch := self.batches.get(instance)) and not batch.is_recalled:
             batch.is_recalled = True
             instance.has_recalled = True
-            instance.worker.send_aside(Recall(batch.number))
+            instance.worker.send_side(Recall(batch.number))
 
     def recall_all(self) -> None:
         for instance in self.batches:

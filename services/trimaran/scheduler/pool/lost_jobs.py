@@ -9,7 +9,7 @@ from trimaran.scheduler.job import Job
 from trimaran.wire.proto.control_pb2 import Death, Instance
 
 # Control takes milliseconds. It says nothing if it is away, or if only the link has gone.
-PATIENCE_NS = 1_000_000_000
+CAUSE_TIMEOUT_NS = 1_000_000_000
 
 _UNKNOWN_CAUSE = "has exited or is cut off; the server's log has the cause"
 
@@ -21,17 +21,17 @@ class _Loss(NamedTuple):
     until_ns: int
 
 
-class Losses:
+class LostJobs:
     def __init__(self, alarms: Alarms, fail: Callable[[list[tuple[Job, Failure]]], None]) -> None:
         self._alarms = alarms
         self._fail = fail
         self._losses: list[_Loss] = []  # oldest first
 
     def add(self, instance: Instance, jobs: list[Job], orphans: list[tuple[Job, Failure]], now_ns: int) -> None:
-        self._losses.append(_Loss(instance, jobs, orphans, now_ns + PATIENCE_NS))
+        self._losses.append(_Loss(instance, jobs, orphans, now_ns + CAUSE_TIMEOUT_NS))
         self._set_alarm()
 
-    def hear(self, deaths: Iterable[Death]) -> None:
+    def explain(self, deaths: Iterable[Death]) -> None:
         for death in deaths if self._losses else ():
             while loss := next((each for each in self._losses if each.instance.worker_id == death.worker_id), None):
                 self._end(loss, death.cause)

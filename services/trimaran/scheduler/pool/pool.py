@@ -14,11 +14,11 @@ from trimaran.scheduler.batching.queue import longest_wait_ns
 from trimaran.scheduler.batching.retries import Retries
 from trimaran.scheduler.job import Job
 from trimaran.scheduler.metrics.statistics import Statistics
-from trimaran.scheduler.pool.dispatcher import Dispatcher, Runner
-from trimaran.scheduler.pool.incoming_workers import Arrivals
-from trimaran.scheduler.pool.instance import Instance, Worker
-from trimaran.scheduler.pool.life_cycle import DORMANT, PASSING_ON, STOPPED, TRANSITIONS, Event, State
-from trimaran.scheduler.pool.lost_jobs import Losses
+from trimaran.scheduler.pool.dispatcher import Dispatcher, InstanceClaimant
+from trimaran.scheduler.pool.incoming_workers import IncomingWorkers
+from trimaran.scheduler.pool.instance import Instance, WorkerHandle
+from trimaran.scheduler.pool.life_cycle import DORMANT, RESUBMITTING, STOPPED, TRANSITIONS, Event, State
+from trimaran.scheduler.pool.lost_jobs import LostJobs
 from trimaran.scheduler.pool.rate_limiter import Claim, RateLimiter
 from trimaran.scheduler.revision import FIRST_CALL
 from trimaran.wire.config_json import config_to_dict
@@ -35,13 +35,13 @@ class Pool(Dispatcher):
     ) -> None:
         super().__init__(revision, statistics, alarms, limiter)
         self._has_priorities = revision.config.dynamic_batching.priority_levels > 1
-        self._losses = Losses(alarms, self._fail_unqueued)
+        self._lost_jobs = LostJobs(alarms, self._fail_unqueued)
         self._refusal: Failure | None = None  # why the catalog has new jobs turned away
-        self._arrivals: Arrivals | None = None  # while it waits for workers from another scheduler
+        self._incoming_workers: IncomingWorkers | None = None  # while it waits for workers from another scheduler
         self._resubmit: Callable[[Job], None]  # where jobs go in a state that passes them on
         self.wake: Callable[[Pool], None] = lambda _: None  # called while it is asleep and jobs wait
 
-    def _happen(self, event: Event) -> None:
+    def _transition(self, event: Event) -> None:
         self.state = TRANSITIONS[self.state].get(event, self.state)
 
     @property
@@ -55,7 +55,7 @@ class Pool(Dispatcher):
     async def is_ready(self) -> bool:
         if self.probe_problem:
             return False
-        if (self._arrivals or self.state in DORMANT) and not self.instances:
+        if (self._incoming_workers or self.state in DORMANT) and not self.instances:
             return not self.revision.unready_reason
         checks = [instance.worker.is_ready() for instance in self.instances.values()]
         return bool(checks) and all(await asyncio.gather(*checks))
@@ -66,24 +66,24 @@ class Pool(Dispatcher):
             if instance := self.instances.get(spec.worker_id):
                 instance.spec = spec
                 self._configure(instance)
-        if self._arrivals:
-            self._arrivals.keep_only(spec.worker_id for spec in revision.instances)
+        if self._incoming_workers:
+            self._incoming_workers.keep_only(spec.worker_id for spec in revision.instances)
         is_in_service = revision.phase != revision.PHASE_LOADING and not revision.unready_reason
         sleeps = is_in_service and all(spec.retiring for spec in revision.instances)
-        self._happen(Event.DRAIN if self.draining else Event.SLEEP if sleeps else Event.SERVE)
+        self._transition(Event.DRAIN if self.draining else Event.SLEEP if sleeps else Event.SERVE)
         self._refusal = None
         if revision.failing:
             self._refuse_all(f"model '{revision.model}' is not ready: {revision.unready_reason}")
         elif {group.passive for group in revision.config.instance_group} == {True}:
             self._refuse_all(f"model '{revision.model}' has only passive instances; add an instance_group that is not")
-        self._losses.hear(revision.deaths)
+        self._lost_jobs.explain(revision.deaths)
         self._dispatch_soon()
 
     def close(self) -> None:
-        self._happen(Event.CLOSE)
+        self._transition(Event.CLOSE)
         self._refuse_all(f"model '{self.revision.model}' was unloaded before the request could run")
-        self._losses.give_up()
-        self._alarms.cancel(self._ring)
+        self._lost_jobs.give_up()
+        self._alarms.cancel(self._on_alarm)
 
     # With no instance.
 
@@ -92,10 +92,10 @@ class Pool(Dispatcher):
         if not self.instances:
             self._fail_unqueued([(job, failure) for job in self._batcher.clear()])
 
-    def make_way(self, resubmit: Callable[[Job], None], *, has_no_future: bool = False) -> None:
+    def yield_to_successor(self, resubmit: Callable[[Job], None], *, was_removed: bool = False) -> None:
         """It has been replaced. If it was still to wake, or its last worker died, its jobs go to its successor."""
-        if (has_no_future or (self.state is State.ABANDONED and not self.instances)) and self.state not in PASSING_ON:
-            self._happen(Event.MAKE_WAY)
+        if (was_removed or (self.state is State.ABANDONED and not self.instances)) and self.state not in RESUBMITTING:
+            self._transition(Event.MAKE_WAY)
             self.hand_over(resubmit)
 
     # Moves between schedulers.
@@ -104,54 +104,56 @@ class Pool(Dispatcher):
         """It has come from another scheduler. Even if it is draining, it must see what its workers bring."""
         if self.revision.instances:
             self.holds += 1
-            self._arrivals = Arrivals((spec.worker_id for spec in self.revision.instances), self._workers_arrived)
+            self._incoming_workers = IncomingWorkers(
+                (spec.worker_id for spec in self.revision.instances), self._workers_arrived
+            )
 
     def _workers_arrived(self) -> None:
-        self._arrivals = None
+        self._incoming_workers = None
         self.release()
 
     def hand_over(self, resubmit: Callable[[Job], None]) -> None:
-        self._happen(Event.MOVE)
+        self._transition(Event.MOVE)
         self._resubmit = resubmit
-        for job in self._surrender():
-            self._pass_on(job)
-        if self._arrivals:
-            self._arrivals.end()
+        for job in self._take_unstarted():
+            self._resubmit_job(job)
+        if self._incoming_workers:
+            self._incoming_workers.end()
         self._dispatch_soon()
 
-    def _surrender(self) -> list[Job]:
+    def _take_unstarted(self) -> list[Job]:
         return self._batcher.clear()
 
-    def _pass_on(self, job: Job) -> None:
+    def _resubmit_job(self, job: Job) -> None:
         """As if this pool had never accepted it."""
         if len(job.requests) > 1:
             for each in job.split_all():
-                self._pass_on(each)
+                self._resubmit_job(each)
             return
         if self.cache is not None:
             self.cache.keep(job, failed(0, CANCELLED))
         if self.signature.reshapes_inputs:
             self.signature.restore_inputs(job.request.inputs)
         job.owner, job.started_ns, job.request.revision = None, 0, self.revision.id
-        self.share.give_back(job.size_bytes)
+        self.memory_share.release(job.size_bytes)
         self.open_probes -= job.is_probe
         self.release()
         self._resubmit(job)
 
-    def _let_go(self, instance: Instance) -> None:
+    def _move_instance(self, instance: Instance) -> None:
         self._remove(instance)
         instance.worker.move([])
 
     # Jobs.
 
     def groups(self, job: Job) -> list[Job]:
-        if self._follows_each_request or not self.share.has_room(job.size_bytes, len(job.requests)):
+        if self._follows_each_request or not self.memory_share.has_room(job.size_bytes, len(job.requests)):
             return job.split_all()
         return self._batcher.groups(job)
 
     def _start(self, job: Job) -> None:
-        if self.state in PASSING_ON:
-            self._pass_on(job)
+        if self.state in RESUBMITTING:
+            self._resubmit_job(job)
             return
         if self._refusal:
             raise self._refusal.error()
@@ -176,9 +178,9 @@ class Pool(Dispatcher):
             self._dispatch_soon()
 
     def _requeued(self) -> None:
-        if self.state in PASSING_ON:
-            for job in self._surrender():
-                self._pass_on(job)
+        if self.state in RESUBMITTING:
+            for job in self._take_unstarted():
+                self._resubmit_job(job)
         elif self._refusal:
             self._fail_unqueued([(job, self._refusal) for job in self._batcher.clear()])
 
@@ -189,24 +191,24 @@ class Pool(Dispatcher):
         replay = self.revision.replay
         return Load(config_json, self.settings, spec.name, spec.kind, spec.device_id, spec.threads, FIRST_CALL, replay)
 
-    def add_instance(self, worker: Worker, spec: control_pb2.Instance, loaded: Loaded) -> Instance:
+    def add_instance(self, worker: WorkerHandle, spec: control_pb2.Instance, loaded: Loaded) -> Instance:
         """Raises ServingError if the instance could never run."""
         instance = Instance(worker, spec)
         if self._limiter is not None:
             if group := self._group(spec):
                 self._limiter.check(self.revision.model, group.rate_limiter, spec.device_id)
-            instance.claim = Claim(Runner(self, instance), self.revision.model)
+            instance.claim = Claim(InstanceClaimant(self, instance), self.revision.model)
         self.instances[instance.id] = instance
-        self._happen(Event.GAIN_INSTANCE)
+        self._transition(Event.GAIN_INSTANCE)
         self._configure(instance)
         self._free.append(instance)
-        self._unpack(instance, loaded)
-        if self._arrivals:
-            self._arrivals.arrived(instance.id)
+        self._restore_sequences(instance, loaded)
+        if self._incoming_workers:
+            self._incoming_workers.arrived(instance.id)
         self._dispatch_soon()
         return instance
 
-    def _unpack(self, instance: Instance, loaded: Loaded) -> None:
+    def _restore_sequences(self, instance: Instance, loaded: Loaded) -> None:
         """Take what it has brought from its last scheduler."""
 
     def _group(self, spec: control_pb2.Instance) -> ModelInstanceGroup | None:
@@ -221,11 +223,11 @@ class Pool(Dispatcher):
         group = None if instance.spec.retiring else self._group(instance.spec)
         if group and instance.claim and self._limiter:
             self._limiter.configure(instance.claim, group.rate_limiter, instance.spec.device_id)
-        self._set_duty(instance, group is not None and not group.passive)
+        self._set_takes_work(instance, group is not None and not group.passive)
 
-    def _set_duty(self, instance: Instance, takes_new_work: bool) -> None:
+    def _set_takes_work(self, instance: Instance, takes_new_work: bool) -> None:
         instance.takes_work = takes_new_work
-        instance.runs_unasked = takes_new_work and not (instance.claim and instance.claim.needs)
+        instance.starts_freely = takes_new_work and not (instance.claim and instance.claim.needs)
 
     def _remove(self, instance: Instance) -> None:
         del self.instances[instance.id]
@@ -235,13 +237,13 @@ class Pool(Dispatcher):
             self._limiter.remove(instance.claim)
             self._dispatch_soon()
 
-    def _tend(self) -> None:
+    def _review_instances(self) -> None:
         if not self.holds and not self.open_sequences:
-            self._happen(Event.RUN_DRY)
+            self._transition(Event.RUN_DRY)
         for instance in self._free[:]:
             if self.state is State.MOVING:
                 if not instance.jobs:
-                    self._let_go(instance)
+                    self._move_instance(instance)
             elif self.stopped or instance.spec.retiring:
                 self._stop_if_idle(instance)
         if self.state is State.ASLEEP and self._batcher:
@@ -278,7 +280,7 @@ class Pool(Dispatcher):
 
     # Faults.
 
-    def lose_instance(self, instance: Instance, *, has_said_all: bool = False) -> None:
+    def lose_instance(self, instance: Instance, *, was_read_to_end: bool = False) -> None:
         """Its worker is gone. What it was running is replayed or fails; what is queued waits for the replacement.
 
         Its next batch goes back to the queue, unless it may have started: the worker's last words may be missing.
@@ -286,12 +288,12 @@ class Pool(Dispatcher):
         if instance.id not in self.instances:
             return
         now_ns = monotonic_ns()
-        timed_out = self._watchdog.verdict(instance, now_ns) if self._watchdog else None
-        if instance in self._ahead.batches and not (has_said_all or self.revision.replay):
+        timed_out = self._watchdog.timeout_failure(instance, now_ns) if self._watchdog else None
+        if instance in self._ahead.batches and not (was_read_to_end or self.revision.replay):
             self._start_ahead(instance, now_ns)
         unstarted = self._ahead.batches.pop(instance, None)
         for job in set(instance.jobs.values()):
-            self._dissolve(job)  # each request has a fate of its own
+            self._split_sent(job)  # each request has a fate of its own
         orphans = self._take_orphans(instance)
         self._remove(instance)
         if timed_out:
@@ -326,8 +328,8 @@ class Pool(Dispatcher):
         if timed_out:
             self._fail_unqueued([(job, timed_out) for job in lost] + orphans)
         elif lost:
-            self._losses.add(instance.spec, lost, orphans, now_ns)
-            self._losses.hear(self.revision.deaths)
+            self._lost_jobs.add(instance.spec, lost, orphans, now_ns)
+            self._lost_jobs.explain(self.revision.deaths)
         else:
             self._fail_unqueued(orphans)
         self._dispatch_soon()
@@ -351,8 +353,8 @@ class Pool(Dispatcher):
         for job in jobs:
             if job.cancelled:
                 self.fail(job, job.cancelled)
-            elif self.state in PASSING_ON:
-                self._pass_on(job)
+            elif self.state in RESUBMITTING:
+                self._resubmit_job(job)
             elif self._refusal:
                 self.fail(job, self._refusal)
             else:
@@ -361,10 +363,10 @@ class Pool(Dispatcher):
                 self._retries().retry(job, monotonic_ns())
 
     def _retries(self) -> Retries:
-        def step_aside(batcher: Batcher) -> None:
+        def on_empty(batcher: Batcher) -> None:
             self._batcher = batcher
 
         if not isinstance(self._batcher, Retries):
             timeout_ns = longest_wait_ns(self.revision.config.dynamic_batching, self.settings.queue)
-            self._batcher = Retries(self._batcher, timeout_ns, step_aside)
+            self._batcher = Retries(self._batcher, timeout_ns, on_empty)
         return self._batcher

@@ -14,7 +14,7 @@ class Resource(NamedTuple):
     device_id: int | None  # None for a global one
 
 
-class Runner(Protocol):
+class Claimant(Protocol):
     """An instance, as the limiter sees it."""
 
     def has_work(self) -> bool: ...
@@ -30,11 +30,11 @@ class Runner(Protocol):
 class Claim:
     """What one instance must hold while it executes."""
 
-    runner: Runner
+    claimant: Claimant
     model: str
     needs: Counter[Resource] = field(default_factory=Counter)
     priority: int = 1
-    turn: int = 0  # its place in line: each execution moves it back by its priority
+    virtual_time: int = 0  # its place in line: each execution moves it back by its priority
 
 
 @dataclass(eq=False)
@@ -62,7 +62,7 @@ class RateLimiter:
         self._taken: Counter[Resource] = Counter()
         self._waiting: dict[Claim, None] = {}
         self._running: dict[Claim, _Holding] = {}
-        self._last_turns: Counter[Resource] = Counter()  # the latest turn that each resource has served
+        self._virtual_times: Counter[Resource] = Counter()  # the latest turn that each resource has served
 
     def check(self, model: str, config: ModelRateLimiter, device_id: int) -> None:
         """Raises ServingError if an instance with this config could never run, or contradicts another model."""
@@ -101,7 +101,7 @@ class RateLimiter:
     def ask(self, claim: Claim) -> None:
         """Its instance is free and has work. Turns that it missed while it had none are not made up."""
         if claim not in self._waiting:
-            claim.turn = max(claim.turn, *(self._last_turns[resource] for resource in claim.needs))
+            claim.virtual_time = max(claim.virtual_time, *(self._virtual_times[resource] for resource in claim.needs))
             self._waiting[claim] = None
 
     def release(self, claim: Claim) -> None:
@@ -117,15 +117,15 @@ class RateLimiter:
         reserved: Counter[Resource] = Counter()
         # A reservation does not hold against a call if the claim that made it may be waiting for that call to end.
         reserved_against_calls: Counter[Resource] = Counter()
-        for claim in sorted(self._waiting, key=lambda each: each.turn):
-            if not claim.runner.has_work():
+        for claim in sorted(self._waiting, key=lambda each: each.virtual_time):
+            if not claim.claimant.has_work():
                 del self._waiting[claim]
                 continue
             lenders = [self._running[caller] for caller, awaited in callers.items() if claim.model in awaited]
             loans, rest = _borrow(claim.needs, lenders)
             if self._is_available(rest, reserved_against_calls if lenders else reserved):
                 del self._waiting[claim]
-                if claim.runner.start():
+                if claim.claimant.start():
                     self._hold(claim, loans, rest)
                 continue
             waits_for_a_caller = any(self._competes(claim, caller) for caller in callers)
@@ -138,7 +138,7 @@ class RateLimiter:
 
         One whose call needs what a second caller holds also waits for the models that the second waits for.
         """
-        callers = {claim: awaited for claim in self._running if (awaited := claim.runner.awaited_models())}
+        callers = {claim: awaited for claim in self._running if (awaited := claim.claimant.awaited_models())}
         for _ in range(len(callers) - 1):
             for awaited in callers.values():
                 for claim in self._waiting:
@@ -160,8 +160,8 @@ class RateLimiter:
         for lender, loan in loans:
             lender.in_hand -= loan
         for resource in claim.needs:
-            self._last_turns[resource] = max(self._last_turns[resource], claim.turn)
-        claim.turn += claim.priority
+            self._virtual_times[resource] = max(self._virtual_times[resource], claim.virtual_time)
+        claim.virtual_time += claim.priority
 
     def _give_back(self, holding: _Holding) -> None:
         """An execution can end before its calls do. What it lent them then passes through here when they end."""

@@ -21,9 +21,9 @@ class Watchdog:
     def batch_started(self, now_ns: int) -> None:
         if now_ns + self._timeout_ns < self._alarm_ns:
             self._alarm_ns = now_ns + self._timeout_ns
-            self._alarms.call_at(self._alarm_ns, self._ring)
+            self._alarms.call_at(self._alarm_ns, self._on_alarm)
 
-    def verdict(self, instance: Instance, now_ns: int) -> Failure | None:
+    def timeout_failure(self, instance: Instance, now_ns: int) -> Failure | None:
         """None unless it is overdue."""
         if instance.batch is None or now_ns < instance.batch_started_ns + self._timeout_ns:
             return None
@@ -33,10 +33,10 @@ class Watchdog:
             "the server's log shows where it was; if the work needs longer, raise execution_timeout_ms",
         )
 
-    def _ring(self) -> None:
+    def _on_alarm(self) -> None:
         now_ns, self._alarm_ns = self._alarm_ns, NEVER
         for instance in list(self._instances.values()):
-            if self.verdict(instance, now_ns):
+            if self.timeout_failure(instance, now_ns):
                 instance.worker.drop()
             elif instance.batch is not None:
                 self.batch_started(instance.batch_started_ns)

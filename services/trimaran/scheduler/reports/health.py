@@ -5,20 +5,20 @@ from collections.abc import Iterable
 
 from trimaran.model.health import Finding
 from trimaran.scheduler.pool.pool import Pool
-from trimaran.scheduler.revision import Served
+from trimaran.scheduler.revision import ServedRevision
 
 
-async def findings(revisions: Iterable[Served]) -> list[Finding]:
+async def findings(revisions: Iterable[ServedRevision]) -> list[Finding]:
     chosen = list(revisions)
     return [*await asyncio.gather(*map(_backend, chosen)), *map(_inference, chosen)]
 
 
-def _is_asleep(served: Served) -> bool:
+def _is_asleep(served: ServedRevision) -> bool:
     revision = served.revision
     return isinstance(served, Pool) and not (served.instances or revision.instances or revision.unready_reason)
 
 
-async def _backend(served: Served) -> Finding:
+async def _backend(served: ServedRevision) -> Finding:
     revision = served.revision
     if not isinstance(served, Pool):
         if served.probe_problem:
@@ -36,7 +36,7 @@ async def _backend(served: Served) -> Finding:
     return Finding(revision.id, "backend", "ok" if sum(answers) == wanted else "degraded", detail)
 
 
-def _inference(served: Served) -> Finding:
+def _inference(served: ServedRevision) -> Finding:
     revision_id, problem = served.revision.id, served.probe_problem
     if _is_asleep(served):
         return Finding(revision_id, "inference", "unknown", "it is not probed while it is scaled to zero")

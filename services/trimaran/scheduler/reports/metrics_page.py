@@ -15,7 +15,7 @@ from trimaran.scheduler.metrics import families
 from trimaran.scheduler.metrics.statistics import Statistics, Summaries
 from trimaran.scheduler.metrics.usage import Usage
 from trimaran.scheduler.pool.pool import Pool
-from trimaran.scheduler.revision import Served
+from trimaran.scheduler.revision import ServedRevision
 from trimaran.telemetry.prometheus import NO_LABELS, Labels, Page
 from trimaran.wire.proto.control_pb2 import Revision
 
@@ -24,10 +24,10 @@ _MODELS_PER_TURN = 10  # requests are served in between, so a scrape of many mod
 
 
 async def render_metrics(
-    served: Iterable[Served], options: ServerOptions, cache: ResponseCache | None, usage: Usage | None = None
+    served: Iterable[ServedRevision], options: ServerOptions, cache: ResponseCache | None, usage: Usage | None = None
 ) -> str:
     usage = usage or Usage()
-    by_version: dict[tuple[str, int], list[Served]] = {}
+    by_version: dict[tuple[str, int], list[ServedRevision]] = {}
     for one in served:
         by_version.setdefault((one.revision.model, one.revision.version), []).append(one)
 
@@ -51,7 +51,7 @@ async def render_metrics(
     return page.text()
 
 
-def _add_model(page: Page, current: Served, revisions: list[Served], options: MetricsOptions) -> None:
+def _add_model(page: Page, current: ServedRevision, revisions: list[ServedRevision], options: MetricsOptions) -> None:
     """One version of a model. All its `revisions` hold work, and the `current` one describes it."""
     revision, statistics = current.revision, current.statistics
     config, labels = revision.config, _labels(revision)
@@ -112,7 +112,7 @@ def _add_phases(page: Page, labels: Labels, statistics: Statistics) -> None:
         page.add_timings(families.PHASE_DURATION, labels.plus("phase", phase), timings)
 
 
-def _count_running_batches(revisions: list[Served]) -> None:
+def _count_running_batches(revisions: list[ServedRevision]) -> None:
     """So that a long batch is busy time while it runs, and not all at once when it ends."""
     now_ns = monotonic_ns()
     for pool in revisions:

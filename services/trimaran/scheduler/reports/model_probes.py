@@ -18,7 +18,7 @@ from trimaran.model.settings import ModelSettings, Probe
 from trimaran.model.tensor import Tensor
 from trimaran.scheduler.job import Job
 from trimaran.scheduler.pool.pool import Pool
-from trimaran.scheduler.revision import Served
+from trimaran.scheduler.revision import ServedRevision
 from trimaran.wire.control.client import ControlClient
 from trimaran.wire.proto.control_pb2 import ProbeReport, Revision
 from trimaran.wire.proto.model_config_pb2 import TYPE_INT64, TYPE_STRING, TYPE_UINT64, ModelConfig
@@ -26,7 +26,7 @@ from trimaran.wire.tasks import spawn
 
 logger = logging.getLogger(__name__)
 
-_ANSWER_PATIENCE_S = 30
+_ANSWER_TIMEOUT_S = 30
 _TRIES = 3
 _RETRY_S = 0.05
 _REPORT_RETRY_S = 0.5
@@ -34,13 +34,13 @@ _ASLEEP_PHRASE = "is scaled to zero"
 _BUSY_PHRASES = ("Exceeds maximum queue size", "Request timeout expired")
 
 
-class Probes:
+class ModelProber:
     def __init__(self, control: ControlClient) -> None:
         self._control = control
-        self._watches: dict[Served, tuple[Probe, asyncio.Task[None]]] = {}
+        self._watches: dict[ServedRevision, tuple[Probe, asyncio.Task[None]]] = {}
         self._report_is_stale = asyncio.Event()
 
-    def follow(self, revisions: Iterable[Served]) -> None:
+    def follow(self, revisions: Iterable[ServedRevision]) -> None:
         """Called with each catalog, which may be the first of a new control."""
         wanted = {
             served: probe
@@ -69,9 +69,9 @@ class Probes:
                 self._report_is_stale.set()
                 await asyncio.sleep(_REPORT_RETRY_S)
 
-    async def _watch(self, served: Served, probe: Probe) -> None:
+    async def _watch(self, served: ServedRevision, probe: Probe) -> None:
         while True:
-            problem = await examine(served, probe)
+            problem = await run_probe(served, probe)
             if problem is not None and problem != served.probe_problem:
                 subject = f"the probe of '{served.revision.model}' version {served.revision.version}"
                 if problem and not served.probe_problem:
@@ -83,7 +83,7 @@ class Probes:
             await asyncio.sleep(_RETRY_S if served.probe_problem is None else probe.every_s)
 
 
-async def examine(served: Served, probe: Probe) -> str | None:
+async def run_probe(served: ServedRevision, probe: Probe) -> str | None:
     """Why the probe fails; empty if it passes or the model sleeps; None if there is no telling now."""
     if isinstance(served, Pool):
         if served.revision.phase == Revision.PHASE_LOADING:  # instances that still load would slow it
@@ -94,7 +94,7 @@ async def examine(served: Served, probe: Probe) -> str | None:
     for _ in range(_TRIES):
         attempt = _Attempt(served, probe)
         problem = await attempt.run()
-        if not attempt.may_be_chance:
+        if not attempt.is_worth_retrying:
             break
     return problem
 
@@ -102,8 +102,8 @@ async def examine(served: Served, probe: Probe) -> str | None:
 class _Attempt:
     """One probe request. Its wait in the queue is not held against it, or load alone would turn a model unready."""
 
-    def __init__(self, served: Served, probe: Probe) -> None:
-        self.may_be_chance = False  # it was slow, or lost its instance
+    def __init__(self, served: ServedRevision, probe: Probe) -> None:
+        self.is_worth_retrying = False  # it was slow, or lost its instance
         self._latency_ms = 0.0
         self._served = served
         self._probe = probe
@@ -113,14 +113,14 @@ class _Attempt:
     async def run(self) -> str | None:
         served = self._served
         job = Job([self._request()], self, [0], monotonic_ns(), is_probe=True)
-        patience_s = max(_ANSWER_PATIENCE_S, (self._probe.max_latency_ms or 0) / 1000)
+        timeout_s = max(_ANSWER_TIMEOUT_S, (self._probe.max_latency_ms or 0) / 1000)
         successes = served.statistics.successes
         served.submit(job)
         try:
-            await asyncio.wait([self._final], timeout=patience_s)
+            await asyncio.wait([self._final], timeout=timeout_s)
             if not self._final.done():
                 is_busy = not job.worker_id and (served.statistics.successes > successes or served.open_sequences > 1)
-                return None if is_busy else f"it had no answer within {patience_s:g} s"
+                return None if is_busy else f"it had no answer within {timeout_s:g} s"
         finally:
             job.cancel(CANCELLED)
         if failure := self._final.result().failure:
@@ -128,7 +128,7 @@ class _Attempt:
                 return ""
             if any(phrase in failure.message for phrase in _BUSY_PHRASES):
                 return None
-            self.may_be_chance = failure.code == Code.UNAVAILABLE
+            self.is_worth_retrying = failure.code == Code.UNAVAILABLE
             return failure.message or failure.code.name
         return next(filter(None, map(self._difference, self._probe.expect)), "") or self._slowness()
 
@@ -153,8 +153,10 @@ class _Attempt:
 
     def _slowness(self) -> str:
         bound_ms = self._probe.max_latency_ms or inf
-        self.may_be_chance = self._latency_ms > bound_ms
-        return f"it took {self._latency_ms:.1f} ms, and max_latency_ms is {bound_ms:g}" if self.may_be_chance else ""
+        self.is_worth_retrying = self._latency_ms > bound_ms
+        return (
+            f"it took {self._latency_ms:.1f} ms, and max_latency_ms is {bound_ms:g}" if self.is_worth_retrying else ""
+        )
 
     def _difference(self, name: str) -> str:
         if name not in self._outputs:

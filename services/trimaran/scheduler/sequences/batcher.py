@@ -15,9 +15,9 @@ from trimaran.scheduler.batching.queue import TIMED_OUT
 from trimaran.scheduler.job import Job
 from trimaran.scheduler.sequences.controls import Controls
 from trimaran.scheduler.sequences.slots import Slot, Slots
-from trimaran.scheduler.sequences.state import ImplicitState, State
+from trimaran.scheduler.sequences.state import ImplicitState, SequenceState
 from trimaran.scheduler.sequences.strategies import create_strategy, slots_per_instance
-from trimaran.scheduler.sequences.waiting import WaitingRoom
+from trimaran.scheduler.sequences.waiting import WaitingJobs
 from trimaran.wire.messages import OpenSequence
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
 
@@ -29,7 +29,7 @@ _TIMED_OUT = Failure(TIMED_OUT.code, f"{TIMED_OUT.message}; its sequence is drop
 
 
 @dataclass(eq=False, slots=True)
-class _Turn:
+class _Current:
     """The one job of a sequence that its instance runs, or will run next."""
 
     job: Job
@@ -47,9 +47,9 @@ class _Sequence:
     tenant: str
     is_open: bool = False  # whether a request without START may follow
     slot: Slot | None = None  # None while it is in the backlog
-    turn: _Turn | None = None
+    current: _Current | None = None
     waiting: deque[Job] = field(default_factory=deque)
-    state: State = field(default_factory=dict)
+    state: SequenceState = field(default_factory=dict)
 
 
 class SequenceBatcher(Batcher):
@@ -62,7 +62,7 @@ class SequenceBatcher(Batcher):
         self._controls = Controls(config)
         self._is_iterative = batching.iterative_sequence
         self._idle_ns = batching.max_sequence_idle_microseconds * 1000
-        self._room = WaitingRoom(limits)
+        self._waiting = WaitingJobs(limits)
         # Inputs that the config also lists for clients. The server's values replace theirs.
         own_inputs = {tensor.name for tensor in (*self._controls.not_ready, *self.state.initial.values())}
         self._replaced_inputs = own_inputs.intersection(spec.name for spec in config.input)
@@ -76,7 +76,7 @@ class SequenceBatcher(Batcher):
         self._delay_ends_ns = NEVER
 
     def __len__(self) -> int:
-        return self._room.size
+        return self._waiting.size
 
     @property
     def open_sequences(self) -> int:
@@ -102,7 +102,7 @@ class SequenceBatcher(Batcher):
         sequence = self._sequences.get(sequence_id)
         return sequence.slot if sequence else self._slots.best_vacancy()
 
-    def has_turn(self, job: Job, sequence_id: SequenceId) -> bool:
+    def is_current(self, job: Job, sequence_id: SequenceId) -> bool:
         return job.request.sequence_id == sequence_id and self._served_by(job) is not None
 
     # Jobs.
@@ -121,17 +121,17 @@ class SequenceBatcher(Batcher):
             self._drop_causes.pop(sequence.id, None)
         sequence.is_open = not (request.sequence_end or self._is_iterative)
         sequence.waiting.append(job)
-        self._room.enter(job)
+        self._waiting.enter(job)
         self._idle.pop(sequence, None)
         self._proceed(sequence)
 
     def remove(self, job: Job) -> None:
         """Called after `cancel_sequence`."""
         sequence = self._sequences[job.request.sequence_id]
-        if sequence.turn and sequence.turn.job is job:
-            self._withdraw_turn(sequence)
+        if sequence.current and sequence.current.job is job:
+            self._withdraw_current(sequence)
         sequence.waiting.remove(job)
-        self._room.leave(job)
+        self._waiting.leave(job)
         self._proceed(sequence)
 
     def clear(self) -> list[Job]:
@@ -160,12 +160,12 @@ class SequenceBatcher(Batcher):
     def expire(self, now_ns: int) -> list[tuple[Job, Failure]]:
         """A timeout ends the whole sequence, since the requests that follow must not run without the one that went."""
         self._delay_ends_ns = NEVER
-        while self._next_reaping_ns() <= now_ns:
+        while self._next_idle_timeout_ns() <= now_ns:
             cause = f"it was idle for longer than max_sequence_idle_microseconds, {self._idle_ns // 1000}"
             self._drop(next(iter(self._idle)), cause)
         expired = []
-        while self._room.next_timeout_ns() <= now_ns:
-            sequence = self._sequences[self._room.next_to_time_out().request.sequence_id]
+        while self._waiting.next_timeout_ns() <= now_ns:
+            sequence = self._sequences[self._waiting.next_to_time_out().request.sequence_id]
             expired += [(job, _TIMED_OUT) for job in self._drop(sequence, "one of its requests timed out in the queue")]
         return expired
 
@@ -179,41 +179,41 @@ class SequenceBatcher(Batcher):
             self._delay_ends_ns = min(self._delay_ends_ns, strategy.wake_ns())
             return None
         for job in batch.jobs:
-            turn = self._sequences[job.request.sequence_id].turn
-            assert turn is not None
-            turn.is_running = turn.has_run = True
-            self._room.leave(job)
+            current = self._sequences[job.request.sequence_id].current
+            assert current is not None
+            current.is_running = current.has_run = True
+            self._waiting.leave(job)
         return batch
 
     def has_work_for(self, worker_id: str) -> bool:
         return bool(self._strategies[worker_id])
 
     def wake_ns(self) -> int:
-        return min(self._delay_ends_ns, self._next_reaping_ns(), self._room.next_timeout_ns())
+        return min(self._delay_ends_ns, self._next_idle_timeout_ns(), self._waiting.next_timeout_ns())
 
     def executed(self, worker_id: str, batch: Batch, duration_ns: int, now_ns: int) -> None:
         """A job that has yet to end keeps its turn only if it was rescheduled, or its response brings the state."""
         if not self.state.exists:
             for job in batch.jobs:
-                if (sequence := self._served_by(job)) and sequence.turn and sequence.turn.is_running:
-                    self._end_turn(sequence, now_ns)
+                if (sequence := self._served_by(job)) and sequence.current and sequence.current.is_running:
+                    self._end_current(sequence, now_ns)
 
     def responded(self, job: Job, response: Response, now_ns: int) -> None:
         """Takes the state out of any response of a job that has run."""
         if sequence := self._served_by(job):
-            assert sequence.turn is not None
+            assert sequence.current is not None
             if self.state.exists:
-                self.state.keep(sequence.state, response, sequence.turn.request.outputs)
+                self.state.keep(sequence.state, response, sequence.current.request.outputs)
             if response.final:
-                self._end_turn(sequence, now_ns)
+                self._end_current(sequence, now_ns)
 
     def reschedule(self, job: Job) -> None:
         """Queue a running job for another iteration, before `executed`. A cancelled one is its backend's to end."""
         sequence = self._sequences[job.request.sequence_id]
-        assert sequence.turn is not None
-        sequence.turn.is_running = False
-        self._room.enter(job)
-        self._offer(sequence, sequence.turn)
+        assert sequence.current is not None
+        sequence.current.is_running = False
+        self._waiting.enter(job)
+        self._offer(sequence, sequence.current)
 
     # Instances.
 
@@ -244,24 +244,24 @@ class SequenceBatcher(Batcher):
 
     # Moves between schedulers.
 
-    def surrender(self) -> list[Job]:
+    def take_unstarted(self) -> list[Job]:
         """Removes and returns the jobs that have not run. Sequences are left as if those had yet to come."""
         jobs: list[Job] = []
         self._idle.clear()
         self._idle_ns = NEVER  # their next requests wait elsewhere
         for sequence in sorted(self._sequences.values(), key=lambda each: each.slot is not None):  # as in `clear`
-            if sequence.turn and not sequence.turn.has_run:
-                self._withdraw_turn(sequence)
+            if sequence.current and not sequence.current.has_run:
+                self._withdraw_current(sequence)
             if sequence.waiting:
                 sequence.is_open = not sequence.waiting[0].request.sequence_start
             while sequence.waiting:
                 jobs.append(sequence.waiting.popleft())
-                self._room.leave(jobs[-1])
+                self._waiting.leave(jobs[-1])
             self._proceed(sequence)
         return jobs
 
     def pack(self, worker_id: str) -> list[OpenSequence]:
-        """Removes an instance that runs nothing, after `surrender`, and returns its sequences."""
+        """Removes an instance that runs nothing, after `take_unstarted`, and returns its sequences."""
         packed = []
         for sequence in self._slots.remove_instance(worker_id):
             assert sequence.slot is not None
@@ -296,10 +296,10 @@ class SequenceBatcher(Batcher):
 
     def _proceed(self, sequence: _Sequence) -> None:
         """Do whatever comes next for it, after any change."""
-        if sequence.turn is not None:
+        if sequence.current is not None:
             return
         if sequence.waiting:
-            self._begin_turn(sequence)
+            self._offer_next(sequence)
         elif not sequence.is_open:
             del self._sequences[sequence.id]
             self._idle.pop(sequence, None)
@@ -309,26 +309,26 @@ class SequenceBatcher(Batcher):
             self._assign_slots()
 
     def _watch_if_idle(self, sequence: _Sequence, now_ns: int) -> None:
-        if sequence.is_open and not (sequence.turn or sequence.waiting):
+        if sequence.is_open and not (sequence.current or sequence.waiting):
             self._idle.setdefault(sequence, now_ns + self._idle_ns)
 
     def _assign_slots(self) -> None:
         for sequence, slot in self._slots.assign():
             sequence.slot = slot
-            self._begin_turn(sequence)
+            self._offer_next(sequence)
 
-    def _begin_turn(self, sequence: _Sequence) -> None:
+    def _offer_next(self, sequence: _Sequence) -> None:
         if sequence.slot is not None and sequence.waiting:
             job = sequence.waiting.popleft()
             if job.request.sequence_start:
                 sequence.state = self.state.initial.copy()
-            sequence.turn = _Turn(job, job.request)
-            self._offer(sequence, sequence.turn)
+            sequence.current = _Current(job, job.request)
+            self._offer(sequence, sequence.current)
 
-    def _offer(self, sequence: _Sequence, turn: _Turn) -> None:
+    def _offer(self, sequence: _Sequence, current: _Current) -> None:
         assert sequence.slot is not None
-        job, request = turn.job, turn.request
-        start = request.sequence_start and not turn.has_run
+        job, request = current.job, current.request
+        start = request.sequence_start and not current.has_run
         inputs = request.inputs
         if self._replaced_inputs:
             inputs = [tensor for tensor in inputs if tensor.name not in self._replaced_inputs]
@@ -342,16 +342,16 @@ class SequenceBatcher(Batcher):
         job.slot = sequence.slot.number
         self._strategies[sequence.slot.worker_id].add(job, job.arrived_ns)
 
-    def _withdraw_turn(self, sequence: _Sequence) -> None:
+    def _withdraw_current(self, sequence: _Sequence) -> None:
         """Put a job that was offered to the instance, and is not running, back at the head of the waiting ones."""
-        turn, sequence.turn = sequence.turn, None
-        assert turn is not None and sequence.slot is not None
-        self._strategies[sequence.slot.worker_id].remove(turn.job)
-        turn.job.request = turn.job.requests[0] = turn.request
-        sequence.waiting.appendleft(turn.job)
+        current, sequence.current = sequence.current, None
+        assert current is not None and sequence.slot is not None
+        self._strategies[sequence.slot.worker_id].remove(current.job)
+        current.job.request = current.job.requests[0] = current.request
+        sequence.waiting.appendleft(current.job)
 
-    def _end_turn(self, sequence: _Sequence, now_ns: int) -> None:
-        request = self._abandon_turn(sequence).request
+    def _end_current(self, sequence: _Sequence, now_ns: int) -> None:
+        request = self._abandon_current(sequence).request
         if sequence.waiting and (request.sequence_end or self._is_iterative):
             # What follows is a new sequence, which must not pass those in the backlog.
             self._slots.leave(sequence, sequence.slot)
@@ -360,24 +360,24 @@ class SequenceBatcher(Batcher):
         self._proceed(sequence)
         self._watch_if_idle(sequence, now_ns)
 
-    def _abandon_turn(self, sequence: _Sequence) -> _Turn:
-        turn = sequence.turn
-        assert turn is not None
-        if not turn.is_running:  # it was waiting for another iteration
-            self._withdraw_turn(sequence)
-            self._room.leave(sequence.waiting.popleft())
-        sequence.turn = None
-        return turn
+    def _abandon_current(self, sequence: _Sequence) -> _Current:
+        current = sequence.current
+        assert current is not None
+        if not current.is_running:  # it was waiting for another iteration
+            self._withdraw_current(sequence)
+            self._waiting.leave(sequence.waiting.popleft())
+        sequence.current = None
+        return current
 
     def _interrupt(self, sequence: _Sequence) -> None:
-        turn = sequence.turn
-        if turn is None:
+        current = sequence.current
+        if current is None:
             return
-        if not turn.has_run:
-            self._withdraw_turn(sequence)
+        if not current.has_run:
+            self._withdraw_current(sequence)
             return
-        self._abandon_turn(sequence)
-        if turn.request.sequence_end and not (sequence.waiting or turn.job.cancelled or self._is_iterative):
+        self._abandon_current(sequence)
+        if current.request.sequence_end and not (sequence.waiting or current.job.cancelled or self._is_iterative):
             sequence.is_open = True  # the last request fails, so the client may send it again
 
     def _forget_history(self, sequence: _Sequence, cause: str) -> list[tuple[Job, Failure]]:
@@ -385,19 +385,19 @@ class SequenceBatcher(Batcher):
         orphans = []
         while sequence.waiting and not sequence.waiting[0].request.sequence_start:
             job = sequence.waiting.popleft()
-            self._room.leave(job)
+            self._waiting.leave(job)
             orphans.append((job, self._no_start(sequence.id, cause).failure))
         if not sequence.waiting:
             self._cut_short(sequence, cause)
         return orphans
 
     def _drop(self, sequence: _Sequence, cause: str, spared: Job | None = None) -> list[Job]:
-        if sequence.turn and not sequence.turn.has_run:
-            self._withdraw_turn(sequence)
+        if sequence.current and not sequence.current.has_run:
+            self._withdraw_current(sequence)
         jobs = [job for job in sequence.waiting if job is not spared]
         sequence.waiting = deque(job for job in sequence.waiting if job is spared)
         for job in jobs:
-            self._room.leave(job)
+            self._waiting.leave(job)
         self._cut_short(sequence, cause)
         self._proceed(sequence)
         return jobs
@@ -427,7 +427,7 @@ class SequenceBatcher(Batcher):
         if not (request.sequence_start or (sequence and sequence.is_open)):
             raise self._no_start(request.sequence_id, self._drop_causes.get(request.sequence_id, ""))
         has_slot = self.slot_for(request.sequence_id) is not None
-        self._room.check(request, has_slot, follows_another=bool(sequence and sequence.waiting))
+        self._waiting.check(request, has_slot, follows_another=bool(sequence and sequence.waiting))
 
     def _no_start(self, sequence_id: SequenceId, cause: str) -> ServingError:
         fix = f"it was dropped because {cause}, so start it again" if cause else "set the sequence_start parameter"
@@ -446,7 +446,7 @@ class SequenceBatcher(Batcher):
     def _served_by(self, job: Job) -> _Sequence | None:
         """The sequence whose turn this job has."""
         sequence = self._sequences.get(job.request.sequence_id)
-        return sequence if sequence and sequence.turn and sequence.turn.job is job else None
+        return sequence if sequence and sequence.current and sequence.current.job is job else None
 
-    def _next_reaping_ns(self) -> int:
+    def _next_idle_timeout_ns(self) -> int:
         return next(iter(self._idle.values()), NEVER)

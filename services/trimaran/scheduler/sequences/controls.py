@@ -9,7 +9,7 @@ from trimaran.model.tensor import Shape, Tensor, pack_strings, payload
 from trimaran.wire.proto.model_config_pb2 import DataType, ModelConfig, ModelSequenceBatching
 
 _Control = ModelSequenceBatching.Control
-_LARGEST_IDS = {"INT32": 2**31 - 1, "UINT32": 2**32 - 1, "INT64": 2**63 - 1, "UINT64": 2**64 - 1}
+_MAX_IDS = {"INT32": 2**31 - 1, "UINT32": 2**32 - 1, "INT64": 2**63 - 1, "UINT64": 2**64 - 1}
 _LONGEST_ID_BYTES = 128
 
 
@@ -54,7 +54,7 @@ class Controls:
                 raise self._misfit(sequence_id, "a string")
             data = pack_strings([sequence_id.encode()])
         else:
-            largest = _LARGEST_IDS[self._id_datatype]
+            largest = _MAX_IDS[self._id_datatype]
             if isinstance(sequence_id, str) or not 0 <= sequence_id <= largest:
                 raise self._misfit(sequence_id, f"an integer from 1 to {largest}")
             data = sequence_id.to_bytes(ELEMENT_BYTES[self._id_datatype], "little")

@@ -9,8 +9,8 @@ from trimaran.model.request import Response, failed
 from trimaran.scheduler.batching.interface import Batch
 from trimaran.scheduler.batching.queue import DEFAULT_MAX_REQUESTS
 from trimaran.scheduler.job import Job
-from trimaran.scheduler.pool.instance import Instance, Worker
-from trimaran.scheduler.pool.life_cycle import PASSING_ON
+from trimaran.scheduler.pool.instance import Instance, WorkerHandle
+from trimaran.scheduler.pool.life_cycle import RESUBMITTING
 from trimaran.scheduler.pool.pool import Pool
 from trimaran.scheduler.sequences.batcher import SequenceBatcher
 from trimaran.wire.messages import Executed, Loaded
@@ -24,7 +24,7 @@ _TOO_MANY_HELD = unavailable(
 
 class SequencePool(Pool):
     _batcher: SequenceBatcher
-    _relatives: tuple["SequencePool", ...] = ()  # revisions that this one replaces, or is replaced by
+    _siblings: tuple["SequencePool", ...] = ()  # revisions that this one replaces, or is replaced by
     _alternatives: tuple["SequencePool", ...] = ()  # those, and the versions that it shares traffic with
 
     def _create_batcher(self) -> SequenceBatcher:
@@ -34,10 +34,10 @@ class SequencePool(Pool):
     def open_sequences(self) -> int:
         return self._batcher.open_sequences
 
-    def meet(self, pools: list["SequencePool"], *, is_split: bool) -> None:
+    def set_siblings(self, pools: list["SequencePool"], *, is_split: bool) -> None:
         """Called after `update`, with every such pool of this model."""
-        self._relatives = tuple(pool for pool in pools if pool is not self and not (self._serves() and pool._serves()))
-        self._alternatives = tuple(pool for pool in pools if pool is not self) if is_split else self._relatives
+        self._siblings = tuple(pool for pool in pools if pool is not self and not (self._serves() and pool._serves()))
+        self._alternatives = tuple(pool for pool in pools if pool is not self) if is_split else self._siblings
         if all(pool.draining for pool in pools):  # unloaded, so no request can reach its sequences
             self._batcher.close_all()
 
@@ -51,16 +51,16 @@ class SequencePool(Pool):
         """Jobs whose sequences may still be on their way here, each with the pool that it was submitted to."""
         return []
 
-    def _unpack(self, instance: Instance, loaded: Loaded) -> None:
+    def _restore_sequences(self, instance: Instance, loaded: Loaded) -> None:
         if loaded.sequences:
             self._batcher.resume(instance.id, loaded.sequences)
             self._configure(instance)
-            if not self._arrivals:
+            if not self._incoming_workers:
                 self._batcher.watch_idle(monotonic_ns())
 
     def _workers_arrived(self) -> None:
         super()._workers_arrived()
-        if self.state not in PASSING_ON:
+        if self.state not in RESUBMITTING:
             self._batcher.watch_idle(monotonic_ns())
         held = self._held[:]
         self._held.clear()
@@ -69,13 +69,13 @@ class SequencePool(Pool):
         self._dispatch_soon()
 
     def hand_over(self, resubmit: Callable[[Job], None]) -> None:
-        self._relatives = self._alternatives = ()
+        self._siblings = self._alternatives = ()
         super().hand_over(resubmit)
 
-    def _surrender(self) -> list[Job]:
-        return self._batcher.surrender()
+    def _take_unstarted(self) -> list[Job]:
+        return self._batcher.take_unstarted()
 
-    def _let_go(self, instance: Instance) -> None:
+    def _move_instance(self, instance: Instance) -> None:
         sequences = self._batcher.pack(instance.id)
         self._remove(instance)
         instance.worker.move(sequences)
@@ -85,9 +85,9 @@ class SequencePool(Pool):
     def submit(self, job: Job) -> None:
         """A request goes to the revision that its sequence began on, whichever it names."""
         request = job.request
-        relatives = self._alternatives if request.any_version else self._relatives
-        for pool in (self, *relatives):
-            if pool._arrivals:
+        siblings = self._alternatives if request.any_version else self._siblings
+        for pool in (self, *siblings):
+            if pool._incoming_workers:
                 if len(pool._held) < DEFAULT_MAX_REQUESTS:
                     pool._held.append((self, job))
                 else:
@@ -100,11 +100,11 @@ class SequencePool(Pool):
             except ServingError as error:
                 job.refuse(error.failure)
                 return
-        for relative in relatives:
+        for sibling in siblings:
             if request.sequence_start:
-                relative._close_sequence(request.sequence_id)
-            elif relative._batcher.is_open(request.sequence_id):
-                relative._take_over(job)
+                sibling._close_sequence(request.sequence_id)
+            elif sibling._batcher.is_open(request.sequence_id):
+                sibling._take_over(job)
                 return
         super().submit(job)
 
@@ -129,7 +129,7 @@ class SequencePool(Pool):
     def _refuse_deadlock(self, job: Job) -> None:
         """Other instances are of no use to a sequence, and one in the backlog may come to any."""
         batcher, sequence_id = self._batcher, job.request.sequence_id
-        blocked = any(batcher.has_turn(ancestor, sequence_id) for ancestor in job.ancestors())
+        blocked = any(batcher.is_current(ancestor, sequence_id) for ancestor in job.ancestors())
         if occupied := self._occupied_by_callers(job):
             slot = batcher.slot_for(sequence_id)
             blocked |= slot is None or slot.worker_id in occupied
@@ -150,7 +150,7 @@ class SequencePool(Pool):
 
     # Instances.
 
-    def add_instance(self, worker: Worker, spec: control_pb2.Instance, loaded: Loaded) -> Instance:
+    def add_instance(self, worker: WorkerHandle, spec: control_pb2.Instance, loaded: Loaded) -> Instance:
         self._batcher.state.fill_initial(loaded.initial_states)
         return super().add_instance(worker, spec, loaded)
 
@@ -161,9 +161,9 @@ class SequencePool(Pool):
             job.owner = None
         return orphans
 
-    def _set_duty(self, instance: Instance, takes_new_work: bool) -> None:
+    def _set_takes_work(self, instance: Instance, takes_new_work: bool) -> None:
         self._batcher.set_open(instance.id, takes_new_work)
-        super()._set_duty(instance, takes_new_work or self._batcher.is_in_use(instance.id))
+        super()._set_takes_work(instance, takes_new_work or self._batcher.is_in_use(instance.id))
 
     def _stop_if_idle(self, instance: Instance) -> None:
         if not instance.jobs and not self._batcher.is_in_use(instance.id):

@@ -12,9 +12,9 @@ from trimaran.scheduler.sequences.controls import zeros
 from trimaran.wire.messages import SLOT_INPUT
 from trimaran.wire.proto.model_config_pb2 import DataType, ModelConfig, ModelSequenceBatching
 
-State: TypeAlias = dict[str, Tensor]  # the next request's inputs, by the name of the output that replaces each
+SequenceState: TypeAlias = dict[str, Tensor]  # the next request's inputs, by the name of the output that replaces each
 
-_LARGEST_INITIAL_BYTES = 4 * 1024**3
+_MAX_INITIAL_BYTES = 4 * 1024**3
 
 
 class ImplicitState:
@@ -26,7 +26,7 @@ class ImplicitState:
         self._all_outputs = [spec.name for spec in config.output]
         self._specs = {spec.output_name: spec for spec in config.sequence_batching.state}
         self._dims = {name: (*self._batch_dimension, *spec.dims) for name, spec in self._specs.items()}
-        self.initial: State = {name: self._unfilled(spec) for name, spec in self._specs.items()}
+        self.initial: SequenceState = {name: self._unfilled(spec) for name, spec in self._specs.items()}
         self.exists = bool(self._specs)
         self._stays_in_place = any(spec.use_same_buffer_for_input_output for spec in self._specs.values())
         # Whether the scheduler holds all that there is to know of a sequence, so that any instance can carry it on.
@@ -36,17 +36,17 @@ class ImplicitState:
         """`files` are those of the model's initial_state folder. Raises ServingError for a state that is too large."""
         for name, spec in self._specs.items():
             tensor = self.initial[name]
-            if prod(tensor.shape) * (ELEMENT_BYTES[tensor.datatype] or 4) > _LARGEST_INITIAL_BYTES:
+            if prod(tensor.shape) * (ELEMENT_BYTES[tensor.datatype] or 4) > _MAX_INITIAL_BYTES:
                 raise invalid(
                     f"state '{tensor.name}' of shape {format_shape(tensor.shape)} would take more than "
-                    f"{_LARGEST_INITIAL_BYTES // 1024**3} GiB for each sequence; correct its dims"
+                    f"{_MAX_INITIAL_BYTES // 1024**3} GiB for each sequence; correct its dims"
                 )
             if spec.initial_state and (file_name := spec.initial_state[0].data_file):
                 tensor.data = payload(_first_elements(files[file_name], tensor.datatype, prod(tensor.shape)))
             else:
                 self.initial[name] = zeros(tensor.name, tensor.datatype, tensor.shape)
 
-    def inputs(self, state: State, slot_number: int) -> Iterable[Tensor]:
+    def inputs(self, state: SequenceState, slot_number: int) -> Iterable[Tensor]:
         """A state that stays in place may hold only its worker's ticket for the data, which is kept by slot."""
         if self._stays_in_place:
             return [*state.values(), Tensor(SLOT_INPUT, "INT32", (1,), slot_number.to_bytes(4, "little"))]
@@ -55,7 +55,7 @@ class ImplicitState:
     def outputs_to_ask_for(self, wanted: list[str]) -> list[str]:
         return list(dict.fromkeys([*(wanted or self._all_outputs), *self._specs]))
 
-    def keep(self, state: State, response: Response, wanted: list[str]) -> None:
+    def keep(self, state: SequenceState, response: Response, wanted: list[str]) -> None:
         """Move the response's state outputs into `state`, leaving it only what the client asked for.
 
         If any is unlike its config, the response fails instead: the next batch, and so other sequences, would suffer.

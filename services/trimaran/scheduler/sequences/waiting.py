@@ -10,7 +10,7 @@ from trimaran.scheduler.batching.queue import DEFAULT_MAX_BYTES, DEFAULT_MAX_REQ
 from trimaran.scheduler.job import Job
 
 
-class WaitingRoom:
+class WaitingJobs:
     def __init__(self, limits: QueueSettings) -> None:
         self._max_requests = limits.max_requests or DEFAULT_MAX_REQUESTS
         self._max_bytes = limits.max_bytes or DEFAULT_MAX_BYTES

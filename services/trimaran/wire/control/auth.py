@@ -39,9 +39,9 @@ ERROR_MARK = "trimaran-error"
 _GREET = "/trimaran.control.v1.Guard/Greet"
 _GREETING, _PROOF = "trimaran-greeting-bin", "trimaran-proof-bin"
 _SIZE = 32  # of a challenge, and of a signature
-_GREETING_PATIENCE_S = 10
+_GREETING_TIMEOUT_S = 10
 _CHALLENGE_LIFE_S = 60
-_MOST_CHALLENGES = 65_536
+_MAX_CHALLENGES = 65_536
 _REFUSED = "control refuses a caller without the cluster's secret; give both the same --cluster-secret-file"
 
 Metadata = tuple[tuple[str, bytes], ...]
@@ -64,8 +64,8 @@ async def open_control_port(
     is_local = addresses.is_unix(address)
     if not is_local:
         credentials.require_secret()
-    guards = [] if is_local else [_Guard(credentials)]
-    server = grpc.aio.server(handlers=handlers, interceptors=guards, options=[*CHANNEL_OPTIONS, *_SERVER_OPTIONS])
+    interceptors = [] if is_local else [_AuthInterceptor(credentials)]
+    server = grpc.aio.server(handlers=handlers, interceptors=interceptors, options=[*CHANNEL_OPTIONS, *_SERVER_OPTIONS])
     try:
         if not is_local and credentials.uses_tls:
             from trimaran.wire.security.grpcio_tls import grpcio_credentials  # noqa: PLC0415 (it imports ssl)
@@ -84,14 +84,14 @@ async def obtain_proof(channel: grpc.aio.Channel, credentials: Credentials, meth
     ours = os.urandom(_SIZE)
     greet: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(_GREET)
     metadata = ((_GREETING, ours + credentials.sign(b"greeting", ours)),)
-    reply = await greet(b"", metadata=metadata, wait_for_ready=wait, timeout=_GREETING_PATIENCE_S)
+    reply = await greet(b"", metadata=metadata, wait_for_ready=wait, timeout=_GREETING_TIMEOUT_S)
     challenge, proof = reply[:_SIZE], reply[_SIZE:]
     if not compare_digest(proof, credentials.sign(b"control", ours, challenge)):
         raise ServingError(Code.PERMISSION_DENIED, "what answers at --control-address lacks the cluster's secret")
     return ((_PROOF, challenge + credentials.sign(b"call", challenge, method.encode())),)
 
 
-class _Guard(grpc.aio.ServerInterceptor):
+class _AuthInterceptor(grpc.aio.ServerInterceptor):
     def __init__(self, credentials: Credentials) -> None:
         self._sign = credentials.sign
         self._challenges: OrderedDict[bytes, float] = OrderedDict()  # unused, each with the time at which it lapses
@@ -113,7 +113,7 @@ class _Guard(grpc.aio.ServerInterceptor):
     def _challenge(self, theirs: bytes) -> "grpc.RpcMethodHandler[Any, Any]":
         challenge = os.urandom(_SIZE)
         self._challenges[challenge] = monotonic() + _CHALLENGE_LIFE_S
-        if len(self._challenges) > _MOST_CHALLENGES:
+        if len(self._challenges) > _MAX_CHALLENGES:
             self._challenges.popitem(last=False)
 
         async def reply(_requests: object, _context: object) -> bytes:

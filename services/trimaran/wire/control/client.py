@@ -128,11 +128,11 @@ class ControlClient:
                         self._address,
                     )
                 else:
-                    await self._complain(error.details())
+                    await self._log_and_wait(error.details())
             except ServingError as error:
-                await self._complain(error.message)
+                await self._log_and_wait(error.message)
 
-    async def _complain(self, reason: str | None) -> None:
+    async def _log_and_wait(self, reason: str | None) -> None:
         logger.error("cannot follow control at %s: %s", self._address, reason)
         await asyncio.sleep(_REFUSED_RETRY_S)
 

@@ -3,7 +3,7 @@
 import asyncio
 
 from trimaran.model.errors import unavailable
-from trimaran.model.options import WAKE_PATIENCE_S
+from trimaran.model.options import WAKE_TIMEOUT_S
 from trimaran.wire.control.client import ControlAwayError, ControlClient
 from trimaran.wire.proto.control_pb2 import WakeRequest
 
@@ -14,7 +14,7 @@ async def wake(control: ControlClient, model: str) -> None:
     """Returns once the model can run requests, across restarts of control. Raises ServingError."""
     problem = "it is still loading"
     try:
-        async with asyncio.timeout(WAKE_PATIENCE_S):
+        async with asyncio.timeout(WAKE_TIMEOUT_S):
             while True:
                 try:
                     await control.call("Wake", WakeRequest(model=model))
@@ -23,4 +23,4 @@ async def wake(control: ControlClient, model: str) -> None:
                     problem = "model control was not running"
                 await asyncio.sleep(_RETRY_S)
     except TimeoutError:
-        raise unavailable(f"model '{model}' did not start in {WAKE_PATIENCE_S} s, as {problem}; try again") from None
+        raise unavailable(f"model '{model}' did not start in {WAKE_TIMEOUT_S} s, as {problem}; try again") from None

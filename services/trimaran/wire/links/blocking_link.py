@@ -18,7 +18,7 @@ from trimaran.wire.security.credentials import Credentials
 from trimaran.wire.shared_memory.loans import Loans
 
 # Short, because a scheduler that is gone may leave an address at which nothing even refuses.
-_CONNECT_PATIENCE_S = 2
+_CONNECT_TIMEOUT_S = 2
 
 _sockets: WeakSet[socket.socket] = WeakSet()
 
@@ -60,7 +60,7 @@ class BlockingLink:
         self._sending = False
         try:
             if not addresses.is_unix(address):
-                self._shake_hands(credentials)
+                self._handshake(credentials)
             self._socket.settimeout(None)
         except OSError:
             self._socket.close()
@@ -125,9 +125,9 @@ class BlockingLink:
                 self._on_heartbeat()
         return None if self.is_broken else self._inbox[0]
 
-    def receive_within(self, patience_s: float) -> Message | None:
+    def receive_within(self, timeout_s: float) -> Message | None:
         """Only while no other thread uses the link."""
-        self._socket.settimeout(patience_s)
+        self._socket.settimeout(timeout_s)
         message = self.receive()
         self._socket.settimeout(None)
         return message
@@ -142,7 +142,7 @@ class BlockingLink:
         self._socket.close()
         self._loans.close()
 
-    def _shake_hands(self, credentials: Credentials) -> None:
+    def _handshake(self, credentials: Credentials) -> None:
         if context := credentials.dialling_tls():
             from trimaran.wire.security.blocking_tls import TlsSocket  # noqa: PLC0415 (it imports ssl)
 
@@ -165,9 +165,9 @@ class BlockingLink:
 
 def _connect(address: str) -> socket.socket:
     if not addresses.is_unix(address):
-        connection = socket.create_connection(addresses.split(address), _CONNECT_PATIENCE_S)
+        connection = socket.create_connection(addresses.split(address), _CONNECT_TIMEOUT_S)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        connection.settimeout(handshake.PATIENCE_S)
+        connection.settimeout(handshake.TIMEOUT_S)
         return connection
     connection = socket.socket(socket.AF_UNIX)
     try:

@@ -17,7 +17,7 @@ from trimaran.wire.security.credentials import Credentials
 logger = logging.getLogger(__name__)
 
 _BACKLOG = 1024
-_COMPLAINT_INTERVAL_S = 5
+_WARNING_INTERVAL_S = 5
 
 _in_process: dict[str, Callable[[], LocalLink]] = {}  # by address
 
@@ -33,9 +33,9 @@ async def dial(address: str, credentials: Credentials, peer: Peer) -> AnyLink:
         await loop.create_unix_connection(lambda: link, address.removeprefix(addresses.UNIX))
         return link
     outcome: asyncio.Queue[OSError | None] = asyncio.Queue()
-    opener = _Opener(handshake.as_dialler(credentials), lambda: link, outcome.put_nowait)
-    async with asyncio.timeout(handshake.PATIENCE_S):
-        await loop.create_connection(lambda: opener, *addresses.split(address), ssl=credentials.dialling_tls())
+    protocol = _HandshakeProtocol(handshake.as_dialler(credentials), lambda: link, outcome.put_nowait)
+    async with asyncio.timeout(handshake.TIMEOUT_S):
+        await loop.create_connection(lambda: protocol, *addresses.split(address), ssl=credentials.dialling_tls())
     if error := await outcome.get():
         raise error
     return link
@@ -60,31 +60,31 @@ async def listen(address: str, credentials: Credentials, new_link: Callable[[], 
     credentials.require_secret()
     quiet_until_s = 0.0
 
-    def complain(error: OSError | None) -> None:
+    def warn(error: OSError | None) -> None:
         nonlocal quiet_until_s
         if isinstance(error, handshake.HandshakeError) and monotonic() >= quiet_until_s:
-            quiet_until_s = monotonic() + _COMPLAINT_INTERVAL_S
+            quiet_until_s = monotonic() + _WARNING_INTERVAL_S
             logger.warning("refused a link from %s", error)
 
     tls = credentials.listening_tls()
     try:
         return await loop.create_server(
-            lambda: _Opener(handshake.as_listener(credentials), new_link, complain),
+            lambda: _HandshakeProtocol(handshake.as_listener(credentials), new_link, warn),
             *addresses.split(address),
             backlog=_BACKLOG,
             start_serving=False,
             ssl=tls,
-            ssl_handshake_timeout=handshake.PATIENCE_S if tls else None,
+            ssl_handshake_timeout=handshake.TIMEOUT_S if tls else None,
         )
     except OSError as error:
         raise unavailable(f"cannot listen for links on {address}: {error.strerror}; see --link-port") from None
 
 
-class _Opener(asyncio.BufferedProtocol):
+class _HandshakeProtocol(asyncio.BufferedProtocol):
     """Runs a handshake, reading no byte beyond it, and then gives the connection to a link."""
 
     def __init__(
-        self, steps: handshake.Steps, new_link: Callable[[], Link], ended: Callable[[OSError | None], None]
+        self, steps: handshake.Handshake, new_link: Callable[[], Link], ended: Callable[[OSError | None], None]
     ) -> None:
         self._steps = steps
         self._new_link = new_link
@@ -95,7 +95,7 @@ class _Opener(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._timer = asyncio.get_running_loop().call_later(handshake.PATIENCE_S, self._give_up)
+        self._timer = asyncio.get_running_loop().call_later(handshake.TIMEOUT_S, self._give_up)
         self._begin(*next(self._steps))
 
     def get_buffer(self, sizehint: int) -> memoryview:
@@ -126,5 +126,5 @@ class _Opener(asyncio.BufferedProtocol):
         self._buffer, self._filled = bytearray(to_read), 0
 
     def _give_up(self) -> None:
-        self._error = TimeoutError(f"it said nothing for {handshake.PATIENCE_S} s")
+        self._error = TimeoutError(f"it said nothing for {handshake.TIMEOUT_S} s")
         self._transport.abort()

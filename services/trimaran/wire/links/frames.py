@@ -13,7 +13,7 @@ import numpy as np
 from msgspec import DecodeError, msgpack
 
 from trimaran.wire.messages import Message
-from trimaran.wire.shared_memory.loans import LOAN_BYTES, Loans, Note
+from trimaran.wire.shared_memory.loans import LOAN_BYTES, LoanReturns, Loans
 
 # Large tensors cross in fewer wake-ups. The kernel caps this at net.core.wmem_max.
 SEND_BUFFER_BYTES = 4 * 1024 * 1024
@@ -24,22 +24,22 @@ HEARTBEAT_S = 2
 MISSED_HEARTBEATS = 3
 
 # A load call's files travel in the list, and gRPC caps them at 2 GiB.
-LARGEST_LIST_BYTES = 3 * 1024**3
-LARGEST_BULK_BYTES = 64 * 1024**3
+MAX_LIST_BYTES = 3 * 1024**3
+MAX_BULK_BYTES = 64 * 1024**3
 
 _LENGTH = struct.Struct("<I")
 _BULK_SIZE = struct.Struct("<Q")
 _BULK_EXTENSION, _LOAN_EXTENSION = 0, 1
 _SMALL_MAP = 0x80  # the upper half of its first byte
 _BUFFER_BYTES = 64 * 1024
-_LARGEST_KEPT_BUFFER_BYTES = 4 * 1024 * 1024
-_read_note = msgpack.Decoder(Note).decode
+_MAX_KEPT_BUFFER_BYTES = 4 * 1024 * 1024
+_read_returns = msgpack.Decoder(LoanReturns).decode
 
 
 class FrameWriter:
     def __init__(self, loans: Loans | None = None) -> None:
         self.loans = loans or Loans()
-        self._encoder = msgpack.Encoder(enc_hook=self._set_aside)
+        self._encoder = msgpack.Encoder(enc_hook=self._encode_bulk)
         self._pieces: list[bytearray | memoryview] = []
 
     def encode(self, messages: Sequence[Message]) -> list[bytearray | memoryview]:
@@ -49,12 +49,12 @@ class FrameWriter:
         self._encoder.encode_into(messages, head, _LENGTH.size)
         _LENGTH.pack_into(head, 0, len(head) - _LENGTH.size)
         if self.loans.ended:
-            note = self._encoder.encode(self.loans.take_note())
-            head[:0] = _LENGTH.pack(len(note)) + note
+            returns = self._encoder.encode(self.loans.take_returns())
+            head[:0] = _LENGTH.pack(len(returns)) + returns
         pieces, self._pieces = self._pieces, []
         return pieces
 
-    def _set_aside(self, value: object) -> msgpack.Ext:
+    def _encode_bulk(self, value: object) -> msgpack.Ext:
         if not isinstance(value, np.ndarray):
             raise TypeError(f"a {type(value).__name__} cannot travel on a link")
         if loan := self.loans.lend(value):
@@ -93,16 +93,16 @@ class FrameReader:
             end = start + _LENGTH.size + _LENGTH.unpack_from(buffer, start)[0]
             if end > filled:
                 needed = end - start
-                if needed > LARGEST_LIST_BYTES:
-                    raise DecodeError(f"a frame claims {needed} bytes, and the limit is {LARGEST_LIST_BYTES}")
+                if needed > MAX_LIST_BYTES:
+                    raise DecodeError(f"a frame claims {needed} bytes, and the limit is {MAX_LIST_BYTES}")
                 # Memory follows the bytes that have come, not those that are promised.
-                if len(buffer) >= _LARGEST_KEPT_BUFFER_BYTES and filled - start < len(buffer):
+                if len(buffer) >= _MAX_KEPT_BUFFER_BYTES and filled - start < len(buffer):
                     needed = min(needed, len(buffer))
-                needed = min(needed, max(_LARGEST_KEPT_BUFFER_BYTES, 4 * len(buffer)))
+                needed = min(needed, max(_MAX_KEPT_BUFFER_BYTES, 4 * len(buffer)))
                 break
             frame, start = buffer[start + _LENGTH.size : end], end
             if frame and frame[0] & 0xF0 == _SMALL_MAP:
-                self.loans.hear(_read_note(frame))
+                self.loans.apply_returns(_read_returns(frame))
                 continue
             messages = self._decoder.decode(frame)
             while self._unfilled_bulk and start < filled:
@@ -117,7 +117,7 @@ class FrameReader:
                 complete += messages
 
         self._filled = filled - start
-        if needed > len(buffer) or (not needed and len(buffer) > _LARGEST_KEPT_BUFFER_BYTES):
+        if needed > len(buffer) or (not needed and len(buffer) > _MAX_KEPT_BUFFER_BYTES):
             self._buffer = memoryview(bytearray(max(needed, _BUFFER_BYTES)))
         if self._filled and (start or self._buffer is not buffer):
             self._buffer[: self._filled] = buffer[start:filled]
@@ -129,7 +129,7 @@ class FrameReader:
         if code != _BULK_EXTENSION:
             raise DecodeError(f"unknown extension type {code}")
         try:
-            if (size_bytes := _BULK_SIZE.unpack(value)[0]) > LARGEST_BULK_BYTES:
+            if (size_bytes := _BULK_SIZE.unpack(value)[0]) > MAX_BULK_BYTES:
                 raise ValueError(f"{size_bytes} bytes")
             array = np.empty(size_bytes, np.uint8)
         except (struct.error, ValueError, MemoryError) as error:

@@ -11,7 +11,7 @@ from hmac import compare_digest
 from trimaran.wire.messages import LINK_VERSION
 from trimaran.wire.security.credentials import Credentials
 
-PATIENCE_S = 5
+TIMEOUT_S = 5
 
 _MAGIC = b"trimaran"
 _CHALLENGE_BYTES = _PROOF_BYTES = 32
@@ -19,14 +19,14 @@ _OPENING = struct.Struct(f"<{len(_MAGIC)}sI{_CHALLENGE_BYTES}s")
 _REFUSAL = bytes(_PROOF_BYTES)
 
 # Yields what to send, and how many bytes it must then be given.
-Steps = Generator[tuple[bytes, int], bytes, None]
+Handshake = Generator[tuple[bytes, int], bytes, None]
 
 
 class HandshakeError(ConnectionError):
     """The peer is there, and is not one of us."""
 
 
-def as_dialler(credentials: Credentials) -> Steps:
+def as_dialler(credentials: Credentials) -> Handshake:
     ours = _opening()
     theirs = yield ours, _OPENING.size
     _check(theirs)
@@ -34,7 +34,7 @@ def as_dialler(credentials: Credentials) -> Steps:
     _verify(proof, credentials.sign(b"listener", ours, theirs))
 
 
-def as_listener(credentials: Credentials) -> Steps:
+def as_listener(credentials: Credentials) -> Handshake:
     ours = _opening()
     theirs = yield ours, _OPENING.size
     _check(theirs)

@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 # A frame this full leaves at once, so that the peer works on it while the rest of a burst is made ready.
 FRAME_MESSAGES = 12
 # Loans return with the next frame. Beyond this much they get one of their own, or the lender's arena would grow.
-_MOST_BORROWED_BYTES = 8 * 1024 * 1024
+_MAX_BORROWED_BYTES = 8 * 1024 * 1024
 
 
 class Peer(Protocol):
@@ -107,7 +107,7 @@ class Link(asyncio.BufferedProtocol):
             logger.warning("closing a link whose peer is frozen or cut off: %s", transport.get_extra_info("peername"))
             self.abort()
             return
-        self._loans.tidy()
+        self._loans.trim()
         transport.writelines(self._writer.encode([]))
         self.keep_alive(peer_beats=peer_beats)
 
@@ -133,7 +133,7 @@ class Link(asyncio.BufferedProtocol):
             return
         if messages:
             self.peer.receive(messages)
-            if self._loans.borrowed_bytes > _MOST_BORROWED_BYTES:
+            if self._loans.borrowed_bytes > _MAX_BORROWED_BYTES:
                 self._call_soon(self._return_loans)
 
     def _return_loans(self) -> None:

@@ -32,22 +32,22 @@ from trimaran.wire.messages import (
     Ownership,
 )
 from trimaran.wire.proto.control_pb2 import Catalog, Revision
-from trimaran.wire.request_memory import Room, Share, count_labels
+from trimaran.wire.request_memory import MemoryShare, RequestMemory, count_metadata_bytes
 from trimaran.wire.security.credentials import Credentials
 from trimaran.wire.tasks import spawn
 
 logger = logging.getLogger(__name__)
 
 # Long enough for control to notice that a scheduler is frozen or cut off, and to move its models.
-WAITING_PATIENCE_S = 15
-_QUESTION_PATIENCE_S = 1
-_SETTLING_PATIENCE_S = 2
-_COMPLAINT_INTERVAL_S = 10
+WAITING_TIMEOUT_S = 15
+_QUESTION_TIMEOUT_S = 1
+_SETTLING_TIMEOUT_S = 2
+_WARNING_INTERVAL_S = 10
 _POLL_S = 0.02
-_MOST_RESENDS = 3  # in case it is the request that kills schedulers
+_MAX_RESENDS = 3  # in case it is the request that kills schedulers
 _REMEMBERED_REVISIONS = 4096
-_MOST_WAITING = 10_000
-_LEAST_CREDIT_BYTES = STREAM_WINDOW_BYTES // 32  # a credit for each token would double a stream's messages
+_MAX_WAITING = 10_000
+_MIN_CREDIT_BYTES = STREAM_WINDOW_BYTES // 32  # a credit for each token would double a stream's messages
 _IN_SERVICE_OR_NEXT = (Revision.PHASE_LOADING, Revision.PHASE_CANDIDATE, Revision.PHASE_SERVING)
 
 _AWAY = "Server not ready: the model's scheduler is starting or cannot be reached; try again shortly"
@@ -61,11 +61,11 @@ class Call(Protocol):
         """Raises ServingError if the response cannot be sent as the client asked. A failure then takes its place."""
 
 
-class _Open(Struct, gc=False):
+class _OpenCall(Struct, gc=False):
     """A call that has not ended."""
 
     call: Call
-    share: Share
+    share: MemoryShare
     size_bytes: int
     since_s: float  # when its `timeout_us`, if it has one, was true
     message: Request | Forwarded | None  # None once it can no longer be sent again
@@ -76,7 +76,7 @@ class _Open(Struct, gc=False):
 class _Destination(Struct, frozen=True):
     model: str
     version: int
-    share: Share
+    share: MemoryShare
     resends: int
 
 
@@ -91,25 +91,25 @@ class SchedulerLinks:
         role: Literal["gateway", "scheduler"],
         credentials: Credentials,
         own_address: str = "",
-        room: Room | None = None,
+        memory: RequestMemory | None = None,
     ) -> None:
-        self.room = room or Room()
+        self.memory = memory or RequestMemory()
         self.ownership = Ownership()
         self.on_change: Callable[[], None] = lambda: None  # after each catalog, and each newer ownership
         self.on_responses: Callable[[list[Message]], None] = lambda _: None  # with a frame, once calls have heard it
         self.hello = Hello(LINK_VERSION, role)
         self.credentials = credentials
-        self.connections: dict[str, Connection] = {}
+        self.connections: dict[str, SchedulerConnection] = {}
         self._own_address = own_address
         self._models: dict[int, str] = {}  # by revision
-        self._routes: dict[int, Connection] = {}  # by revision; only those that can be used now
+        self._routes: dict[int, SchedulerConnection] = {}  # by revision; only those that can be used now
         self._unsettled: Counter[str] = Counter()
         self._numbers = count(1)
         self._destinations: dict[int, _Destination] = {}  # by revision
-        self._unknown = _Destination("", 0, Share(self.room), 0)
+        self._unknown = _Destination("", 0, MemoryShare(self.memory), 0)
         self._inspected: set[int] = set()  # revisions
         self._unreplayable: set[str] = set()
-        self._waiting: dict[int, tuple[_Open, float]] = {}  # each with the end of its patience
+        self._waiting: dict[int, tuple[_OpenCall, float]] = {}  # each with the end of its patience
         self._expiry: asyncio.Task[None] | None = None
 
     def apply(self, catalog: Catalog) -> None:
@@ -121,7 +121,7 @@ class SchedulerLinks:
         self.reroute()
         self.on_change()
 
-    def hear(self, ownership: Ownership) -> None:
+    def apply_ownership(self, ownership: Ownership) -> None:
         if (ownership.epoch, ownership.number) > (self.ownership.epoch, self.ownership.number):
             self._adopt(ownership)
             self.reroute()
@@ -131,27 +131,29 @@ class SchedulerLinks:
         """Returns the call's number. Raises ServingError; otherwise the call gets a final response, in a later turn."""
         request.call = number = next(self._numbers)
         if request.id or request.parameters or request.sequence_id:
-            count_labels(request)
+            count_metadata_bytes(request)
         destination = self._destinations.get(request.revision) or self._unknown
         share, resends = destination.share, destination.resends
         message, size_bytes = envelope or request, request.size_bytes
         connection = self._routes.get(request.revision) or self._route(request.revision)
         try:
-            if not share.take(size_bytes):
-                share.refuse(request)
-            if connection is None and len(self._waiting) >= _MOST_WAITING:
+            if not share.acquire(size_bytes):
+                share.raise_unless_exempt(request)
+            if connection is None and len(self._waiting) >= _MAX_WAITING:
                 raise unavailable(_AWAY)
             # Cancelled requests have left the room, but may not have left the link.
-            if connection and size_bytes >= BULK_BYTES and connection.link.unsent_bytes > self.room.limit_bytes:
+            if connection and size_bytes >= BULK_BYTES and connection.link.unsent_bytes > self.memory.limit_bytes:
                 raise unavailable(_OVERLOADED)
         except ServingError:
-            share.give_back(size_bytes)
+            share.release(size_bytes)
             raise
         since_s = monotonic() if request.timeout_us else 0
         if connection is None:
-            self.wait(number, _Open(call, share, size_bytes, since_s, message, resends))
+            self.wait(number, _OpenCall(call, share, size_bytes, since_s, message, resends))
         else:
-            connection.calls[number] = _Open(call, share, size_bytes, since_s, message if resends else None, resends)
+            connection.calls[number] = _OpenCall(
+                call, share, size_bytes, since_s, message if resends else None, resends
+            )
             connection.link.send(message)
         return number
 
@@ -163,13 +165,13 @@ class SchedulerLinks:
                 opened = connection.calls.pop(number)
                 connection.link.send(Cancel(number))
         if opened is not None:
-            opened.share.give_back(opened.size_bytes)
+            opened.share.release(opened.size_bytes)
 
     def credit(self, number: int, size_bytes: int) -> None:
         for connection in self.connections.values():
             if (opened := connection.calls.get(number)) is not None:
                 opened.read_bytes += size_bytes
-                if opened.read_bytes >= _LEAST_CREDIT_BYTES:
+                if opened.read_bytes >= _MIN_CREDIT_BYTES:
                     connection.link.send(Credit(number, opened.read_bytes))
                     opened.read_bytes = 0
 
@@ -181,7 +183,7 @@ class SchedulerLinks:
         """Raises ServingError."""
         if connection := self.connections.get(address):
             with suppress(TimeoutError):
-                await asyncio.wait_for(connection.opened.wait(), _QUESTION_PATIENCE_S)
+                await asyncio.wait_for(connection.opened.wait(), _QUESTION_TIMEOUT_S)
             if connection.opened.is_set():
                 return await connection.questions.ask(connection.link.send, question)
         raise unavailable(_AWAY)
@@ -203,13 +205,13 @@ class SchedulerLinks:
                 del self._waiting[number]
                 self._send_late(connection, late, opened)
 
-    def wait(self, number: int, opened: _Open) -> None:
+    def wait(self, number: int, opened: _OpenCall) -> None:
         """Until there is a link to its model's owner."""
-        self._waiting[number] = opened, monotonic() + WAITING_PATIENCE_S
+        self._waiting[number] = opened, monotonic() + WAITING_TIMEOUT_S
         if self._expiry is None or self._expiry.done():
             self._expiry = spawn(self._expire())
 
-    def may_resend(self, opened: _Open) -> bool:
+    def may_resend(self, opened: _OpenCall) -> bool:
         """The model must allow it still: a revision that replaced this one may have taken the request over."""
         if opened.message is None:
             return False
@@ -217,7 +219,7 @@ class SchedulerLinks:
         destination = self._destinations.get(request.revision)
         return destination is not None and destination.model not in self._unreplayable
 
-    def _send_late(self, connection: "Connection", late: Forwarded, opened: _Open) -> None:
+    def _send_late(self, connection: "SchedulerConnection", late: Forwarded, opened: _OpenCall) -> None:
         request, now_s = late.request, monotonic()
         if request.timeout_us:
             request.timeout_us = max(1, request.timeout_us - int((now_s - opened.since_s) * 1e6))
@@ -239,11 +241,11 @@ class SchedulerLinks:
         shares = {each.model: each.share for each in self._destinations.values()}
         self._destinations = dict(past[-_REMEMBERED_REVISIONS:])
         for revision in catalog.revisions:
-            share = shares.setdefault(revision.model, Share(self.room))
-            resends = _MOST_RESENDS if revision.replay and revision.model not in self._unreplayable else 0
+            share = shares.setdefault(revision.model, MemoryShare(self.memory))
+            resends = _MAX_RESENDS if revision.replay and revision.model not in self._unreplayable else 0
             self._destinations[revision.id] = _Destination(revision.model, revision.version, share, resends)
 
-    def _route(self, revision: int) -> "Connection | None":
+    def _route(self, revision: int) -> "SchedulerConnection | None":
         model = self._models.get(revision)
         if model is None:  # it has been replaced or unloaded, and any scheduler knows which
             return next((each for each in self.connections.values() if each.is_listed and each.opened.is_set()), None)
@@ -259,18 +261,18 @@ class SchedulerLinks:
         for address, connection in self.connections.items():
             if connection.opened.is_set() and (moved or before.schedulers != ownership.schedulers):
                 connection.link.send(ownership)
-                connection.look_again()
+                connection.recheck()
             if address in moved and connection.calls and address != self._own_address:
                 self._unsettled.update(moved[address])
                 spawn(self._switch_when_settled(address, moved[address]))
         for address in ownership.schedulers:
             if address not in self.connections:
-                self.connections[address] = Connection(self, address)
+                self.connections[address] = SchedulerConnection(self, address)
 
     async def _switch_when_settled(self, address: str, models: list[str]) -> None:
         """Requests that go straight to the new owner must not pass those that the old one forwards."""
         with suppress(TimeoutError, ServingError):
-            await asyncio.wait_for(self.ask_one(address, AskSettled()), _SETTLING_PATIENCE_S)
+            await asyncio.wait_for(self.ask_one(address, AskSettled()), _SETTLING_TIMEOUT_S)
         self._unsettled -= Counter(models)
         self.reroute()
 
@@ -281,23 +283,23 @@ class SchedulerLinks:
                 await asyncio.sleep(left_s)
             else:
                 del self._waiting[number]
-                opened.share.give_back(opened.size_bytes)
+                opened.share.release(opened.size_bytes)
                 response = failed(number, unavailable(_AWAY).failure)
                 opened.call.respond(response)
                 self.on_responses([response])
 
 
-class Connection:
+class SchedulerConnection:
     """One scheduler's link. It is dialled for as long as the scheduler is listed, and kept until its calls end."""
 
     def __init__(self, links: SchedulerLinks, address: str) -> None:
         self.link: AnyLink = Link(self)
-        self.calls: dict[int, _Open] = {}
+        self.calls: dict[int, _OpenCall] = {}
         self.questions = Questions()
         self.opened = asyncio.Event()
         self._links = links
         self._address = address
-        self._look_again = asyncio.Event()
+        self._recheck = asyncio.Event()
         spawn(self._keep_open())
 
     @property
@@ -311,7 +313,7 @@ class Connection:
                 if (opened := calls.get(message.call)) is not None:
                     if message.final:
                         del calls[message.call]
-                        opened.share.give_back(opened.size_bytes)
+                        opened.share.release(opened.size_bytes)
                     call, opened.message = opened.call, None
                     try:
                         call.respond(message)
@@ -323,12 +325,12 @@ class Connection:
             elif type(message) is Answer:
                 self.questions.resolve(message)
             elif type(message) is Ownership:
-                self._links.hear(message)
+                self._links.apply_ownership(message)
         self._links.on_responses(messages)
 
     def disconnected(self) -> None:
         self.opened.clear()
-        self.look_again()
+        self.recheck()
         kept = self.calls if isinstance(self.link, Link) else {}  # a scheduler in this process has changed its requests
         resent = [number for number, opened in kept.items() if self._links.may_resend(opened)]
         if resent:
@@ -341,20 +343,20 @@ class Connection:
         self.questions.fail_all(error)
         self.receive([failed(number, error.failure) for number in self.calls])
 
-    def look_again(self) -> None:
-        self._look_again.set()
+    def recheck(self) -> None:
+        self._recheck.set()
 
     async def _keep_open(self) -> None:
-        complain_at_s = monotonic() + _COMPLAINT_INTERVAL_S
+        warn_at_s = monotonic() + _WARNING_INTERVAL_S
         while self.is_listed or self.calls or self.questions:
             if self.opened.is_set():
                 if self.is_listed:
-                    self._look_again.clear()
-                    await self._look_again.wait()
-                    complain_at_s = monotonic() + _COMPLAINT_INTERVAL_S
+                    self._recheck.clear()
+                    await self._recheck.wait()
+                    warn_at_s = monotonic() + _WARNING_INTERVAL_S
                     continue
-            elif (error := await self._open()) and monotonic() > complain_at_s:
-                complain_at_s = monotonic() + _COMPLAINT_INTERVAL_S
+            elif (error := await self._open()) and monotonic() > warn_at_s:
+                warn_at_s = monotonic() + _WARNING_INTERVAL_S
                 logger.warning("cannot reach the scheduler at %s: %s", self._address, str(error) or "no answer")
             await asyncio.sleep(_POLL_S)
         del self._links.connections[self._address]

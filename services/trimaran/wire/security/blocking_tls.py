@@ -15,7 +15,7 @@ class TlsSocket:
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._incoming, self._outgoing)
         self._lock = threading.RLock()
-        while not self._shake_hands():
+        while not self._handshake():
             if not self._fill():
                 raise ConnectionResetError("it hung up; are the --cluster-tls-* flags the same on both?")
 
@@ -39,7 +39,7 @@ class TlsSocket:
                 buffer[: len(plain)] = plain
                 return len(plain)
 
-    def _shake_hands(self) -> bool:
+    def _handshake(self) -> bool:
         try:
             self._tls.do_handshake()
         except ssl.SSLWantReadError:

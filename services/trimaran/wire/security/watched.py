@@ -12,7 +12,7 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_LOOK_INTERVAL_S = 1
+_CHECK_INTERVAL_S = 1
 _SETTLING_S = 0.5  # a file that is younger may be half written
 
 
@@ -31,16 +31,16 @@ class Watched(Generic[T]):
         self._clock = clock
         self._contents = self._read()
         self._value = load(*self._contents)
-        self._next_look_s = clock() + _LOOK_INTERVAL_S
-        self._complaint = ""
+        self._next_check_s = clock() + _CHECK_INTERVAL_S
+        self._last_warning = ""
 
     def current(self) -> T:
-        if (now_s := self._clock()) >= self._next_look_s:
-            self._next_look_s = now_s + _LOOK_INTERVAL_S
-            self._look()
+        if (now_s := self._clock()) >= self._next_check_s:
+            self._next_check_s = now_s + _CHECK_INTERVAL_S
+            self._check()
         return self._value
 
-    def _look(self) -> None:
+    def _check(self) -> None:
         try:
             contents = self._read()
             if contents == self._contents or self._is_settling():
@@ -48,11 +48,11 @@ class Watched(Generic[T]):
             self._contents = contents
             self._value = self._load(*contents)
         except ServingError as error:
-            if error.message != self._complaint:
+            if error.message != self._last_warning:
                 logger.warning("%s; what was read before stays in use", error.message)
-            self._complaint = error.message
+            self._last_warning = error.message
         else:
-            self._complaint = ""
+            self._last_warning = ""
             logger.info("read %s again", ", ".join(self._files))
 
     def _is_settling(self) -> bool:

@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 _failed_lenders: deque[str] = deque(maxlen=256)  # their next links carry bytes, or each would fail in turn
 
 
-class Note(Struct, gc=False, omit_defaults=True):
+class LoanReturns(Struct, gc=False, omit_defaults=True):
     """From a borrower to its lender. It waits for the next frame, so it wakes nobody. The first invites loans."""
 
     returned: list[int] = []
@@ -53,7 +53,7 @@ class Loans:
         self._lent: dict[int, Lease] = {}
         self._peer_descriptors = ""
         self._mapped: WeakValueDictionary[int, Segment] = WeakValueDictionary()  # by inode
-        self._used: dict[int, Segment] = {}  # since the last `tidy`
+        self._used: dict[int, Segment] = {}  # since the last `trim`
         self._kept: dict[int, Segment] = {}  # those of the time before, which stay mapped until the next
 
     def invite(self, connection: socket.socket) -> None:
@@ -66,22 +66,22 @@ class Loans:
                 self._peer_descriptors = descriptors
                 self.ended.append(None)
 
-    def take_note(self) -> Note:
-        note, self.borrowed_bytes = Note(), 0
+    def take_returns(self) -> LoanReturns:
+        returns, self.borrowed_bytes = LoanReturns(), 0
         while self.ended:
             if ended := self.ended.popleft():
                 number, segment = ended
-                note.returned.append(number)
+                returns.returned.append(number)
                 if segment.is_spoiled:
-                    note.spoiled.append(number)
-        return note
+                    returns.spoiled.append(number)
+        return returns
 
-    def hear(self, note: Note) -> None:
+    def apply_returns(self, returns: LoanReturns) -> None:
         self._is_invited = True
-        for number in note.spoiled:
+        for number in returns.spoiled:
             if (lease := self._lent.get(number)) is not None:
                 lease.segment.is_spoiled = True
-        for number in note.returned:
+        for number in returns.returned:
             self._lent.pop(number, None)
 
     def lend(self, payload: Array) -> bytes | None:
@@ -106,7 +106,7 @@ class Loans:
         self.borrowed_bytes += size_bytes
         return np.frombuffer(segment.lease(start, size_bytes, partial(self.ended.append, (number, segment))), np.uint8)
 
-    def tidy(self) -> None:
+    def trim(self) -> None:
         """Call it now and then, or segments that the lender has dropped stay in memory."""
         self._kept, self._used = self._used, {}
 

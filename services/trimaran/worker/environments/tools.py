@@ -7,7 +7,7 @@ from pathlib import Path
 
 from trimaran.model.errors import invalid
 
-_PATIENCE_S = 3600
+_TIMEOUT_S = 3600
 _LINES_SHOWN = 6
 
 
@@ -22,11 +22,11 @@ def run_tool(command: Sequence[str | Path], folder: Path, failure: str) -> None:
             env=variables,
             stdin=subprocess.DEVNULL,
             capture_output=True,
-            timeout=_PATIENCE_S,
+            timeout=_TIMEOUT_S,
             check=False,
         )
     except subprocess.TimeoutExpired:
-        raise invalid(f"{failure}: it did not finish in {_PATIENCE_S} s") from None
+        raise invalid(f"{failure}: it did not finish in {_TIMEOUT_S} s") from None
     if outcome.returncode:
         lines = (outcome.stderr or outcome.stdout).decode(errors="replace").strip().splitlines()
         raise invalid(f"{failure}: {' '.join(line.strip() for line in lines[-_LINES_SHOWN:])}")

@@ -13,14 +13,14 @@ from trimaran.model.errors import CANCELLED, Failure, ServingError, internal, un
 logger = logging.getLogger(__name__)
 
 
-class Runner:
+class EngineLoop:
     def __init__(self, engine: Engine, host: Host, metrics: TokenMetrics) -> None:
         self._engine = engine
         self._host = host
         self._metrics = metrics
         self._running: dict[int, Answer] = {}  # only the thread changes it
         self._changed = threading.Condition()
-        self._arrivals: list[Answer] = []
+        self._waiting: list[Answer] = []
         self._open = 0
         self._closure: Failure | None = None  # why it takes no more
         self._thread = threading.Thread(target=self._run, name="llm-engine", daemon=True)
@@ -31,7 +31,7 @@ class Runner:
         with self._changed:
             if self._closure:
                 raise InstanceBrokenError(self._closure.message)
-            self._arrivals.append(answer)
+            self._waiting.append(answer)
             self._open += 1
             self._changed.notify_all()
             self._changed.wait_for(lambda: self._open < self._engine.max_sequences or self._closure)
@@ -50,7 +50,7 @@ class Runner:
         fault = None
         try:
             while self._wait_for_work():
-                self._take_arrivals()
+                self._start_waiting()
                 for key, answer in self._running.items():
                     if self._host.is_cancelled(key):
                         answer.fail(CANCELLED)
@@ -61,7 +61,7 @@ class Runner:
         except Exception as error:
             self._stop(fault := _failure(error))
         assert self._closure
-        for answer in (*self._running.values(), *self._arrivals):
+        for answer in (*self._running.values(), *self._waiting):
             answer.fail(self._closure)
         self._metrics.set_running(0)
         if fault:
@@ -72,9 +72,9 @@ class Runner:
             self._changed.wait_for(lambda: self._open or self._closure)
             return self._closure is None
 
-    def _take_arrivals(self) -> None:
+    def _start_waiting(self) -> None:
         with self._changed:
-            arrivals, self._arrivals = self._arrivals, []
+            arrivals, self._waiting = self._waiting, []
         for answer in arrivals:
             self._running[answer.prompt.key] = answer
             try:

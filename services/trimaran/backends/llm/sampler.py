@@ -14,7 +14,7 @@ from transformers import (
 from trimaran.backends.llm.engine import Prompt, Token
 
 
-class Chooser:
+class TokenSampler:
     """It has a generator of its own, so a seed gives the same draws whatever else is in the batch."""
 
     def __init__(self, prompt: Prompt) -> None:
@@ -36,7 +36,7 @@ class Chooser:
         if sampling.top_p < 1:
             self._warpers.append(TopPLogitsWarper(sampling.top_p))
 
-    def choose(self, logits: torch.Tensor) -> Token:
+    def sample(self, logits: torch.Tensor) -> Token:
         """`logits` has a float32 for each token of the vocabulary, on the CPU."""
         scores = self._penalised(logits.clone())
         if self.prompt.sampling.is_greedy:

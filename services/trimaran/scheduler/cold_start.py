@@ -5,7 +5,7 @@ import asyncio
 from trimaran.model.errors import ServingError
 from trimaran.scheduler.pool.life_cycle import State
 from trimaran.scheduler.pool.pool import Pool
-from trimaran.scheduler.router import Router
+from trimaran.scheduler.router import RevisionRouter
 from trimaran.wire.control.client import ControlClient
 from trimaran.wire.control.wake import wake
 from trimaran.wire.tasks import spawn
@@ -13,8 +13,8 @@ from trimaran.wire.tasks import spawn
 _REPEAT_S = 0.05
 
 
-class Waker:
-    def __init__(self, control: ControlClient, router: Router, loads_on_demand: bool) -> None:
+class ColdStarter:
+    def __init__(self, control: ControlClient, router: RevisionRouter, loads_on_demand: bool) -> None:
         self._control = control
         self._router = router
         self._loads_on_demand = loads_on_demand

@@ -3,11 +3,11 @@
 from typing import Protocol
 
 from trimaran.gateway.access.callers import Caller
-from trimaran.gateway.access_log import Visit
+from trimaran.gateway.access_log import AccessLogEntry
 from trimaran.gateway.routing.traffic import ModelCall
 
 
-class Origin(Protocol):
+class CallSource(Protocol):
     """The HTTP connection or the gRPC stream that a request has come on."""
 
     @property
@@ -21,7 +21,7 @@ class Origin(Protocol):
     def caller(self) -> Caller: ...
 
     @property
-    def visit(self) -> Visit | None:
+    def log_entry(self) -> AccessLogEntry | None:
         """None without --access-log."""
 
 
@@ -31,4 +31,4 @@ class ClientCall(ModelCall, Protocol):
         """Why it cannot call a decoupled model, with {} for the model's name. Empty if it can."""
 
     @property
-    def origin(self) -> Origin: ...
+    def source(self) -> CallSource: ...

@@ -10,7 +10,7 @@ LATEST = -1
 T = TypeVar("T")
 
 
-class Routes(Generic[T]):
+class VersionTable(Generic[T]):
     def __init__(self, entries: Iterable[tuple[str, int, T]]) -> None:
         self.models: dict[str, dict[int, T]] = {}  # versions in rising order
         for model, version, target in sorted(entries, key=lambda entry: entry[:2]):
