@@ -9,8 +9,8 @@ from unittest.mock import patch
 from msgspec import msgpack
 
 from trimaran.gateway.core import Gateway
-from trimaran.gateway.routing.schedulers import as_serving_error
 from trimaran.model.datatypes import ELEMENT_BYTES, to_config_name
+from trimaran.model.errors import as_serving_error
 from trimaran.model.options import HttpOptions, ServerOptions
 from trimaran.model.request import Request, Response
 from trimaran.model.tensor import to_array

@@ -11,15 +11,16 @@ from time import monotonic_ns
 from trimaran.gateway.access.guard import Guard
 from trimaran.gateway.access.redaction import Redactor
 from trimaran.gateway.bodies.outbox import AnswerMemory
+from trimaran.gateway.bodies.receive_limit import ReceiveLimit
 from trimaran.gateway.client_call import ClientCall
-from trimaran.gateway.limits import ReceiveLimit, check_inputs, check_tensor_count
+from trimaran.gateway.limits import check_inputs, check_tensor_count
 from trimaran.gateway.routing.models import ANY_VERSION, Models, ModelVersion
 from trimaran.gateway.routing.on_demand import OnDemand
-from trimaran.gateway.routing.schedulers import SchedulerClient, as_serving_error
+from trimaran.gateway.routing.schedulers import SchedulerClient
 from trimaran.gateway.routing.traffic import ModelCall, TrafficSplitter
 from trimaran.gateway.shared_memory.regions import Regions
 from trimaran.gateway.tracing import Tracer
-from trimaran.model.errors import Code, ServingError, unavailable
+from trimaran.model.errors import Code, ServingError, as_serving_error, unavailable
 from trimaran.model.options import ServerOptions
 from trimaran.model.request import Request
 from trimaran.telemetry.logs import Logs

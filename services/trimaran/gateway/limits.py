@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from math import prod
 
-from trimaran.model.errors import ServingError, invalid, unavailable
+from trimaran.model.errors import ServingError, invalid
 from trimaran.model.options import LimitOptions
 from trimaran.model.tensor import Tensor
 
@@ -41,22 +41,3 @@ def check_shape(limits: LimitOptions, name: str, shape: Sequence[int]) -> None:
 
 def too_slow(limits: LimitOptions) -> str:
     return f"the request did not arrive within {limits.receive_timeout_s} s; see --receive-timeout-secs"
-
-
-class ReceiveLimit:
-    """The memory of all the bodies that have begun to arrive and are not yet on their way to a model."""
-
-    def __init__(self, max_bytes: int) -> None:
-        self.max_bytes = max_bytes
-        self.held_bytes = 0
-
-    def change(self, old_bytes: int, new_bytes: int) -> bool:
-        """One holder now has this much. False if it has grown past the budget, and must let go."""
-        self.held_bytes += new_bytes - old_bytes
-        return new_bytes <= old_bytes or self.held_bytes <= self.max_bytes
-
-    def refusal(self, size_bytes: int) -> ServingError:
-        limit = f"the {self.max_bytes} bytes of --max-receiving-size"
-        if size_bytes > self.max_bytes:
-            return invalid(f"the request alone is larger than {limit}")
-        return unavailable(f"the requests that are arriving fill {limit}; retry shortly")

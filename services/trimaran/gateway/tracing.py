@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from trimaran.gateway.client_call import ClientCall
 from trimaran.gateway.routing.models import ModelVersion
-from trimaran.gateway.routing.schedulers import SchedulerClient, as_serving_error
+from trimaran.gateway.routing.schedulers import SchedulerClient
 from trimaran.gateway.routing.traffic import ModelCall
-from trimaran.model.errors import CANCELLED, Failure
+from trimaran.model.errors import CANCELLED, Failure, as_serving_error
 from trimaran.model.options import ServerOptions
 from trimaran.model.request import Request, Response
 from trimaran.model.trace import Span, TraceContext

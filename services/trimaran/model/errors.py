@@ -1,8 +1,11 @@
 """Errors carry their status; the transports only translate it."""
 
+import logging
 from enum import IntEnum
 
 from msgspec import Struct
+
+logger = logging.getLogger(__name__)
 
 
 class Code(IntEnum):
@@ -61,6 +64,14 @@ def unavailable(message: str) -> ServingError:
 
 def internal(message: str) -> ServingError:
     return ServingError(Code.INTERNAL, message)
+
+
+def as_serving_error(error: Exception) -> ServingError:
+    """Any other exception is a bug. It is logged, and fails only the call that raised it."""
+    if isinstance(error, ServingError):
+        return error
+    logger.error("a call failed unexpectedly", exc_info=error)
+    return internal(f"the server failed with {type(error).__name__}; its log has the details")
 
 
 CANCELLED = Failure(Code.CANCELLED, "Request was cancelled")

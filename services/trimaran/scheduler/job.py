@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from trimaran.model.errors import Failure
 from trimaran.model.request import Request, Response, failed
-from trimaran.scheduler.tracing import Recorder
 
 _rows_of, _size_of = attrgetter("rows"), attrgetter("size_bytes")
 
@@ -37,6 +36,16 @@ class JobOwner(Protocol):
     def cancel(self, job: "Job") -> None: ...
 
     def credit(self, job: "Job", size_bytes: int) -> None: ...
+
+
+class Recorder(Protocol):
+    """Records the spans of a traced job."""
+
+    def accepted(self, model: str, version: int, *, is_forwarded: bool) -> None: ...
+
+    def adopt(self, child: "Job") -> None: ...
+
+    def finished(self, now_ns: int, compute: tuple[int, int, int] | None) -> None: ...
 
 
 class Job(Struct, eq=False, gc=False):

@@ -15,7 +15,8 @@ from trimaran.model.settings import ModelSettings
 from trimaran.model.signature import Signature
 from trimaran.scheduler.job import GroupSubmitter, Job
 from trimaran.scheduler.metrics.activity_counts import ActivityCounts
-from trimaran.scheduler.metrics.statistics import ComputeTimes, Statistics
+from trimaran.scheduler.metrics.phases import ComputeTimes
+from trimaran.scheduler.metrics.statistics import Statistics
 from trimaran.scheduler.tracing import record
 from trimaran.wire.config_json import config_to_dict
 from trimaran.wire.messages import CALLS_PER_SCHEDULER
@@ -162,7 +163,7 @@ class ServedRevision(ABC):
         self._deliver(job, response)
         self.release()
 
-    def succeed(self, jobs: list[Job], responses: list[Response], now_ns: int, compute: ComputeTimes) -> None:
+    def finish_batch(self, jobs: list[Job], responses: list[Response], now_ns: int, compute: ComputeTimes) -> None:
         """`finish` for a whole batch that has succeeded, in order, if no job or setting needs more than an answer."""
         size_bytes = start = 0
         for job in jobs:  # first for all, because ending one job can cancel another

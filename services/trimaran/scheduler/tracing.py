@@ -1,33 +1,30 @@
 """The spans of a traced job. They go back with the final response of the job that came over a link."""
 
 from time import monotonic_ns
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from trimaran.model.request import Response
 from trimaran.model.trace import Span
+from trimaran.scheduler.job import Job
 from trimaran.telemetry.tracing.context import new_span_id
 from trimaran.telemetry.tracing.spans import LONGEST_TEXT, describe, graft
-
-if TYPE_CHECKING:
-    from trimaran.scheduler.job import Job
 
 # For one job from a link. A stream through an ensemble, or a model that calls another in a loop, has no end of them.
 MAX_CALLS = 500
 MAX_DEPTH = 32
 
 
-class Recorder:
-    """Stands between a job and its caller, so it sees the job end however that comes about."""
+class SpanRecorder:
+    """Implements `job.Recorder`. It wraps the job's submitter, so it sees the job end however that happens."""
 
-    def __init__(self, job: "Job", parent: "Recorder | None" = None) -> None:
+    def __init__(self, job: Job, parent: "SpanRecorder | None" = None) -> None:
         assert job.request.trace
         self._span = Span("model", new_span_id(), job.arrived_ns, events=[("REQUEST_START", job.arrived_ns)])
-        self._root: Recorder = parent._root if parent else self
+        self._root: SpanRecorder = parent._root if parent else self
         self._depth: int = parent._depth + 1 if parent else 0
         self._calls = 0  # in the whole tree; only the root counts
-        self._open: dict[Recorder, Job] = {}  # its calls that have not ended
+        self._open: dict[SpanRecorder, Job] = {}  # its calls that have not ended
         self._parent = parent
         self._accepted_ns = 0
         self._compute: tuple[int, int, int] | None = None
@@ -37,12 +34,17 @@ class Recorder:
         if job.request.id:
             self._span.attributes["request_id"] = job.request.id[:LONGEST_TEXT]
 
-    def adopt(self, child: "Job") -> None:
+    def accepted(self, model: str, version: int, *, is_forwarded: bool) -> None:
+        self._accepted_ns = monotonic_ns()
+        self._span.kind = "forward" if is_forwarded else "model"
+        self._span.attributes |= {"model_name": model, "model_version": version}
+
+    def adopt(self, child: Job) -> None:
         """The child has this job's context."""
         root = self._root
         if root._calls < MAX_CALLS and self._depth < MAX_DEPTH and not self._span.end_ns:
             root._calls += 1
-            recorder = Recorder(child, self)
+            recorder = SpanRecorder(child, self)
             self._open[recorder] = child
             self._span.children.append(recorder._span)
         elif child.request.trace:
@@ -53,7 +55,7 @@ class Recorder:
         """Its answer may yet be held back, to keep an order."""
         self._finished_ns, self._compute = now_ns, compute
 
-    def deliver(self, job: "Job", response: Response) -> None:
+    def deliver(self, job: Job, response: Response) -> None:
         if response.final:
             remote, response.span = response.span, None
             if not self._span.end_ns:
@@ -65,7 +67,7 @@ class Recorder:
             job.submitter, job.recorder = self._submitter, None
         self._submitter.deliver(job, response)
 
-    def _end(self, job: "Job", error: str, now_ns: int) -> None:
+    def _end(self, job: Job, error: str, now_ns: int) -> None:
         span = self._span
         span.end_ns, span.error = now_ns, error
         if self._parent:
@@ -81,7 +83,7 @@ class Recorder:
             span.children.insert(0, self._compute_span(job, self._finished_ns or now_ns))
         span.events.append(("REQUEST_END", now_ns))
 
-    def _compute_span(self, job: "Job", end_ns: int) -> Span:
+    def _compute_span(self, job: Job, end_ns: int) -> Span:
         """Split as the statistics split it. A request that outlives its batch has no time for input and output."""
         input_ns, _, output_ns = self._compute or (0, 0, 0)
         events = [
@@ -93,10 +95,7 @@ class Recorder:
         return Span("compute", new_span_id(), job.started_ns, end_ns, events)
 
 
-def record(job: "Job", model: str, version: int, *, is_forwarded: bool = False) -> None:
+def record(job: Job, model: str, version: int, *, is_forwarded: bool = False) -> None:
     """A revision takes a job that has a trace context. If it passes the job on, the last to take it counts."""
     if job.request.trace and job.request.trace.is_recorded:
-        recorder = job.recorder or Recorder(job)
-        recorder._accepted_ns = monotonic_ns()
-        recorder._span.kind = "forward" if is_forwarded else "model"
-        recorder._span.attributes |= {"model_name": model, "model_version": version}
+        (job.recorder or SpanRecorder(job)).accepted(model, version, is_forwarded=is_forwarded)

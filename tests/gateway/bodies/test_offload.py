@@ -11,7 +11,7 @@ import pytest
 import uvloop
 
 from trimaran.gateway.bodies.offload import LARGE_BODY_BYTES, OffloadedWork, offload_if_large
-from trimaran.gateway.limits import ReceiveLimit
+from trimaran.gateway.bodies.receive_limit import ReceiveLimit
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
-from trimaran.gateway.limits import ReceiveLimit
+from trimaran.gateway.bodies.receive_limit import ReceiveLimit
 
 T = TypeVar("T")
 

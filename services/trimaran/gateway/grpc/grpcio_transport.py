@@ -15,8 +15,7 @@ from trimaran.gateway.core import Gateway
 from trimaran.gateway.grpc.rpc import CONGESTED_BYTES, Rpc
 from trimaran.gateway.grpc.servicer import Servicer
 from trimaran.gateway.limits import too_slow
-from trimaran.gateway.routing.schedulers import as_serving_error
-from trimaran.model.errors import CANCELLED, Code, Failure, ServingError, invalid
+from trimaran.model.errors import CANCELLED, Code, Failure, ServingError, as_serving_error, invalid
 from trimaran.model.options import Listener
 from trimaran.model.tensor import Payload
 from trimaran.wire.grpc_framing import shorten, too_large

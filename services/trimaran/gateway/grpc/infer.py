@@ -18,8 +18,7 @@ from trimaran.gateway.management.api import plain_values
 from trimaran.gateway.outputs import OutputOptions, classify_outputs, size_of, write_to_regions
 from trimaran.gateway.parameters import EMPTY_FINAL_RESPONSE
 from trimaran.gateway.routing.models import ModelVersion
-from trimaran.gateway.routing.schedulers import as_serving_error
-from trimaran.model.errors import Failure
+from trimaran.model.errors import Failure, as_serving_error
 from trimaran.model.request import Request, Response
 from trimaran.model.tensor import Payload
 from trimaran.wire.proto.inference_pb2 import ModelInferRequest

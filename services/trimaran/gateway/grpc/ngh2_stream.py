@@ -19,8 +19,7 @@ from trimaran.gateway.grpc.ngh2_sender import Sender
 from trimaran.gateway.grpc.rpc import CONGESTED_BYTES, Rpc
 from trimaran.gateway.grpc.servicer import Servicer
 from trimaran.gateway.limits import too_slow
-from trimaran.gateway.routing.schedulers import as_serving_error
-from trimaran.model.errors import CANCELLED, Code, Failure, ServingError, invalid
+from trimaran.model.errors import CANCELLED, Code, Failure, ServingError, as_serving_error, invalid
 from trimaran.model.options import GrpcOptions
 from trimaran.model.tensor import BULK_BYTES, Payload
 from trimaran.wire.grpc_framing import PREFIX, MessageReader, parse_timeout_s, status_fields, too_large

@@ -114,8 +114,7 @@ class _Ngh2Connection(asyncio.BufferedProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._cancel_timers()
-        while self.streams:
-            self.streams.popitem()[1].cancel()
+        self._cancel_streams()
         self._connections.remove(self)
 
     def pause_writing(self) -> None:
@@ -156,8 +155,7 @@ class _Ngh2Connection(asyncio.BufferedProtocol):
                     self._set_timer("keepalive", self.options.keepalive_time_ms, self._ping)
             elif kind is ngh2.ConnectionClosed:
                 self._has_sent_goaway = True
-                while streams:
-                    streams.popitem()[1].cancel()
+                self._cancel_streams()
         if frames:
             self._pass_on(frames)
 
@@ -240,10 +238,13 @@ class _Ngh2Connection(asyncio.BufferedProtocol):
         self._cancel_timers()
         self._set_timer("goodbye", LINGER_S * 1000, self._transport.close)
 
-    def _abort(self, why: object) -> None:
-        logger.debug("closing a gRPC connection: %s", why)
+    def _cancel_streams(self) -> None:
         while self.streams:
             self.streams.popitem()[1].cancel()
+
+    def _abort(self, why: object) -> None:
+        logger.debug("closing a gRPC connection: %s", why)
+        self._cancel_streams()
         self._transport.abort()
 
     # Deadlines, keepalive, ageing and shutdown.

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from trimaran.gateway.grpc.rpc import Rpc, Stream, parse
 from trimaran.gateway.routing.on_demand import OnDemand, PendingRequest
-from trimaran.gateway.routing.schedulers import as_serving_error
+from trimaran.model.errors import as_serving_error
 from trimaran.wire.proto.inference_pb2 import ModelInferRequest
 
 _NAME_TAG = b"\x0a"

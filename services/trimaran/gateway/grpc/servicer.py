@@ -23,8 +23,7 @@ from trimaran.gateway.grpc.rpc import Rpc, Stream, not_one_request, parse
 from trimaran.gateway.grpc.stream_infer import StreamInfer
 from trimaran.gateway.limits import MAX_HEALTH_CHECK_BYTES
 from trimaran.gateway.management.api import Management
-from trimaran.gateway.routing.schedulers import as_serving_error
-from trimaran.model.errors import Code, ServingError, unavailable
+from trimaran.model.errors import Code, ServingError, as_serving_error, unavailable
 from trimaran.wire.proto import POOL
 from trimaran.wire.proto import inference_pb2 as pb
 from trimaran.wire.tasks import spawn

@@ -8,8 +8,7 @@ from trimaran.gateway.bodies.outbox import LARGE_ANSWER_BYTES
 from trimaran.gateway.grpc.codec import encode_parameters, encode_response, field_prefix
 from trimaran.gateway.grpc.infer import GrpcCall, GrpcInference
 from trimaran.gateway.grpc.rpc import Rpc, Stream
-from trimaran.gateway.routing.schedulers import as_serving_error
-from trimaran.model.errors import Failure, unavailable
+from trimaran.model.errors import Failure, as_serving_error, unavailable
 from trimaran.model.request import Response, failed
 from trimaran.model.tensor import Payload
 from trimaran.wire.proto.inference_pb2 import ModelInferResponse, ModelStreamInferResponse

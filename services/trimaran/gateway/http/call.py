@@ -10,13 +10,18 @@ from trimaran.gateway.bodies.encoder import Encoder, Steps
 from trimaran.gateway.bodies.offload import LARGE_BODY_BYTES
 from trimaran.gateway.bodies.outbox import LARGE_ANSWER_BYTES
 from trimaran.gateway.core import Gateway
-from trimaran.gateway.http.connection import JSON, HttpConnection
+from trimaran.gateway.http.connection import HttpConnection
 from trimaran.gateway.http.request import HttpRequest
+from trimaran.gateway.http.writer import JSON
 from trimaran.gateway.parameters import ParameterReader
 from trimaran.gateway.routing.models import ModelVersion
-from trimaran.gateway.routing.schedulers import as_serving_error
+from trimaran.model.errors import as_serving_error
 from trimaran.model.request import Request, Response, failed
 from trimaran.model.tensor import Payload
+
+# Server-sent events.
+EVENT_HEADERS = b"Content-Type: text/event-stream; charset=utf-8\r\nCache-Control: no-cache\r\n"
+EVENT = b"data: %b\n\n"
 
 
 class HttpInference:
@@ -39,6 +44,7 @@ class HttpCall:
     model: ModelVersion  # `Gateway.choose` sets it
     no_streams = ""
     content_headers = JSON  # of the answer; its steps may set them
+    owed_bytes = 0  # a stream's credit, held back while the connection is congested
 
     def __init__(self, inference: HttpInference, connection: HttpConnection, http: HttpRequest) -> None:
         self.inference = inference
@@ -94,7 +100,8 @@ class HttpCall:
             self.encoder.close()
 
     def drained(self) -> None:
-        pass
+        self.gateway.scheduler.credit(self.number, self.owed_bytes)
+        self.owed_bytes = 0
 
     def envelope(self) -> dict[str, Any]:
         envelope = {"model_name": self.model.name, "model_version": self.model.version}

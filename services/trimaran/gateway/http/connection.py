@@ -1,10 +1,8 @@
-"""One HTTP/1.1 connection. httptools parses; requests are answered one at a time, in order."""
+"""One HTTP/1.1 connection. It reads requests with httptools, and has them answered one at a time, in order."""
 
 import asyncio
-from collections import deque
 from collections.abc import Awaitable, Callable
 from functools import partial
-from http import HTTPStatus
 from itertools import chain
 from typing import Protocol, TypeVar, cast
 
@@ -13,48 +11,30 @@ import httptools
 from trimaran.gateway.access.callers import ANONYMOUS, Caller
 from trimaran.gateway.access_log import AccessLogEntry
 from trimaran.gateway.bodies.offload import OffloadedWork
-from trimaran.gateway.bodies.outbox import LARGE_ANSWER_BYTES, Outbox
 from trimaran.gateway.connections import LINGER_S, OVERFLOW_LIFETIME_S, ClientConnections
 from trimaran.gateway.core import Gateway
 from trimaran.gateway.http.body_reader import BodyReader
 from trimaran.gateway.http.errors import HttpError, status_and_headers, too_large
 from trimaran.gateway.http.request import HttpRequest, PartialBody
+from trimaran.gateway.http.writer import JSON, HttpWriter
 from trimaran.gateway.limits import too_slow
-from trimaran.gateway.routing.schedulers import as_serving_error
-from trimaran.model.errors import Failure, ServingError, invalid
+from trimaran.model.errors import Failure, ServingError, as_serving_error, invalid
 from trimaran.model.options import Listener
-from trimaran.model.tensor import BULK_BYTES, Payload
 from trimaran.wire.security.tls import Identity
 from trimaran.wire.security.watched import Watched
 
 T = TypeVar("T")
 
-JSON = b"Content-Type: application/json\r\n"
-
-_STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
-_USUAL_HEAD = b"HTTP/1.1 200 OK\r\n%bContent-Length: %d\r\n\r\n%b"
-_KEPT_ALIVE_HEAD = b"HTTP/1.1 200 OK\r\n%bConnection: keep-alive\r\nContent-Length: %d\r\n\r\n%b"
 _OTHER_PROTOCOLS = "gRPC has a port of its own, and TLS needs --http-use-ssl"
 # Reading stops at either of these, and no sooner: only a socket that is read tells that its client has gone.
 _MAX_PIPELINED, _MAX_PIPELINED_BYTES = 16, 1024 * 1024
 _MAX_PARTS_PER_TURN = 4096  # the loop reads megabytes in one turn, which as tiny chunks would hold up everyone else
 # On a connection that looks idle when the server stops, a request may be on its way.
 _IDLE_GRACE_S = 0.5
-_WRITE_BYTES, _MAX_WRITES_PER_TURN = 1024 * 1024, 8  # of a large answer
 
 
-class Exchange(Protocol):
-    """A request that is being answered."""
-
-    def abandon(self) -> None:
-        """The client has gone."""
-
-    def drained(self) -> None:
-        """The connection is no longer congested."""
-
-
-class Routing(Protocol):
-    """What a connection needs of its `Router`."""
+class _Router(Protocol):
+    """What a connection needs of its `HttpRouter`."""
 
     def handle(self, connection: "HttpConnection", request: HttpRequest) -> None: ...
 
@@ -68,7 +48,7 @@ class Routing(Protocol):
 def listen(
     listener: Listener,
     gateway: Gateway,
-    router: Routing,
+    router: _Router,
     tls: Watched[Identity] | None,
     kind: "type[HttpConnection] | None" = None,
 ) -> Callable[[], Awaitable[None]]:
@@ -78,21 +58,18 @@ def listen(
     return connections.drain
 
 
-class HttpConnection(asyncio.Protocol):
+class HttpConnection(HttpWriter):
     protocol = "HTTP"
 
     def __init__(
-        self, gateway: Gateway, connections: ClientConnections, router: Routing, peer: str, is_overflow: bool
+        self, gateway: Gateway, connections: ClientConnections, router: _Router, peer: str, is_overflow: bool
     ) -> None:
+        super().__init__(gateway)
         self.connections = connections
         self.peer = peer
-        self.is_overflow = is_overflow
+        self.is_overflow = self._is_shutting_down = is_overflow
         self.log_entry: AccessLogEntry | None = None
         self.caller: Caller = ANONYMOUS  # of the request that is being answered; the router sets it
-        self.is_congested = False
-        self.exchange: Exchange | None = None  # set by a handler that wants to hear of the connection
-        self.on_status: Callable[[int], None] | None = None  # hears of the next `reply`
-        self._gateway = gateway
         self._router = router
         self._max_body_bytes = gateway.options.http.max_body_bytes
         self._short_read_bytes = gateway.limits.max_header_bytes // 2  # no head in so few bytes is too large
@@ -111,15 +88,6 @@ class HttpConnection(asyncio.Protocol):
         self.on_body = self._pieces.append
         self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
 
-        self._current: HttpRequest | None = None
-        self._pipelined: deque[HttpRequest] = deque()
-        self._rejection: tuple[int, bytes, bytes] | None = None  # the last answer, after those that are owed
-        self._has_chunks = True
-        self._chunks: list[bytes] = []
-        self._outbox: Outbox | None = None  # until a large answer has left the process
-        self._can_write = True
-        self._closes_when_sent = False
-        self._is_shutting_down = is_overflow
         self._waiting_bytes = self._charged_bytes = 0  # of bodies that are pipelined; and in the budget
         self._idle_s = self._age_s = self._unsent_bytes = 0
 
@@ -127,31 +95,7 @@ class HttpConnection(asyncio.Protocol):
     def headers(self) -> dict[bytes, bytes]:
         return self._current.headers if self._current else {}
 
-    # Answering.
-
-    def reply(self, status: int, headers: bytes = b"", body: bytes = b"") -> None:
-        if listener := self.on_status:
-            self.on_status = None
-            listener(status)
-        head = self._answer_head(status, headers, len(body))
-        self._write([head] if self._current and self._current.method == b"HEAD" else [head, body])
-        self._answered()
-
-    def reply_in_pieces(self, headers: bytes, pieces: list[Payload], size_bytes: int) -> None:
-        request = self._current
-        if (
-            request
-            and request.keep_alive
-            and size_bytes < BULK_BYTES
-            and not (self._is_shutting_down or self._pipelined or self._rejection or self._outbox)
-        ):
-            head = _KEPT_ALIVE_HEAD if b"connection" in request.headers else _USUAL_HEAD
-            self._current = self.exchange = None
-            if not self._transport.is_closing():
-                self._transport.write(head % (headers, size_bytes, b"".join(pieces)))
-        else:
-            self._write([self._answer_head(200, headers, size_bytes), *pieces])
-            self._answered()
+    # Handling requests, and refusing them.
 
     def reply_error(self, status: int, message: str) -> None:
         self.reply(*self._error_answer(self._current, HttpError(status, message)))
@@ -170,87 +114,6 @@ class HttpConnection(asyncio.Protocol):
         assert self._current
         self._charge()  # the body no longer counts as arriving
         self.exchange = OffloadedWork(self._gateway.receive_limit, self._current.size_bytes, work, then, self.refuse)
-
-    def begin_chunks(self, headers: bytes) -> None:
-        """Where there are no chunks, the answer ends with the connection."""
-        self._has_chunks = not self._current or self._current.has_chunks
-        if self._has_chunks:
-            headers += b"Transfer-Encoding: chunked\r\n"
-        elif self._current:
-            self._current.keep_alive = False
-        self._write([_STATUS_LINES[200], headers, b"Connection: close\r\n\r\n" if self._is_last() else b"\r\n"])
-
-    def send_chunk(self, data: bytes) -> None:
-        """The chunks of one turn of the event loop leave together. An empty one ends the answer."""
-        self._chunks.append(b"%x\r\n%b\r\n" % (len(data), data) if self._has_chunks else data)
-        if not data:
-            self._write_chunks()
-            self._answered()
-        elif len(self._chunks) == 1:
-            self._loop.call_soon(self._write_chunks)
-
-    def send_chunk_in_pieces(self, pieces: list[Payload]) -> None:
-        self._write_chunks()
-        self._write([b"%x\r\n" % sum(map(len, pieces)), *pieces, b"\r\n"] if self._has_chunks else pieces)
-
-    def _write_chunks(self) -> None:
-        if self._chunks:
-            chunks, self._chunks = self._chunks, []
-            self._write([b"".join(chunks)])
-
-    def _answer_head(self, status: int, headers: bytes, size_bytes: int) -> bytes:
-        if self._is_last():
-            headers += b"Connection: close\r\n"
-        elif self._current and b"connection" in self._current.headers:
-            headers += b"Connection: keep-alive\r\n"  # an HTTP/1.0 client must be told
-        return b"%b%bContent-Length: %d\r\n\r\n" % (_STATUS_LINES[status], headers, size_bytes)
-
-    def _is_last(self) -> bool:
-        return not (self._current and self._current.keep_alive) or (self._is_shutting_down and not self._pipelined)
-
-    def _write(self, pieces: list[Payload]) -> None:
-        if self._transport.is_closing():
-            return
-        if self._outbox is None:
-            if sum(map(len, pieces)) < LARGE_ANSWER_BYTES:
-                self._transport.writelines([each if type(each) is bytes else memoryview(each) for each in pieces])
-                return
-            self._outbox = Outbox(self._gateway.answers, self._transport.abort)
-        self._outbox.add(pieces)
-        self._write_outbox()
-
-    def _write_outbox(self) -> None:
-        outbox, transport = self._outbox, self._transport
-        if outbox is None or transport.is_closing():
-            return
-        writes = 0
-        while outbox.left_bytes and self._can_write and writes < _MAX_WRITES_PER_TURN and not transport.is_closing():
-            transport.writelines(outbox.take(_WRITE_BYTES))
-            writes += 1
-        self.is_congested = bool(outbox.left_bytes) or not self._can_write
-        if not (outbox.left_bytes or transport.get_write_buffer_size()):  # or else it still refers to the pieces
-            outbox.close()
-            self._outbox = None
-        elif writes and self._can_write:
-            self._loop.call_soon(self._write_on)
-
-    def _write_on(self) -> None:
-        self.is_congested = not self._can_write
-        self._write_outbox()
-        if self._closes_when_sent:
-            self._close()
-        elif not self.is_congested:
-            if self.exchange:
-                self.exchange.drained()
-            self._advance()
-
-    def _answered(self) -> None:
-        is_last = self._is_last()
-        self._current = self.exchange = None
-        if is_last:
-            self._close()
-        elif self._pipelined or self._rejection:
-            self._loop.call_soon(self._advance)
 
     def _error_answer(self, request: HttpRequest | None, error: ServingError) -> tuple[int, bytes, bytes]:
         status, headers = status_and_headers(error)
@@ -463,13 +326,6 @@ class HttpConnection(asyncio.Protocol):
             except httptools.HttpParserUpgrade as upgrade:
                 rest = rest[upgrade.args[0] :]
         self._reject(HttpError(405, "Method Not Allowed"))
-
-    def pause_writing(self) -> None:
-        self._can_write, self.is_congested = False, True
-
-    def resume_writing(self) -> None:
-        self._can_write = True
-        self._loop.call_soon(self._write_on)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._parser = self._head = self._partial_body = None

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from trimaran.gateway.bodies.encoder import Steps
 from trimaran.gateway.bodies.outbox import LARGE_ANSWER_BYTES
-from trimaran.gateway.http.call import HttpCall, HttpInference
+from trimaran.gateway.http.call import EVENT, EVENT_HEADERS, HttpCall, HttpInference
 from trimaran.gateway.http.connection import HttpConnection
 from trimaran.gateway.http.json_codec import (
     encode,
@@ -25,9 +25,6 @@ from trimaran.model.errors import Code, Failure, invalid
 from trimaran.model.request import Request, Response
 from trimaran.model.signature import TensorSpec
 from trimaran.model.tensor import Payload, Tensor, format_shape
-
-_EVENT_HEADERS = b"Content-Type: text/event-stream; charset=utf-8\r\nCache-Control: no-cache\r\n"
-_EVENT = b"data: %b\n\n"
 
 
 def generate(
@@ -106,7 +103,7 @@ def _refuse(call: HttpCall, failure: Failure, *, streamed: bool) -> None:
     if failure.code == Code.UNAVAILABLE:
         connection.fail(failure)
     elif streamed:
-        connection.reply(400, _EVENT_HEADERS, _EVENT % encode({"error": call.gateway.redact(failure.message)}))
+        connection.reply(400, EVENT_HEADERS, EVENT % encode({"error": call.gateway.redact(failure.message)}))
     else:
         connection.reply_error(400, failure.message)
 
@@ -136,7 +133,6 @@ class _EventsCall(HttpCall):
     def __init__(self, inference: HttpInference, connection: HttpConnection, http: HttpRequest) -> None:
         super().__init__(inference, connection, http)
         self._envelope: dict[str, Any] = {}  # empty until the answer has begun
-        self._owed_bytes = 0
 
     def respond(self, response: Response) -> None:
         credit_bytes = response.credit_bytes
@@ -150,10 +146,6 @@ class _EventsCall(HttpCall):
             return
         event = b"" if response.outputs is None else _encode(self._envelope or self.envelope(), response)
         self._send(response, credit_bytes, event)
-
-    def drained(self) -> None:
-        self.gateway.scheduler.credit(self.number, self._owed_bytes)
-        self._owed_bytes = 0
 
     def _event_in_steps(self, response: Response) -> Steps:
         yield b"data: "
@@ -169,7 +161,7 @@ class _EventsCall(HttpCall):
     def _begin(self) -> None:
         if not self._envelope:
             self._envelope = self.envelope()
-            self.connection.begin_chunks(_EVENT_HEADERS)
+            self.connection.begin_chunks(EVENT_HEADERS)
 
     def _send(self, response: Response, credit_bytes: int, event: bytes) -> None:
         connection = self.connection
@@ -178,10 +170,10 @@ class _EventsCall(HttpCall):
         if response.failure:
             event = encode({"error": self.gateway.redact(response.failure.message)})
         if event:
-            connection.send_chunk(_EVENT % event)
+            connection.send_chunk(EVENT % event)
         if response.final:
             connection.send_chunk(b"")
         elif connection.is_congested:
-            self._owed_bytes += credit_bytes
+            self.owed_bytes += credit_bytes
         else:
             self.gateway.scheduler.credit(self.number, credit_bytes)

@@ -9,8 +9,8 @@ from trimaran.gateway.bodies.compression import WINDOW_BITS, compress
 from trimaran.gateway.bodies.encoder import Steps
 from trimaran.gateway.bodies.outbox import LARGE_ANSWER_BYTES
 from trimaran.gateway.http.call import HttpCall
-from trimaran.gateway.http.connection import JSON
 from trimaran.gateway.http.json_codec import encode, encode_elements, encode_elements_in_steps
+from trimaran.gateway.http.writer import JSON
 from trimaran.gateway.outputs import OutputOptions, classify_outputs, size_of, write_to_regions
 from trimaran.gateway.shared_memory.regions import RegionSlice
 from trimaran.model.request import Parameters, Response

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from enum import Enum, auto
 from functools import lru_cache, partial
@@ -16,10 +17,11 @@ from trimaran.gateway.access.origins import OriginPolicy, preflight_headers
 from trimaran.gateway.bodies.compression import WINDOW_BITS, decompress
 from trimaran.gateway.bodies.offload import LARGE_BODY_BYTES
 from trimaran.gateway.core import Gateway
-from trimaran.gateway.http.connection import JSON, HttpConnection
+from trimaran.gateway.http.connection import HttpConnection
 from trimaran.gateway.http.errors import ErrorForm, HttpError, status_and_headers, too_large, triton_error
 from trimaran.gateway.http.json_codec import encode
 from trimaran.gateway.http.request import HttpRequest
+from trimaran.gateway.http.writer import JSON
 from trimaran.gateway.limits import MAX_HEALTH_CHECK_BYTES
 from trimaran.model.errors import Code, ServingError, invalid, unavailable
 from trimaran.model.options import Listener
@@ -124,20 +126,15 @@ class HttpRouter:
 
     def error_body(self, request: HttpRequest | None, status: int, message: str) -> bytes:
         """In the form of the API that the path belongs to, even if the method is wrong."""
-        if match := self._known(request):
-            errors = match.route.errors
-        else:
-            path = _path(request.target) if request else ""
-            errors = next((route.errors for pattern, route in self._routes if pattern.fullmatch(path)), triton_error)
+        path = _path(request.target) if request else ""
+        errors = next((route.errors for pattern, route in self._routes if pattern.fullmatch(path)), triton_error)
         return errors(status, self._gateway.redact(message))
 
     def count_refusal(self, request: HttpRequest | None, error: ServingError) -> None:
-        if (
-            (match := self._known(request))
-            and match.route.permission is Permission.INFER
-            and match.route.model is not ModelScope.NONE
-        ):
-            self._gateway.refuse(match.model, error)
+        with suppress(ServingError):  # no route has it
+            match = request and self._match(request.method, request.target)
+            if match and match.route.permission is Permission.INFER and match.route.model is not ModelScope.NONE:
+                self._gateway.refuse(match.model, error)
 
     def _admit(self, connection: HttpConnection, request: HttpRequest, match: _Match, requests: int) -> None:
         guard, route = self._guard, match.route
@@ -201,12 +198,6 @@ class HttpRouter:
         if allowed:
             raise HttpError(405, "Method Not Allowed", b"Allow: %b\r\n" % b", ".join(allowed))
         raise ServingError(Code.NOT_FOUND, "Not Found")
-
-    def _known(self, request: HttpRequest | None) -> _Match | None:
-        try:
-            return self._match(request.method, request.target) if request else None
-        except ServingError:
-            return None
 
     def _unknown(self, request: HttpRequest, error: ServingError) -> ServingError:
         """A stranger does not learn which paths there are."""

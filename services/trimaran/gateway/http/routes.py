@@ -7,7 +7,7 @@ from typing import Any
 from trimaran.gateway.access.callers import Permission
 from trimaran.gateway.core import Gateway
 from trimaran.gateway.http.call import HttpInference
-from trimaran.gateway.http.connection import JSON, HttpConnection
+from trimaran.gateway.http.connection import HttpConnection
 from trimaran.gateway.http.generate import generate
 from trimaran.gateway.http.infer import InferCall
 from trimaran.gateway.http.json_codec import encode
@@ -15,6 +15,7 @@ from trimaran.gateway.http.manage import HttpManagement
 from trimaran.gateway.http.on_demand import loading_first
 from trimaran.gateway.http.request import HttpRequest
 from trimaran.gateway.http.router import GET, MODEL, POST, ModelScope, Route, answers_json, answers_later
+from trimaran.gateway.http.writer import JSON
 from trimaran.gateway.management.health import deep_health
 from trimaran.telemetry.merging import merge_pages
 from trimaran.telemetry.siblings import offered_pages

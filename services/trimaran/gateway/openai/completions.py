@@ -8,19 +8,18 @@ from typing import Annotated, Any, Literal, cast
 
 from msgspec import Meta, Struct
 
-from trimaran.gateway.http.call import HttpCall, HttpInference
-from trimaran.gateway.http.connection import JSON, HttpConnection
+from trimaran.gateway.http.call import EVENT, EVENT_HEADERS, HttpCall, HttpInference
+from trimaran.gateway.http.connection import HttpConnection
 from trimaran.gateway.http.errors import status_and_headers
 from trimaran.gateway.http.json_codec import encode, read_members
 from trimaran.gateway.http.request import HttpRequest
+from trimaran.gateway.http.writer import JSON
 from trimaran.gateway.openai.forms import openai_error, refuse_the_rest, take
 from trimaran.model import language as names
 from trimaran.model.errors import Failure, invalid
 from trimaran.model.request import Request, Response
 from trimaran.model.tensor import Tensor, pack_strings, payload, to_array, unpack_strings
 
-_EVENT_HEADERS = b"Content-Type: text/event-stream; charset=utf-8\r\nCache-Control: no-cache\r\n"
-_EVENT = b"data: %b\n\n"
 _EXTRA_OUTPUTS = (names.FINISH_REASON, names.INPUT_TOKENS, names.OUTPUT_TOKENS)
 # The worker checks their values. The second line has vLLM's, which OpenAI's clients send in `extra_body`.
 _SAMPLING = (
@@ -86,7 +85,7 @@ class _Completion(HttpCall):
         self._created_s = int(time.time())
         self._texts: list[str] = []
         self._finish_reason = "stop"
-        self._prompt_tokens = self._answer_tokens = self._owed_bytes = 0
+        self._prompt_tokens = self._answer_tokens = 0
 
     def read(self, body: bytes) -> Request:
         options = read_members(body, self.gateway.limits.max_json_depth)
@@ -119,13 +118,9 @@ class _Completion(HttpCall):
             if response.final:
                 self._reply("".join(self._texts))
         if not response.final:
-            self._owed_bytes += response.credit_bytes
+            self.owed_bytes += response.credit_bytes
             if not self.connection.is_congested:
                 self.drained()
-
-    def drained(self) -> None:
-        self.gateway.scheduler.credit(self.number, self._owed_bytes)
-        self._owed_bytes = 0
 
     def _take_in(self, outputs: list[Tensor]) -> str:
         text = ""
@@ -150,7 +145,7 @@ class _Completion(HttpCall):
         events = []
         if not self._has_begun:
             self._has_begun = True
-            self.connection.begin_chunks(_EVENT_HEADERS)
+            self.connection.begin_chunks(EVENT_HEADERS)
             if self._is_chat:
                 events.append(self._document([_choice({"delta": {"role": "assistant", "content": ""}})]))
         if text:
@@ -162,7 +157,7 @@ class _Completion(HttpCall):
                 events.append(self._document([], self._usage()))
             events.append(b"[DONE]")
         if events:
-            self.connection.send_chunk(b"".join([_EVENT % event for event in events]))
+            self.connection.send_chunk(b"".join([EVENT % event for event in events]))
         if is_last:
             self.connection.send_chunk(b"")
 
@@ -173,7 +168,7 @@ class _Completion(HttpCall):
             self.connection.fail(failure)
             return
         status, _ = status_and_headers(failure.error())
-        self.connection.send_chunk(_EVENT % openai_error(status, self.gateway.redact(failure.message)))
+        self.connection.send_chunk(EVENT % openai_error(status, self.gateway.redact(failure.message)))
         self.connection.send_chunk(b"")
 
     def _usage(self) -> dict[str, int]:

@@ -8,11 +8,12 @@ from msgspec import Struct
 from trimaran.gateway.access.callers import Permission
 from trimaran.gateway.core import Gateway
 from trimaran.gateway.http.call import HttpInference
-from trimaran.gateway.http.connection import JSON, HttpConnection
+from trimaran.gateway.http.connection import HttpConnection
 from trimaran.gateway.http.json_codec import JsonReader, encode
 from trimaran.gateway.http.on_demand import Infer, loading_first
 from trimaran.gateway.http.request import HttpRequest
 from trimaran.gateway.http.router import GET, POST, ModelScope, Route
+from trimaran.gateway.http.writer import JSON
 from trimaran.gateway.openai.completions import complete
 from trimaran.gateway.openai.embeddings import embed, embedding_tensors
 from trimaran.gateway.openai.forms import INVALID_URL, openai_error

@@ -11,11 +11,12 @@ from trimaran.gateway.access.callers import Permission
 from trimaran.gateway.bodies.encoder import Steps
 from trimaran.gateway.core import Gateway
 from trimaran.gateway.http.call import HttpInference
-from trimaran.gateway.http.connection import JSON, HttpConnection
+from trimaran.gateway.http.connection import HttpConnection
 from trimaran.gateway.http.json_codec import JsonReader, encode
 from trimaran.gateway.http.on_demand import loading_first
 from trimaran.gateway.http.request import HttpRequest
 from trimaran.gateway.http.router import GET, POST, ModelScope, Route
+from trimaran.gateway.http.writer import JSON
 from trimaran.gateway.limits import too_many_tensors
 from trimaran.gateway.management.api import Management
 from trimaran.gateway.platforms.call import ValuesCall

@@ -12,7 +12,7 @@ from trimaran.model.errors import unavailable
 from trimaran.model.options import ServerOptions
 from trimaran.telemetry.merging import merge_pages
 from trimaran.wire.ensembles import models_with
-from trimaran.wire.links.scheduler_links import Call, SchedulerLinks, as_serving_error
+from trimaran.wire.links.scheduler_links import SchedulerLinks
 from trimaran.wire.messages import (
     AskHealth,
     AskMetrics,
@@ -25,8 +25,6 @@ from trimaran.wire.proto.control_pb2 import Catalog
 from trimaran.wire.proto.inference_pb2 import ModelStatisticsResponse
 from trimaran.wire.security.credentials import Credentials
 from trimaran.wire.shared_memory.arena import TRIM_INTERVAL_S, Arena
-
-__all__ = ["Call", "SchedulerClient", "as_serving_error"]
 
 
 class SchedulerClient(SchedulerLinks):

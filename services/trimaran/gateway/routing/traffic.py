@@ -10,9 +10,10 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from trimaran.gateway.routing.models import Models, ModelVersion
-from trimaran.gateway.routing.schedulers import Call, SchedulerClient
+from trimaran.gateway.routing.schedulers import SchedulerClient
 from trimaran.model.errors import ServingError
 from trimaran.model.request import Request, Response
+from trimaran.wire.links.scheduler_links import Call
 
 # Beyond these a gateway makes no copies for a model, so a shadow that is slow or stuck piles up nothing.
 MAX_OPEN_COPIES = 16

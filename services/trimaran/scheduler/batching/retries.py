@@ -18,6 +18,8 @@ class Retries(Batcher):
         self._timeout_ns = timeout_ns
         self._on_empty = on_empty
         self._due_ns: OrderedDict[Job, int] = OrderedDict()
+        for unchanged in ("split", "must_recall", "timed_out", "started", "put_back", "executed"):
+            setattr(self, unchanged, getattr(batcher, unchanged))
 
     def retry(self, job: Job, now_ns: int) -> None:
         self._due_ns[job] = now_ns + self._timeout_ns if self._timeout_ns else NEVER
@@ -47,26 +49,8 @@ class Retries(Batcher):
         job = self._forget(next(iter(self._due_ns)))
         return Batch([job], [job.request], job.request.rows, "instance_free")
 
-    def split(self, job: Job, start: int, stop: int) -> Job:
-        return self._batcher.split(job, start, stop)
-
-    def must_recall(self, batch: Batch, job: Job, *, is_only_instance: bool) -> bool:
-        return self._batcher.must_recall(batch, job, is_only_instance=is_only_instance)
-
-    def timed_out(self, batch: Batch, now_ns: int) -> list[Job]:
-        return self._batcher.timed_out(batch, now_ns)
-
-    def started(self, batch: Batch, sign: int = 1) -> None:
-        self._batcher.started(batch, sign)
-
-    def put_back(self, batch: Batch) -> None:
-        self._batcher.put_back(batch)
-
     def wake_ns(self) -> int:
         return min(next(iter(self._due_ns.values()), NEVER), self._batcher.wake_ns())
-
-    def executed(self, worker_id: str, batch: Batch, duration_ns: int, now_ns: int) -> None:
-        self._batcher.executed(worker_id, batch, duration_ns, now_ns)
 
     def _forget(self, job: Job) -> Job:
         del self._due_ns[job]

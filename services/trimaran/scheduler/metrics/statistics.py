@@ -23,8 +23,6 @@ from trimaran.wire.proto.inference_pb2 import (
 )
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
 
-__all__ = ["ComputeTimes", "Statistics", "Summaries"]
-
 FailureReason = Literal["REJECTED", "CANCELED", "BACKEND", "OTHER"]
 
 # Responses from this place in their stream onwards share one entry.

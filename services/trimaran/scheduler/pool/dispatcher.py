@@ -12,7 +12,8 @@ from trimaran.scheduler.batching.choose import choose_batcher
 from trimaran.scheduler.batching.interface import NEVER, Batch, Batcher
 from trimaran.scheduler.batching.queue import TIMED_OUT
 from trimaran.scheduler.job import Job
-from trimaran.scheduler.metrics.statistics import ComputeTimes, Statistics
+from trimaran.scheduler.metrics.phases import ComputeTimes
+from trimaran.scheduler.metrics.statistics import Statistics
 from trimaran.scheduler.pool.instance import Instance
 from trimaran.scheduler.pool.life_cycle import State
 from trimaran.scheduler.pool.look_ahead import LookAhead, batch_numbers
@@ -141,7 +142,7 @@ class Dispatcher(ServedRevision):
         if self._is_plain_success(batch, executed.responses):
             for response in executed.responses:
                 del instance.jobs[response.call]
-            self.succeed(batch.jobs, executed.responses, now_ns, compute)
+            self.finish_batch(batch.jobs, executed.responses, now_ns, compute)
         else:
             for response in executed.responses:
                 self._end(instance, response, now_ns, compute)
@@ -156,7 +157,7 @@ class Dispatcher(ServedRevision):
             self._dispatch_soon()
 
     def _is_plain_success(self, batch: Batch, responses: list[Response]) -> bool:
-        """Whether `succeed` will do."""
+        """Whether `finish_batch` will do."""
         if self._follows_each_request:
             return False
         started_ns = batch.jobs[0].started_ns

@@ -11,7 +11,7 @@ from typing import Any, Literal, Protocol
 
 from msgspec import Struct
 
-from trimaran.model.errors import ServingError, internal, unavailable
+from trimaran.model.errors import ServingError, as_serving_error, unavailable
 from trimaran.model.request import STREAM_WINDOW_BYTES, Request, Response, failed
 from trimaran.model.tensor import BULK_BYTES
 from trimaran.wire.ensembles import models_with
@@ -374,11 +374,3 @@ class SchedulerConnection:
             self.opened.set()
             self._links.reroute()
         return None
-
-
-def as_serving_error(error: Exception) -> ServingError:
-    """A fault of ours is logged, and ends only the call that met it."""
-    if isinstance(error, ServingError):
-        return error
-    logger.error("a call failed unexpectedly", exc_info=error)
-    return internal(f"the server failed with {type(error).__name__}; its log has the details")
