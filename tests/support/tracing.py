@@ -31,10 +31,10 @@ def _plain(attributes):
 
 
 class Sink:
-    """Set `status` to make it refuse, and clear `is_answering` to make it hang."""
+    """Set `status` and `headers` to make it refuse, and clear `is_answering` to make it hang."""
 
-    def __init__(self, port=0):
-        self.spans, self.posts, self.status = [], [], 200
+    def __init__(self, port=0, tls=None):
+        self.spans, self.posts, self.status, self.headers = [], [], 200, {}
         self.is_answering = threading.Event()
         self.is_answering.set()
         sink = self
@@ -47,14 +47,17 @@ class Sink:
                 if status == 200:
                     sink.spans += list(_decode(body))
                 self.send_response(status)
-                self.send_header("Content-Length", "0")
+                for name, value in (sink.headers | {"Content-Length": "0"}).items():
+                    self.send_header(name, value)
                 self.end_headers()
 
             def log_message(self, *_):
                 pass
 
         self._server = HTTPServer((HOST, port), Handler)
-        self.url = f"http://{HOST}:{self._server.server_port}/v1/traces"
+        if tls:
+            self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
+        self.url = f"{'https' if tls else 'http'}://{HOST}:{self._server.server_port}/v1/traces"
 
     def __enter__(self):
         threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()

@@ -1,19 +1,23 @@
 import json
 import logging
+import ssl
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from tests.cli.test_flags import parse, refusal
+from tests.mesh.parts import make_certificate
 from tests.support.server import HOST, free_ports, wait_until
 from tests.support.tracing import Sink
 from trimaran.model.options import TraceExportOptions
 from trimaran.model.trace import Span, TraceContext
-from trimaran.telemetry.tracing.context import as_headers, new_span_id, new_trace_id, read_context
-from trimaran.telemetry.tracing.export import Exporter
+from trimaran.telemetry.tracing.context import read_context
+from trimaran.telemetry.tracing.export import Exporter, SinkAwayError
 from trimaran.telemetry.tracing.otlp import OtlpSink
 from trimaran.telemetry.tracing.sampling import COUNT_STAMP, SERVER, Samplers
-from trimaran.telemetry.tracing.spans import Trace, graft
+from trimaran.telemetry.tracing.spans import Trace, graft, new_span_id, new_trace_id
 from trimaran.telemetry.tracing.trace_file import FileSink
 
 TRACE, SPAN = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
@@ -22,7 +26,7 @@ OTLP = "--trace-config=mode=opentelemetry"
 
 def test_a_context_is_read_and_written_again():
     headers = {"traceparent": f"00-{TRACE}-{SPAN}-01", "tracestate": "a=b,c=d"}
-    assert as_headers(read_context({name.encode(): value.encode() for name, value in headers.items()})) == headers
+    assert read_context({name.encode(): value.encode() for name, value in headers.items()}).as_headers() == headers
 
 
 @pytest.mark.parametrize(
@@ -40,8 +44,9 @@ def test_a_context_is_read_and_written_again():
         ("", "a=b", None),
     ],
 )
-def test_unusual_headers(parent, state, expected):
+def test_unusual_headers(parent, state, expected, caplog):
     assert read_context({b"traceparent": parent.encode(), b"tracestate": state.encode()}) == expected
+    assert not caplog.text
 
 
 def taken(sampler, requests):
@@ -87,7 +92,13 @@ def exporter_to(url, **options):
     return Exporter(OtlpSink(options), options)
 
 
-def test_traces_wait_for_a_sink_that_is_away_and_only_as_many_as_fit(caplog):
+@pytest.fixture
+def brief_tries(monkeypatch):
+    """OpenTelemetry's exporter then gives up after one pause, and not after three."""
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "2.3")
+
+
+def test_traces_wait_for_a_sink_that_is_away_and_only_as_many_as_fit(caplog, brief_tries):
     [port] = free_ports(1)
     exporter = exporter_to(f"http://{HOST}:{port}/v1/traces", max_queue_spans=7)
     traces = [a_trace() for _ in range(10)]
@@ -103,16 +114,84 @@ def test_traces_wait_for_a_sink_that_is_away_and_only_as_many_as_fit(caplog):
     assert caplog.text.count("cannot be reached") == 1
 
 
-@pytest.mark.parametrize(("status", "arrived"), [(503, 4), (401, 2)])
+@pytest.mark.parametrize(("status", "arrived"), [(503, 4), (401, 2), (307, 2)])
 def test_only_a_refusal_that_may_pass_is_tried_again(status, arrived, caplog):
     with Sink() as sink:
-        sink.status, exporter = status, exporter_to(sink.url)
+        sink.status, sink.headers, exporter = status, {"Retry-After": "0", "Location": sink.url}, exporter_to(sink.url)
         exporter.add(a_trace())
         wait_until(lambda: f"status {status}" in caplog.text)
         sink.status = 200
         exporter.add(a_trace())
         exporter.close(60)
     assert len(sink.spans) == arrived
+
+
+@pytest.mark.parametrize(("retry_after", "tries", "pause_s"), [("0", 6, 0), ("600", 1, 600)])
+def test_retry_after_sets_the_pause(retry_after, tries, pause_s):
+    """With no such header, the exporter's own pauses would leave time for four tries."""
+    with Sink() as sink, pytest.raises(SinkAwayError, match="status 429") as caught:
+        sink.status, sink.headers = 429, {"Retry-After": retry_after}
+        OtlpSink(TraceExportOptions(url=sink.url)).write([a_trace()])
+    assert (len(sink.posts), caught.value.retry_after_s) == (tries, pause_s)
+
+
+def test_the_queue_keeps_a_pause_that_is_too_long_for_the_exporter(monkeypatch):
+    with Sink() as sink:
+        sink.status, sink.headers, exporter, pauses_s = 429, {"Retry-After": "600"}, exporter_to(sink.url), []
+        wait = exporter._is_closing.wait
+        monkeypatch.setattr(exporter._is_closing, "wait", lambda pause_s: pauses_s.append(pause_s) or wait(pause_s))
+        exporter.add(a_trace())
+        wait_until(lambda: pauses_s)
+        sink.status = 200
+        exporter.close(60)
+    assert (pauses_s, len(sink.posts), len(sink.spans)) == ([600], 2, 2)
+
+
+@pytest.fixture
+def private_tls(tmp_path):
+    certificate, key = make_certificate(tmp_path, "collector")
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=certificate)
+    context.load_cert_chain(certificate, key)
+    return context, certificate, key
+
+
+@pytest.mark.parametrize("variable", ["OTEL_EXPORTER_OTLP_CERTIFICATE", "SSL_CERT_FILE"])
+def test_https_with_a_private_authority_and_a_client_certificate(private_tls, variable, monkeypatch):
+    context, certificate, key = private_tls
+    context.verify_mode = ssl.CERT_REQUIRED
+    monkeypatch.setenv(variable, certificate)
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE", certificate)
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_CLIENT_KEY", key)
+    with Sink(tls=context) as sink:
+        OtlpSink(TraceExportOptions(url=sink.url)).write([a_trace()])
+    assert len(sink.spans) == 2
+
+
+def test_a_collector_that_is_not_trusted_gets_nothing(private_tls, brief_tries, caplog):
+    with Sink(tls=private_tls[0]) as sink, pytest.raises(SinkAwayError, match="certificate verify failed") as caught:
+        OtlpSink(TraceExportOptions(url=f"{sink.url}?key=secret")).write([a_trace()])
+    assert not sink.posts and "secret" not in f"{caught.value} {caplog.text}"
+
+
+def test_no_proxy_is_used(monkeypatch):
+    with Sink() as sink, Sink() as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url)
+        monkeypatch.setenv("no_proxy", "unrelated.test")
+        OtlpSink(TraceExportOptions(url=sink.url)).write([a_trace()])
+    assert (len(sink.spans), proxy.posts) == (2, [])
+
+
+@pytest.mark.parametrize(
+    ("module", "unwanted"),
+    [
+        ("trimaran.gateway.service", {"opentelemetry.sdk", "requests", "aiohttp"}),
+        ("trimaran.scheduler.service", {"opentelemetry", "aiohttp"}),
+        ("trimaran.backends.python.backend", {"opentelemetry"}),
+    ],
+)
+def test_libraries_that_few_need_are_not_imported_at_start_up(module, unwanted):
+    loaded = subprocess.check_output([sys.executable, "-c", f"import sys, {module}; print(*sys.modules)"], text=True)
+    assert not unwanted.intersection(loaded.split())
 
 
 def test_a_full_batch_leaves_at_once_and_the_rest_on_closing():

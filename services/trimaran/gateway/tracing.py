@@ -15,10 +15,10 @@ from trimaran.model.errors import CANCELLED, Failure, as_serving_error
 from trimaran.model.options import ServerOptions
 from trimaran.model.request import Request, Response
 from trimaran.model.trace import Span, TraceContext
-from trimaran.telemetry.tracing.context import new_span_id, new_trace_id, read_context
+from trimaran.telemetry.tracing.context import read_context
 from trimaran.telemetry.tracing.export import Exporter, Sink
 from trimaran.telemetry.tracing.sampling import SERVER, Sampler, Samplers
-from trimaran.telemetry.tracing.spans import LONGEST_TEXT, Trace, describe, graft
+from trimaran.telemetry.tracing.spans import LONGEST_TEXT, Trace, describe, graft, new_span_id, new_trace_id
 from trimaran.telemetry.tracing.trace_file import FileSink
 from trimaran.wire.messages import Message
 from trimaran.wire.proto.control_pb2 import Catalog

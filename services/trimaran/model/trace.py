@@ -14,6 +14,11 @@ class TraceContext(Struct, array_like=True, frozen=True, gc=False):
     state: str = ""
     is_shared: bool = True  # with models: only OpenTelemetry's ids mean anything outside the server
 
+    def as_headers(self) -> dict[str, str]:
+        """For a worker, whose model's environment may have no OpenTelemetry, or a release of its own."""
+        headers = {"traceparent": f"00-{self.trace_id}-{self.span_id}-{self.is_recorded:02x}"}
+        return headers | {"tracestate": self.state} if self.state else headers
+
 
 class Span(Struct, array_like=True):
     """Times are on the monotonic clock of the process that holds the span."""

@@ -7,8 +7,7 @@ from msgspec.structs import replace
 from trimaran.model.request import Response
 from trimaran.model.trace import Span
 from trimaran.scheduler.job import Job
-from trimaran.telemetry.tracing.context import new_span_id
-from trimaran.telemetry.tracing.spans import LONGEST_TEXT, describe, graft
+from trimaran.telemetry.tracing.spans import LONGEST_TEXT, describe, graft, new_span_id
 
 # For one job from a link. A stream through an ensemble, or a model that calls another in a loop, has no end of them.
 MAX_CALLS = 500

@@ -16,7 +16,6 @@ from trimaran.backends.python.sender import InferenceResponseSender, ResponseCha
 from trimaran.backends.python.tensor import ReceivedTensor, Tensor, checked_tensors
 from trimaran.model.request import Parameter, Request
 from trimaran.model.trace import TraceContext
-from trimaran.telemetry.tracing.context import as_headers
 
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START: Final = 1
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_END: Final = 2
@@ -51,7 +50,7 @@ class InferenceTrace:
     def get_context(self, mode: str = "opentelemetry") -> str | None:
         """W3C's headers as a JSON object, or None for a request that is not traced with OpenTelemetry."""
         if mode == "opentelemetry" and self._context and self._context.is_shared:
-            return json.dumps(as_headers(self._context), separators=(",", ":"))
+            return json.dumps(self._context.as_headers(), separators=(",", ":"))
         return None
 
 

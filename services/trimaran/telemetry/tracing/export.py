@@ -1,4 +1,7 @@
-"""Takes ended traces off the request path: a bounded queue, and a thread that empties it into a sink."""
+"""Takes ended traces off the request path: a bounded queue, and a thread that empties it into a sink.
+
+OpenTelemetry's batch processor drops single spans from a full queue, and gives up a batch while the collector is away.
+"""
 
 import logging
 import threading
@@ -17,6 +20,10 @@ _COMPLAINT_INTERVAL_S = 60
 
 class SinkAwayError(Exception):
     """Nothing was taken, and a later try may succeed."""
+
+    def __init__(self, message: str, retry_after_s: float = 0) -> None:
+        super().__init__(message)
+        self.retry_after_s = retry_after_s
 
 
 class Sink(Protocol):
@@ -51,11 +58,11 @@ class Exporter:
         if queued < self._options.max_batch_spans <= queued + spans:
             self._has_batch.set()
 
-    def close(self, patience_s: float) -> None:
+    def close(self, timeout_s: float) -> None:
         """Makes one last try with what is queued."""
         self._is_closing.set()
         self._has_batch.set()
-        self._thread.join(patience_s)
+        self._thread.join(timeout_s)
 
     def _run(self) -> None:
         reported = 0
@@ -88,6 +95,7 @@ class Exporter:
                 return self._sink.write(batch)
             except SinkAwayError as error:
                 self._complain("traces wait, and are dropped once their queue is full: %s", error)
+                delay_s = max(delay_s, error.retry_after_s)
             except Exception as error:
                 return self._complain("traces were lost: %s", error)
             if is_last_try:

@@ -1,98 +1,119 @@
-"""OpenTelemetry's protocol, as protobuf over HTTP."""
+"""Hands traces to OpenTelemetry's OTLP/HTTP exporter, which reads the OTEL_EXPORTER_OTLP_* variables."""
 
-import http.client
 import logging
-import os
-import re
 import socket
+import ssl
 import time
-from collections.abc import Mapping
-from contextlib import closing
-from urllib.parse import unquote, urlsplit
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+from urllib.parse import urlsplit
 
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
-from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
-from opentelemetry.proto.trace.v1 import trace_pb2
+import requests
+import urllib3
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import Event, ReadableSpan
+from opentelemetry.sdk.util.instrumentation import InstrumentationScope
+from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, TraceState
 
 from trimaran.model.options import TraceExportOptions
-from trimaran.model.trace import Span, TraceContext
 from trimaran.telemetry.tracing.export import SinkAwayError
 from trimaran.telemetry.tracing.spans import Trace, walk
 
-logger = logging.getLogger(__name__)
-
-_TIMEOUT_S = 10
 _WORTH_RETRYING = (429, 502, 503, 504)
-_HEADER = re.compile(r"([\w!#$%&'*+.^`|~-]+)\s*=\s*([ -~]*)", re.ASCII)
 _NAMES = {"request": "InferRequest", "forward": "forward", "compute": "compute"}
+_SCOPE = InstrumentationScope("trimaran")
+
+
+def _hide_header(record: logging.LogRecord) -> bool:
+    record.msg, record.args = "an entry of OTEL_EXPORTER_OTLP_HEADERS is ignored: the form is NAME=VALUE,NAME=VALUE", ()
+    return True
+
+
+logging.getLogger("opentelemetry.util.re").addFilter(_hide_header)  # it would quote the entry, which is a credential
+logging.getLogger(OTLPSpanExporter.__module__).disabled = True  # it logs every try; `Exporter` does so once a minute
+
+
+class _Session(requests.Session):
+    """The exporter tells only whether it succeeded, and takes a redirect for success. This keeps what happened."""
+
+    outcome: requests.Response | OSError | None = None
+
+    def send(self, request: requests.PreparedRequest, **options: Any) -> requests.Response:
+        try:
+            self.outcome = super().send(request, **options)
+        except OSError as error:
+            self.outcome = error
+            raise
+        return self.outcome
+
+
+def _giving_way(spans: Iterator[ReadableSpan]) -> Iterator[ReadableSpan]:
+    """Gives the event loop the GIL between spans, as a full batch takes tens of milliseconds to build and encode."""
+    for span in spans:
+        time.sleep(0)
+        yield span
+
+
+class _Batch(list[ReadableSpan]):
+    def __iter__(self) -> Iterator[ReadableSpan]:
+        return _giving_way(super().__iter__())
 
 
 class OtlpSink:
     """Talks to its URL only: it follows no redirect and uses no proxy."""
 
     def __init__(self, options: TraceExportOptions) -> None:
-        self._url = urlsplit(options.url)
-        self._resource = _attributes({"service.name": "trimaran", "host.name": socket.gethostname()} | options.resource)
-        self._headers = _headers_from_environment() | {"Content-Type": "application/x-protobuf"}
+        self._collector = f"the collector at {urlsplit(options.url).netloc}"
+        self._resource = Resource({"service.name": "trimaran", "host.name": socket.gethostname()} | options.resource)
+        self._session = _Session()
+        self._session.trust_env = False
+        self._exporter = OTLPSpanExporter(options.url, session=self._session)
+        if self._session.verify is True:  # no variable names an authority, so the system's count, not certifi's
+            system = ssl.get_default_verify_paths()
+            self._session.verify = system.cafile or system.capath or True
 
     def write(self, traces: list[Trace]) -> None:
-        url, body = self._url, self._encode(traces)
-        connect = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
-        try:
-            with closing(connect(url.netloc, timeout=_TIMEOUT_S)) as connection:
-                connection.request("POST", url.path + (url.query and f"?{url.query}"), body, self._headers)
-                status = connection.getresponse().status
-        except (OSError, http.client.HTTPException) as error:
-            raise SinkAwayError(f"the collector at {url.netloc} cannot be reached: {error!r}") from None
-        if status in _WORTH_RETRYING:
-            raise SinkAwayError(f"the collector at {url.netloc} answers with status {status}")
-        if status >= 300:
-            raise ValueError(
-                f"the collector at {url.netloc} answers with status {status}; "
-                "check --trace-config=opentelemetry,url and OTEL_EXPORTER_OTLP_HEADERS"
-            )
+        """The exporter tries again by itself, as Retry-After asks, until its timeout."""
+        self._session.outcome = None
+        self._exporter.export(_Batch(_giving_way(span for trace in traces for span in self._spans(trace))))
+        self._check(self._session.outcome)
 
     def close(self) -> None:
-        pass
+        self._session.close()
 
-    def _encode(self, traces: list[Trace]) -> bytes:
-        message = ExportTraceServiceRequest()
-        group = message.resource_spans.add(resource={"attributes": self._resource})
-        spans = group.scope_spans.add(scope={"name": "trimaran"}).spans
+    def _check(self, outcome: requests.Response | OSError | None) -> None:
+        fix = "check --trace-config=opentelemetry,url and OTEL_EXPORTER_OTLP_HEADERS"
+        if outcome is None:
+            raise ValueError(f"no request to {self._collector} could be made; {fix}")
+        if isinstance(outcome, OSError):
+            reason = getattr(outcome.__context__, "reason", outcome)  # without the URL, whose query may hold a key
+            raise SinkAwayError(f"{self._collector} cannot be reached: {reason}")
+        problem = f"{self._collector} answers with status {outcome.status_code}"
+        if outcome.status_code in _WORTH_RETRYING:
+            retry_after_s = None
+            with suppress(urllib3.exceptions.InvalidHeader):
+                retry_after_s = urllib3.Retry().get_retry_after(outcome.raw)
+            raise SinkAwayError(problem, retry_after_s or 0)
+        if outcome.status_code >= 300:
+            raise ValueError(f"{problem}; {fix}")
+
+    def _spans(self, trace: Trace) -> Iterator[ReadableSpan]:
         epoch_ns = time.time_ns() - time.monotonic_ns()
-        for context, root, _ in traces:
-            spans.extend(_span(span, parent, context, epoch_ns) for span, parent in walk(root))
-            time.sleep(0)  # gives the event loop the GIL, if it waits for it
-        return message.SerializeToString()
-
-
-def _span(span: Span, parent: Span | None, context: TraceContext, epoch_ns: int) -> trace_pb2.Span:
-    return trace_pb2.Span(
-        trace_id=bytes.fromhex(context.trace_id),
-        span_id=bytes.fromhex(span.id),
-        parent_span_id=bytes.fromhex(parent.id if parent else context.span_id),
-        trace_state=context.state,
-        name=_NAMES.get(span.kind) or str(span.attributes.get("model_name", "call")),
-        kind=trace_pb2.Span.SPAN_KIND_INTERNAL if parent else trace_pb2.Span.SPAN_KIND_SERVER,
-        start_time_unix_nano=epoch_ns + span.start_ns,
-        end_time_unix_nano=epoch_ns + span.end_ns,
-        attributes=_attributes({f"triton.{key}": value for key, value in span.attributes.items()}),
-        events=[trace_pb2.Span.Event(name=name, time_unix_nano=epoch_ns + at_ns) for name, at_ns in span.events],
-        status=trace_pb2.Status(code=trace_pb2.Status.STATUS_CODE_ERROR, message=span.error) if span.error else None,
-    )
-
-
-def _attributes(values: Mapping[str, str | int]) -> list[KeyValue]:
-    return [
-        KeyValue(key=key, value=AnyValue(string_value=value) if isinstance(value, str) else AnyValue(int_value=value))
-        for key, value in values.items()
-    ]
-
-
-def _headers_from_environment() -> dict[str, str]:
-    """They hold credentials, so they are no flag, and no message repeats them."""
-    text = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_HEADERS") or os.environ.get("OTEL_EXPORTER_OTLP_HEADERS", "")
-    matches = [_HEADER.fullmatch(unquote(entry).strip()) for entry in text.split(",") if entry.strip()]
-    if not all(matches):
-        logger.warning("an entry of OTEL_EXPORTER_OTLP_HEADERS is ignored: the form is NAME=VALUE,NAME=VALUE")
-    return {match[1]: match[2] for match in matches if match}
+        trace_id, state = int(trace.context.trace_id, 16), TraceState.from_header([trace.context.state])
+        for span, parent in walk(trace.root):
+            parent_id = parent.id if parent else trace.context.span_id
+            yield ReadableSpan(
+                _NAMES.get(span.kind) or str(span.attributes.get("model_name", "call")),
+                SpanContext(trace_id, int(span.id, 16), is_remote=False, trace_state=state),
+                SpanContext(trace_id, int(parent_id, 16), is_remote=not parent) if parent_id else None,
+                self._resource,
+                attributes={f"triton.{key}": value for key, value in span.attributes.items()},
+                events=[Event(name, timestamp=epoch_ns + at_ns) for name, at_ns in span.events],
+                kind=SpanKind.INTERNAL if parent else SpanKind.SERVER,
+                status=Status(StatusCode.ERROR, span.error) if span.error else Status(),
+                start_time=epoch_ns + span.start_ns,
+                end_time=epoch_ns + span.end_ns,
+                instrumentation_scope=_SCOPE,
+            )

@@ -1,6 +1,7 @@
 """Trees of spans, and how one that another process timed joins ours."""
 
 from collections.abc import Iterator
+from random import getrandbits
 from typing import NamedTuple
 
 from trimaran.model.errors import Failure
@@ -16,6 +17,14 @@ class Trace(NamedTuple):
     context: TraceContext  # as the client gave it
     root: Span
     log_frequency: int = 0  # how many traces make a numbered file; 0 for no end
+
+
+def new_trace_id() -> str:
+    return f"{getrandbits(128) or 1:032x}"
+
+
+def new_span_id() -> str:
+    return f"{getrandbits(64) or 1:016x}"
 
 
 def walk(span: Span, parent: Span | None = None) -> Iterator[tuple[Span, Span | None]]:
