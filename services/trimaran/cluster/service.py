@@ -10,7 +10,7 @@ from typing import NoReturn
 from trimaran.cluster.agent import Agent
 from trimaran.cluster.ray_files import RayFiles
 from trimaran.host.metrics import GpuMeter, add_gpus, add_host
-from trimaran.host.probes import serve_probes
+from trimaran.host.metrics_port import serve_metrics_port
 from trimaran.model.options import ServerOptions
 from trimaran.telemetry.logs import Logs
 from trimaran.telemetry.prometheus import Page
@@ -26,7 +26,7 @@ _DIAL_TIMEOUT_S = 2
 async def serve(options: ServerOptions, _logs: Logs) -> None:
     files = RayFiles(Path(options.run_dir))
     if options.node.is_head:
-        await serve_probes(options, has_started=files.node_record.exists)
+        await serve_metrics_port(options, has_started=files.node_record.exists)
         await until_terminated()
     else:
         await _WorkerNode(options, files).serve()
@@ -43,7 +43,7 @@ class _WorkerNode:
 
     async def serve(self) -> None:
         options, agent = self._options, self._agent
-        await serve_probes(
+        await serve_metrics_port(
             options,
             has_started=lambda: bool(self._node_id),
             why_unready=self._why_unready,

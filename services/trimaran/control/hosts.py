@@ -11,7 +11,7 @@ from trimaran.cluster.ray_launcher import RayLauncher
 from trimaran.control.controller import Controller
 from trimaran.control.node_files import NodeFiles
 from trimaran.control.state import SERVING
-from trimaran.host.probes import serve_probes
+from trimaran.host.metrics_port import serve_metrics_port
 from trimaran.model.options import ServerOptions
 from trimaran.telemetry.siblings import offer_page
 from trimaran.wire.proto.control_pb2 import NodeOrder, NodeReport
@@ -53,7 +53,7 @@ class Hosts:
             return render()
 
         await offer_page(self._options, "control", render)
-        await serve_probes(
+        await serve_metrics_port(
             self._options,
             has_started=lambda: cluster is None or cluster.has_joined,
             why_unready=why_unready,

@@ -9,7 +9,7 @@ from trimaran.gateway.bodies.receive_limit import SharedReceiveLimit
 from trimaran.gateway.core import Gateway
 from trimaran.gateway.management.api import Management
 from trimaran.gateway.ports import Ports
-from trimaran.host.probes import serve_probes
+from trimaran.host.metrics_port import serve_metrics_port
 from trimaran.model.errors import ServingError
 from trimaran.model.options import ServerOptions
 from trimaran.telemetry.logs import Logs
@@ -71,7 +71,7 @@ async def serve(options: ServerOptions, logs: Logs) -> bool:
         return render()
 
     await offer_page(options, f"gateway-{options.replica}", render)
-    await serve_probes(options, has_started=has_catalog.is_set, why_unready=why_unready, metrics=metrics)
+    await serve_metrics_port(options, has_started=has_catalog.is_set, why_unready=why_unready, metrics=metrics)
     if options.part:
         logger.info("waiting for control at %s", options.control_address)
     await until_terminated(follow(), open_ports())

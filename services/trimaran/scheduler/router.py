@@ -4,11 +4,11 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Collection, Iterable
 from weakref import WeakValueDictionary
 
+from trimaran.host.alarms import Alarms
 from trimaran.host.request_memory import create_request_memory
 from trimaran.model.errors import ServingError, unavailable
 from trimaran.model.options import ServerOptions
 from trimaran.model.versions import LATEST, VersionTable
-from trimaran.scheduler.alarm import Alarms
 from trimaran.scheduler.cache.response_cache import open_cache
 from trimaran.scheduler.ensemble.ensemble import Ensemble
 from trimaran.scheduler.ensemble.sequence_order import SequenceOrder

@@ -10,7 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from trimaran.host.gpus import HostGpus
-from trimaran.host.probes import serve_probes
+from trimaran.host.metrics_port import serve_metrics_port
 from trimaran.host.request_memory import create_request_memory
 from trimaran.model.errors import ServingError
 from trimaran.model.options import ServerOptions
@@ -50,7 +50,7 @@ async def serve(options: ServerOptions, logs: Logs) -> None:
     async def why_unready() -> str:
         return "it is handing its models over" if scheduler.is_leaving else ""
 
-    await serve_probes(
+    await serve_metrics_port(
         options, has_started=lambda: scheduler.has_started, why_unready=why_unready, metrics=scheduler.metrics
     )
     await until_terminated(scheduler.run())

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count, cycle, repeat
 
-from trimaran.analyzer.load.alarm import Alarm
 from trimaran.analyzer.load.calls import TIMED_OUT, Call, LoadClient, OnEnd
 from trimaran.analyzer.load.grpc_client import GrpcLoadClient
 from trimaran.analyzer.load.http_client import HttpLoadClient
 from trimaran.analyzer.load.window import Window
 from trimaran.analyzer.load.workload import Load, Workload
 from trimaran.analyzer.rows import Row
+from trimaran.host.alarms import Alarms
 
 _SPARE_CONNECTIONS = 32  # that an open loop starts with
 _EXPIRY_PERIOD_S = 0.25
@@ -54,7 +54,7 @@ class Driver:
         await self._client.connect(min(load.concurrency, _SPARE_CONNECTIONS) if load.rate_per_s else load.concurrency)
 
     def start(self) -> None:
-        self._alarm = Alarm(self._send_due)
+        self._alarms = Alarms()
         self._expire()
         self.cut()
         if self._load.rate_per_s:
@@ -76,7 +76,7 @@ class Driver:
     async def finish(self) -> Window:
         """Waits for the open calls, which may be the slowest of all, and ends the open sequences."""
         self._is_finishing = True
-        self._alarm.close()
+        self._alarms.close()
         now_s, unsent = time.monotonic(), self._window.abandoned_s
         while self._is_behind and self._next_due_s < now_s and len(unsent) < _MOST_UNSENT:
             unsent.append(now_s - self._next_due_s)
@@ -100,7 +100,7 @@ class Driver:
             self._send(self._next_due_s, now_s)
             self._next_due_s += next(self._gaps_s)
         self._is_behind = False
-        self._alarm.set(self._next_due_s)
+        self._alarms.call_at(int(self._next_due_s * 1e9) + 1, self._send_due)
 
     def _send(self, due_s: float, now_s: float) -> None:
         self._open_calls += 1

@@ -1,7 +1,7 @@
 """The server's own metrics. Those named `nv_*` have Triton's names, types and units: dashboards depend on them."""
 
 from trimaran.host.metrics import HOST_FAMILIES
-from trimaran.host.probes import PROCESS_CPU, PROCESS_MEMORY
+from trimaran.host.metrics_port import PROCESS_CPU, PROCESS_MEMORY
 from trimaran.telemetry.prometheus import Family, Kind
 
 FAMILIES: list[Family] = [*HOST_FAMILIES]

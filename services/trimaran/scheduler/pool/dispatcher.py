@@ -5,9 +5,9 @@ from abc import abstractmethod
 from dataclasses import dataclass
 from time import monotonic_ns
 
+from trimaran.host.alarms import Alarms
 from trimaran.model.errors import Failure
 from trimaran.model.request import Response, failed
-from trimaran.scheduler.alarm import Alarms
 from trimaran.scheduler.batching.choose import choose_batcher
 from trimaran.scheduler.batching.interface import NEVER, Batch, Batcher
 from trimaran.scheduler.batching.queue import TIMED_OUT

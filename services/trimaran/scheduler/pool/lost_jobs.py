@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from trimaran.host.alarms import Alarms
 from trimaran.model.errors import Code, Failure
-from trimaran.scheduler.alarm import Alarms
 from trimaran.scheduler.job import Job
 from trimaran.wire.proto.control_pb2 import Death, Instance
 

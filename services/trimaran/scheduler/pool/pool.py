@@ -6,9 +6,9 @@ import logging
 from collections.abc import Callable
 from time import monotonic_ns
 
+from trimaran.host.alarms import Alarms
 from trimaran.model.errors import CANCELLED, Code, Failure, ServingError, unavailable
 from trimaran.model.request import failed
-from trimaran.scheduler.alarm import Alarms
 from trimaran.scheduler.batching.interface import Batcher
 from trimaran.scheduler.batching.queue import longest_wait_ns
 from trimaran.scheduler.batching.retries import Retries

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
+from trimaran.host.alarms import Alarms
 from trimaran.model.errors import Code, Failure
-from trimaran.scheduler.alarm import Alarms
 from trimaran.scheduler.batching.interface import NEVER
 from trimaran.scheduler.pool.instance import Instance
 

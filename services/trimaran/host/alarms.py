@@ -1,4 +1,7 @@
-"""A timer that is exact to microseconds. The event loop's own round to milliseconds, and queue delays are shorter."""
+"""A timer that is exact to microseconds. The event loop's own round to milliseconds.
+
+That is too coarse for a queue's delay, and for the times at which a load generator sends.
+"""
 
 import asyncio
 import ctypes
@@ -32,6 +35,10 @@ class Alarms:
 
     def cancel(self, callback: Callable[[], None]) -> None:
         self._due_ns.pop(callback, None)
+
+    def close(self) -> None:
+        asyncio.get_running_loop().remove_reader(self._descriptor)
+        os.close(self._descriptor)
 
     def _arm(self, due_ns: int) -> None:
         self._armed_ns = due_ns

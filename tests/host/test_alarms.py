@@ -1,7 +1,7 @@
 import asyncio
 from time import monotonic_ns
 
-from trimaran.scheduler.alarm import Alarms
+from trimaran.host.alarms import Alarms
 
 MS = 1_000_000
 
