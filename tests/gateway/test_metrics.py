@@ -2,7 +2,7 @@ from time import monotonic_ns
 
 from tests.support.metrics_page import MetricsPage
 from trimaran.gateway.metrics import GatewayMetrics
-from trimaran.model.errors import internal
+from trimaran.model.errors import Code, internal
 from trimaran.model.request import Response, failed
 from trimaran.wire.messages import Answer
 
@@ -17,9 +17,9 @@ def with_calls(model, count):
 def test_a_request_counts_once_however_it_ends():
     metrics = with_calls("m", 3)
     metrics.count_responses([Response(1, [], final=False), Answer(2), Response(3, [], final=False)])
-    metrics.count_cancellation(3)
+    metrics.count_failure(3, Code.CANCELLED)
     metrics.count_responses([Response(1, []), failed(2, internal("it broke").failure), Response(3, [])])
-    metrics.count_cancellation(1)
+    metrics.count_failure(1, Code.CANCELLED)
 
     page = MetricsPage(metrics.render())
     assert page.by("code", "trimaran_gateway_requests_total") == {
@@ -37,7 +37,7 @@ def test_requests_that_outlive_their_model_leave_nothing():
     metrics = with_calls("gone", 2)
     metrics.follow([])
     metrics.count_responses([Response(1, [])])
-    metrics.count_cancellation(2)
+    metrics.count_failure(2, Code.CANCELLED)
     assert "gone" not in metrics.render()
     assert not metrics.open
 

@@ -73,6 +73,7 @@ class _Recorder:
         self.requests = []
 
     def handle(self, connection, request):
+        assert not gateway().receive_limit.held_bytes, "other gateways would count the body after its answer"
         body = bytes(request.shared_body or request.body)
         self.requests.append(
             (request.method, request.target, request.headers, body, request.keep_alive, request.has_chunks)

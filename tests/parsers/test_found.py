@@ -10,3 +10,10 @@ def test_any_number_of_offers_to_upgrade_may_come_in_one_packet():
         return len(requests_in([data]))
 
     assert count_requests(b"GET / HTTP/1.1\r\nConnection: Upgrade\r\nUpgrade: h2c\r\n\r\n" * 2000) == 2000
+
+
+def test_a_body_no_longer_counts_as_arriving_when_it_is_answered():
+    async def check(pieces):
+        assert [body for _, _, _, body, *_ in requests_in(pieces)] == [b"hello"]
+
+    on_the_loop(check)([b"POST / HTTP/1.1\r\nContent-Length: 5\r\n\r\nhe", b"llo"])

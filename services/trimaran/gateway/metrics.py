@@ -2,14 +2,17 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from time import monotonic_ns
+from typing import TypeVar
 
 from trimaran.model.errors import Code, ServingError
 from trimaran.model.request import Response
 from trimaran.telemetry.distributions import TIMING_BOUNDS_NS, Timings
 from trimaran.telemetry.prometheus import Family, Labels, Page
 from trimaran.wire.messages import Message
+
+T = TypeVar("T")
 
 GATEWAY_FAMILIES = (
     REQUESTS := Family("trimaran_gateway_requests_total", "counter", "Requests passed on, by how they ended"),
@@ -40,6 +43,7 @@ class GatewayMetrics:
 
     def __init__(self, replica: int) -> None:
         self.open: dict[int, tuple[str, int]] = {}  # by call: its model, and when the gateway began on it
+        self._encoding: dict[int, tuple[str, int]] = {}  # the same, while the answer is encoded off the loop
         self._replica = str(replica)
         self._models = {_NO_MODEL: _Counts()}
 
@@ -65,9 +69,23 @@ class GatewayMetrics:
                     successes.counts[bisect_left(TIMING_BOUNDS_NS, now_ns - began_ns)] += 1
                     successes.sum_ns += now_ns - began_ns
 
-    def count_cancellation(self, number: int) -> None:
-        if (call := self.open.pop(number, None)) and (counts := self._models.get(call[0])):
-            counts.failures[Code.CANCELLED] += 1
+    def count_after(self, number: int, send: Callable[[T], None]) -> Callable[[T], None]:
+        """Wraps `send`, so that an answer that is still to be encoded counts as a success only once it is sent."""
+        if call := self.open.pop(number, None):
+            self._encoding[number] = call
+
+        def send_and_count(answer: T) -> None:
+            send(answer)
+            if (call := self._encoding.pop(number, None)) and (counts := self._models.get(call[0])):
+                counts.successes.observe(monotonic_ns() - call[1], 1)
+
+        return send_and_count
+
+    def count_failure(self, number: int, code: Code) -> None:
+        """Of a call that the gateway ends itself. Does nothing if it has been counted."""
+        call = self.open.pop(number, None) or self._encoding.pop(number, None)
+        if call and (counts := self._models.get(call[0])):
+            counts.failures[code] += 1
 
     def render(self) -> str:
         page = Page()

@@ -17,6 +17,7 @@ from tritonclient.grpc import service_pb2_grpc
 from tests.gateway.grpc_client import BareClient, request
 from tests.gateway.http.test_connection import Client, document
 from tests.gateway.http.test_connection import post as post_to
+from tests.support.metrics_page import MetricsPage
 from tests.support.server import TIMEOUT_S, Server, wait_until
 
 MIB = 1024**2
@@ -141,6 +142,43 @@ def test_others_are_answered_while_a_message_is_compressed(compressing):
         infer = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelInfer
         response = beside_others(compressing, lambda: infer(request("ramp", [32_000_000]), timeout=TIMEOUT_S))
     assert np.array_equal(floats(response), ramp(32_000_000))
+
+
+_UNFIT_CONFIG = """backend: "python"
+input { name: "X" data_type: TYPE_INT32 dims: -1 }
+output { name: "Y" data_type: TYPE_BOOL dims: -1 }
+output { name: "H" data_type: TYPE_FP16 dims: -1 }
+"""
+_UNFIT_MODEL = '''"""Large outputs: Y cannot be classified, and H cannot be written as JSON."""
+import numpy as np
+import triton_python_backend_utils as pb_utils
+
+class TritonPythonModel:
+    def execute(self, requests):
+        outputs = [pb_utils.Tensor("Y", np.zeros(10**6, bool)), pb_utils.Tensor("H", np.zeros(10**6, np.float16))]
+        return [pb_utils.InferenceResponse(outputs) for _ in requests]
+'''
+
+
+def test_an_answer_counts_by_how_its_encoding_ends(tmp_path):
+    (tmp_path / "unfit" / "1").mkdir(parents=True)
+    (tmp_path / "unfit" / "config.pbtxt").write_text(_UNFIT_CONFIG)
+    (tmp_path / "unfit" / "1" / "model.py").write_text(_UNFIT_MODEL)
+    with Server(tmp_path) as server, channel_to(server) as channel:
+        stub, message = service_pb2_grpc.GRPCInferenceServiceStub(channel), classified(request("unfit", [1]), 1)
+        assert server.http("/v2/models/unfit/infer", document(1))[0] == 400
+        for route in ("generate", "generate_stream"):
+            assert server.http(f"/v2/models/unfit/{route}", {"X": 1})[0] == 400
+        with pytest.raises(grpc.RpcError, match="without classification"):
+            stub.ModelInfer(message)
+        assert "without classification" in next(stub.ModelStreamInfer(iter([message]))).error_message
+
+        assert server.http("/v2/models/unfit/infer", json.loads(document(1)) | {"outputs": [{"name": "Y"}]})[0] == 200
+        message.outputs[0].name = "H"
+        stub.ModelInfer(message)
+        assert not next(stub.ModelStreamInfer(iter([message]))).error_message
+        counts = MetricsPage(server.metrics()).by("code", "trimaran_gateway_requests_total")
+    assert {code: count for code, count in counts.items() if count} == {"OK": 3, "INVALID_ARGUMENT": 5}
 
 
 COUNTS = [300_000, 2, 1_000_000, 3, 70_000, 4]

@@ -294,6 +294,27 @@ def test_the_timeout_reaches_the_steps_of_an_inner_ensemble(repo, clock):
     assert ("Request timeout expired" in call.failure.message, first.jobs) == (True, [])
 
 
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_the_timeout_bounds_the_wait_for_an_earlier_request_of_the_sequence(repo, clock, is_nested):
+    first, stateful = repo.model("first"), repo.model("stateful", config="sequence_batching {}")
+    limits = {"queue": {"timeout_ms": 100}}
+    steps = step("first", "x=in", "y=between"), step("stateful", "x=between", "y=out")
+    whole = repo.ensemble("chain", "in", "out", *steps, **({} if is_nested else limits))
+    if is_nested:
+        whole = repo.ensemble("outer", "in", "out", step("chain", "in=in", "out=out"), **limits)
+    earlier, later = (Call(whole, sequence_id=9, **{"in": x}) for x in (1, 2))
+    slow, quick = map(first.begin, first.jobs)
+    clock.advance(50)
+    first.answer(quick, y=2)
+    clock.advance(99)
+    assert not later.has_ended
+    clock.advance(1)
+    assert "Request timeout expired" in later.failure.message
+    first.answer(slow, y=1)
+    stateful.answer(y=1)
+    assert (earlier.result, stateful.jobs, clock.timers) == ({"out": 1}, [], {})
+
+
 def test_the_timeout_spares_a_running_step_whose_own_call_waits(repo, clock):
     whole, first, second = chain(repo, queue={"timeout_ms": 100})
     second.at_once = lambda x: {"y": x}

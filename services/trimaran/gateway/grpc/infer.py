@@ -89,7 +89,7 @@ class GrpcCall:
         raise NotImplementedError
 
     def apply_output_options(
-        self, response: Response, encoder: Encoder, then: Callable[[], None], failed: Callable[[Exception], None]
+        self, response: Response, encoder: Encoder, then: Callable[[], None], failed: Callable[[Failure], None]
     ) -> None:
         """Does what the client asked for with the outputs. It is done aside if they are large, or others wait there."""
         outputs = list(response.outputs or ())
@@ -97,11 +97,20 @@ class GrpcCall:
         write_to_regions(outputs, self.output_options)
         steps, size_bytes = classify_outputs(outputs, self.output_options), size_of(outputs)
         if size_bytes >= LARGE_ANSWER_BYTES or encoder:
-            self.inference.gateway.answers.require(size_bytes)
-            encoder.add(size_bytes, steps, lambda _: then(), failed)
+            gateway = self.inference.gateway
+            gateway.answers.require(size_bytes)
+            send: Callable[[object], None] = lambda _: then()  # noqa: E731
+            if response.final and not response.failure:
+                send = gateway.metrics.count_after(self.number, send)
+            encoder.add(size_bytes, steps, send, partial(self._encoding_failed, failed))
         else:
             list(steps)
             then()
+
+    def _encoding_failed(self, failed: Callable[[Failure], None], error: Exception) -> None:
+        failure = as_serving_error(error).failure
+        self.inference.gateway.metrics.count_failure(self.number, failure.code)
+        failed(failure)
 
     def _identify(self, model: str) -> None:
         """For each message, since a stream may outlast its credential."""
@@ -170,7 +179,7 @@ class UnaryInfer(GrpcCall, Rpc):
             self.source.finish(response.failure)
         elif self.output_options:
             self._encoder = Encoder(self.inference.gateway.answers)
-            self.apply_output_options(response, self._encoder, partial(self._reply, response), self._fail)
+            self.apply_output_options(response, self._encoder, partial(self._reply, response), self.source.finish)
         else:
             self._reply(response)
 
@@ -179,6 +188,3 @@ class UnaryInfer(GrpcCall, Rpc):
         if size_bytes >= LARGE_ANSWER_BYTES:
             self.inference.gateway.answers.require(size_bytes)
         self.source.reply(pieces, size_bytes)
-
-    def _fail(self, error: Exception) -> None:
-        self.source.finish(as_serving_error(error).failure)

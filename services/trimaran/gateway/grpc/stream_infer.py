@@ -196,6 +196,6 @@ class _StreamCall(GrpcCall):
         error_message = self.inference.gateway.redact(failure.message or failure.code.name) if failure else ""
         return [ModelStreamInferResponse(error_message=error_message, infer_response=bare).SerializeToString()], 0
 
-    def _fail(self, error: Exception) -> None:
+    def _fail(self, failure: Failure) -> None:
         self.inference.gateway.scheduler.cancel(self.number)
-        self._rpc.deliver(self, failed(self.number, as_serving_error(error).failure), 0)
+        self._rpc.deliver(self, failed(self.number, failure), 0)

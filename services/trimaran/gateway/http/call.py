@@ -81,14 +81,21 @@ class HttpCall:
     def respond(self, response: Response) -> None:
         raise NotImplementedError
 
-    def encode(self, size_bytes: int, steps: Steps, then: Callable[[list[Payload]], None]) -> None:
-        """For outputs of this size. A large answer is encoded aside, and order is kept. Raises ServingError."""
+    def encode(
+        self, size_bytes: int, steps: Steps, then: Callable[[list[Payload]], None], *, completes: bool = True
+    ) -> None:
+        """For outputs of this size. A large answer is encoded off the loop, and order is kept.
+
+        `completes` is False unless `then` ends the call as a success. Raises ServingError.
+        """
         if size_bytes < LARGE_ANSWER_BYTES and not self.encoder:
             then(list(steps))
             return
         self.gateway.answers.require(size_bytes)
         if self.encoder is None:
             self.encoder = Encoder(self.gateway.answers)
+        if completes:
+            then = self.gateway.metrics.count_after(self.number, then)
         self.encoder.add(size_bytes, steps, then, self._encoding_failed)
 
     def reply(self, pieces: list[Payload]) -> None:
@@ -108,5 +115,7 @@ class HttpCall:
         return {"id": self.id, **envelope} if self.id else envelope
 
     def _encoding_failed(self, error: Exception) -> None:
+        failure = as_serving_error(error).failure
+        self.gateway.metrics.count_failure(self.number, failure.code)
         self.abandon()
-        self.respond(failed(self.number, as_serving_error(error).failure))
+        self.respond(failed(self.number, failure))

@@ -112,7 +112,6 @@ class HttpConnection(HttpWriter):
     def offload(self, work: Callable[[], T], then: Callable[[T], None]) -> None:
         """Does `work` off the event loop and passes its result on, unless the client has gone. An error is answered."""
         assert self._current
-        self._charge()  # the body no longer counts as arriving
         self.exchange = OffloadedWork(self._gateway.receive_limit, self._current.size_bytes, work, then, self.refuse)
 
     def _error_answer(self, request: HttpRequest | None, error: ServingError) -> tuple[int, bytes, bytes]:
@@ -212,6 +211,7 @@ class HttpConnection(HttpWriter):
         else:
             self._keep_pieces(self._partial_body)
             request.body, self._partial_body = b"".join(self._partial_body.pieces), None
+            self._charge()  # before any answer, after which the client may send to another gateway
         if len(request.body) > self._max_body_bytes:
             self._reject(too_large(self._max_body_bytes))
             return

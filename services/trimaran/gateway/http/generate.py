@@ -138,7 +138,8 @@ class _EventsCall(HttpCall):
         credit_bytes = response.credit_bytes
         if credit_bytes >= LARGE_ANSWER_BYTES or self.encoder:
             then = partial(self._send_encoded, replace(response, outputs=None), credit_bytes)
-            self.encode(credit_bytes, iter(()) if response.outputs is None else self._event_in_steps(response), then)
+            steps = iter(()) if response.outputs is None else self._event_in_steps(response)
+            self.encode(credit_bytes, steps, then, completes=response.final and not response.failure)
             return
         if response.failure and not self._envelope:
             self.abandon()

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from trimaran.gateway.metrics import GatewayMetrics
 from trimaran.host.request_memory import create_request_memory
-from trimaran.model.errors import unavailable
+from trimaran.model.errors import Code, unavailable
 from trimaran.model.options import ServerOptions
 from trimaran.telemetry.merging import merge_pages
 from trimaran.wire.ensembles import models_with
@@ -59,7 +59,7 @@ class SchedulerClient(SchedulerLinks):
         )
 
     def cancel(self, number: int) -> None:
-        self.metrics.count_cancellation(number)
+        self.metrics.count_failure(number, Code.CANCELLED)
         self._on_cancel(number)
         super().cancel(number)
 

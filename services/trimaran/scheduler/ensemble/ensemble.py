@@ -39,7 +39,7 @@ class Ensemble(ServedRevision):
         self._bound_graphs: dict[
             tuple[str | ServedRevision, ...], BoundGraph
         ] = {}  # by wanted outputs, and members if they vary
-        self._runs: dict[Job, EnsembleRun] = {}
+        self.runs: dict[Job, EnsembleRun] = {}
         self._size_bytes = 0
         self._is_closed = False
         self.order = SequenceOrder()
@@ -68,10 +68,10 @@ class Ensemble(ServedRevision):
         self.end(job, failed(0, job.cancelled or CANCELLED))
 
     def credit(self, job: Job, size_bytes: int) -> None:
-        self._runs[job].credit(size_bytes)
+        self.runs[job].credit(size_bytes)
 
     def end(self, job: Job, response: Response) -> None:
-        self._runs.pop(job).close()
+        self.runs.pop(job).close()
         self._size_bytes -= job.request.size_bytes
         now_ns = monotonic_ns()
         compute = (0, now_ns - job.started_ns, 0)
@@ -81,16 +81,16 @@ class Ensemble(ServedRevision):
 
     def _start(self, job: Job) -> None:
         limits, size_bytes = self.settings.queue, self._size_bytes + job.request.size_bytes
-        if len(self._runs) >= (limits.max_requests or DEFAULT_MAX_REQUESTS) or (
-            self._runs and size_bytes > (limits.max_bytes or DEFAULT_MAX_BYTES)
+        if len(self.runs) >= (limits.max_requests or DEFAULT_MAX_REQUESTS) or (
+            self.runs and size_bytes > (limits.max_bytes or DEFAULT_MAX_BYTES)
         ):
             raise unavailable(
-                f"Exceeds maximum queue size: ensemble '{self.revision.model}' has {len(self._runs)} requests open; "
+                f"Exceeds maximum queue size: ensemble '{self.revision.model}' has {len(self.runs)} requests open; "
                 "retry later, or raise the limits under queue in trimaran.yaml"
             )
         # A stateful step must see every request of its sequence, whichever outputs are wanted.
         bound = self._bind(() if job.request.sequence_id else tuple(job.request.outputs), job)
-        run = self._runs[job] = (StreamingRun if bound.graph.streamed else PlainRun)(self, job, bound)
+        run = self.runs[job] = (StreamingRun if bound.graph.streamed else PlainRun)(self, job, bound)
         self._size_bytes = size_bytes
         job.started_ns = job.arrived_ns
         run.start()

@@ -80,8 +80,11 @@ class EnsembleRun:
         raise NotImplementedError
 
     def _must_wait(self, step: int) -> bool:
-        stateful = self._bound.stateful
-        return self._position is not None and step in stateful and not self._position.may_call(stateful[step])
+        position, stateful = self._position, self._bound.stateful
+        if position is None or step not in stateful or position.may_call(stateful[step]):
+            return False
+        position.blocked_ns.setdefault(stateful[step], monotonic_ns())
+        return True
 
     def _submit(self, step: int, job: Job) -> None:
         self._bound.members[step].submit(job)
@@ -102,13 +105,23 @@ class EnsembleRun:
             self._ensemble.order.leave(position)
 
     def _check_timeout(self) -> None:
-        """The timeout bounds each wait in a step's queue. Time spent running does not count."""
+        """The timeout bounds each wait for a step, in its queue or behind the sequence's earlier requests."""
         now_ns = monotonic_ns()
-        waited_ns = max((now_ns - job.arrived_ns for job in _queued_for(self._job)), default=0)
+        waited_ns = now_ns - min(self._wait_starts_ns(), default=now_ns)
         if (left_ns := self._ensemble.timeout_ns - waited_ns) > 0:
             self._timeout = asyncio.get_running_loop().call_later(max(left_ns / 1e9, _TICK_S), self._check_timeout)
         else:
             self._fail(Failure(Code.UNAVAILABLE, "Request timeout expired: it waited too long for a step"))
+
+    def _wait_starts_ns(self) -> Iterator[int]:
+        """Of the steps that wait now, at any depth of ensembles. A running model's own calls are not among them."""
+        if position := self._position:
+            yield from (since_ns for step, since_ns in position.blocked_ns.items() if step not in position.called)
+        for step in self._job.children or ():
+            if not step.started_ns:
+                yield step.arrived_ns
+            elif inner := getattr(step.owner, "runs", {}).get(step):  # only an ensemble has runs
+                yield from inner._wait_starts_ns()
 
     def _fail(self, failure: Failure) -> None:
         message = f"in ensemble '{self._ensemble.revision.model}', {failure.message}"
@@ -277,12 +290,3 @@ class StreamingRun(EnsembleRun):
                 later_steps = self._bound.graph.downstream[job.submitter_calls[0]]
                 if not any(self._unsent.get(step) or self._walk.is_held_up(step) for step in later_steps):
                     job.credit(self._owed_bytes.pop(job, 0))
-
-
-def _queued_for(job: Job) -> Iterator[Job]:
-    """The steps that wait in a queue, at any depth of ensembles. A running model's own calls are not among them."""
-    for step in job.children or ():
-        if not step.started_ns:
-            yield step
-        elif isinstance(step.owner, ServedRevision) and step.owner.revision.config.HasField("ensemble_scheduling"):
-            yield from _queued_for(step)

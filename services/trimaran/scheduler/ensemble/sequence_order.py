@@ -5,9 +5,9 @@ from collections.abc import Callable, Hashable
 
 
 class Position:
-    """One request's place in its sequence."""
+    """One request's position in its sequence."""
 
-    __slots__ = ("after", "before", "called", "proceed", "sequence")
+    __slots__ = ("after", "before", "blocked_ns", "called", "proceed", "sequence")
 
     def __init__(self, sequence: Hashable, before: "Position | None", proceed: Callable[[], None]) -> None:
         self.sequence = sequence
@@ -15,6 +15,7 @@ class Position:
         self.before = before  # the last earlier request that has not ended
         self.after: Position | None = None
         self.called: set[Hashable] = set()  # steps
+        self.blocked_ns: dict[Hashable, int] = {}  # by step: when it was first ready, but had to wait for `before`
 
     def may_call(self, step: Hashable) -> bool:
         return self.before is None or step in self.before.called
