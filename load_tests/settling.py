@@ -23,7 +23,7 @@ from trimaran.cluster.launcher import OnExit
 from trimaran.cluster.nodes import Node
 from trimaran.control.controller import Controller, Follower
 from trimaran.control.loading.update import ModelUpdate
-from trimaran.control.schedulers import Schedulers
+from trimaran.control.storage.wanted import WantedState
 from trimaran.host.nvml import Memory
 from trimaran.model.options import MeshOptions, ServerOptions
 from trimaran.repository.read import ReadOptions, read_model
@@ -40,6 +40,10 @@ input { name: "x" data_type: TYPE_INT32 dims: 1 } output { name: "y" data_type: 
 Meter = Callable[[str], AbstractContextManager[object]]
 
 
+async def _no_canary(_new: object, _replaced: object) -> bool:
+    return False
+
+
 class Simulation:
     """It is the controller's launcher, and speaks for the schedulers."""
 
@@ -47,16 +51,14 @@ class Simulation:
         self.nodes = {f"n{number}": Node(id=f"n{number}", name=f"node-{number}", cpus=16) for number in range(nodes)}
         self.workers: dict[str, str] = {}  # their nodes
         options = ServerOptions(run_dir=str(folder), ray_address="made-up", mesh=MeshOptions(control_address="made-up"))
-        self.controller = Controller(options, self)
+        self.controller = Controller(options, self, WantedState(options))
         self._starting: deque[str] = deque()
-        self._rollouts = deque(self._prepare(folder / "snapshots" / "m", models))
+        self._updates = deque(self._prepare(folder / "snapshots" / "m", models))
 
     async def run(self, meter: Meter) -> None:
-        Schedulers(self.controller)
         for number in range(_SCHEDULERS):
-            follower = Follower(Report.ROLE_SCHEDULER, applied_number=sys.maxsize)
-            self.controller.followers.add(follower)
-            self.controller.hear(follower, Report(role=Report.ROLE_SCHEDULER, address=f"scheduler-{number}:8003"))
+            report = Report(role=Report.ROLE_SCHEDULER, address=f"scheduler-{number}:8003")
+            self.controller.receive_report(Follower(applied_number=sys.maxsize), report)
         await self.controller.connect()
         with meter("load all"):
             loads = asyncio.gather(*(self._load_some() for _ in range(_PARALLEL_LOADS)))
@@ -75,15 +77,13 @@ class Simulation:
 
     async def unload_all(self) -> None:
         for model in list(self.controller.state.models()):
-            self.controller.unload(model)
+            self.controller.state.drain(*self.controller.state.live(model))
             for instance in self.controller.state.of(model)[0].all_instances:
                 self.kill(instance.worker_id)
             await self._until_settled()
 
     def ready_by_model(self) -> Counter[str]:
-        return Counter(
-            revision.model for revision, instance in self.controller.state.all_instances() if instance.is_ready
-        )
+        return Counter(revision.model for revision, instance in self.controller.state.instances() if instance.is_ready)
 
     async def connect(self, on_exit: OnExit, on_nodes_changed: Callable[[], None] = lambda: None) -> None:
         self._on_exit, self._on_nodes_changed = on_exit, on_nodes_changed
@@ -112,15 +112,14 @@ class Simulation:
         )
 
     async def _load_some(self) -> None:
-        while self._rollouts:
-            await self._rollouts.popleft().run()
+        while self._updates:
+            await self._updates.popleft().run(_no_canary)
 
     async def _until_settled(self, is_done: Callable[[], bool] = lambda: True) -> None:
-        while not is_done() or self._starting or self.controller.state.touched:
+        while not is_done() or self._starting or self.controller.state.changed_models:
             if self._starting:
                 report = WorkerReport(worker_id=self._starting.popleft(), state=WorkerReport.STATE_READY)
-                self.controller.reconciler.heard(report, time.monotonic())
-                self.controller.settle_soon()
+                self.controller.reconciler.note_report(report, time.monotonic())
             await asyncio.sleep(0)
 
 

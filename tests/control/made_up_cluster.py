@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from trimaran.cluster.nodes import Node
 from trimaran.control.placement.placer import Placer
 from trimaran.control.reconciler import Reconciler, Start
-from trimaran.control.state import SERVING, Group, Needs, Revision, State
+from trimaran.control.revision import SERVING, Group, Needs, Revision
+from trimaran.control.state import State
 from trimaran.host.nvml import Device
 from trimaran.wire.proto.control_pb2 import WorkerReport
 
@@ -41,8 +42,7 @@ class MadeUpCluster:
         self.settle()
 
     def set_total(self, total, model="m"):
-        self.revision(model).needs = replace(self.revision(model).needs, total=total)
-        self.state.touched.add(model)
+        self.state.update(self.revision(model), needs=replace(self.revision(model).needs, total=total))
         self.settle()
 
     def join(self, *nodes):
@@ -61,7 +61,9 @@ class MadeUpCluster:
         self.settle()
 
     def report(self, worker_id, state, detail=""):
-        self.reconciler.heard(WorkerReport(worker_id=worker_id, state=f"STATE_{state}", detail=detail), self.now_s)
+        self.reconciler.note_report(
+            WorkerReport(worker_id=worker_id, state=f"STATE_{state}", detail=detail), self.now_s
+        )
         self.settle()
 
     def end(self, worker_id, how="was killed by SIGSEGV"):
@@ -82,8 +84,8 @@ class MadeUpCluster:
 
     def settle(self):
         while True:
-            self.placer.step()
-            actions = self.reconciler.step(self.now_s)
+            self.placer.place_instances()
+            actions = self.reconciler.reconcile_workers(self.now_s)
             self.state.take_changes()
             for action in actions:
                 if isinstance(action, Start):
@@ -91,7 +93,7 @@ class MadeUpCluster:
                     self.workers[action.instance.worker_id] = action.instance.spec.node
                 else:
                     self._exit(action.worker_id, "was killed by SIGKILL")
-            if not self.state.touched:
+            if not self.state.changed_models:
                 return
 
     def revision(self, model="m"):
@@ -99,10 +101,10 @@ class MadeUpCluster:
         return revision
 
     def loading(self):
-        return [worker_id for worker_id, (_, instance) in self.reconciler.workers.items() if not instance.is_ready]
+        return [worker_id for worker_id, (_, instance) in self.state.workers.items() if not instance.is_ready]
 
     def retiring(self):
-        return [worker_id for worker_id, (_, instance) in self.reconciler.workers.items() if instance.retiring]
+        return [worker_id for worker_id, (_, instance) in self.state.workers.items() if instance.retiring]
 
     def serving(self, model="m"):
         """How many instances take requests, by node."""

@@ -9,7 +9,7 @@ class Listening:
 
     def second(self, *revisions, scheduler="a"):
         self.now_s += 1
-        self.activity.hear(ActivityReport(scheduler_id=scheduler, duration_s=1, revisions=revisions))
+        self.activity.record(ActivityReport(scheduler_id=scheduler, duration_s=1, revisions=revisions))
 
 
 def test_a_rate_is_over_the_time_that_the_reports_cover():

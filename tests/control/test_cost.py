@@ -64,7 +64,7 @@ def test_a_thousand_models_settle_on_a_hundred_nodes_with_work_in_step_with_size
     simulation, large = simulate(tmp_path_factory.mktemp("large"), 1000, 100)
 
     assert list(simulation.ready_by_model().values()) == [INSTANCES] * 1000
-    revisions = simulation.controller.catalog.revisions
+    revisions = simulation.controller.catalog.build().revisions
     assert [len({instance.node for instance in each.instances}) for each in revisions] == [INSTANCES] * 1000
     assert list(Counter(each.scheduler_id for each in revisions).values()) == [250] * 4
     assert set(Counter(simulation.workers.values()).values()) == {20, 21}

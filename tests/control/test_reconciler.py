@@ -1,7 +1,8 @@
 from math import inf
 
 from trimaran.control.reconciler import LONGEST_BACK_OFF_S, STABLE_S, Kill, Reconciler, Start
-from trimaran.control.state import DRAINING, INSPECTING, LOADING, SERVING, Instance, InstanceSpec, Revision, State
+from trimaran.control.revision import DRAINING, INSPECTING, LOADING, SERVING, Instance, InstanceSpec, Revision
+from trimaran.control.state import State
 from trimaran.control.storage.state_file import StateFile
 from trimaran.wire.proto.control_pb2 import WorkerReport
 
@@ -29,7 +30,7 @@ class World:
 
     def step(self, after_s=0):
         self.now_s += after_s
-        return self.reconciler.step(self.now_s)
+        return self.reconciler.reconcile_workers(self.now_s)
 
     def report(self, instance, state, detail=""):
         self.reports[instance.worker_id] = WorkerReport(
@@ -46,7 +47,7 @@ class World:
             assert started == [Start(self.revision, instance)]
             return 0
         delay_s = self.reconciler.wake_s() - self.now_s
-        assert self.reconciler.step(self.now_s + delay_s - 0.001) == []
+        assert self.reconciler.reconcile_workers(self.now_s + delay_s - 0.001) == []
         assert self.step(delay_s) == [Start(self.revision, instance)]
         return delay_s
 
@@ -194,7 +195,7 @@ def test_abandoning_an_inspection_drops_the_revision_and_kills_its_worker():
     world = World(phase=INSPECTING)
     (instance,) = world.all_instances
     world.step()
-    world.reconciler.abandon(world.revision)
+    world.state.drain(world.revision)
     assert (world.step(), world.step(), world.state.revisions) == ([Kill(instance.worker_id)], [], {})
     world.exit(instance)
     assert world.state.dismissed == []
@@ -209,6 +210,6 @@ def test_a_restarted_control_carries_on_from_the_saved_state(tmp_path):
     used_ids = set(world.reports)
     StateFile(tmp_path / "state").save(world.state, [world.revision], all_fields=True)
     reconciler = Reconciler(StateFile(tmp_path / "state").restore(), GRACE_S)
-    assert reconciler.step(world.now_s + 0.24) == []
-    (start,) = reconciler.step(world.now_s + 0.25)
+    assert reconciler.reconcile_workers(world.now_s + 0.24) == []
+    (start,) = reconciler.reconcile_workers(world.now_s + 0.25)
     assert (start.instance.spec, start.instance.worker_id in used_ids) == (instance.spec, False)

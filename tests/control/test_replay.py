@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 from google.protobuf import text_format
 
-from trimaran.control.replay import may_replay
+from trimaran.control.catalog import may_replay
 from trimaran.model.errors import ServingError
 from trimaran.repository.config.settings import parse_settings
 from trimaran.repository.config.settings_rules import check_scheduler

@@ -39,7 +39,7 @@ def test_a_total_outlives_a_reload_and_a_restart_but_not_an_unload(world):
     world.scale(None)
     assert world.counts[-1] == 2
     world.scale(3)
-    world.call(world.controller.unload, "m")
+    world.call(world.controller.state.unload, "m", "m")
     world.load(instances(1))
     assert world.counts[-1] == 1
 

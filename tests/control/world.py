@@ -3,12 +3,12 @@
 import asyncio
 import json
 from itertools import count
-from time import monotonic
 
 from trimaran.cluster.nodes import Node
 from trimaran.control.controller import Controller, Follower
 from trimaran.control.loading.update import ModelUpdate
 from trimaran.control.resize import scale
+from trimaran.control.storage.wanted import WantedState
 from trimaran.model.options import ServerOptions
 from trimaran.repository.read import ReadOptions, read_model
 from trimaran.repository.snapshot import Snapshot
@@ -24,21 +24,25 @@ def instances(number):
     return f"instance_group {{ count: {number} kind: KIND_CPU }}"
 
 
+async def no_canary(new, replaced):
+    return False
+
+
 class World:
     """The launcher and the scheduler. Each method returns once control has done all that it can."""
 
-    def __init__(self, folder, runner, ray_address=""):
+    def __init__(self, folder, runner, ray_address="", **options):
         self.nodes = {} if ray_address else {"local": Node(id="local", name="here", cpus=8)}
-        self._options = ServerOptions(run_dir=str(folder), ray_address=ray_address)
+        self._options = ServerOptions(run_dir=str(folder), ray_address=ray_address, **options)
         self.specs, self.reports = {}, {}  # of the workers that are alive
         self.applies_catalogs = True
+        self.admit = no_canary
         self._folder, self._runner, self._numbers = folder, runner, count()
         self.start_control()
 
     def start_control(self):
-        self.controller = Controller(self._options, self)
-        self._follower = Follower(Report.ROLE_SCHEDULER)
-        self.controller.followers.add(self._follower)
+        self.controller = Controller(self._options, self, WantedState(self._options))
+        self._follower = Follower()
         self._runner.run(self.controller.connect())
         self.settle()
 
@@ -67,8 +71,8 @@ class World:
         snapshot = Snapshot(self._folder / str(next(self._numbers)) / name)
         snapshot.write({"config.pbtxt": text.encode(), "1/model.py": b""} | (files or {}))
         options = ReadOptions(auto_complete=auto_complete)
-        rollout = ModelUpdate(self.controller, read_model(snapshot.folder, options), snapshot, options)
-        return self.spawn(rollout.run())
+        update = ModelUpdate(self.controller, read_model(snapshot.folder, options), snapshot, options)
+        return self.spawn(update.run(self.admit))
 
     def load(self, *arguments, **options):
         task = self.begin(*arguments, **options)
@@ -105,8 +109,8 @@ class World:
                 number = self.controller.catalog.number if self.applies_catalogs else 0
                 report = Report(role=Report.ROLE_SCHEDULER, epoch=self.controller.state.epoch, number=number)
                 report.workers.extend(self.reports.values())
-                self.controller.reconciler.reported(report.workers, monotonic())
-                self.controller.hear(self._follower, report)
+                report.address = "made-up"
+                self.controller.receive_report(self._follower, report)
                 for _ in range(3):
                     await asyncio.sleep(0)
 
@@ -118,7 +122,7 @@ class World:
 
     @property
     def revisions(self):
-        return list(self.controller.catalog.revisions)
+        return list(self.controller.catalog.build().revisions)
 
     @property
     def counts(self):

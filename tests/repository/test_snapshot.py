@@ -94,10 +94,10 @@ def test_nodes_get_the_neighbours_of_the_load_and_a_reload_sees_their_changes(mo
     for code in (b"old", b"old", b"new"):
         write(model.parent, {"common.py": code})
         snapshot = new()
-        snapshot.follow(str(each.folder) for each in snapshots[:1])
+        snapshot.reuse(str(each.folder) for each in snapshots[:1])
         snapshot.copy(model, ())
         snapshot.copy_neighbours(model)
-        snapshot.seal(heeds_rewritten=False)
+        snapshot.seal(counts_rewritten=False)
         snapshots.append(snapshot)
     assert [(each.folder / "../common.py").read_bytes() for each in snapshots] == [b"old", b"old", b"new"]
     assert [bool(each.outdated) for each in snapshots] == [False, False, True]

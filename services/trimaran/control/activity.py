@@ -87,7 +87,6 @@ class RecentActivity:
 
     def __init__(self, exists: Callable[[int], bool], clock: Callable[[], float] = monotonic) -> None:
         """A revision's history goes once it no longer `exists`."""
-        self.calls = {"ReportActivity": self._report}
         self._exists = exists
         self._clock = clock
         self.worker_bytes: dict[str, int] = {}  # under a memory budget, by worker id
@@ -95,7 +94,7 @@ class RecentActivity:
         self._reports: dict[str, deque[_Heard]] = {}  # by scheduler, oldest first
         self._weighed: dict[str, dict[str, int]] = {}  # likewise, its last `worker_bytes`
 
-    def hear(self, report: control_pb2.ActivityReport) -> None:
+    def record(self, report: control_pb2.ActivityReport) -> None:
         now_s = self._clock()
         for scheduler_id in [each for each, heard in self._reports.items() if now_s - heard[-1].at_s > HISTORY_S]:
             del self._reports[scheduler_id], self._weighed[scheduler_id]
@@ -150,5 +149,5 @@ class RecentActivity:
     def last_error(self, revision: int) -> str:
         return history.last_error if (history := self._histories.get(revision)) else ""
 
-    async def _report(self, report: control_pb2.ActivityReport) -> None:
-        self.hear(report)
+    async def receive_report(self, report: control_pb2.ActivityReport) -> None:
+        self.record(report)

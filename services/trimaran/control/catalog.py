@@ -1,12 +1,14 @@
 """What control tells others of its state: the catalog, and the repository index."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Mapping
 
 from msgspec.structs import asdict
 
-from trimaran.control.replay import may_replay
-from trimaran.control.state import CANDIDATE, DRAINING, INSPECTING, LOADING, SERVING, Revision, State
+from trimaran.backends.registry import installed_backends
+from trimaran.cluster.nodes import Node
+from trimaran.control.revision import CANDIDATE, DRAINING, INSPECTING, LOADING, SERVING, Revision
+from trimaran.control.state import State
 from trimaran.wire.proto import control_pb2
 
 _INDEX_STATES: dict[int, str] = {
@@ -17,48 +19,43 @@ _INDEX_STATES: dict[int, str] = {
     DRAINING: "UNLOADING",
 }
 _NO_VERSION = -1
-_HEAD = 0  # no revision has this id
+_FIELDS = 0  # the key of the part that is no revision
 
 
 class CatalogBuilder:
-    """Keeps the catalog in encoded parts, which protobuf lets one join, so that a change encodes only its own."""
+    """Keeps the catalog as encoded parts, which protobuf can concatenate, so a change encodes only its own part."""
 
     def __init__(self, state: State) -> None:
-        self._state = state
-        self.describers: list[Callable[[Revision, control_pb2.Revision], None]] = []
-        self.publishers: list[Callable[[control_pb2.Catalog], None]] = []
         self.number = 0
-        self.schedulers: list[control_pb2.Scheduler] = []
+        self._state = state
         self._parts: dict[int, bytes] = {}  # by revision
-        self._joined = control_pb2.Catalog()
+        self._built = control_pb2.Catalog()
 
-    @property
-    def catalog(self) -> control_pb2.Catalog:
-        if self._joined.number != self.number:
-            self._joined = control_pb2.Catalog.FromString(b"".join(map(self._parts.__getitem__, sorted(self._parts))))
-            self._joined.number = self.number
-        return self._joined
+    def build(self) -> control_pb2.Catalog:
+        if self._built.number != self.number:
+            self._built = control_pb2.Catalog.FromString(b"".join(map(self._parts.__getitem__, sorted(self._parts))))
+            self._built.number = self.number
+        return self._built
 
-    def update_revisions(self, revisions: Iterable[Revision], nodes: Callable[[str], str], is_stopping: bool) -> None:
-        """`nodes` gives a node's name for its id."""
+    def update_revisions(self, revisions: Iterable[Revision], nodes: Mapping[str, Node], is_stopping: bool) -> None:
         for revision in revisions:
             if revision.phase == DRAINING and not revision.all_instances:
                 self.number += self._parts.pop(revision.id, None) is not None
-                continue
-            message = _describe(revision, nodes, is_stopping)
-            for describe in self.describers:
-                describe(revision, message)
-            self._put(revision.id, control_pb2.Catalog(revisions=[message]))
+            else:
+                message = _describe(revision, self._state.owners.get(revision.model, ""), nodes, is_stopping)
+                self._put(revision.id, control_pb2.Catalog(revisions=[message]))
 
-    def update_head(self, loading: Iterable[str]) -> None:
+    def update_fields(self) -> None:
         """All but the revisions."""
         state = self._state
         catalog = control_pb2.Catalog(
             epoch=state.epoch,
-            loading=sorted(loading),
+            loading=sorted(state.loading),
             started=state.started,
             missing=sorted(state.missing),
             log_settings_json=json.dumps(state.log_settings),
+            schedulers=[control_pb2.Scheduler(id=address, address=address) for address in state.schedulers],
+            splits=[state.splits[model] for model in sorted(state.splits)],
         )
         for model, why in state.unavailable.items():
             catalog.unavailable[model].numbers.extend(why.versions)
@@ -67,10 +64,7 @@ class CatalogBuilder:
         for model, settings in state.trace_settings.items():
             for name, values in settings.items():
                 catalog.trace_settings[model].settings[name].values.extend(values)
-        for publish in self.publishers:
-            publish(catalog)
-        self.schedulers = list(catalog.schedulers)
-        self._put(_HEAD, catalog)
+        self._put(_FIELDS, catalog)
 
     def _put(self, key: int, part: control_pb2.Catalog) -> None:
         if (encoded := part.SerializeToString(deterministic=True)) != self._parts.get(key):
@@ -84,7 +78,7 @@ def build_index(state: State, in_repositories: Iterable[str]) -> list[control_pb
         versions[model] = dict.fromkeys(why.versions or [_NO_VERSION], ("UNAVAILABLE", why.reason))
     for model, lacking in state.waiting.items():
         versions[model] = {_NO_VERSION: ("LOADING", f"it waits for {lacking}")}
-    # Where a version has several revisions, the one that serves speaks for it.
+    # Where a version has several revisions, the index shows the one that serves.
     for revision in sorted(state.revisions.values(), key=lambda each: (each.phase == SERVING, each.phase == CANDIDATE)):
         status = (_INDEX_STATES[revision.phase], "")
         if revision.phase in (SERVING, CANDIDATE):
@@ -112,7 +106,18 @@ def _missing_step(state: State, revision: Revision) -> str:
     return ""
 
 
-def _describe(revision: Revision, nodes: Callable[[str], str], is_stopping: bool) -> control_pb2.Revision:
+def may_replay(revision: Revision) -> bool:
+    """Whether its requests may run a second time. For an ensemble, each step must allow that too."""
+    config = revision.config
+    if config.HasField("sequence_batching"):
+        return False
+    if revision.settings.replay is not None:
+        return revision.settings.replay
+    spec = installed_backends().get(config.backend)
+    return config.HasField("ensemble_scheduling") or (spec is not None and not spec.runs_user_code)
+
+
+def _describe(revision: Revision, owner: str, nodes: Mapping[str, Node], is_stopping: bool) -> control_pb2.Revision:
     instances = [
         control_pb2.Instance(
             worker_id=instance.worker_id,
@@ -122,7 +127,8 @@ def _describe(revision: Revision, nodes: Callable[[str], str], is_stopping: bool
             device_id=instance.spec.device_id,
             threads=instance.threads,
             retiring=instance.retiring,
-            node=nodes(instance.spec.node),
+            node=node.name if (node := nodes.get(instance.spec.node)) else "",
+            pool=node.pool if node else "",
         )
         for instance in revision.all_instances
         if instance.worker_id
@@ -131,6 +137,7 @@ def _describe(revision: Revision, nodes: Callable[[str], str], is_stopping: bool
         id=revision.id,
         model=revision.model,
         version=revision.version,
+        scheduler_id=owner,
         phase=control_pb2.Revision.Phase.Name(revision.phase),
         config=revision.config,
         settings_json=revision.settings_json,

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 
 from trimaran.cluster.launcher import Launcher
 from trimaran.control.loading.loader import Loader
-from trimaran.control.state import InstanceSpec, Revision, State
+from trimaran.control.revision import InstanceSpec, Revision
+from trimaran.control.state import State
 from trimaran.host.nvml import Memory
 from trimaran.wire.proto.control_pb2 import HealthRequest, HealthResponse
 from trimaran.wire.tasks import spawn
@@ -18,14 +19,13 @@ class HealthChecks:
     """Calls share each reading, so however often health is asked for, a store or a driver that hangs has one caller."""
 
     def __init__(self, state: State, launcher: Launcher, loader: Loader) -> None:
-        self.calls = {"Health": self._report}
         self._state = state
         self._launcher = launcher
         self._loader = loader
         self._listing: asyncio.Task[object] | None = None
         self._gpu_readings: dict[str, asyncio.Task[Mapping[int, Memory]]] = {}  # by node
 
-    async def _report(self, request: HealthRequest) -> HealthResponse:
+    async def answer(self, request: HealthRequest) -> HealthResponse:
         revisions = self._state.of(request.model) if request.model else list(self._state.revisions.values())
         nodes = {instance.spec.node for each in revisions for instance in each.instances if instance.spec.kind == "GPU"}
         self._gpu_readings = {node: task for node, task in self._gpu_readings.items() if not task.done()}
@@ -50,7 +50,7 @@ class HealthChecks:
         for location, error in self._loader.repositories.errors.items():
             detail = error or ("readable" if has_listed else "readable when last listed; listing is slow now")
             yield _Check(layer="repository", subject=location, is_healthy=not error, detail=detail)
-        for name, failure in self._loader.failures.items():
+        for name, failure in self._state.failures.items():
             if model in ("", name):
                 yield _Check(layer="repository", subject=name, detail=f"its last load failed: {failure}")
 

@@ -10,7 +10,7 @@ from trimaran.cluster.process_launcher import ProcessLauncher
 from trimaran.cluster.ray_launcher import RayLauncher
 from trimaran.control.controller import Controller
 from trimaran.control.node_files import NodeFiles
-from trimaran.control.state import SERVING
+from trimaran.control.revision import SERVING
 from trimaran.host.metrics_port import serve_metrics_port
 from trimaran.model.options import ServerOptions
 from trimaran.telemetry.siblings import offer_page
@@ -72,7 +72,7 @@ class Hosts:
 
 def _why_node_is_unready(controller: Controller, node_id: str) -> str:
     """A new node first loads its share of what is served, so an upgrade stops at a node that cannot."""
-    if node_id not in controller.placer.nodes or controller.state.touched:
+    if node_id not in controller.placer.nodes or controller.state.changed_models:
         return "control has not placed instances on this node yet"
     loading = {
         revision.model

@@ -4,12 +4,11 @@ from collections import Counter, defaultdict
 
 from trimaran.control.catalog import build_index
 from trimaran.control.controller import Controller
-from trimaran.control.loading.loader import Loader
-from trimaran.control.state import DRAINING, Instance, Revision
+from trimaran.control.revision import DRAINING, Instance, Revision
+from trimaran.control.traffic.probes import ProbeResults
 from trimaran.control.traffic.rollouts import Rollouts
 from trimaran.telemetry.process import ProcessMeter
 from trimaran.telemetry.prometheus import Family, Labels, Page
-from trimaran.wire.proto import control_pb2
 
 CONTROL_FAMILIES = (
     READY := Family("trimaran_model_ready", "gauge", "1 while a model that should be served has a ready version"),
@@ -26,15 +25,14 @@ _CANARY_STATES = ("running", "promoted", "rolled back")
 
 
 class ControlMetrics:
-    def __init__(self, controller: Controller, loader: Loader, rollouts: Rollouts) -> None:
+    def __init__(self, controller: Controller, rollouts: Rollouts, probes: ProbeResults) -> None:
         self._controller = controller
         self._state = controller.state
-        self._loader = loader
+        self._probes = probes
         self._rollouts = rollouts
         self._process = ProcessMeter("control", 0)
         # By model and version, then by revision. Past revisions stay, so that the sum never falls.
         self._restarts: dict[tuple[str, int], dict[int, int]] = {}
-        controller.describers.append(self._name_pools)
 
     def render(self) -> str:
         page = Page()
@@ -49,23 +47,17 @@ class ControlMetrics:
             self._add_rollout(page, model)
         return page.text() + self._process.render()
 
-    def _name_pools(self, revision: Revision, message: control_pb2.Revision) -> None:
-        """So that schedulers can count their work by pool."""
-        pools = {instance.worker_id: self._pool(instance) for instance in revision.all_instances}
-        for each in message.instances:
-            each.pool = pools[each.worker_id]
-
     def _pool(self, instance: Instance) -> str:
         """Empty until a restarted control has heard from the node."""
         return node.pool if (node := self._controller.placer.nodes.get(instance.spec.node)) else ""
 
     def _add_readiness(self, page: Page) -> None:
-        state, failures = self._state, self._loader.failures
+        state, failures = self._state, self._state.failures
         ready = {(entry.name, entry.version) for entry in build_index(state, ()) if entry.state == "READY"}
         staying = {revision.model for revision in state.revisions.values() if revision.phase != DRAINING}
         for model in sorted({*staying, *state.waiting, *state.missing, *failures}):
             labels = Labels([("model", model)])
-            passing = [each for each in state.live(model) if not self._rollouts.probes.problem(each)]
+            passing = [each for each in state.live(model) if not self._probes.problem(each)]
             page.add(READY, labels, int(any((model, str(each.version)) in ready for each in passing)))
             page.add(LOAD_FAILED, labels, int(model in failures))
 
@@ -94,7 +86,7 @@ class ControlMetrics:
 
 
 def _state_of(revision: Revision, instance: Instance) -> str:
-    if instance.retiring or revision.phase == DRAINING:
+    if revision.is_stopping(instance):
         return "retiring"
     if not instance.worker_id:
         return "waiting"

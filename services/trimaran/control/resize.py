@@ -10,12 +10,12 @@ from msgspec.structs import replace
 from trimaran.control.controller import Controller
 from trimaran.control.placement.needs import declared_total
 from trimaran.control.placement.plan import shortage
-from trimaran.control.state import DRAINING, Needs, Revision
+from trimaran.control.revision import DRAINING, Needs, Revision
 from trimaran.model.errors import Code, ServingError, invalid, unavailable
 
 logger = logging.getLogger(__name__)
 
-# Each is a process, so a slip of the finger must not start thousands.
+# Each is a process, so a typo must not start thousands.
 MOST_INSTANCES_ON_A_NODE = 256
 
 
@@ -41,15 +41,12 @@ async def scale(controller: Controller, model: str, total: int | None) -> None:
         raise unavailable("the server is stopping")
     if not state.live(model):
         raise ServingError(Code.NOT_FOUND, f"'{model}' is not loaded; load it first")
-    if total is None:
-        state.totals.pop(model, None)
-    else:
-        state.totals[model] = total
-    await controller.applied(model)
+    state.set_total(model, total)
+    await controller.applied()
 
 
 async def wait_for_nodes(controller: Controller, model: str, total: int | None, timeout_s: float) -> None:
-    """A pool whose models all sleep may have given up its nodes. If none comes in time, `scale` says what it lacks."""
+    """A pool may have lost its nodes while its models were at zero. After the timeout, `scale` gives the error."""
 
     def lacking() -> str:
         all_needs = (_with_total(revision, total) for revision in controller.state.live(model))
@@ -63,18 +60,18 @@ async def wait_for_nodes(controller: Controller, model: str, total: int | None, 
 
 
 async def wait_for_turn(controller: Controller, model: str, revisions: Collection[Revision]) -> None:
-    """The turn lasts until the caller next awaits, and then for as long as it is `proposing`."""
+    """Until no other call is changing their needs. The caller must enter `proposing` before it next awaits."""
     await controller.until(lambda: all(each.next_needs is None for each in revisions), model)
 
 
 @asynccontextmanager
 async def proposing(controller: Controller, model: str, wanted: Mapping[Revision, Needs]) -> AsyncIterator[None]:
     """Starts the instances that the needs call for. The needs become the revisions' own unless the block raises."""
-    placer = controller.placer
+    state, placer = controller.state, controller.placer
     for needs in wanted.values():
         _check_total(needs, placer.fleet.size(needs.pool))
     for revision in wanted:
-        revision.next_needs = revision.needs
+        state.update(revision, next_needs=revision.needs)  # which keeps other callers in `wait_for_turn`
     try:
         async with controller.gpus.admit(model, wanted, lambda: model in controller.awaited) as plans:
             for revision, plan in plans.items():
@@ -83,25 +80,20 @@ async def proposing(controller: Controller, model: str, wanted: Mapping[Revision
             yield
     except BaseException:
         for revision in wanted:
-            placer.withdraw(revision)
+            state.withdraw_needs(revision)
         raise
-    else:
-        for revision in wanted:
-            placer.confirm(revision)
-    finally:
-        controller.changed(model)
+    for revision in wanted:
+        state.confirm_needs(revision)
 
 
 async def wait_for_instances(controller: Controller, model: str, revisions: Collection[Revision]) -> None:
     """Until every proposed instance has been ready. Raises ServingError."""
 
-    def are_proven(revision: Revision) -> bool:
-        return all(instance.has_been_ready for instance in revision.instances if instance.is_proposed)
+    def is_done(revision: Revision) -> bool:
+        return not any(each.is_on_first_load for each in revision.instances)
 
-    await wait_for_each(controller, model, revisions, are_proven)
-    devices = [
-        instance.spec.device for revision in revisions for instance in revision.instances if instance.is_proposed
-    ]
+    await wait_for_each(controller, model, revisions, is_done)
+    devices = [each.spec.device for revision in revisions for each in revision.instances if each.is_proposed]
     await controller.gpus.check_load_limits(devices)
 
 
@@ -116,12 +108,10 @@ async def wait_for_each(
             if revision.shortage and not revision.instances and (revision.next_needs or revision.needs).total != 0:
                 raise unavailable(f"the nodes that were loading it have gone, and it needs {revision.shortage}")
             for instance in revision.instances:
-                has_failed = instance.is_proposed and instance.problem and not instance.has_been_ready
-                if has_failed and instance.spec.node in controller.placer.nodes:
+                if instance.is_on_first_load and instance.problem and instance.spec.node in controller.placer.nodes:
                     raise invalid(f"version {revision.version} is at UNAVAILABLE state: {instance.problem}")
         return all(map(condition, wanted))
 
-    controller.changed(model)
     await controller.until(is_met, model)
 
 

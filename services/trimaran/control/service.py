@@ -16,10 +16,12 @@ from trimaran.control.loading.loader import Loader
 from trimaran.control.loading.model_control import ModelControl
 from trimaran.control.metrics import ControlMetrics
 from trimaran.control.scaling.scaler import Scaler
-from trimaran.control.schedulers import Schedulers
 from trimaran.control.state import Region
 from trimaran.control.status import Status
+from trimaran.control.storage.last_good import LastGoodStore
 from trimaran.control.storage.wanted import WantedState
+from trimaran.control.traffic.canaries import Canaries
+from trimaran.control.traffic.probes import ProbeResults
 from trimaran.control.traffic.rollouts import Rollouts
 from trimaran.model.errors import Code, ServingError
 from trimaran.model.options import ServerOptions
@@ -30,30 +32,41 @@ from trimaran.wire.proto import control_pb2
 from trimaran.wire.tasks import until_terminated
 
 _Calls = dict[str, Callable[[Any], Awaitable[Any]]]
-_MOST_TENANT_REGIONS = 1024  # each takes a descriptor in every gateway, and a place in every catalog
+_MOST_TENANT_REGIONS = 1024  # each takes a descriptor in every gateway, and an entry in every catalog
 
 
 async def serve(options: ServerOptions, logs: Logs) -> None:
     wanted = WantedState(options)  # first, as it locks --state-dir
     hosts = Hosts(options)
-    controller = Controller(options, hosts.launcher)
-    schedulers = Schedulers(controller)
-    loader = Loader(controller, wanted, options)
-    models = ModelControl(controller, loader, wanted, options)
-    activity = RecentActivity(lambda revision: revision in controller.state.revisions)
-    scaler = Scaler(controller, loader, wanted, activity, options)
-    rollouts = Rollouts(controller, wanted, activity, loader.proved, models.reload)
-    loader.newest_trusted = rollouts.newest_trusted
-    status = Status(controller, loader, activity, rollouts.describe)
-    metrics = ControlMetrics(controller, loader, rollouts)
-    logs.apply(controller.state.log_settings)
+    controller = Controller(options, hosts.launcher, wanted)
+    state = controller.state
+    last_good = LastGoodStore(state, wanted, options)
+    activity = RecentActivity(lambda revision: revision in state.revisions)
+    probes = ProbeResults(controller)
+    canaries = Canaries(controller, last_good, activity, probes)
+    loader = Loader(controller, last_good, canaries.admit)
+    models = ModelControl(controller, loader, last_good)
+    scaler = Scaler(controller, loader, activity)
+    rollouts = Rollouts(controller, canaries, last_good, models.reload)
+    logs.apply(state.log_settings)
 
-    calls: _Calls = {**models.calls, **activity.calls, **scaler.calls, **status.calls, **hosts.calls(controller)}
-    calls |= rollouts.calls | HealthChecks(controller.state, hosts.launcher, loader).calls
+    calls: _Calls = {
+        "Index": models.answer_index,
+        "Load": models.answer_load,
+        "Unload": models.answer_unload,
+        "Scale": scaler.answer_scale,
+        "Wake": scaler.answer_wake,
+        "Rollout": rollouts.answer,
+        "Status": Status(controller, loader, activity, rollouts).answer,
+        "Health": HealthChecks(state, hosts.launcher, loader).answer,
+        "ReportActivity": activity.receive_report,
+        "ReportProbes": probes.receive_report,
+        **hosts.calls(controller),
+    }
     _ports = await open_control_ports([_ControlApi(controller, logs, calls).handler], options)
-    await hosts.open_probes(metrics.render)
+    await hosts.open_probes(ControlMetrics(controller, rollouts, probes).render)
     try:
-        await until_terminated(controller.connect(), schedulers.once_any(models.run), scaler.run(), rollouts.run())
+        await until_terminated(controller.connect(), models.run(), scaler.run(), canaries.run())
     finally:
         await hosts.leave(controller)
 
@@ -87,15 +100,12 @@ class _ControlApi:
     async def _follow(
         self, reports: AsyncIterator[control_pb2.Report], _context: object
     ) -> AsyncIterator[control_pb2.Catalog]:
-        controller = self._controller
-        first = await anext(reports)
-        follower = Follower(first.role)
-        controller.followers.add(follower)
-        controller.hear(follower, first)
+        controller, follower = self._controller, Follower()
+        controller.receive_report(follower, await anext(reports))
 
         async def listen() -> None:
             async for report in reports:
-                controller.hear(follower, report)
+                controller.receive_report(follower, report)
 
         listener = asyncio.create_task(listen())
         try:
@@ -103,7 +113,7 @@ class _ControlApi:
                 yield catalog
         finally:
             listener.cancel()
-            controller.drop(follower)
+            controller.remove_follower(follower)
 
     async def _register_region(self, region: control_pb2.Region) -> None:
         if region.name in self._state.regions:
@@ -111,26 +121,24 @@ class _ControlApi:
                 Code.ALREADY_EXISTS, f"shared memory region '{region.name}' already in manager; unregister it first"
             )
         check_region_limit(region.name, self._state.regions)
-        self._state.regions[region.name] = Region(
-            region.key, region.offset, region.byte_size, region.cuda_handle, region.device_id
-        )
+        stored = Region(region.key, region.offset, region.byte_size, region.cuda_handle, region.device_id)
+        self._state.set_region(region.name, stored)
         await self._controller.applied()
 
     async def _unregister_region(self, request: control_pb2.UnregisterRegionRequest) -> None:
         for name, region in list(self._state.regions.items()):
             if request.name in ("", name) and request.is_cuda == bool(region.cuda_handle):
-                del self._state.regions[name]
+                self._state.set_region(name, None)
         await self._controller.applied()
 
     async def _update_log_settings(self, update: control_pb2.LogSettingsUpdate) -> None:
-        self._state.log_settings |= json.loads(update.settings_json)
+        self._state.update_log_settings(json.loads(update.settings_json))
         self._logs.apply(self._state.log_settings)
         await self._controller.applied()
 
     async def _update_trace_settings(self, update: control_pb2.TraceSettingsUpdate) -> None:
         changes = {name: list(setting.values) for name, setting in update.changes.settings.items()}
-        merged = self._state.trace_settings.get(update.model, {}) | changes
-        self._state.trace_settings[update.model] = {name: values for name, values in merged.items() if values}
+        self._state.update_trace_settings(update.model, changes)
         await self._controller.applied()
 
 

@@ -1,8 +1,10 @@
-"""A model's split: from its settings, an operator's weights and its canary to a share for each revision."""
+"""A model's split: the share of its requests that each revision gets, by its weights and its canary."""
 
 from collections.abc import Collection, Mapping
 
-from trimaran.control.state import Revision
+from trimaran.control.revision import Revision
+from trimaran.control.state import State
+from trimaran.control.storage.wanted import WantedCanary, WantedState
 from trimaran.model.settings import Traffic
 from trimaran.model.signature import Signature
 from trimaran.wire.config_json import config_to_dict
@@ -14,10 +16,34 @@ def leading_version(versions: Collection[int], traffic: Traffic) -> int:
     return max(versions, key=lambda version: (not traffic.shadow or version != traffic.shadow.version, version))
 
 
-def plan_split(
+def choose_split(state: State, wanted: WantedState, model: str) -> Split | None:
+    """None if the latest version simply takes every request."""
+    if not (serving := state.serving(model)):
+        return None
+    latest, record = serving[max(serving)], wanted.canary(model)
+    canary = canary_of(state, record, model)
+    split = _split(serving, wanted.of(model).weights, canary, _canary_share(canary, record) if canary and record else 0)
+    is_plain = [each.revision for each in split.shares] == [latest.id] and not split.HasField("shadow")
+    # A sequence that began under an earlier split must be found for as long as its revision exists.
+    has_old_sequences = model in state.splits and latest.config.HasField("sequence_batching") and state.of(model)[1:]
+    return split if has_old_sequences or state.candidates(model) or not is_plain else None
+
+
+def canary_of(state: State, record: WantedCanary | None, model: str) -> Revision | None:
+    """The candidate that `record` is about. Other candidates of the same load wait for its verdict."""
+    return next((each for each in state.candidates(model) if record and each.digest == record.digest), None)
+
+
+def _canary_share(canary: Revision, record: WantedCanary) -> float:
+    if record.state == "running" and (rules := canary.settings.canary):
+        return rules.steps[min(record.step, len(rules.steps) - 1)] / 100
+    return float(record.state != "rolled back")
+
+
+def _split(
     serving: Mapping[int, Revision], weights: Mapping[int, float] | None, canary: Revision | None, canary_share: float
 ) -> Split:
-    """`weights` override the settings'. Those of versions that are not served are passed over."""
+    """`weights` override the settings'. Those of versions that are not served are ignored."""
     latest = serving[max(serving)]
     traffic = latest.settings.traffic
     usable = _usable(weights or {}, serving) or _usable(traffic.weights, serving)
@@ -30,11 +56,6 @@ def plan_split(
     if (shadow := traffic.shadow) and shadow.version in serving and shadow.version not in usable:
         split.shadow.revision, split.shadow.share = serving[shadow.version].id, shadow.share
     return split
-
-
-def is_plain(split: Split, serving: Mapping[int, Revision]) -> bool:
-    """Whether it says no more than that the latest version takes everything."""
-    return [each.revision for each in split.shares] == [serving[max(serving)].id] and not split.HasField("shadow")
 
 
 def mismatch(stable: Revision, canary: Revision) -> str:

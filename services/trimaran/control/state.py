@@ -1,184 +1,19 @@
 """Everything that control knows. It is saved before it is acted on, so that a restarted control carries on."""
 
 from collections import Counter
-from collections.abc import KeysView
-from functools import cached_property
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, KeysView
+from contextlib import contextmanager
+from typing import Any
 
 import msgspec
-from msgspec import Struct, field
+from msgspec import Struct
 
-from trimaran.cluster.nodes import LOCAL_NODE_ID
+from trimaran.control.revision import CANDIDATE, DRAINING, INSPECTING, SERVING, STORED_NAMES, Death, Instance, Revision
 from trimaran.model.settings import ModelSettings
-from trimaran.wire.proto import control_pb2
+from trimaran.wire.proto.control_pb2 import Split, WorkerReport
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
 
-INSPECTING = control_pb2.Revision.PHASE_INSPECTING
-LOADING = control_pb2.Revision.PHASE_LOADING
-CANDIDATE = control_pb2.Revision.PHASE_CANDIDATE
-SERVING = control_pb2.Revision.PHASE_SERVING
-DRAINING = control_pb2.Revision.PHASE_DRAINING
-
-CRASH_LOOP_DEATHS = 3
 _REMEMBERED_DEATHS = 8
-
-
-class NodeDevice(NamedTuple):
-    """A node's CPUs, or one of its GPUs."""
-
-    node: str
-    gpu_id: int | None = None
-
-
-class Group(Struct, frozen=True):
-    name: str
-    kind: str
-    count: int
-    gpu_ids: tuple[int, ...] = ()  # of a GPU group; empty for all that a node has
-
-
-class Needs(Struct, frozen=True):
-    """The instances that a revision asks for, whatever nodes there are. An ensemble has no groups."""
-
-    groups: tuple[Group, ...] = ()
-    total: int | None = None  # in place of each group's count on each site
-    pool: str | None = None
-    threads: int | None = None
-    gpu_bytes: int = 0  # for each instance on a GPU
-
-
-class InstanceSpec(Struct, frozen=True):
-    """One instance, and where it runs."""
-
-    name: str
-    group: int
-    kind: str
-    device_id: int
-    node: str = LOCAL_NODE_ID
-
-    @property
-    def device(self) -> NodeDevice:
-        return NodeDevice(self.node, self.device_id if self.kind == "GPU" else None)
-
-
-class Instance(Struct, eq=False):
-    """A place, and the worker that fills it now. Times are on the monotonic clock."""
-
-    spec: InstanceSpec = field(name="place")
-    threads: int
-    worker_id: str = ""  # empty while it waits for a replacement
-    report: int = control_pb2.WorkerReport.STATE_STARTING
-    retiring: bool = False
-    is_proposed: bool = field(
-        default=True, name="is_tentative"
-    )  # a call waits for it, and fails if its first worker does
-    has_been_ready: bool = field(default=False, name="is_proven")  # a worker has been ready here
-    failed_devices: list[NodeDevice] = field(
-        default_factory=list, name="failed_sites"
-    )  # where its workers did not load, while none ever has
-    problem: str = ""  # why its last worker did not become ready
-    is_excused: bool = False  # that was one death where others have loaded, which says little of the next
-    deaths: int = 0  # in quick succession
-    ready_since_s: float | None = None
-    start_at_s: float = 0
-    kill_at_s: float | None = None
-
-    @property
-    def is_ready(self) -> bool:
-        return bool(self.worker_id) and self.report == control_pb2.WorkerReport.STATE_READY
-
-
-class Death(Struct, frozen=True):
-    worker_id: str
-    cause: str  # completes "the worker ..."
-
-
-class Revision(Struct, eq=False, dict=True):
-    id: int
-    model: str
-    version: int
-    phase: int
-    folder: str
-    digest: str
-    config_bytes: bytes
-    settings_json: str = "{}"
-    labels: dict[str, list[str]] = field(default_factory=dict)
-    recipe: str = ""  # a digest of its config and settings alone
-    origin: str = ""  # see `ModelOrigin.address`; empty for an upload
-    override: str = ""  # the config that its load call sent
-    all_instances: list[Instance] = field(default_factory=list, name="slots")
-    needs: Needs = Needs()
-    next_needs: Needs | None = None  # what a call in progress asks for; they replace `needs` if it succeeds
-    shortage: str = ""  # the kind of node that it lacks
-    replaces: list[int] = field(default_factory=list)  # of a candidate: the revisions that drain if it is promoted
-    completed_config_json: str = ""  # what the inspecting worker reported
-    load_duration_s: float = 0
-    restarts: int = 0
-    deaths: list[Death] = field(default_factory=list)  # the last few
-
-    @cached_property
-    def config(self) -> ModelConfig:
-        """Shared, so not to be edited."""
-        return ModelConfig.FromString(self.config_bytes)
-
-    @cached_property
-    def settings(self) -> ModelSettings:
-        return msgspec.json.decode(self.settings_json, type=ModelSettings)
-
-    def configure(self, config: ModelConfig, settings: ModelSettings) -> None:
-        self.config_bytes, self.settings_json = config.SerializeToString(), msgspec.json.encode(settings).decode()
-        self.__dict__.clear()
-
-    def note_death(self, worker_id: str, cause: str) -> None:
-        self.restarts += 1
-        self.deaths = [*self.deaths, Death(worker_id, cause)][-_REMEMBERED_DEATHS:]
-
-    @property
-    def last_death(self) -> str:
-        return self.deaths[-1].cause if self.deaths else ""
-
-    @property
-    def instances(self) -> list[Instance]:
-        return [instance for instance in self.all_instances if not instance.retiring]
-
-    @property
-    def is_crash_looping(self) -> bool:
-        return any(instance.deaths >= CRASH_LOOP_DEATHS for instance in self.instances)
-
-    @property
-    def is_failing(self) -> bool:
-        """Whether requests would wait for an instance in vain."""
-        return bool(standing := self._standing) and all(
-            instance.problem and not instance.is_excused for instance in standing
-        )
-
-    @property
-    def unready_reason(self) -> str:
-        """Empty also when it has been scaled to zero, and while it wakes."""
-        if any(instance.is_ready for instance in self.instances):
-            return ""
-        if not (standing := self._standing):
-            return self.shortage and f"it waits for {self.shortage}"
-        if problem := next(
-            (instance.problem for instance in standing if instance.problem and not instance.is_excused), ""
-        ):
-            return f"its instances died, and replacements fail: {problem}"
-        return self._crash_loop or "its instances are restarting"
-
-    @property
-    def status_reason(self) -> str:
-        """What an operator should know, even if it is ready."""
-        return self.unready_reason or self._crash_loop or (self.shortage and f"it waits for {self.shortage}")
-
-    @property
-    def _standing(self) -> list[Instance]:
-        return [instance for instance in self.instances if instance.has_been_ready or not instance.is_proposed]
-
-    @property
-    def _crash_loop(self) -> str:
-        if not self.is_crash_looping:
-            return ""
-        return f"crash loop: {self.restarts} restarts, and the last worker {self.last_death}"
 
 
 class Unavailable(Struct):
@@ -196,59 +31,42 @@ class Region(Struct):
     device_id: int = 0
 
 
-class State(Struct, dict=True):
-    """Whoever edits a revision adds its model to `touched`, so that nobody has to look at the others."""
+class State(Struct, dict=True, rename=STORED_NAMES):
+    """Anyone may read it. Only its methods edit it, and they mark what changed, so `Controller` settles just that."""
 
     epoch: int = 0
     last_id: int = 0
-    revisions: dict[int, Revision] = field(default_factory=dict)  # edited only by `add` and `remove`
-    dismissed: list[str] = field(default_factory=list)  # workers that belong to no revision any more
-    totals: dict[str, int] = field(default_factory=dict)  # by model: instances in all, whatever its files say
-    owners: dict[str, str] = field(default_factory=dict)  # by model: its scheduler's address
-    unavailable: dict[str, Unavailable] = field(default_factory=dict, name="absences")
-    failures: dict[str, str] = field(default_factory=dict)  # by model: why its last load failed, if it did
-    requested: set[str] = field(default_factory=set)  # loaded in their own right, not only as an ensemble's step
-    overridden: set[str] = field(default_factory=set)  # loaded with a config from the load call
+    revisions: dict[int, Revision] = {}
+    dismissed: list[str] = []  # workers that belong to no revision any more
+    totals: dict[str, int] = {}  # by model: instances in all, whatever its files say
+    owners: dict[str, str] = {}  # by model: its scheduler's address
+    unavailable: dict[str, Unavailable] = {}
+    failures: dict[str, str] = {}  # by model: why its last load failed, if it did
+    requested: set[str] = set()  # loaded in their own right, not only as an ensemble's step
+    overridden: set[str] = set()  # loaded with a config from the load call
     started: bool = False
-    missing: set[str] = field(default_factory=set)
-    regions: dict[str, Region] = field(default_factory=dict)
-    log_settings: dict[str, bool | int | str] = field(default_factory=dict)
-    trace_settings: dict[str, dict[str, list[str]]] = field(default_factory=dict)
+    missing: set[str] = set()  # failed at start-up, so the server is not ready
+    regions: dict[str, Region] = {}
+    log_settings: dict[str, bool | int | str] = {}
+    trace_settings: dict[str, dict[str, list[str]]] = {}
 
     def __post_init__(self) -> None:
-        self.touched: set[str] = set()
+        # None of these is saved.
+        self.loading: Counter[str] = Counter()  # loads in progress, by model
         self.waiting: dict[str, str] = {}  # by model: the kind of node that its load waits for
+        self.splits: dict[str, Split] = {}  # by model, unless its latest version takes all the traffic
+        self.schedulers: list[str] = []
+        self.workers = {each.worker_id: (revision, each) for revision, each in self.instances() if each.worker_id}
         self.folder_users: Counter[str] = Counter()
+        self.changed_models: set[str] = set()
+        self.on_change: Callable[[], None] = lambda: None
+        self._have_fields_changed = True
         self._removed: list[Revision] = []
         self._by_model: dict[str, list[Revision]] = {}
         for revision in self.revisions.values():
             self.add(revision)
 
-    def new_id(self) -> int:
-        self.last_id += 1
-        return self.last_id
-
-    def add(self, revision: Revision) -> None:
-        self.revisions[revision.id] = revision
-        self._by_model[revision.model] = [*self.of(revision.model), revision]
-        self.folder_users[revision.folder] += 1
-        self.touched.add(revision.model)
-
-    def remove(self, revision: Revision) -> None:
-        del self.revisions[revision.id]
-        if others := [each for each in self._by_model.pop(revision.model) if each is not revision]:
-            self._by_model[revision.model] = others
-        self.folder_users[revision.folder] -= 1
-        if not self.folder_users[revision.folder]:
-            del self.folder_users[revision.folder]
-        self.touched.add(revision.model)
-        self._removed.append(revision)
-
-    def take_changes(self) -> tuple[set[str], list[Revision]]:
-        """The models that were touched and the revisions that were removed, since the last call."""
-        changes = self.touched, self._removed
-        self.touched, self._removed = set(), []
-        return changes
+    # Reading
 
     def models(self) -> KeysView[str]:
         return self._by_model.keys()
@@ -270,5 +88,202 @@ class State(Struct, dict=True):
         return [each for each in self.of(model) if each.phase in (SERVING, CANDIDATE)]
 
     def instances(self) -> list[tuple[Revision, Instance]]:
-        """Of every model, so not for each event."""
+        """Of every model, so too slow to call for each event."""
         return [(revision, instance) for revision in self.revisions.values() for instance in revision.all_instances]
+
+    # Tracking changes
+
+    def requeue(self, *models: str) -> None:
+        """Has these models settled again. Others call it when something outside the state changes, such as a node."""
+        self.changed_models.update(models)
+        self.on_change()
+
+    def take_changes(self) -> tuple[set[str], list[Revision], bool]:
+        """Since the last call: the models that changed, the revisions removed, and whether any other field changed."""
+        changes = self.changed_models, self._removed, self._have_fields_changed
+        self.changed_models, self._removed, self._have_fields_changed = set(), [], False
+        return changes
+
+    def _mark_fields(self) -> None:
+        self._have_fields_changed = True
+        self.on_change()
+
+    def _put(self, table: dict[str, Any], key: str, value: object) -> None:
+        """None removes the key."""
+        if value != table.get(key):
+            if value is None:
+                del table[key]
+            else:
+                table[key] = value
+            self._mark_fields()
+
+    def begin_epoch(self, first_number: int) -> None:
+        """Once for each start of control. If there has been no epoch, epochs and ids count on from `first_number`."""
+        if not self.epoch:
+            self.epoch = self.last_id = first_number
+        self.epoch += 1
+        self._mark_fields()
+
+    # Revisions
+
+    def new_id(self) -> int:
+        self.last_id += 1  # which is saved along with any other change
+        return self.last_id
+
+    def add(self, revision: Revision) -> None:
+        self.revisions[revision.id] = revision
+        self._by_model[revision.model] = [*self.of(revision.model), revision]
+        self.folder_users[revision.folder] += 1
+        self.requeue(revision.model)
+
+    def remove(self, revision: Revision) -> None:
+        del self.revisions[revision.id]
+        if others := [each for each in self._by_model.pop(revision.model) if each is not revision]:
+            self._by_model[revision.model] = others
+        self.folder_users[revision.folder] -= 1
+        if not self.folder_users[revision.folder]:
+            del self.folder_users[revision.folder]
+        self._removed.append(revision)
+        self.requeue(revision.model)
+
+    def update(self, revision: Revision, instance: Instance | None = None, /, **fields: object) -> None:
+        """Sets fields of a revision, or of that one of its instances."""
+        for name, value in fields.items():
+            setattr(instance or revision, name, value)
+        self.requeue(revision.model)
+
+    def configure(self, revision: Revision, config: ModelConfig, settings: ModelSettings) -> None:
+        vars(revision).clear()  # its cached `config` and `settings`
+        settings_json = msgspec.json.encode(settings).decode()
+        self.update(revision, config_bytes=config.SerializeToString(), settings_json=settings_json)
+
+    def confirm_needs(self, revision: Revision) -> None:
+        """The call that proposed `next_needs` has succeeded."""
+        for instance in revision.all_instances:
+            instance.is_proposed = False
+        self.update(revision, needs=revision.next_needs or revision.needs, next_needs=None)
+
+    def withdraw_needs(self, revision: Revision) -> None:
+        """The call that proposed `next_needs` has failed, so the instances that it waited for retire."""
+        is_waking = not any(each.has_been_ready for each in revision.instances)
+        for instance in revision.instances:
+            instance.retiring = instance.is_on_first_load
+            if is_waking and instance.retiring and instance.problem:
+                revision.wake_failure = instance.problem.partition("\n")[0]
+        revision.next_needs = None
+        self.confirm_needs(revision)
+
+    def drain(self, *revisions: Revision) -> None:
+        """They take no more requests. Instances that did load stop in good order, and an inspection is killed."""
+        for revision in revisions:
+            if revision.phase == INSPECTING:
+                self.dismissed += [
+                    each.worker_id for each in revision.all_instances if self.workers.pop(each.worker_id, None)
+                ]
+                revision.all_instances = []
+            self.update(revision, phase=DRAINING, next_needs=None)
+
+    def promote(self, model: str) -> None:
+        for candidate in self.candidates(model):
+            self.drain(*(each for each in self.of(model) if each.id in candidate.replaces))
+            self.update(candidate, phase=SERVING, replaces=[])
+
+    # Workers
+
+    def add_worker(self, revision: Revision, instance: Instance) -> None:
+        self.update(revision, instance, worker_id=f"w{self.new_id()}")
+        self.workers[instance.worker_id] = revision, instance
+
+    def remove_worker(self, worker_id: str) -> None:
+        if found := self.workers.pop(worker_id, None):
+            self.update(*found, worker_id="", report=WorkerReport.STATE_STARTING, ready_since_s=None, kill_at_s=None)
+        elif worker_id in self.dismissed:
+            self.dismissed.remove(worker_id)
+            self._mark_fields()
+
+    def note_death(self, revision: Revision, worker_id: str, cause: str) -> None:
+        deaths = [*revision.deaths, Death(worker_id, cause)][-_REMEMBERED_DEATHS:]
+        self.update(revision, deaths=deaths, restarts=revision.restarts + 1)
+
+    # Loads. A model's `name` and its `key` differ only under --model-namespacing.
+
+    @contextmanager
+    def while_loading(self, model: str) -> Iterator[None]:
+        self.loading[model] += 1
+        self._mark_fields()
+        try:
+            yield
+        finally:
+            self.loading -= Counter([model])
+            self._mark_fields()
+
+    def set_waiting(self, key: str, node_kind: str | None) -> None:
+        self._put(self.waiting, key, node_kind)
+
+    def note_loaded(self, key: str, name: str, *, is_overridden: bool) -> None:
+        self.clear_unavailable(key)
+        self._forget_last_load(key, name)
+        if is_overridden:
+            self.overridden.add(key)
+
+    def note_failure(self, key: str, reason: str, versions: list[int]) -> None:
+        self._put(self.failures, key, reason)
+        if not self.serving(key):
+            self._put(self.unavailable, key, Unavailable(reason, versions))
+
+    def unload(self, key: str, name: str) -> None:
+        if versions := list(self.serving(key)):
+            self.unavailable[key] = Unavailable("unloaded", versions)
+        self.drain(*self.live(key))
+        self.totals.pop(key, None)
+        self.requested.discard(key)
+        self._forget_last_load(key, name)
+
+    def _forget_last_load(self, key: str, name: str) -> None:
+        self.missing.discard(name)
+        self.overridden.discard(key)
+        self.failures.pop(key, None)
+        self._mark_fields()
+
+    def clear_unavailable(self, key: str) -> None:
+        self._put(self.unavailable, key, None)
+
+    def add_requested(self, keys: Iterable[str]) -> None:
+        self.requested.update(keys)
+        self._mark_fields()
+
+    def add_missing(self, name: str) -> None:
+        self.missing.add(name)
+        self._mark_fields()
+
+    def note_started(self) -> None:
+        self.started = True
+        self._mark_fields()
+
+    # Routing and settings
+
+    def set_total(self, model: str, total: int | None) -> None:
+        self._put(self.totals, model, total)
+
+    def set_owner(self, model: str, address: str | None) -> None:
+        self._put(self.owners, model, address)
+        self.requeue(model)
+
+    def set_schedulers(self, addresses: list[str]) -> None:
+        self.schedulers = addresses
+        self._mark_fields()
+
+    def set_split(self, model: str, split: Split | None) -> None:
+        self._put(self.splits, model, split)
+
+    def set_region(self, name: str, region: Region | None) -> None:
+        self._put(self.regions, name, region)
+
+    def update_log_settings(self, changes: dict[str, bool | int | str]) -> None:
+        self.log_settings |= changes
+        self._mark_fields()
+
+    def update_trace_settings(self, model: str, changes: dict[str, list[str]]) -> None:
+        """An empty list clears its setting."""
+        merged = self.trace_settings.get(model, {}) | changes
+        self._put(self.trace_settings, model, {name: values for name, values in merged.items() if values})

@@ -1,59 +1,51 @@
 """The Status call, which is behind `trimaran status`."""
 
-from collections.abc import Callable
-
 from trimaran.control.activity import RecentActivity
 from trimaran.control.catalog import build_index
 from trimaran.control.controller import Controller
 from trimaran.control.loading.loader import Loader
-from trimaran.control.state import CANDIDATE, DRAINING, SERVING, Instance, Revision
+from trimaran.control.revision import CANDIDATE, DRAINING, SERVING, Instance
+from trimaran.control.traffic.rollouts import Rollouts
 from trimaran.wire.proto.control_pb2 import IndexResponse, StatusRequest, StatusResponse
 
 _RATE_SPAN_S = 10
 
 
 class Status:
-    def __init__(
-        self,
-        controller: Controller,
-        loader: Loader,
-        activity: RecentActivity,
-        describe_rollout: Callable[[Revision], str],
-    ) -> None:
-        self.calls = {"Status": self._status}
-        self._controller = controller
-        self._loader = loader
+    def __init__(self, controller: Controller, loader: Loader, activity: RecentActivity, rollouts: Rollouts) -> None:
+        self._state = controller.state
+        self._placer = controller.placer
+        self._repositories = loader.repositories
         self._activity = activity
-        self._describe_rollout = describe_rollout
+        self._rollouts = rollouts
 
-    async def _status(self, _: StatusRequest) -> StatusResponse:
+    async def answer(self, _: StatusRequest) -> StatusResponse:
         """Asks no repository, so it answers at once when one is away."""
-        loading, repositories = self._controller.loading, self._loader.repositories
-        entries = build_index(self._controller.state, loading)
+        loading, errors = self._state.loading, self._repositories.errors
+        entries = build_index(self._state, loading)
         return StatusResponse(
             versions=[self._version(entry) for entry in entries if entry.state or entry.name in loading],
             repositories=[
-                StatusResponse.Repository(location=location, error=error)
-                for location, error in repositories.errors.items()
+                StatusResponse.Repository(location=location, error=error) for location, error in errors.items()
             ],
         )
 
     def _version(self, entry: IndexResponse.Entry) -> StatusResponse.Version:
         model = entry.name
-        revisions = [each for each in self._controller.state.of(model) if str(each.version) == entry.version]
+        revisions = [each for each in self._state.of(model) if str(each.version) == entry.version]
         serving = [each for each in revisions if each.phase in (SERVING, CANDIDATE)]
         staying = [each for each in revisions if each.phase != DRAINING]
         stats = self._activity.stats([each.id for each in revisions], _RATE_SPAN_S)
         p99_s = stats.latency_s(0.99)
-        is_loading = model in self._controller.loading
+        is_loading = model in self._state.loading
         errors = [
-            self._controller.waiting.get(model, ""),
+            self._state.waiting.get(model, ""),
             *(each.status_reason for each in serving),
-            self._loader.failures.get(model, ""),
+            self._state.failures.get(model, ""),
             "" if entry.reason == "unloaded" else entry.reason,
             *(self._activity.last_error(each.id) or each.last_death for each in serving),
         ]
-        rollout = ", ".join(filter(None, map(self._describe_rollout, serving)))
+        rollout = ", ".join(filter(None, map(self._rollouts.describe, serving)))
         return StatusResponse.Version(
             model=model,
             version=entry.version,
@@ -68,7 +60,7 @@ class Status:
 
     def _instance(self, instance: Instance) -> StatusResponse.Instance:
         spec = instance.spec
-        node = self._controller.placer.nodes.get(spec.node)
+        node = self._placer.nodes.get(spec.node)
         return StatusResponse.Instance(
             name=spec.name,
             node=node.name if node else spec.node,

@@ -50,6 +50,10 @@ class RepositorySet:
         self._last_seen: dict[str, set[str]] = {repository.location: set() for repository in repositories}
         self._mounts: dict[str, tuple[int, int]] = {}
 
+    @property
+    def is_any_away(self) -> bool:
+        return any(self.errors.values())
+
     def names(self) -> list[str]:
         """Sorted. What could not be listed is in `errors`."""
         for repository in self.members:
@@ -111,19 +115,18 @@ class RepositorySet:
         with origin.repository.checkout(origin.name, choose) as folder:
             yield read_model(folder, options, config_json=config_json, shown_as=shown_as)
 
-    def snapshot_model(
-        self, origin: ModelOrigin, snapshot: Snapshot, options: ReadOptions, config_json: str, kept: str = ""
-    ) -> ModelSource:
-        """Fills the snapshot, and reads the model from it. `kept` is a folder that stands in for its repository."""
-        read_from = origin._replace(repository=LocalRepository(kept)) if kept else origin
+    def snapshot_model(self, origin: ModelOrigin, snapshot: Snapshot, options: ReadOptions, copy: str) -> ModelSource:
+        """Fills the snapshot, and reads the model from it. A `copy` is a folder to read in place of its repository."""
+        config_json = snapshot.override
+        read_from = origin._replace(repository=LocalRepository(copy)) if copy else origin
         with self.reading(read_from, options, config_json) as original:
             folder = original.folder.path
             snapshot.copy(folder, {str(each) for each in version_folders(folder) if each not in original.versions})
         source = read_model(snapshot.folder, options, config_json=config_json, shown_as=origin.location)
         verify_checksums(source)
-        if kept:
-            copy_shared_files(Path(kept), snapshot.folder.parent)
-        snapshot.origin, snapshot.manifest.is_from_original = origin.address, not kept
+        if copy:
+            copy_shared_files(Path(copy), snapshot.folder.parent)
+        snapshot.origin, snapshot.manifest.is_from_original = origin.address, not copy
         if isinstance(origin.repository, LocalRepository):
             if not self._is_cluster:
                 snapshot.manifest.original, snapshot.manifest.journal = origin.address, str(origin.journal or "")
@@ -131,10 +134,8 @@ class RepositorySet:
                 (snapshot.copy_neighbours if self._is_cluster else snapshot.link_neighbours)(Path(origin.address))
         return self.in_namespace(source, origin)
 
-    def snapshot_upload(
-        self, files: Mapping[str, bytes], snapshot: Snapshot, options: ReadOptions, config_json: str
-    ) -> ModelSource:
-        if not config_json:
+    def snapshot_upload(self, files: Mapping[str, bytes], snapshot: Snapshot, options: ReadOptions) -> ModelSource:
+        if not (config_json := snapshot.override):
             raise internal("files can be sent only together with a 'config' parameter")
         with unreadable():
             snapshot.write(files)

@@ -42,7 +42,7 @@ class Snapshot:
     # By an earlier one's folder: a digest of the files outside its own digests, if any of those have changed.
     outdated: dict[str, str] = field(default_factory=dict)
 
-    def follow(self, folders: Iterable[str]) -> None:
+    def reuse(self, folders: Iterable[str]) -> None:
         """What has not changed since these snapshots of the model will share their storage."""
         for folder in folders:
             if manifest := Manifest.beside(Path(folder)):
@@ -82,16 +82,16 @@ class Snapshot:
         for path in neighbours(original):
             self._add(path, f"../{path.relative_to(original.parent)}")
 
-    def seal(self, *, heeds_rewritten: bool) -> None:
-        """Call it once the files are in. With `heeds_rewritten`, an edit to a file that the model rewrites counts."""
+    def seal(self, *, counts_rewritten: bool) -> None:
+        """Call it once the files are in. With `counts_rewritten`, an edit to a file that the model rewrites counts."""
         self.manifest.save_beside(self.folder)
         if self.manifest.journal:
             self.own_writes = OwnWrites.read(self.manifest.journal)
-        heeded = OwnWrites(rewritten=self.own_writes.rewritten if heeds_rewritten else set())
+        counted = OwnWrites(rewritten=self.own_writes.rewritten if counts_rewritten else set())
 
         def outside(manifest: Manifest) -> dict[str, str]:
             files = manifest.files.items()
-            return {name: entry.sha256 for name, entry in files if name.startswith("../") or name in heeded}
+            return {name: entry.sha256 for name, entry in files if name.startswith("../") or name in counted}
 
         for folder, earlier in self.earlier.items():
             shared = _shared_files(earlier.folder)

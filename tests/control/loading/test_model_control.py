@@ -6,8 +6,7 @@ import threading
 from tests.control.world import TENSORS, World
 from trimaran.control.loading import model_control
 from trimaran.control.loading.loader import Loader
-from trimaran.control.storage.wanted import WantedState
-from trimaran.model.options import ServerOptions
+from trimaran.control.storage.last_good import LastGoodStore
 
 
 def test_a_repository_that_hangs_is_reported_and_holds_up_no_other(tmp_path, monkeypatch):
@@ -17,9 +16,6 @@ def test_a_repository_that_hangs_is_reported_and_holds_up_no_other(tmp_path, mon
     (sound / "m/1").mkdir(parents=True)
     (sound / "m/1/model.py").touch()
     (sound / "m/config.pbtxt").write_text(f'{TENSORS} backend: "python"')
-    options = ServerOptions(
-        run_dir=str(tmp_path), repositories=(str(hung), str(sound)), polling=True, poll_interval_s=0.05
-    )
     is_back = threading.Event()
 
     def hang(*_):
@@ -32,12 +28,13 @@ def test_a_repository_that_hangs_is_reported_and_holds_up_no_other(tmp_path, mon
                 await asyncio.sleep(0.01)
 
     with asyncio.Runner() as runner:
-        world = World(tmp_path, runner)
-        world.controller.state.started = True
-        saved = WantedState(options)
-        loader = Loader(world.controller, saved, options)
+        world = World(tmp_path, runner, repositories=(str(hung), str(sound)), polling=True, poll_interval_s=0.05)
+        controller = world.controller
+        world.call(controller.state.note_started)
+        last_good = LastGoodStore(controller.state, controller.wanted, controller.options)
+        loader = Loader(controller, last_good, world.admit)
         loader.repositories.members[0].has = loader.repositories.members[0].fingerprints = hang
-        world.spawn(model_control.ModelControl(world.controller, loader, saved, options).run())
+        world.spawn(model_control.ModelControl(controller, loader, last_good).run())
         try:
             runner.run(until(lambda: world.starting))
             assert "does not answer" in loader.repositories.errors[str(hung)]

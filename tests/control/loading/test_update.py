@@ -1,4 +1,4 @@
-"""Rollouts on a real controller, with made-up workers that do what each test says."""
+"""Updates of a model on a real controller, with made-up workers that do what each test says."""
 
 import asyncio
 import json
@@ -195,7 +195,7 @@ def test_a_load_waits_for_a_node_of_its_pool_and_says_so(cluster):
     cluster.set_nodes(node("a"), node("b", "large"))
     cluster.tell("READY", *cluster.starting)
     task.result()
-    assert ([each.node for each in cluster.revisions[0].instances], cluster.controller.waiting) == (["b"], {})
+    assert ([each.node for each in cluster.revisions[0].instances], cluster.controller.state.waiting) == (["b"], {})
 
 
 @pytest.mark.parametrize("auto_complete", [False, True])
@@ -213,25 +213,26 @@ def test_a_load_goes_on_elsewhere_when_its_node_is_lost(cluster, auto_complete):
 
 @pytest.mark.parametrize("verdict", ["promote", "reject"])
 def test_a_candidate_runs_beside_what_it_would_replace_until_the_verdict(world, verdict):
-    async def gate(new, replaced):
+    async def admit(new, replaced):
         return bool(new and replaced)
 
-    world.controller.gate = gate
+    world.admit = admit
     world.load()
     world.load(files={"1/model.py": b"# changed"})
     world.start_control()
     world.load(instances(2), {"1/model.py": b"# changed"})
     assert (world.phases, world.counts) == (["SERVING", "CANDIDATE"], [1, 2])
-    world.call(getattr(world.controller, verdict), "m")
+    state = world.controller.state
+    world.call(*(state.promote, "m") if verdict == "promote" else (state.drain, *state.candidates("m")))
     assert world.phases == (["DRAINING", "SERVING"] if verdict == "promote" else ["SERVING", "DRAINING"])
 
 
-def test_a_gate_that_refuses_leaves_the_old_revision_serving(world):
-    async def gate(new, replaced):
+def test_a_refused_admission_leaves_the_old_revision_serving(world):
+    async def admit(new, replaced):
         raise invalid("the probe failed")
 
     world.load()
-    world.controller.gate = gate
+    world.admit = admit
     with pytest.raises(ServingError, match="the probe failed"):
         world.load(files={"1/model.py": b"# changed"})
     assert world.phases == ["SERVING", "DRAINING"]

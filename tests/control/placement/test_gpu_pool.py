@@ -7,7 +7,8 @@ import pytest
 from trimaran.cluster.nodes import Node
 from trimaran.control.placement.fleet import Fleet
 from trimaran.control.placement.gpu_pool import GpuPool
-from trimaran.control.state import LOADING, Group, InstanceSpec, Needs, Revision, State
+from trimaran.control.revision import LOADING, Group, InstanceSpec, Needs, Revision
+from trimaran.control.state import State
 from trimaran.host.nvml import Device, Memory
 from trimaran.model.errors import ServingError
 from trimaran.model.options import GpuOptions

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tests.control.made_up_cluster import MadeUpCluster, node
 from trimaran.control.catalog import build_index
 from trimaran.control.reconciler import LONGEST_BACK_OFF_S, STABLE_S
-from trimaran.control.state import NodeDevice
+from trimaran.control.revision import NodeDevice
 
 
 def serving(*nodes, **needs):

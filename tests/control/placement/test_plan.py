@@ -8,7 +8,7 @@ from trimaran.control.placement.fleet import Fleet
 from trimaran.control.placement.gpu_memory import GpuMemory
 from trimaran.control.placement.needs import CONTEXT_BYTES, instance_bytes, read_needs
 from trimaran.control.placement.plan import PlacementPlan
-from trimaran.control.state import Group, Needs, NodeDevice
+from trimaran.control.revision import Group, Needs, NodeDevice
 from trimaran.model.errors import ServingError
 from trimaran.repository.read import ReadOptions, read_model
 

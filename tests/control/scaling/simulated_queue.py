@@ -46,7 +46,7 @@ class SimulatedQueue:
         self._running = [job for job in self._running if job[1] > end_s]
         self.waits_s.append(sum(waits_s) / max(1, len(waits_s)))
         activity = Activity(successes=len(waits_s), queue_s=sum(waits_s), busy_s=busy_s, queued=len(self._queue))
-        self._activity.hear(ActivityReport(duration_s=1, revisions=[activity] if busy_s or self._queue else []))
+        self._activity.record(ActivityReport(duration_s=1, revisions=[activity] if busy_s or self._queue else []))
 
     def _dispatch(self, until_s, since_s):
         while self._queue and self._free_at_s and self._free_at_s[0] < until_s:

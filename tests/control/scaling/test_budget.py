@@ -3,8 +3,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from trimaran.control.revision import SERVING
 from trimaran.control.scaling.budget import MemoryBudget
-from trimaran.control.state import SERVING
 from trimaran.model.errors import ServingError
 from trimaran.model.settings import ModelSettings
 

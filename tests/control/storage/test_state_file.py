@@ -3,7 +3,8 @@ from contextlib import closing
 
 import pytest
 
-from trimaran.control.state import SERVING, Revision, Unavailable
+from trimaran.control.revision import SERVING, Revision
+from trimaran.control.state import Unavailable
 from trimaran.control.storage.state_file import StateFile
 
 
@@ -19,7 +20,7 @@ def saved(path, models):
 def test_the_next_control_gets_what_was_added_edited_and_removed(tmp_path):
     file, state = saved(tmp_path / "state", "abcdefghijkl")
     (edited,), (removed,) = state.of("a"), state.of("b")
-    edited.note_death("w1", "exited")
+    state.note_death(edited, "w1", "exited")
     state.remove(removed)
     state.totals["a"], state.unavailable["b"] = 0, Unavailable("unloaded", [1])
     file.save(state, [edited, removed], all_fields=True)

@@ -6,7 +6,6 @@ from tests.control.world import World
 from trimaran.control.activity import RecentActivity
 from trimaran.control.resize import scale
 from trimaran.control.storage.last_good import LastGoodStore
-from trimaran.control.storage.wanted import WantedState
 from trimaran.control.traffic import canaries as canaries_module
 from trimaran.control.traffic.probes import ProbeResults
 from trimaran.wire.proto.control_pb2 import Activity, ActivityReport
@@ -20,10 +19,9 @@ def test_a_cold_start_is_no_stall(tmp_path, monkeypatch):
     with asyncio.Runner() as runner:
         world = World(tmp_path, runner)
         controller, activity = world.controller, RecentActivity(lambda _: True, lambda: now_s)
-        saved = WantedState(controller.options)
-        proved = LastGoodStore(controller.state, saved, controller.options)
-        canaries = canaries_module.Canaries(controller, saved, proved, activity, ProbeResults(controller))
-        controller.gate = canaries.gate
+        last_good = LastGoodStore(controller.state, controller.wanted, controller.options)
+        canaries = canaries_module.Canaries(controller, last_good, activity, ProbeResults(controller))
+        world.admit = canaries.admit
         world.load(files=CANARY)
         reload = world.begin(files=CANARY | {"2/model.py": b""})
         world.tell("READY", *world.starting)
@@ -35,8 +33,8 @@ def test_a_cold_start_is_no_stall(tmp_path, monkeypatch):
             heard = [Activity(revision=stable.id, successes=20), Activity(revision=candidate.id, open_requests=1)]
             for _ in range(2):
                 now_s += 100
-                activity.hear(ActivityReport(revisions=heard))
-                verdict = canaries._judge(canaries.record("m"), candidate, stable)
+                activity.record(ActivityReport(revisions=heard))
+                verdict = canaries._judge(controller.wanted.canary("m"), candidate, stable)
             return verdict.action
 
         world.scale(0)

@@ -1,4 +1,4 @@
-"""Loads and unloads models by name: finds them, snapshots them, and takes ensembles' steps along.
+"""Loads and unloads models: finds them, snapshots them, and loads an ensemble's steps first.
 
 A model is asked for by its name, and served under its key. The two differ only under --model-namespacing.
 """
@@ -9,20 +9,16 @@ from collections import Counter
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import replace
-from itertools import islice
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
-from trimaran.control.controller import Controller
-from trimaran.control.loading.update import ModelUpdate, wait_for_node
-from trimaran.control.state import Unavailable
+from trimaran.control.controller import Controller, Topic
+from trimaran.control.loading.load import Load, LoadState
+from trimaran.control.loading.update import Admit, ModelUpdate, wait_for_node
 from trimaran.control.storage.last_good import LastGoodStore
-from trimaran.control.storage.wanted import WantedState
 from trimaran.host.content_cache import ContentCache
 from trimaran.model.errors import Code, ServingError, internal, invalid, unavailable
-from trimaran.model.options import ServerOptions
 from trimaran.repository.read import ModelSource, ReadOptions, check_step_versions
 from trimaran.repository.repository_set import ModelOrigin, RepositorySet
 from trimaran.repository.snapshot import Snapshot
@@ -35,89 +31,90 @@ _Result = TypeVar("_Result")
 _NO_FILES: Mapping[str, bytes] = MappingProxyType({})
 # Copies and downloads have threads of their own, and enough that a few slow ones hold up nothing else.
 _MOST_READERS = 32
+_ANY_GPU_IDS = tuple(range(64))
+_UNLOADED = "it was unloaded before it had loaded"
 # Failures that are no fault of the model's files.
 TRANSIENT_CODES = (Code.UNAVAILABLE, Code.RESOURCE_EXHAUSTED)
 
 
-class _Unproved(Exception):
+class _NeedsCanary(Exception):
     """A version that has to pass a canary would be the first to serve."""
 
 
-class _Take(NamedTuple):
+class _LoadSpec(NamedTuple):
     """What a load reads."""
 
-    origin: ModelOrigin | None
+    origin: ModelOrigin | None  # None for an upload
     config_json: str
     files: Mapping[str, bytes]
-    newest: int | None = None  # later versions are passed over
-    kept: str = ""  # see `RepositorySet.take`
+    newest_version: int | None = None  # later versions are ignored
+    last_good_copy: str = ""  # a folder to read in place of the repository
 
 
 class Loader:
-    def __init__(self, controller: Controller, wanted: WantedState, options: ServerOptions) -> None:
-        repositories = open_repositories(
-            options.repositories, ContentCache.of(options), options.control_dir / "journals"
-        )
-        self.repositories = RepositorySet(repositories, options.namespacing, is_cluster=controller.is_cluster)
-        self.proved = LastGoodStore(controller.state, wanted, options)
-        self.failures = controller.state.failures
-        self.steps_needed: dict[str, set[str]] = {}  # by the ensembles that are loading, or whose last load failed
-        self.awaiting_pool: set[str] = set()
-        self.newest_trusted: Callable[[str], int | None] = lambda _: None  # see `Canaries.newest_trusted`
+    def __init__(self, controller: Controller, last_good: LastGoodStore, admit: Admit) -> None:
+        self._options = options = controller.options
+        stores = open_repositories(options.repositories, ContentCache.of(options), options.control_dir / "journals")
+        self.repositories = RepositorySet(stores, options.namespacing, is_cluster=controller.is_cluster)
+        self.background: dict[str, asyncio.Task[ServingError | None]] = {}  # by name; see `run_in_background`
         self._controller = controller
         self._state = controller.state
-        self._options = options
+        self._last_good = last_good
+        self._admit = admit
         self._readers = ThreadPoolExecutor(_MOST_READERS, "reader")
         self._listing: asyncio.Task[list[str]] | None = None
+        self._loads: list[Load] = []  # those in progress, and an ensemble's last one if it failed
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._shared_loads: dict[str, asyncio.Task[None]] = {}  # see `begin`
-        self._demanded: dict[str, asyncio.Task[None]] = {}
-        self._rollouts: dict[str, asyncio.Task[None]] = {}
-        self._turns: set[str] = set()
-        self._queue: dict[str, None] = {}  # those that wait for a turn; only the first few are woken
         self._unloading: Counter[str] = Counter()
 
     async def in_repositories(self) -> list[str]:
-        if not (self._listing and not self._listing.done() and any(self.repositories.errors.values())):
+        """While a store is away, callers share one listing, or they would use up the reader threads."""
+        if not (self._listing and not self._listing.done() and self.repositories.is_any_away):
             self._listing = asyncio.create_task(self.read(self.repositories.names))
-        return await asyncio.shield(self._listing)  # shared while a store is away, or callers would use up the readers
+        return await asyncio.shield(self._listing)
 
     async def read(self, function: Callable[..., _Result], *arguments: object) -> _Result:
-        """Calls what may wait long for a repository."""
+        """Calls, in a thread, a function that may wait long for a repository."""
         return await asyncio.get_running_loop().run_in_executor(self._readers, function, *arguments)
 
     def is_served(self, model: str) -> bool:
         return any(map(self._state.serving, self.repositories.possible_keys(model)))
 
-    def begin(self, model: str, load: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
-        """For the loads of start-up and of polls: they take turns, and an ensemble waits for its steps' loads."""
-        return _tracked(self._shared_loads, model, load)
+    def is_waiting_for_pool(self, key: str) -> bool:
+        waiting = (load for load in self._loads if load.state == LoadState.WAITING_FOR_NODE)
+        return key in self._state.waiting and any(load.key == key and load.has_pool for load in waiting)
 
-    async def load_on_demand(self, model: str) -> None:
-        """Does nothing if the model serves. Callers at the same moment share one load. Raises ServingError."""
-        if not self.is_served(model):
-            try:
-                await asyncio.shield(self._demanded.get(model) or _tracked(self._demanded, model, self.load(model)))
-            except ServingError:
-                if not self.is_served(model):  # or else an earlier version stands in
-                    raise
-                await self._controller.applied()
+    def failed_ensembles(self, step: str) -> set[str]:
+        """The names of those whose last load failed, and that have this step."""
+        name_of, failed = self.repositories.name_of, (load for load in self._loads if load.key in self._state.failures)
+        return {name_of(load.key) for load in failed if step in map(name_of, load.steps)}
+
+    def run_in_background(self, model: str, load: Coroutine[Any, Any, ServingError | None]) -> None:
+        """For start-up and polls. Such loads queue, and an ensemble waits for those of its steps."""
+
+        def forget(task: asyncio.Task[ServingError | None]) -> None:
+            if self.background.get(model) is task:
+                del self.background[model]
+                self._controller.notify()
+
+        self.background[model] = spawn(load)
+        self.background[model].add_done_callback(forget)
 
     async def load(self, model: str, config_json: str = "", files: Mapping[str, bytes] = _NO_FILES) -> None:
         """Returns once every follower serves the model. Raises ServingError."""
-        self.stop_waiting(model)
-        was_served = self.is_served(model)
+        self.replace_waiting_load(model)
+        was_served, possible_keys = self.is_served(model), self.repositories.possible_keys(model)
         try:
-            keys = await self._load(model, config_json, files)
+            keys = await self._load_name(model, config_json, files)
         except ServingError:
-            if not was_served:  # an earlier version may stand in
-                self._state.requested.update(filter(self._state.serving, self.repositories.possible_keys(model)))
+            if not was_served:  # an earlier version may have loaded in its place
+                self._state.add_requested(filter(self._state.serving, possible_keys))
             raise
-        self._state.requested.update(keys)
-        if not files and (former := [key for key in self.repositories.possible_keys(model) if key not in keys]):
-            retirement = spawn(self._retire(former))
-            if model not in self._shared_loads:  # which its ensembles wait for
-                await retirement
+        self._state.add_requested(keys)
+        if not files and (former := [key for key in possible_keys if key not in keys]):
+            unloading = spawn(self._unload_former_keys(former))
+            if model not in self.background:  # or it would wait for ensembles that wait for it
+                await unloading
         await self._controller.applied()
 
     async def unload(self, model: str, unload_dependents: bool) -> list[str]:
@@ -129,39 +126,37 @@ class Loader:
         await self._controller.applied()
         return unloaded
 
-    def stop_waiting(self, model: str) -> None:
+    def replace_waiting_load(self, model: str) -> None:
         """A load that waits for a node gives way to a newer one."""
-        for key in self.repositories.possible_keys(model):
-            if key in self._controller.waiting:
-                self._cancel_rollout(key)
+        waiting = self._state.waiting.keys() & self.repositories.possible_keys(model)
+        self._cancel(waiting, "a newer load has replaced this one")
 
     @contextmanager
     def cancelling_loads(self, model: str) -> Iterator[None]:
+        """A load that cannot be cancelled yet fails if it comes to start while the block lasts."""
         keys = Counter(self.repositories.possible_keys(model))
         self._unloading += keys
-        for key in keys:
-            self._cancel_rollout(key)
+        self._cancel(set(keys), _UNLOADED)
         try:
             yield
         finally:
             self._unloading -= keys
 
-    def _cancel_rollout(self, key: str) -> None:
-        if (rollout := self._rollouts.get(key)) and not rollout.cancelling():
-            rollout.cancel()
+    def _cancel(self, keys: set[str], reason: str) -> None:
+        for load in self._loads:
+            if load.key in keys:
+                load.cancel(reason)
 
     def _lock(self, key: str) -> asyncio.Lock:
         return self._locks.setdefault(key, asyncio.Lock())
 
     async def _unload(self, key: str, unload_dependents: bool) -> list[str]:
         async with self._lock(key):
-            versions, steps = list(self._state.serving(key)), self._steps_of(key)
-            self._state.requested.discard(key)
-            self._forget_last_load(key)
-            self._controller.unload(key)
-            if versions:
-                self._state.unavailable[key] = Unavailable("unloaded", versions)
+            steps = self._steps_of(key)
+            if self._state.serving(key):
                 logger.info("unloading '%s'", key, extra={"model": key})
+            self._state.unload(key, self.repositories.name_of(key))
+            self._forget_failed_load(key)
         unloaded = [key]
         if unload_dependents:
             needed = {step for other in self._state.models() for step in self._steps_of(other)}
@@ -169,167 +164,171 @@ class Loader:
                 unloaded += await self._unload(step, unload_dependents)
         return unloaded
 
-    async def _retire(self, keys: list[str]) -> None:
-        """The keys that a model had before its name came to be shared, or ceased to be. Its ensembles move first."""
+    async def _unload_former_keys(self, keys: list[str]) -> None:
+        """A model's key changes when a second repository gains or loses its name. Its ensembles move first."""
         for key in keys:
             if self._state.serving(key):
                 movable = set(self._users_of(key)) - self._state.overridden
-                await _outcomes(self._load(user, "", _NO_FILES) for user in sorted(movable))
+                await _outcomes(self._load_name(user) for user in sorted(movable))
                 if users := self._users_of(key):
                     logger.warning(
                         "'%s' stays loaded for %s; load those again, and then it", key, users, extra={"model": key}
                     )
                     continue
                 await self._unload(key, False)
-            self._state.unavailable.pop(key, None)
+            self._state.clear_unavailable(key)
 
     def _users_of(self, key: str) -> list[str]:
         return [other for other in self._state.models() if key in self._steps_of(other)]
 
-    def _forget_last_load(self, key: str) -> None:
-        self._state.missing.discard(self.repositories.name_of(key))
-        self._state.overridden.discard(key)
-        self.failures.pop(key, None)
-        self.steps_needed.pop(key, None)
-
-    async def _load(self, model: str, config_json: str, files: Mapping[str, bytes]) -> list[str]:
+    async def _load_name(self, model: str, config_json: str = "", files: Mapping[str, bytes] = _NO_FILES) -> list[str]:
         """Returns the keys that the model is served under."""
-        with self._loading(model):
+        with self._state.while_loading(model):
             try:
-                origins = await self._find(model, is_sent=bool(files))
-                loads = (self._load_key(key, _Take(origin, config_json, files)) for key, origin in origins.items())
+                origins = await self._find(model, is_upload=bool(files))
+                loads = (self._load_key(key, _LoadSpec(origin, config_json, files)) for key, origin in origins.items())
                 if failure := next(filter(None, await _outcomes(loads)), None):
                     raise failure
             except ServingError as error:
-                self._refuse_if_stopping(model)  # which is then why its workers went
+                self._refuse_if_stopping(model)  # that, and not the error, is then the cause
                 raise load_failure(model, error) from None
         return list(origins)
 
-    async def _find(self, model: str, is_sent: bool) -> Mapping[str, ModelOrigin | None]:
+    async def _find(self, model: str, is_upload: bool) -> Mapping[str, ModelOrigin | None]:
         if not is_model_name(self.repositories.name_of(model)):
             raise invalid("that cannot be a model's name, which is the name of one folder and starts with no dot")
-        if is_sent:
+        if is_upload:
             return {model: None}
         try:
             origins = await self.read(self.repositories.find, model)
         except ServingError as error:
-            if error.code == Code.INTERNAL or self.is_served(model):  # so that the model is known to exist
-                self._note_failure(model, error, [])
+            if error.code == Code.INTERNAL or self.is_served(model):  # only then is the model known to exist
+                self._state.note_failure(model, error.message, [])
             raise
         if not origins:
             raise internal(f"there is no folder named '{model}' in {', '.join(self._options.repositories)}")
         return {origin.key: origin for origin in origins}
 
-    async def _load_key(self, key: str, take: _Take) -> None:
+    async def _load_key(self, key: str, spec: _LoadSpec) -> None:
         try:
             if self._state.serving(key):
-                await self._load_versions(key, take, heeds_rewritten=not self._options.polling)
+                await self._attempt(key, spec, counts_rewritten=not self._options.polling)
             else:
-                await self._load_afresh(key, take)
+                await self._load_unserved(key, spec)
         finally:
-            await self.proved.keep(key)
+            await self._last_good.save(key)
 
-    async def _load_afresh(self, key: str, take: _Take) -> None:
-        """As after a restart: what served before goes first if the newest files need a canary, or if they fail."""
-        origin = take.origin
-        record = await self.proved.recall(key, origin.address if origin else "", origin.journal if origin else None)
-        if origin and record and record.files and record.config == take.config_json:
-            await self._try_earlier(key, take._replace(kept=record.files))
-        proved = record.version if record else self.newest_trusted(key)
-        if proved is None or self._state.serving(key):
-            return await self._load_versions(key, take)
+    async def _load_unserved(self, key: str, spec: _LoadSpec) -> None:
+        """As after a restart: what served before is loaded if the newest files need a canary, or if they fail."""
+        last_good = await self._last_good.restore(key, spec.origin)
+        if spec.origin and last_good and last_good.files and last_good.config == spec.config_json:
+            await self._attempt_earlier(key, spec._replace(last_good_copy=last_good.files))
+        canary = self._controller.wanted.canary(key)
+        trusted = last_good.version if last_good else canary.newest_trusted if canary else None
+        if trusted is None or self._state.serving(key):
+            return await self._attempt(key, spec)
         try:
-            await self._load_versions(key, take, proved=proved)
-        except _Unproved:
-            await self._try_earlier(key, take._replace(newest=proved))
-            await self._load_versions(key, take)
+            await self._attempt(key, spec, trusted_version=trusted)
+        except _NeedsCanary:
+            await self._attempt_earlier(key, spec._replace(newest_version=trusted))
+            await self._attempt(key, spec)
         except ServingError as error:
             tried = why.versions if (why := self._state.unavailable.get(key)) else []
-            if error.code not in TRANSIENT_CODES and max(tried, default=proved + 1) > proved:
-                await self._try_earlier(key, take._replace(newest=proved))
-                self._note_failure(key, error, tried)
+            if error.code not in TRANSIENT_CODES and max(tried, default=trusted + 1) > trusted:
+                await self._attempt_earlier(key, spec._replace(newest_version=trusted))
+                self._state.note_failure(key, error.message, tried)
             raise
 
-    async def _try_earlier(self, key: str, take: _Take) -> None:
+    async def _attempt_earlier(self, key: str, spec: _LoadSpec) -> None:
         try:
-            await self._load_versions(key, take)
+            await self._attempt(key, spec)
         except ServingError as error:
             if error.code in TRANSIENT_CODES:
                 raise
             logger.warning("'%s' cannot begin with what it served before: %s", key, error.message, extra={"model": key})
 
-    async def _load_versions(
-        self, key: str, take: _Take, *, proved: int | None = None, heeds_rewritten: bool = False
+    async def _attempt(
+        self, key: str, spec: _LoadSpec, *, trusted_version: int | None = None, counts_rewritten: bool = False
     ) -> None:
-        with self._loading(key):
+        """Takes one `Load` through its states."""
+        state, name, source = self._state, self.repositories.name_of(key), None
+        with state.while_loading(key), self._new_load(key) as load:
             async with self._lock(key):
-                source = None
-                folder = self._controller.snapshots_dir / f"{self._state.epoch}.{self._state.new_id()}"
-                snapshot = Snapshot(folder / self.repositories.name_of(key), override=take.config_json)
+                load.enter(LoadState.READING)
+                folder = self._controller.snapshots_dir / f"{state.epoch}.{state.new_id()}"
+                snapshot = Snapshot(folder / name, override=spec.config_json)
                 try:
-                    source = await self._take(key, take, snapshot, heeds_rewritten)
-                    if proved is not None and source.settings.canary and max(source.versions) > proved:
-                        raise _Unproved
-                    await self._load_steps(source)
-                    await self._roll_out(source, snapshot)
+                    source = await self._read_model(key, spec, snapshot, counts_rewritten)
+                    if trusted_version is not None and source.settings.canary and source.versions[-1] > trusted_version:
+                        raise _NeedsCanary
+                    load.enter(LoadState.LOADING_STEPS)
+                    await self._load_steps(load, source)
+                    if key in self._unloading:
+                        raise unavailable(_UNLOADED)
+                    load.enter(LoadState.WAITING_FOR_NODE)
+                    load.task = asyncio.create_task(self._start(load, source, snapshot))
+                    await asyncio.wait([load.task])
+                    if load.task.cancelled():
+                        raise unavailable(load.cancel_reason)
+                    load.task.result()
                 except ServingError as error:
-                    if source or take.origin:
-                        self._note_failure(key, error, source.versions if source else [])
+                    if source or spec.origin:
+                        state.note_failure(key, error.message, source.versions if source else [])
                     raise
                 finally:
                     self._controller.release_snapshot(snapshot.folder)
-                self._state.unavailable.pop(key, None)
-                self._forget_last_load(key)
-                if take.config_json:
-                    self._state.overridden.add(key)
+                load.enter(LoadState.LOADED)
+                state.note_loaded(key, name, is_overridden=bool(spec.config_json))
+        logger.info("loaded '%s', version %s", key, ", ".join(map(str, source.versions)), extra={"model": key})
 
     @contextmanager
-    def _loading(self, model: str) -> Iterator[None]:
-        self._controller.loading[model] += 1
-        self._controller.changed()
+    def _new_load(self, key: str) -> Iterator[Load]:
+        self._loads.append(load := Load(key))
         try:
-            yield
+            yield load
         finally:
-            self._controller.loading -= Counter([model])
-            self._controller.changed()
+            is_loaded, load.task = load.state == LoadState.LOADED, None
+            if is_loaded or load.steps:
+                self._forget_failed_load(key)
+            if not is_loaded:
+                load.enter(LoadState.FAILED)
+            if is_loaded or not load.steps:
+                self._loads.remove(load)
+            self._wake_queue()
 
-    def _note_failure(self, key: str, error: ServingError, versions: list[int]) -> None:
-        self.failures[key] = error.message
-        if not self._state.serving(key):
-            self._state.unavailable[key] = Unavailable(error.message, versions)
+    def _forget_failed_load(self, key: str) -> None:
+        self._loads = [load for load in self._loads if load.key != key or load.state != LoadState.FAILED]
 
     def _refuse_if_stopping(self, model: str) -> None:
         if self._controller.is_stopping:
             raise unavailable(f"Server is stopping, and does not load '{model}'")
 
-    async def _take(self, key: str, take: _Take, snapshot: Snapshot, heeds_rewritten: bool) -> ModelSource:
-        options, read_options = self._options, replace(await self._read_options(), newest_version=take.newest)
+    async def _read_model(self, key: str, spec: _LoadSpec, snapshot: Snapshot, counts_rewritten: bool) -> ModelSource:
+        options, repositories = await self._read_options(spec.newest_version), self.repositories
         earlier = {revision.folder for revision in self._state.live(key)}
 
         def fill() -> ModelSource:
-            snapshot.follow(earlier)
-            if take.origin:
-                source = self.repositories.snapshot_model(
-                    take.origin, snapshot, read_options, take.config_json, take.kept
-                )
+            snapshot.reuse(earlier)
+            if spec.origin:
+                source = repositories.snapshot_model(spec.origin, snapshot, options, spec.last_good_copy)
             else:
-                source = self.repositories.snapshot_upload(take.files, snapshot, read_options, take.config_json)
-            snapshot.seal(heeds_rewritten=heeds_rewritten)
+                source = repositories.snapshot_upload(spec.files, snapshot, options)
+            snapshot.seal(counts_rewritten=counts_rewritten)
             return source
 
         try:
             source = await self.read(fill)
         except OSError as error:
-            fix = "enlarge --state-dir" if options.work_dir else "set TMPDIR to move it"
-            raise unavailable(f"cannot copy its files to {options.control_dir} ({fix}): {error}") from None
+            fix = "enlarge --state-dir" if self._options.work_dir else "set TMPDIR to move it"
+            raise unavailable(f"cannot copy its files to {self._options.control_dir} ({fix}): {error}") from None
         for warning in source.warnings:
             logger.warning("%s", warning, extra={"model": source.name})
         return source
 
-    async def _load_steps(self, source: ModelSource) -> None:
-        if not (steps := {step.model_name for step in source.config.ensemble_scheduling.step}):
+    async def _load_steps(self, load: Load, source: ModelSource) -> None:
+        load.steps = steps = {step.model_name for step in source.config.ensemble_scheduling.step}
+        if not steps:
             return
-        self.steps_needed[source.name] = steps
         if self._leads_to(steps, source.name):
             location = source.config_location.at("ensemble_scheduling")
             raise location.error("circular dependency between ensembles: its steps lead back to it")
@@ -337,25 +336,26 @@ class Loader:
         for step, error in zip(stored, await _outcomes(map(self._load_step, stored)), strict=True):
             if error and not self._state.serving(step):
                 raise invalid(f"ensemble '{source.name}' depends on '{step}': {error.message}")
-        if steps.difference(stored):  # the error can suggest a model that is not loaded
-            await _outcomes(map(self._load_step, steps.difference(stored).intersection(self._shared_loads)))
+        if steps.difference(stored):  # checked here, so that the error can suggest a model that is not loaded
+            await _outcomes(map(self._load_step, steps.difference(stored).intersection(self.background)))
             known = {*await self.in_repositories(), *filter(self._state.serving, steps)}
             check_step_versions(source, {model: self._state.serving(model) for model in sorted(known)})
 
     async def _load_step(self, key: str) -> None:
-        if shared_load := self._shared_loads.get(self.repositories.name_of(key)):
-            await asyncio.shield(shared_load)
-        elif self._options.polling:  # only a poll knows whether the step's files are whole
+        if task := self.background.get(self.repositories.name_of(key)):
+            if error := await asyncio.shield(task):
+                raise error
+        elif self._options.polling:  # only a poll knows whether the step's files are complete
             if not self._state.serving(key):
-                raise invalid(self.failures.get(key, "it is not loaded yet"))
+                raise invalid(self._state.failures.get(key, "it is not loaded yet"))
         elif not (self._state.serving(key) and key in self._state.overridden):
-            await self._load(key, "", _NO_FILES)
+            await self._load_name(key)
 
     def _leads_to(self, keys: set[str], target: str) -> bool:
+        loading = {load.key: load.steps for load in self._loads if load.steps and load.state != LoadState.FAILED}
         seen: set[str] = set()
         while keys := keys - seen:
             seen |= keys
-            loading = {key: self.steps_needed.get(key) for key in keys if key in self._controller.loading}
             keys = {step for key in keys for step in loading.get(key) or self._steps_of(key)}
         return target in seen
 
@@ -363,57 +363,42 @@ class Loader:
         revisions = self._state.serving(key).values()
         return {step.model_name for revision in revisions for step in revision.config.ensemble_scheduling.step}
 
-    async def _roll_out(self, source: ModelSource, snapshot: Snapshot) -> None:
-        if source.name not in self._unloading:
-            rollout = _tracked(self._rollouts, source.name, self._roll_out_in_turn(source, snapshot))
-            await asyncio.wait([rollout])
-            if not rollout.cancelled():
-                return rollout.result()
-        is_unloaded = source.name in self._unloading
-        raise unavailable(
-            "it was unloaded before it had loaded" if is_unloaded else "a newer load has replaced this one"
-        )
-
-    async def _roll_out_in_turn(self, source: ModelSource, snapshot: Snapshot) -> None:
-        key = source.name
-        try:
-            if source.settings.pool:
-                self.awaiting_pool.add(key)
-            await wait_for_node(self._controller, source)
-            self.awaiting_pool.discard(key)
-            if self.repositories.name_of(key) in self._shared_loads:
-                self._queue[key] = None
-                await self._controller.until(lambda: self._has_turn(key), key)
-                del self._queue[key]
-                self._turns.add(key)
-            await self._roll_out_with_retries(source, snapshot)
-        finally:
-            self.awaiting_pool.discard(key)
-            self._turns.discard(key)
-            self._queue.pop(key, None)
-            self._controller.changed(*islice(self._queue, self._options.parallel_loads))
-        logger.info("loaded '%s', version %s", key, ", ".join(map(str, source.versions)), extra={"model": key})
-
-    def _has_turn(self, key: str) -> bool:
-        # A model that a loading one has called goes at once, or the two would wait for each other.
-        return len(self._turns) < self._options.parallel_loads or key in self._controller.awaited
-
-    async def _roll_out_with_retries(self, source: ModelSource, snapshot: Snapshot) -> None:
+    async def _start(self, load: Load, source: ModelSource, snapshot: Snapshot) -> None:
+        controller, key = self._controller, load.key
+        load.has_pool = bool(source.settings.pool)
+        await wait_for_node(controller, source)
+        load.is_background = self.repositories.name_of(key) in self.background
+        if load.is_background:
+            load.enter(LoadState.QUEUED)
+            # A model that a loading one has called goes at once, or the two would wait for each other.
+            await controller.until(lambda: key in controller.awaited or self._has_capacity(), key)
+        load.enter(LoadState.STARTING)
         for retries_left in range(self._options.load_retries, -1, -1):
-            self._refuse_if_stopping(source.name)
+            self._refuse_if_stopping(key)
             try:
-                await ModelUpdate(self._controller, source, snapshot, await self._read_options()).run()
+                await ModelUpdate(controller, source, snapshot, await self._read_options()).run(self._admit)
                 return
             except ServingError as error:
-                if not retries_left or self._controller.is_stopping:
+                if not retries_left or controller.is_stopping:
                     raise
-                logger.warning(
-                    "loading '%s' again, after: %s", source.name, error.message, extra={"model": source.name}
-                )
+                logger.warning("loading '%s' again, after: %s", key, error.message, extra={"model": key})
 
-    async def _read_options(self) -> ReadOptions:
-        options, gpu_ids = self._options, await self._controller.gpu_ids()
-        return ReadOptions(options.config_name, options.auto_complete, gpu_ids, options.gpu_models_on_cpu)
+    def _has_capacity(self) -> bool:
+        starting = [load for load in self._loads if load.is_background and load.state == LoadState.STARTING]
+        return len(starting) < self._options.parallel_loads
+
+    def _wake_queue(self) -> None:
+        """Only the first few, as there may be thousands."""
+        queue = sorted((load for load in self._loads if load.state == LoadState.QUEUED), key=lambda load: load.since_s)
+        self._controller.notify(*(load.key for load in queue[: self._options.parallel_loads]))
+
+    async def _read_options(self, newest_version: int | None = None) -> ReadOptions:
+        controller, options, gpu_ids = self._controller, self._options, _ANY_GPU_IDS
+        if not controller.is_cluster:  # in a cluster they depend on the model's pool, which `ModelUpdate` checks
+            await controller.until(lambda: controller.placer.nodes, Topic.NODES)
+            gpu_ids = controller.placer.fleet.gpu_ids(None)
+        on_cpu = options.gpu_models_on_cpu
+        return ReadOptions(options.config_name, options.auto_complete, gpu_ids, on_cpu, newest_version=newest_version)
 
 
 def load_failure(model: str, error: ServingError) -> ServingError:
@@ -426,15 +411,8 @@ def load_failure(model: str, error: ServingError) -> ServingError:
     return ServingError(error.code, message)
 
 
-def _tracked(tasks: dict[str, "asyncio.Task[None]"], key: str, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
-    """A task that is in `tasks` until it has ended."""
-    task = tasks[key] = asyncio.create_task(work)
-    task.add_done_callback(lambda _: tasks.get(key) is task and tasks.pop(key))
-    return task
-
-
 async def _outcomes(loads: Iterable[Coroutine[Any, Any, object]]) -> list[ServingError | None]:
-    """Runs them all to their ends, at once."""
+    """Runs them all to their ends, concurrently."""
     outcomes = await asyncio.gather(*loads, return_exceptions=True)
     for outcome in outcomes:
         if isinstance(outcome, BaseException) and not isinstance(outcome, ServingError):

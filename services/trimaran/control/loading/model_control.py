@@ -3,11 +3,10 @@
 import asyncio
 import logging
 import shutil
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from time import monotonic
-from typing import Any
 from weakref import WeakValueDictionary
 
 from trimaran.control.catalog import build_index
@@ -15,16 +14,16 @@ from trimaran.control.controller import Controller
 from trimaran.control.loading.loader import TRANSIENT_CODES, Loader, load_failure
 from trimaran.control.loading.polling import ChangeDetector, Listings
 from trimaran.control.loading.startup import announce, check_repositories, require_all_loaded
-from trimaran.control.storage.wanted import WantedLoad, WantedState
+from trimaran.control.storage.last_good import LastGoodStore
+from trimaran.control.storage.wanted import WantedLoad
 from trimaran.model.errors import ServingError, unavailable
-from trimaran.model.options import ServerOptions
 from trimaran.repository.stores.faults import is_transient
 from trimaran.wire.proto import control_pb2
 from trimaran.wire.tasks import spawn
 
 logger = logging.getLogger(__name__)
 
-# Where there are no polls, for a store that is away.
+# Back-off for a store that is away, when there are no polls.
 _FIRST_RETRY_S = 1.0
 _LONGEST_RETRY_S = 60.0
 # A server that cannot start without its store waits this long for it.
@@ -34,33 +33,29 @@ LISTING_TIMEOUT_S = 30
 
 
 class ModelControl:
-    def __init__(self, controller: Controller, loader: Loader, wanted: WantedState, options: ServerOptions) -> None:
-        self.calls: dict[str, Callable[[Any], Awaitable[Any]]] = {
-            "Index": self._index,
-            "Load": self._load,
-            "Unload": self._unload,
-        }
+    def __init__(self, controller: Controller, loader: Loader, last_good: LastGoodStore) -> None:
         self._controller = controller
         self._state = controller.state
         self._loader = loader
         self._repositories = loader.repositories
-        self._wanted = wanted
-        self._options = options
+        self._last_good = last_good
+        self._wanted = controller.wanted
+        self._options = options = controller.options
         self._detector = ChangeDetector(options.poll_interval_s)
         self._call_order: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._unfinished: dict[asyncio.Task[None], str] = {}  # the loads of start-up and of polls
         self._pending_listings: dict[str, asyncio.Task[dict[str, str] | None]] = {}
         self._listing_since_s: dict[str, float] = {}
         self._away: set[str] = set()
         self._polls = bool(options.polling and options.poll_interval_s)
         in_use = {Path(revision.folder).parent for revision in self._state.revisions.values()}
         self._stray_snapshots = set(controller.snapshots_dir.glob("*")) - in_use  # of loads that a crash cut short
-        for model, each in wanted.models.items():
+        for model, each in self._wanted.models.items():
             if each.instances is not None and not self._state.serving(model):
-                self._state.totals[model] = each.instances
+                self._state.set_total(model, each.instances)
 
     async def run(self) -> None:
         """Raises ServingError if the server should exit."""
+        await self._controller.until(lambda: self._state.schedulers)  # or a worker would have nobody to dial
         for folder in self._stray_snapshots:
             await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
         if not self._state.started:
@@ -78,12 +73,9 @@ class ModelControl:
         named = await self._named_by_flags()
         options, deadline_s = self._options, monotonic() + _STORE_TIMEOUT_S
         may_wait_for_store = not (options.exit_on_error or options.explicit_control or options.polling)
-        while (
-            may_wait_for_store
-            and monotonic() < deadline_s
-            and any(map(is_transient, self._repositories.errors.values()))
-        ):
-            logger.warning("%s; trying again", next(filter(is_transient, self._repositories.errors.values())))
+        errors = self._repositories.errors.values()
+        while may_wait_for_store and monotonic() < deadline_s and (error := next(filter(is_transient, errors), "")):
+            logger.warning("%s; trying again", error)
             await asyncio.sleep(_FIRST_RETRY_S)
             named = await self._named_by_flags()
         await self._loader.read(self._repositories.require_present)
@@ -92,29 +84,24 @@ class ModelControl:
             self._begin(model, is_required=model in named)
         self._load_the_unlisted_later(named)
         # A pool may have no node for a long time, and the other models should not wait for it.
-        waiting, may_wait = self._controller.waiting, self._loader.awaiting_pool
-        await self._controller.until(
-            lambda: all(model in may_wait and model in waiting for model in self._unfinished.values())
-        )
+        await self._controller.until(lambda: all(map(self._loader.is_waiting_for_pool, self._loader.background)))
         if not self._controller.is_stopping:
             require_all_loaded(self._state, self._options)
             await announce(self._controller, self._options)
 
     async def _catch_up(self) -> None:
-        """A control of its own has restarted, perhaps with other flags. Restarting it is how mode `none` reloads."""
+        """A cluster's control has restarted, perhaps with other flags. That is how mode `none` reloads."""
         if self._options.polling:
             return
         named = await self._named_by_flags()
         unwanted = {*map(self._repositories.name_of, self._state.models()), *self._state.missing}
         if self._options.explicit_control:  # the last control may have died between saving an unload and making it
             unwanted = {model for model in self._state.requested if self._wanted.of(model).loaded is False}
-        elif any(self._repositories.errors.values()) or not named:
+        elif self._repositories.is_any_away or not named:
             unwanted.clear()
         for model in unwanted.difference(named):
             await self._forget(await self._loader.unload(model, False))
-        for model in dict.fromkeys([*named, *self._loaded_by_calls()]):
-            if not (self._options.explicit_control and self._loader.is_served(model)):
-                self._begin(model, is_required=False)
+        self._begin_again(dict.fromkeys([*named, *self._loaded_by_calls()]))
         self._load_the_unlisted_later(named)
 
     def _load_the_unlisted_later(self, named: list[str]) -> None:
@@ -125,13 +112,11 @@ class ModelControl:
             while is_away and not self._controller.is_stopping:
                 await asyncio.sleep(delay_s)
                 found, delay_s = await self._named_by_flags(), min(2 * delay_s, _LONGEST_RETRY_S)
-                is_away = any(self._repositories.errors.values())
-                for model in sorted(set(found) - known):
-                    if not (self._options.explicit_control and self._loader.is_served(model)):
-                        self._begin(model, is_required=False)
+                is_away = self._repositories.is_any_away
+                self._begin_again(sorted(set(found) - known))
                 known.update(found)
 
-        if any(self._repositories.errors.values()) and not self._polls:
+        if self._repositories.is_any_away and not self._polls:
             spawn(keep_listing())
 
     async def _named_by_flags(self) -> list[str]:
@@ -151,8 +136,7 @@ class ModelControl:
         return bool({model, "*"}.intersection(self._options.startup_models)) if loaded is None else loaded
 
     def _loaded_by_calls(self) -> list[str]:
-        is_heeded = self._options.explicit_control
-        return [model for model, wanted in self._wanted.models.items() if wanted.loaded and is_heeded]
+        return [model for model, each in self._wanted.models.items() if each.loaded and self._options.explicit_control]
 
     def _begin(self, model: str, *, is_required: bool, retry_s: float = _FIRST_RETRY_S) -> None:
         """The server is not ready without a model that `is_required`."""
@@ -160,35 +144,36 @@ class ModelControl:
 
         async def retry() -> None:
             await asyncio.sleep(retry_s)
-            has_failed = not self._loader.is_served(model) or any(key in self._loader.failures for key in keys)
+            has_failed = not self._loader.is_served(model) or any(key in self._state.failures for key in keys)
             if has_failed and self._is_wanted(model) and not self._controller.is_stopping:
                 self._begin(model, is_required=is_required, retry_s=min(2 * retry_s, _LONGEST_RETRY_S))
 
-        async def finish(load: "asyncio.Task[None]") -> None:
+        async def load() -> ServingError | None:
             try:
-                await load
-                for ensemble, steps in self._loader.steps_needed.items():
-                    if ensemble in self._loader.failures and model in map(self._repositories.name_of, steps):
-                        name = self._repositories.name_of(ensemble)
-                        self._detector.retry_soon(name)
-                        if not self._polls and name in self._state.missing and name not in self._unfinished.values():
-                            self._begin(name, is_required=True)
+                await self.reload(model)
             except ServingError as error:
                 is_absent = not self._loader.is_served(model) or any(key in self._state.unavailable for key in keys)
                 if is_required and is_absent and self._wanted.of(model).loaded is not False:
-                    self._state.missing.add(model)
+                    self._state.add_missing(model)
                 if self._polls:
                     if error.code in TRANSIENT_CODES or is_absent:
                         self._detector.retry_later(model, monotonic())
                 elif error.code in TRANSIENT_CODES:
                     spawn(retry())
-            finally:
-                del self._unfinished[load]
-                self._controller.changed()
+                return error
+            for ensemble in self._loader.failed_ensembles(model):
+                self._detector.retry_soon(ensemble)
+                if not self._polls and ensemble in self._state.missing and ensemble not in self._loader.background:
+                    self._begin(ensemble, is_required=True)
+            return None
 
-        load = self._loader.begin(model, self.reload(model))
-        self._unfinished[load] = model
-        spawn(finish(load))
+        self._loader.run_in_background(model, load())
+
+    def _begin_again(self, models: Iterable[str]) -> None:
+        """Under explicit control, a model that serves is left as it is."""
+        for model in models:
+            if not (self._options.explicit_control and self._loader.is_served(model)):
+                self._begin(model, is_required=False)
 
     async def reload(self, model: str) -> None:
         """With the config and the files of its last load call, if it had any. Raises ServingError."""
@@ -215,7 +200,7 @@ class ModelControl:
 
     async def _poll(self) -> None:
         listings = await self._list(timeout_s=self._options.poll_interval_s)
-        busy = set(self._unfinished.values()).difference(self._controller.waiting)
+        busy = self._loader.background.keys() - self._state.waiting
         changes = self._detector.poll(listings, busy, monotonic())
         for model in changes.load:
             self._begin(model, is_required=False)
@@ -235,7 +220,7 @@ class ModelControl:
             for location in list(pending)
         }
         for location in pending:
-            if monotonic() - self._listing_since_s[location] > LISTING_TIMEOUT_S:  # loads then pass it over
+            if monotonic() - self._listing_since_s[location] > LISTING_TIMEOUT_S:  # loads then skip it
                 self._repositories.errors[location] = f"the model repository '{location}' does not answer"
         away = {location for location, error in self._repositories.errors.items() if error}
         for location in away - self._away:
@@ -248,21 +233,20 @@ class ModelControl:
     async def _remove(self, model: str) -> None:
         unloaded = await self._loader.unload(model, False)
         if (why := self._state.unavailable.get(model)) and why.reason != "unloaded":
-            del self._state.unavailable[model]  # a fault in files that have gone
-            self._controller.changed()
+            self._state.clear_unavailable(model)  # a fault in files that have gone
         await self._forget(unloaded)
 
     async def _forget(self, keys: Iterable[str]) -> None:
-        """Counts, weights and canaries end with their model. One that stayed would hold for its next load."""
+        """Forgets unloaded models' counts, weights and canaries, which would otherwise apply to their next load."""
         for key in keys:
             try:
                 if not self._state.serving(key):
-                    await self._loader.proved.forget(key)
+                    await self._last_good.forget(key)
                     await self._wanted.update(key, instances=None, weights=None, canary=None)
             except ServingError as error:
                 logger.error("the settings of '%s' outlast it: %s", key, error.message, extra={"model": key})
 
-    async def _index(self, request: control_pb2.IndexRequest) -> control_pb2.IndexResponse:
+    async def answer_index(self, request: control_pb2.IndexRequest) -> control_pb2.IndexResponse:
         names = await self._loader.in_repositories()
         entries = build_index(self._state, names)
         shared = {self._repositories.name_of(entry.name) for entry in entries if entry.name not in names}
@@ -273,10 +257,10 @@ class ModelControl:
                 response.entries.append(entry)
         return response
 
-    async def _load(self, request: control_pb2.LoadRequest) -> None:
+    async def answer_load(self, request: control_pb2.LoadRequest) -> None:
         self._require_explicit_control()
         model, config_json, files = request.model, request.config_json, dict(request.files)
-        self._loader.stop_waiting(model)
+        self._loader.replace_waiting_load(model)
         async with self._in_order(model), self._wanted.keeping_upload(model, files) as upload:
             await self._loader.load(model, config_json, files)
             stable = self._stable_load(model, WantedLoad(config_json, upload))
@@ -288,11 +272,11 @@ class ModelControl:
     def _stable_load(self, model: str, new: WantedLoad) -> WantedLoad | None:
         """What serves beside a load that has just become a canary, since a restart has to begin with that."""
         wanted = self._wanted.of(model)
-        is_on_trial = self._state.candidates(model) and not (wanted.canary and wanted.canary.state == "promoted")
+        is_canary = self._state.candidates(model) and not (wanted.canary and wanted.canary.state == "promoted")
         stable = wanted.stable or wanted.last_load
-        return stable if is_on_trial and stable != new else None
+        return stable if is_canary and stable != new else None
 
-    async def _unload(self, request: control_pb2.UnloadRequest) -> None:
+    async def answer_unload(self, request: control_pb2.UnloadRequest) -> None:
         self._require_explicit_control()
         model = request.model
         with self._loader.cancelling_loads(model):
@@ -307,7 +291,7 @@ class ModelControl:
         return model in flagged or (takes_any and self._repositories.has_seen(model))
 
     def _in_order(self, model: str) -> asyncio.Lock:
-        """So that what is saved last is what was done last."""
+        """Serializes a model's load and unload calls, so that the last one made is the last one saved."""
         return self._call_order.setdefault(model, asyncio.Lock())
 
     def _require_explicit_control(self) -> None:

@@ -46,9 +46,8 @@ def require_all_loaded(state: State, options: ServerOptions) -> None:
 
 
 async def announce(controller: Controller, options: ServerOptions) -> None:
-    controller.state.started = True
-    controller.changed()
-    await controller.until(lambda: any(follower.role == Report.ROLE_GATEWAY for follower in controller.followers))
+    controller.state.note_started()
+    await controller.until(lambda: any(each.report.role == Report.ROLE_GATEWAY for each in controller.followers))
     await controller.applied()
     listeners = {
         "HTTP": options.http_listener,

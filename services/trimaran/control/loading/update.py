@@ -4,17 +4,18 @@ import dataclasses
 import hashlib
 import json
 import logging
+from collections.abc import Awaitable, Callable
 from copy import deepcopy
 from time import monotonic
 
 import msgspec
 from msgspec.structs import asdict, replace
 
-from trimaran.control.controller import Controller
+from trimaran.control.controller import Controller, Topic
 from trimaran.control.placement.needs import declared_total, least_needs, read_needs
 from trimaran.control.placement.plan import shortage
 from trimaran.control.resize import proposing, wait_for_each, wait_for_instances, wait_for_turn
-from trimaran.control.state import CANDIDATE, DRAINING, INSPECTING, LOADING, SERVING, Needs, Revision
+from trimaran.control.revision import CANDIDATE, DRAINING, INSPECTING, LOADING, SERVING, Needs, Revision
 from trimaran.model.errors import unavailable
 from trimaran.model.settings import ModelSettings
 from trimaran.repository.config.backends import is_ensemble
@@ -36,33 +37,35 @@ logger = logging.getLogger(__name__)
 # No worker or queue depends on these keys of trimaran.yaml, so they change without a new revision.
 _CONTROLS_KEYS = {"instances", "pool", "scaling", "pinned", "probe", "traffic", "canary"}
 
+# Given the revisions that have loaded and those that they would replace, says whether they must first be a canary.
+# It raises ServingError to refuse them.
+Admit = Callable[[list[Revision], list[Revision]], Awaitable[bool]]
+
 
 async def wait_for_node(controller: Controller, source: ModelSource) -> None:
     """For as long as it takes, with the reason in the index. Raises ServingError if the server stops."""
-    model, waiting = source.name, controller.state.waiting
+    model, state = source.name, controller.state
     needs = least_needs(source, controller.options.gpu_models_on_cpu, _pool(controller, source))
 
-    def is_over() -> bool:
+    def has_node() -> bool:
         if not controller.is_cluster:
             return bool(controller.placer.nodes)
         lacking = shortage(needs, controller.placer.fleet)
-        if lacking and waiting.get(model) != lacking:
+        if lacking and state.waiting.get(model) != lacking:
             logger.info("'%s' waits for %s", model, lacking, extra={"model": model})
-            waiting[model] = lacking
-            controller.changed()
+            state.set_waiting(model, lacking)
         return not lacking
 
     try:
-        await controller.until_nodes(lambda: controller.is_stopping or is_over())
+        await controller.until(lambda: controller.is_stopping or has_node(), Topic.NODES)
     finally:
-        if waiting.pop(model, ""):
-            controller.changed()
+        state.set_waiting(model, None)
     if controller.is_stopping:
         raise unavailable("the server is stopping")
 
 
 def _pool(controller: Controller, source: ModelSource) -> str | None:
-    """One machine is every pool, so that a cluster's repository runs there as it is."""
+    """One machine ignores pools, so that a cluster's repository runs there unchanged."""
     return source.settings.pool if controller.is_cluster else None
 
 
@@ -79,7 +82,7 @@ class ModelUpdate:
         self._new: list[Revision] = []
         self._kept: dict[Revision, tuple[ModelConfig, ModelSettings]] = {}  # each with what it gets at the switch
 
-    async def run(self) -> None:
+    async def run(self, admit: Admit) -> None:
         """Raises ServingError."""
         controller, model = self._controller, self._model
         await wait_for_node(controller, self._source)
@@ -97,24 +100,22 @@ class ModelUpdate:
             async with proposing(controller, model, wanted):
                 await self._load(members)
                 duration_s = monotonic() - started_s
-                is_on_trial = await controller.gate(self._new, self._replaced())
-                self._raise_if_abandoned()
+                is_canary = await admit(self._new, self._replaced())
+                self._raise_if_drained()
         except BaseException:
-            for revision in self._new:
-                controller.reconciler.abandon(revision)
-            controller.changed(model)
+            self._state.drain(*self._new)
             raise
-        self._switch(duration_s, is_on_trial)
+        self._switch(duration_s, is_canary)
 
     def _digest(self, version: int) -> str:
-        """A live revision's own if only the model's writes set them apart, and a new one if its shared code changed."""
+        """Equals a live revision's if only the model's own writes differ. Changed shared code gives a new digest."""
         snapshot = self._snapshot
         digest = self._with_settings(snapshot.digest(self._source.config, version).encode())
         alike = [
             revision
             for revision in self._state.live(self._model)
             if revision.version == version
-            and revision.recipe == self._recipe(version)
+            and revision.config_digest == self._config_digest(version)
             and snapshot.has_files_of(revision.folder, version)
         ]
         for revision in alike:
@@ -122,7 +123,7 @@ class ModelUpdate:
                 return revision.digest
         return self._with_settings((digest + snapshot.outdated[alike[0].folder]).encode()) if alike else digest
 
-    def _recipe(self, version: int) -> str:
+    def _config_digest(self, version: int) -> str:
         return self._with_settings(config_for_digest(self._source.config, version))
 
     def _with_settings(self, content: bytes) -> str:
@@ -157,22 +158,30 @@ class ModelUpdate:
         return revision
 
     def _create(self, version: int, digest: str, members: dict[str, ModelConfig]) -> Revision:
-        config, folder = self._source.config, str(self._snapshot.folder)
+        config, snapshot = self._source.config, self._snapshot
         revision = Revision(
-            self._state.new_id(), self._model, version, INSPECTING, folder, digest, config.SerializeToString()
+            self._state.new_id(),
+            self._model,
+            version,
+            INSPECTING,
+            str(snapshot.folder),
+            digest,
+            config_digest=self._config_digest(version),
+            origin=snapshot.origin,
+            override=snapshot.override,
         )
-        revision.recipe = self._recipe(version)
-        revision.origin, revision.override = self._snapshot.origin, self._snapshot.override
         self._state.add(revision)
         self._new.append(revision)
         # The other settings wait for a complete config, but the worker that completes it needs this one.
-        revision.configure(config, ModelSettings(install_requirements=self._source.settings.install_requirements))
+        self._state.configure(
+            revision, config, ModelSettings(install_requirements=self._source.settings.install_requirements)
+        )
         if not self._options.auto_complete or is_ensemble(config):
             self._finalize(revision, config, members)
         return revision
 
     def _needs(self, revision: Revision, pool: str | None) -> Needs:
-        """A new revision proves itself on an instance, even if the model has been scaled to zero."""
+        """A new revision is tested on one instance, even if the model has been scaled to zero."""
         needs, total = read_needs(self._source, revision.version, self._options, pool), self._total()
         return replace(needs, total=1 if total == 0 and revision in self._new else total)
 
@@ -183,20 +192,20 @@ class ModelUpdate:
         controller, model = self._controller, self._model
         inspecting = [revision for revision in self._new if revision.phase == INSPECTING]
         await wait_for_each(controller, model, inspecting, lambda revision: revision.completed_config_json)
-        self._raise_if_abandoned()
+        self._raise_if_drained()
         for revision in inspecting:
             self._finalize(revision, config_from_dict(json.loads(revision.completed_config_json)), members)
         await wait_for_instances(controller, model, [*self._new, *self._kept])
-        await controller.applied(model)  # no gateway may name a revision that its scheduler has not heard of
-        self._raise_if_abandoned()
+        await controller.applied()  # no gateway may name a revision that its scheduler has not heard of
+        self._raise_if_drained()
 
     def _finalize(self, revision: Revision, completed: ModelConfig, members: dict[str, ModelConfig]) -> None:
         config = finalize_config(self._source, completed, self._options, members=members)
-        revision.configure(config, finalize_settings(self._source, config))
-        revision.labels = read_labels(self._snapshot.folder, config)
-        revision.phase, revision.completed_config_json = LOADING, ""
+        self._state.configure(revision, config, finalize_settings(self._source, config))
+        labels = read_labels(self._snapshot.folder, config)
+        self._state.update(revision, phase=LOADING, labels=labels, completed_config_json="")
 
-    def _raise_if_abandoned(self) -> None:
+    def _raise_if_drained(self) -> None:
         if self._controller.is_stopping:
             raise unavailable("the server is stopping")
         if any(revision.phase == DRAINING for revision in (*self._new, *self._kept)):
@@ -205,20 +214,18 @@ class ModelUpdate:
     def _replaced(self) -> list[Revision]:
         return [revision for revision in self._state.serving(self._model).values() if revision not in self._kept]
 
-    def _switch(self, duration_s: float, is_on_trial: bool) -> None:
+    def _switch(self, duration_s: float, is_canary: bool) -> None:
         """New revisions that join a kept candidate are candidates too, since a model has one verdict."""
-        for revision in self._state.candidates(self._model):
-            if revision not in self._kept:
-                self._controller.reconciler.abandon(revision)
-        is_on_trial = (is_on_trial and bool(self._new)) or bool(self._state.candidates(self._model))
+        state, model = self._state, self._model
+        state.drain(*(revision for revision in state.candidates(model) if revision not in self._kept))
+        is_canary = (is_canary and bool(self._new)) or bool(state.candidates(model))
         for revision, (config, settings) in self._kept.items():
-            revision.configure(config, settings)
+            state.configure(revision, config, settings)
         for revision in self._new:
-            revision.phase, revision.load_duration_s = CANDIDATE if is_on_trial else SERVING, duration_s
-            revision.needs = replace(revision.needs, total=self._total())
-        replaced = [revision for revision in self._state.live(self._model) if revision not in (*self._new, *self._kept)]
-        for revision in self._state.candidates(self._model):
-            revision.replaces = [each.id for each in replaced]
-        for revision in [] if is_on_trial else replaced:
-            self._controller.reconciler.abandon(revision)
-        self._controller.changed(self._model)
+            needs = replace(revision.needs, total=self._total())
+            state.update(revision, phase=CANDIDATE if is_canary else SERVING, needs=needs, load_duration_s=duration_s)
+        replaced = [revision for revision in state.live(model) if revision not in (*self._new, *self._kept)]
+        for revision in state.candidates(model):
+            state.update(revision, replaces=[each.id for each in replaced])
+        if not is_canary:
+            state.drain(*replaced)

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
 from trimaran.cluster.nodes import Node
-from trimaran.control.state import Group, NodeDevice
+from trimaran.control.revision import Group, NodeDevice
 
 
 class Fleet:

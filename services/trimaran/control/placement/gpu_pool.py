@@ -12,7 +12,8 @@ from trimaran.cluster.nodes import LOCAL_NODE_ID, NVML_TIMEOUT_S
 from trimaran.control.placement.fleet import Fleet
 from trimaran.control.placement.gpu_memory import GpuMemory
 from trimaran.control.placement.plan import PlacementPlan
-from trimaran.control.state import DRAINING, InstanceSpec, Needs, NodeDevice, Revision, State
+from trimaran.control.revision import DRAINING, InstanceSpec, Needs, NodeDevice, Revision
+from trimaran.control.state import State
 from trimaran.model.errors import ServingError, unavailable
 from trimaran.model.options import CUDA_POOL_BYTES, GpuAccess, GpuOptions
 

@@ -4,7 +4,7 @@ from copy import deepcopy
 from pathlib import Path
 
 from trimaran.backends.registry import installed_backends
-from trimaran.control.state import Group, Needs
+from trimaran.control.revision import Group, Needs
 from trimaran.model.settings import ModelSettings
 from trimaran.repository.config.backends import is_ensemble
 from trimaran.repository.config.defaults import settle_instance_groups

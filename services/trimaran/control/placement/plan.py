@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from trimaran.cluster.nodes import Node
 from trimaran.control.placement.fleet import Fleet, devices_on
 from trimaran.control.placement.gpu_memory import GpuMemory, out_of_memory
-from trimaran.control.state import Group, Instance, InstanceSpec, Needs, NodeDevice
+from trimaran.control.revision import Group, Instance, InstanceSpec, Needs, NodeDevice
 
 _NO_MEMORIES: Mapping[NodeDevice, GpuMemory] = MappingProxyType({})
 

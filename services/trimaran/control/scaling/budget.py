@@ -7,8 +7,9 @@ from contextlib import asynccontextmanager
 from statistics import median_high
 
 from trimaran.control.activity import RecentActivity
+from trimaran.control.revision import DRAINING
 from trimaran.control.scaling.eviction import ModelMemory, choose_evictions
-from trimaran.control.state import DRAINING, State
+from trimaran.control.state import State
 from trimaran.model.errors import ServingError, unavailable
 
 logger = logging.getLogger(__name__)

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Coroutine
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from time import monotonic
 from typing import Any, NoReturn
@@ -13,13 +13,12 @@ from trimaran.control.activity import ActivityStats, RecentActivity
 from trimaran.control.controller import Controller
 from trimaran.control.loading.loader import Loader
 from trimaran.control.resize import scale, wait_for_nodes
+from trimaran.control.revision import Revision
 from trimaran.control.scaling.autoscaler import Autoscaler
 from trimaran.control.scaling.budget import MemoryBudget
 from trimaran.control.scaling.on_demand import OnDemandModels
-from trimaran.control.state import Revision
-from trimaran.control.storage.wanted import WantedState
 from trimaran.model.errors import Failure, ServingError, unavailable
-from trimaran.model.options import WAKE_TIMEOUT_S, ServerOptions
+from trimaran.model.options import WAKE_TIMEOUT_S
 from trimaran.model.settings import ScalingSettings
 from trimaran.wire.proto.control_pb2 import ScaleRequest, ScaleResponse, WakeRequest
 from trimaran.wire.tasks import spawn
@@ -35,21 +34,14 @@ _SCALE_UP_TIMEOUT_S = 5
 
 
 class Scaler:
-    def __init__(
-        self,
-        controller: Controller,
-        loader: Loader,
-        wanted: WantedState,
-        activity: RecentActivity,
-        options: ServerOptions,
-    ) -> None:
-        self.calls: dict[str, Callable[[Any], Awaitable[Any]]] = {"Scale": self._scale, "Wake": self._wake}
+    def __init__(self, controller: Controller, loader: Loader, activity: RecentActivity) -> None:
+        options = controller.options
         self._controller = controller
         self._state = controller.state
         self._loader = loader
-        self._wanted = wanted
+        self._wanted = controller.wanted
         self._activity = activity
-        self._on_demand = OnDemandModels(loader.in_repositories, wanted, options.load_on_demand)
+        self._on_demand = OnDemandModels(loader.in_repositories, self._wanted, options.load_on_demand)
         size_bytes = options.model_memory_budget_bytes
         self._budget = (
             MemoryBudget(size_bytes, self._state, activity, self._idle_s, self._evict) if size_bytes else None
@@ -70,7 +62,7 @@ class Scaler:
         models = list(self._state.models())
         # Silence means idleness only while the schedulers report.
         used_s = self._used_s if self._activity.is_current else {}
-        self._used_s = {each: now_s if each in self._controller.loading else used_s.get(each, now_s) for each in models}
+        self._used_s = {each: now_s if each in self._state.loading else used_s.get(each, now_s) for each in models}
         self._failures = {each: last for each, last in self._failures.items() if now_s - last[0] < _BACK_OFF_S}
         self._autoscalers = {model: self._autoscalers[model] for model in models if model in self._autoscalers}
         if not self._activity.is_current:
@@ -124,7 +116,7 @@ class Scaler:
                 logger.warning("cannot scale '%s': %s", model, error.message, extra={"model": model})
                 self._failures[model] = (monotonic(), error.failure)
 
-    async def _scale(self, request: ScaleRequest) -> ScaleResponse:
+    async def answer_scale(self, request: ScaleRequest) -> ScaleResponse:
         model = request.model
         instances = request.instances if request.HasField("instances") else None
         async with self._turn(model):
@@ -145,7 +137,7 @@ class Scaler:
         await self._controller.until(lambda: not self._is_shrinking(model), model)
         return response
 
-    async def _wake(self, request: WakeRequest) -> None:
+    async def answer_wake(self, request: WakeRequest) -> None:
         model = request.model
         if not self._state.serving(model):
             if self._loader.is_served(model):
@@ -168,12 +160,21 @@ class Scaler:
         if not self._state.serving(model):
             async with self._reserve(model, self._wanted.of(model).instances or 1, _REQUEST_TIMEOUT_S):
                 await self._on_demand.check(model)  # it may have been unloaded while this call waited
-                await self._loader.load_on_demand(model)
+                await self._load(model)
         if self._state.totals.get(model) == 0:
             logger.info("starting '%s' again, for a request", model, extra={"model": model})
             instances = self._wanted.of(model).instances or self._own_count(model)
             await wait_for_nodes(self._controller, model, instances, _REQUEST_TIMEOUT_S)
             await self._set(model, instances, _REQUEST_TIMEOUT_S)
+
+    async def _load(self, model: str) -> None:
+        try:
+            if not self._loader.is_served(model):
+                await self._loader.load(model)
+        except ServingError:
+            if not self._loader.is_served(model):  # an earlier version may have loaded in its place
+                raise
+            await self._controller.applied()
 
     async def _set(self, model: str, instances: int | None, timeout_s: float) -> None:
         live = self._state.live(model)
@@ -199,7 +200,7 @@ class Scaler:
                 self._used_s[model] = monotonic()
 
     def _idle_s(self, model: str) -> float:
-        if model in self._changing or model in self._controller.loading or not self._activity.is_current:
+        if model in self._changing or model in self._state.loading or not self._activity.is_current:
             return 0
         now_s = monotonic()
         active_s = self._activity.last_active_s(revision.id for revision in self._state.of(model))

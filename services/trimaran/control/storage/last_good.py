@@ -13,12 +13,14 @@ from weakref import WeakValueDictionary
 import msgspec
 from msgspec import Struct
 
-from trimaran.control.state import Revision, State
+from trimaran.control.revision import Revision
+from trimaran.control.state import State
 from trimaran.control.storage.wanted import WantedCanary, WantedState
 from trimaran.host.content_cache import duplicate, locked
 from trimaran.model.manifest import Manifest, OwnWrites, name_for, note_writes
 from trimaran.model.options import ServerOptions
 from trimaran.repository.config.folder import version_folders
+from trimaran.repository.repository_set import ModelOrigin
 from trimaran.repository.snapshot import copy_shared_files
 
 logger = logging.getLogger(__name__)
@@ -48,12 +50,12 @@ class LastGoodStore:
         self._origins = {revision.model: revision.origin for revision in state.revisions.values()}
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
-    async def recall(self, model: str, origin: str, journal: Path | None) -> LastGood | None:
-        """For a model that is about to be loaded afresh. Its verdict and weights hold again. Raises ServingError."""
-        self._origins[model] = origin
+    async def restore(self, model: str, origin: ModelOrigin | None) -> LastGood | None:
+        """Before loading a model that is not served. Its canary and weights apply again. Raises ServingError."""
+        self._origins[model] = origin.address if origin else ""
         if not (folder := self._folder(model)) or not (record := await asyncio.to_thread(_read, folder)):
             return None
-        if journal and not journal.exists():
+        if origin and (journal := origin.journal) and not journal.exists():
             note_writes(journal, "appended", record.appended)
             note_writes(journal, "rewritten", record.rewritten)
         if not self._wanted.is_durable:
@@ -61,7 +63,7 @@ class LastGoodStore:
         record.files = record.files and str(folder / record.files)
         return record
 
-    async def keep(self, model: str) -> None:
+    async def save(self, model: str) -> None:
         """Call it after a load, a verdict or new weights. It returns once the record is on the disk."""
         async with self._turns.setdefault(model, asyncio.Lock()):
             if not (serving := self._state.serving(model)):

@@ -9,13 +9,14 @@ from time import time_ns
 
 import msgspec
 
-from trimaran.control.state import Revision, State
+from trimaran.control.revision import Revision
+from trimaran.control.state import State
 
 logger = logging.getLogger(__name__)
 
 _FIELDS = [each for each in msgspec.structs.fields(State) if each.name != "revisions"]
 _WORKER_FIELDS = [each for each in _FIELDS if each.name in ("last_id", "dismissed")]
-_LONGEST_PAUSE_S = 0.1
+_LOCK_TIMEOUT_S = 0.1
 
 
 class StateFile:
@@ -35,9 +36,7 @@ class StateFile:
             logger.warning("%s cannot be read, so the models are loaded afresh: %s", self._path, error)
             self._path.unlink(missing_ok=True)
             self._rows, state, may_have_predecessor = {}, State(), True
-        if may_have_predecessor and not state.epoch:
-            state.epoch = state.last_id = time_ns() // 1_000_000
-        state.epoch += 1
+        state.begin_epoch(time_ns() // 1_000_000 if may_have_predecessor else 0)
         return state
 
     def save(self, state: State, revisions: Iterable[Revision], *, all_fields: bool) -> None:
@@ -83,7 +82,7 @@ class StateFile:
                     database.execute("DELETE FROM state WHERE key = ?", (key,))
 
     def _open(self) -> sqlite3.Connection:
-        database = sqlite3.connect(self._path, timeout=_LONGEST_PAUSE_S)
+        database = sqlite3.connect(self._path, timeout=_LOCK_TIMEOUT_S)
         try:
             database.executescript(
                 "PRAGMA synchronous = OFF; CREATE TABLE IF NOT EXISTS state (key PRIMARY KEY, value)"

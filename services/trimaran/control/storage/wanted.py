@@ -2,6 +2,7 @@
 
 import asyncio
 import fcntl
+import logging
 import os
 import shutil
 import time
@@ -20,6 +21,8 @@ from trimaran.model.options import ServerOptions
 from trimaran.model.text_files import decode
 from trimaran.repository.config.location import unreadable
 from trimaran.repository.snapshot import Snapshot
+
+logger = logging.getLogger(__name__)
 
 FORMAT = 1
 _FILE = "wanted.json"
@@ -41,6 +44,15 @@ class WantedCanary(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid
     state: Literal["running", "promoted", "rolled back"]
     step: Annotated[int, Meta(ge=0)] = 0
     reason: str = ""
+
+    @property
+    def newest_trusted(self) -> int | None:
+        """The version to start on, if any. Those between it and the canary may have been rolled back too."""
+        if self.state == "promoted":
+            return self.version
+        if self.stable_version is not None and self.stable_version < self.version:
+            return self.stable_version
+        return self.version - 1 if self.state == "rolled back" else None  # the files that served are gone
 
 
 class WantedLoad(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -88,6 +100,7 @@ class WantedState:
         self._folder = Path(options.state_dir or options.run_dir)
         self._uploads = self._folder / "uploads"
         self._writing = asyncio.Lock()
+        self._unsaved_canaries: dict[str, WantedCanary] = {}
         try:
             if self.is_durable:
                 self._take_folder(options.work_dir)
@@ -102,6 +115,28 @@ class WantedState:
 
     def of(self, model: str) -> WantedModel:
         return self.models.get(model, _NOTHING)
+
+    def canary(self, model: str) -> WantedCanary | None:
+        return self._unsaved_canaries.get(model) or self.of(model).canary
+
+    async def set_canary(self, model: str, record: WantedCanary) -> None:
+        """It holds even if it cannot be saved, since a full disk must not keep a bad canary running."""
+        self._unsaved_canaries[model] = record
+        # An operator's weights would leave the promoted version out.
+        changes = {"weights": None, "stable": None} if record.state == "promoted" else {}
+        try:
+            await self.update(model, canary=record, **changes)
+        except ServingError as error:
+            logger.error(
+                "a restart would forget how far the canary of '%s' is: %s", model, error.message, extra={"model": model}
+            )
+        else:
+            if self._unsaved_canaries.get(model) is record:
+                del self._unsaved_canaries[model]
+
+    async def clear_canary(self, model: str) -> None:
+        await self.update(model, canary=None)
+        self._unsaved_canaries.pop(model, None)
 
     async def update(self, model: str, **changes: Any) -> None:
         """Returns once the changed fields are on the disk. If it raises ServingError, nothing has changed."""

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 
 from trimaran.control.activity import RecentActivity
 from trimaran.control.controller import Controller
-from trimaran.control.splits import leading_version, mismatch
-from trimaran.control.state import Revision
+from trimaran.control.revision import Revision
+from trimaran.control.splits import canary_of, leading_version, mismatch
 from trimaran.control.storage.last_good import LastGoodStore
-from trimaran.control.storage.wanted import WantedCanary, WantedState
+from trimaran.control.storage.wanted import WantedCanary
 from trimaran.control.traffic.canary import CanaryStep, Verdict
 from trimaran.control.traffic.probes import ProbeResults
 from trimaran.model.errors import Code, ServingError, invalid
@@ -30,72 +30,44 @@ class Canaries:
     """
 
     def __init__(
-        self,
-        controller: Controller,
-        wanted: WantedState,
-        proved: LastGoodStore,
-        activity: RecentActivity,
-        probes: ProbeResults,
+        self, controller: Controller, last_good: LastGoodStore, activity: RecentActivity, probes: ProbeResults
     ) -> None:
         self.retried: set[str] = set()  # models whose rolled-back files may be tried again
         self._controller = controller
         self._state = controller.state
-        self._wanted = wanted
-        self._last_good = proved
+        self._wanted = controller.wanted
+        self._last_good = last_good
         self._activity = activity
         self._probes = probes
-        self._unsaved: dict[str, WantedCanary] = {}  # a full disk must not keep a bad canary running
         self._steps: dict[str, tuple[tuple[int, int], CanaryStep]] = {}  # each with its candidate's id and its number
         self._progress: dict[str, str] = {}
-        self._turns: dict[str, asyncio.Task[None]] = {}
+        self._checks: dict[str, asyncio.Task[None]] = {}
         self._active = {model for model in self._state.models() if self._state.candidates(model)}
         self._is_needed = asyncio.Event()
-        self._failed_wakings: dict[int, str] = {}  # by candidate
-        controller.observers.append(self._note_failed_waking)
 
-    def record(self, model: str) -> WantedCanary | None:
-        return self._unsaved.get(model) or self._wanted.of(model).canary
-
-    def newest_trusted(self, model: str) -> int | None:
-        """The version to start on, by the last canary alone. Those before a canary may have been rolled back too."""
-        if (record := self.record(model)) is None:
-            return None
-        if record.state == "promoted":
-            return record.version
-        if record.stable_version is not None and record.stable_version < record.version:
-            return record.stable_version
-        return record.version - 1 if record.state == "rolled back" else None  # the files that served are gone
-
-    def candidate(self, model: str) -> Revision | None:
-        """The one that is on trial. Others that its load brought wait for the same verdict."""
-        record = self.record(model)
-        return next((each for each in self._state.candidates(model) if record and each.digest == record.digest), None)
-
-    def share(self, candidate: Revision) -> float:
-        record, rules = self.record(candidate.model), candidate.settings.canary
-        if record and record.state == "running" and rules:
-            return rules.steps[min(record.step, len(rules.steps) - 1)] / 100
-        return float(record is not None and record.state != "rolled back")
+    def current(self, model: str) -> tuple[WantedCanary | None, Revision | None]:
+        """The record of the model's last canary, and its revision if that is still a candidate."""
+        record = self._wanted.canary(model)
+        return record, canary_of(self._state, record, model)
 
     def progress(self, model: str) -> str:
         return self._progress.get(model, "it has just begun")
 
-    async def gate(self, new: list[Revision], replaced: list[Revision]) -> bool:
-        """Whether revisions that are loaded and warm must prove themselves as a canary. Raises ServingError."""
+    async def admit(self, new: list[Revision], replaced: list[Revision]) -> bool:
+        """Whether revisions that have loaded must first be a canary. Raises ServingError to refuse them."""
         await self._probes.require_passed(new)
         if not new:
             return False
         model, settings = new[0].model, new[0].settings
         by_version = {revision.version: revision for revision in new}
         candidate, stable = by_version[leading_version(by_version, settings.traffic)], self._stable(model)
-        record = self.record(model)
+        record = self._wanted.canary(model)
         is_known_bad = record and record.state == "rolled back" and record.digest == candidate.digest
         if not settings.canary:
-            newest = self.newest_trusted(model)
+            newest = record.newest_trusted if record else None
             is_newer = record and newest is not None and max(by_version) > max(newest, record.stable_version or 0)
             if is_known_bad or is_newer:  # the operator has overruled the canary
-                await self._wanted.update(model, canary=None)
-                self._unsaved.pop(model, None)
+                await self._wanted.clear_canary(model)
             return False
         if stable is None:
             if record and is_known_bad:
@@ -132,21 +104,13 @@ class Canaries:
 
     async def end(self, model: str, outcome: Literal["promoted", "rolled back"], reason: str) -> None:
         """Returns once it has been carried out. Raises ServingError if no canary runs."""
-        record = self.record(model)
-        if not (record and record.state == "running" and self.candidate(model)):
+        record, candidate = self.current(model)
+        if not (record and record.state == "running" and candidate):
             raise invalid(f"'{model}' has no canary running; `trimaran rollout {model}` shows what became of the last")
         await self._decide(model, replace(record, state=outcome, reason=reason))
-        await self._last_good.keep(model)
-        level = logging.INFO if outcome == "promoted" else logging.ERROR
-        logger.log(
-            level,
-            "the canary of '%s', version %d, is %s, because %s",
-            model,
-            record.version,
-            outcome,
-            reason,
-            extra={"model": model},
-        )
+        await self._last_good.save(model)
+        log, extra = logger.info if outcome == "promoted" else logger.error, {"model": model}
+        log("the canary of '%s', version %d, is %s, because %s", model, record.version, outcome, reason, extra=extra)
         await self._carry_out(model)
 
     async def run(self) -> NoReturn:
@@ -155,14 +119,14 @@ class Canaries:
                 self._is_needed.clear()
                 await self._is_needed.wait()
             await asyncio.sleep(_TICK_S)
-            self._turns = {model: turn for model, turn in self._turns.items() if not turn.done()}
-            for model in self._active - self._turns.keys():
-                self._turns[model] = spawn(self._take_turn(model))
+            self._checks = {model: task for model, task in self._checks.items() if not task.done()}
+            for model in self._active - self._checks.keys():
+                self._checks[model] = spawn(self._check(model))
 
-    async def _take_turn(self, model: str) -> None:
-        record, candidate, stable = self.record(model), self.candidate(model), self._stable(model)
+    async def _check(self, model: str) -> None:
+        (record, candidate), stable = self.current(model), self._stable(model)
         if not (record and record.state == "running" and candidate and stable):
-            if model not in self._controller.loading:
+            if model not in self._state.loading:
                 await self._carry_out(model)
             return
         action, self._progress[model] = verdict = self._judge(record, candidate, stable)
@@ -174,20 +138,16 @@ class Canaries:
             await self.end(model, "promoted", f"it passed every step; in the last, {verdict.reason}")
         elif action == "advance":
             await self._decide(model, replace(record, step=record.step + 1))
-            logger.info(
-                "the canary of '%s' now takes %g%% of the traffic",
-                model,
-                steps[record.step + 1],
-                extra={"model": model},
-            )
+            percent = steps[record.step + 1]
+            logger.info("the canary of '%s' now takes %g%% of the traffic", model, percent, extra={"model": model})
 
     def _judge(self, record: WantedCanary, candidate: Revision, stable: Revision) -> Verdict:
         if not (rules := candidate.settings.canary):
             return Verdict("advance", "`canary` was removed from trimaran.yaml")
         if problem := self._probes.problem(candidate):
             return Verdict("roll back", f"its probe fails: {problem}")
-        if problem := self._failed_wakings.pop(candidate.id, ""):
-            return Verdict("roll back", f"it cannot start again: {problem}")
+        if candidate.wake_failure:  # a model's revisions wake together, so it would keep the old version down too
+            return Verdict("roll back", f"it cannot start again: {candidate.wake_failure}")
         if candidate.is_crash_looping:
             return Verdict("roll back", f"its instances keep dying: {candidate.last_death}")
         now_s, key = monotonic(), (candidate.id, record.step)
@@ -200,46 +160,27 @@ class Canaries:
         open_requests = self._activity.stats([candidate.id], 1).open_requests if is_awake else 0
         return step.judge(rules, now_s, *totals, open_requests)
 
-    def _note_failed_waking(self, model: str) -> None:
-        """A model's revisions wake together or not at all, so such a canary would keep the old version down too."""
-        candidate = self.candidate(model)
-        if candidate and not any(instance.has_been_ready for instance in candidate.instances):
-            for instance in candidate.instances:
-                if instance.problem and instance.is_proposed:
-                    self._failed_wakings[candidate.id] = instance.problem.partition("\n")[0]
-
     def _stable(self, model: str) -> Revision | None:
         serving = self._state.serving(model)
         return serving[leading_version(serving, serving[max(serving)].settings.traffic)] if serving else None
 
     async def _decide(self, model: str, record: WantedCanary) -> None:
-        self._unsaved[model] = record
-        # An operator's weights would leave the winner out.
-        changes = {"weights": None, "stable": None} if record.state == "promoted" else {}
-        try:
-            await self._wanted.update(model, canary=record, **changes)
-        except ServingError as error:
-            logger.error(
-                "a restart would forget how far the canary of '%s' is: %s", model, error.message, extra={"model": model}
-            )
-        else:
-            if self._unsaved.get(model) is record:
-                del self._unsaved[model]
-        self._controller.changed(model)
+        await self._wanted.set_canary(model, record)
+        self._state.requeue(model)  # its split depends on the record
 
     async def _carry_out(self, model: str) -> None:
-        """A load that is under way goes first, since it may bring another canary."""
+        """Promotes or drains the candidates. It waits for a load in progress, which may bring another canary."""
         controller = self._controller
-        await controller.applied(model)
-        await controller.until(lambda: model not in controller.loading)
-        record, candidate = self.record(model), self.candidate(model)
+        await controller.applied()
+        await controller.until(lambda: model not in self._state.loading)
+        record, candidate = self.current(model)
         if record and candidate and record.state == "running":
             return
         self._active.discard(model)
         self._steps.pop(model, None)
         if record and candidate and record.state == "promoted":
-            controller.promote(model)
-        elif self._state.candidates(model):
-            controller.reject(model)
-        await controller.applied(model)
-        await self._last_good.keep(model)
+            self._state.promote(model)
+        else:
+            self._state.drain(*self._state.candidates(model))
+        await controller.applied()
+        await self._last_good.save(model)

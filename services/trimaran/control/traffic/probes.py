@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Collection
 
 from trimaran.control.controller import Controller
-from trimaran.control.state import DRAINING, Revision
+from trimaran.control.revision import DRAINING, Revision
 from trimaran.model.errors import invalid, unavailable
 from trimaran.wire.proto.control_pb2 import ProbeReport
 
@@ -13,7 +13,6 @@ _TIMEOUT_S = 120  # a scheduler gives up on an answer sooner, unless max_latency
 
 class ProbeResults:
     def __init__(self, controller: Controller) -> None:
-        self.calls = {"ReportProbes": self._hear}
         self._controller = controller
         self._problems: dict[int, str] = {}  # by revision; empty for one that passes
 
@@ -35,7 +34,7 @@ class ProbeResults:
         except TimeoutError:
             raise unavailable(f"the probe of version {revision.version} could not run in {timeout_s:g} s") from None
 
-    async def _hear(self, report: ProbeReport) -> None:
+    async def receive_report(self, report: ProbeReport) -> None:
         exists = self._controller.state.revisions
         merged = {**self._problems, **report.problems}
         self._problems = {revision: problem for revision, problem in merged.items() if revision in exists}
