@@ -150,7 +150,7 @@ def test_a_fault_fails_the_batch_and_the_model_serves_on(load, prefix, statement
                 return [y(7)]
             {statement}
     """
-    model = load(body, BATCHED, timeout_s=5)
+    model = load(body, BATCHED)
     for call in [model.submit({"X": [[1]]}), model.submit({"X": [[2]]})]:
         error = refusal(call.result)
         assert error.message.startswith("Failed to process the request(s) for model 'm_0', message: ")

@@ -55,7 +55,7 @@ def test_a_stream_goes_on_after_an_error(load):
     ],
 )
 def test_a_broken_stream_ends_with_the_cause(load, prefix, statement, phrase):
-    call = load(sending("sender.send(y(1))", statement, prefix=prefix), DECOUPLED, timeout_s=5).submit(ONE)
+    call = load(sending("sender.send(y(1))", statement, prefix=prefix), DECOUPLED).submit(ONE)
     assert ys([next(call)]) == [[1]]
     assert phrase in refusal(next, call).message
     assert list(call) == []

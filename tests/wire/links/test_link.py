@@ -14,8 +14,10 @@ from trimaran.wire.shared_memory.arena import Arena
 
 
 class SilentPeer:
+    has_heard = False
+
     def receive(self, messages):
-        pass
+        self.has_heard = True
 
     def disconnected(self):
         pass
@@ -51,7 +53,9 @@ def test_large_loans_return_though_their_borrower_has_nothing_to_say():
             links.append((await loop.create_unix_connection(lambda: Link(SilentPeer()), sock=end))[1])
         lender, borrower = links
         borrower.send_now(Cancel(0))  # with its invitation
-        await asyncio.sleep(0.1)
+        async with asyncio.timeout(TIMEOUT_S):
+            while not lender.peer.has_heard:
+                await asyncio.sleep(0.01)
         data = np.frombuffer(arena.take(size_bytes), np.uint8)
         lender.send_now(Response(1, [Tensor("y", "UINT8", (size_bytes,), data)]))
         del data
