@@ -5,20 +5,27 @@ INSTALL := $(BIN)/pip install --quiet --no-compile --disable-pip-version-check -
 # Packages are compiled as they are first imported, so every process would do that again if this were set.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-gpu test-k8s lint proto dashboards bench-capacity bench bench-rivals bench-scheduling bench-on-demand bench-chat bench-analyzer bench-k8s chaos soak fuzz
+.PHONY: run test test-quick test-downloads test-gpu test-k8s lint proto dashboards bench-capacity bench bench-rivals bench-scheduling bench-on-demand bench-chat bench-analyzer bench-k8s chaos soak fuzz
 
 run: .venv/run.stamp
 	$(BIN)/trimaran examples build/model_repository
 	exec $(BIN)/trimaran serve --model-repository=build/model_repository $(ARGS)
 
+# ISOLATE may name a command that runs the tests with no network. Each process takes a whole module or class at a time.
+PYTEST = $(ISOLATE) $(BIN)/pytest --dist=loadscope --no-loadscope-reorder
+
+test-quick: .venv/dev.stamp
+	$(PYTEST) --numprocesses=2 -m 'not slow' $(ARGS)
+
+test: test-downloads
+	$(PYTEST) --numprocesses=4 $(ARGS)
+
 # A test whose outside program could not be installed skips and says why.
-# The downloads come first, so that ISOLATE may name a command that runs the tests with no network.
-test: .venv/dev.stamp
+test-downloads: .venv/dev.stamp
 	-scripts/install-peers
 	-scripts/install-tensorrt-bindings
 	-scripts/install-vllm-source
 	$(BIN)/trimaran examples build/test_models --with resnet50 --with chat
-	$(ISOLATE) $(BIN)/pytest --numprocesses=4 --dist=loadfile $(ARGS)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

@@ -1,8 +1,13 @@
+import gc
 import os
+import sys
+from importlib import import_module
 
 import pytest
 
 from tests.support.opt_outs import OPT_OUTS
+
+pytest_plugins = ["tests.support.tiers"]
 
 os.environ.update(OPT_OUTS)  # before any test imports a library that would reach outward
 # A server with no flags has the same processes on any host: one for the gateway and the scheduler.
@@ -17,6 +22,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if not config.getoption("--gpu"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the other tests give the same results on any host
+    if config.pluginmanager.has_plugin("hypothesispytest"):  # the GPU tests' environment lacks it
+        import_module("hypothesis").settings.load_profile("ci")  # no deadlines, and the same examples every time
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -25,10 +32,25 @@ def _own_state_home(tmp_path_factory):
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state-home"))
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The frameworks that the tests import are millions of objects, which every full garbage collection would visit."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("gpu") and not config.getoption("--gpu"):
             item.add_marker(pytest.mark.skip(reason="needs a real GPU: run `make test-gpu`"))
+
+
+def pytest_runtest_setup():
+    sys.setrecursionlimit(1000)  # Python's default, on which the tests of deep nesting rely; some libraries raise it
 
 
 @pytest.hookimpl(wrapper=True)

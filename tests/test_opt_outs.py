@@ -11,6 +11,8 @@ import pytest
 from tests.support.opt_outs import OPT_OUTS, without_opt_outs
 from tests.support.server import TIMEOUT_S, TRIMARAN, Server, wait_until
 
+pytestmark = pytest.mark.slow
+
 # Takes a library's place, so that nothing is sent when a test here fails.
 STAND_IN = """
 import json, os, pathlib

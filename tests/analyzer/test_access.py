@@ -10,6 +10,8 @@ from tests.gateway.access.serving import key, write_keys
 from tests.mesh.parts import make_certificate
 from tests.support.server import Server, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):

@@ -11,6 +11,8 @@ from tests.analyzer.commands import BRIEFLY, bench, run, start
 from tests.analyzer.plain_server import PlainServer
 from tests.support.server import Server, free_ports, is_gone, wait_until
 
+pytestmark = pytest.mark.slow
+
 STALL_S = 1
 
 

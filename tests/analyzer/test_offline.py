@@ -43,6 +43,7 @@ def answer(url, model, source, output, concurrency=16):
     return answer_file(Target(Endpoint.parse(url), model), source, output, concurrency)
 
 
+@pytest.mark.slow
 def test_bad_rows_fail_alone_and_order_is_kept(trimaran, source, output):
     numbers = [-1 if index % 50 == 7 else "text" if index == 20 else index for index in range(200)]
     write_numbers(source, numbers)
@@ -57,6 +58,7 @@ def test_bad_rows_fail_alone_and_order_is_kept(trimaran, source, output):
     assert max(each["batch_size"] for each in batches) > 1  # the server was kept busy
 
 
+@pytest.mark.slow
 def test_it_resumes_after_kill_9(trimaran, source, output):
     write_numbers(source, range(1500))
     words = ("infer", "picky", f"--url={trimaran.http_url}", f"--input={source}", f"--output={output}")
@@ -83,6 +85,7 @@ def test_a_cut_at_any_byte_resumes_to_the_same_file(source, output):
             assert output.read_bytes() == whole
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["running_mean", "mean_pipeline"])
 def test_sequences_keep_their_order_and_their_state_across_a_stop(trimaran, source, output, model):
     def row(sequence_id, step):
@@ -138,6 +141,7 @@ def test_a_long_run_of_bad_rows_ends(source, output):
     assert doubled(output)[-1] == 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("encoding", "ending"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-16-be", "\r")])
 def test_every_form_of_row_as_people_save_it(trimaran, source, output, encoding, ending):
     rows = [
@@ -163,6 +167,7 @@ def test_rows_in_utf_16_that_is_cut_short(source):
         list(lines)
 
 
+@pytest.mark.slow
 def test_each_unreadable_row_says_why(trimaran, source, output):
     reasons = {
         b'{"TEXT": "caf\xe9"}': "not UTF-8",

@@ -11,6 +11,8 @@ import pytest
 from tests.analyzer.commands import BRIEFLY, run, start
 from tests.support.server import is_gone, wait_until
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = Path(__file__).parents[2] / "load_tests/model_files/badly_configured"
 FLAGS = ("--latency-limit-ms=5000", "--max-in-flight=8", "--max-instances=1", *BRIEFLY)
 

@@ -12,6 +12,8 @@ from numpy.testing import assert_array_equal
 from tests.backends.driver import Driver
 from trimaran.model.errors import ServingError
 
+pytestmark = pytest.mark.slow
+
 X = np.float32([[1, 2], [3, 4]])
 
 

@@ -123,6 +123,7 @@ def test_a_providers_failure_does_not_move_the_session_to_the_cpu(on_gpu, tmp_pa
     assert isinstance(backend._session._sess, mock.Mock)  # falling back would have made another
 
 
+@pytest.mark.slow
 def test_two_runtimes_in_one_environment_are_refused(tmp_path):
     for name in ("onnxruntime", "onnxruntime_gpu"):
         (folder := tmp_path / f"{name}-1.0.dist-info").mkdir()

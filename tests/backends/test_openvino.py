@@ -215,6 +215,7 @@ def test_damaged_weights(model, save, size_bytes):
         model.load()
 
 
+@pytest.mark.slow
 def test_the_telemetry_package_is_never_loaded():
     script = "import sys, trimaran.backends.openvino; print([m for m in sys.modules if 'openvino_telemetry.' in m])"
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)

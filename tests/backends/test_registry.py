@@ -20,6 +20,7 @@ def test_a_missing_extra_gives_the_install_command(tmp_path, monkeypatch):
         create_backend("onnxruntime", Model("m", 1, tmp_path), host=None)
 
 
+@pytest.mark.slow
 def test_the_python_backend_imports_nothing_heavy():
     code = "import sys, c_python_backend_utils, trimaran.backends.python.backend; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()

@@ -12,6 +12,8 @@ from trimaran.backends.interface import Instance
 from trimaran.backends.parameters import Parameters
 from trimaran.model.errors import Code, ServingError
 
+pytestmark = pytest.mark.slow
+
 X = np.float32([[1, 2]])
 GRAPHDEF = 'platform: "tensorflow_graphdef" output {name: "Y"} '
 

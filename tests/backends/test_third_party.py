@@ -47,6 +47,7 @@ def server(site, tmp_path_factory):
         yield server
 
 
+@pytest.mark.slow
 def test_it_is_found_by_its_file_and_served_without_a_config(server):
     features = np.random.default_rng(0).random((5, 3), np.float32)
     with Client(server.grpc_url) as client:
@@ -56,6 +57,7 @@ def test_it_is_found_by_its_file_and_served_without_a_config(server):
             client.run("linear", {"X": features * np.inf})
 
 
+@pytest.mark.slow
 def test_control_reads_the_spec_and_only_a_worker_imports_the_runtime(server, site):
     def importers(module):
         return {int(path.suffix[1:]) for path in site.glob(f"npz_backend/{module}.py.imported_by.*")}
@@ -66,6 +68,7 @@ def test_control_reads_the_spec_and_only_a_worker_imports_the_runtime(server, si
     assert not importers("runtime") & {server.process.pid, *services.values()}
 
 
+@pytest.mark.slow
 def test_a_broken_entry_point_costs_only_a_warning(server):
     assert re.search(r"backend 'broken' cannot be used.*absent_module", server.log)
 

@@ -11,6 +11,8 @@ import pytest
 from trimaran.cli.commands import examples
 from trimaran.model.errors import ServingError
 
+pytestmark = pytest.mark.slow
+
 ORIGINALS = Path(__file__).parents[2] / "model_repository"
 MODELS = ["add_sub", "embed", "embed_encoder", "embed_pooling", "embed_tokenizer", "running_mean"]
 WITHOUT_WEIGHTS = ["add_sub", "running_mean"]

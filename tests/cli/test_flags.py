@@ -435,6 +435,7 @@ def test_help_names_every_flag(capsys):
     assert set(re.findall(r"--[\w-]+", capsys.readouterr().out)) >= set(FLAGS)
 
 
+@pytest.mark.slow
 def test_nothing_heavy_is_imported():
     script = "import sys, trimaran.cli.flags; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
@@ -463,6 +464,7 @@ SAMPLES = {
 }
 
 
+@pytest.mark.slow
 def test_every_flag_of_the_real_triton_is_accepted():
     usage = subprocess.run([peer("tritonserver"), "--help"], capture_output=True, text=True, check=False)
     forms = dict(re.findall(r"^  (--\S+) ?(.*)$", usage.stdout + usage.stderr, re.MULTILINE))

@@ -13,6 +13,8 @@ from tests.support.server import peer
 from trimaran.cli.commands import infer
 from trimaran.model.errors import ServingError
 
+pytestmark = pytest.mark.slow
+
 VECTOR = ",".join(map(str, range(16)))
 
 

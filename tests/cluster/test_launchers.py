@@ -21,6 +21,8 @@ from tests.support.opt_outs import without_opt_outs
 from tests.support.server import TIMEOUT_S
 from trimaran.host.processes import ProcessHandle, record_process
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 RUN_HEAD = "import sys, pathlib, trimaran.cluster.ray_node as node; node.run_head(pathlib.Path(sys.argv[1]))"
 KERNEL_KEEPS_EXIT_CODES = tuple(map(int, os.uname().release.split("-")[0].split(".")[:2])) >= (6, 15)

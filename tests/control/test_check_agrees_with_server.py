@@ -11,6 +11,8 @@ from tests.differential.harness.repository import Setup, ensemble, python, takes
 from tests.differential.setups import FAILING, INVALID, ONE_INT, X_TO_Y, call
 from tests.support.server import TRIMARAN, Server
 
+pytestmark = pytest.mark.slow
+
 NEED_RUNNING = {"syntax_error", "import_error", "failing_start", "failing_warm_up", "contradicted"}
 BROKEN = {
     **INVALID,

@@ -29,6 +29,7 @@ def python(code, *arguments, env=None):
     return subprocess.run(command, env=os.environ | (env or {}), stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
+@pytest.mark.slow
 def test_importing_loads_no_bindings_and_a_host_without_gpus_counts_none():
     code = "import sys; from trimaran import cuda; print('cuda' in sys.modules, cuda.device_count())"
     assert python(code, env={"CUDA_VISIBLE_DEVICES": ""}) == "False 0\n"
@@ -128,6 +129,7 @@ def test_a_failed_capture_leaves_the_stream_usable(machine, device):
     assert machine.recordings == {}
 
 
+@pytest.mark.slow
 def test_another_process_opens_an_ipc_handle(device):
     memory = device.allocate(5)
     device.write(memory.address, b"hello")

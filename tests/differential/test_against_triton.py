@@ -4,7 +4,7 @@ Statuses, bodies and content types must be equal. An error message must hold the
 A deliberate difference is declared on its step, with `differs` or `ours_only`. Pick cases with `-k`.
 """
 
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
@@ -13,41 +13,32 @@ from tests.differential.harness.fleet import TRANSPORTS, Fleet
 from tests.differential.harness.grpc_calls import Rpc
 from tests.support.server import peer
 
+pytestmark = pytest.mark.slow
 
-def runs():
-    for case in sorted(CASES, key=lambda case: case.setup.name):
+
+def runs(setup):
+    for case in (case for case in CASES if case.setup is setup):
         uses_grpc = any(isinstance(step, Rpc) for step in case.walk())
-        group = pytest.mark.xdist_group(case.setup.name)
         for transport in TRANSPORTS if uses_grpc else TRANSPORTS[:1]:
-            yield pytest.param(
-                case, transport, id=f"{case.name} ({transport})" if uses_grpc else case.name, marks=group
-            )
+            yield pytest.param(case, transport, id=f"{case.name} ({transport})" if uses_grpc else case.name)
 
 
-@pytest.fixture(scope="module")
-def fleet_for(tmp_path_factory):
-    """The cases come sorted by setup, so one setup's servers stop while those of the next start."""
-    peer("tritonserver")
-    running, stopping = {}, []
+def class_for(setup):
+    class Cases:
+        @pytest.fixture(scope="class")
+        @classmethod
+        def fleet(cls, tmp_path_factory):
+            peer("tritonserver")
+            with closing(Fleet(setup, tmp_path_factory.mktemp(setup.name))) as fleet:
+                yield fleet
 
-    def stop():
-        while running:
-            stopping.append(threads.submit(running.popitem()[1].close))
+        @pytest.mark.parametrize(("case", "transport"), list(runs(setup)))
+        def test_case(self, fleet, case, transport):
+            if reports := fleet.compare(case, transport):
+                pytest.fail("\n".join(reports), pytrace=False)
 
-    def fleet_for(setup):
-        if setup not in running:
-            stop()
-            running[setup] = Fleet(setup, tmp_path_factory.mktemp(setup.name))
-        return running[setup]
-
-    with ThreadPoolExecutor() as threads:
-        yield fleet_for
-        stop()
-    for stopped in stopping:
-        stopped.result()
+    return Cases
 
 
-@pytest.mark.parametrize(("case", "transport"), list(runs()))
-def test_case(fleet_for, case, transport):
-    if reports := fleet_for(case.setup).compare(case, transport):
-        pytest.fail("\n".join(reports), pytrace=False)
+# A class for each setup, such as TestServing, since `make test` gives a whole class to one process.
+globals().update({f"Test{setup.name.title()}": class_for(setup) for setup in dict.fromkeys(c.setup for c in CASES)})

@@ -13,6 +13,8 @@ from tests.backends.contract.client import Client
 from tests.support.server import Server
 from trimaran.cli.commands.examples import write_examples
 
+pytestmark = pytest.mark.slow
+
 REFERENCE = json.loads(Path(__file__).with_name("resnet50_reference.json").read_text())["photographs"]
 
 

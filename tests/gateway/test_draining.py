@@ -19,6 +19,8 @@ from tests.gateway.grpc_client import MODEL_STREAM_INFER, BareClient, request, v
 from tests.gateway.watching import MODELS, wait_for_mark
 from tests.support.server import HOST, TIMEOUT_S, Server, wait_until
 
+pytestmark = pytest.mark.slow
+
 NO_DEADLINE = "--exit-timeout-secs=600"  # a server that waited it out would fail the test
 
 

@@ -23,6 +23,8 @@ from trimaran.gateway.http.request import HttpRequest, PartialBody
 from trimaran.model.errors import ServingError
 from trimaran.wire.grpc_framing import PREFIX, MessageReader
 
+pytestmark = pytest.mark.slow
+
 MOST_CONNECTIONS = 8
 LIVE = b"GET /v2/health/live HTTP/1.1\r\n\r\n"
 

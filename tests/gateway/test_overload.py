@@ -12,6 +12,8 @@ from tests.gateway.http.test_connection import INFER, Client, document, post
 from tests.gateway.watching import MODELS, wait_for_mark, wait_for_queue
 from tests.support.server import Server, wait_until
 
+pytestmark = pytest.mark.slow
+
 CALLERS = {"listed": {"roles": ["infer"]}, "unlisted": {"roles": ["infer"]}}
 
 

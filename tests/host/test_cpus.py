@@ -47,6 +47,7 @@ def test_a_system_without_cgroups_has_no_quota(tmp_path):
     assert quota_cpus(tmp_path) == math.inf
 
 
+@pytest.mark.slow
 def test_affinity_limits_the_count():
     pin = f"import os; os.sched_setaffinity(0, [{min(os.sched_getaffinity(0))}])"
     code = f"{pin}; from trimaran.host.cpus import usable_cpus; print(usable_cpus())"

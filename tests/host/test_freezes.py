@@ -25,6 +25,7 @@ def checks(watch, count):
     return [watch.stays_frozen() for _ in range(count)]
 
 
+@pytest.mark.slow
 def test_a_process_must_be_stopped_at_six_looks_in_a_row(child):
     def become(number, status):
         child.send_signal(number)
@@ -62,6 +63,7 @@ def test_a_frozen_cgroup_counts(tmp_path, hierarchy, file_system, file, text, is
     assert checks(FreezeDetector(7, tmp_path), 6)[-1] == is_frozen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kills", "hint"), [(4, ""), (5, ", probably because memory ran out")])
 def test_a_kill_is_put_down_to_memory_if_the_kernel_counted_one(tmp_path, monkeypatch, child, kills, hint):
     async def run():

@@ -26,6 +26,8 @@ from tests.support.server import HOST, TRIMARAN, Server
 from trimaran.model.errors import ServingError
 from trimaran.testing import ModelHarness
 
+pytestmark = pytest.mark.slow
+
 WEIGHTS = np.arange(12, dtype=np.float32).reshape(4, 3)
 ROWS = np.arange(8, dtype=np.float32).reshape(2, 4)
 TENSORS = ("--input=x:FP32:4", "--output=y:FP32:3")

@@ -15,6 +15,8 @@ from tests.kubernetes.cluster import CHART, HERE
 from tests.support.server import peer
 from trimaran import __version__
 
+pytestmark = pytest.mark.slow
+
 EVERYTHING = (HERE / "everything.yaml").read_text()
 PARTS = ["gateway", "scheduler", "control", "head", "pool-default", "pool-gpu"]
 PROJECT = HERE.parents[1]

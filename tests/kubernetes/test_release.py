@@ -11,7 +11,7 @@ import pytest
 from tests.kubernetes.cluster import HERE, CommandError, Release, is_ready, new_namespace, run, wait_for
 
 IMAGE = os.environ.get("TRIMARAN_TEST_IMAGE")
-pytestmark = pytest.mark.skipif(not IMAGE, reason="needs a cluster: run `make test-k8s`")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not IMAGE, reason="needs a cluster: run `make test-k8s`")]
 
 
 @pytest.fixture(scope="module")

@@ -11,6 +11,8 @@ from load_tests.chaos.checker import Violation
 from load_tests.chaos.history import Model
 from load_tests.chaos.network import OWN_NETWORK
 
+pytestmark = pytest.mark.slow
+
 
 def chaos(logs, *arguments):
     if not shutil.which("ip") or subprocess.run([*OWN_NETWORK, "true"], check=False).returncode:

@@ -16,7 +16,7 @@ from tests.support.server import peer
 ROOT = Path(__file__).parents[2]
 (QUESTION,) = ADD_SUB.questions(ROOT)
 
-pytestmark = pytest.mark.parametrize("protocol", ["http", "grpc"])
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("protocol", ["http", "grpc"])]
 
 
 @pytest.fixture(scope="module")

@@ -13,6 +13,8 @@ from load_tests.models import SIMULATED
 from load_tests.servers import BenchmarkError
 from tests.support.server import Server
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 EXCHANGES = [Exchange.of(SIMULATED.name, question) for question in SIMULATED.questions(ROOT)]
 

@@ -44,6 +44,7 @@ def test_too_short_a_run_gives_no_figure():
         steady_use(journal(0, 9, sleep_s=0.01, gap_s=0, rows=8), 0, 10)
 
 
+@pytest.mark.slow
 def test_both_kinds_of_model_time_their_batches():
     peer("h2load")
     subjects = [each for each in SUBJECTS if each.sleep_ms == 1]

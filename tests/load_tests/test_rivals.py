@@ -60,6 +60,7 @@ def test_the_goal_is_judged_against_the_better_rival(triton, mosec, line, capsys
     assert line in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_whole_run():
     peer("tritonserver"), peer("h2load")
     flags = ["--rivals=triton", "--workers=1", "--rounds=1", "--duration=0.05"]

@@ -13,6 +13,8 @@ from load_tests.models import IMAGE_IN, IMAGE_IN_OUT, MLP, timed_questions, writ
 from load_tests.servers import HOST, serving
 from tests.support.server import TIMEOUT_S, peer, wait_until
 
+pytestmark = pytest.mark.slow
+
 RACED = (MLP, IMAGE_IN, IMAGE_IN_OUT)
 TABLE = np.arange(12, dtype=np.float32).reshape(4, 3)
 # Like MiniLM, it takes several INT64 inputs of any length, and gives a vector for each token.

@@ -14,6 +14,8 @@ from tests.mesh.test_links import HELLO, OURS, listening
 from tests.support.server import TIMEOUT_S
 from trimaran.wire.links import blocking_link, link
 
+pytestmark = pytest.mark.slow
+
 _SET_INTERFACE_FLAGS = 0x8914
 _IN_OWN_NETWORK = ["unshare", "--map-root-user", "--net"]
 

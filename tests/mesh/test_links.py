@@ -98,6 +98,7 @@ async def refusals(address, credentials):
     return str(on_a_loop.value), str(in_a_worker.value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("uses_tls", [False, True])
 def test_a_large_tensor_crosses_both_kinds_of_link_whole(tmp_path, uses_tls):
     credentials = with_tls(tmp_path, "ours") if uses_tls else OURS
@@ -132,6 +133,7 @@ def test_a_wrong_secret_gets_no_link():
     uvloop.run(run())
 
 
+@pytest.mark.slow
 def test_tls_must_be_on_at_both_ends_and_from_the_same_authority(tmp_path, monkeypatch):
     monkeypatch.setattr(handshake, "TIMEOUT_S", 1)
     ours, other = with_tls(tmp_path, "ours"), with_tls(tmp_path, "other")
@@ -231,6 +233,7 @@ def test_a_secret_file_as_people_save_it(tmp_path, saved):
     assert SECRET not in repr(credentials)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_certificate_and_its_key_as_windows_saves_them(tmp_path, encoding):
     certificate, key = make_certificate(tmp_path, "one")
@@ -241,6 +244,7 @@ def test_a_certificate_and_its_key_as_windows_saves_them(tmp_path, encoding):
     assert credentials.identity().current().chain.startswith(b"-----BEGIN CERTIFICATE")
 
 
+@pytest.mark.slow
 def test_files_of_no_use_are_named(tmp_path):
     short = write_secret(tmp_path / "short", "hunter2\n")
     (certificate, _), (_, other_key) = make_certificate(tmp_path, "one"), make_certificate(tmp_path, "other")

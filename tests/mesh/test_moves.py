@@ -14,6 +14,8 @@ from tests.end_to_end.test_sequences import add_python, infer, state
 from tests.mesh.parts import Load, Mesh, frozen, make_certificate
 from tests.support.server import TIMEOUT_S, wait_until
 
+pytestmark = pytest.mark.slow
+
 MODELS = {"probe", "outer", "caller", "streamer", "remembers", "carries"}
 _sequence_ids = count(1)
 

@@ -3,9 +3,13 @@
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
+import pytest
+
 from tests.end_to_end.probes import EXPLICIT, Probes, ask, stream
 from tests.mesh.parts import Mesh
 from tests.support.server import TIMEOUT_S, wait_until
+
+pytestmark = pytest.mark.slow
 
 MODELS = {
     "cached": "response_cache { enable: true }",

@@ -7,6 +7,8 @@ from tests.end_to_end.probes import DECOUPLED, Probes, ask, post, stream
 from tests.support.metrics_page import MetricsPage
 from tests.support.server import wait_until
 
+pytestmark = pytest.mark.slow
+
 MODELS = ["caller", "other", "probe", "streamer"]
 # Four times a stream's window, from a thread that waits for credit.
 FLOOD = """

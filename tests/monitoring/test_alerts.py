@@ -74,6 +74,7 @@ def check(folder, changes, **expectations):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("alert", "changes", "summary"), TROUBLE)
 def test_trouble_fires_its_alert_and_no_other(tmp_path, alert, changes, summary):
     rule = RULES[name := f"Trimaran{alert}"]
@@ -83,6 +84,7 @@ def test_trouble_fires_its_alert_and_no_other(tmp_path, alert, changes, summary)
     check(tmp_path, changes, alert_rule_test=expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("changes", HARMLESS.values(), ids=HARMLESS)
 def test_no_alert_ever_fires_when(tmp_path, changes):
     ever = {"expr": 'max_over_time(ALERTS{alertstate="firing"}[1h])', "eval_time": "60m", "exp_samples": []}

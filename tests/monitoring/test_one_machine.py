@@ -15,6 +15,8 @@ from tests.monitoring.models import order, write_obedient
 from tests.support.metrics_page import MetricsPage
 from tests.support.server import Server, wait_until
 
+pytestmark = pytest.mark.slow
+
 FORGERY = 'x",forged="1"} 1\nforged_total{a="\\'
 
 

@@ -20,6 +20,8 @@ from tests.support.metrics_page import MetricsPage
 from tests.support.prometheus import scraping
 from tests.support.server import peer, wait_until
 
+pytestmark = pytest.mark.slow
+
 VARIABLES = {"$namespace": "ml", "$release": "main", "$model": "on_gpu", "$pool": ".*", "$__rate_interval": "10m"}
 ORDERS = [("on_cpu", "sleep 0.03"), ("on_gpu", "nothing"), ("on_cpu", "fail 0.03"), ("unknown", "nothing")]
 _MOST_ROUNDS = 20_000

@@ -50,6 +50,7 @@ def test_a_shared_name_needs_namespacing(probes):
         sources_of([each.add("m") for each in probes]).find("m")
 
 
+@pytest.mark.slow
 def test_check_resolves_steps_by_namespace(probes):
     probes[0].add("m").add_ensemble("own", "m")
     probes[1].add("m")

@@ -24,6 +24,8 @@ from trimaran.client.grpc_codec import Call
 from trimaran.serve import Code, ModelHandle, ServingError, Trimaran
 from trimaran.serve.client import Client
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parents[2] / "model_repository"
 KEY = "0123456789abcdef0123"
 ONES = np.ones((1, 16), np.float32)

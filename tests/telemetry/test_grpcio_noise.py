@@ -3,6 +3,10 @@
 import subprocess
 import sys
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 PROGRAM = """
 from grpc._cython import cygrpc
 from trimaran.model.options import LogOptions

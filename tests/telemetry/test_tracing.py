@@ -155,6 +155,7 @@ def private_tls(tmp_path):
     return context, certificate, key
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variable", ["OTEL_EXPORTER_OTLP_CERTIFICATE", "SSL_CERT_FILE"])
 def test_https_with_a_private_authority_and_a_client_certificate(private_tls, variable, monkeypatch):
     context, certificate, key = private_tls
@@ -167,6 +168,7 @@ def test_https_with_a_private_authority_and_a_client_certificate(private_tls, va
     assert len(sink.spans) == 2
 
 
+@pytest.mark.slow
 def test_a_collector_that_is_not_trusted_gets_nothing(private_tls, brief_tries, caplog):
     with Sink(tls=private_tls[0]) as sink, pytest.raises(SinkAwayError, match="certificate verify failed") as caught:
         OtlpSink(TraceExportOptions(url=f"{sink.url}?key=secret")).write([a_trace()])
@@ -181,6 +183,7 @@ def test_no_proxy_is_used(monkeypatch):
     assert (len(sink.spans), proxy.posts) == (2, [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("module", "unwanted"),
     [

@@ -89,6 +89,7 @@ def test_messages_cross_the_wire_in_both_directions():
     assert inference_pb2.ModelConfigResponse.FromString(theirs.SerializeToString()) == ours
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [1, -1], ids=["ours first", "tritonclient first"])
 def test_both_import_in_one_process(order):
     imports = [
@@ -99,6 +100,7 @@ def test_both_import_in_one_process(order):
     subprocess.run([sys.executable, "-W", "error", "-c", "\n".join([*imports[::order], proof])], check=True)
 
 
+@pytest.mark.slow
 def test_the_generated_code_is_current(tmp_path):
     def contents(folder):
         return {file.name: file.read_text() for file in folder.glob("*_pb2.py*")}

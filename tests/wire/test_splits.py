@@ -28,6 +28,7 @@ def test_keys_on_a_canary_stay_there_as_it_grows_and_differ_by_model():
     assert on_canary(choice(0.95, 0.05)) < on_canary(choice(0.75, 0.25)) != on_canary(choice(0.75, 0.25, model="n"))
 
 
+@pytest.mark.slow
 def test_another_process_picks_alike():
     program = (
         f"import runpy; pick = runpy.run_path({__file__!r})['choice'](.5, .5).pick;"

@@ -4,6 +4,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 START = """
 import io, logging, sys
 from trimaran.model.options import LogOptions

@@ -14,6 +14,8 @@ from tests.support.server import Server
 from trimaran.backends.registry import installed_backends
 from trimaran.model.datatypes import datatype_of
 
+pytestmark = pytest.mark.slow
+
 
 def for_each(forms):
     return pytest.mark.parametrize("form", forms, ids=lambda form: form.name)

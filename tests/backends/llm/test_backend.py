@@ -17,6 +17,8 @@ from trimaran.backends.llm.text import Detokenizer, StopFinder
 from trimaran.backends.local_host import LocalHost
 from trimaran.model.errors import Code, ServingError
 
+pytestmark = pytest.mark.slow
+
 ENDLESS = {"max_tokens": None, "ignore_eos": True}
 
 

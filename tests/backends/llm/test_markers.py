@@ -7,6 +7,8 @@ from transformers import PreTrainedTokenizerFast
 from trimaran.backends.llm.markers import Markers
 from trimaran.model.errors import ServingError
 
+pytestmark = pytest.mark.slow
+
 TEMPLATE = "{% for m in messages %}<|{{ m.role }}|>{{ m.content | trim }}{{ m.more }}<|end|>{% endfor %}"
 LETTERS = ["▁", *map(chr, range(33, 127))]
 

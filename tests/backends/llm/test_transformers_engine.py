@@ -13,6 +13,8 @@ from trimaran.backends.llm.sampling import Sampling
 from trimaran.backends.llm.settings import read_settings
 from trimaran.backends.llm.transformers_engine import PROMPT_TOKENS_PER_STEP, TransformersEngine
 
+pytestmark = pytest.mark.slow
+
 GREEDY = Sampling(temperature=0)
 
 

@@ -18,6 +18,8 @@ from tests.support.server import wait_until
 from trimaran.backends.interface import InstanceBrokenError
 from trimaran.model.errors import Code, ServingError
 
+pytestmark = pytest.mark.slow
+
 HOMES = {
     "VLLMClientError": "exceptions.py",
     "RequestOutputKind": "sampling_params.py",

@@ -18,6 +18,8 @@ from trimaran.backends.native import abi
 from trimaran.model.datatypes import to_config_name
 from trimaran.wire.proto.model_config_pb2 import DataType
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[3]
 EXAMPLE = ROOT / "docs/examples/softmax"
 FAULTY = Path(__file__).with_name("faulty.c")

@@ -16,7 +16,7 @@ MODELS = {
     "repeat": (Path(__file__).parents[2] / "differential/models/repeat.py", X_TO_Y + DECOUPLED),
 }
 
-pytestmark = pytest.mark.xdist_group("python-api")
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")

@@ -15,6 +15,8 @@ from tests.backends.pytorch.torch_models import complete, file_in, load, save_co
 from tests.support.server import Server
 from trimaran.backends import ServingError
 
+pytestmark = pytest.mark.slow
+
 
 class Nested(torch.nn.Module):
     def __init__(self):

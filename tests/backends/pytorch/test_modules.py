@@ -10,7 +10,7 @@ from tests.backends.pytorch.torch_models import file_in, load, parameter, save_s
 from trimaran.backends import Code, ServingError
 from trimaran.backends.python.model_file import ModelModules
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit:DeprecationWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*torch.jit:DeprecationWarning")]
 
 BATCHED = "max_batch_size: 8\n"
 X_TO_Y = BATCHED + tensors("input", "x") + tensors("output", "y")

@@ -267,6 +267,7 @@ def test_the_compute_capability_chooses_the_file(load):
     assert_runs(load(ADD_SUB, 'cc_model_filenames {key: "7.5" value: "t4.plan"}'), (1, 1))
 
 
+@pytest.mark.slow
 def test_plugins_and_host_code_load_when_the_operator_says_so(load, tmp_path):
     symbol = "trimaran_test_plugin"
     for name, code in (("first", "void getCreators(void) {}"), ("second", f"int {symbol};")):

@@ -19,6 +19,8 @@ from tests.support.fake_gpu import imported_as
 from tests.support.fake_gpu.site import tensorrt as fake
 from trimaran.backends.tensorrt.diagnosis import ADVICE
 
+pytestmark = pytest.mark.slow
+
 # Where scripts/install-tensorrt-bindings puts them.
 BINDINGS = Path(os.environ.get("PEERS") or "~/.cache/trimaran/peers").expanduser() / "tensorrt"
 # The lean runtime lacks these, and the full one does not import here: their names are looked for in its bindings.

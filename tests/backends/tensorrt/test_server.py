@@ -9,6 +9,8 @@ from tests.backends.tensorrt.served import FLAGS, ServedEngines, assert_adds_and
 from tests.support.fake_nvml import MadeUpGpus
 from tests.support.server import Server, wait_until
 
+pytestmark = pytest.mark.slow
+
 POISON = 12345
 
 

@@ -65,8 +65,8 @@ class Queued(Step):
         unanswered = sum(not call.done() for call in calls)
         return unanswered == sum(
             value
-            for name, _, labels, value in scrape(target)
-            if name == "nv_inference_pending_request_count" and labels["model"] == self.model
+            for _, _, labels, value in scrape(target, "nv_inference_pending_request_count")
+            if labels["model"] == self.model
         )
 
 

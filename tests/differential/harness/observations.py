@@ -32,18 +32,19 @@ def poll(read, is_done, timeout_s=TIMEOUT_S):
     return reading
 
 
-def scrape(target):
-    """Returns (name, type, labels, value) for each sample on the metrics page."""
+def scrape(target, *names):
+    """Returns (name, type, labels, value) for each sample of these names. Parsing a whole page would be slow."""
     with closing(http.client.HTTPConnection("127.0.0.1", target.metrics_port, timeout=TIMEOUT_S)) as connection:
         connection.request("GET", "/metrics")
         lines = connection.getresponse().read().decode().splitlines()
     # The parser adds `_total` to what it knows to be a counter, so it sees no types.
     types = dict(line.split()[2:] for line in lines if line.startswith("# TYPE"))
-    families = text_string_to_metric_families("\n".join(line for line in lines if not line.startswith("#")))
+    families = text_string_to_metric_families("\n".join(line for line in lines if line.startswith(names)))
     return [
         (sample.name, types.get(sample.name) or types[sample.name.rpartition("_")[0]], sample.labels, sample.value)
         for family in families
         for sample in family.samples
+        if sample.name in names
     ]
 
 
@@ -69,8 +70,8 @@ class Metric(Step):
     def _samples(self, target):
         return [
             (kind, labels, value)
-            for name, kind, labels, value in scrape(target)
-            if name == self.name and self.model in (None, labels.get("model"))
+            for _, kind, labels, value in scrape(target, self.name)
+            if self.model in (None, labels.get("model"))
         ]
 
 
@@ -103,8 +104,8 @@ class Counted(Step):
             counts[name] = int(duration.get("count", 0))
         for batch in statistics.get("batch_stats", []):
             counts[f"batches of {batch['batch_size']}"] = int(batch["compute_infer"]["count"])
-        for name, _, labels, value in scrape(target):
-            if name in COUNTERS and labels["model"] == self.model:
+        for name, _, labels, value in scrape(target, *COUNTERS):
+            if labels["model"] == self.model:
                 counts[labels.get("reason", name)] = int(value)
         return counts
 

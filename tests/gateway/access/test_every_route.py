@@ -102,6 +102,7 @@ def http_status(port, method, path, headers):
         return connection.getresponse().status
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("server", ["ngh2"], indirect=True)
 def test_every_http_route(server):
     public, for_admins, walked = set(), set(), set()
@@ -132,6 +133,7 @@ def test_every_http_route(server):
     assert http_status(server.http_port, "GET", "/nowhere", {}) == 401
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("server", ["ngh2"], indirect=True)
 def test_every_route_by_way_of_vertex_ais_header(server):
     def status(path, headers):
@@ -161,6 +163,7 @@ def grpc_status(channel, path, message, headers):
     return "OK"
 
 
+@pytest.mark.slow
 def test_every_rpc(server):
     assert {f"/{INFERENCE}/{method.name}" for method in SERVICE.methods} <= METHODS.keys()
     public = {path.rpartition("/")[2] for path, method in METHODS.items() if method.permission is Permission.NONE}

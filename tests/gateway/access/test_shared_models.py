@@ -11,6 +11,8 @@ from tests.gateway.access.serving import BODY, call, error_of, replace_file
 from tests.gateway.grpc_client import request, values
 from tests.support.server import Server, free_ports, wait_until
 
+pytestmark = pytest.mark.slow
+
 SECRET = "0123456789abcdef" * 2
 TENSORS = 'input { name: "X" data_type: TYPE_INT32 dims: -1 } output { name: "X" data_type: TYPE_INT32 dims: -1 }'
 # It counts the requests that it has run for each sequence id.

@@ -13,6 +13,8 @@ from tests.gateway.platforms.serving import Api
 from tests.gateway.watching import MODELS
 from tests.support.server import HOST, TRIMARAN, Server, free_ports, wait_until
 
+pytestmark = pytest.mark.slow
+
 INFER, UNLOAD = "/v2/models/echo/infer", "/v2/repository/models/echo/unload"
 PAGE, OTHER_PAGE = "https://app.test", "https://other.test"
 

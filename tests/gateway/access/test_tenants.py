@@ -19,6 +19,8 @@ from tests.support.server import HOST, Server, free_ports, wait_until
 from trimaran.control.service import check_region_limit
 from trimaran.model.errors import ServingError
 
+pytestmark = pytest.mark.slow
+
 CALLERS = {
     "root": {"roles": ["admin"]},
     "acme": {"roles": ["infer", "read"], "models": ["ec*"]},

@@ -22,6 +22,8 @@ from trimaran.wire.control.auth import open_control_port
 from trimaran.wire.links import dialling
 from trimaran.wire.security.credentials import Credentials
 
+pytestmark = pytest.mark.slow
+
 
 def https(server, trusted, own, body=BODY):
     """The status and the answer, or None if there is no connection."""

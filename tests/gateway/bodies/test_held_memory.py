@@ -12,6 +12,8 @@ from tests.gateway.http.test_connection import Client
 from tests.support.server import Server, wait_until
 from trimaran.wire.grpc_framing import PREFIX
 
+pytestmark = pytest.mark.slow
+
 MOST_CONNECTIONS = 8
 CREDENTIAL = (b"authorization", bearer("user")["authorization"].encode())
 WATCH = "/grpc.health.v1.Health/Watch"

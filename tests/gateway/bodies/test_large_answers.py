@@ -20,6 +20,8 @@ from tests.gateway.http.test_connection import post as post_to
 from tests.support.metrics_page import MetricsPage
 from tests.support.server import TIMEOUT_S, Server, wait_until
 
+pytestmark = pytest.mark.slow
+
 MIB = 1024**2
 LIMIT_BYTES = 200 * MIB
 FLOATS_IN_16_MB = 4_000_000

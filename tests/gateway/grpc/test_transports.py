@@ -16,6 +16,8 @@ from tests.gateway.grpc_client import MODEL_INFER, BareClient, request, values
 from tests.gateway.watching import MODELS, settled, settled_tally, wait_for_mark, wait_for_queue
 from tests.support.server import HOST, TIMEOUT_S, Server, wait_until
 
+pytestmark = pytest.mark.slow
+
 MAX_MESSAGE_BYTES = 20_000_000
 # With a fixed window, what a client takes in without reading it stays small.
 CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.http2.bdp_probe", 0)]
@@ -35,7 +37,8 @@ def server(transport):
 
 @pytest.fixture(scope="module")
 def tuned_server(transport):
-    flags = ["--grpc-keepalive-time=300", "--grpc-keepalive-timeout=300", "--grpc-keepalive-permit-without-calls=true"]
+    flags = ["--grpc-keepalive-time=300", "--grpc-keepalive-permit-without-calls=true"]
+    flags += ["--grpc-keepalive-timeout=1200"]  # a client on a busy machine is slow to answer
     flags += ["--grpc-max-connection-age=2000", "--grpc-infer-response-compression-level=high"]
     with Server(MODELS, transport, *flags) as running:
         yield running

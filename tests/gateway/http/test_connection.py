@@ -12,6 +12,8 @@ import pytest
 from tests.gateway.watching import MODELS, settled_tally, wait_for_mark, wait_for_queue
 from tests.support.server import HOST, TIMEOUT_S, Server
 
+pytestmark = pytest.mark.slow
+
 MAX_BODY_BYTES = 100_000
 INFER = "/v2/models/echo/infer"
 

@@ -17,6 +17,8 @@ from tests.support.metrics_page import MetricsPage
 from tests.support.server import HOST, TIMEOUT_S, Server, wait_until
 from trimaran.cli.commands.examples import write_examples
 
+pytestmark = pytest.mark.slow
+
 HELLO = [{"role": "user", "content": "Hello"}]
 QUESTIONS = [
     "What is the capital of France?",

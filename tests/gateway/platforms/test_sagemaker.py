@@ -6,6 +6,8 @@ import pytest
 
 from tests.gateway.platforms.serving import BINARY_JSON, BINARY_TWO, TWO, write_model
 
+pytestmark = pytest.mark.slow
+
 BINARY_TYPE = "application/vnd.sagemaker-triton.binary+json;json-header-size="
 ENSEMBLE = """\ufeffname: "twice" platform: "ensemble" max_batch_size: 4\r
 input { name: "X" data_type: TYPE_FP32 dims: 1 } output { name: "Y" data_type: TYPE_FP32 dims: 1 }

@@ -9,6 +9,8 @@ from tests.gateway.platforms.serving import Api, write_model
 from tests.support.metrics_page import MetricsPage
 from tests.support.server import Server, free_ports
 
+pytestmark = pytest.mark.slow
+
 
 class Call(NamedTuple):
     path: str

@@ -3,6 +3,8 @@
 import pytest
 from urllib3 import encode_multipart_formdata
 
+pytestmark = pytest.mark.slow
+
 PHOTOGRAPH = b"\xff\xd8\r\n--\r\n\r\n" + bytes(range(256)) * 2000 + b"\r\n"
 FORM = {"Content-Type": "application/x-www-form-urlencoded"}
 SENSORS = {"tag": "foo", "signal": [1, 2, 3, 4, 5], "sensor": [[1, 2], [3, 4]]}

@@ -3,9 +3,13 @@
 import re
 import struct
 
+import pytest
+
 from tests.gateway.access.serving import bearer, write_keys
 from tests.gateway.platforms.serving import BINARY_JSON, BINARY_TWO, HEALTH_ROUTE, PREDICT_ROUTE, TWO, Api, write_model
 from tests.support.server import Server, free_ports, wait_until
+
+pytestmark = pytest.mark.slow
 
 REDIRECT = "X-Vertex-Ai-Triton-Redirect"
 

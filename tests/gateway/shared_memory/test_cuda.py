@@ -13,6 +13,8 @@ from tests.support.gpu_models import Client, write_double
 from tests.support.server import Server, wait_until
 from trimaran import cuda
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):

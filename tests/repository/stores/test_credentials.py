@@ -12,6 +12,8 @@ from tests.support.object_stores import Minio
 from tests.support.server import wait_until
 from trimaran.repository.stores import StoreUnavailable, clouds
 
+pytestmark = pytest.mark.slow
+
 EMPTY_LISTING = b"<ListBucketResult></ListBucketResult>"
 
 

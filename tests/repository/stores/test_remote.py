@@ -13,6 +13,8 @@ from tests.support.server import HOST, TIMEOUT_S
 from trimaran.model.errors import Code, ServingError
 from trimaran.repository.stores import ModelIncomplete, StoreUnavailable, download, remote
 
+pytestmark = pytest.mark.slow
+
 MODEL = {"config.pbtxt": b"config", "1/weights": b"first", "2/weights": b"second"}
 
 

@@ -12,6 +12,8 @@ import pytest
 from tests.support.server import HOST, TIMEOUT_S, TRIMARAN, Server, wait_until
 from trimaran.repository.stores import StoreUnavailable
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = Path(__file__).parents[3] / "model_repository/add_sub"
 CODE, CONFIG = (EXAMPLE / "1/model.py").read_bytes(), (EXAMPLE / "config.pbtxt").read_bytes()
 CHART_FLAGS = ("--strict-readiness=false", "--exit-on-error=false")

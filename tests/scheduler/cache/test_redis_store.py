@@ -64,6 +64,7 @@ async def put(store, key, entry):
     await until(lambda: not store.unwritten_bytes)
 
 
+@pytest.mark.slow
 @on_a_loop
 async def test_servers_share_entries_and_look_ups_share_a_round_trip(redis):
     entries = {bytes([number]): bytes([number]) * 3**number for number in range(14)}
@@ -75,6 +76,7 @@ async def test_servers_share_entries_and_look_ups_share_a_round_trip(redis):
     assert redis.client.info("commandstats")["cmdstat_mget"]["calls"] == 1
 
 
+@pytest.mark.slow
 @on_a_loop
 async def test_the_user_and_the_database(redis):
     redis.client.execute_command("ACL SETUSER cache on >its-own ~trimaran:* +mget +mset +select")
@@ -84,6 +86,7 @@ async def test_the_user_and_the_database(redis):
     assert list(redis.client.info("keyspace")) == ["db3"]
 
 
+@pytest.mark.slow
 @on_a_loop
 async def test_a_frozen_redis_costs_one_wait_and_then_only_hits(redis, caplog):
     async with opened(redis.settings | {"wait_timeout": "300", "socket_timeout": "600000"}) as store:
@@ -98,6 +101,7 @@ async def test_a_frozen_redis_costs_one_wait_and_then_only_hits(redis, caplog):
     assert "took longer than wait_timeout, which is 300 ms" in caplog.text
 
 
+@pytest.mark.slow
 @on_a_loop
 async def test_what_waits_for_a_frozen_redis_is_bounded(redis):
     async with opened(redis.settings | PATIENT) as store:
@@ -114,6 +118,7 @@ async def test_what_waits_for_a_frozen_redis_is_bounded(redis):
     assert redis.client.dbsize() == MAX_UNWRITTEN_BYTES // len(entry)
 
 
+@pytest.mark.slow
 @on_a_loop
 async def test_redis_may_start_late_and_die_and_each_outage_is_logged_once(redis, caplog):
     redis.kill()
@@ -129,6 +134,7 @@ async def test_redis_may_start_late_and_die_and_each_outage_is_logged_once(redis
             redis.kill()
 
 
+@pytest.mark.slow
 @on_a_loop
 async def test_a_connection_that_redis_closed_costs_nothing(redis, caplog):
     async with opened(redis.settings | PATIENT) as store:
@@ -138,6 +144,7 @@ async def test_a_connection_that_redis_closed_costs_nothing(redis, caplog):
     assert caplog.text == ""
 
 
+@pytest.mark.slow
 @on_a_loop
 async def test_a_full_redis_still_gives_hits(redis, caplog):
     async with opened(redis.settings | PATIENT) as store:
@@ -150,6 +157,7 @@ async def test_a_full_redis_still_gives_hits(redis, caplog):
     assert "maxmemory" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "password", "cause"),
     [

@@ -293,6 +293,7 @@ def test_no_size_means_no_cache(cache_options):
     assert open_cache(ServerOptions(cache_options=cache_options)) is None
 
 
+@pytest.mark.slow
 def test_the_scheduler_does_not_import_redis():
     code = "import sys, trimaran.scheduler.service; sys.exit('redis' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

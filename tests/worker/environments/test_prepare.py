@@ -29,6 +29,7 @@ def prepare(model, path=""):
         return prefix
 
 
+@pytest.mark.slow
 def test_a_conda_pack_archive_is_unpacked_and_fixed_up_once(model):
     fix_up = b"import os; open(os.path.dirname(__file__) + '/../fixed', 'a').write('x')"
     make_tar(
@@ -83,6 +84,7 @@ def test_what_is_no_environment_is_named(model):
             prepare(model, PACKED)
 
 
+@pytest.mark.slow
 def test_requirements_are_built_again_only_when_they_or_their_wheels_change(model):
     def flavour_in(prefix):
         return subprocess.check_output([prefix / "bin/python", "-c", "import flavour; print(flavour.NAME)"], text=True)
@@ -99,6 +101,7 @@ def test_requirements_are_built_again_only_when_they_or_their_wheels_change(mode
     assert flavour_in(prepare(model)) == "second\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "expected"),
     [

@@ -12,6 +12,8 @@ import pytest
 from tests.support.server import TRIMARAN, Server, is_gone, wait_until
 from tests.worker.environments.making import make_venv, make_wheel
 
+pytestmark = pytest.mark.slow
+
 CONFIG = """
 backend: "python"
 input { name: "CODE", data_type: TYPE_STRING, dims: [1] }
