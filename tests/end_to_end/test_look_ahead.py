@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -32,6 +31,9 @@ import triton_python_backend_utils as pb_utils
 from gates import Gate
 
 class TritonPythonModel:
+    def is_ready(self):
+        return True
+
     def execute(self, requests):
         with pathlib.Path(os.environ["PROBE_GATES"], "ran").open("a") as ran:
             ran.writelines(request.request_id() + " " for request in requests)
@@ -107,10 +109,10 @@ def statuses(*answers):
     return [answer.result()[0] for answer in answers]
 
 
-def test_a_higher_priority_goes_before_the_batch_that_is_ahead(held):
+def test_a_higher_priority_goes_before_the_batch_that_is_ahead(held, server):
     with held.gate.closed():
         answers = *held.begin(), held.send("urgent", 3, priority=1)
-        time.sleep(0.5)  # for the recall to reach the worker
+        wait_until(lambda: server.http("/v2/models/gated/ready")[0] == 200)  # the worker hears this after the recall
     assert statuses(*answers) == [200] * 4
     assert held.ran == ["first", "urgent", "b", "a"]
 
