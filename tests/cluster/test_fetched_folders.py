@@ -11,7 +11,7 @@ from trimaran.cluster.fetched_folders import FetchedFolders
 from trimaran.control import node_files
 from trimaran.host.content_cache import ContentCache
 from trimaran.model.errors import ServingError, unavailable
-from trimaran.repository import neighbours
+from trimaran.repository import walk
 from trimaran.wire.proto.control_pb2 import ListFilesRequest, ReadFileRequest
 
 
@@ -93,7 +93,7 @@ def test_a_file_that_does_not_match_its_hash_leaves_nothing(tmp_path, model):
 
 
 def test_neighbours_come_along_unless_they_are_models_or_too_large(tmp_path, model, monkeypatch, caplog):
-    monkeypatch.setattr(neighbours, "NEIGHBOURS_BYTES", 10)
+    monkeypatch.setattr(walk, "NEIGHBOURS_BYTES", 10)
     for name, content in {"big/data": "x" * 11, "common/util.py": "x = 1", "other/1/model.py": ""}.items():
         (model.parent / name).parent.mkdir(parents=True)
         (model.parent / name).write_text(content)

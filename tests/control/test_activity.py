@@ -18,7 +18,7 @@ def test_a_rate_is_over_the_time_that_the_reports_cover():
         control.second(Activity(revision=1, successes=9, failures=1, busy_s=0.5))
     control.now_s += 0.1
     stats = control.activity.stats([1], 2.5)
-    assert (stats.duration_s, stats.requests_per_s, stats.busy_s, stats.error_rate) == (3, 10, 1.5, 0.1)
+    assert (stats.duration_s, stats.ended, stats.busy_s, stats.failures) == (3, 30, 1.5, 3)
     assert control.activity.stats([1], 999).successes == 9 * 60
     assert control.activity.total(1).successes == 9 * 100
 
@@ -30,7 +30,7 @@ def test_idle_seconds_count_towards_a_rate():
     for _ in range(3):
         control.second()
     stats = control.activity.stats([1], 10)
-    assert (stats.requests_per_s, stats.queued, control.activity.last_active_s([1, 2])) == (2, 0, 101)
+    assert (stats.ended / stats.duration_s, stats.queued, control.activity.last_active_s([1, 2])) == (2, 0, 101)
 
 
 def test_revisions_add_up_across_schedulers():

@@ -32,13 +32,8 @@ class ActivityStats:
     open_sequences: int = 0
 
     @property
-    def requests_per_s(self) -> float:
-        return (self.successes + self.failures + self.rejections) / self.duration_s if self.duration_s else 0
-
-    @property
-    def error_rate(self) -> float:
-        """The share of the requests that ran and failed."""
-        return self.failures / (self.successes + self.failures) if self.failures else 0
+    def ended(self) -> int:
+        return self.successes + self.failures + self.rejections
 
     def latency_s(self, fraction: float) -> float | None:
         """A quantile of the successes' latency, if there were any."""
@@ -65,12 +60,12 @@ class ActivityStats:
 
 
 class _Entry(NamedTuple):
-    heard_s: float
+    at_s: float
     scheduler_id: str
     activity: control_pb2.Activity
 
 
-class _Heard(NamedTuple):
+class _Report(NamedTuple):
     at_s: float
     duration_s: float
 
@@ -91,17 +86,17 @@ class RecentActivity:
         self._clock = clock
         self.worker_bytes: dict[str, int] = {}  # under a memory budget, by worker id
         self._histories: dict[int, _History] = {}
-        self._reports: dict[str, deque[_Heard]] = {}  # by scheduler, oldest first
-        self._weighed: dict[str, dict[str, int]] = {}  # likewise, its last `worker_bytes`
+        self._reports: dict[str, deque[_Report]] = {}  # by scheduler, oldest first
+        self._measured: dict[str, dict[str, int]] = {}  # likewise, its last `worker_bytes`
 
     def record(self, report: control_pb2.ActivityReport) -> None:
         now_s = self._clock()
-        for scheduler_id in [each for each, heard in self._reports.items() if now_s - heard[-1].at_s > HISTORY_S]:
-            del self._reports[scheduler_id], self._weighed[scheduler_id]
-        heard = self._reports.setdefault(report.scheduler_id, deque(maxlen=_KEPT_REPORTS))
-        heard.append(_Heard(now_s, report.duration_s))
-        self._weighed[report.scheduler_id] = dict(report.worker_bytes)
-        self.worker_bytes = {worker: size for each in self._weighed.values() for worker, size in each.items()}
+        for scheduler_id in [each for each, reports in self._reports.items() if now_s - reports[-1].at_s > HISTORY_S]:
+            del self._reports[scheduler_id], self._measured[scheduler_id]
+        reports = self._reports.setdefault(report.scheduler_id, deque(maxlen=_KEPT_REPORTS))
+        reports.append(_Report(now_s, report.duration_s))
+        self._measured[report.scheduler_id] = dict(report.worker_bytes)
+        self.worker_bytes = {worker: size for each in self._measured.values() for worker, size in each.items()}
         for activity in report.revisions:
             if activity.revision not in self._histories:
                 self._histories[activity.revision] = _History()
@@ -109,7 +104,7 @@ class RecentActivity:
             history.entries.append(_Entry(now_s, report.scheduler_id, activity))
             history.total.add(activity)
             history.last_error = activity.last_error or history.last_error
-            while now_s - history.entries[0].heard_s > HISTORY_S:
+            while now_s - history.entries[0].at_s > HISTORY_S:
                 history.entries.popleft()
         for revision in [each for each in self._histories if not self._exists(each)]:
             del self._histories[revision]
@@ -117,21 +112,21 @@ class RecentActivity:
     @property
     def is_current(self) -> bool:
         """False while no scheduler reports, when silence does not mean that the models are idle."""
-        return any(self._clock() - heard[-1].at_s < FRESH_S for heard in self._reports.values())
+        return any(self._clock() - reports[-1].at_s < FRESH_S for reports in self._reports.values())
 
     def stats(self, revisions: Iterable[int], span_s: float) -> ActivityStats:
-        """Of these revisions together, over the last `span_s`, which is WINDOW_S at most."""
+        """Of these revisions together, over the last `span_s`, which is HISTORY_S at most."""
         now_s, span_s = self._clock(), min(span_s, HISTORY_S)
         stats = ActivityStats()
         for history in filter(None, map(self._histories.get, revisions)):
-            for entry in takewhile(lambda each: now_s - each.heard_s < span_s, reversed(history.entries)):
+            for entry in takewhile(lambda each: now_s - each.at_s < span_s, reversed(history.entries)):
                 stats.add(entry.activity)
             last = history.entries[-1]
-            heard = self._reports.get(last.scheduler_id, ())
-            # The time that those reports cover, which a span that ends between two of them is not.
-            covered_s = sum(each.duration_s for each in heard if now_s - each.at_s < span_s)
+            reports = self._reports.get(last.scheduler_id, ())
+            # The span may begin between two reports, so rates use the time that the reports cover.
+            covered_s = sum(each.duration_s for each in reports if now_s - each.at_s < span_s)
             stats.duration_s = max(stats.duration_s, covered_s)
-            if heard and last.heard_s == heard[-1].at_s and now_s - last.heard_s < FRESH_S:
+            if reports and last.at_s == reports[-1].at_s and now_s - last.at_s < FRESH_S:
                 stats.queued += last.activity.queued
                 stats.open_requests += last.activity.open_requests
                 stats.open_sequences += last.activity.open_sequences
@@ -139,12 +134,12 @@ class RecentActivity:
         return stats
 
     def total(self, revision: int) -> ActivityStats:
-        """All that this control has heard of it. Only the counts are filled in."""
+        """All that this control has been told of it. Only the counts are filled in."""
         return ActivityStats(**vars(history.total)) if (history := self._histories.get(revision)) else ActivityStats()
 
     def last_active_s(self, revisions: Iterable[int]) -> float | None:
         histories = filter(None, map(self._histories.get, revisions))
-        return max((history.entries[-1].heard_s for history in histories), default=None)
+        return max((history.entries[-1].at_s for history in histories), default=None)
 
     def last_error(self, revision: int) -> str:
         return history.last_error if (history := self._histories.get(revision)) else ""

@@ -16,7 +16,7 @@ _TIMEOUT_S = 1  # a gateway waits a little longer than this for control
 
 
 class HealthChecks:
-    """Calls share each reading, so however often health is asked for, a store or a driver that hangs has one caller."""
+    """Calls share each reading in progress, so a store or a driver that hangs is asked only once."""
 
     def __init__(self, state: State, launcher: Launcher, loader: Loader) -> None:
         self._state = state

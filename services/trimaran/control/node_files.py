@@ -1,14 +1,14 @@
 """Hands revisions' folders to the nodes, which share no file system with control."""
 
 import asyncio
-import hashlib
 import os
 from collections.abc import Awaitable, Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 from trimaran.model.errors import Code, ServingError
-from trimaran.repository.neighbours import neighbours, walk
+from trimaran.model.manifest import file_hash
+from trimaran.repository.walk import neighbours, walk
 from trimaran.wire.proto.control_pb2 import FileChunk, FileList, ListFilesRequest, ReadFileRequest
 
 CHUNK_BYTES = 4 * 2**20
@@ -19,13 +19,13 @@ class _Listing:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._own: list[FileList.Entry] | None = None
         self._neighbours: list[FileList.Entry] | None = None
         self.files: set[bytes] = set()
 
     async def entries(self, *, with_neighbours: bool) -> list[FileList.Entry]:
-        async with self._turn:
+        async with self._lock:
             if self._own is None:
                 self._own = await self._describe(walk(self._folder))
             if with_neighbours and self._neighbours is None:
@@ -81,7 +81,6 @@ class NodeFiles:
 def _entry(path: Path, parent: Path) -> FileList.Entry:
     entry = FileList.Entry(path=os.fsencode(path.relative_to(parent)))
     if not path.is_dir():
-        with path.open("rb") as file:
-            entry.sha256 = hashlib.file_digest(file, "sha256").hexdigest()
-            entry.size_bytes, entry.is_executable = file.tell(), os.access(path, os.X_OK)
+        entry.sha256, entry.size_bytes = file_hash(path), path.stat().st_size
+        entry.is_executable = os.access(path, os.X_OK)
     return entry

@@ -39,7 +39,7 @@ class Membership:
 
     @property
     def absent(self) -> list[str]:
-        """Those that are not here, and keep what they have for now."""
+        """Those that are not connected, but keep their models for now."""
         return sorted(self._absent_until_s)
 
     def wake_s(self) -> float:
@@ -47,7 +47,7 @@ class Membership:
 
 
 class WorkerReports:
-    """One view of the workers from many schedulers' reports, in which a move does not show."""
+    """Merges the schedulers' reports, so that a worker keeps its state while it moves from one to another."""
 
     def __init__(self, known: Iterable[WorkerReport], now_s: float) -> None:
         self._last = {report.worker_id: report for report in known if report.worker_id}
@@ -63,7 +63,7 @@ class WorkerReports:
         self._missing = {
             worker_id: self._missing.get(worker_id, now_s + MOVING_GRACE_S) for worker_id in self._last.keys() - current
         }
-        # Every worker is starting, to a scheduler that has just met it.
+        # A scheduler reports any worker that has just connected as starting.
         self._last.update((key, each) for key, each in current.items() if each.state != WorkerReport.STATE_STARTING)
         for worker_id in [worker_id for worker_id, until_s in self._missing.items() if until_s <= now_s]:
             del self._last[worker_id], self._missing[worker_id]

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
+from trimaran.model.manifest import is_version
 from trimaran.repository.config.location import Location, suggest
 from trimaran.repository.read import ModelSource
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
@@ -25,7 +26,7 @@ def verify_checksums(source: ModelSource) -> None:
     """Blocks. The files of a version that is not served are not checked, as they are not copied."""
     for algorithm, name, expected, location in list(_checksums(source.config, source.config_location)):
         top, is_folder, _ = posixpath.normpath(name).partition("/")
-        if is_folder and re.fullmatch(r"0|[1-9][0-9]{0,17}", top) and int(top) not in source.versions:
+        if is_folder and is_version(top) and int(top) not in source.versions:
             continue
         # A system in FIPS mode refuses MD5 unless it is told that no security rests on it.
         new_hash: Callable[[], Any] = partial(hashlib.new, algorithm.lower(), usedforsecurity=False)

@@ -17,13 +17,14 @@ from trimaran.model.json_fault import json_fault
 from trimaran.model.settings import ModelSettings
 from trimaran.model.text_files import has_undecoded_bytes
 from trimaran.repository.config.backends import backends_by_filename, fill_backend, is_ensemble
-from trimaran.repository.config.defaults import fill_defaults, mark_batching, settle_instance_groups
+from trimaran.repository.config.defaults import fill_defaults, mark_batching, resolve_instance_groups
 from trimaran.repository.config.ensemble_members import check_members, check_members_exist
 from trimaran.repository.config.folder import (
     CONFIG_FILE,
     SETTINGS_FILE,
     ModelFolder,
     apply_version_policy,
+    is_model_folder,
     version_folders,
 )
 from trimaran.repository.config.location import Location, unreadable
@@ -35,23 +36,9 @@ from trimaran.repository.config.settings_rules import check_scheduler, resolve_s
 from trimaran.repository.config.tensors import CANNOT_READ
 from trimaran.repository.config.text import READ_AS_WINDOWS_1252, as_windows_1252
 from trimaran.repository.config.validation import Validation
-from trimaran.repository.stores import is_litter
+from trimaran.repository.stores import is_ignored
 from trimaran.wire.config_json import config_from_dict
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
-
-__all__ = [
-    "ModelSource",
-    "ReadOptions",
-    "check_ensemble",
-    "check_step_versions",
-    "finalize_config",
-    "finalize_settings",
-    "layout_hint",
-    "read_labels",
-    "read_model",
-    "version_folders",
-    "wanted_versions",
-]
 
 
 @dataclass(frozen=True)
@@ -60,8 +47,7 @@ class ReadOptions:
     auto_complete: bool = True
     gpu_ids: tuple[int, ...] = ()
     gpu_models_on_cpu: bool = False
-    default_max_batch_size: int = 4  # for the backend's auto-complete
-    newest_version: int | None = None  # the version policy passes later ones over, unless that leaves nothing
+    newest_version: int | None = None  # the version policy ignores later ones, unless that leaves nothing
 
 
 @dataclass(frozen=True)
@@ -80,15 +66,15 @@ def layout_hint(repository: Path) -> str:
     """What to name instead of a path that is too deep or too shallow to be a repository; "" for any other."""
     with suppress(OSError):
         folders = _subfolders(repository)
-        if any(map(_looks_like_model, folders)):
+        if any(map(is_model_folder, folders)):
             return ""
         real_path = repository.resolve()
-        if _looks_like_model(real_path):
+        if is_model_folder(real_path):
             return f"'{repository}' is a model, not a repository; name the folder above it, '{real_path.parent}'"
-        if real_path.name.isdecimal() and _looks_like_model(real_path.parent):
+        if real_path.name.isdecimal() and is_model_folder(real_path.parent):
             return f"'{repository}' is a version of a model, not a repository; name '{real_path.parent.parent}'"
         for folder in folders:
-            if any(map(_looks_like_model, _subfolders(folder))):
+            if any(map(is_model_folder, _subfolders(folder))):
                 return f"the models are one level below '{repository}'; name '{folder}'"
     return ""
 
@@ -190,11 +176,7 @@ def read_labels(folder: Path, config: ModelConfig) -> dict[str, list[str]]:
 
 
 def _subfolders(folder: Path) -> list[Path]:
-    return sorted(entry for entry in folder.iterdir() if not is_litter(entry.name) and entry.is_dir())
-
-
-def _looks_like_model(folder: Path) -> bool:
-    return (folder / CONFIG_FILE).is_file() or bool(version_folders(folder))
+    return sorted(entry for entry in folder.iterdir() if not is_ignored(entry.name) and entry.is_dir())
 
 
 @contextmanager
@@ -209,7 +191,7 @@ def _reading(files: ModelFolder) -> Iterator[None]:
 
 def _validate(validation: Validation, options: ReadOptions) -> None:
     check_config(validation)
-    settle_instance_groups(validation, options.gpu_ids, options.gpu_models_on_cpu)
+    resolve_instance_groups(validation, options.gpu_ids, options.gpu_models_on_cpu)
 
 
 def _written_config(
@@ -220,7 +202,7 @@ def _written_config(
             config, root = _parse_override(config_json, files.path.name)
         else:
             config, root = _read_config(files, options, warnings)
-        _settle_name(config, files, root)
+        _resolve_name(config, files, root)
     return config, root
 
 
@@ -256,7 +238,7 @@ def _read_config(files: ModelFolder, options: ReadOptions, warnings: list[str]) 
     return ModelConfig(), files.location()
 
 
-def _settle_name(config: ModelConfig, files: ModelFolder, root: Location) -> None:
+def _resolve_name(config: ModelConfig, files: ModelFolder, root: Location) -> None:
     name = files.path.name
     if config.name not in ("", name):
         raise root.at("name").error(

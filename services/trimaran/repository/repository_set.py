@@ -10,8 +10,9 @@ from typing import NamedTuple
 from trimaran.model.errors import internal
 from trimaran.repository.checksum import verify_checksums
 from trimaran.repository.config.ensemble_graph import step_location
+from trimaran.repository.config.folder import version_folders
 from trimaran.repository.config.location import unreadable
-from trimaran.repository.read import ModelSource, ReadOptions, read_model, version_folders, wanted_versions
+from trimaran.repository.read import ModelSource, ReadOptions, read_model, wanted_versions
 from trimaran.repository.snapshot import Snapshot, copy_shared_files
 from trimaran.repository.stores import LocalRepository, Repository, StoreUnavailable
 
@@ -40,7 +41,7 @@ class ModelOrigin(NamedTuple):
 
 
 class RepositorySet:
-    """A repository that is away is taken to hold what it held when it was last seen. Reading one blocks."""
+    """A repository that cannot be read is *away*, and is taken to hold what it last held. Reading one blocks."""
 
     def __init__(self, repositories: Sequence[Repository], namespacing: bool, *, is_cluster: bool = False) -> None:
         self.members = repositories
@@ -57,22 +58,22 @@ class RepositorySet:
     def names(self) -> list[str]:
         """Sorted. What could not be listed is in `errors`."""
         for repository in self.members:
-            with self._trying(repository):
-                self._note(repository, repository.models())
+            with self._recording_errors(repository):
+                self._set_listing(repository, repository.models())
         return sorted(set().union(*self._last_seen.values()))
 
     def require_present(self) -> None:
         """Adds to `errors` each repository that seemed empty because there is no such place."""
         for repository in self.members:
             if not (self._last_seen[repository.location] or self.errors[repository.location]):
-                with self._trying(repository):
+                with self._recording_errors(repository):
                     repository.require_present()
 
     def fingerprints(self, repository: Repository) -> dict[str, str] | None:
         """None while it is away."""
-        with self._trying(repository):
+        with self._recording_errors(repository):
             found = repository.fingerprints()
-            self._note(repository, found)
+            self._set_listing(repository, found)
             return found
         return None
 
@@ -168,14 +169,14 @@ class RepositorySet:
 
     def _holds(self, repository: Repository, name: str) -> bool:
         last_seen = self._last_seen[repository.location]
-        with self._trying(repository):
+        with self._recording_errors(repository):
             if repository.has(name):
                 last_seen.add(name)
             elif name in last_seen:  # it has gone, unless its whole folder has
-                self._note(repository, repository.models())
+                self._set_listing(repository, repository.models())
         return name in self._last_seen[repository.location]
 
-    def _note(self, repository: Repository, names: Iterable[str]) -> None:
+    def _set_listing(self, repository: Repository, names: Iterable[str]) -> None:
         """An unmounted volume leaves an empty folder behind, which is not the folder that held the models."""
         found, location = set(names), repository.location
         if isinstance(repository, LocalRepository):
@@ -188,7 +189,7 @@ class RepositorySet:
         self._last_seen[location] = found
 
     @contextmanager
-    def _trying(self, repository: Repository) -> Iterator[None]:
+    def _recording_errors(self, repository: Repository) -> Iterator[None]:
         try:
             yield
             self.errors[repository.location] = ""

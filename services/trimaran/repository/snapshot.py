@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -24,7 +24,7 @@ from trimaran.model.manifest import (
     is_version,
     stamp,
 )
-from trimaran.repository.neighbours import neighbours
+from trimaran.repository.walk import neighbours, walk
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
 
 _CHUNK_BYTES = 1024 * 1024
@@ -39,20 +39,19 @@ class Snapshot:
     override: str = ""
     own_writes: OwnWrites = field(default_factory=OwnWrites)  # which are no part of a digest
     earlier: dict[str, "Snapshot"] = field(default_factory=dict)  # the model's others, by folder
-    # By an earlier one's folder: a digest of the files outside its own digests, if any of those have changed.
+    # The earlier ones whose shared or rewritten files have changed, each with a digest of those files now.
     outdated: dict[str, str] = field(default_factory=dict)
 
     def reuse(self, folders: Iterable[str]) -> None:
-        """What has not changed since these snapshots of the model will share their storage."""
+        """Files that have not changed since these snapshots of the model will be hard links to theirs."""
         for folder in folders:
             if manifest := Manifest.beside(Path(folder)):
                 self.earlier[folder] = Snapshot(Path(folder), manifest)
 
     def copy(self, original: Path, leave_out: Collection[str]) -> None:
         """Links are followed. `leave_out` names entries of the top folder."""
-        self.folder.mkdir(parents=True)
-        for relative in _walk(original, PurePosixPath(), {original.resolve()}, leave_out):
-            self._add(original / relative, str(relative))
+        for path in walk(original, leave_out):
+            self._add(path, str(path.relative_to(original)))
 
     def write(self, files: Mapping[str, bytes]) -> None:
         self.folder.mkdir(parents=True)
@@ -100,11 +99,9 @@ class Snapshot:
                 self.outdated[folder] = hashlib.sha256(json.dumps(now, sort_keys=True).encode()).hexdigest()
 
     def has_files_of(self, folder: str, version: int) -> bool:
-        """Whether an earlier snapshot has the same for that version, apart from what the model has written."""
+        """Whether an earlier snapshot has the same files for that version, apart from the model's own writes."""
         earlier = self.earlier.get(folder)
-        return earlier is not None and self._deciding(earlier.manifest, version) == self._deciding(
-            self.manifest, version
-        )
+        return bool(earlier and self._hashes(earlier.manifest, version) == self._hashes(self.manifest, version))
 
     def digest(self, config: ModelConfig, version: int) -> str:
         """Covers what decides one version's answers: not other versions, nor how many instances run.
@@ -112,11 +109,11 @@ class Snapshot:
         The caller adds those keys of trimaran.yaml that matter.
         """
         digest = hashlib.sha256(config_for_digest(config, version))
-        for path, sha256 in self._deciding(self.manifest, version):
+        for path, sha256 in self._hashes(self.manifest, version):
             digest.update(os.fsencode(path) + b"\0" + bytes.fromhex(sha256))
         return digest.hexdigest()
 
-    def _deciding(self, manifest: Manifest, version: int) -> list[tuple[PurePosixPath, str]]:
+    def _hashes(self, manifest: Manifest, version: int) -> list[tuple[PurePosixPath, str]]:
         def decides(name: str) -> bool:
             top, is_folder, _ = name.partition("/")
             is_elsewhere = top == ".." or (is_folder and top != str(version) and is_version(top))
@@ -127,7 +124,7 @@ class Snapshot:
     def _add(self, source: Path, name: str) -> None:
         target = self.folder / name
         if source.is_dir():
-            target.mkdir()
+            target.mkdir(parents=True)
             return
         original_stamp = stamp(source)
         try:
@@ -162,7 +159,7 @@ def config_for_digest(config: ModelConfig, version: int) -> bytes:
 
 
 def copy_shared_files(source: Path, target: Path) -> None:
-    """Between the parents of two copies of a model's folder, so that the second's workers run the same shared code."""
+    """Both are parents of a copy of a model's folder. The second's workers then run the same shared code."""
     for record in (source / SHARED_FOLDER).glob("[!.]*"):
         if not (copy := target / SHARED_FOLDER / record.name).exists():
             copy.parent.mkdir(exist_ok=True)
@@ -180,7 +177,7 @@ def _copy(source: Path, target: Path) -> str:
 
 
 def _shared_files(folder: Path) -> dict[str, str]:
-    """What a snapshot's workers have taken from outside the model's folder, each with its mark at the time."""
+    """The files that a snapshot's workers have read outside the model's folder, each with its `content_mark` then."""
     marks = {}
     for record in (folder.parent / SHARED_FOLDER).glob("[!.]*"):
         with suppress(OSError), record.open("rb") as file:
@@ -191,19 +188,5 @@ def _shared_files(folder: Path) -> dict[str, str]:
 
 def model_files(folder: Path) -> list[PurePosixPath]:
     """Those that a copy would hold."""
-    return [each for each in _walk(folder, PurePosixPath(), {folder.resolve()}, ()) if (folder / each).is_file()]
-
-
-def _walk(
-    root: Path, relative: PurePosixPath, ancestors: set[Path], leave_out: Collection[str]
-) -> Iterator[PurePosixPath]:
-    """Folders come before what they hold. Broken links, link loops and special files are passed over."""
-    for entry in sorted((root / relative).iterdir()):
-        # A ConfigMap keeps the files that its links lead to in folders named `..something`.
-        if entry.name in leave_out or entry.name in ("__pycache__", ".DS_Store", ".git") or entry.name[:2] == "..":
-            continue
-        if entry.is_file():
-            yield relative / entry.name
-        elif entry.is_dir() and (real_path := entry.resolve()) not in ancestors:
-            yield relative / entry.name
-            yield from _walk(root, relative / entry.name, ancestors | {real_path}, ())
+    next(folder.iterdir(), None)  # raises OSError unless it is a folder that can be read
+    return [PurePosixPath(path.relative_to(folder)) for path in walk(folder) if path.is_file()]

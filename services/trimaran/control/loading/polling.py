@@ -54,8 +54,8 @@ class ChangeDetector:
             files = found.get(model, {})
             if not files and _UNKNOWN in polled.seen.values() and not all(listings.values()):
                 continue  # an empty folder may be a volume that is not mounted yet
-            is_settled, polled.seen = files == polled.seen, files
-            if not is_settled:
+            is_stable, polled.seen = files == polled.seen, files
+            if not is_stable:
                 continue
             if not files:
                 del self._models[model]

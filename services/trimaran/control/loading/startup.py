@@ -1,4 +1,4 @@
-"""When a server that is starting gives up, and the summary that it prints when it does not."""
+"""The checks that can end start-up, and the summary that is printed when it succeeds."""
 
 import logging
 

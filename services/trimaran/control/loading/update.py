@@ -1,4 +1,4 @@
-"""One change to one model: inspect, load, warm, switch. If any step fails, what was served before is served still."""
+"""Gives a model its new revisions: inspect, load, warm up, switch. If a step fails, the old ones go on serving."""
 
 import dataclasses
 import hashlib
@@ -35,7 +35,7 @@ from trimaran.wire.proto.model_config_pb2 import ModelConfig
 logger = logging.getLogger(__name__)
 
 # No worker or queue depends on these keys of trimaran.yaml, so they change without a new revision.
-_CONTROLS_KEYS = {"instances", "pool", "scaling", "pinned", "probe", "traffic", "canary"}
+_KEYS_OUTSIDE_DIGEST = {"instances", "pool", "scaling", "pinned", "probe", "traffic", "canary"}
 
 # Given the revisions that have loaded and those that they would replace, says whether they must first be a canary.
 # It raises ServingError to refuse them.
@@ -127,7 +127,9 @@ class ModelUpdate:
         return self._with_settings(config_for_digest(self._source.config, version))
 
     def _with_settings(self, content: bytes) -> str:
-        settings = {key: value for key, value in asdict(self._source.settings).items() if key not in _CONTROLS_KEYS}
+        settings = {
+            key: value for key, value in asdict(self._source.settings).items() if key not in _KEYS_OUTSIDE_DIGEST
+        }
         if not settings["install_requirements"]:  # digests are stored, so a newer key counts only where it is set
             del settings["install_requirements"]
         return hashlib.sha256(content + msgspec.json.encode(settings)).hexdigest()

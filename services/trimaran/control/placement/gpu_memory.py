@@ -1,32 +1,31 @@
-"""The free memory of GPUs, and the words for having too little."""
+"""The free memory of GPUs, and the errors for having too little."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from trimaran.control.revision import NodeDevice
 from trimaran.model.errors import ServingError, invalid
 
 _LISTED_GPUS = 8
 
 
 class GpuMemory(NamedTuple):
-    """One GPU's memory."""
-
     gpu_id: int
     name: str  # in a cluster, with its node's
     total_bytes: int
     free_bytes: int
-    promised_bytes: int = 0  # to loads in progress, which may not have taken it yet
+    reserved_bytes: int = 0  # for loads in progress, which may not have taken it yet
     load_limit: float = 1
 
     @property
     def available_bytes(self) -> int:
         """Negative if the GPU is over its limit."""
-        return self.free_bytes - self.promised_bytes - round(self.total_bytes * (1 - self.load_limit))
+        return self.free_bytes - self.reserved_bytes - round(self.total_bytes * (1 - self.load_limit))
 
     def __str__(self) -> str:
         text = f"GPU {self.gpu_id} ({self.name}) has {mebibytes(self.free_bytes)} free of {mebibytes(self.total_bytes)}"
-        if self.promised_bytes:
-            text += f", with {mebibytes(self.promised_bytes)} promised to loads in progress"
+        if self.reserved_bytes:
+            text += f", with {mebibytes(self.reserved_bytes)} promised to loads in progress"
         if self.load_limit < 1:
             limit = mebibytes(round(self.total_bytes * self.load_limit))
             text += f", and --model-load-gpu-limit lets loads fill {limit}"
@@ -35,6 +34,9 @@ class GpuMemory(NamedTuple):
     def check_load_limit(self) -> None:
         if self.available_bytes < 0:
             raise invalid(f"memory limit set for GPU {self.gpu_id} has exceeded, model loading is rejected: {self}")
+
+
+GpuMemories = dict[NodeDevice, GpuMemory]
 
 
 def out_of_memory(instances: int, instance_bytes: int, memories: Sequence[GpuMemory]) -> ServingError:

@@ -10,9 +10,9 @@ from time import monotonic
 from trimaran.cluster.launcher import Launcher
 from trimaran.cluster.nodes import LOCAL_NODE_ID, NVML_TIMEOUT_S
 from trimaran.control.placement.fleet import Fleet
-from trimaran.control.placement.gpu_memory import GpuMemory
+from trimaran.control.placement.gpu_memory import GpuMemories, GpuMemory
 from trimaran.control.placement.plan import PlacementPlan
-from trimaran.control.revision import DRAINING, InstanceSpec, Needs, NodeDevice, Revision
+from trimaran.control.revision import InstanceSpec, Needs, NodeDevice, Revision
 from trimaran.control.state import State
 from trimaran.model.errors import ServingError, unavailable
 from trimaran.model.options import CUDA_POOL_BYTES, GpuAccess, GpuOptions
@@ -30,7 +30,7 @@ class GpuPool:
         self._options = options
         self._state = state
         self._fleet = fleet
-        self._promises: dict[object, Counter[NodeDevice]] = {}  # for each load in progress, bytes by GPU
+        self._reservations: dict[object, Counter[NodeDevice]] = {}  # for each load in progress, bytes by GPU
 
     def access(self, backend: str, spec: InstanceSpec) -> GpuAccess:
         """A Python model sees every GPU, as under Triton: its code may name one, or use several."""
@@ -48,51 +48,50 @@ class GpuPool:
     async def admit(
         self, model: str, wanted: Mapping[Revision, Needs], is_awaited: Callable[[], bool]
     ) -> AsyncIterator[dict[Revision, PlacementPlan]]:
-        """Gives a plan for each revision, and promises its memory until the block ends. Raises ServingError.
+        """Gives a plan for each revision, and reserves its memory until the block ends. Raises ServingError.
 
         A model `is_awaited` when one that is loading has called it, so that it must not wait for that load.
         """
         plans, memories = await self._wait_for_memory(model, wanted, is_awaited)
-        promise = self._promises[key := object()] = Counter[NodeDevice]()
+        reservation = self._reservations[key := object()] = Counter[NodeDevice]()
         for plan in plans.values():
-            promise.update(plan.gpu_bytes)
+            reservation.update(plan.gpu_bytes)
         try:
             yield plans
         except ServingError as error:
-            numbers = "; ".join(str(memories[device]) for device in promise if device in memories)
+            numbers = "; ".join(str(memories[device]) for device in reservation if device in memories)
             if numbers and any(words in error.message.lower() for words in ("out of memory", "alloc")):
                 raise ServingError(error.code, f"{error.message}\nBefore this load: {numbers}") from None
             raise
         finally:
-            del self._promises[key]
+            del self._reservations[key]
 
     async def check_load_limits(self, devices: Iterable[NodeDevice]) -> None:
-        """Once a model has loaded, and its real size shows."""
-        for memory in (
-            await self._memories({device for device in devices if device.gpu_id in self._options.load_limits})
-        ).values():
+        """Once a model has loaded, and its real size is known."""
+        limited = {device for device in devices if device.gpu_id in self._options.load_limits}
+        for memory in (await self._memories(limited)).values():
             memory.check_load_limit()
 
     async def _wait_for_memory(
         self, model: str, wanted: Mapping[Revision, Needs], is_awaited: Callable[[], bool]
-    ) -> tuple[dict[Revision, PlacementPlan], dict[NodeDevice, GpuMemory]]:
+    ) -> tuple[dict[Revision, PlacementPlan], GpuMemories]:
         plans = self._plan(wanted, {})
         if not any(plan.gpu_bytes for plan in plans.values()):
             return plans, {}
         deadline_s, has_waited, may_be_stale = monotonic() + _MEMORY_TIMEOUT_S, False, True
         while True:
             devices = self._gpus_for(wanted.values())
-            # What ends while NVML is being asked may or may not show in its answer.
-            promises = dict(self._promises)
+            # A load that ends while NVML is being asked may not show in the answer, so it still counts.
+            reservations = dict(self._reservations)
             memories = await self._memories(devices)
-            promised = sum((promises | self._promises).values(), Counter[NodeDevice]())
+            reserved = sum((reservations | self._reservations).values(), Counter[NodeDevice]())
             if is_awaited() or monotonic() > deadline_s:
                 return self._plan(wanted, memories), memories
-            memories = _promise(memories, promised)
+            memories = _reserve(memories, reserved)
             try:
                 return self._plan(wanted, memories), memories
             except ServingError:
-                may_change = not devices.isdisjoint(promised) or self._is_freeing(devices)
+                may_change = not devices.isdisjoint(reserved) or self._is_freeing(devices)
                 if not may_change and not may_be_stale:
                     raise
             if may_be_stale := may_change:
@@ -103,13 +102,11 @@ class GpuPool:
                 has_waited = True
                 await asyncio.sleep(_MEMORY_POLL_S)
 
-    def _plan(
-        self, wanted: Mapping[Revision, Needs], memories: dict[NodeDevice, GpuMemory]
-    ) -> dict[Revision, PlacementPlan]:
+    def _plan(self, wanted: Mapping[Revision, Needs], memories: GpuMemories) -> dict[Revision, PlacementPlan]:
         plans = {}
         for revision, needs in wanted.items():
             plans[revision] = PlacementPlan(needs, revision.instances, self._fleet, memories)
-            memories = _promise(memories, plans[revision].gpu_bytes)
+            memories = _reserve(memories, plans[revision].gpu_bytes)
         return plans
 
     def _gpus_for(self, all_needs: Iterable[Needs]) -> set[NodeDevice]:
@@ -119,11 +116,11 @@ class GpuPool:
     def _is_freeing(self, devices: set[NodeDevice]) -> bool:
         """Whether one of these GPUs has an instance on its way out."""
         return bool(self._state.dismissed) or any(
-            instance.worker_id and instance.spec.device in devices and (instance.retiring or revision.phase == DRAINING)
+            instance.worker_id and instance.spec.device in devices and revision.is_stopping(instance)
             for revision, instance in self._state.instances()
         )
 
-    async def _memories(self, devices: set[NodeDevice]) -> dict[NodeDevice, GpuMemory]:
+    async def _memories(self, devices: set[NodeDevice]) -> GpuMemories:
         nodes = [self._fleet.nodes[each] for each in {device.node for device in devices} if each in self._fleet.nodes]
         readings = await asyncio.gather(
             *(self._launcher.gpu_memories(node.id) for node in nodes), return_exceptions=True
@@ -142,8 +139,5 @@ class GpuPool:
         return memories
 
 
-def _promise(memories: Mapping[NodeDevice, GpuMemory], promised: Counter[NodeDevice]) -> dict[NodeDevice, GpuMemory]:
-    return {
-        device: memory._replace(promised_bytes=memory.promised_bytes + promised[device])
-        for device, memory in memories.items()
-    }
+def _reserve(memories: GpuMemories, reserved: Counter[NodeDevice]) -> GpuMemories:
+    return {key: each._replace(reserved_bytes=each.reserved_bytes + reserved[key]) for key, each in memories.items()}

@@ -7,7 +7,7 @@ from trimaran.backends.registry import installed_backends
 from trimaran.control.revision import Group, Needs
 from trimaran.model.settings import ModelSettings
 from trimaran.repository.config.backends import is_ensemble
-from trimaran.repository.config.defaults import settle_instance_groups
+from trimaran.repository.config.defaults import resolve_instance_groups
 from trimaran.repository.config.validation import Validation
 from trimaran.repository.read import ModelSource, ReadOptions
 from trimaran.wire.proto.model_config_pb2 import ModelInstanceGroup
@@ -21,7 +21,7 @@ def read_needs(source: ModelSource, version: int, options: ReadOptions, pool: st
     config = deepcopy(source.config)
     listed_gpus = {index: tuple(group.gpus) for index, group in enumerate(config.instance_group)}
     validation = Validation(config, source.config_location, source.folder, is_complete=False)
-    settle_instance_groups(validation, options.gpu_ids, options.gpu_models_on_cpu)
+    resolve_instance_groups(validation, options.gpu_ids, options.gpu_models_on_cpu)
     groups = tuple(
         Group(
             name=group.name,
@@ -36,7 +36,7 @@ def read_needs(source: ModelSource, version: int, options: ReadOptions, pool: st
 
 
 def least_needs(source: ModelSource, gpu_models_on_cpu: bool, pool: str | None) -> Needs:
-    """The node without which the model's groups cannot even be settled."""
+    """The one node that must exist before `read_needs` can resolve the model's groups."""
     config = source.config
     if is_ensemble(config):
         return Needs()

@@ -1,35 +1,26 @@
-"""From a revision's needs to the slots that stay and the places to add. It does no I/O, and changes nothing."""
+"""Given a revision's needs, which of its instances stay and where new ones go. It changes nothing."""
 
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from itertools import count
+from collections.abc import Container, Iterable, Iterator, Sequence
+from itertools import count, islice
 from math import inf
-from types import MappingProxyType
 
 from msgspec.structs import replace
 
 from trimaran.cluster.nodes import Node
 from trimaran.control.placement.fleet import Fleet, devices_on
-from trimaran.control.placement.gpu_memory import GpuMemory, out_of_memory
+from trimaran.control.placement.gpu_memory import GpuMemories, out_of_memory
 from trimaran.control.revision import Group, Instance, InstanceSpec, Needs, NodeDevice
-
-_NO_MEMORIES: Mapping[NodeDevice, GpuMemory] = MappingProxyType({})
 
 
 class PlacementPlan:
     """Raises ServingError if a new instance fits in none of `memories`. A GPU that is not among them takes anything."""
 
-    def __init__(
-        self,
-        needs: Needs,
-        instances: Sequence[Instance],
-        fleet: Fleet,
-        memories: Mapping[NodeDevice, GpuMemory] = _NO_MEMORIES,
-    ):
+    def __init__(self, needs: Needs, instances: Sequence[Instance], fleet: Fleet, memories: GpuMemories | None = None):
         self.kept: list[Instance] = []
         self.added: list[InstanceSpec] = []
-        self.gpu_bytes: Counter[NodeDevice] = Counter()  # what the added places take of each GPU that gets any
-        self._needs, self._instances, self._fleet, self._memories = needs, instances, fleet, memories
+        self.gpu_bytes: Counter[NodeDevice] = Counter()  # what the added instances take of each GPU that gets any
+        self._needs, self._instances, self._fleet, self._memories = needs, instances, fleet, memories or {}
         self._by_device: Counter[NodeDevice] = Counter()
         self._by_node: Counter[str] = Counter()
         for index, share in enumerate(_shares(needs)):
@@ -47,10 +38,10 @@ class PlacementPlan:
         return self._needs.threads or max(1, self._fleet.nodes[spec.node].cpus // max(1, self._by_node[spec.node]))
 
     def even_out(self, new_nodes: Sequence[Node]) -> None:
-        """Adds instances on nodes that have just joined, where each can take over from one that shares a site."""
+        """Adds instances on nodes that have just joined, where each can take over from one that shares a device."""
         for index, group in enumerate(self._needs.groups if self._needs.total else ()):
             counts = Counter(instance.spec.device for instance in self.kept if instance.spec.group == index)
-            names = self._names(group, [*(instance.spec for instance in self._instances), *self.added])
+            names = _free_names(group, [*(instance.spec for instance in self._instances), *self.added])
             while counts and counts[crowded := max(counts, key=counts.__getitem__)] > 1:
                 devices = (device for node in new_nodes for device in devices_on(node, group))
                 device = self._best(each for each in devices if self._fleet.suits(each, self._needs.pool, group))
@@ -60,7 +51,7 @@ class PlacementPlan:
                 self._add(next(names), index, device)
 
     def elsewhere(self, spec: InstanceSpec, avoided: Container[NodeDevice]) -> InstanceSpec | None:
-        """Another site for a kept instance."""
+        """Another device for a kept instance."""
         devices = self._fleet.devices(self._needs.pool, self._needs.groups[spec.group])
         if (device := self._best(each for each in devices if each not in avoided)) is None:
             return None
@@ -77,10 +68,8 @@ class PlacementPlan:
         for device in sorted(self._fleet.devices(self._needs.pool, group)):
             instances = present.get(device, [])
             self._keep(instances[: group.count])
-            missing = group.count - len(instances)
-            for _, name in zip(
-                range(missing), self._names(group, [instance.spec for instance in instances]), strict=False
-            ):
+            missing = max(0, group.count - len(instances))
+            for name in islice(_free_names(group, [each.spec for each in instances]), missing):
                 if not self._fits(device):
                     raise out_of_memory(missing, self._needs.gpu_bytes, [self._memories[device]])
                 self._add(name, index, device)
@@ -88,10 +77,8 @@ class PlacementPlan:
     def _spread(self, index: int, share: int) -> None:
         group, pool, members = self._needs.groups[index], self._needs.pool, self._members(index)
         self._keep(_best_spread_first(members)[:share])
-        missing = share - len(members)
-        for _, name in zip(
-            range(missing), self._names(group, [instance.spec for instance in self._instances]), strict=False
-        ):
+        missing = max(0, share - len(members))
+        for name in islice(_free_names(group, [each.spec for each in self._instances]), missing):
             if device := self._best(self._fleet.devices(pool, group)):
                 self._add(name, index, device)
             elif full := [self._memories[each] for each in self._fleet.devices(pool, group)]:
@@ -102,17 +89,16 @@ class PlacementPlan:
     def _members(self, index: int) -> list[Instance]:
         group = self._needs.groups[index]
         return [
-            instance
-            for instance in self._instances
-            if (instance.spec.group, instance.spec.kind, instance.spec.name.rpartition("_")[0])
-            == (index, group.kind, group.name)
-            and self._fleet.suits(instance.spec.device, self._needs.pool, group)
+            each
+            for each in self._instances
+            if (each.spec.group, each.spec.kind, each.spec.name.rpartition("_")[0]) == (index, group.kind, group.name)
+            and self._fleet.suits(each.spec.device, self._needs.pool, group)
         ]
 
     def _best(self, devices: Iterable[NodeDevice]) -> NodeDevice | None:
         """The fewest of this revision's instances, then the most free memory, then the fewest of all instances.
 
-        `devices` come node by node, and the search ends with the first node that has room and none of this revision.
+        `devices` come node by node. The search ends at the first node that fits it and has none of this revision.
         """
         best, best_rank = None, (inf, inf, inf, inf)
         for device in devices:
@@ -143,14 +129,14 @@ class PlacementPlan:
         if device.gpu_id is not None:
             self.gpu_bytes[device] += self._needs.gpu_bytes
 
-    @staticmethod
-    def _names(group: Group, taken: Iterable[InstanceSpec]) -> Iterator[str]:
-        used = {spec.name for spec in taken}
-        return (name for number in count() if (name := f"{group.name}_{number}") not in used)
+
+def _free_names(group: Group, taken: Iterable[InstanceSpec]) -> Iterator[str]:
+    used = {spec.name for spec in taken}
+    return (name for number in count() if (name := f"{group.name}_{number}") not in used)
 
 
 def shortage(needs: Needs, fleet: Fleet) -> str:
-    """The kind of node that the needs cannot do without, if there is none."""
+    """The kind of node that the needs call for and the fleet lacks, or ""."""
     for group, share in zip(needs.groups, _shares(needs), strict=True):
         if share != 0 and not any(fleet.devices(needs.pool, group)):
             gpus = f" with GPU {' or '.join(map(str, group.gpu_ids))}" if group.gpu_ids else " with a GPU"
@@ -171,7 +157,7 @@ def _shares(needs: Needs) -> Sequence[int | None]:
 
 
 def _best_spread_first(instances: Sequence[Instance]) -> list[Instance]:
-    """Any first few of them are as well spread as can be. Those that fail to load come last."""
+    """Every prefix of the result is as evenly spread as it can be. Those that fail to load come last."""
     ranks: dict[Instance, tuple[bool, int, int]] = {}
     by_device: Counter[NodeDevice] = Counter()
     by_node: Counter[tuple[str, int]] = Counter()

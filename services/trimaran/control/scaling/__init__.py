@@ -1,1 +1,1 @@
-"""How many instances each model has: by the operator's word, by its load, and within a memory budget."""
+"""How many instances each model has: as an operator asks, by its load, and within a memory budget."""

@@ -12,8 +12,8 @@ LOOK_BACK_S = 5.0
 MIN_OBSERVED_S = 2.0
 # Instances go only if the rest would stay this far below the load that adds one.
 _HEADROOM = 0.8
-# A queue before instances that idle more than this is a batching delay or a rate limit, which no instance shortens.
-_BUSY_ENOUGH = 0.5
+# If instances are less busy than this, a queue is due to a batching delay or a rate limit, and more would not help.
+_MIN_BUSY = 0.5
 
 
 class Autoscaler:
@@ -26,11 +26,11 @@ class Autoscaler:
         self.settings = settings
         self._instances = 0
         self._changed_s = now_s
-        self._needs: deque[tuple[float, int]] = deque()  # (time, count): the counts fall, so the first is the most
+        self._recommendations: deque[tuple[float, int]] = deque()  # (time, count), with the counts falling
         self._too_few_at: dict[int, float] = {}  # by count, the load under which its queue was too long
 
     def span_s(self, now_s: float) -> float:
-        """Of the window that `decide` wants."""
+        """How far back the statistics for `decide` should reach."""
         return min(LOOK_BACK_S, now_s - self._changed_s)
 
     def decide(self, instances: int, stats: ActivityStats, idle_s: float, now_s: float) -> int:
@@ -38,7 +38,7 @@ class Autoscaler:
         settings = self.settings
         if instances != self._instances:
             self._instances, self._changed_s = instances, now_s
-            self._note_need(instances, now_s)
+            self._recommend(instances, now_s)
         if not instances:
             return 0
         allowed = min(max(instances, settings.min_instances), settings.max_instances)
@@ -51,23 +51,23 @@ class Autoscaler:
 
         load = min(stats.busy_s / stats.duration_s, instances)
         if (more := self._grown(stats, load)) > instances:
-            self._note_need(instances, now_s)
+            self._recommend(instances, now_s)
             return min(more, 2 * instances, settings.max_instances)
-        self._note_need(self._enough_for(load, stats.open_requests), now_s)
-        return self._needs[0][1]
+        self._recommend(self._enough_for(load, stats.open_requests), now_s)
+        return self._recommendations[0][1]
 
     def _grown(self, stats: ActivityStats, load: float) -> int:
         settings, instances = self.settings, self._instances
-        wanted = max(ceil(load / settings.target_busy), self._holding(stats.open_requests))
+        wanted = max(ceil(load / settings.target_busy), self._for_open_requests(stats.open_requests))
         is_short_of_slots = stats.open_sequences and stats.queued
-        if load >= _BUSY_ENOUGH * settings.target_busy * instances or is_short_of_slots:
+        if load >= _MIN_BUSY * settings.target_busy * instances or is_short_of_slots:
             excess = _wait_s(stats) * 1000 / settings.target_queue_ms
             if excess > 1:
                 self._too_few_at[instances] = load
                 wanted = max(wanted, ceil(instances * min(excess, 2)))
         return wanted
 
-    def _holding(self, open_requests: float) -> int:
+    def _for_open_requests(self, open_requests: float) -> int:
         """A model that overlaps its requests takes each at once, so it has no queue and never looks busy."""
         target = self.settings.target_open_requests
         return ceil(open_requests / target) if target else 0
@@ -76,15 +76,16 @@ class Autoscaler:
         """Going back to a count whose queue was too long under much the same load would only start a cycle."""
         too_few = (count for count, at in self._too_few_at.items() if load > _HEADROOM * at)
         needed = max(ceil(load / (_HEADROOM * self.settings.target_busy)), max(too_few, default=0) + 1)
-        return min(max(needed, self._holding(open_requests / _HEADROOM), self.settings.min_instances), self._instances)
+        needed = max(needed, self._for_open_requests(open_requests / _HEADROOM), self.settings.min_instances)
+        return min(needed, self._instances)
 
-    def _note_need(self, count: int, now_s: float) -> None:
-        needs = self._needs
-        while needs and (needs[-1][1] <= count or needs[0][1] > self._instances):
-            needs.pop()
-        needs.append((now_s, count))
-        while now_s - needs[0][0] >= self.settings.scale_down_after_s:
-            needs.popleft()
+    def _recommend(self, count: int, now_s: float) -> None:
+        recent = self._recommendations
+        while recent and (recent[-1][1] <= count or recent[0][1] > self._instances):
+            recent.pop()
+        recent.append((now_s, count))
+        while now_s - recent[0][0] >= self.settings.scale_down_after_s:
+            recent.popleft()
 
 
 def _wait_s(stats: ActivityStats) -> float:

@@ -3,10 +3,10 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from time import monotonic
-from typing import Any, NoReturn
+from typing import NoReturn
 from weakref import WeakValueDictionary
 
 from trimaran.control.activity import ActivityStats, RecentActivity
@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 _TICK_S = 1
 # After a failure, the model is left alone for this long, and requests that would wake it get the same error.
 _BACK_OFF_S = 5
-# For a node, or for memory under the budget. A request's is shorter than its own patience, so that it hears why.
+# For a node, or for memory. The first is shorter than the request's own timeout, so that the request learns why.
 _REQUEST_TIMEOUT_S = WAKE_TIMEOUT_S / 2
 _SCALE_UP_TIMEOUT_S = 5
 
@@ -42,10 +42,8 @@ class Scaler:
         self._wanted = controller.wanted
         self._activity = activity
         self._on_demand = OnDemandModels(loader.in_repositories, self._wanted, options.load_on_demand)
-        size_bytes = options.model_memory_budget_bytes
-        self._budget = (
-            MemoryBudget(size_bytes, self._state, activity, self._idle_s, self._evict) if size_bytes else None
-        )
+        limit = options.model_memory_budget_bytes
+        self._budget = MemoryBudget(limit, self._state, activity, self._idle_s, self._evict) if limit else None
         self._autoscalers: dict[str, Autoscaler] = {}
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._changing: Counter[str] = Counter()
@@ -76,8 +74,8 @@ class Scaler:
 
     def _autoscale(self, model: str, now_s: float) -> None:
         if (settings := self._scaling(model)) is None:
-            if self._state.totals.get(model):  # the autoscaler's last word, before a reload turned it off
-                self._begin(model, self._resize(model, None, "to its config's count"))
+            if self._state.totals.get(model):  # left by the autoscaler, which a reload has turned off
+                self._begin_resize(model, None, "to its config's count")
             return
         autoscaler = self._autoscalers.get(model)
         if autoscaler is None or autoscaler.settings != settings:
@@ -85,7 +83,7 @@ class Scaler:
         instances, stats = self._instances(model), self._demand(model, autoscaler.span_s(now_s))
         wanted = autoscaler.decide(instances, stats, self._idle_s(model), now_s)
         if wanted != instances:
-            self._begin(model, self._resize(model, wanted, f"from {instances} to {wanted} instances"))
+            self._begin_resize(model, wanted, f"from {instances} to {wanted} instances")
 
     def _demand(self, model: str, span_s: float) -> ActivityStats:
         """All versions have one count, so the busiest decides. A canary's verdict may give either side all the work."""
@@ -95,12 +93,12 @@ class Scaler:
         return max((self._activity.stats([each], span_s) for each in ids), key=lambda each: each.busy_s)
 
     def _evict(self, model: str) -> None:
-        self._begin(model, self._resize(model, 0, "to 0 instances, to stay within --model-memory-budget"))
+        self._begin_resize(model, 0, "to 0 instances, to stay within --model-memory-budget")
 
-    def _begin(self, model: str, change: Coroutine[Any, Any, None]) -> None:
+    def _begin_resize(self, model: str, instances: int | None, how: str) -> None:
         """The model counts as changing from this moment, not only once the task runs."""
         self._changing[model] += 1
-        spawn(change).add_done_callback(lambda _: self._end(model))
+        spawn(self._resize(model, instances, how)).add_done_callback(lambda _: self._end(model))
 
     def _end(self, model: str) -> None:
         self._changing[model] -= 1
@@ -108,7 +106,7 @@ class Scaler:
             del self._changing[model]
 
     async def _resize(self, model: str, instances: int | None, how: str) -> None:
-        async with self._turn(model):
+        async with self._changing_lock(model):
             logger.info("scaling '%s' %s", model, how, extra={"model": model})
             try:
                 await self._set(model, instances, _SCALE_UP_TIMEOUT_S)
@@ -119,7 +117,7 @@ class Scaler:
     async def answer_scale(self, request: ScaleRequest) -> ScaleResponse:
         model = request.model
         instances = request.instances if request.HasField("instances") else None
-        async with self._turn(model):
+        async with self._changing_lock(model):
             before = self._state.totals.get(model)
             if instances is not None:
                 await self._set(model, instances, _SCALE_UP_TIMEOUT_S)
@@ -143,7 +141,7 @@ class Scaler:
             if self._loader.is_served(model):
                 return  # under several keys, which the caller will hear of
             await self._on_demand.check(model)
-        async with self._turn(model):
+        async with self._changing_lock(model):
             if self._state.serving(model) and self._state.totals.get(model) != 0:
                 return
             if model in self._failures:
@@ -189,7 +187,7 @@ class Scaler:
         return self._budget.reserve(model, instances, timeout_s, lambda: model in self._controller.awaited)
 
     @asynccontextmanager
-    async def _turn(self, model: str) -> AsyncIterator[None]:
+    async def _changing_lock(self, model: str) -> AsyncIterator[None]:
         self._changing[model] += 1
         try:
             async with self._locks.setdefault(model, asyncio.Lock()):

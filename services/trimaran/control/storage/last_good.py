@@ -15,7 +15,7 @@ from msgspec import Struct
 
 from trimaran.control.revision import Revision
 from trimaran.control.state import State
-from trimaran.control.storage.wanted import WantedCanary, WantedState
+from trimaran.control.storage.wanted import WantedCanary, WantedState, fsync
 from trimaran.host.content_cache import duplicate, locked
 from trimaran.model.manifest import Manifest, OwnWrites, name_for, note_writes
 from trimaran.model.options import ServerOptions
@@ -48,7 +48,7 @@ class LastGoodStore:
         home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")  # noqa: PTH111 (never raises)
         self._root = Path(options.state_dir or Path(home, "trimaran"), "proved").absolute()
         self._origins = {revision.model: revision.origin for revision in state.revisions.values()}
-        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def restore(self, model: str, origin: ModelOrigin | None) -> LastGood | None:
         """Before loading a model that is not served. Its canary and weights apply again. Raises ServingError."""
@@ -65,7 +65,7 @@ class LastGoodStore:
 
     async def save(self, model: str) -> None:
         """Call it after a load, a verdict or new weights. It returns once the record is on the disk."""
-        async with self._turns.setdefault(model, asyncio.Lock()):
+        async with self._locks.setdefault(model, asyncio.Lock()):
             if not (serving := self._state.serving(model)):
                 return
             newest = max(serving.values(), key=lambda revision: revision.id)
@@ -73,8 +73,8 @@ class LastGoodStore:
             if not (folder := self._folder(model)):
                 return
             record, wanted = LastGood(version=max(serving)), self._wanted.of(model)
-            is_unsettled = wanted.canary and wanted.canary.state != "promoted"
-            if newest.origin and (is_unsettled or any(each.settings.canary for each in self._state.live(model))):
+            is_unpromoted = wanted.canary and wanted.canary.state != "promoted"
+            if newest.origin and (is_unpromoted or any(each.settings.canary for each in self._state.live(model))):
                 record.files = name_for(" ".join(revision.digest for revision in serving.values()))
                 record.config = newest.override
             if not self._wanted.is_durable:
@@ -93,7 +93,7 @@ class LastGoodStore:
                 )
 
     async def forget(self, model: str) -> None:
-        async with self._turns.setdefault(model, asyncio.Lock()):
+        async with self._locks.setdefault(model, asyncio.Lock()):
             if folder := self._folder(model):
                 await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
             self._origins.pop(model, None)
@@ -148,15 +148,7 @@ def _write(folder: Path, record: LastGood, newest: Revision, versions: list[int]
 
 def _publish(draft: Path, target: Path) -> None:
     for path in (draft, *draft.rglob("*")):
-        _sync(path)
+        fsync(path)
     draft.replace(target)
     with suppress(OSError):  # some volumes cannot sync a folder
-        _sync(target.parent)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        fsync(target.parent)

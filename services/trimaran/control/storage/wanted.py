@@ -29,7 +29,7 @@ _FILE = "wanted.json"
 _DRAFT = ".wanted.json.next"
 # Set aside in the draft, so that a model can still be unloaded once the disk is full.
 _SPARE_BYTES = 64 * 1024
-# Where control is a part of its own, the one that it replaces may still be stopping.
+# In a cluster, the previous control may still be stopping.
 _HANDOVER_TIMEOUT_S = 60
 
 _UploadName = Annotated[str, Meta(pattern="^[0-9a-f]*$")]
@@ -95,7 +95,7 @@ class WantedState:
     """Without --state-dir it is kept in the server's private folder, and so outlives only control."""
 
     def __init__(self, options: ServerOptions) -> None:
-        """Takes the folder for as long as this process lives. Raises ServingError."""
+        """Locks the folder for as long as this process lives. Raises ServingError."""
         self.is_durable = bool(options.state_dir)
         self._folder = Path(options.state_dir or options.run_dir)
         self._uploads = self._folder / "uploads"
@@ -103,7 +103,7 @@ class WantedState:
         self._unsaved_canaries: dict[str, WantedCanary] = {}
         try:
             if self.is_durable:
-                self._take_folder(options.work_dir)
+                self._lock_folder(options.work_dir)
             self.models: Mapping[str, WantedModel] = self._read()
             if self.is_durable:
                 self._write(self.models)
@@ -186,7 +186,7 @@ class WantedState:
             if self.of(model).upload != upload:
                 await asyncio.to_thread(shutil.rmtree, self._uploads / upload, ignore_errors=True)
 
-    def _take_folder(self, work_dir: str) -> None:
+    def _lock_folder(self, work_dir: str) -> None:
         self._folder.mkdir(0o700, parents=True, exist_ok=True)
         # The folder itself may be a volume that belongs to somebody else, so all that is in it is private too.
         self._uploads.mkdir(0o700, exist_ok=True)
@@ -247,14 +247,18 @@ class WantedState:
 
     def _sync(self, path: Path) -> None:
         if self.is_durable:
-            descriptor = os.open(path, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+            fsync(path)
 
     def _cannot_save(self, error: OSError) -> ServingError:
         return unavailable(f"cannot save to '{self._folder}': {error.strerror}; make room there, and try again")
+
+
+def fsync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def _open_private(file: Path) -> BinaryIO:

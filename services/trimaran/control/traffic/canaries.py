@@ -77,8 +77,8 @@ class Canaries:
                 )
             return False
         is_shadow = settings.traffic.shadow and settings.traffic.shadow.version == candidate.version
-        is_outranked = stable.version > candidate.version and stable not in replaced
-        if is_shadow or is_outranked or stable.digest == candidate.digest:
+        is_older = stable.version > candidate.version and stable not in replaced
+        if is_shadow or is_older or stable.digest == candidate.digest:
             return False
         if record and is_known_bad and model not in self.retried:
             raise ServingError(

@@ -8,10 +8,10 @@ from trimaran.model.settings import Canary
 
 # Each with the answers that both sides need for it. With fewer, one pause would decide the tail.
 _QUANTILES = (("median", 0.5, 1), ("90th percentile", 0.9, 50))
-# With fewer in a step, as when the canary takes all, the old version is known by its whole past.
+# With fewer in a step, as when the canary takes all the traffic, the old version's totals are used.
 _FEWEST_STABLE_ANSWERS = 10
 _NOISE_S = 0.001
-# So many failures end a step that has yet to see `min_requests`, if that is also more than it could make up for.
+# This many failures can end a step before `min_requests`, if the remaining requests could not offset them.
 _EARLY_FAILURES = 5
 _STALL_S = 30
 _STALL_LATENCIES = 20  # for a model so slow that 30 s of silence is nothing unusual
@@ -28,7 +28,7 @@ def judge(
     """`canary` and `stable` are what the two have done in this step. For `stalled_s` the canary has ended nothing."""
     if stable.successes and stalled_s > max(_STALL_S, _STALL_LATENCIES * (stable.latency_s(0.9) or 0)):
         return Verdict("roll back", f"it has held requests for {stalled_s:.0f} s without answering one")
-    needed, answered = rules.min_requests or 1, _ended(canary)
+    needed, answered = rules.min_requests or 1, canary.ended
     failures = canary.failures + canary.rejections
     out_of = max(answered, needed)
     if (answered >= needed or failures >= _EARLY_FAILURES) and failures / out_of > _allowed(rules, stable, out_of):
@@ -55,29 +55,25 @@ class CanaryStep:
     def __init__(self, now_s: float, canary: ActivityStats, stable: ActivityStats) -> None:
         self._started_s = self._progress_s = now_s
         self._canary, self._stable = canary, stable
-        self._ended = _ended(canary)
+        self._ended = canary.ended
 
     def judge(
         self, rules: Canary, now_s: float, canary: ActivityStats, stable: ActivityStats, open_requests: int
     ) -> Verdict:
-        if not open_requests or _ended(canary) != self._ended:
-            self._progress_s, self._ended = now_s, _ended(canary)
+        if not open_requests or canary.ended != self._ended:
+            self._progress_s, self._ended = now_s, canary.ended
         elapsed_s, stalled_s = now_s - self._started_s, now_s - self._progress_s
-        if _ended(in_step := stable.since(self._stable)) >= _FEWEST_STABLE_ANSWERS:
+        if (in_step := stable.since(self._stable)).ended >= _FEWEST_STABLE_ANSWERS:
             stable = in_step
         return judge(rules, elapsed_s, canary.since(self._canary), stable, stalled_s)
 
 
-def _ended(stats: ActivityStats) -> int:
-    return stats.successes + stats.failures + stats.rejections
-
-
 def _failure_rate(stats: ActivityStats) -> float:
-    return (stats.failures + stats.rejections) / max(1, _ended(stats))
+    return (stats.failures + stats.rejections) / max(1, stats.ended)
 
 
 def _allowed(rules: Canary, stable: ActivityStats, requests: int) -> float:
-    """Requests that fail on any version reach the canary too, and by chance up to three deviations more of them."""
+    """The old version's failure rate, plus three standard deviations for chance, plus `max_error_rate`."""
     usual = _failure_rate(stable)
     return usual + 3 * sqrt(usual * (1 - usual) / requests) + rules.max_error_rate
 

@@ -1,4 +1,4 @@
-"""Writes out the defaults that Triton's configuration route shows, and settles where instances run."""
+"""Writes out the defaults that Triton's configuration route shows, and resolves the instance groups."""
 
 from collections.abc import Sequence
 
@@ -45,7 +45,7 @@ def fill_defaults(config: ModelConfig) -> None:
             sequences.oldest.preferred_batch_size.append(config.max_batch_size)
 
 
-def settle_instance_groups(validation: Validation, gpu_ids: Sequence[int], gpu_models_on_cpu: bool) -> None:
+def resolve_instance_groups(validation: Validation, gpu_ids: Sequence[int], gpu_models_on_cpu: bool) -> None:
     """Gives every group a name, a count, a kind other than KIND_AUTO and, on GPUs, their ids."""
     config = validation.config
     if is_ensemble(config):

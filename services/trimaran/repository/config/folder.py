@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from trimaran.model.manifest import is_version
 from trimaran.model.text_files import decode
 from trimaran.repository.config.location import Location, closest, printable
 from trimaran.repository.config.text import tidy
@@ -13,7 +14,6 @@ from trimaran.wire.proto.model_config_pb2 import ModelVersionPolicy
 CONFIG_FILE = "config.pbtxt"
 SETTINGS_FILE = "trimaran.yaml"
 
-_VERSION = re.compile(r"0|[1-9][0-9]{0,17}")
 _GIT_LFS_POINTER = b"version https://git-lfs."
 
 
@@ -78,7 +78,11 @@ class ModelFolder:
 
 def version_folders(folder: Path) -> list[int]:
     """In ascending order."""
-    return sorted(int(entry.name) for entry in folder.iterdir() if _VERSION.fullmatch(entry.name) and entry.is_dir())
+    return sorted(int(entry.name) for entry in folder.iterdir() if is_version(entry.name) and entry.is_dir())
+
+
+def is_model_folder(path: Path) -> bool:
+    return path.is_dir() and ((path / CONFIG_FILE).is_file() or bool(version_folders(path)))
 
 
 def apply_version_policy(policy: ModelVersionPolicy, available: list[int]) -> list[int]:

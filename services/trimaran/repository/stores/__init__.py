@@ -6,17 +6,16 @@ from pathlib import Path
 from trimaran.host.content_cache import ContentCache
 from trimaran.model.errors import invalid
 from trimaran.repository.stores.address import parse_address
-from trimaran.repository.stores.interface import ChooseVersions, ModelIncomplete, Repository, StoreUnavailable
+from trimaran.repository.stores.interface import ModelIncomplete, Repository, StoreUnavailable
 from trimaran.repository.stores.local import LocalRepository
-from trimaran.repository.stores.names import is_litter, is_model_name
+from trimaran.repository.stores.names import is_ignored, is_model_name
 
 __all__ = [
-    "ChooseVersions",
     "LocalRepository",
     "ModelIncomplete",
     "Repository",
     "StoreUnavailable",
-    "is_litter",
+    "is_ignored",
     "is_model_name",
     "open_repositories",
 ]

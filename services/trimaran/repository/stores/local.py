@@ -10,7 +10,7 @@ from pathlib import Path
 from trimaran.model.errors import internal
 from trimaran.model.manifest import OwnWrites, name_for
 from trimaran.repository.stores.interface import ChooseVersions, ModelIncomplete, StoreUnavailable
-from trimaran.repository.stores.names import is_litter, is_model_name
+from trimaran.repository.stores.names import is_ignored, is_model_name
 
 
 class LocalRepository:
@@ -32,7 +32,9 @@ class LocalRepository:
 
     def models(self) -> list[str]:
         try:
-            return sorted(entry.name for entry in self.folder.iterdir() if not is_litter(entry.name) and entry.is_dir())
+            return sorted(
+                entry.name for entry in self.folder.iterdir() if not is_ignored(entry.name) and entry.is_dir()
+            )
         except OSError as error:
             raise StoreUnavailable(
                 f"failed to open the model repository '{self.location}': {error.strerror}; "
@@ -51,20 +53,20 @@ class LocalRepository:
         return False
 
     def fingerprints(self) -> dict[str, str]:
-        return {model: self._fingerprints(model, self._facts(model))[0] for model in self.models()}
+        return {model: self._fingerprints(model, self._file_stamps(model))[0] for model in self.models()}
 
     @contextmanager
     def checkout(self, model: str, choose_versions: ChooseVersions | None = None) -> Iterator[Path]:
         if not self.has(model):
             raise internal(f"there is no folder named '{model}' in {self.location}")
         folder = self.folder / model
-        facts = self._facts(model)
+        stamps = self._file_stamps(model)
         yield folder
-        before, after = self._fingerprints(model, facts, self._facts(model))
+        before, after = self._fingerprints(model, stamps, self._file_stamps(model))
         if after != before:
             raise ModelIncomplete(f"the files in '{folder}' changed while they were read; load it once they are whole")
 
-    def _facts(self, model: str) -> list[tuple[str, str]]:
+    def _file_stamps(self, model: str) -> list[tuple[str, str]]:
         return list(_describe(self.folder / model, "", frozenset()))
 
     def _fingerprints(self, model: str, *listings: list[tuple[str, str]]) -> list[str]:
@@ -72,7 +74,7 @@ class LocalRepository:
         journal = self.journal_of(model)
         writes = OwnWrites.read(journal) if journal else OwnWrites()
         kept = ([each for each in listing if each[0][1:] not in writes] for listing in listings)
-        return [hashlib.sha256(ascii(facts).encode()).hexdigest() for facts in kept]
+        return [hashlib.sha256(ascii(stamps).encode()).hexdigest() for stamps in kept]
 
 
 def _describe(path: Path, name: str, ancestors: frozenset[tuple[int, int]]) -> Iterator[tuple[str, str]]:
@@ -84,7 +86,7 @@ def _describe(path: Path, name: str, ancestors: frozenset[tuple[int, int]]) -> I
         elif (identity := (status.st_dev, status.st_ino)) not in ancestors:
             yield name, "/"
             for entry in sorted(path.iterdir()):
-                if not is_litter(entry.name):
+                if not is_ignored(entry.name):
                     yield from _describe(entry, f"{name}/{entry.name}", ancestors | {identity})
     except OSError as error:
         yield name, str(error.errno)

@@ -1,13 +1,13 @@
 """Which entries of a repository can be models."""
 
 # What Python, file systems, archivers and network drives leave behind.
-_LITTER = {"__pycache__", "lost+found", "__MACOSX", "$RECYCLE.BIN", "System Volume Information", "@eaDir", "#recycle"}
+_IGNORED = {"__pycache__", "lost+found", "__MACOSX", "$RECYCLE.BIN", "System Volume Information", "@eaDir", "#recycle"}
 
 
-def is_litter(name: str) -> bool:
+def is_ignored(name: str) -> bool:
     """Whether an entry of a repository is never a model. A ConfigMap's `..data` is among the dot-folders."""
-    return name.startswith(".") or name in _LITTER
+    return name.startswith(".") or name in _IGNORED
 
 
 def is_model_name(name: str) -> bool:
-    return bool(name) and "/" not in name and "\0" not in name and not is_litter(name)
+    return bool(name) and "/" not in name and "\0" not in name and not is_ignored(name)

@@ -1,26 +1,27 @@
-"""The files beside a Python model that go with it to other nodes."""
+"""Lists the files of a model, and those beside a Python model that go with it to other nodes."""
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from trimaran.repository.config.folder import CONFIG_FILE, version_folders
+from trimaran.repository.config.folder import is_model_folder
 
 logger = logging.getLogger(__name__)
 
 NEIGHBOURS_BYTES = 64 * 2**20
 
 
-def walk(path: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """Folders come before what they hold. Links are followed, except in a loop."""
+def walk(path: Path, leave_out: Collection[str] = (), ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """Each folder, then what it holds. Links are followed, except in a loop. `leave_out` names entries of `path`."""
     if path.is_file():
         yield path
     elif path.is_dir() and (real_path := path.resolve()) not in ancestors:
         yield path
-        for inner in sorted(path.iterdir()):
-            if inner.name not in ("__pycache__", ".git") and not inner.name.startswith(".."):
-                yield from walk(inner, ancestors | {real_path})
+        for entry in sorted(path.iterdir()):
+            # A ConfigMap keeps the files that its links lead to in folders named `..something`.
+            if entry.name not in (*leave_out, "__pycache__", ".DS_Store", ".git") and not entry.name.startswith(".."):
+                yield from walk(entry, (), ancestors | {real_path})
 
 
 def neighbours(folder: Path) -> Iterator[Path]:
@@ -28,7 +29,7 @@ def neighbours(folder: Path) -> Iterator[Path]:
     left_bytes = NEIGHBOURS_BYTES
     for neighbour in sorted(folder.parent.iterdir()):
         try:
-            if neighbour == folder or neighbour.name.startswith(".") or _is_model(neighbour):
+            if neighbour == folder or neighbour.name.startswith(".") or is_model_folder(neighbour):
                 continue
             paths = list(walk(neighbour))
             size_bytes = sum(path.stat().st_size for path in paths if path.is_file())
@@ -41,7 +42,3 @@ def neighbours(folder: Path) -> Iterator[Path]:
             continue
         left_bytes -= size_bytes
         yield from paths
-
-
-def _is_model(path: Path) -> bool:
-    return path.is_dir() and ((path / CONFIG_FILE).exists() or bool(version_folders(path)))
