@@ -1,5 +1,7 @@
+import shutil
 import sqlite3
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -51,3 +53,14 @@ def test_a_state_that_cannot_be_read_gives_a_fresh_one_whose_numbers_are_new(tmp
     assert "cannot be read" in caplog.text
     assert (state.epoch > before.epoch, min(state.revisions) > before.last_id) == (True, True)
     assert list(StateFile(path).restore().models()) == ["c"]
+
+
+def test_the_file_of_the_last_release_opens_whole(tmp_path):
+    """dff990e wrote it, and it is never edited."""
+    file = shutil.copy(Path(__file__).with_name("released_control.state"), tmp_path)
+    state = StateFile(Path(file)).restore()
+    revision, instance = state.workers["w7"]
+    assert (revision.model, revision.version, revision.instances) == ("m", 3, [instance])
+    assert (instance.spec.device, instance.failed_devices) == (("n", 1), (("o", 0),))
+    assert (instance.is_proposed, instance.has_been_ready, instance.may_recover) == (False, True, True)
+    assert state.unavailable == {"gone": Unavailable("unloaded", [1])}
