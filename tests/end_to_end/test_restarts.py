@@ -14,6 +14,8 @@ from tests.support.versions import ALL_VERSIONS, rollout, write_model, write_ver
 
 # `state` is as dff990e left it after it had served `models`. Neither is ever edited.
 RELEASED = Path(__file__).with_name("released_state")
+# Likewise, after it had rolled back each model's newest files. It made these models' digests in another way.
+RELEASED_ROLL_BACKS = Path(__file__).with_name("released_roll_backs")
 
 
 @pytest.mark.parametrize("has_state_dir", [False, True])
@@ -82,3 +84,22 @@ def test_the_state_folder_of_the_last_release_opens_whole(tmp_path):
         assert server.http("/v2/models/overwritten/ready")[0] != 200
         assert "no earlier ones are left" in status_of(server, "overwritten")["last_error"]
     assert json.loads((folder / "state/wanted.json").read_text()) == wanted
+
+
+def test_what_the_last_release_rolled_back_stays_out_of_service_until_it_changes(tmp_path):
+    folder = shutil.copytree(RELEASED_ROLL_BACKS, tmp_path / "released")
+    wanted = json.loads((folder / "state/wanted.json").read_text())
+    with Server(folder / "models", EXPLICIT, f"--state-dir={folder}/state") as server:
+        names = ("with_configs", "unbatched", "padded", "timed")
+        assert {name: server.json(f"/v2/models/{name}")["versions"] for name in names} == {
+            name: ["1"] for name in names
+        }
+        for name in names:
+            assert "were rolled back" in status_of(server, name)["last_error"]
+        assert server.http("/v2/models/overwritten/ready")[0] != 200
+        assert "no earlier ones are left" in status_of(server, "overwritten")["last_error"]
+        assert json.loads((folder / "state/wanted.json").read_text()) == wanted
+
+        write_version(folder / "models/with_configs", 2, answer=22)
+        load(server, "with_configs")
+        assert answers(server, "with_configs") == {(1, 1), (2, 22)}

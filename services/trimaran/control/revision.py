@@ -114,6 +114,7 @@ class Revision(Struct, eq=False, dict=True, rename=STORED_NAMES):
     settings_json: str = "{}"
     labels: dict[str, list[str]] = {}
     config_digest: str = ""  # of its config and settings, without its files
+    legacy_digest: str = ""  # see `ModelUpdate._legacy_digest`
     origin: str = ""  # see `ModelOrigin.address`; empty for an upload
     override: str = ""  # the config that its load call sent
     all_instances: list[Instance] = []  # `instances`, and those that are retiring

@@ -54,6 +54,7 @@ class ReadOptions:
 class ModelSource:
     name: str
     config: ModelConfig  # as written, plus its name, backend, platform and file name
+    unmarked_config: ModelConfig  # the same, before `mark_batching`
     versions: list[int]  # the ones to serve, ascending
     settings: ModelSettings
     warnings: list[str]
@@ -110,8 +111,8 @@ def read_model(
             warnings.append(settings_root.say(f"this file {READ_AS_WINDOWS_1252}"))
         check_scheduler(settings, config, settings_root)
         check_versions(settings, versions, settings_root)
-        mark_batching(config, root, settings)
-    return ModelSource(folder.name, config, versions, settings, warnings, files, root, settings_root)
+    marked = mark_batching(config, root, settings)
+    return ModelSource(folder.name, marked, config, versions, settings, warnings, files, root, settings_root)
 
 
 def wanted_versions(folder: Path, options: ReadOptions, *, config_json: str, shown_as: str) -> list[int]:

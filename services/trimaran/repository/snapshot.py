@@ -103,14 +103,15 @@ class Snapshot:
         earlier = self.earlier.get(folder)
         return bool(earlier and self._hashes(earlier.manifest, version) == self._hashes(self.manifest, version))
 
-    def digest(self, config: ModelConfig, version: int) -> str:
+    def digest(self, config: ModelConfig, version: int, *, with_configs_folder: bool = True) -> str:
         """Covers what decides one version's answers: not other versions, nor how many instances run.
 
         The caller adds those keys of trimaran.yaml that matter.
         """
         digest = hashlib.sha256(config_for_digest(config, version))
         for path, sha256 in self._hashes(self.manifest, version):
-            digest.update(os.fsencode(path) + b"\0" + bytes.fromhex(sha256))
+            if with_configs_folder or path.parts[0] != "configs":
+                digest.update(os.fsencode(path) + b"\0" + bytes.fromhex(sha256))
         return digest.hexdigest()
 
     def _hashes(self, manifest: Manifest, version: int) -> list[tuple[PurePosixPath, str]]:

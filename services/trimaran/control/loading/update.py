@@ -123,6 +123,11 @@ class ModelUpdate:
                 return revision.digest
         return self._with_settings((digest + snapshot.outdated[alike[0].folder]).encode()) if alike else digest
 
+    def _legacy_digest(self, version: int) -> str:
+        """As release 0.1.0 made it. The roll-backs that it saved name their files by this."""
+        of_files = self._snapshot.digest(self._source.unmarked_config, version, with_configs_folder=False)
+        return self._with_settings(of_files.encode())
+
     def _config_digest(self, version: int) -> str:
         return self._with_settings(config_for_digest(self._source.config, version))
 
@@ -169,6 +174,7 @@ class ModelUpdate:
             str(snapshot.folder),
             digest,
             config_digest=self._config_digest(version),
+            legacy_digest=self._legacy_digest(version),
             origin=snapshot.origin,
             override=snapshot.override,
         )

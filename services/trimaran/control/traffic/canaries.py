@@ -62,7 +62,8 @@ class Canaries:
         by_version = {revision.version: revision for revision in new}
         candidate, stable = by_version[leading_version(by_version, settings.traffic)], self._stable(model)
         record = self._wanted.canary(model)
-        is_known_bad = record and record.state == "rolled back" and record.digest == candidate.digest
+        digests = (candidate.digest, candidate.legacy_digest)
+        is_known_bad = record and record.state == "rolled back" and record.digest in digests
         if not settings.canary:
             newest = record.newest_trusted if record else None
             is_newer = record and newest is not None and max(by_version) > max(newest, record.stable_version or 0)

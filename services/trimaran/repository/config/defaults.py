@@ -1,6 +1,7 @@
 """Writes out the defaults that Triton's configuration route shows, and resolves the instance groups."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 
 from trimaran.backends.registry import installed_backends
 from trimaran.model.batch_axis import WHOLE_REQUESTS, WRITTEN_ZERO
@@ -13,16 +14,18 @@ from trimaran.wire.proto.model_config_pb2 import ModelConfig, ModelInstanceGroup
 _SEQUENCE_IDLE_US = 1_000_000
 
 
-def mark_batching(config: ModelConfig, root: Location, settings: ModelSettings) -> None:
-    """Tells auto-complete what the user has said of batching, where the config alone would not."""
+def mark_batching(config: ModelConfig, root: Location, settings: ModelSettings) -> ModelConfig:
+    """A copy that tells auto-complete what the user has said of batching, where the config alone would not."""
     if is_ensemble(config) or config.backend == "python":  # whose own code completes it
-        return
+        return config
+    config = deepcopy(config)
     if not config.max_batch_size and root.at("max_batch_size").is_written:
         config.parameters[WRITTEN_ZERO].string_value = "true"
     elif (settings.padding or settings.latency_target_ms) and (
         not config.max_batch_size or WHOLE_REQUESTS in config.parameters
     ):
         config.dynamic_batching.SetInParent()
+    return config
 
 
 def fill_defaults(config: ModelConfig) -> None:

@@ -1,0 +1,1 @@
+canary: {steps: [50], step_s: 3600}

@@ -1,0 +1,2 @@
+canary: {steps: [50], step_s: 3600}
+padding: {inputs: {X: {}}}

@@ -1,0 +1,2 @@
+canary: {steps: [50], step_s: 3600}
+latency_target_ms: 100
