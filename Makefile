@@ -5,7 +5,7 @@ INSTALL := $(BIN)/pip install --quiet --no-compile --disable-pip-version-check -
 # Packages are compiled as they are first imported, so every process would do that again if this were set.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-quick test-downloads test-gpu test-k8s lint proto dashboards bench-capacity bench bench-rivals bench-scheduling bench-on-demand bench-chat bench-analyzer bench-k8s chaos soak fuzz
+.PHONY: run test test-protobuf-7 test-quick test-downloads test-gpu test-k8s lint proto dashboards bench-capacity bench bench-rivals bench-scheduling bench-on-demand bench-chat bench-analyzer bench-k8s chaos soak fuzz
 
 run: .venv/run.stamp
 	$(BIN)/trimaran examples build/model_repository
@@ -26,6 +26,17 @@ test-downloads: .venv/dev.stamp
 	-scripts/install-tensorrt-bindings
 	-scripts/install-vllm-source
 	$(BIN)/trimaran examples build/test_models --with resnet50 --with chat
+
+# constraints.txt pins protobuf 6, and a plain `pip install` brings 7. These are the packages that differ.
+PROTOBUF_7 := protobuf==7.37.1 grpcio-health-checking==1.86.0 grpcio-reflection==1.86.1 tritonclient==2.76.0
+ON_PROTOBUF_7 := PYTHONPATH=$(CURDIR)/build/protobuf-7
+
+test-protobuf-7: .venv/dev.stamp
+	rm -rf build/protobuf-7
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --target build/protobuf-7 $(PROTOBUF_7)
+	$(ON_PROTOBUF_7) $(BIN)/python -c 'import google.protobuf as p; assert p.__version__.startswith("7."), p.__file__'
+	$(ON_PROTOBUF_7) $(PYTEST) tests/repository/config tests/wire/test_proto.py tests/wire/test_config_json.py \
+		tests/end_to_end/test_clients.py -k 'not [ray' $(ARGS)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .
@@ -111,9 +122,11 @@ $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Trimaran needs Python 3.11 or later: run make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 
+# gRPC's pinned packages would hold protobuf at 6, and the newest tritonclient, which users add, needs 7.
 .venv/run.stamp: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing Trimaran into .venv"
-	$(INSTALL) --editable '.[onnx]'
+	grep -Ev '^(protobuf|grpcio-)' constraints.txt > .venv/run-constraints.txt
+	$(subst constraints.txt,.venv/run-constraints.txt,$(INSTALL)) --editable '.[onnx]'
 	@touch $@
 
 .venv/dev.stamp: pyproject.toml constraints.txt | $(BIN)/pip
