@@ -26,7 +26,7 @@ _CANARY_STATES = ("running", "promoted", "rolled back")
 
 class ControlMetrics:
     def __init__(self, controller: Controller, rollouts: Rollouts, probes: ProbeResults) -> None:
-        self._controller = controller
+        self._placer = controller.placer
         self._state = controller.state
         self._probes = probes
         self._rollouts = rollouts
@@ -47,19 +47,15 @@ class ControlMetrics:
             self._add_rollout(page, model)
         return page.text() + self._process.render()
 
-    def _pool(self, instance: Instance) -> str:
-        """Empty until a restarted control has heard from the node."""
-        return node.pool if (node := self._controller.placer.nodes.get(instance.spec.node)) else ""
-
     def _add_readiness(self, page: Page) -> None:
-        state, failures = self._state, self._state.failures
+        state = self._state
         ready = {(entry.name, entry.version) for entry in build_index(state, ()) if entry.state == "READY"}
         staying = {revision.model for revision in state.revisions.values() if revision.phase != DRAINING}
-        for model in sorted({*staying, *state.waiting, *state.missing, *failures}):
+        for model in sorted({*staying, *state.waiting, *state.missing, *state.failures}):
             labels = Labels([("model", model)])
             passing = [each for each in state.live(model) if not self._probes.problem(each)]
             page.add(READY, labels, int(any((model, str(each.version)) in ready for each in passing)))
-            page.add(LOAD_FAILED, labels, int(model in failures))
+            page.add(LOAD_FAILED, labels, int(model in state.failures))
 
     def _add_instances(self, page: Page, revisions: list[Revision]) -> None:
         """The revisions are those of one version."""
@@ -72,7 +68,8 @@ class ControlMetrics:
         by_pool: defaultdict[str, Counter[str]] = defaultdict(Counter)
         for revision in revisions:
             for instance in revision.all_instances:
-                by_pool[self._pool(instance)][_state_of(revision, instance)] += 1
+                node = self._placer.nodes.get(instance.spec.node)  # None until it reports to a restarted control
+                by_pool[node.pool if node else ""][_state_of(revision, instance)] += 1
         for pool, counts in by_pool.items():
             for state in _INSTANCE_STATES:
                 page.add(INSTANCES, labels.plus("pool", pool).plus("state", state), counts[state])

@@ -19,16 +19,16 @@ class Membership:
 
     def __init__(self, expected: Iterable[str], now_s: float) -> None:
         self._present: dict[str, bool] = {}  # whether each is leaving
-        self._absent_until_s = dict.fromkeys(expected, now_s + STARTING_GRACE_S)  # until when each keeps its models
+        self._expiry_s = dict.fromkeys(expected, now_s + STARTING_GRACE_S)  # when each absent one loses its models
 
     def update(self, present: Mapping[str, bool], now_s: float) -> None:
         """`present` has every scheduler that follows control now, and whether it is leaving."""
         for address, was_leaving in self._present.items():
-            self._absent_until_s[address] = now_s if was_leaving else now_s + GRACE_S
+            self._expiry_s[address] = now_s if was_leaving else now_s + GRACE_S
         self._present = dict(present)
-        self._absent_until_s = {
+        self._expiry_s = {
             address: until_s
-            for address, until_s in self._absent_until_s.items()
+            for address, until_s in self._expiry_s.items()
             if until_s > now_s and address not in present
         }
 
@@ -40,10 +40,10 @@ class Membership:
     @property
     def absent(self) -> list[str]:
         """Those that are not connected, but keep their models for now."""
-        return sorted(self._absent_until_s)
+        return sorted(self._expiry_s)
 
     def wake_s(self) -> float:
-        return min(self._absent_until_s.values(), default=inf)
+        return min(self._expiry_s.values(), default=inf)
 
 
 class WorkerReports:
@@ -108,27 +108,27 @@ def assign(
         else:
             held.setdefault(home, []).append(models)
 
-    loads = Counter({address: sum(map(len, own)) for address, own in held.items()})
+    counts = Counter({address: sum(map(len, own)) for address, own in held.items()})
 
     def give(models: list[str], address: str) -> None:
         held[address].append(models)
-        loads[address] += len(models)
+        counts[address] += len(models)
 
     if candidates := available or absent:
         for models in sorted(unassigned, key=len, reverse=True):
-            give(models, min(candidates, key=loads.__getitem__))
+            give(models, min(candidates, key=counts.__getitem__))
     while available:
-        emptiest = min(available, key=loads.__getitem__)
+        emptiest = min(available, key=counts.__getitem__)
         moves = (
             (address, models)
-            for address in sorted(available, key=loads.__getitem__, reverse=True)
+            for address in sorted(available, key=counts.__getitem__, reverse=True)
             for models in reversed(held[address])
-            if loads[emptiest] + len(models) < loads[address]
+            if counts[emptiest] + len(models) < counts[address]
         )
         if (move := next(moves, None)) is None:
             break
         address, models = move
         held[address].remove(models)
-        loads[address] -= len(models)
+        counts[address] -= len(models)
         give(models, emptiest)
     return {model: address for address, own in held.items() for models in own for model in models}

@@ -36,7 +36,7 @@ from trimaran.repository.config.settings_rules import check_scheduler, resolve_s
 from trimaran.repository.config.tensors import CANNOT_READ
 from trimaran.repository.config.text import READ_AS_WINDOWS_1252, as_windows_1252
 from trimaran.repository.config.validation import Validation
-from trimaran.repository.stores import is_ignored
+from trimaran.repository.stores.names import subfolders
 from trimaran.wire.config_json import config_from_dict
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
 
@@ -66,7 +66,7 @@ class ModelSource:
 def layout_hint(repository: Path) -> str:
     """What to name instead of a path that is too deep or too shallow to be a repository; "" for any other."""
     with suppress(OSError):
-        folders = _subfolders(repository)
+        folders = subfolders(repository)
         if any(map(is_model_folder, folders)):
             return ""
         real_path = repository.resolve()
@@ -75,7 +75,7 @@ def layout_hint(repository: Path) -> str:
         if real_path.name.isdecimal() and is_model_folder(real_path.parent):
             return f"'{repository}' is a version of a model, not a repository; name '{real_path.parent.parent}'"
         for folder in folders:
-            if any(map(is_model_folder, _subfolders(folder))):
+            if any(map(is_model_folder, subfolders(folder))):
                 return f"the models are one level below '{repository}'; name '{folder}'"
     return ""
 
@@ -174,10 +174,6 @@ def read_labels(folder: Path, config: ModelConfig) -> dict[str, list[str]]:
                 text = as_windows_1252(files.read_text(output.label_filename) or "").rstrip("\n")
                 labels[output.name] = text.split("\n") if text else []
     return labels
-
-
-def _subfolders(folder: Path) -> list[Path]:
-    return sorted(entry for entry in folder.iterdir() if not is_ignored(entry.name) and entry.is_dir())
 
 
 @contextmanager

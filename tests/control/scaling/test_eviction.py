@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from trimaran.control.scaling.eviction import IDLE_S, ModelMemory, choose_evictions
+from trimaran.control.scaling.budget import IDLE_S, ModelMemory, choose_evictions
 
 
 def usage(model, idle_s, size_bytes=10, leaving_bytes=0, is_pinned=False):

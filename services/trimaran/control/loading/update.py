@@ -204,7 +204,7 @@ class ModelUpdate:
         for revision in inspecting:
             self._finalize(revision, config_from_dict(json.loads(revision.completed_config_json)), members)
         await wait_for_instances(controller, model, [*self._new, *self._kept])
-        await controller.applied()  # no gateway may name a revision that its scheduler has not heard of
+        await controller.applied()  # no gateway may name a revision that its scheduler does not know
         self._raise_if_drained()
 
     def _finalize(self, revision: Revision, completed: ModelConfig, members: dict[str, ModelConfig]) -> None:

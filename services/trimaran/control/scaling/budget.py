@@ -2,20 +2,42 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from statistics import median_high
+from typing import NamedTuple
 
 from trimaran.control.activity import RecentActivity
 from trimaran.control.placement.gpu_memory import mebibytes
 from trimaran.control.revision import DRAINING
-from trimaran.control.scaling.eviction import ModelMemory, choose_evictions
 from trimaran.control.state import State
 from trimaran.model.errors import ServingError, unavailable
 
 logger = logging.getLogger(__name__)
 
 _POLL_S = 0.02
+# Longer than the time between two reports, so that a model in steady use is never idle.
+IDLE_S = 1.5
+
+
+class ModelMemory(NamedTuple):
+    model: str
+    staying_bytes: int
+    leaving_bytes: int  # of instances that are stopping
+    idle_s: float
+    is_pinned: bool
+
+
+def choose_evictions(usages: Iterable[ModelMemory], limit_bytes: int) -> list[str]:
+    """The least recently used idle models, until the others fit in `limit_bytes` or none is left."""
+    usages = sorted(usages, key=lambda each: -each.idle_s)
+    excess_bytes = sum(each.staying_bytes for each in usages) - limit_bytes
+    chosen = []
+    for usage in usages:
+        if excess_bytes > 0 and usage.staying_bytes and usage.idle_s >= IDLE_S and not usage.is_pinned:
+            chosen.append(usage.model)
+            excess_bytes -= usage.staying_bytes
+    return chosen
 
 
 class MemoryBudget:

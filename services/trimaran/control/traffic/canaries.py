@@ -26,7 +26,7 @@ _TICK_S = 0.25
 class Canaries:
     """A decision is saved first, then the traffic moves, and only then does a revision drain.
 
-    A restarted control finds the candidates in `State` and the decisions in `WantedState`, and repeats the last step.
+    A restarted control finds the candidates in `State` and the decisions in `WantedState`, and restarts the step.
     """
 
     def __init__(
@@ -93,10 +93,8 @@ class Canaries:
                 "remove `canary` from trimaran.yaml to switch at once"
             )
         latest = max(self._state.serving(model))
-        await self._decide(
-            model,
-            WantedCanary(version=candidate.version, stable_version=latest, digest=candidate.digest, state="running"),
-        )
+        begun = WantedCanary(version=candidate.version, stable_version=latest, digest=candidate.digest, state="running")
+        await self._decide(model, begun)
         self._progress.pop(model, None)
         self._active.add(model)
         self._is_needed.set()
@@ -171,9 +169,8 @@ class Canaries:
 
     async def _carry_out(self, model: str) -> None:
         """Promotes or drains the candidates. It waits for a load in progress, which may bring another canary."""
-        controller = self._controller
-        await controller.applied()
-        await controller.until(lambda: model not in self._state.loading)
+        await self._controller.applied()
+        await self._controller.until(lambda: model not in self._state.loading)
         record, candidate = self.current(model)
         if record and candidate and record.state == "running":
             return
@@ -183,5 +180,5 @@ class Canaries:
             self._state.promote(model)
         else:
             self._state.drain(*self._state.candidates(model))
-        await controller.applied()
+        await self._controller.applied()
         await self._last_good.save(model)

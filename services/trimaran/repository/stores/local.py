@@ -10,7 +10,7 @@ from pathlib import Path
 from trimaran.model.errors import internal
 from trimaran.model.manifest import OwnWrites, name_for
 from trimaran.repository.stores.interface import ChooseVersions, ModelIncomplete, StoreUnavailable
-from trimaran.repository.stores.names import is_ignored, is_model_name
+from trimaran.repository.stores.names import is_ignored, is_model_name, subfolders
 
 
 class LocalRepository:
@@ -32,9 +32,7 @@ class LocalRepository:
 
     def models(self) -> list[str]:
         try:
-            return sorted(
-                entry.name for entry in self.folder.iterdir() if not is_ignored(entry.name) and entry.is_dir()
-            )
+            return [entry.name for entry in subfolders(self.folder)]
         except OSError as error:
             raise StoreUnavailable(
                 f"failed to open the model repository '{self.location}': {error.strerror}; "

@@ -1,5 +1,7 @@
 """Which entries of a repository can be models."""
 
+from pathlib import Path
+
 # What Python, file systems, archivers and network drives leave behind.
 _IGNORED = {"__pycache__", "lost+found", "__MACOSX", "$RECYCLE.BIN", "System Volume Information", "@eaDir", "#recycle"}
 
@@ -11,3 +13,7 @@ def is_ignored(name: str) -> bool:
 
 def is_model_name(name: str) -> bool:
     return bool(name) and "/" not in name and "\0" not in name and not is_ignored(name)
+
+
+def subfolders(folder: Path) -> list[Path]:
+    return sorted(entry for entry in folder.iterdir() if not is_ignored(entry.name) and entry.is_dir())
