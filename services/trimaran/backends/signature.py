@@ -209,6 +209,19 @@ def server_inputs(config: Config) -> list[str]:
     ]
 
 
+def model_inputs(config: Config) -> list[str]:
+    """The clients' inputs, then those that the server makes."""
+    return [*(tensor["name"] for tensor in config["input"]), *server_inputs(config)]
+
+
+def model_outputs(config: Config) -> dict[str, TensorConfig]:
+    """The clients' outputs, then a sequence's states."""
+    outputs = {tensor["name"]: tensor for tensor in config["output"]}
+    for state in states(config):
+        outputs.setdefault(state["output_name"], state)
+    return outputs
+
+
 def _flat_tensors(config: Config) -> set[tuple[str, str]]:
     """The tensors of a ragged batch, whose dims describe one request and not what the model sees."""
     if not config["max_batch_size"]:

@@ -15,11 +15,11 @@ _ALIGNMENT_BYTES = 64
 
 
 class Staging:
-    """One block, handed out in pieces for a batch at a time. Between batches it grows to fit, up to `most_bytes`."""
+    """One block, handed out in pieces for a batch at a time. Between batches it grows to fit, up to `max_bytes`."""
 
-    def __init__(self, device: Device, most_bytes: int) -> None:
+    def __init__(self, device: Device, max_bytes: int) -> None:
         self._device = device
-        self._most_bytes = most_bytes
+        self._max_bytes = max_bytes
         self._memory: PinnedMemory | None = None
         self._taken_bytes = 0
         self._refused_bytes = 0  # of this batch
@@ -31,15 +31,15 @@ class Staging:
 
     def reserve(self, sizes_bytes: Iterable[int]) -> None:
         """Make room for a batch of such pieces. Nothing may be taken at the time."""
-        wanted_bytes = min(sum(map(_aligned, sizes_bytes)), self._most_bytes)
+        wanted_bytes = min(sum(map(_aligned, sizes_bytes)), self._max_bytes)
         if wanted_bytes <= self.size_bytes:
             return
-        wanted_bytes = min(max(wanted_bytes, 2 * self.size_bytes), self._most_bytes)  # pinning is slow: do it seldom
+        wanted_bytes = min(max(wanted_bytes, 2 * self.size_bytes), self._max_bytes)  # pinning is slow: do it seldom
         try:
             self.close()
             self._memory = self._device.allocate_pinned(wanted_bytes)
         except CudaError as error:
-            self._most_bytes = 0
+            self._max_bytes = 0
             _log.warning("copies to and from the GPU use ordinary memory, as %s", error)
 
     def take(self, size_bytes: int) -> Array | None:

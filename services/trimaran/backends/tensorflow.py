@@ -12,7 +12,13 @@ import numpy as np
 from trimaran.backends.batched import BatchedBackend
 from trimaran.backends.interface import Config, Instance, Model
 from trimaran.backends.parameters import Parameters, load_error, model_path
-from trimaran.backends.signature import DATA_DEPENDENT, DeclaredTensor, FileSignature, server_inputs, state_outputs
+from trimaran.backends.signature import (
+    DATA_DEPENDENT,
+    DeclaredTensor,
+    FileSignature,
+    model_inputs,
+    model_outputs,
+)
 from trimaran.model.datatypes import datatype_of
 from trimaran.model.errors import internal, invalid
 from trimaran.model.tensor import Array
@@ -91,10 +97,10 @@ class _GraphDef:
             except (KeyError, ValueError) as error:
                 raise load_error(model, f"the config names a tensor that '{path.name}' lacks: {error}") from None
 
-        outputs = find([*(tensor["name"] for tensor in config["output"]), *state_outputs(config)])
+        outputs = find(model_outputs(config))
         if not outputs:
             raise load_error(model, "a GraphDef does not say what its outputs are: name them in config.pbtxt")
-        inputs = find([*(tensor["name"] for tensor in config["input"]), *server_inputs(config)])
+        inputs = find(model_inputs(config))
         inputs |= find(_placeholders(outputs.values(), inputs.values()))
         self.selects = _selects(self._definition, outputs.values())
         self.inputs = {name: _Port(tensor.name, tensor.dtype, tensor.shape) for name, tensor in inputs.items()}

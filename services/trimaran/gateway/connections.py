@@ -16,7 +16,7 @@ from trimaran.wire.tasks import spawn
 # Closing a socket that the client still writes to resets it, and the client would lose our last answer. So we close our
 # direction, and give the client this long to close its own.
 LINGER_S = 5
-# Beyond the limit come spare connections, which serve only probes and last seconds. The oldest makes room for the next.
+# Connections beyond the limit are overflow: they serve only health checks, for seconds, and the oldest is closed first.
 OVERFLOW_LIFETIME_S = 5
 _MAX_OVERFLOW = 128
 _HANDSHAKE_TIMEOUT_S = 10
@@ -33,7 +33,7 @@ class ClientConnection(Protocol):
         """A second has passed. One timer for all costs a request less than a timer of its own."""
 
 
-# Takes the peer's address, and whether the connection is a spare one.
+# Takes the peer's address, and whether the connection is overflow.
 Accept = Callable[[str, bool], asyncio.BaseProtocol]
 
 

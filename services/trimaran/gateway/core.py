@@ -72,7 +72,7 @@ class Gateway:
         call.model = model
 
     def read_and_check(self, model: ModelVersion, read: Callable[[], Request]) -> Request:
-        """For a heavy request, aside. It is then submitted with `is_checked`. Raises ServingError."""
+        """For a large request, off the event loop. It is then submitted with `is_checked`. Raises ServingError."""
         self._check(model, request := read())
         return request
 

@@ -7,7 +7,7 @@ from trimaran.model.errors import ServingError, invalid
 from trimaran.model.options import LimitOptions
 from trimaran.model.tensor import Tensor
 
-# A call that needs no credential has no use for more, so a stranger cannot make the server hold more.
+# A call that needs no credential has no use for more, so an anonymous caller cannot make the server hold more.
 MAX_HEALTH_CHECK_BYTES = 1024
 
 

@@ -1,4 +1,4 @@
-"""The first moments of a link, until it is known whom it stands for."""
+"""Accepts links, and holds each until its `Hello` says who the peer is."""
 
 import asyncio
 import logging
@@ -14,7 +14,7 @@ _HELLO_TIMEOUT_S = 30
 
 
 class LinkAcceptor:
-    """Calls `admit` with a caller's one link or a worker's two, by role. It must give each link its peer."""
+    """Calls `admit` with a service's one link or a worker's two, by role. It must give each link its peer."""
 
     def __init__(self, address: str, admit: Callable[[Hello, dict[str, AnyLink]], None]) -> None:
         self._address = address
@@ -50,7 +50,7 @@ class LinkAcceptor:
 
 
 class _PendingLink:
-    """Stands for a peer until it has said who it is and, if it is a worker, opened both its links."""
+    """The peer of a link until it has said who it is and, if it is a worker, opened both its links."""
 
     link: AnyLink
 

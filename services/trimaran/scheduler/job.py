@@ -17,11 +17,11 @@ class Submitter(Protocol):
     """Whoever submitted a job: a gateway, a model or an ensemble."""
 
     def deliver(self, job: "Job", response: Response) -> None:
-        """The response is the caller's to change. The final one comes exactly once, and may come during submission."""
+        """The submitter may change the response. The final one comes exactly once, perhaps during submission."""
 
 
 class GroupSubmitter(Submitter, Protocol):
-    """A caller that submits groups."""
+    """A submitter of groups."""
 
     def deliver_group(self, job: "Job", responses: list[Response]) -> None:
         """The final responses, in the order of the requests."""
@@ -57,7 +57,7 @@ class Job(Struct, eq=False, gc=False):
 
     requests: list[Request]
     submitter: Submitter
-    submitter_calls: list[int]  # the caller's numbers for them; `Request.call` is the scheduler's
+    submitter_calls: list[int]  # the submitter's numbers for them; `Request.call` is the scheduler's
     arrived_ns: int
     came_alone: bool = False  # no other job is about to join it
     parent: "Job | None" = None  # the ensemble request or model call that it serves

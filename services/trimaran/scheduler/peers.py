@@ -259,7 +259,7 @@ class WorkerPeer(_Peer):
 
     def disconnected(self) -> None:
         work, side = self._links
-        if side.was_read_to_end and not work.has_ended:  # its last words tell whether its next batch has started
+        if side.was_read_to_end and not work.has_ended:  # its last messages tell whether its next batch has started
             asyncio.get_running_loop().call_later(_LAST_MESSAGES_TIMEOUT_S, self.drop)
         else:
             self.drop()

@@ -15,8 +15,7 @@ from trimaran.model.settings import ModelSettings
 from trimaran.model.signature import Signature
 from trimaran.scheduler.job import GroupSubmitter, Job
 from trimaran.scheduler.metrics.activity_counts import ActivityCounts
-from trimaran.scheduler.metrics.phases import ComputeTimes
-from trimaran.scheduler.metrics.statistics import Statistics
+from trimaran.scheduler.metrics.statistics import ComputeTimes, Statistics
 from trimaran.scheduler.tracing import record
 from trimaran.wire.config_json import config_to_dict
 from trimaran.wire.messages import CALLS_PER_SCHEDULER
@@ -46,7 +45,7 @@ class ServedRevision(ABC):
         self._target_ns = int((self.settings.latency_target_ms or 0) * 1e6)
         self.activity = ActivityCounts()
         self.cache: Cache | None = None
-        self.memory_share = MemoryShare(RequestMemory())  # the router gives it one of the scheduler's room
+        self.memory_share = MemoryShare(RequestMemory())  # the router replaces it with a share of the scheduler's
         self.probe_problem: str | None = None  # why its last probe failed; empty if it passed, None if none has run
         # Open requests, and ensemble requests that may yet send one. A draining revision stops when there are none.
         self.holds = 0

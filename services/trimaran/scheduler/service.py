@@ -84,7 +84,7 @@ class Scheduler:
         self._catalog = control_pb2.Catalog()
         self._catalog_changed = asyncio.Event()
         self._models_by_worker: dict[str, str] = {}
-        self._told = messages.Ownership()  # what its peers have heard from it
+        self._told = messages.Ownership()  # what it last sent to its peers
         self._awaited: Counter[str] = Counter()
 
     async def run(self) -> None:
@@ -126,12 +126,9 @@ class Scheduler:
     def _is_needed(self) -> bool:
         schedulers = self.links.ownership.schedulers
         if self.address not in schedulers:  # its peers close their links once their calls have ended
-            return bool(self.service_peers) or self._has_workers()
+            return bool(self.service_peers) or any(worker.is_connected for worker in self.workers.values())
         may_have_successor = len(schedulers) > 1 or bool(self._options.part)  # in a cluster, one may be on its way
         return may_have_successor and any(peer.is_gateway for peer in self.service_peers)
-
-    def _has_workers(self) -> bool:
-        return any(worker.is_connected for worker in self.workers.values())
 
     def _admit(self, hello: Hello, links: dict[str, AnyLink]) -> None:
         if not hello.worker_id:

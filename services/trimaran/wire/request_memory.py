@@ -29,11 +29,11 @@ class RequestMemory:
 
     def __init__(self, limit_bytes: int = 2**62) -> None:
         self.limit_bytes = self.free_bytes = limit_bytes
-        self.has_refused = False  # a request; whoever can then make room clears it
+        self.has_refused = False  # a request was refused; cleared by whoever then frees memory
 
 
 class MemoryShare:
-    """What one model holds of a room."""
+    """What one model holds of the `RequestMemory`."""
 
     __slots__ = ("_held_bytes", "_memory")
 
@@ -61,7 +61,7 @@ class MemoryShare:
     def raise_unless_exempt(self, request: Request) -> None:
         """After a `acquire` that was not fair. Raises ServingError, unless no retry could do better.
 
-        A request that is alone may have any size. A sequence under way may use the reserve, as its end makes room.
+        A request that is alone may have any size. A sequence under way may use the reserve, as its end frees memory.
         """
         memory = self._memory
         is_alone = memory.limit_bytes - memory.free_bytes == request.size_bytes + _REQUEST_OVERHEAD_BYTES

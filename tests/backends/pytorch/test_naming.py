@@ -7,8 +7,8 @@ from trimaran.backends.pytorch.naming import NamingError, Port, input_ports, lea
 ARGUMENTS = [Port(("x",)), Port(("mask",)), Port(("scale",))]
 
 
-def routes(value):
-    return [route for route, _ in leaves(value)]
+def tree_paths(value):
+    return [tree_path for tree_path, _ in leaves(value)]
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ def test_an_order_that_goes_against_a_name_is_refused(names):
 
 
 def test_a_named_tuples_fields_are_names_beside_its_positions():
-    ports = output_ports(routes((0, namedtuple("Found", "boxes scores")(0, 0))))
+    ports = output_ports(tree_paths((0, namedtuple("Found", "boxes scores")(0, 0))))
     assert ports[2].names == ("OUTPUT__2", "RESULT[1][1]", "scores")
     assert match("output", ["scores", "boxes"], ports) == {"scores": 2, "boxes": 1}
     assert match("output", ["a", "b"], ports) == {"a": 0, "b": 1}
@@ -55,19 +55,19 @@ def test_a_named_tuples_fields_are_names_beside_its_positions():
 
 def test_a_misspelt_key_is_not_taken_for_a_position():
     with pytest.raises(NamingError, match="'logit', allowed outputs are: loss, logits"):
-        match("output", ["logit"], output_ports(routes({"loss": 0, "logits": 0})))
+        match("output", ["logit"], output_ports(tree_paths({"loss": 0, "logits": 0})))
 
 
 def test_nested_values_have_a_name_an_ordinal_and_a_subscript():
     call = (0, {"mask": 0}, [0]), {"scale": 0}
-    assert [port.names for port in input_ports(routes(call), ["x", "options", "rest", "scale"])] == [
+    assert [port.names for port in input_ports(tree_paths(call), ["x", "options", "rest", "scale"])] == [
         ("x", "INPUT__0", "ARGS[0]"),
         ("mask", "INPUT__1", "ARGS[1][mask]"),
         ("INPUT__2", "ARGS[2][0]"),
         ("scale", "INPUT__3", "KWARGS[scale]"),
     ]
-    assert [port.names for port in output_ports(routes(0))] == [("OUTPUT__0", "RESULT")]
-    assert [port.names for port in output_ports(routes(({"k": 0}, {"k": ["some", "words"]})))] == [
+    assert [port.names for port in output_ports(tree_paths(0))] == [("OUTPUT__0", "RESULT")]
+    assert [port.names for port in output_ports(tree_paths(({"k": 0}, {"k": ["some", "words"]})))] == [
         ("OUTPUT__0", "RESULT[0][k]"),  # a key that two values share names neither
         ("OUTPUT__1", "RESULT[1][k]"),
     ]

@@ -68,8 +68,8 @@ class Answer:
         self._logprob += token.logprob
         is_stop_token = token.id in self.prompt.stop_token_ids
         is_last = is_stop_token or self.tokens >= self.prompt.max_tokens
-        is_spoken = not is_stop_token or self._generation.sampling.include_stop_str_in_output
-        text = self._detokenizer.add(token.id) if is_spoken else ""
+        is_output = not is_stop_token or self._generation.sampling.include_stop_str_in_output
+        text = self._detokenizer.add(token.id) if is_output else ""
         if is_last:
             text += self._detokenizer.rest()
         if self.tokens > self._generation.sampling.min_tokens:

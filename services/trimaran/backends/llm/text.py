@@ -90,19 +90,19 @@ class Detokenizer:
         while decode(self._context).startswith(_UNFINISHED_CHARACTER):
             del self._context[0]
         self._context_chars = len(decode(self._context))
-        self._unspoken: list[int] = []
+        self._undecoded: list[int] = []
 
     def add(self, token_id: int) -> str:
-        self._unspoken.append(token_id)
+        self._undecoded.append(token_id)
         text = self.rest()
         if not text or text.endswith(_UNFINISHED_CHARACTER):
             return ""
-        self._context, self._unspoken = self._unspoken, []
+        self._context, self._undecoded = self._undecoded, []
         self._context_chars = len(self._decode(self._context))
         return text
 
     def rest(self) -> str:
-        return self._decode(self._context + self._unspoken)[self._context_chars :] if self._unspoken else ""
+        return self._decode(self._context + self._undecoded)[self._context_chars :] if self._undecoded else ""
 
 
 class StopFinder:

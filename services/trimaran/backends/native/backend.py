@@ -11,8 +11,7 @@ from trimaran.backends.batched import BatchedBackend
 from trimaran.backends.interface import Config, Instance, InstanceBrokenError
 from trimaran.backends.native import abi
 from trimaran.backends.parameters import Parameters, load_error, model_path
-from trimaran.backends.signature import model_dims
-from trimaran.backends.tensor_lists import model_inputs, model_outputs
+from trimaran.backends.signature import model_dims, model_inputs, model_outputs
 from trimaran.model.datatypes import ELEMENT_BYTES, datatype_of, from_config_name, numpy_dtype
 from trimaran.model.errors import ServingError, internal, invalid
 from trimaran.model.tensor import Array, format_shape, pack_strings

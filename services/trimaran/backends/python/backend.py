@@ -104,8 +104,8 @@ class PythonBackend(Backend):
         channel = self._channel
         if self._iterative:
             for request in batch:
-                request.get_response_sender()  # the model may answer through the one it kept from an earlier turn
-                request._is_last_turn = request.is_cancelled()
+                request.get_response_sender()  # the model may answer through the one it kept from an earlier iteration
+                request._is_last_iteration = request.is_cancelled()
         token = context.executing.set((self, batch[0]._request.call if len(batch) == 1 else 0))
         try:
             result = self._user_model.execute(batch.copy())  # the model may change its list
@@ -232,8 +232,8 @@ class PythonBackend(Backend):
                 _log.error("model '%s' both sent and returned a response; the sent one counts", self.model.name)
         elif response is not None:
             sender.send(response, TRITONSERVER_RESPONSE_COMPLETE_FINAL)
-        elif request._reschedule and request._is_last_turn:
-            sender._fail(CANCELLED)  # the model has had a whole turn in which to notice, and free what it keeps
+        elif request._reschedule and request._is_last_iteration:
+            sender._fail(CANCELLED)  # the model has had a whole iteration in which to notice, and free what it keeps
         elif request._reschedule:
             sender._rescheduled = True
             self.host.reschedule(request._request.call)

@@ -175,8 +175,8 @@ class InferenceRequest:
 class ServedRequest(InferenceRequest):
     """A request that is passed to `execute`."""
 
-    __slots__ = ("_answered", "_channel", "_is_last_turn", "_reschedule", "_sender")
-    _is_last_turn: bool  # set only in an iterative sequence
+    __slots__ = ("_answered", "_channel", "_is_last_iteration", "_reschedule", "_sender")
+    _is_last_iteration: bool  # set only in an iterative sequence
 
     def __init__(self, request: Request, channel: ResponseChannel) -> None:
         self._request = request

@@ -24,7 +24,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass
 class ResponseChannel:
-    """What the requests of one model instance share: where responses go, and the senders that are about."""
+    """What the requests of one model instance share: where responses go, and the live senders."""
 
     host: Host
     instance_name: str
@@ -109,7 +109,7 @@ class InferenceResponseSender:
         final = bool(flags) or not self._channel.decoupled
         message = Response(self._call, None) if response is None else response._to_wire(self._call, self._wanted, final)
         with self._channel.lock:
-            self._check_turn(has_response=response is not None)
+            self._check_may_send(has_response=response is not None)
             already_ended = self._ended
             self._ended, self._closed, self._silent = final, bool(flags), False
         if not already_ended:
@@ -134,7 +134,7 @@ class InferenceResponseSender:
         _log.error("%s", error)
         self._fail(error.failure)
 
-    def _check_turn(self, has_response: bool) -> None:
+    def _check_may_send(self, has_response: bool) -> None:
         if self._closed:
             raise TritonModelException("Unable to send response. Response sender has been closed.")
         if self._channel.decoupled:

@@ -7,10 +7,9 @@ from typing import Any
 from torch.utils import _pytree as pytree
 
 from trimaran.backends.interface import Config
-from trimaran.backends.pytorch.naming import Port, Route, leaves, match
+from trimaran.backends.pytorch.naming import Port, TreePath, leaves, match
 from trimaran.backends.pytorch.program import Program, match_inputs
-from trimaran.backends.signature import DeclaredTensor, FileSignature
-from trimaran.backends.tensor_lists import model_inputs, model_outputs
+from trimaran.backends.signature import DeclaredTensor, FileSignature, model_inputs, model_outputs
 from trimaran.model.datatypes import from_config_name
 
 
@@ -20,7 +19,7 @@ class Archive(Program):
     # One for each port, None where the protocol cannot carry it. The whole list is None if the file does not say.
     input_tensors: Sequence[DeclaredTensor | None] | None = None
     output_tensors: Sequence[DeclaredTensor | None] | None = None
-    most_rows: float = math.inf  # the bound that the export has put on a variable first dimension
+    max_rows: float = math.inf  # the bound that the export has put on a variable first dimension
 
     def bind(self, names: Sequence[str], datatypes: Mapping[str, str]) -> None:
         positions = match_inputs(names, self.inputs, range(len(self.inputs)))
@@ -50,10 +49,10 @@ class Archive(Program):
         )
 
 
-def routes_of(spec: Any) -> list[Route]:
+def tree_paths_of(spec: Any) -> list[TreePath]:
     """To each leaf of a pytree spec, in its own order."""
     slots = pytree.tree_unflatten(range(spec.num_leaves), spec)
-    routes = {slot: route for route, slot in leaves(slots) if isinstance(slot, int)}
-    if len(routes) < spec.num_leaves:
+    tree_paths = {slot: tree_path for tree_path, slot in leaves(slots) if isinstance(slot, int)}
+    if len(tree_paths) < spec.num_leaves:
         raise ValueError("its inputs and outputs must be tensors, alone or in tuples, lists and dicts")
-    return [routes[slot] for slot in range(spec.num_leaves)]
+    return [tree_paths[slot] for slot in range(spec.num_leaves)]

@@ -17,12 +17,11 @@ from trimaran.backends.pytorch.archive import Archive
 from trimaran.backends.pytorch.compiled import Compiled
 from trimaran.backends.pytorch.exported import Exported
 from trimaran.backends.pytorch.modules import load_source, load_torchscript
-from trimaran.backends.pytorch.naming import NamingError, Route, leaves, match, output_ports
+from trimaran.backends.pytorch.naming import NamingError, TreePath, leaves, match, output_ports
 from trimaran.backends.pytorch.program import Format, Program, format_of
 from trimaran.backends.pytorch.settings import Settings
 from trimaran.backends.pytorch.tensors import DATATYPES, DTYPES, to_numpy, to_torch
-from trimaran.backends.signature import model_dims
-from trimaran.backends.tensor_lists import model_inputs, model_outputs
+from trimaran.backends.signature import model_dims, model_inputs, model_outputs
 from trimaran.model.datatypes import from_config_name, to_config_name
 from trimaran.model.errors import Code, ServingError, internal
 from trimaran.model.request import Request
@@ -38,7 +37,7 @@ class PyTorchBackend(BatchedBackend):
         self._path = model_path(self.model, config, _WEIGHTS)
         with self._loading(config):
             if not self._source(config) and self._format() is Format.EXPORTED:
-                rows = min(Parameters(self.model, config).default_max_batch_size, self._exported.most_rows)
+                rows = min(Parameters(self.model, config).default_max_batch_size, self._exported.max_rows)
                 return self._exported.signature(self.model.name, config).complete(config, int(rows))
             if not config["output"]:
                 raise ValueError("it does not describe its tensors: list its inputs and outputs in config.pbtxt")
@@ -50,7 +49,7 @@ class PyTorchBackend(BatchedBackend):
         self._input_device = self._settings.device or torch.device("cpu")
         self._outputs = model_outputs(config)
         self._batches = config["max_batch_size"] > 0
-        self._output_positions: dict[tuple[Route, ...], dict[str, int]] = {}
+        self._output_positions: dict[tuple[TreePath, ...], dict[str, int]] = {}
         with self._loading(config):
             for library in config.get("model_operations", {}).get("op_library_filename", ()):
                 torch.ops.load_library(library)  # type: ignore[no-untyped-call]
@@ -75,10 +74,12 @@ class PyTorchBackend(BatchedBackend):
         with self._settings.running():
             result = self._program({name: to_torch(name, array, self._input_device) for name, array in inputs.items()})
             found = dict(leaves(result))
-            routes = tuple(found)
-            if (positions := self._output_positions.get(routes)) is None:
-                positions = self._output_positions[routes] = match("output", list(self._outputs), output_ports(routes))
-            return [self._to_array(name, found[routes[positions[name]]]) for name in output_names]
+            tree_paths = tuple(found)
+            if (positions := self._output_positions.get(tree_paths)) is None:
+                positions = self._output_positions[tree_paths] = match(
+                    "output", list(self._outputs), output_ports(tree_paths)
+                )
+            return [self._to_array(name, found[tree_paths[positions[name]]]) for name in output_names]
 
     def close(self) -> None:
         del self._program  # an AOTInductor package removes the files that it has unpacked
@@ -109,7 +110,7 @@ class PyTorchBackend(BatchedBackend):
                 return load_torchscript(self._path, device)
             case Format.EXPORTED:
                 self._agree_with_archive(self._exported, config)
-                self._exported.place(device)
+                self._exported.move_to(device)
                 return self._exported
             case Format.COMPILED:
                 if instance.precision:
@@ -129,9 +130,9 @@ class PyTorchBackend(BatchedBackend):
 
     def _agree_with_archive(self, archive: Archive, config: Config) -> None:
         self.agree_with(archive.signature(self.model.name, config), config)
-        if config["max_batch_size"] > archive.most_rows:
+        if config["max_batch_size"] > archive.max_rows:
             raise ValueError(
-                f"it was exported for batches of at most {archive.most_rows:.0f}, but max_batch_size is "
+                f"it was exported for batches of at most {archive.max_rows:.0f}, but max_batch_size is "
                 f"{config['max_batch_size']}: lower that, or export it again"
             )
 

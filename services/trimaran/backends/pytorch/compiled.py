@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import _pytree as pytree
 
-from trimaran.backends.pytorch.archive import Archive, routes_of
+from trimaran.backends.pytorch.archive import Archive, tree_paths_of
 from trimaran.backends.pytorch.naming import input_ports, output_ports
 from trimaran.backends.pytorch.tensors import DATATYPES
 from trimaran.backends.signature import DeclaredTensor
@@ -52,7 +52,7 @@ class Compiled(Archive):
         self._loader = torch._C._aoti.AOTIModelPackageLoader(str(path), "model", False, 1, -1)
         self._device = _checked_device(self._loader.get_metadata(), device)
         in_spec, self._out_spec = map(pytree.treespec_loads, self._loader.get_call_spec())
-        self.inputs, self.outputs = input_ports(routes_of(in_spec)), output_ports(routes_of(self._out_spec))
+        self.inputs, self.outputs = input_ports(tree_paths_of(in_spec)), output_ports(tree_paths_of(self._out_spec))
 
         self._expected = _read_expectations(path)
         if not self._expected:
@@ -62,7 +62,7 @@ class Compiled(Archive):
         else:
             self.input_tensors = [each.declared for each in self._expected]
             first_axes = [axis for each in self._expected for axis in each.axes[:1] if axis.lowest < axis.highest]
-            self.most_rows = min((axis.highest for axis in first_axes), default=math.inf)
+            self.max_rows = min((axis.highest for axis in first_axes), default=math.inf)
 
     def __call__(self, inputs: dict[str, Any]) -> Any:
         sizes: dict[str, int] = {}

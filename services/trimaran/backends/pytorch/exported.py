@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from trimaran.backends.pytorch.archive import Archive, routes_of
+from trimaran.backends.pytorch.archive import Archive, tree_paths_of
 from trimaran.backends.pytorch.naming import input_ports, output_ports
 from trimaran.backends.pytorch.program import Value
 from trimaran.backends.pytorch.tensors import DATATYPES
@@ -29,18 +29,18 @@ class Exported(Archive):
         self._tensor_slots = [slot for slot, value in enumerate(self._arguments) if torch.is_tensor(value)]
         tensors = [self._arguments[slot] for slot in self._tensor_slots]
         self._in_spec = program.call_spec.in_spec
-        routes = routes_of(self._in_spec)
+        tree_paths = tree_paths_of(self._in_spec)
         argument_names = getattr(program.module_call_graph[0].signature, "forward_arg_names", None) or ()
 
-        self.inputs = input_ports([routes[slot] for slot in self._tensor_slots], argument_names)
-        self.outputs = output_ports(routes_of(program.call_spec.out_spec))
+        self.inputs = input_ports([tree_paths[slot] for slot in self._tensor_slots], argument_names)
+        self.outputs = output_ports(tree_paths_of(program.call_spec.out_spec))
         self.input_tensors = list(map(_declared, tensors))
         self.output_tensors = list(map(_declared, user_values(program.graph_signature.output_specs, "USER_OUTPUT")))
         for size in (size for tensor in tensors for size in tensor.shape[:1] if isinstance(size, torch.SymInt)):
             if bounds := program.range_constraints.get(size.node.expr):
-                self.most_rows = min(self.most_rows, float(bounds.upper))
+                self.max_rows = min(self.max_rows, float(bounds.upper))
 
-    def place(self, device: torch.device | None) -> None:
+    def move_to(self, device: torch.device | None) -> None:
         """Call once, before the first run."""
         from torch.export.passes import move_to_device_pass  # noqa: PLC0415 (slow, and no other form needs it)
 

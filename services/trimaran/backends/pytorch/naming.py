@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-Route: TypeAlias = tuple[int | str, ...]  # the indices and keys that lead to a tensor inside tuples and dicts
+TreePath: TypeAlias = tuple[int | str, ...]  # the indices and keys that lead to a tensor inside tuples and dicts
 
 _INDEXED = re.compile(r".*__([0-9]+)")
 _SUBSCRIPTED = re.compile(r"(ARGS|KWARGS|RESULT)\[.*")
@@ -33,46 +33,46 @@ class Port(NamedTuple):
     needs_name: bool = False  # it lies in a dict, where the order of a config would be a guess
 
 
-def leaves(value: Any, route: Route = ()) -> Iterator[tuple[Route, Any]]:
+def leaves(value: Any, tree_path: TreePath = ()) -> Iterator[tuple[TreePath, Any]]:
     """Depth first. A list of strings is one leaf: it stands for a tensor of strings."""
     if isinstance(value, Mapping):
         for key, item in value.items():
-            yield from leaves(item, (*route, key))
+            yield from leaves(item, (*tree_path, key))
     elif isinstance(value, tuple) or (isinstance(value, list) and value and not isinstance(value[0], str)):
         fields = getattr(value, "_fields", None)
         for index, item in enumerate(value):
-            yield from leaves(item, (*route, _Field(index, fields[index]) if fields else index))
+            yield from leaves(item, (*tree_path, _Field(index, fields[index]) if fields else index))
     else:
-        yield route, value
+        yield tree_path, value
 
 
-def input_ports(routes: Sequence[Route], argument_names: Sequence[str] = ()) -> list[Port]:
-    """`routes` lead into (args, kwargs). `argument_names` are those of `forward`, where the file has kept them."""
-    labels = [argument_names[int(r[1])] if argument_names and r[:-1] == (0,) else r[-1] for r in routes]
-    subscripts = [_subscripted("KWARGS" if route[0] else "ARGS", route[1:]) for route in routes]
-    return _ports("INPUT", routes, labels, subscripts)
+def input_ports(tree_paths: Sequence[TreePath], argument_names: Sequence[str] = ()) -> list[Port]:
+    """`tree_paths` lead into (args, kwargs). `argument_names` are those of `forward`, where the file has kept them."""
+    labels = [argument_names[int(r[1])] if argument_names and r[:-1] == (0,) else r[-1] for r in tree_paths]
+    subscripts = [_subscripted("KWARGS" if tree_path[0] else "ARGS", tree_path[1:]) for tree_path in tree_paths]
+    return _ports("INPUT", tree_paths, labels, subscripts)
 
 
-def output_ports(routes: Sequence[Route]) -> list[Port]:
-    labels = [route[-1] if route else 0 for route in routes]
-    return _ports("OUTPUT", routes, labels, [_subscripted("RESULT", route) for route in routes])
+def output_ports(tree_paths: Sequence[TreePath]) -> list[Port]:
+    labels = [tree_path[-1] if tree_path else 0 for tree_path in tree_paths]
+    return _ports("OUTPUT", tree_paths, labels, [_subscripted("RESULT", tree_path) for tree_path in tree_paths])
 
 
-def _ports(prefix: str, routes: Sequence[Route], labels: list[int | str], subscripts: list[str]) -> list[Port]:
+def _ports(prefix: str, tree_paths: Sequence[TreePath], labels: list[int | str], subscripts: list[str]) -> list[Port]:
     uses = Counter(label.name if isinstance(label, _Field) else label for label in labels)
     ports = []
-    for position, (route, label, subscript) in enumerate(zip(routes, labels, subscripts, strict=True)):
+    for position, (tree_path, label, subscript) in enumerate(zip(tree_paths, labels, subscripts, strict=True)):
         names = [f"{prefix}__{position}", subscript]
         if isinstance(label, str) and uses[label] == 1:
             names.insert(0, label)
         elif isinstance(label, _Field) and uses[label.name] == 1:
             names.append(label.name)
-        ports.append(Port(tuple(names), needs_name=any(isinstance(step, str) for step in route)))
+        ports.append(Port(tuple(names), needs_name=any(isinstance(step, str) for step in tree_path)))
     return ports
 
 
-def _subscripted(root: str, route: Route) -> str:
-    return root + "".join(f"[{step}]" for step in route)
+def _subscripted(root: str, tree_path: TreePath) -> str:
+    return root + "".join(f"[{step}]" for step in tree_path)
 
 
 def match(role: str, names: Sequence[str], ports: Sequence[Port]) -> dict[str, int]:

@@ -13,7 +13,7 @@ from trimaran.model.errors import invalid
 logger = logging.getLogger(__name__)
 
 _LONGEST_TEXT = 300
-_REFUSALS_PER_S = 100  # from one tenant, or from all strangers, so that they cannot fill the disk at once
+_REFUSALS_PER_S = 100  # from one tenant, or from all anonymous callers, so that they cannot fill the disk at once
 
 
 class AuditLog:

@@ -10,7 +10,7 @@ from trimaran.model.errors import Code, ServingError
 
 
 class Permission(Enum):
-    """What a route or an RPC asks of its caller. The value is for a refusal."""
+    """What a route or an RPC requires of its caller. The value words a refusal."""
 
     NONE = "no role"
     DESCRIBE = "the role infer or read"
@@ -66,7 +66,7 @@ class Caller:
 
 # With no authentication set up, this is everyone: a peer on loopback may be a proxy, or another user.
 UNRESTRICTED = Caller("", "", ["admin"])
-# With it, this is who calls until a credential says otherwise.
+# With authentication, this is every caller that has not shown a credential yet.
 ANONYMOUS = Caller("", "", [], [])
 
 

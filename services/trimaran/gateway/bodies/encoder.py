@@ -1,7 +1,7 @@
 """Encodes, classifies and compresses large answers beside the event loop.
 
-The work is a generator. Each turn of it is handed out by the loop, so answers take turns with each other, and the
-loop has the GIL to itself between them. A step must be short, or release the GIL.
+The work is a generator. The loop runs it on a thread one time slice at a time, so answers share the threads, and the
+loop has the GIL between slices. A step must be short, or release the GIL.
 """
 
 import asyncio
@@ -47,7 +47,7 @@ class Encoder:
     def add(
         self, size_bytes: int, steps: Steps, then: Callable[[list[Payload]], None], failed: Callable[[Exception], None]
     ) -> None:
-        """`then` or `failed` follows, on the loop. The caller has required room for the `size_bytes` of outputs."""
+        """`then` or `failed` follows, on the loop. Call `AnswerMemory.require(size_bytes)` first."""
         self._memory.change(size_bytes)
         self._encodings.append(_Encoding(steps, then, failed, size_bytes))
         self._run_next()
@@ -77,7 +77,7 @@ class Encoder:
             new_bytes = sum([len(piece) for piece in pieces if type(piece) is bytes])  # the others are outputs
             if new_bytes:
                 self._memory.require(new_bytes, encoding.held_bytes)
-            if not self._encodings:  # making room has dropped this very client
+            if not self._encodings:  # `require` has dropped this client as a stalled one
                 return
             self._memory.change(new_bytes)
             encoding.held_bytes += new_bytes

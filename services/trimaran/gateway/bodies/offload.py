@@ -1,4 +1,4 @@
-"""Work on a large body, done beside the event loop so that probes and other calls are still answered.
+"""Work on a large body, done off the event loop so that health checks and other calls are still answered.
 
 The work must come in short steps, or release the GIL. One thread does it all, so only one body at a time is inflated.
 """
@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 LARGE_BODY_BYTES = 4 * 1024 * 1024
 
-_thread = ThreadPoolExecutor(1, "aside")
+_thread = ThreadPoolExecutor(1, "offload")
 
 
 async def offload_if_large(size_bytes: int, work: Callable[..., T], *arguments: Any) -> T:
@@ -35,7 +35,7 @@ class OffloadedWork:
         then: Callable[[T], None],
         failed: Callable[[Exception], None],
     ) -> None:
-        """The body counts against the budget while it waits. Raises ServingError if there is no room."""
+        """The body counts against the limit while it waits. Raises ServingError if it does not fit."""
         self._release = partial(receive_limit.change, size_bytes, 0)
         if not receive_limit.change(0, size_bytes):
             self._release()
@@ -53,7 +53,7 @@ class OffloadedWork:
         pass
 
     def _done(self, then: Callable[[T], None], failed: Callable[[Exception], None], future: asyncio.Future[T]) -> None:
-        """It leaves no cycle, which would keep the body, outside any budget, until the next collection."""
+        """It leaves no cycle, which would keep the body, uncounted, until the next garbage collection."""
         self._release()
         self._future = None
         if not self._is_abandoned:

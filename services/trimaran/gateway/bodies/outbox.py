@@ -14,12 +14,12 @@ STALL_S = 5
 
 
 class AnswerMemory:
-    """Answers have one share of the room, as a model has. When it runs short, clients that have stalled lose theirs."""
+    """Unread answers get one share of `RequestMemory`. When that runs short, stalled clients are cut off."""
 
     def __init__(self, request_memory: RequestMemory) -> None:
         self.held_bytes = 0
         self._request_memory = request_memory
-        self._taken_bytes = 0  # of the room; less than is held while one huge answer would shut every request out
+        self._taken_bytes = 0  # of the request memory; capped, so that one huge answer cannot block every request
         self._outboxes: set[Outbox] = set()
         self._ticking: asyncio.TimerHandle | None = None
 

@@ -16,7 +16,7 @@ class ReceiveLimit:
         self.held_bytes = 0
 
     def change(self, old_bytes: int, new_bytes: int) -> bool:
-        """One holder now has this much. False if it has grown past the budget, and must let go."""
+        """One holder now has this much. False if it has grown past the limit, and must release it."""
         self.held_bytes += new_bytes - old_bytes
         return new_bytes <= old_bytes or self.held_bytes <= self.max_bytes
 

@@ -47,10 +47,10 @@ class GrpcCall:
         self.number = 0  # stays 0 for a request that was refused here
         self.wants_empty_final = False
         self.output_options: OutputOptions = {}
-        self.offloaded: OffloadedWork | None = None  # while a heavy request is being read
+        self.offloaded: OffloadedWork | None = None  # while a large request is being read
 
     def begin(self, message: bytes | memoryview, refusal: Failure | None = None) -> None:
-        """Submits the request or has it `refused`, now or `offloaded`. Raises ServingError for what is no request."""
+        """Submits the request or calls `refused`, now or later. Raises ServingError if it does not parse."""
         began_ns, gateway = monotonic_ns(), self.inference.gateway
         try:
             parsed, raw = parse_request(message, gateway.limits)
@@ -91,7 +91,7 @@ class GrpcCall:
     def apply_output_options(
         self, response: Response, encoder: Encoder, then: Callable[[], None], failed: Callable[[Failure], None]
     ) -> None:
-        """Does what the client asked for with the outputs. It is done aside if they are large, or others wait there."""
+        """Classifies outputs or writes them to regions. Off the loop if they are large, or others are there."""
         outputs = list(response.outputs or ())
         response.outputs = response.outputs and outputs
         write_to_regions(outputs, self.output_options)

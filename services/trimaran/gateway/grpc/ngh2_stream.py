@@ -46,7 +46,7 @@ class _Connection(Protocol):
     gateway: Gateway
     servicer: Servicer
     peer: str
-    refusal: str  # for every call but probes
+    refusal: str  # if set, why every call but a health check is refused
     options: GrpcOptions
     loop: asyncio.AbstractEventLoop
     congested: set["Ngh2Stream"]
@@ -98,7 +98,7 @@ class Ngh2Stream:
         self._sender: Sender | None = None  # while it has a large message to send
         self._encoding: bytes | None = None  # of our messages; None until our headers are sent
         self._is_paused = False
-        self._has_ended = False  # the client's side has, and the call has not heard yet
+        self._has_ended = False  # the client has half-closed, and the call has not been told yet
         self._unacknowledged_bytes = self._charged_bytes = 0
         self._waited_s = 0  # for the message that is due; -1 while none is
         self._offloaded: OffloadedWork | None = None  # it is decompressing a message, which the rest wait for
@@ -261,9 +261,9 @@ class Ngh2Stream:
 
     def resume_reading(self) -> None:
         self._is_paused = False
-        self._connection.loop.call_soon(self._catch_up)
+        self._connection.loop.call_soon(self._resume)
 
-    def _catch_up(self) -> None:
+    def _resume(self) -> None:
         self._deliver()
         self._connection.flush_soon()  # the client may be waiting for the window that this has opened
 
@@ -275,7 +275,7 @@ class Ngh2Stream:
                     self._waited_s = -1
                     self.charge()
                     if self._rpc:
-                        self._pass_on(self._rpc, *message)
+                        self._forward(self._rpc, *message)
                     continue
                 self._acknowledge()
                 if self._has_ended:
@@ -288,7 +288,7 @@ class Ngh2Stream:
             self._fail(error)
         self.charge()
 
-    def _pass_on(self, rpc: Rpc, is_compressed: int, message: bytes | memoryview) -> None:
+    def _forward(self, rpc: Rpc, is_compressed: int, message: bytes | memoryview) -> None:
         if isinstance(message, memoryview):
             rpc.receive_shared(message)
         elif (plain := self._decompress(message) if is_compressed else message) is not None:
@@ -318,7 +318,7 @@ class Ngh2Stream:
             )
         if self._rpc:
             self._rpc.receive(message)
-            self._catch_up()
+            self._resume()
 
     def _acknowledge(self) -> None:
         """Let the client send as much again. Even a closed stream's bytes count against the connection's window."""

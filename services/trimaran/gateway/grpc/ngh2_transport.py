@@ -133,7 +133,7 @@ class _Ngh2Connection(asyncio.BufferedProtocol):
                 frames.setdefault(event.stream_id, []).append(event.data)
                 continue
             if frames:
-                self._pass_on(frames)
+                self._forward(frames)
             if kind is RequestReceived:
                 number = event.stream_id
                 stream = streams[number] = Ngh2Stream(self, number, dict(event.headers))
@@ -157,9 +157,9 @@ class _Ngh2Connection(asyncio.BufferedProtocol):
                 self._has_sent_goaway = True
                 self._cancel_streams()
         if frames:
-            self._pass_on(frames)
+            self._forward(frames)
 
-    def _pass_on(self, frames: dict[int, list[bytes]]) -> None:
+    def _forward(self, frames: dict[int, list[bytes]]) -> None:
         for number, own in frames.items():
             self.streams[number].receive_all(own)
         frames.clear()
@@ -231,7 +231,7 @@ class _Ngh2Connection(asyncio.BufferedProtocol):
 
     def _linger(self) -> None:
         self._is_lingering = True
-        if not self._transport.can_write_eof():  # TLS has a goodbye of its own
+        if not self._transport.can_write_eof():  # TLS has its own close_notify
             self._transport.close()
             return
         self._transport.write_eof()

@@ -18,7 +18,7 @@ def loading_first(on_demand: OnDemand | None, open_call: Callable[[Stream], Rpc]
 
 
 class _LoadingFirst(Rpc):
-    """Keeps a request from the call within while its model loads, and all that follows it, so that order is kept."""
+    """Keeps a request from the inner call while its model loads, and all that follows it, so that order is kept."""
 
     __slots__ = (
         "_held",
@@ -78,7 +78,7 @@ class _LoadingFirst(Rpc):
         self._inner.drained()
 
     def _must_wait(self, model: str) -> bool:
-        """A caller cannot have a model loaded that it may not use. The call within refuses it."""
+        """A caller cannot have a model loaded that it may not use. The inner call refuses it."""
         return self._on_demand.must_wait(model) and self._stream.caller.may_use(model)
 
     def _hold(self, model: str) -> None:
@@ -95,7 +95,7 @@ class _LoadingFirst(Rpc):
                 self._inner.half_closed()
             elif self._is_shut_down:
                 self._inner.shut_down()
-            if not self._stream.is_congested:  # or else the call within resumes, once its client reads
+            if not self._stream.is_congested:  # or else the inner call resumes, once its client reads
                 self._stream.resume_reading()
         except Exception as error:
             self._stream.finish(as_serving_error(error).failure)

@@ -48,7 +48,7 @@ class Servicer:
         }
 
     def open(self, path: bytes, stream: Stream, refusal: str = "") -> Rpc:
-        """Raises ServingError. With a `refusal`, it takes only probes."""
+        """Raises ServingError. With a `refusal`, it takes only health checks."""
         if self._logs_access:
             stream.log_entry = AccessLogEntry(self.gateway.logs, stream.peer, b"", path, stream.headers)
         found = self._methods.get(path)

@@ -37,7 +37,7 @@ class StreamInfer(Rpc):
         self._is_paused = False
         self._is_ending = False  # it finishes, with `_status`, once no call is open
         self._status: Failure | None = None
-        self._reading: _StreamCall | None = None  # its request is heavy, and is being read aside
+        self._reading: _StreamCall | None = None  # its request is large, and is being read off the loop
         self._pending: deque[bytes | memoryview | None] = deque()  # what came meanwhile; None is the client's end
 
     def receive(self, message: bytes | memoryview) -> None:
@@ -62,7 +62,7 @@ class StreamInfer(Rpc):
         if call.number and not call.model.signature.decoupled:
             self._in_order.append(call)
 
-    def catch_up(self, call: "_StreamCall") -> None:
+    def resume(self, call: "_StreamCall") -> None:
         self._reading = None
         self._keep_order(call)
         try:
@@ -113,7 +113,7 @@ class StreamInfer(Rpc):
         message, size_bytes = call.encode(response)
         if size_bytes >= LARGE_ANSWER_BYTES:
             self._answers.require(size_bytes)
-        if call not in self._open:  # it failed, or the stream ended, while this response was aside
+        if call not in self._open:  # it failed, or the stream ended, while this response was being encoded
             return
         if call.number and call.model.signature.decoupled:
             self._send(call, response, message)
@@ -169,7 +169,7 @@ class _StreamCall(GrpcCall):
         self._rpc.refuse(self, failure)
 
     def on_offloaded_read(self) -> None:
-        self._rpc.catch_up(self)
+        self._rpc.resume(self)
 
     def respond(self, response: Response) -> None:
         rpc, credit_bytes = self._rpc, 0 if response.final else response.credit_bytes
@@ -181,7 +181,7 @@ class _StreamCall(GrpcCall):
             rpc.deliver(self, response, credit_bytes)
 
     def encode(self, response: Response) -> tuple[list[Payload] | None, int]:
-        """The pieces of a ModelStreamInferResponse, or None if the client is not to hear of it. Also their size."""
+        """The pieces of a ModelStreamInferResponse, or None if nothing is sent for it. Also their size."""
         if response.outputs is not None:
             pieces, size_bytes = encode_response(self.model, self.id, response.outputs, response.parameters)
             flag = _FINAL_FLAGS[response.final]

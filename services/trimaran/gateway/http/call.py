@@ -56,7 +56,7 @@ class HttpCall:
         self.encoder: Encoder | None = None
 
     def read_and_submit(self, read: Callable[[], Request], version: str) -> None:
-        """A heavy body is read and checked aside."""
+        """A large body is read and checked off the event loop."""
         began_ns = monotonic_ns()
         if self.http.size_bytes <= LARGE_BODY_BYTES:
             self.submit(read(), version, began_ns)

@@ -88,7 +88,9 @@ class HttpConnection(HttpWriter):
         self.on_body = self._pieces.append
         self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
 
-        self._waiting_bytes = self._charged_bytes = 0  # of bodies that are pipelined; and in the budget
+        self._waiting_bytes = self._charged_bytes = (
+            0  # of bodies that are pipelined; and those counted in the receive limit
+        )
         self._idle_s = self._age_s = self._unsent_bytes = 0
 
     @property
@@ -164,7 +166,7 @@ class HttpConnection(HttpWriter):
             self._advance()
 
     def _charge(self) -> bool:
-        """False if this connection has taken the budget past its bound."""
+        """False if this connection has exceeded the receive limit."""
         old_bytes = self._charged_bytes
         self._charged_bytes = self._waiting_bytes + (self._partial_body.body_bytes if self._partial_body else 0)
         return self._gateway.receive_limit.change(old_bytes, self._charged_bytes)
@@ -246,12 +248,12 @@ class HttpConnection(HttpWriter):
         except httptools.HttpParserError as error:
             self._reject(invalid(f"the request is not valid HTTP/1.1 ({error}); {_OTHER_PROTOCOLS}"))
         if self._is_midway:
-            self._keep_the_rest()
+            self._keep_partial_request()
         if self._parts:
             self._unparsed_bytes = 0
             if self._parts > _MAX_PARTS_PER_TURN and self._transport.is_reading():
                 self._transport.pause_reading()
-                self._loop.call_soon(self._read_on)
+                self._loop.call_soon(self._resume_reading)
         else:
             self._unparsed_bytes += len(data)
             if self._unparsed_bytes > self._gateway.limits.max_header_bytes:
@@ -259,7 +261,7 @@ class HttpConnection(HttpWriter):
         if self._is_midway or self._charged_bytes or self._pipelined:
             self._charge_or_reject()
 
-    def _keep_the_rest(self) -> None:
+    def _keep_partial_request(self) -> None:
         """A read has ended within a request."""
         if self._head and self._partial_body is None:
             self._parts += 1
@@ -280,7 +282,7 @@ class HttpConnection(HttpWriter):
     def _head_bytes(self) -> int:
         return len(self._target) + sum(map(len, chain(*self._fields))) + 4 * len(self._fields)
 
-    def _read_on(self) -> None:
+    def _resume_reading(self) -> None:
         if not (self._pipelined or self._transport.is_closing()):
             self._transport.resume_reading()
 
@@ -350,7 +352,7 @@ class HttpConnection(HttpWriter):
         unsent_bytes, self._unsent_bytes = self._unsent_bytes, transport.get_write_buffer_size()
         if self._outbox:
             self._unsent_bytes += self._outbox.left_bytes
-            self._write_on()  # the transport does not tell when its last few bytes have left
+            self._continue_writing()  # the transport does not tell when its last few bytes have left
         is_busy = unsent_bytes != self._unsent_bytes or (self._current and not self.is_congested)
         self._idle_s = 0 if is_busy else self._idle_s + 1
         self._age_s += 1

@@ -50,7 +50,7 @@ class JsonReader(Generic[T]):
         self._decode = msgspec.json.Decoder(document_type).decode
 
     def read(self, text: bytes, max_depth: int = LimitOptions().max_json_depth) -> T:
-        """Raises ServingError. Bytes that are not UTF-8 become lone surrogates. A heavy text is for reading aside."""
+        """Raises ServingError. Bytes that are not UTF-8 become lone surrogates. Read a large text off the loop."""
         if len(text) > 2 * max_depth and _is_deeper(text, max_depth):
             raise invalid(
                 f"failed to parse the request JSON buffer: it nests more than {max_depth} deep; see --max-json-depth"

@@ -49,7 +49,7 @@ class Route:
     handle: Callable[..., None]  # takes the connection, the request and the pattern's groups
     _: KW_ONLY
     permission: Permission
-    # A function reads the name from the whole request, perhaps aside. `handle` gets that name before the groups.
+    # A function reads the name from the whole request, perhaps off the loop. `handle` gets that name before the groups.
     model: ModelScope | Callable[[HttpRequest], str]
     category: str  # as --http-restricted-api names it
     errors: ErrorForm = triton_error
@@ -66,7 +66,7 @@ class _Match(Struct, frozen=True):
     route: Route
     groups: tuple[str, ...]
     model: str  # if the path names one
-    is_unchecked: bool  # with this server's flags, only its site can have it refused, and nothing records it
+    is_unchecked: bool  # with this server's flags, only its Host or Origin can have it refused, and nothing records it
 
 
 class HttpRouter:
@@ -200,7 +200,7 @@ class HttpRouter:
         raise ServingError(Code.NOT_FOUND, "Not Found")
 
     def _unknown(self, request: HttpRequest, error: ServingError) -> ServingError:
-        """A stranger does not learn which paths there are."""
+        """An anonymous caller does not learn which paths there are."""
         self._origin_policy.admit(request.headers)
         self._guard.identify(request.headers)
         return error

@@ -37,8 +37,8 @@ class HttpWriter(asyncio.Protocol):
 
     def __init__(self, gateway: Gateway) -> None:
         self.is_congested = False
-        self.exchange: Exchange | None = None  # set by a handler that wants to hear of the connection
-        self.on_status: Callable[[int], None] | None = None  # hears of the next `reply`
+        self.exchange: Exchange | None = None  # set by a handler that wants the connection's events
+        self.on_status: Callable[[int], None] | None = None  # called with the status of the next `reply`
         self._gateway = gateway
         self._current: HttpRequest | None = None
         self._pipelined: deque[HttpRequest] = deque()
@@ -135,9 +135,9 @@ class HttpWriter(asyncio.Protocol):
             outbox.close()
             self._outbox = None
         elif writes and self._can_write:
-            self._loop.call_soon(self._write_on)
+            self._loop.call_soon(self._continue_writing)
 
-    def _write_on(self) -> None:
+    def _continue_writing(self) -> None:
         self.is_congested = not self._can_write
         self._write_outbox()
         if self._closes_when_sent:
@@ -160,7 +160,7 @@ class HttpWriter(asyncio.Protocol):
 
     def resume_writing(self) -> None:
         self._can_write = True
-        self._loop.call_soon(self._write_on)
+        self._loop.call_soon(self._continue_writing)
 
     def _advance(self) -> None:
         """Begin the next answer, if there is one and the last is done."""

@@ -168,13 +168,9 @@ class Management:
         self, request: pb.SystemSharedMemoryStatusRequest
     ) -> pb.SystemSharedMemoryStatusResponse:
         response = pb.SystemSharedMemoryStatusResponse()
-        for name, region in self._own_regions(is_cuda=False).items():
-            if request.name in ("", name):
-                status = response.regions[name]
-                status.name, status.key = name, region.key
-                status.offset, status.byte_size = region.offset, region.byte_size
-        if request.name and not response.regions:
-            raise ServingError(Code.NOT_FOUND, f"Unable to find system shared memory region: '{request.name}'")
+        for name, region in self._own_regions(request.name, is_cuda=False).items():
+            status = response.regions[name]
+            status.name, status.key, status.offset, status.byte_size = name, region.key, region.offset, region.byte_size
         return response
 
     async def system_shared_memory_register(
@@ -204,12 +200,9 @@ class Management:
         self, request: pb.CudaSharedMemoryStatusRequest
     ) -> pb.CudaSharedMemoryStatusResponse:
         response = pb.CudaSharedMemoryStatusResponse()
-        for name, region in self._own_regions(is_cuda=True).items():
-            if request.name in ("", name):
-                status = response.regions[name]
-                status.name, status.device_id, status.byte_size = name, region.device_id, region.byte_size
-        if request.name and not response.regions:
-            raise ServingError(Code.NOT_FOUND, f"Unable to find cuda shared memory region: '{request.name}'")
+        for name, region in self._own_regions(request.name, is_cuda=True).items():
+            status = response.regions[name]
+            status.name, status.device_id, status.byte_size = name, region.device_id, region.byte_size
         return response
 
     async def cuda_shared_memory_register(
@@ -235,18 +228,22 @@ class Management:
         await self._unregister(request.name, is_cuda=True)
         return pb.CudaSharedMemoryUnregisterResponse()
 
-    def _own_regions(self, *, is_cuda: bool) -> dict[str, control_pb2.Region]:
-        prefix = name_prefix(self._caller)
-        return {
+    def _own_regions(self, name: str, *, is_cuda: bool) -> dict[str, control_pb2.Region]:
+        """The caller's region of this name, or with no name all of them."""
+        prefix, kind = name_prefix(self._caller), "cuda" if is_cuda else "system"
+        own = {
             region.name.removeprefix(prefix): region
             for region in self._models.catalog.regions
             if region.name.startswith(prefix) and bool(region.cuda_handle) == is_cuda
         }
+        if name and name not in own:
+            raise ServingError(Code.NOT_FOUND, f"Unable to find {kind} shared memory region: '{name}'")
+        return {name: own[name]} if name else own
 
     async def _unregister(self, name: str, *, is_cuda: bool) -> None:
         """No name means all of the caller's. To control it would mean everybody's."""
         prefix = name_prefix(self._caller)
-        for each in self._own_regions(is_cuda=is_cuda) if prefix and not name else [name]:
+        for each in self._own_regions("", is_cuda=is_cuda) if prefix and not name else [name]:
             unregister = control_pb2.UnregisterRegionRequest(name=prefix + each, is_cuda=is_cuda)
             await self._gateway.control.call("UnregisterRegion", unregister)
 

@@ -47,11 +47,11 @@ class ValuesCall(HttpCall):
         raise NotImplementedError
 
     def read(self) -> dict[str, Any]:
-        """The value of each input. It may run aside. Raises ServingError."""
+        """The value of each input. It may run off the event loop. Raises ServingError."""
         raise NotImplementedError
 
     def answer(self, outputs: dict[str, Any]) -> Steps:
-        """Each value is an array, or a list of its rows. It may run aside. Raises ServingError."""
+        """Each value is an array, or a list of its rows. It may run off the event loop. Raises ServingError."""
         raise NotImplementedError
 
     def respond(self, response: Response) -> None:

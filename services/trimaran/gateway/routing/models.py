@@ -40,7 +40,7 @@ class ModelVersion:
 
 @dataclass(frozen=True)
 class TrafficSplit:
-    """A model's split, in the gateway's terms."""
+    """How a model's requests are divided among its versions, and copied to a shadow."""
 
     choice: WeightedChoice[ModelVersion]
     sticky_header: bytes

@@ -76,7 +76,7 @@ class StepGraph:
 
 
 class PlainWalk:
-    """One request's way through a plan that streams nothing. It finds what a StreamingWalk would, with less work."""
+    """One request's way through a graph that streams nothing. It finds what a StreamingWalk would, with less work."""
 
     __slots__ = ("_given", "_graph", "ready")
 
@@ -104,7 +104,7 @@ class PlainWalk:
 
 
 class StreamingWalk:
-    """One request's way through a plan.
+    """One request's way through a graph.
 
     A step is ready when each of its tensors has a value or is known to have none. The nth values of streamed tensors
     go together, and a tensor that is not streamed goes with all of them.

@@ -1,4 +1,4 @@
-"""One request to an ensemble. It is the caller of its steps' jobs, and numbers each by its step."""
+"""One request to an ensemble. It is the submitter of its steps' jobs, and numbers each by its step."""
 
 import asyncio
 from collections import OrderedDict, defaultdict, deque
@@ -26,6 +26,8 @@ _NOW_STREAMS = Failure(Code.UNAVAILABLE, "a step was replaced by a decoupled mod
 
 @dataclass(frozen=True)
 class BoundGraph:
+    """A graph, with the revision that serves each step."""
+
     graph: StepGraph
     members: dict[int, ServedRevision]  # by step
     unversioned: frozenset[int]  # the steps that name no version
@@ -180,7 +182,7 @@ class PlainRun(EnsembleRun):
             if self._position and self._must_wait(ready[at][0]):
                 at += 1
                 continue
-            (step, inputs), at = ready.pop(at), 0  # calling it may bring the turn of one that was passed over
+            (step, inputs), at = ready.pop(at), 0  # calling it may unblock one that was skipped
             if step == OUTPUTS:
                 self._ensemble.end(self._job, self._response(inputs))
             elif job := self._job_for(step, inputs):
@@ -237,7 +239,7 @@ class StreamingRun(EnsembleRun):
         if any(self._open.values()):
             self._return_credit()
         elif any(self._unsent.values()):
-            return  # it waits for its turn
+            return  # it waits for its sequence's earlier requests
         elif self._ensemble.signature.decoupled:
             self._ensemble.end(self._job, Response(0, None))
         else:

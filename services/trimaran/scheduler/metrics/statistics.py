@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from time import monotonic_ns, time_ns
 from typing import Literal, get_args
 
@@ -12,8 +13,7 @@ from trimaran.model.options import MetricsOptions
 from trimaran.model.request import Response
 from trimaran.scheduler.job import Job
 from trimaran.scheduler.metrics.families import FIRST_RESPONSE
-from trimaran.scheduler.metrics.phases import ComputeTimes, NodePoolWork, Phases
-from trimaran.telemetry.distributions import TIMING_BOUNDS_NS, Histogram, Summary
+from trimaran.telemetry.distributions import TIMING_BOUNDS_NS, Histogram, Summary, Timings
 from trimaran.wire.proto.inference_pb2 import (
     InferBatchStatistics,
     InferResponseStatistics,
@@ -30,6 +30,35 @@ LAST_RESPONSE_INDEX = 255
 _BATCH_BOUNDS_ROWS = tuple(2**exponent for exponent in range(11))
 _FIRST_RESPONSE_BOUNDS_MS = (100.0, 500.0, 2000.0, 5000.0)
 _TIMEOUT_PHRASE = "Request timeout expired"  # fixed by Triton's clients, which match on it
+
+
+ComputeTimes = tuple[int, int, int]  # input, infer and output, in nanoseconds
+
+
+class Phases:
+    """Where successful requests spent their time."""
+
+    def __init__(self) -> None:
+        self.total, self.queue, self.transfer, self.compute = Timings(), Timings(), Timings(), Timings()
+
+    def by_name(self) -> dict[str, Timings]:
+        return {"queue": self.queue, "transfer": self.transfer, "compute": self.compute}
+
+
+class NodePoolWork(Struct, gc=False):
+    """What a model's instances in one pool of nodes have taken on."""
+
+    requests: int = 0
+    queue_ns: int = 0
+    busy_ns: int = 0
+
+    def count_started(self, jobs: Iterable[Job], now_ns: int, sign: int = 1) -> None:
+        """While they are not marked as started: a rescheduled job counts only the first time."""
+        for job in jobs:
+            if not (job.started_ns or job.is_probe):
+                requests = sign * len(job.requests)
+                self.requests += requests
+                self.queue_ns += (now_ns - job.arrived_ns) * requests
 
 
 class Durations(Struct, gc=False):

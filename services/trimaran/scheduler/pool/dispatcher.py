@@ -1,4 +1,4 @@
-"""The way of a batch: from a revision's queue to a free instance, and back."""
+"""Sends batches from a revision's queue to free instances, and passes their responses on."""
 
 import asyncio
 from abc import abstractmethod
@@ -12,8 +12,7 @@ from trimaran.scheduler.batching.choose import choose_batcher
 from trimaran.scheduler.batching.interface import NEVER, Batch, Batcher
 from trimaran.scheduler.batching.queue import TIMED_OUT
 from trimaran.scheduler.job import Job
-from trimaran.scheduler.metrics.phases import ComputeTimes
-from trimaran.scheduler.metrics.statistics import Statistics
+from trimaran.scheduler.metrics.statistics import ComputeTimes, Statistics
 from trimaran.scheduler.pool.instance import Instance
 from trimaran.scheduler.pool.life_cycle import State
 from trimaran.scheduler.pool.look_ahead import LookAhead, batch_numbers
@@ -209,7 +208,7 @@ class Dispatcher(ServedRevision):
         self._requeued()
 
     def _time_out_ahead(self, job: Job) -> None:
-        """Its caller is told now. The job itself ends when its batch comes back, or its worker is lost."""
+        """Its submitter is told now. The job itself ends when its batch comes back, or its worker is lost."""
         for each in self._split_sent(job) if not job.cancelled else ():
             each.cancel(TIMED_OUT)
             each.leave_parent()
@@ -290,7 +289,7 @@ class Dispatcher(ServedRevision):
         return batch is not None
 
     def _mark_idle(self, now_ns: int) -> None:
-        """A batcher knows that an instance is idle by its asking, and asking an empty one needs no resources."""
+        """A batcher learns from `take` that an instance is idle. On an empty one that needs no resources."""
         if not self._batcher:
             for instance in self._free:
                 if instance.takes_work:
@@ -337,7 +336,7 @@ class Dispatcher(ServedRevision):
 
 
 class _Discard:
-    """The caller of a job that has had its final response."""
+    """The submitter of a job that has had its final response."""
 
     def deliver(self, job: Job, response: Response) -> None:
         pass

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from trimaran.scheduler.batching.interface import Batch
 from trimaran.scheduler.job import Job
-from trimaran.scheduler.metrics.phases import NodePoolWork
+from trimaran.scheduler.metrics.statistics import NodePoolWork
 from trimaran.scheduler.pool.rate_limiter import Claim
 from trimaran.wire.messages import Message, OpenSequence
 from trimaran.wire.proto import control_pb2

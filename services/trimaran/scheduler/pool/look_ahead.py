@@ -14,7 +14,7 @@ from trimaran.wire.messages import Recall
 
 batch_numbers = count(1)
 
-# A worker hears a recall much sooner, unless it is frozen or its model holds the GIL.
+# A worker answers a recall much sooner, unless it is frozen or its model holds the GIL.
 _RECALL_TIMEOUT_NS = 10_000_000
 
 

@@ -283,7 +283,7 @@ class Pool(Dispatcher):
     def lose_instance(self, instance: Instance, *, was_read_to_end: bool = False) -> None:
         """Its worker is gone. What it was running is replayed or fails; what is queued waits for the replacement.
 
-        Its next batch goes back to the queue, unless it may have started: the worker's last words may be missing.
+        Its next batch goes back to the queue, unless it may have started: the worker's last messages may be missing.
         """
         if instance.id not in self.instances:
             return

@@ -20,7 +20,7 @@ class Claimant(Protocol):
     def has_work(self) -> bool: ...
 
     def start(self) -> bool:
-        """Run a batch. False if none should go yet; the runner then asks again when one should."""
+        """Run a batch. False if none should go yet; the claimant then asks again when one should."""
 
     def awaited_models(self) -> set[str]:
         """The models that its own calls wait for, directly or behind other instances' calls."""
@@ -34,7 +34,7 @@ class Claim:
     model: str
     needs: Counter[Resource] = field(default_factory=Counter)
     priority: int = 1
-    virtual_time: int = 0  # its place in line: each execution moves it back by its priority
+    virtual_time: int = 0  # the lowest goes first, and each execution adds its priority
 
 
 @dataclass(eq=False)
@@ -62,7 +62,7 @@ class RateLimiter:
         self._taken: Counter[Resource] = Counter()
         self._waiting: dict[Claim, None] = {}
         self._running: dict[Claim, _Holding] = {}
-        self._virtual_times: Counter[Resource] = Counter()  # the latest turn that each resource has served
+        self._virtual_times: Counter[Resource] = Counter()  # the latest that each resource has served
 
     def check(self, model: str, config: ModelRateLimiter, device_id: int) -> None:
         """Raises ServingError if an instance with this config could never run, or contradicts another model."""
@@ -99,7 +99,7 @@ class RateLimiter:
         self._count_capacity()
 
     def ask(self, claim: Claim) -> None:
-        """Its instance is free and has work. Turns that it missed while it had none are not made up."""
+        """Its instance is free and has work. It gets no credit for the time that it had none."""
         if claim not in self._waiting:
             claim.virtual_time = max(claim.virtual_time, *(self._virtual_times[resource] for resource in claim.needs))
             self._waiting[claim] = None

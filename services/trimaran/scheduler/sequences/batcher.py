@@ -1,4 +1,4 @@
-"""The life of a revision's sequences: start, wait for a slot, take turns, and end or be dropped."""
+"""The life of a revision's sequences: start, wait for a slot, run one request at a time, and end or be dropped."""
 
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field
@@ -40,7 +40,7 @@ class _Current:
 
 @dataclass(eq=False, slots=True)
 class _Sequence:
-    """It lasts until its jobs have had their turns, so one that reuses the id queues behind it, in the same object."""
+    """It lasts until its jobs have run, so one that reuses the id queues behind it, in the same object."""
 
     id: SequenceId
     id_input: list[Tensor]
@@ -140,7 +140,7 @@ class SequenceBatcher(Batcher):
         return [job for sequence in sequences for job in self._drop(sequence, "its model stopped serving")]
 
     def cancel_sequence(self, job: Job) -> list[Job]:
-        """End a cancelled job's sequence, unless the job's turn is over. Removes and returns its other queued jobs."""
+        """End a cancelled job's sequence, unless it has moved past the job. Removes and returns its other jobs."""
         if job.worker_id and not self._served_by(job):
             return []
         return self._drop(self._sequences[job.request.sequence_id], "one of its requests was cancelled", spared=job)
@@ -155,7 +155,7 @@ class SequenceBatcher(Batcher):
         for sequence_id in list(self._sequences):
             self.close(sequence_id)
 
-    # Turns.
+    # Running each sequence's current job.
 
     def expire(self, now_ns: int) -> list[tuple[Job, Failure]]:
         """A timeout ends the whole sequence, since the requests that follow must not run without the one that went."""
@@ -192,7 +192,7 @@ class SequenceBatcher(Batcher):
         return min(self._delay_ends_ns, self._next_idle_timeout_ns(), self._waiting.next_timeout_ns())
 
     def executed(self, worker_id: str, batch: Batch, duration_ns: int, now_ns: int) -> None:
-        """A job that has yet to end keeps its turn only if it was rescheduled, or its response brings the state."""
+        """A job that has yet to end stays current only if it was rescheduled, or its response brings the state."""
         if not self.state.exists:
             for job in batch.jobs:
                 if (sequence := self._served_by(job)) and sequence.current and sequence.current.is_running:
@@ -444,7 +444,7 @@ class SequenceBatcher(Batcher):
                 return sequence_id
 
     def _served_by(self, job: Job) -> _Sequence | None:
-        """The sequence whose turn this job has."""
+        """The sequence whose current job this is."""
         sequence = self._sequences.get(job.request.sequence_id)
         return sequence if sequence and sequence.current and sequence.current.job is job else None
 

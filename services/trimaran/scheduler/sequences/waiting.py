@@ -1,4 +1,4 @@
-"""The queue limits of a model with sequences. They cover every request that waits, for a slot or for its turn."""
+"""The queue limits of a model with sequences. They cover every waiting request, whether or not it has a slot."""
 
 from collections import OrderedDict
 
@@ -20,7 +20,7 @@ class WaitingJobs:
         self.size = 0
 
     def check(self, request: Request, has_slot: bool, follows_another: bool) -> None:
-        """Neither the backlog nor a sequence that sends ahead can take all the room from the sequences that run."""
+        """Neither the backlog nor a sequence that sends ahead can fill the queue and starve the sequences that run."""
         if not self.size:
             return
         if not has_slot:

@@ -2,7 +2,7 @@
 
 A frame is a 4-byte length, a MessagePack list of messages, and then the raw bytes of each bulk payload. In the list a
 bulk payload stands as an extension value that holds its size, or as one that holds a loan and has no bytes to follow.
-A frame with no messages is a heartbeat. One that holds a map instead of a list is a note about loans.
+A frame with no messages is a heartbeat. One that holds a map instead of a list returns loans.
 """
 
 import struct

@@ -1,6 +1,6 @@
 """How a link over TCP opens, with no I/O: each side gives its version, and proves that it knows the secret.
 
-Every step has a fixed, small size. The side that dialled proves itself first, so a stranger learns nothing.
+Every step has a fixed, small size. The side that dialled proves itself first, so an outsider learns nothing.
 """
 
 import os

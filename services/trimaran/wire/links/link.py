@@ -19,7 +19,7 @@ _MAX_BORROWED_BYTES = 8 * 1024 * 1024
 
 
 class Peer(Protocol):
-    """What stands for the other end of a link."""
+    """Handles a link's incoming messages, and its end."""
 
     def receive(self, messages: list[Message]) -> None: ...
 
@@ -83,7 +83,7 @@ class Link(asyncio.BufferedProtocol):
     def keep_alive(self, *, peer_beats: bool = True) -> None:
         """Send heartbeats from now on, and close the link if the peer falls silent.
 
-        A worker sends none, since its model may hold the GIL for minutes. Its kernel's acknowledgements stand in.
+        A worker sends none, since its model may hold the GIL for minutes. Its TCP acknowledgements count instead.
         """
         asyncio.get_running_loop().call_later(HEARTBEAT_S, self._beat, peer_beats)
 

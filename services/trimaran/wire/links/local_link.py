@@ -12,7 +12,7 @@ logger = logging.getLogger(__name__)
 
 
 class LocalLink:
-    """One end, with `Link`'s contract. The receiver gets the sender's own objects, so neither may spoil them.
+    """One end, with `Link`'s contract. Both ends share the objects sent, so neither may change those in use.
 
     While either peer is in `receive`, nothing is delivered to either: it waits, in order, for the end of the turn.
     So a peer is never re-entered, and never hears an answer from inside its own `send_now` or `flush`.

@@ -96,7 +96,9 @@ class SchedulerLinks:
         self.memory = memory or RequestMemory()
         self.ownership = Ownership()
         self.on_change: Callable[[], None] = lambda: None  # after each catalog, and each newer ownership
-        self.on_responses: Callable[[list[Message]], None] = lambda _: None  # with a frame, once calls have heard it
+        self.on_responses: Callable[[list[Message]], None] = lambda _: (
+            None
+        )  # with a frame, after its calls have responded
         self.hello = Hello(LINK_VERSION, role)
         self.credentials = credentials
         self.connections: dict[str, SchedulerConnection] = {}
@@ -109,7 +111,7 @@ class SchedulerLinks:
         self._unknown = _Destination("", 0, MemoryShare(self.memory), 0)
         self._inspected: set[int] = set()  # revisions
         self._unreplayable: set[str] = set()
-        self._waiting: dict[int, tuple[_OpenCall, float]] = {}  # each with the end of its patience
+        self._waiting: dict[int, tuple[_OpenCall, float]] = {}  # each with its deadline
         self._expiry: asyncio.Task[None] | None = None
 
     def apply(self, catalog: Catalog) -> None:
@@ -141,7 +143,7 @@ class SchedulerLinks:
                 share.raise_unless_exempt(request)
             if connection is None and len(self._waiting) >= _MAX_WAITING:
                 raise unavailable(_AWAY)
-            # Cancelled requests have left the room, but may not have left the link.
+            # Cancelled requests have released their memory, but may not have left the link.
             if connection and size_bytes >= BULK_BYTES and connection.link.unsent_bytes > self.memory.limit_bytes:
                 raise unavailable(_OVERLOADED)
         except ServingError:
@@ -158,7 +160,7 @@ class SchedulerLinks:
         return number
 
     def cancel(self, number: int) -> None:
-        """The call hears no more. Does nothing if it has ended."""
+        """The call gets no more responses. Does nothing if it has ended."""
         opened, _ = self._waiting.pop(number, (None, 0))
         for connection in self.connections.values():
             if number in connection.calls:

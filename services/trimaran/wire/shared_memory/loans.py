@@ -2,7 +2,7 @@
 
 The lender holds the payload until the loan is returned, so its bytes are not written meanwhile. The borrower maps the
 segment read-only, may lend it on, and returns the loan when it drops the payload. What is on loan when a link closes is
-spoiled, all the way back to the process that writes it.
+*spoiled*: the borrower may still read it, so its writer never uses it again.
 """
 
 import logging
@@ -45,8 +45,8 @@ class Loans:
 
     def __init__(self, arena: Arena | None = None) -> None:
         """A payload that lies in private memory is copied to the `arena`, and lent from there."""
-        self.ended: deque[tuple[int, Segment] | None] = deque()  # for the next note; None only asks for a note
-        self.borrowed_bytes = 0  # since the last note
+        self.ended: deque[tuple[int, Segment] | None] = deque()  # for the next `LoanReturns`; None forces an empty one
+        self.borrowed_bytes = 0  # since the last `LoanReturns`
         self._arena = arena
         self._is_invited = self._is_closed = False
         self._numbers = count(1)
