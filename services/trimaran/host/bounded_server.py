@@ -18,11 +18,11 @@ logger.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_i
 class BoundedServer(web.Server):
     """The oldest connection makes room for a new one, or idle ones could fail the liveness probe."""
 
-    def __init__(self, page: Callable[[str, str], Awaitable[tuple[int, str]]]) -> None:
-        """`page` takes a method and a path, and gives a status and a text."""
+    def __init__(self, get: Callable[[str], Awaitable[tuple[int, str]]]) -> None:
+        """`get` takes a path, and gives a status and a text."""
 
         async def answer(request: web.BaseRequest) -> web.Response:
-            status, text = await page(request.method, request.path)
+            status, text = await get(request.path) if request.method in ("GET", "HEAD") else (405, "use GET\n")
             response = web.Response(status=status, text=text)
             response.force_close()
             return response

@@ -3,7 +3,6 @@
 import asyncio
 import socket
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from http import HTTPStatus
 
 import psutil
@@ -29,46 +28,34 @@ async def serve_metrics_port(
     metrics: Callable[[], Awaitable[str]] = _nothing,
 ) -> None:
     """Returns once it listens. Under `trimaran serve`, whose gateway has the metrics port, it does nothing."""
-    if options.part and options.metrics_listener:
-        from trimaran.host.bounded_server import BoundedServer  # noqa: PLC0415 (only a cluster's parts need aiohttp)
+    if not (options.part and options.metrics_listener):
+        return
+    from trimaran.host.bounded_server import BoundedServer  # noqa: PLC0415 (only a cluster's parts need aiohttp)
 
-        part = "head" if options.node.is_head else options.part
-        listening = socket.socket(fileno=options.metrics_listener.descriptor)
-        listening.set_inheritable(False)
-        server = BoundedServer(_Pages(part, has_started, why_unready, metrics).page)
-        keep_listening(await asyncio.get_running_loop().create_server(server, sock=listening))
-
-
-@dataclass(frozen=True)
-class _Pages:
-    part: str
-    has_started: Callable[[], bool]
-    why_unready: Callable[[], Awaitable[str]]
-    metrics: Callable[[], Awaitable[str]]
-
-    async def page(self, method: str, path: str) -> tuple[HTTPStatus, str]:
-        if method not in ("GET", "HEAD"):
-            return HTTPStatus.METHOD_NOT_ALLOWED, "use GET\n"
+    async def answer(path: str) -> tuple[HTTPStatus, str]:
+        unstarted = "" if has_started() else "waiting for the rest of the cluster; the log says for what"
         match path.rstrip("/"):
             case "/metrics":
-                return HTTPStatus.OK, await self._own_metrics() + await self.metrics()
+                is_ready = not (unstarted or await why_unready())
+                return HTTPStatus.OK, _own_metrics(options, is_ready) + await metrics()
             case "/health/live":
                 problem = ""
             case "/health/startup":
-                problem = self._why_unstarted()
+                problem = unstarted
             case "/health/ready":
-                problem = self._why_unstarted() or await self.why_unready()
+                problem = unstarted or await why_unready()
             case _:
                 return HTTPStatus.NOT_FOUND, "this port has /metrics, /health/startup, /health/ready and /health/live\n"
         return (HTTPStatus.SERVICE_UNAVAILABLE, f"{problem}\n") if problem else (HTTPStatus.OK, "ok\n")
 
-    def _why_unstarted(self) -> str:
-        return "" if self.has_started() else "waiting for the rest of the cluster; the log says for what"
+    listening = socket.socket(fileno=options.metrics_listener.descriptor)
+    listening.set_inheritable(False)
+    keep_listening(await asyncio.get_running_loop().create_server(BoundedServer(answer), sock=listening))
 
-    async def _own_metrics(self) -> str:
-        page, process = Page(), psutil.Process()
-        is_ready = self.has_started() and not await self.why_unready()
-        page.add(PART_READY, Labels([("part", self.part)]), int(is_ready))
-        page.add(PROCESS_CPU, NO_LABELS, round(sum(process.cpu_times()[:2]), 2))
-        page.add(PROCESS_MEMORY, NO_LABELS, process.memory_info().rss)
-        return page.text()
+
+def _own_metrics(options: ServerOptions, is_ready: bool) -> str:
+    page, process = Page(), psutil.Process()
+    page.add(PART_READY, Labels([("part", "head" if options.node.is_head else options.part)]), int(is_ready))
+    page.add(PROCESS_CPU, NO_LABELS, round(sum(process.cpu_times()[:2]), 2))
+    page.add(PROCESS_MEMORY, NO_LABELS, process.memory_info().rss)
+    return page.text()

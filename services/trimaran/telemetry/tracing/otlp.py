@@ -49,16 +49,13 @@ class _Session(requests.Session):
         return self.outcome
 
 
-def _giving_way(spans: Iterator[ReadableSpan]) -> Iterator[ReadableSpan]:
-    """Gives the event loop the GIL between spans, as a full batch takes tens of milliseconds to build and encode."""
-    for span in spans:
-        time.sleep(0)
-        yield span
-
-
 class _Batch(list[ReadableSpan]):
+    """Gives the event loop the GIL between spans, as the exporter takes tens of milliseconds to encode a full batch."""
+
     def __iter__(self) -> Iterator[ReadableSpan]:
-        return _giving_way(super().__iter__())
+        for span in super().__iter__():
+            time.sleep(0)
+            yield span
 
 
 class OtlpSink:
@@ -77,7 +74,7 @@ class OtlpSink:
     def write(self, traces: list[Trace]) -> None:
         """The exporter tries again by itself, as Retry-After asks, until its timeout."""
         self._session.outcome = None
-        self._exporter.export(_Batch(_giving_way(span for trace in traces for span in self._spans(trace))))
+        self._exporter.export(_Batch(span for trace in traces for span in self._spans(trace)))
         self._check(self._session.outcome)
 
     def close(self) -> None:
@@ -117,3 +114,4 @@ class OtlpSink:
                 end_time=epoch_ns + span.end_ns,
                 instrumentation_scope=_SCOPE,
             )
+        time.sleep(0)  # gives the event loop the GIL, if it waits for it
