@@ -77,8 +77,8 @@ def test_a_prompt_that_fails_is_dropped_alone(llama):
 
 
 def draws(logits, count=400, token_ids=(0,), **options):
-    chooser = TokenSampler(prompt(1, list(token_ids), Sampling(seed=1, **options)))
-    return [chooser.choose(torch.tensor(logits)).id for _ in range(count)]
+    sampler = TokenSampler(prompt(1, list(token_ids), Sampling(seed=1, **options)))
+    return [sampler.sample(torch.tensor(logits)).id for _ in range(count)]
 
 
 @pytest.mark.parametrize(
@@ -108,5 +108,5 @@ def test_penalties_count_the_right_tokens():
 
 
 def test_a_logprob_is_the_models_own_whatever_the_sampling():
-    chooser = TokenSampler(prompt(1, [0], Sampling(temperature=0, logit_bias={1: 50}))._replace(wants_logprobs=True))
-    assert chooser.choose(torch.tensor([0.75, 0.25]).log()) == Token(1, 1, pytest.approx(-1.386294))
+    sampler = TokenSampler(prompt(1, [0], Sampling(temperature=0, logit_bias={1: 50}))._replace(wants_logprobs=True))
+    assert sampler.sample(torch.tensor([0.75, 0.25]).log()) == Token(1, 1, pytest.approx(-1.386294))
