@@ -1,6 +1,7 @@
 """The manual's links lead somewhere, and its commands name flags and targets that exist."""
 
 import argparse
+import ast
 import re
 from importlib import import_module
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 FENCED = re.compile(r"^ *```.*?\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
@@ -63,3 +64,18 @@ def test_make_targets_and_benchmarks_exist(page):
         assert set(re.findall(r"^make ([a-z][\w-]*)", line)) <= set(targets), line
         for name in re.findall(r"-m load_tests\.(\w+)", line):
             assert any((ROOT / "load_tests" / each).exists() for each in (f"{name}.py", f"{name}/__main__.py")), line
+
+
+@pytest.mark.parametrize("name", ["CONTRIBUTING.md", "docs/architecture.md"])
+def test_the_guides_to_the_code_name_files_and_methods_that_exist(name):
+    source = ROOT / "services/trimaran"
+    defined = set()
+    for file in source.rglob("*.py"):
+        for node in ast.parse(file.read_text()).body:
+            if isinstance(node, ast.ClassDef):
+                defined |= {node.name, *(f"{node.name}.{each.name}" for each in node.body if hasattr(each, "name"))}
+    for span in code_lines(ROOT / name):
+        if re.fullmatch(r"\w[\w/]*(/|\.py|\.proto)", span):
+            assert any((folder / span).exists() for folder in (source, ROOT, ROOT / "tests")), span
+        elif re.fullmatch(r"[A-Z][a-z]\w+(\.\w+)?", span):
+            assert span in defined, span

@@ -88,7 +88,7 @@ class RayLauncher:
         call = asyncio.wrap_future(await self._ray.call(last_call))
 
         def kill_actor(call: asyncio.Future[Any]) -> None:
-            """The actor may live on: out of reach, or idle because an earlier launcher died before it ran the worker."""
+            """The actor may live on: out of reach, or idle because an earlier launcher died too soon to run it."""
             call.exception()
             self.kill(worker_id)
 

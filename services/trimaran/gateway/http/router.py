@@ -57,7 +57,7 @@ class Route:
 
     def __post_init__(self) -> None:
         if (self.model is ModelScope.IN_PATH) != ("model" in re.compile(self.pattern).groupindex):
-            raise ValueError(f"{self.pattern}: a group named `model` and Naming.IN_PATH go together")
+            raise ValueError(f"{self.pattern}: a group named `model` and ModelScope.IN_PATH go together")
         if self.permission is Permission.NONE and self.model is not ModelScope.NONE:
             raise ValueError(f"{self.pattern}: a route that needs no credential cannot concern a model")
 
