@@ -10,8 +10,18 @@ _TESTS = Path(__file__).parents[1]
 _SLOW_FOLDERS = {_TESTS / "end_to_end", _TESTS / "gpu"}  # their tests need no marker of their own
 _SLOW_MODULE = re.compile(r"^pytestmark = .*\bpytest\.mark\.slow\b", re.MULTILINE)
 _PROCESS_EVENTS = {"subprocess.Popen", "os.fork", "os.forkpty", "os.posix_spawn", "os.system"}
-# These take a minute or more each, so they go first.
-_LONGEST = ("test_contract.py", "test_against_triton.py", "test_openai.py", "test_serve.py")
+# The modules that take longest.
+_LONGEST = {
+    "test_against_triton.py",
+    "test_chaos_run.py",
+    "test_cluster.py",
+    "test_contract.py",
+    "test_import.py",
+    "test_large_answers.py",
+    "test_openai.py",
+    "test_serve.py",
+    "test_tune.py",
+}
 
 _in_quick_test = False
 
