@@ -10,6 +10,8 @@ import pytest
 
 from load_tests.settling import INSTANCES, Simulation
 
+pytestmark = pytest.mark.slow
+
 
 def simulate(folder, models, nodes, *, unloads=False):
     work = Counter()
@@ -59,7 +61,6 @@ def test_unloading_a_model_costs_the_same_among_many(tmp_path_factory):
     assert 9 < large["unload all", "lines"] / small["unload all", "lines"] < 11
 
 
-@pytest.mark.slow
 def test_a_thousand_models_settle_on_a_hundred_nodes_with_work_in_step_with_size(tmp_path_factory):
     _, small = simulate(tmp_path_factory.mktemp("small"), 100, 10)
     simulation, large = simulate(tmp_path_factory.mktemp("large"), 1000, 100)

@@ -7,6 +7,8 @@ import pytest
 from tests.parsers.every_target import TARGETS
 from tests.parsers.targets import mutations
 
+pytestmark = pytest.mark.slow
+
 CASES = 1500
 
 
