@@ -19,6 +19,7 @@ _LONGEST = {
     "test_import.py",
     "test_large_answers.py",
     "test_openai.py",
+    "test_restarts.py",
     "test_serve.py",
     "test_tune.py",
 }
