@@ -17,8 +17,9 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import ArrayLike
 
+from trimaran.backends.config import sequence_inputs
 from trimaran.backends.interface import Config, Instance, Model
-from trimaran.backends.local_host import LocalHost
+from trimaran.backends.local_host import LocalHost, copied
 from trimaran.backends.python import arguments, context
 from trimaran.backends.python.backend import PythonBackend
 from trimaran.backends.python.errors import ErrorCode, TritonError, from_failure, to_failure
@@ -26,11 +27,11 @@ from trimaran.backends.python.model_file import ModelModules
 from trimaran.backends.python.output_check import OutputCheck
 from trimaran.backends.python.request import InferenceRequest, ServedRequest
 from trimaran.backends.python.sender import ResponseChannel
-from trimaran.model.datatypes import from_config_name, numpy_dtype
+from trimaran.model.datatypes import numpy_dtype
 from trimaran.model.errors import CANCELLED, Failure, ServingError, invalid
 from trimaran.model.request import Parameter, Request, Response, failed
 from trimaran.model.signature import Signature
-from trimaran.model.tensor import Array, Tensor, from_array, payload, to_array
+from trimaran.model.tensor import Array, Tensor, from_array, to_array
 from trimaran.repository.read import ModelSource, ReadOptions, finalize_config, read_model
 from trimaran.wire.config_json import config_from_dict, config_to_dict
 
@@ -148,7 +149,7 @@ class ModelHarness:
         self._queue: deque[Request] = deque()
         self._closed = False
         source, model = _read(Path(folder).resolve(), version)
-        self._modules = ModelModules(model.folder / str(model.version))
+        self._modules = ModelModules(model.version_folder)
         self._output_problems: dict[int, str] = {}
         make_check = partial(_StrictCheck, self._output_problems) if check_outputs else OutputCheck
         self._backend = PythonBackend(model, self._host, make_check)
@@ -183,8 +184,9 @@ class ModelHarness:
             raise ValueError("the harness is closed")
         if unknown := options.keys() - _RequestOptions.__annotations__.keys():
             raise TypeError(f"unknown option '{min(unknown)}'; use {', '.join(_RequestOptions.__annotations__)}")
-        tensors = [self._input(name, values) for name, values in inputs.items()]
-        supplied = _scheduler_inputs(self.config)
+        # Copies are read-only, so an execution cannot change what a rescheduled request brings to the next.
+        tensors = copied([self._input(name, values) for name, values in inputs.items()])
+        supplied = sequence_inputs(self.config)  # in the server no client sends them; here the test does
         request = Request(
             [tensor for tensor in tensors if tensor.name not in supplied],
             list(options.get("outputs", ())),
@@ -262,11 +264,10 @@ class ModelHarness:
         ModelHarness._active = None
 
     def _input(self, name: str, values: ArrayLike) -> Tensor:
-        data_type = next((tensor["data_type"] for tensor in self.config["input"] if tensor["name"] == name), None)
-        if data_type and not isinstance(values, np.ndarray):
-            values = np.array(values, numpy_dtype(from_config_name(data_type)))
-        tensor = from_array(name, np.asarray(values))
-        return replace(tensor, data=payload(bytes(tensor.data)))  # read-only, so each execution gets its own copy
+        spec = self._signature.inputs.get(name)
+        if spec and not isinstance(values, np.ndarray):
+            values = np.array(values, numpy_dtype(spec.datatype))
+        return from_array(name, np.asarray(values))
 
     def _wait_for(self, inbox: SimpleQueue[Response]) -> Response:
         if not self._closed:
@@ -335,13 +336,6 @@ def _read(folder: Path, version: int | None) -> tuple[ModelSource, Model]:
     except ServingError as error:
         raise _model_error(error.failure) from None
     return source, Model(source.name, source.versions[-1] if version is None else version, folder)
-
-
-def _scheduler_inputs(config: dict[str, Any]) -> set[str]:
-    """The control and state tensors of a sequence. In the server no client sends them; here the test does."""
-    sequences = config.get("sequence_batching", {})
-    controls = {control["name"] for control in sequences.get("control_input", ())}
-    return controls | {state["input_name"] for state in sequences.get("state", ())}
 
 
 def _stub_response(request: Request, arrays: _Arrays, final: bool) -> Response:

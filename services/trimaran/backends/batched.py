@@ -28,6 +28,14 @@ def require_inputs(names: Iterable[str], inputs: dict[str, Array]) -> None:
             raise invalid(f"input '{name}' must be sent: the config calls it optional, but the model has no default")
 
 
+def decode_strings(name: str, strings: Array, runtime: str) -> list[str]:
+    """For a runtime whose strings are text."""
+    try:
+        return [string.decode() for string in strings.flat]
+    except UnicodeDecodeError as error:
+        raise invalid(f"input '{name}' must hold UTF-8 text, as every {runtime} string does: {error}") from None
+
+
 class BatchedBackend(Backend):
     # False where `join` writes to memory that the running batch may be using.
     _gathers_ahead = True

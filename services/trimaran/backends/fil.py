@@ -6,10 +6,11 @@ import numpy as np
 import treelite
 
 from trimaran.backends.batched import BatchedBackend
+from trimaran.backends.config import model_dims
 from trimaran.backends.forest_files import LIGHTGBM_ZERO, XgboostSettings, read_lightgbm
 from trimaran.backends.interface import Config, Instance
 from trimaran.backends.parameters import Parameters, load_error, model_path
-from trimaran.backends.signature import DeclaredTensor, FileSignature, model_dims
+from trimaran.backends.signature import DeclaredTensor, FileSignature
 from trimaran.model.errors import invalid
 from trimaran.model.tensor import Array, format_shape
 
@@ -31,8 +32,7 @@ _ALL_THREADS = -1
 
 class FilBackend(BatchedBackend):
     def complete_config(self, config: Config) -> Config:
-        rows = Parameters(self.model, config).default_max_batch_size
-        return self._open(config).complete(config, rows, has_independent_rows=True)
+        return self._open(config).complete(config, has_independent_rows=True)
 
     def load_runtime(self, config: Config, instance: Instance) -> None:
         self.agree_with(self._open(config), config)
@@ -93,7 +93,7 @@ class FilBackend(BatchedBackend):
         self._is_flat = self._columns == 1 and config["max_batch_size"] > 0
         is_reshaped = self._columns == 1 and any(each.get("dims") and not model_dims(each) for each in config["output"])
         return FileSignature(
-            self.model.name,
+            self.model,
             {_INPUT: DeclaredTensor("FP32", (-1, self._features))},
             {_OUTPUT: DeclaredTensor("FP32", (-1,) if is_reshaped else (-1, self._columns))},
         )
@@ -134,8 +134,8 @@ class FilBackend(BatchedBackend):
         else:
             lenient = parameters.switch("xgboost_allow_unknown_field", False)
             forest = treelite.frontend.load_xgboost_model(path, format_choice="inspect", allow_unknown_field=lenient)
-        notes = XgboostSettings(path)
-        self._saved_as_classifier = notes.is_classifier
-        if parameters.switch("use_best_iteration", notes.is_estimator):
-            notes.stop_at_best_iteration(forest)
+        settings = XgboostSettings(path)
+        self._saved_as_classifier = settings.is_classifier
+        if parameters.switch("use_best_iteration", settings.is_estimator):
+            settings.stop_at_best_iteration(forest)
         return forest

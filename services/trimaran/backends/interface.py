@@ -26,6 +26,10 @@ class Model:
     folder: Path  # the model's own folder, which holds its version folders
     backend_options: Mapping[str, str] = field(default_factory=dict)  # from --backend-config
 
+    @property
+    def version_folder(self) -> Path:
+        return self.folder / str(self.version)
+
 
 @dataclass(frozen=True)
 class Instance:

@@ -10,7 +10,7 @@ import numpy as np
 
 from trimaran.backends.batched import BatchedBackend, require_inputs
 from trimaran.backends.interface import Config, Instance
-from trimaran.backends.parameters import Parameters, load_error, model_path
+from trimaran.backends.parameters import load_error, model_path
 from trimaran.backends.signature import DeclaredTensor, FileSignature
 from trimaran.model.datatypes import datatype_of
 from trimaran.model.errors import internal, invalid
@@ -21,8 +21,7 @@ _PLATFORMS = {"CPU": "cpu", "GPU": "cuda"}
 
 class JaxBackend(BatchedBackend):
     def complete_config(self, config: Config) -> Config:
-        signature = self._signature(self._read(config))
-        return signature.complete(config, Parameters(self.model, config).default_max_batch_size)
+        return self._signature(self._read(config)).complete(config)
 
     def load_runtime(self, config: Config, instance: Instance) -> None:
         exported = self._read(config)
@@ -84,7 +83,7 @@ class JaxBackend(BatchedBackend):
 
     def _signature(self, exported: jax.export.Exported) -> FileSignature:
         return FileSignature(
-            self.model.name,
+            self.model,
             self._declare("INPUT", exported.in_tree, exported.in_avals),
             self._declare("OUTPUT", exported.out_tree, exported.out_avals),
         )
@@ -100,10 +99,7 @@ class JaxBackend(BatchedBackend):
                 datatype = datatype_of(np.dtype(value.dtype))
             except TypeError:
                 raise load_error(self.model, f"'{name}' is {value.dtype}, which the protocol cannot carry") from None
-            shape = tuple(size if isinstance(size, int) else -1 for size in value.shape)
-            tensors[name] = DeclaredTensor(
-                datatype, shape, first_axis=str(value.shape[0]) if shape[:1] == (-1,) else ""
-            )
+            tensors[name] = DeclaredTensor.symbolic(datatype, value.shape)
         return tensors
 
 

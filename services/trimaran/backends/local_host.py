@@ -53,7 +53,7 @@ class LocalHost:
 
     def send(self, response: Response) -> None:
         call = response.call
-        response = replace(response, outputs=response.outputs and _copied(response.outputs))
+        response = replace(response, outputs=response.outputs and copied(response.outputs))
         with self._changed:
             if inbox := self._inboxes.pop(call, None) if response.final else self._inboxes.get(call):
                 if call in self._allowances and not response.final:
@@ -72,7 +72,7 @@ class LocalHost:
     def call_model(
         self, name: str, version: int, request: Request, parent_call: int, on_response: Callable[[Response], None]
     ) -> int:
-        request = replace(request, call=next(self._calls), inputs=_copied(request.inputs))
+        request = replace(request, call=next(self._calls), inputs=copied(request.inputs))
         self._parents[request.call] = parent_call
         arguments = (name, version, request, on_response)
         threading.Thread(target=self._run_target, args=arguments, name=f"stub-{name}", daemon=True).start()
@@ -128,7 +128,7 @@ class LocalHost:
             while self._wait_for_reader(call):
                 response = next(responses)
                 self._unread.add(call)
-                on_response(replace(response, outputs=response.outputs and _copied(response.outputs)))
+                on_response(replace(response, outputs=response.outputs and copied(response.outputs)))
                 if response.final:
                     return
             failure = CANCELLED
@@ -146,6 +146,6 @@ class LocalHost:
             return not self.is_cancelled(call)
 
 
-def _copied(tensors: list[Tensor]) -> list[Tensor]:
+def copied(tensors: list[Tensor]) -> list[Tensor]:
     """As after a link, no memory is shared with the sender."""
     return [replace(tensor, data=payload(bytes(tensor.data))) for tensor in tensors]

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from trimaran import cuda
-from trimaran.backends.batched import BatchedBackend
+from trimaran.backends.batched import BatchedBackend, decode_strings
+from trimaran.backends.config import op_libraries
 from trimaran.backends.interface import Config, Instance, InstanceBrokenError
 from trimaran.backends.onnx_graph import GraphFacts, read_graph
 from trimaran.backends.onnx_providers import CPU, CUDA, TENSORRT, Options, choose_providers
@@ -79,21 +80,19 @@ _SESSION_DEFAULTS = {
 
 class OnnxBackend(BatchedBackend):
     def complete_config(self, config: Config) -> Config:
-        parameters = Parameters(self.model, config)
         try:
             session = self._open(config, _inspection_options(), {CPU: {}})
         except ServingError as error:
             lacks_kernel = any(phrase in error.message for phrase in _NO_KERNEL_PHRASES)
             if not (lacks_kernel and cuda.device_count() and _gpu_providers()):
                 raise
-            providers, _ = self._providers(config, parameters, Instance("", "GPU", device_id=0, threads=1))
+            providers, _ = self._providers(config, Instance("", "GPU", device_id=0, threads=1))
             session = self._open(config, _inspection_options(), providers)
-        signature = self._signature(session, read_graph(self._path(config)))
-        return signature.complete(config, parameters.default_max_batch_size)
+        return self._signature(session, read_graph(self._path(config))).complete(config)
 
     def load_runtime(self, config: Config, instance: Instance) -> None:
         parameters = Parameters(self.model, config)
-        providers, self._device = self._providers(config, parameters, instance)
+        providers, self._device = self._providers(config, instance)
         self._session = self._open(config, _session_options(config, parameters, instance.threads), providers)
         graph = read_graph(self._path(config))
         signature = self._signature(self._session, graph)
@@ -126,7 +125,8 @@ class OnnxBackend(BatchedBackend):
 
     def run(self, inputs: dict[str, Array], output_names: list[str]) -> list[Array]:
         for name in self._string_inputs.intersection(inputs):
-            inputs[name] = _as_text(name, inputs[name])
+            # ONNX Runtime would read a bytes element as its repr.
+            inputs[name] = np.array(decode_strings(name, inputs[name], "ONNX"), object).reshape(inputs[name].shape)
         try:
             if self._binds:
                 return self._run_bound(inputs, output_names)
@@ -172,11 +172,9 @@ class OnnxBackend(BatchedBackend):
                 return ServingError(Code.RESOURCE_EXHAUSTED, f"{message}; the batch needs more GPU memory than is left")
         return invalid(message) if isinstance(error, InvalidArgument) else internal(message)
 
-    def _providers(
-        self, config: Config, parameters: Parameters, instance: Instance
-    ) -> tuple[dict[str, Options], cuda.Device | None]:
+    def _providers(self, config: Config, instance: Instance) -> tuple[dict[str, Options], cuda.Device | None]:
         try:
-            providers = choose_providers(config, parameters, instance)
+            providers = choose_providers(config, Parameters(self.model, config), instance)
             return providers, _prepare_gpu(providers, instance.device_id) if CUDA in providers else None
         except (ServingError, cuda.CudaError) as error:
             raise load_error(self.model, str(error)) from None
@@ -187,7 +185,7 @@ class OnnxBackend(BatchedBackend):
     def _open(self, config: Config, options: Any, providers: dict[str, Options]) -> Any:
         path = self._path(config)
         try:
-            for library in config.get("model_operations", {}).get("op_library_filename", ()):
+            for library in op_libraries(config):
                 options.register_custom_ops_library(library)
             # By default, a provider's error as it loads or runs moves the session to the CPU.
             session = onnxruntime.InferenceSession(path, options, list(providers.items()), enable_fallback=False)
@@ -211,11 +209,12 @@ class OnnxBackend(BatchedBackend):
                 if declared := _declared(node, graph, has_default=has_default):
                     inputs[node.name] = declared
                 elif not has_default:
-                    raise invalid(
-                        f"unable to load model '{self.model.name}', input '{node.name}' is a {node.type}, which the "
-                        "protocol cannot carry: export the model with tensor inputs"
+                    raise load_error(
+                        self.model,
+                        f"input '{node.name}' is a {node.type}, which the protocol cannot carry: "
+                        "export the model with tensor inputs",
                     )
-        selects = not graph.operators.isdisjoint(_DATA_DEPENDENT_OPERATORS)
+        is_data_dependent = not graph.operators.isdisjoint(_DATA_DEPENDENT_OPERATORS)
         input_axes = {node.shape[0] for node in session.get_inputs() if node.shape} - {None}
         outputs, others = {}, {}
         for node in session.get_outputs():
@@ -223,11 +222,11 @@ class OnnxBackend(BatchedBackend):
                 outputs[node.name] = DeclaredTensor("FP32", (-1, len(labels)))
             elif not (declared := _declared(node, graph, has_default=False)):
                 others[node.name] = node.type
-            elif selects and not declared.first_axis and input_axes.isdisjoint(node.shape[:1]):
+            elif is_data_dependent and not declared.first_axis and input_axes.isdisjoint(node.shape[:1]):
                 outputs[node.name] = declared._replace(first_axis=DATA_DEPENDENT)
             else:
                 outputs[node.name] = declared
-        return FileSignature(self.model.name, inputs, outputs, others)
+        return FileSignature(self.model, inputs, outputs, others)
 
 
 def _declared(node: Any, graph: GraphFacts, *, has_default: bool) -> DeclaredTensor | None:
@@ -306,14 +305,6 @@ def _session_options(config: Config, parameters: Parameters, threads: int) -> An
         if key.startswith("session."):
             options.add_session_config_entry(key, value)
     return options
-
-
-def _as_text(name: str, strings: Array) -> Array:
-    """ONNX Runtime would read a bytes element as its repr."""
-    try:
-        return np.array([string.decode() for string in strings.flat], dtype=object).reshape(strings.shape)
-    except UnicodeDecodeError as error:
-        raise invalid(f"input '{name}' must hold UTF-8 text, as every ONNX string does: {error}") from None
 
 
 def _to_value(array: Array) -> Any:

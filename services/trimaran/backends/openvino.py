@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from trimaran.backends.batched import BatchedBackend, require_inputs
+from trimaran.backends.config import model_dims
 from trimaran.backends.interface import Config, Instance
 from trimaran.backends.parameters import Parameters, load_error, model_path
-from trimaran.backends.signature import DATA_DEPENDENT, DeclaredTensor, FileSignature, model_dims
+from trimaran.backends.signature import DATA_DEPENDENT, DeclaredTensor, FileSignature
 from trimaran.model.datatypes import numpy_dtype
 from trimaran.model.errors import internal, invalid
 from trimaran.model.tensor import Array
@@ -23,7 +24,7 @@ import openvino  # noqa: E402
 
 from trimaran.backends.openvino_ranges import OverflowCheck  # noqa: E402
 
-_log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _DATATYPES = {
     **{f"i{bits}": f"INT{bits}" for bits in (8, 16, 32, 64)},
@@ -39,14 +40,12 @@ _DATA_DEPENDENT_OPERATIONS = {"MatrixNms", "MulticlassNms", "NonMaxSuppression",
 
 class OpenVinoBackend(BatchedBackend):
     def complete_config(self, config: Config) -> Config:
-        parameters = Parameters(self.model, config)
-        graph = self._read(openvino.Core(), config, parameters)
-        return self._signature(graph, config).complete(config, parameters.default_max_batch_size)
+        return self._signature(self._read(openvino.Core(), config), config).complete(config)
 
     def load_runtime(self, config: Config, instance: Instance) -> None:
-        parameters, core = Parameters(self.model, config), openvino.Core()
-        properties = self._properties(parameters, instance)
-        graph = self._read(core, config, parameters)
+        core = openvino.Core()
+        properties = self._properties(Parameters(self.model, config), instance)
+        graph = self._read(core, config)
         signature = self._signature(graph, config)
         self.agree_with(signature, config)
         for name, tensor in (*signature.inputs.items(), *signature.outputs.items()):
@@ -65,7 +64,9 @@ class OpenVinoBackend(BatchedBackend):
             raise load_error(self.model, f"OpenVINO cannot compile it: {_cause(error)}") from None
         precision = self._compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
         if precision != properties["INFERENCE_PRECISION_HINT"]:
-            _log.warning("model '%s' runs in %s, as this CPU lacks the precision asked for", self.model.name, precision)
+            logger.warning(
+                "model '%s' runs in %s, as this CPU lacks the precision asked for", self.model.name, precision
+            )
         self._request = self._compiled.create_infer_request()
         self._has_state = bool(self._request.query_state())
         if self._has_state and "sequence_batching" in config:
@@ -98,7 +99,7 @@ class OpenVinoBackend(BatchedBackend):
     def _properties(self, parameters: Parameters, instance: Instance) -> dict[str, Any]:
         parameters.choice("TARGET_DEVICE", ["CPU"])
         if parameters.text("NUM_STREAMS", "1") != "1" or parameters.text("PERFORMANCE_HINT", "LATENCY") != "LATENCY":
-            _log.warning(
+            logger.warning(
                 "model '%s' runs without NUM_STREAMS and PERFORMANCE_HINT: each instance is one stream", self.model.name
             )
         # Left to itself, OpenVINO picks bfloat16 on some CPUs, and a model's answers depend on where it runs.
@@ -111,7 +112,8 @@ class OpenVinoBackend(BatchedBackend):
             "ENABLE_CPU_PINNING": False,  # every instance would choose the same cores
         }
 
-    def _read(self, core: Any, config: Config, parameters: Parameters) -> Any:
+    def _read(self, core: Any, config: Config) -> Any:
+        parameters = Parameters(self.model, config)
         path = model_path(self.model, config, "model.xml")
         try:
             if extension := parameters.text("CPU_EXTENSION_PATH"):
@@ -150,11 +152,13 @@ class OpenVinoBackend(BatchedBackend):
             raise load_error(self.model, f"OpenVINO cannot give it the config's shapes: {_cause(error)}") from None
 
     def _signature(self, graph: Any, config: Config) -> FileSignature:
-        selects = any(operation.get_type_name() in _DATA_DEPENDENT_OPERATIONS for operation in graph.get_ops())
+        is_data_dependent = any(
+            operation.get_type_name() in _DATA_DEPENDENT_OPERATIONS for operation in graph.get_ops()
+        )
         return FileSignature(
-            self.model.name,
+            self.model,
             self._declare(graph.inputs, config["input"]),
-            self._declare(graph.outputs, config["output"], DATA_DEPENDENT if selects else ""),
+            self._declare(graph.outputs, config["output"], DATA_DEPENDENT if is_data_dependent else ""),
         )
 
     def _declare(self, ports: list[Any], configured: list[dict[str, Any]], axis: str = "") -> dict[str, DeclaredTensor]:

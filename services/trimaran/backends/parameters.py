@@ -17,7 +17,7 @@ def load_error(model: Model, problem: str) -> ServingError:
 
 def model_path(model: Model, config: Config, default_filename: str, *, inside_folder: str = "") -> Path:
     """The model's file or folder, which exists. If it is a folder, `inside_folder` names the file to take from it."""
-    path: Path = model.folder / str(model.version) / (config.get("default_model_filename") or default_filename)
+    path: Path = model.version_folder / (config.get("default_model_filename") or default_filename)
     if inside_folder and path.is_dir():
         path /= inside_folder
     if not path.exists():

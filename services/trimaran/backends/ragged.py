@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from trimaran.backends.config import batch_outputs, model_dims, ragged_inputs
 from trimaran.backends.interface import Config
-from trimaran.backends.signature import model_dims
 from trimaran.model.datatypes import from_config_name, numpy_dtype
 from trimaran.model.errors import internal, invalid
 from trimaran.model.request import Request
@@ -36,11 +36,8 @@ _BATCH_INPUT_KINDS: dict[str, Callable[[list[Shape]], Any]] = {
 
 class RaggedLayout:
     def __init__(self, config: Config) -> None:
-        self.inputs = {tensor["name"] for tensor in config["input"] if tensor.get("allow_ragged_batch")}
-        # output name -> the input whose shape it follows
-        self.outputs: dict[str, str] = {
-            name: entry["source_input"][0] for entry in config.get("batch_output", ()) for name in entry["target_name"]
-        }
+        self.inputs = ragged_inputs(config)
+        self.outputs = batch_outputs(config)
         self._batch_inputs = config.get("batch_input", ())
         self._output_dims = {tensor["name"]: model_dims(tensor) for tensor in config["output"]}
 

@@ -1,17 +1,17 @@
 """Completes and checks a config against the tensors that a model's file declares."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple
 
-from trimaran.backends.interface import Config
+from trimaran.backends.config import TensorConfig, batch_outputs, model_dims, model_inputs, model_outputs, ragged_inputs
+from trimaran.backends.interface import Config, Model
+from trimaran.backends.parameters import Parameters, load_error
 from trimaran.model.batch_axis import WHOLE_REQUESTS, WRITTEN_ZERO, has_batcher
 from trimaran.model.datatypes import to_config_name
-from trimaran.model.errors import ServingError, invalid
+from trimaran.model.errors import ServingError
 from trimaran.model.tensor import Shape, format_shape
-
-TensorConfig: TypeAlias = dict[str, Any]
 
 # A `first_axis` that the file does not name, in a graph with an operator whose result's size depends on values.
 DATA_DEPENDENT = "a size that may depend on the data"
@@ -24,40 +24,45 @@ class DeclaredTensor(NamedTuple):
     has_rank: bool = True  # False where the runtime can tell an unknown rank from a scalar, and it is unknown
     first_axis: str = ""  # what the file calls it, where that tells one variable size from another
 
-
-def model_dims(tensor: TensorConfig) -> list[int]:
-    """The dimensions that the model sees, without the batch."""
-    return list(tensor["reshape"]["shape"] if "reshape" in tensor else tensor.get("dims", ()))
+    @classmethod
+    def symbolic(cls, datatype: str, sizes: Sequence[object]) -> "DeclaredTensor":
+        """From sizes that are each an int, or a symbol for a variable one."""
+        shape = tuple(size if isinstance(size, int) else -1 for size in sizes)
+        return cls(datatype, shape, first_axis=str(sizes[0]) if shape[:1] == (-1,) else "")
 
 
 @dataclass(frozen=True)
 class FileSignature:
-    model_name: str
+    model: Model
     inputs: Mapping[str, DeclaredTensor]
     outputs: Mapping[str, DeclaredTensor]
     other_outputs: Mapping[str, str] = field(default_factory=dict)  # the type of each that is not a tensor
 
-    def complete(self, config: Config, default_max_batch_size: int, *, has_independent_rows: bool = False) -> Config:
-        """Adds what is missing and changes nothing that is given.
+    def complete(self, config: Config, batch_size: int | None = None, *, has_independent_rows: bool = False) -> Config:
+        """Adds what is missing and changes nothing that is given. `batch_size` replaces default-max-batch-size.
 
         No file says that a row's answer is free of the other rows, so only a runtime that knows it gets a batcher.
         """
+        if batch_size is None:
+            batch_size = Parameters(self.model, config).default_max_batch_size
         config = copy.deepcopy(config)
         config["input"] += [{"name": name} for name in self._missing_inputs(config)]
         if not config["output"]:
-            kept = state_outputs(config)
-            config["output"] = [{"name": name} for name in (*self.outputs, *self.other_outputs) if name not in kept]
+            state_outputs = model_outputs(config)
+            config["output"] = [
+                {"name": name} for name in (*self.outputs, *self.other_outputs) if name not in state_outputs
+            ]
 
-        doubt = self._doubt_of_batch(config)
-        if config["max_batch_size"] and doubt:
-            raise self._error(doubt)
-        is_open = not config["max_batch_size"] and WRITTEN_ZERO not in config.get("parameters", {})
-        if is_open and not doubt and self._can_batch(config):
-            config["max_batch_size"] = default_max_batch_size
+        problem = self._batch_axis_problem(config)
+        if config["max_batch_size"] and problem:
+            raise self._error(problem)
+        is_unset = not config["max_batch_size"] and WRITTEN_ZERO not in config.get("parameters", {})
+        if is_unset and not problem and self._can_batch(config):
+            config["max_batch_size"] = batch_size
         if not has_batcher(config):
             if has_independent_rows and config["max_batch_size"] > 1:
                 config["dynamic_batching"] = {}
-            elif is_open and config["max_batch_size"]:
+            elif is_unset and config["max_batch_size"]:
                 config.setdefault("parameters", {})[WHOLE_REQUESTS] = {"string_value": "true"}
 
         for role, tensor, declared in self._configured(config):
@@ -70,19 +75,20 @@ class FileSignature:
     def check(self, config: Config) -> None:
         if missing := self._missing_inputs(config):
             raise self._error(f"the model needs input '{missing[0]}': add it to the configuration")
-        for name in server_inputs(config):
+        for name in model_inputs(config):
             self._declared("input", name)
-        for name in state_outputs(config):
+        for name in model_outputs(config):
             self._declared("output", name)
 
-        flat = _flat_tensors(config)
+        # In a ragged batch, these tensors' dims describe one request and not what the model sees.
+        flat = {"input": ragged_inputs(config), "output": set(batch_outputs(config))}
         for role, tensor, declared in self._configured(config):
             if tensor["data_type"] != to_config_name(declared.datatype):
                 raise self._error(
                     f"configuration expects datatype {tensor['data_type']} for {role} '{tensor['name']}', "
                     f"model provides {to_config_name(declared.datatype)}"
                 )
-            if (role, tensor["name"]) not in flat:
+            if not (config["max_batch_size"] and tensor["name"] in flat[role]):
                 self._check_shape(role, tensor, declared, config["max_batch_size"])
             elif role == "input" and declared.shape not in ((), (-1,)):
                 raise self._error(
@@ -121,10 +127,10 @@ class FileSignature:
             for _, tensor, found in self._configured(config)
         )
 
-    def _doubt_of_batch(self, config: Config) -> str:
+    def _batch_axis_problem(self, config: Config) -> str:
         """Why the file's first axes may not be one and the same. Dims that are written settle it for their tensor."""
         tensors = self._configured(config)
-        if config.get("batch_output") or any(tensor.get("allow_ragged_batch") for tensor in config["input"]):
+        if config.get("batch_output") or ragged_inputs(config):
             return ""
         batch = next((found.first_axis for role, _, found in tensors if role == "input" and found.first_axis), "")
         for role, tensor, found in tensors:
@@ -137,7 +143,7 @@ class FileSignature:
         return ""
 
     def _missing_inputs(self, config: Config) -> list[str]:
-        given = {tensor["name"] for tensor in config["input"]}.union(server_inputs(config))
+        given = model_inputs(config)
         return [name for name, declared in self.inputs.items() if name not in given and not declared.optional]
 
     def _configured(self, config: Config) -> list[tuple[str, TensorConfig, DeclaredTensor]]:
@@ -188,44 +194,4 @@ class FileSignature:
         )
 
     def _error(self, problem: str) -> ServingError:
-        return invalid(f"unable to load model '{self.model_name}', {problem}")
-
-
-def states(config: Config) -> list[dict[str, Any]]:
-    return list(config.get("sequence_batching", {}).get("state", ()))
-
-
-def state_outputs(config: Config) -> list[str]:
-    """The outputs that the server keeps for a sequence's next request."""
-    return [state["output_name"] for state in states(config)]
-
-
-def server_inputs(config: Config) -> list[str]:
-    """The inputs that the server makes, which clients do not send."""
-    return [
-        *(control["name"] for control in config.get("sequence_batching", {}).get("control_input", ())),
-        *(state["input_name"] for state in states(config)),
-        *(name for entry in config.get("batch_input", ()) for name in entry["target_name"]),
-    ]
-
-
-def model_inputs(config: Config) -> list[str]:
-    """The clients' inputs, then those that the server makes."""
-    return [*(tensor["name"] for tensor in config["input"]), *server_inputs(config)]
-
-
-def model_outputs(config: Config) -> dict[str, TensorConfig]:
-    """The clients' outputs, then a sequence's states."""
-    outputs = {tensor["name"]: tensor for tensor in config["output"]}
-    for state in states(config):
-        outputs.setdefault(state["output_name"], state)
-    return outputs
-
-
-def _flat_tensors(config: Config) -> set[tuple[str, str]]:
-    """The tensors of a ragged batch, whose dims describe one request and not what the model sees."""
-    if not config["max_batch_size"]:
-        return set()
-    return {("input", tensor["name"]) for tensor in config["input"] if tensor.get("allow_ragged_batch")} | {
-        ("output", name) for entry in config.get("batch_output", ()) for name in entry["target_name"]
-    }
+        return load_error(self.model, problem)

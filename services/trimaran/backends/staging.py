@@ -9,7 +9,7 @@ from trimaran.cuda import CudaError, Device, PinnedMemory
 from trimaran.model.datatypes import numpy_dtype
 from trimaran.model.tensor import Array, Tensor
 
-_log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _ALIGNMENT_BYTES = 64
 
@@ -40,7 +40,7 @@ class Staging:
             self._memory = self._device.allocate_pinned(wanted_bytes)
         except CudaError as error:
             self._max_bytes = 0
-            _log.warning("copies to and from the GPU use ordinary memory, as %s", error)
+            logger.warning("copies to and from the GPU use ordinary memory, as %s", error)
 
     def take(self, size_bytes: int) -> Array | None:
         """Bytes that are the caller's until the first `take` after `release`, or None if they do not fit."""

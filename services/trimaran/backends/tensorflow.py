@@ -10,15 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trimaran.backends.batched import BatchedBackend
+from trimaran.backends.config import model_inputs, model_outputs, op_libraries
 from trimaran.backends.interface import Config, Instance, Model
 from trimaran.backends.parameters import Parameters, load_error, model_path
-from trimaran.backends.signature import (
-    DATA_DEPENDENT,
-    DeclaredTensor,
-    FileSignature,
-    model_inputs,
-    model_outputs,
-)
+from trimaran.backends.signature import DATA_DEPENDENT, DeclaredTensor, FileSignature
 from trimaran.model.datatypes import datatype_of
 from trimaran.model.errors import internal, invalid
 from trimaran.model.tensor import Array
@@ -30,7 +25,7 @@ from tensorflow.core.protobuf.rewriter_config_pb2 import RewriterConfig
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from tensorflow.python.util._pywrap_util_port import IsMklEnabled  # whether oneDNN is on; it has no public name
 
-_log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _MIXED_PRECISION = "auto_mixed_precision"
 # The graph rewrite for each kind of instance and precision.
@@ -47,7 +42,8 @@ class _Port(NamedTuple):
 class _SavedModel:
     """Reads the signature without loading the weights."""
 
-    def __init__(self, model: Model, config: Config, parameters: Parameters) -> None:
+    def __init__(self, model: Model, config: Config) -> None:
+        parameters = Parameters(model, config)
         path = model_path(model, config, "model.savedmodel", inside_folder="saved_model.pb")
         self._folder = path.parent
         self._tags = {tag.strip() for tag in parameters.text("TF_GRAPH_TAG", "serve").split(",")}
@@ -61,7 +57,7 @@ class _SavedModel:
         name = parameters.text("TF_SIGNATURE_DEF", names[0] if len(names) == 1 else "serving_default")
         if name not in names:
             raise load_error(model, f"it has no signature '{name}': set TF_SIGNATURE_DEF to one of {names}")
-        self.selects = _selects(graph.graph_def, graph.signature_def[name].outputs.values())
+        self.is_data_dependent = _is_data_dependent(graph.graph_def, graph.signature_def[name].outputs.values())
         self.inputs = self._ports(model, graph.signature_def[name].inputs)
         self.outputs = self._ports(model, graph.signature_def[name].outputs)
 
@@ -102,7 +98,7 @@ class _GraphDef:
             raise load_error(model, "a GraphDef does not say what its outputs are: name them in config.pbtxt")
         inputs = find(model_inputs(config))
         inputs |= find(_placeholders(outputs.values(), inputs.values()))
-        self.selects = _selects(self._definition, outputs.values())
+        self.is_data_dependent = _is_data_dependent(self._definition, outputs.values())
         self.inputs = {name: _Port(tensor.name, tensor.dtype, tensor.shape) for name, tensor in inputs.items()}
         self.outputs = {name: _Port(tensor.name, tensor.dtype, tensor.shape) for name, tensor in outputs.items()}
 
@@ -115,12 +111,11 @@ class _GraphDef:
 
 class TensorFlowBackend(BatchedBackend):
     def complete_config(self, config: Config) -> Config:
-        parameters = Parameters(self.model, config)
-        return self._signature(self._open(config, parameters)).complete(config, parameters.default_max_batch_size)
+        return self._signature(self._open(config)).complete(config)
 
     def load_runtime(self, config: Config, instance: Instance) -> None:
         parameters = Parameters(self.model, config)
-        file = self._open(config, parameters)
+        file = self._open(config)
         self.agree_with(self._signature(file), config)
         options, init_ops = self._session_options(config, parameters, instance), self._init_ops(parameters)
         if instance.precision == "fp32":
@@ -153,19 +148,19 @@ class TensorFlowBackend(BatchedBackend):
     def close(self) -> None:
         self._session.close()
 
-    def _open(self, config: Config, parameters: Parameters) -> _SavedModel | _GraphDef:
-        for library in config.get("model_operations", {}).get("op_library_filename", ()):
+    def _open(self, config: Config) -> _SavedModel | _GraphDef:
+        for library in op_libraries(config):
             try:
                 tf.load_op_library(library)
             except tf.errors.OpError as error:
                 raise load_error(self.model, f"op library '{library}' cannot be used: {_cause(error)}") from None
         if config.get("platform") == "tensorflow_graphdef":
             return _GraphDef(self.model, config)
-        return _SavedModel(self.model, config, parameters)
+        return _SavedModel(self.model, config)
 
     def _signature(self, file: _SavedModel | _GraphDef) -> FileSignature:
-        outputs = self._declare(file.outputs, DATA_DEPENDENT if file.selects else "")
-        return FileSignature(self.model.name, self._declare(file.inputs), outputs)
+        outputs = self._declare(file.outputs, DATA_DEPENDENT if file.is_data_dependent else "")
+        return FileSignature(self.model, self._declare(file.inputs), outputs)
 
     def _declare(self, ports: Mapping[str, _Port], first_axis: str = "") -> dict[str, DeclaredTensor]:
         tensors = {}
@@ -202,19 +197,21 @@ class TensorFlowBackend(BatchedBackend):
             if accelerator["name"] == _MIXED_PRECISION and instance.kind == "GPU":
                 precision = precision or "fp16"
             else:
-                _log.warning("model '%s' runs without the accelerator '%s'", self.model.name, accelerator["name"])
+                logger.warning("model '%s' runs without the accelerator '%s'", self.model.name, accelerator["name"])
         if precision and precision != "fp32":
             if (instance.kind, precision) not in _REWRITES:
                 raise load_error(self.model, "TensorFlow has the precision fp16 for KIND_GPU, and bf16 for KIND_CPU")
             setattr(options.graph_options.rewrite_options, _REWRITES[instance.kind, precision], RewriterConfig.ON)
             if precision == "bf16" and not IsMklEnabled():  # TensorFlow would skip the rewrite without a word
-                _log.warning("model '%s' runs without bf16, as TensorFlow's oneDNN is off on this CPU", self.model.name)
+                logger.warning(
+                    "model '%s' runs without bf16, as TensorFlow's oneDNN is off on this CPU", self.model.name
+                )
         return options
 
     def _init_ops(self, parameters: Parameters) -> list[str]:
         if not (name := parameters.text("TF_INIT_OPS_FILE")):
             return []
-        places = (self.model.folder / str(self.model.version) / name, self.model.folder / name)
+        places = (self.model.version_folder / name, self.model.folder / name)
         path = next((place for place in places if place.is_file()), None)
         if path is None or not path.resolve().is_relative_to(self.model.folder.resolve()):
             raise load_error(self.model, f"TF_INIT_OPS_FILE '{name}' is not in the model's folder or its version's")
@@ -245,7 +242,7 @@ def _placeholders(outputs: Iterable[Any], fed: Iterable[Any]) -> list[str]:
     return sorted(names)
 
 
-def _selects(definition: Any, outputs: Iterable[Any]) -> bool:
+def _is_data_dependent(definition: Any, outputs: Iterable[Any]) -> bool:
     """Whether the outputs depend on an operation whose result's size depends on values."""
     nodes = {node.name: node for node in definition.node}
     functions = {function.signature.name: function for function in definition.library.function}

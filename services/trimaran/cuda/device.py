@@ -7,7 +7,7 @@ from typing import Literal
 from uuid import UUID
 
 from trimaran.cuda.driver import Context, CudaError, CudaUnavailableError, bindings, check
-from trimaran.cuda.memory import DeviceMemory, PinnedMemory
+from trimaran.cuda.memory import IPC_HANDLE_BYTES, DeviceMemory, PinnedMemory
 from trimaran.cuda.stream import HostBuffer, Stream
 
 _NAME_BYTES = 256
@@ -85,14 +85,29 @@ class Device:
         return int(free)
 
     def allocate(self, size_bytes: int) -> DeviceMemory:
-        return DeviceMemory.allocate(self._context, size_bytes)
+        with self._context as cu:
+            # The driver refuses an empty allocation, but an empty tensor needs an address too.
+            address = check(cu.cuMemAlloc(max(size_bytes, 1)), f"allocating {size_bytes} bytes of GPU memory")
+        return DeviceMemory(self._context, int(address), size_bytes, cu.cuMemFree)
 
     def allocate_pinned(self, size_bytes: int) -> PinnedMemory:
         return PinnedMemory(self._context, size_bytes)
 
     def open_ipc(self, handle: bytes) -> DeviceMemory:
         """Map another process's allocation. Its size is the driver's, which may be more than was asked for."""
-        return DeviceMemory.open_ipc(self._context, handle)
+        if len(handle) != IPC_HANDLE_BYTES:
+            raise CudaError(f"a CUDA IPC handle has {IPC_HANDLE_BYTES} bytes, not {len(handle)}")
+        with self._context as cu:
+            struct = cu.CUipcMemHandle()
+            ctypes.memmove(struct.getPtr(), handle, IPC_HANDLE_BYTES)
+            flags = int(cu.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
+            address = int(check(cu.cuIpcOpenMemHandle(struct, flags), "opening a CUDA IPC handle"))
+            try:
+                base, size_bytes = check(cu.cuMemGetAddressRange(address), "measuring shared GPU memory")
+            except CudaError:
+                cu.cuIpcCloseMemHandle(address)
+                raise
+        return DeviceMemory(self._context, address, int(base) + size_bytes - address, cu.cuIpcCloseMemHandle)
 
     def stream(self, priority: Literal["default", "min", "max"] = "default") -> Stream:
         with self._context as cu:

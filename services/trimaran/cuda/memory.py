@@ -2,12 +2,12 @@
 
 import ctypes
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from trimaran.cuda.driver import Context, CudaError, check
+from trimaran.cuda.driver import Context, check
 
 IPC_HANDLE_BYTES = 64
 
@@ -18,29 +18,6 @@ class DeviceMemory:
         self.size_bytes = size_bytes
         self._context = context
         self._release = release
-
-    @classmethod
-    def allocate(cls, context: Context, size_bytes: int) -> Self:
-        with context as cu:
-            # The driver refuses an empty allocation, but an empty tensor needs an address too.
-            address = check(cu.cuMemAlloc(max(size_bytes, 1)), f"allocating {size_bytes} bytes of GPU memory")
-        return cls(context, int(address), size_bytes, cu.cuMemFree)
-
-    @classmethod
-    def open_ipc(cls, context: Context, handle: bytes) -> Self:
-        if len(handle) != IPC_HANDLE_BYTES:
-            raise CudaError(f"a CUDA IPC handle has {IPC_HANDLE_BYTES} bytes, not {len(handle)}")
-        with context as cu:
-            struct = cu.CUipcMemHandle()
-            ctypes.memmove(struct.getPtr(), handle, IPC_HANDLE_BYTES)
-            flags = int(cu.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
-            address = int(check(cu.cuIpcOpenMemHandle(struct, flags), "opening a CUDA IPC handle"))
-            try:
-                base, size_bytes = check(cu.cuMemGetAddressRange(address), "measuring shared GPU memory")
-            except CudaError:
-                cu.cuIpcCloseMemHandle(address)
-                raise
-        return cls(context, address, int(base) + size_bytes - address, cu.cuIpcCloseMemHandle)
 
     def ipc_handle(self) -> bytes:
         """What another process, and only another, can open."""

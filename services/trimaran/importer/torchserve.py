@@ -46,7 +46,6 @@ class _Model(Struct, rename="camel"):
     handler: str = ""
     model_version: str | float = "1"
     config_file: str = ""
-    requirements_file: str = ""
 
 
 class _Manifest(Struct):

@@ -25,6 +25,9 @@ _DATATYPES = {dtype: name for name, dtype in _NUMPY_DTYPES.items()}
 # BYTES elements vary in size, which is written as 0.
 ELEMENT_BYTES = {name: dtype.itemsize for name, dtype in _NUMPY_DTYPES.items()} | {"BYTES": 0, "BF16": 2}
 
+# Triton numbers the types from 1, in this order, and so does the native backend's trimaran.h.
+TYPE_NUMBERS = {datatype: number for number, datatype in enumerate(ELEMENT_BYTES, start=1)}
+
 # The `array` module's type code for each type that JSON and typed contents carry as numbers.
 ARRAY_CODES = {
     "BOOL": "B",

@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from trimaran.backends.interface import Backend, Execution, InstanceBrokenError
 from trimaran.cuda import context_fault
-from trimaran.model.errors import Code, Failure, ServingError
+from trimaran.model.errors import Failure, ServingError, internal
 from trimaran.model.request import Request, Response, failed
 from trimaran.telemetry.log_formats import serving
 from trimaran.wire.links.blocking_link import BlockingLink
@@ -116,7 +116,7 @@ class Executor:
         self._overlap_requests.put(True)
 
     def _overlap(self) -> None:
-        """In each, it answers the batch before the running one, and prepares the next. Only it reads the link then."""
+        """While a batch runs, answers the one before it and prepares the next. No other thread reads the link then."""
         while self._overlap_requests.get():
             try:
                 self._answer()
@@ -206,7 +206,7 @@ def as_failure(error: Exception) -> Failure:
     if isinstance(error, ServingError):
         return error.failure
     logger.error("the backend raised an exception", exc_info=error)
-    return ServingError(Code.INTERNAL, f"{type(error).__name__}: {error}").failure
+    return internal(f"{type(error).__name__}: {error}").failure
 
 
 def _raise(error: Exception) -> NoReturn:

@@ -50,7 +50,7 @@ class Worker:
         # How far loading has come. A scheduler that has restarted is told again.
         self._progress: Inspected | Loaded | LoadFailed | None = LoadFailed(refusal) if refusal else None
         self._dialler = Dialler(spec)
-        self._carried: list[OpenSequence] = []  # from its last scheduler, and true until it runs another batch
+        self._open_sequences: list[OpenSequence] = []  # from its last scheduler, and valid until the next batch
 
     def serve(self) -> None:
         """Returns when told to stop. The model stays loaded while its scheduler restarts or changes."""
@@ -79,21 +79,21 @@ class Worker:
         with ExitStack() as closing:
             while True:
                 if executor and type(link.peek()) is Execute:
-                    self._carried.clear()
+                    self._open_sequences.clear()
                     executor.run()
                 elif type(message := link.receive()) is Load:
                     self._host.first_call = message.first_call
                     if not isinstance(self._progress, Loaded | LoadFailed):
                         self._progress = self._load(message)
                     if isinstance(self._progress, Loaded):
-                        self._progress.sequences = self._carried
+                        self._progress.sequences = self._open_sequences
                         executor = Executor(self._backend, self._host, link, recalls, message, self._spec.gpu.device_id)
                         closing.callback(executor.close)
                     link.send(self._progress)
                 elif type(message) is Move:
                     self._dialler.go_to(message.address)
                     if message.sequences is not None:
-                        self._carried = message.sequences
+                        self._open_sequences = message.sequences
                     return False
                 elif type(message) is Stop:
                     return True

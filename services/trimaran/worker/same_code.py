@@ -26,7 +26,7 @@ class SameCode:
         self._copy, self._files, self._writes = copy, manifest.files, writes
         self._shared = copy.parent / SHARED_FOLDER
         self._own, self._repository = f"{original}/", os.path.join(original.parent, "")  # noqa: PTH118
-        self._spellings = {
+        self._aliases = {
             f"{copy.parent}/": self._repository,
             f"{os.path.realpath(original)}/": self._own,
             f"{os.path.realpath(original.parent)}/": self._repository,
@@ -41,7 +41,7 @@ class SameCode:
         usual = SourceFileLoader.get_code
 
         def get_code(loader: SourceFileLoader, fullname: str) -> CodeType | None:
-            path = self._usual_spelling(os.path.abspath(loader.path))  # noqa: PTH100
+            path = self._canonical(os.path.abspath(loader.path))  # noqa: PTH100
             if not path.startswith(self._own) and self._is_installed(path):
                 return usual(loader, fullname)
             self._reading.is_on = True
@@ -59,24 +59,24 @@ class SameCode:
     def note_write(self, path: str) -> None:
         """Source that this process has generated runs as it stands."""
         if path.endswith(".py"):
-            self._generated.add(self._usual_spelling(path))
+            self._generated.add(self._canonical(path))
 
     def note_use(self, path: str) -> None:
-        """Of a file in the repository, so that a reload sees its changes. Raises OSError if it is other code."""
+        """Records a repository file's use, so that a reload sees its changes. Raises OSError if it is changed code."""
         if getattr(self._reading, "is_on", False) or path.startswith(str(self._shared)):
             return
-        spelled = self._usual_spelling(path)
-        if not spelled.startswith(self._repository) or spelled in self._used or spelled in self._generated:
+        canonical = self._canonical(path)
+        if not canonical.startswith(self._repository) or canonical in self._used or canonical in self._generated:
             return
         self._reading.is_on = True
         try:
-            is_same = self._is_as_at_first(Path(path), spelled)
+            is_same = self._is_unchanged(Path(path), canonical)
         finally:
             self._reading.is_on = False
         if not is_same and path.endswith((".py", ".so")):
             raise OSError(f"'{path}' has changed since the model's other instances ran it; load the model again")
 
-    def _is_as_at_first(self, file: Path, path: str) -> bool:
+    def _is_unchanged(self, file: Path, path: str) -> bool:
         name, is_source = path.removeprefix(self._own), path.endswith(".py")
         if name != path:
             entry = self._files.get(name)
@@ -85,7 +85,7 @@ class SameCode:
             return True
         if not is_source and not path.endswith(".so"):
             self._used.add(path)  # data is hashed only once
-        return self._first(path, mark, file.read_bytes() if is_source else b"")[0] == mark
+        return self._first_seen(path, mark, file.read_bytes() if is_source else b"")[0] == mark
 
     def _source(self, loader: SourceFileLoader, path: str) -> bytes:
         now = first = loader.get_data(loader.path)
@@ -95,7 +95,7 @@ class SameCode:
             if is_in_snapshot:
                 first = (self._copy / name).read_bytes()
             else:
-                _, first = self._first(path, content_mark(Path(loader.path)), now)
+                _, first = self._first_seen(path, content_mark(Path(loader.path)), now)
         if first != now:
             logger.warning(
                 "'%s' has changed since this version was loaded, and this instance runs the earlier code as the "
@@ -104,7 +104,7 @@ class SameCode:
             )
         return first
 
-    def _first(self, path: str, mark: str, content: bytes) -> tuple[str, bytes]:
+    def _first_seen(self, path: str, mark: str, content: bytes) -> tuple[str, bytes]:
         """The mark and the content that the first instance to use the file found."""
         record = self._shared / name_for(path)
         if not record.exists():
@@ -122,8 +122,8 @@ class SameCode:
         head, _, content = record.read_bytes().partition(b"\n")
         return json.loads(head)[1], content
 
-    def _usual_spelling(self, path: str) -> str:
-        for prefix, usual in self._spellings.items():
+    def _canonical(self, path: str) -> str:
+        for prefix, usual in self._aliases.items():
             if path.startswith(prefix):
                 return usual + path.removeprefix(prefix)
         return path

@@ -5,6 +5,7 @@ from itertools import count
 from math import prod
 from pathlib import Path
 
+from trimaran.backends.config import states
 from trimaran.backends.interface import Config
 from trimaran.model.datatypes import ELEMENT_BYTES
 from trimaran.model.request import Request, Response
@@ -15,8 +16,7 @@ _TICKET_BYTES = 8
 
 
 def read_initial_states(config: Config, folder: Path) -> dict[str, bytes]:
-    states = config.get("sequence_batching", {}).get("state", ())
-    names = {initial.get("data_file") for state in states for initial in state.get("initial_state", ())}
+    names = {initial.get("data_file") for state in states(config) for initial in state.get("initial_state", ())}
     return {name: (folder / "initial_state" / name).read_bytes() for name in names if name}
 
 
@@ -31,7 +31,7 @@ class StatesInPlace:
         outputs = {tensor["name"] for tensor in config["output"]}
         self._input_names = {
             state["output_name"]: state["input_name"]
-            for state in config["sequence_batching"]["state"]
+            for state in states(config)
             if state["use_same_buffer_for_input_output"] and state["output_name"] not in outputs
         }
         self._tickets = count()
@@ -41,11 +41,10 @@ class StatesInPlace:
 
     @classmethod
     def if_needed(cls, config: Config) -> "StatesInPlace | None":
-        states = config.get("sequence_batching", {}).get("state", ())
-        return cls(config) if any(state["use_same_buffer_for_input_output"] for state in states) else None
+        return cls(config) if any(state["use_same_buffer_for_input_output"] for state in states(config)) else None
 
     def redeem(self, requests: list[Request]) -> None:
-        """In place."""
+        """Replaces each ticket in the requests with its state."""
         for request in requests:
             slot = request.inputs.pop()
             assert slot.name == SLOT_INPUT

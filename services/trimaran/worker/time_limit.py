@@ -3,7 +3,7 @@
 import faulthandler
 import signal
 
-# The scheduler's own clock rings first, so that the requests are told the true cause.
+# The scheduler's own timer fires first, so that the requests are told the true cause.
 _SLACK_S = 0.1
 
 

@@ -46,6 +46,13 @@ def pieces(inbox):
             return
 
 
+def cache_bytes(engine):
+    """The memory that a TransformersEngine's caches hold."""
+    caches = [cache for _, cache in engine._reading.values()] + ([engine._cache] if engine._rows else [])
+    tensors = [tensor for cache in caches for layer in cache.layers for tensor in (layer.keys, layer.values)]
+    return sum(tensor.untyped_storage().nbytes() for tensor in tensors)
+
+
 def text_of(inbox):
     return b"".join(piece["text_output"] for piece in pieces(inbox)).decode()
 

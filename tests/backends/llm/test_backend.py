@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 from tokenizers import decoders
 
-from tests.backends.llm.hosted import hosted, pieces, text_of
+from tests.backends.llm.hosted import cache_bytes, hosted, pieces, text_of
 from tests.backends.llm.tiny import END, Reference, write_model
 from tests.support.server import TIMEOUT_S, wait_until
 from trimaran.backends.llm import answer
@@ -155,7 +155,7 @@ def test_a_cancelled_request_stops_and_frees_its_cache(model):
     with pytest.raises(ServingError, match="cancelled"):
         model.text("Hello", "stream", cancel_after=3, **ENDLESS)
     wait_until(lambda: model.metric("num_requests_running") == 0)
-    assert model.backend._engine.cache_bytes == 0
+    assert cache_bytes(model.backend._engine) == 0
     assert model.metric("generation_tokens_total") < 20
 
 

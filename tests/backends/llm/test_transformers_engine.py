@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 import pytest
 import torch
 
+from tests.backends.llm.hosted import cache_bytes
 from tests.backends.llm.tiny import ARCHITECTURES, END, Reference, write_model
 from trimaran.backends.interface import Instance, Model
 from trimaran.backends.llm.engine import Dropped, Prompt, Token
@@ -54,16 +55,16 @@ def test_a_long_prompt_does_not_hold_up_an_answer_and_leaving_frees_its_cache(ll
     engine = engine_of(llama)
     engine.add(prompt(1, [5]))
     engine.step()
-    token_bytes = engine.cache_bytes
+    token_bytes = cache_bytes(engine)
     engine.add(prompt(2, [7] * 3 * PROMPT_TOKENS_PER_STEP))
     assert [[token.key for token in engine.step()] for _ in range(3)] == [[1], [1], [1, 2]]
-    assert engine.cache_bytes == 2 * 3 * PROMPT_TOKENS_PER_STEP * token_bytes
+    assert cache_bytes(engine) == 2 * 3 * PROMPT_TOKENS_PER_STEP * token_bytes
     engine.remove([2])
-    assert engine.cache_bytes == 4 * token_bytes
+    assert cache_bytes(engine) == 4 * token_bytes
     engine.add(prompt(3, [7] * 3 * PROMPT_TOKENS_PER_STEP))
     engine.step()
     engine.remove([1, 3])
-    assert engine.cache_bytes == 0
+    assert cache_bytes(engine) == 0
 
 
 def test_a_prompt_that_fails_is_dropped_alone(llama):

@@ -15,7 +15,7 @@ from tests.backends.native.compiler import compile_model
 from tests.support.server import Server, wait_until
 from trimaran.backends import native_include_dir
 from trimaran.backends.native import abi
-from trimaran.model.datatypes import to_config_name
+from trimaran.model.datatypes import TYPE_NUMBERS, to_config_name
 from trimaran.wire.proto.model_config_pb2 import DataType
 
 pytestmark = pytest.mark.slow
@@ -145,8 +145,8 @@ def test_an_instance_that_breaks_or_dies_is_replaced(client, fault, cause):
 def test_the_header_and_its_python_twin_agree():
     constants = {name: int(value) for name, value in re.findall(r"TRIMARAN_(\w+) (?:= )?(\d+)\b", HEADER)}
     names = "ABI_VERSION", "MAX_RANK", "ERROR_BYTES", "OK", "INVALID", "FAILED", "BROKEN"
-    assert constants == {name: getattr(abi, name) for name in names} | abi.DATATYPE_NUMBERS
-    assert {name: DataType.Value(to_config_name(name)) for name in abi.DATATYPE_NUMBERS} == abi.DATATYPE_NUMBERS
+    assert constants == {name: getattr(abi, name) for name in names} | TYPE_NUMBERS
+    assert {name: DataType.Value(to_config_name(name)) for name in TYPE_NUMBERS} == TYPE_NUMBERS
 
 
 def test_the_wheel_ships_the_header(tmp_path):

@@ -4,12 +4,16 @@ import threading
 from collections.abc import Callable
 from queue import SimpleQueue
 
+import numpy as np
+
 from trimaran.backends.interface import Host
 from trimaran.backends.llm.engine import Prompt, Token
-from trimaran.backends.llm.tensors import Delta, GenerationRequest, write_delta
+from trimaran.backends.llm.tensors import GenerationRequest
 from trimaran.backends.llm.text import Detokenizer, StopFinder
+from trimaran.model import language as names
 from trimaran.model.errors import Failure
 from trimaran.model.request import STREAM_WINDOW_BYTES, Response, failed
+from trimaran.model.tensor import from_array
 
 
 class StreamSender:
@@ -88,8 +92,14 @@ class Answer:
             self._sender.send(failed(self.prompt.key, failure))
 
     def _send(self, finish_reason: str | None) -> None:
-        delta = Delta("".join(self._unsent), self.tokens - self._sent_tokens, self._logprob, finish_reason)
-        outputs = write_delta(delta, len(self.prompt.token_ids), self._generation.outputs)
+        values = {
+            names.TEXT_OUTPUT: ("".join(self._unsent), object),
+            names.FINISH_REASON: (str(finish_reason), object),  # "None" until the end, as in Triton
+            names.CUMULATIVE_LOGPROB: (self._logprob, np.float32),
+            names.INPUT_TOKENS: (len(self.prompt.token_ids), np.uint32),
+            names.OUTPUT_TOKENS: (self.tokens - self._sent_tokens, np.uint32),
+        }
+        outputs = [from_array(name, np.array([values[name][0]], values[name][1])) for name in self._generation.outputs]
         self._unsent, self._sent_tokens = [], self.tokens
         self.has_ended = finish_reason is not None
         self._sender.send(Response(self.prompt.key, outputs, self.has_ended))

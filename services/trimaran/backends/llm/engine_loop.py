@@ -22,19 +22,19 @@ class EngineLoop:
         self._changed = threading.Condition()
         self._waiting: list[Answer] = []
         self._open = 0
-        self._closure: Failure | None = None  # why it takes no more
+        self._stop_reason: Failure | None = None
         self._thread = threading.Thread(target=self._run, name="llm-engine", daemon=True)
         self._thread.start()
 
     def admit(self, answer: Answer) -> None:
         """Returns when there is room for another, so that the rest wait in the model's queue and under its limits."""
         with self._changed:
-            if self._closure:
-                raise InstanceBrokenError(self._closure.message)
+            if self._stop_reason:
+                raise InstanceBrokenError(self._stop_reason.message)
             self._waiting.append(answer)
             self._open += 1
             self._changed.notify_all()
-            self._changed.wait_for(lambda: self._open < self._engine.max_sequences or self._closure)
+            self._changed.wait_for(lambda: self._open < self._engine.max_sequences or self._stop_reason)
 
     def close(self) -> None:
         self._stop(unavailable("the model was unloaded before it finished this request").failure)
@@ -43,7 +43,7 @@ class EngineLoop:
 
     def _stop(self, reason: Failure) -> None:
         with self._changed:
-            self._closure = self._closure or reason
+            self._stop_reason = self._stop_reason or reason
             self._changed.notify_all()
 
     def _run(self) -> None:
@@ -60,17 +60,17 @@ class EngineLoop:
                     self._release_ended()
         except Exception as error:
             self._stop(fault := _failure(error))
-        assert self._closure
+        assert self._stop_reason
         for answer in (*self._running.values(), *self._waiting):
-            answer.fail(self._closure)
+            answer.fail(self._stop_reason)
         self._metrics.set_running(0)
         if fault:
             self._host.give_up(fault.message)
 
     def _wait_for_work(self) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._open or self._closure)
-            return self._closure is None
+            self._changed.wait_for(lambda: self._open or self._stop_reason)
+            return self._stop_reason is None
 
     def _start_waiting(self) -> None:
         with self._changed:

@@ -15,7 +15,6 @@ from trimaran.model.json_fault import json_fault
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}  # by trimaran.yaml's `precision`
-_Positive = Annotated[int, Meta(ge=1)]
 
 
 class Source(Struct, frozen=True):
@@ -40,7 +39,7 @@ class _File(Struct):
     trust_remote_code: bool = False
     dtype: Literal["auto", "half", "float16", "bfloat16", "float", "float32"] = "auto"
     max_model_len: Annotated[int, Meta(ge=2)] | None = None
-    max_num_seqs: _Positive | None = None
+    max_num_seqs: Annotated[int, Meta(ge=1)] | None = None
     engine: Literal["transformers", "vllm"] | None = None
     chat_template: str | None = None
 

@@ -1,8 +1,6 @@
-"""A language model's config, and its requests and responses as plain values."""
+"""A language model's config, and its requests as plain values."""
 
 from typing import NamedTuple
-
-import numpy as np
 
 from trimaran.backends.interface import Config, Model
 from trimaran.backends.llm.sampling import Sampling, read_sampling
@@ -10,7 +8,7 @@ from trimaran.backends.parameters import load_error
 from trimaran.model import language as names
 from trimaran.model.errors import invalid
 from trimaran.model.request import Request
-from trimaran.model.tensor import Tensor, from_array, unpack_strings
+from trimaran.model.tensor import Tensor, unpack_strings
 
 _EXTRA_OUTPUTS = {
     names.FINISH_REASON: ("TYPE_STRING", -1),
@@ -54,8 +52,6 @@ def check(model: Model, config: Config) -> None:
 
 
 class GenerationRequest(NamedTuple):
-    """What a request asks for."""
-
     text: str
     is_chat: bool
     is_streamed: bool
@@ -92,23 +88,3 @@ def _string(tensor: Tensor | None) -> str | None:
         return strings[0].decode()
     except UnicodeDecodeError as error:
         raise invalid(f"'{tensor.name}' must be UTF-8: {error}") from None
-
-
-class Delta(NamedTuple):
-    """A part of an answer, or the whole."""
-
-    text: str
-    tokens: int
-    cumulative_logprob: float
-    finish_reason: str | None
-
-
-def write_delta(delta: Delta, prompt_tokens: int, wanted: list[str]) -> list[Tensor]:
-    values = {
-        names.TEXT_OUTPUT: (delta.text, object),
-        names.FINISH_REASON: (str(delta.finish_reason), object),  # "None" until the end, as in Triton
-        names.CUMULATIVE_LOGPROB: (delta.cumulative_logprob, np.float32),
-        names.INPUT_TOKENS: (prompt_tokens, np.uint32),
-        names.OUTPUT_TOKENS: (delta.tokens, np.uint32),
-    }
-    return [from_array(name, np.array([values[name][0]], values[name][1])) for name in wanted]

@@ -27,13 +27,11 @@ _DEFAULT_MAX_SEQUENCES = 32
 _DEFAULT_MAX_LENGTH = 2048  # for a model that states none
 _CACHE_ARGUMENTS = ("cache", "past_key_values")  # a model's own code may still have the older name
 # These tune vLLM and change no answer, so a model.json that was written for it still loads.
-_VLLM_TUNING = frozenset(
-    (
-        *("block_size", "disable_log_requests", "disable_log_stats", "distributed_executor_backend"),
-        *("enable_chunked_prefill", "enable_log_requests", "enable_prefix_caching", "enforce_eager"),
-        *("gpu_memory_utilization", "max_num_batched_tokens", "swap_space", "tensor_parallel_size"),
-    )
-)
+_VLLM_TUNING = {
+    *("block_size", "disable_log_requests", "disable_log_stats", "distributed_executor_backend"),
+    *("enable_chunked_prefill", "enable_log_requests", "enable_prefix_caching", "enforce_eager"),
+    *("gpu_memory_utilization", "max_num_batched_tokens", "swap_space", "tensor_parallel_size"),
+}
 
 
 class TransformersEngine:
@@ -56,12 +54,6 @@ class TransformersEngine:
         self._reading: dict[int, tuple[TokenSampler, Any]] = {}  # in order of arrival, each with a cache of its own
         self._rows: list[TokenSampler] = []
         self._cache: Any = None  # of the rows: every token of each but its last
-
-    @property
-    def cache_bytes(self) -> int:
-        caches = [cache for _, cache in self._reading.values()] + ([self._cache] if self._rows else [])
-        tensors = [tensor for cache in caches for layer in cache.layers for tensor in (layer.keys, layer.values)]
-        return sum(tensor.untyped_storage().nbytes() for tensor in tensors)
 
     def add(self, prompt: Prompt) -> None:
         # Given no config it keeps every token, even in layers with a sliding window, so rows can be lined up.

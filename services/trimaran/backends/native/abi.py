@@ -12,9 +12,6 @@ MAX_RANK = 16
 ERROR_BYTES = 1024
 OK, INVALID, FAILED, BROKEN = range(4)
 
-_IN_ORDER = "BOOL UINT8 UINT16 UINT32 UINT64 INT8 INT16 INT32 INT64 FP16 FP32 FP64 BYTES BF16"
-DATATYPE_NUMBERS = {datatype: number for number, datatype in enumerate(_IN_ORDER.split(), 1)}
-
 _ELF64_MAGIC = b"\x7fELF\x02\x01"
 _ELF64_SECTION_TABLE = struct.Struct("<40xQ10xHH")  # its offset, the size of an entry, and their count
 

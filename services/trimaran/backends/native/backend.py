@@ -8,11 +8,11 @@ from math import prod
 import numpy as np
 
 from trimaran.backends.batched import BatchedBackend
+from trimaran.backends.config import model_dims, model_inputs, model_outputs
 from trimaran.backends.interface import Config, Instance, InstanceBrokenError
 from trimaran.backends.native import abi
 from trimaran.backends.parameters import Parameters, load_error, model_path
-from trimaran.backends.signature import model_dims, model_inputs, model_outputs
-from trimaran.model.datatypes import ELEMENT_BYTES, datatype_of, from_config_name, numpy_dtype
+from trimaran.model.datatypes import ELEMENT_BYTES, TYPE_NUMBERS, datatype_of, from_config_name, numpy_dtype
 from trimaran.model.errors import ServingError, internal, invalid
 from trimaran.model.tensor import Array, format_shape, pack_strings
 
@@ -36,7 +36,7 @@ class NativeBackend(BatchedBackend):
         self._output_positions = {name: position for position, name in enumerate(outputs)}
         self._inputs = (abi.Tensor * len(self._input_names))(*(abi.Tensor(name.encode()) for name in self._input_names))
         self._outputs = (abi.Tensor * len(outputs))(
-            *(abi.Tensor(name.encode(), abi.DATATYPE_NUMBERS[datatype]) for name, datatype in self._datatypes.items())
+            *(abi.Tensor(name.encode(), TYPE_NUMBERS[datatype]) for name, datatype in self._datatypes.items())
         )
         self._error = ctypes.create_string_buffer(abi.ERROR_BYTES)
         self._state = ctypes.c_void_p()
@@ -47,7 +47,7 @@ class NativeBackend(BatchedBackend):
         setup = abi.Setup(
             self.model.name.encode(),
             instance.name.encode(),
-            os.fsencode(self.model.folder / str(self.model.version)),
+            os.fsencode(self.model.version_folder),
             json.dumps(config).encode(),
             (abi.Parameter * len(parameters))(*parameters),
             len(parameters),
@@ -111,7 +111,7 @@ def _describe(slot: abi.Tensor, array: Array | None) -> Array | None:
     if array is None:
         slot.rank, slot.data, slot.size_bytes = _UNSET, None, 0
         return None
-    slot.datatype = abi.DATATYPE_NUMBERS[datatype_of(array.dtype)]
+    slot.datatype = TYPE_NUMBERS[datatype_of(array.dtype)]
     slot.rank = array.ndim
     slot.shape[: array.ndim] = array.shape
     if array.dtype.hasobject:

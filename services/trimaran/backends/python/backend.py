@@ -27,7 +27,7 @@ from trimaran.model.request import Request, Response
 if TYPE_CHECKING:
     from trimaran.backends.python.event_loop import EventLoop
 
-_log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 class _BrokenContract(Exception):
@@ -38,7 +38,7 @@ class PythonBackend(Backend):
     def __init__(self, model: Model, host: Host, make_check: Callable[[Config], OutputCheck] = OutputCheck) -> None:
         super().__init__(model, host)
         self._make_check = make_check
-        self._version_folder = model.folder.absolute() / str(model.version)
+        self._version_folder = model.version_folder.absolute()
         self._model_class: Any = None
         self._user_model: Any = None
         self._channel = ResponseChannel(host, model.name, decoupled=False, all_outputs=[])
@@ -137,7 +137,7 @@ class PythonBackend(Backend):
         except ServingError:
             return False
         if not isinstance(ready, bool | np.bool_):
-            _log.error("is_ready of model '%s' must return a bool, not %s", self.model.name, type(ready).__name__)
+            logger.error("is_ready of model '%s' must return a bool, not %s", self.model.name, type(ready).__name__)
             return False
         return bool(ready)
 
@@ -187,7 +187,7 @@ class PythonBackend(Backend):
                 check(response, sent, wanted, served.rows)
                 responses.append(sent)
             else:
-                self._check_unusual(request, response)
+                self._check_unanswered(request, response)
                 unanswered.append((request, response))
         # Nothing has left yet, so up to here a fault fails the whole batch.
         for request, response in unanswered:
@@ -207,7 +207,7 @@ class PythonBackend(Backend):
             f"InferenceRequest(s) size is:{batch_size}, and InferenceResponse(s) size is:{len(result)}"
         )
 
-    def _check_unusual(self, request: ServedRequest, response: object) -> None:
+    def _check_unanswered(self, request: ServedRequest, response: object) -> None:
         if request._reschedule and response is not None:
             raise _BrokenContract(
                 # The spelling is Triton's.
@@ -229,7 +229,7 @@ class PythonBackend(Backend):
         sender = request.get_response_sender()  # from here on, dropping the request fails it
         if sender._ended:
             if response is not None:
-                _log.error("model '%s' both sent and returned a response; the sent one counts", self.model.name)
+                logger.error("model '%s' both sent and returned a response; the sent one counts", self.model.name)
         elif response is not None:
             sender.send(response, TRITONSERVER_RESPONSE_COMPLETE_FINAL)
         elif request._reschedule and request._is_last_iteration:
@@ -248,9 +248,9 @@ class PythonBackend(Backend):
 
     def _execute_error(self, error: BaseException) -> ServingError:
         if isinstance(error, _BrokenContract):
-            _log.error("model '%s': %s", self.model.name, error)
+            logger.error("model '%s': %s", self.model.name, error)
             return self._channel.error(str(error))
-        _log.error("execute of model '%s' failed", self.model.name, exc_info=error)
+        logger.error("execute of model '%s' failed", self.model.name, exc_info=error)
         return self._channel.error(_summary(error))
 
     @contextmanager
@@ -262,7 +262,7 @@ class PythonBackend(Backend):
         except KeyboardInterrupt:
             raise
         except BaseException as error:
-            _log.error("%s of model '%s' failed", step, self.model.name, exc_info=error)
+            logger.error("%s of model '%s' failed", step, self.model.name, exc_info=error)
             raise internal(f"{_summary(error)} (in {step}{self._last_line_in_model(error)})") from error
         finally:
             context.executing.reset(token)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from concurrent.futures import Future
+from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
 
@@ -77,13 +78,11 @@ class BlsCall:
     def abandon(self) -> None:
         """Nobody will read on. Responses are thrown away as they come, so that the other model is not held up."""
         self._abandoned = True
-        try:
+        with suppress(Empty):
             while True:
                 response = self._inbox.get_nowait()
                 if not response.final:
                     self._host.acknowledge(response)
-        except Empty:
-            pass
 
     def _on_response(self, response: Response) -> None:
         self._inbox.put(response)

@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from trimaran.backends.python.tensor import TYPE_NUMBERS
-from trimaran.model.datatypes import datatype_of, numpy_dtype, to_config_name
+from trimaran.model.datatypes import TYPE_NUMBERS, datatype_of, numpy_dtype, to_config_name
 from trimaran.model.tensor import Array, from_array, unpack_strings
 
 TRITON_STRING_TO_NUMPY: dict[str, type[Any]] = {

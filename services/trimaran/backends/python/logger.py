@@ -7,7 +7,7 @@ from typing import Final
 from trimaran.backends.python import arguments
 from trimaran.backends.python.errors import wrong_type
 
-_log = logging.getLogger("trimaran.model")
+logger = logging.getLogger("trimaran.model")
 
 
 class LogLevel(IntEnum):
@@ -28,7 +28,7 @@ _LOGGING_LEVELS = {
 def _write(message: str, level: LogLevel) -> None:
     if not isinstance(level, LogLevel):
         raise wrong_type("a log level", "a constant such as Logger.INFO", level)
-    _log.log(_LOGGING_LEVELS[level], "%s", arguments.text("a log message", message), stacklevel=3)
+    logger.log(_LOGGING_LEVELS[level], "%s", arguments.text("a log message", message), stacklevel=3)
 
 
 class Logger:

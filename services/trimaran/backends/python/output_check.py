@@ -11,7 +11,7 @@ from trimaran.model.tensor import Tensor, format_shape
 
 _KEPT_LAYOUTS = 4096
 
-_log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 class OutputCheck:
@@ -36,7 +36,7 @@ class OutputCheck:
     def report(self, call: int, output: str, aspect: str, problem: str) -> None:
         if (output, aspect) not in self._logged:
             self._logged.add((output, aspect))
-            _log.warning("%s. Such responses are sent as they are, and not logged again", problem)
+            logger.warning("%s. Such responses are sent as they are, and not logged again", problem)
 
     def _examine(self, call: int, tensor: Tensor, rows: int) -> None:
         if len(self._known) >= _KEPT_LAYOUTS:

@@ -11,8 +11,7 @@ _FILE_PREFIX = "file:"
 
 def get_model_dir() -> str:
     """The version folder of the running model."""
-    model = context.backend().model
-    return str(model.folder.absolute() / str(model.version))
+    return str(context.backend().model.version_folder.absolute())
 
 
 def load_model(model_name: str, config: str = "", files: Mapping[str, bytes] | None = None) -> None:

@@ -19,7 +19,7 @@ TRITONSERVER_RESPONSE_COMPLETE_FINAL: Final = 1
 
 SWEEP_INTERVAL_S = 10.0
 
-_log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -131,7 +131,7 @@ class InferenceResponseSender:
             + ("" if self._channel.decoupled else "return an InferenceResponse for it from execute, or ")
             + "send its last response with flags=TRITONSERVER_RESPONSE_COMPLETE_FINAL"
         )
-        _log.error("%s", error)
+        logger.error("%s", error)
         self._fail(error.failure)
 
     def _check_may_send(self, has_response: bool) -> None:

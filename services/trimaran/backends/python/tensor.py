@@ -10,12 +10,9 @@ from trimaran.backends.python import arguments, dlpack
 from trimaran.backends.python.errors import TritonModelException, wrong_type
 from trimaran.backends.python.gpu_array import GpuArray, capsule_of
 from trimaran.model import tensor as wire
-from trimaran.model.datatypes import ELEMENT_BYTES, datatype_of, numpy_dtype
+from trimaran.model.datatypes import ELEMENT_BYTES, TYPE_NUMBERS, datatype_of, numpy_dtype
 from trimaran.model.tensor import BULK_BYTES, Array
 from trimaran.model.tensor import Tensor as WireTensor
-
-# Triton numbers the data types from 1, in this order.
-TYPE_NUMBERS = {datatype: number for number, datatype in enumerate(ELEMENT_BYTES, start=1)}
 
 _PLAIN_DTYPES = {datatype: numpy_dtype(datatype) for datatype in ELEMENT_BYTES if datatype not in ("BYTES", "BF16")}
 _PLAIN_DATATYPES = {dtype: datatype for datatype, dtype in _PLAIN_DTYPES.items()}

@@ -6,10 +6,11 @@ from typing import Any
 
 from torch.utils import _pytree as pytree
 
-from trimaran.backends.interface import Config
+from trimaran.backends.config import model_inputs, model_outputs
+from trimaran.backends.interface import Config, Model
 from trimaran.backends.pytorch.naming import Port, TreePath, leaves, match
 from trimaran.backends.pytorch.program import Program, match_inputs
-from trimaran.backends.signature import DeclaredTensor, FileSignature, model_inputs, model_outputs
+from trimaran.backends.signature import DeclaredTensor, FileSignature
 from trimaran.model.datatypes import from_config_name
 
 
@@ -25,7 +26,7 @@ class Archive(Program):
         positions = match_inputs(names, self.inputs, range(len(self.inputs)))
         self.required_inputs = self.input_order = sorted(positions, key=positions.__getitem__)
 
-    def signature(self, model_name: str, config: Config) -> FileSignature:
+    def signature(self, model: Model, config: Config) -> FileSignature:
         """Under the names that the config has for the tensors. Where the file is silent, the config is believed."""
         given = {"input": {tensor["name"]: tensor for tensor in config["input"]}, "output": model_outputs(config)}
 
@@ -43,7 +44,7 @@ class Archive(Program):
             }
 
         return FileSignature(
-            model_name,
+            model,
             named("input", model_inputs(config), self.inputs, self.input_tensors),
             named("output", list(given["output"]), self.outputs, self.output_tensors),
         )

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from trimaran.backends.batched import BatchedBackend, require_inputs
+from trimaran.backends.config import model_dims, model_inputs, model_outputs, op_libraries
 from trimaran.backends.interface import Config, Instance, InstanceBrokenError
 from trimaran.backends.parameters import Parameters, load_error, model_path
 from trimaran.backends.pytorch.archive import Archive
@@ -21,7 +22,6 @@ from trimaran.backends.pytorch.naming import NamingError, TreePath, leaves, matc
 from trimaran.backends.pytorch.program import Format, Program, format_of
 from trimaran.backends.pytorch.settings import Settings
 from trimaran.backends.pytorch.tensors import DATATYPES, DTYPES, to_numpy, to_torch
-from trimaran.backends.signature import model_dims, model_inputs, model_outputs
 from trimaran.model.datatypes import from_config_name, to_config_name
 from trimaran.model.errors import Code, ServingError, internal
 from trimaran.model.request import Request
@@ -38,7 +38,7 @@ class PyTorchBackend(BatchedBackend):
         with self._loading(config):
             if not self._source(config) and self._format() is Format.EXPORTED:
                 rows = min(Parameters(self.model, config).default_max_batch_size, self._exported.max_rows)
-                return self._exported.signature(self.model.name, config).complete(config, int(rows))
+                return self._exported.signature(self.model, config).complete(config, int(rows))
             if not config["output"]:
                 raise ValueError("it does not describe its tensors: list its inputs and outputs in config.pbtxt")
         return config
@@ -48,10 +48,9 @@ class PyTorchBackend(BatchedBackend):
         self._settings = Settings(self.model, Parameters(self.model, config), instance)
         self._input_device = self._settings.device or torch.device("cpu")
         self._outputs = model_outputs(config)
-        self._batches = config["max_batch_size"] > 0
         self._output_positions: dict[tuple[TreePath, ...], dict[str, int]] = {}
         with self._loading(config):
-            for library in config.get("model_operations", {}).get("op_library_filename", ()):
+            for library in op_libraries(config):
                 torch.ops.load_library(library)  # type: ignore[no-untyped-call]
             self._program = self._open(config, instance)
             datatypes = {tensor["name"]: from_config_name(tensor["data_type"]) for tensor in config["input"]}
@@ -129,7 +128,7 @@ class PyTorchBackend(BatchedBackend):
         return Exported(self._path)
 
     def _agree_with_archive(self, archive: Archive, config: Config) -> None:
-        self.agree_with(archive.signature(self.model.name, config), config)
+        self.agree_with(archive.signature(self.model, config), config)
         if config["max_batch_size"] > archive.max_rows:
             raise ValueError(
                 f"it was exported for batches of at most {archive.max_rows:.0f}, but max_batch_size is "
@@ -166,7 +165,7 @@ class PyTorchBackend(BatchedBackend):
         )
 
     def _shaped_strings(self, name: str, strings: list[str]) -> Array:
-        shape = [self._rows] * self._batches + model_dims(self._outputs[name])
+        shape = [self._rows] * self._has_batch_dimension + model_dims(self._outputs[name])
         try:
             return np.array(strings, object).reshape(shape)
         except ValueError:

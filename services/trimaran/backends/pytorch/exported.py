@@ -57,7 +57,4 @@ class Exported(Archive):
 def _declared(example: Any) -> DeclaredTensor | None:
     if not torch.is_tensor(example) or example.dtype not in DATATYPES:
         return None
-    shape = tuple(size if isinstance(size, int) else -1 for size in example.shape)
-    return DeclaredTensor(
-        DATATYPES[example.dtype], shape, first_axis=str(example.shape[0]) if shape[:1] == (-1,) else ""
-    )
+    return DeclaredTensor.symbolic(DATATYPES[example.dtype], example.shape)

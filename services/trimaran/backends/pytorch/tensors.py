@@ -4,37 +4,23 @@ import warnings
 
 import torch
 
+from trimaran.backends.batched import decode_strings
 from trimaran.backends.pytorch.program import Value
-from trimaran.model.datatypes import numpy_dtype
-from trimaran.model.errors import invalid
+from trimaran.model.datatypes import ELEMENT_BYTES, numpy_dtype
 from trimaran.model.tensor import Array
 
-DATATYPES = {
-    torch.bool: "BOOL",
-    torch.uint8: "UINT8",
-    torch.uint16: "UINT16",
-    torch.uint32: "UINT32",
-    torch.uint64: "UINT64",
-    torch.int8: "INT8",
-    torch.int16: "INT16",
-    torch.int32: "INT32",
-    torch.int64: "INT64",
-    torch.float16: "FP16",
-    torch.bfloat16: "BF16",
-    torch.float32: "FP32",
-    torch.float64: "FP64",
+# PyTorch calls each type what numpy does.
+DTYPES: dict[str, torch.dtype] = {
+    datatype: getattr(torch, numpy_dtype(datatype).name) for datatype in ELEMENT_BYTES if datatype != "BYTES"
 }
-DTYPES = {datatype: dtype for dtype, datatype in DATATYPES.items()}
+DATATYPES = {dtype: datatype for datatype, dtype in DTYPES.items()}
 
 warnings.filterwarnings("ignore", "The given NumPy array is not writable", module=__name__)  # it is only copied from
 
 
 def to_torch(name: str, array: Array, device: torch.device) -> Value:
     if array.dtype.hasobject:
-        try:
-            return [string.decode() for string in array.flat]
-        except UnicodeDecodeError as error:
-            raise invalid(f"input '{name}' must hold UTF-8 text, as every PyTorch string does: {error}") from None
+        return decode_strings(name, array, "PyTorch")
     if array.dtype.kind == "V":  # bfloat16, which numpy itself lacks
         return torch.from_numpy(array.view("int16")).to(device, copy=True).view(torch.bfloat16)
     return torch.from_numpy(array).to(device, copy=True)

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from trimaran import cuda
 from trimaran.backends.batched import BatchedBackend
+from trimaran.backends.config import op_libraries
 from trimaran.backends.interface import Config, Execution, Instance, InstanceBrokenError
 from trimaran.backends.parameters import Parameters, load_error, model_path
 from trimaran.backends.staging import Staging
@@ -132,7 +133,7 @@ class TensorRtBackend(BatchedBackend):
             device = cuda.Device(device_id)
             options = Parameters(self.model, {})  # only the server's operator may allow an engine's own code
             plugins = [path.strip() for path in options.text("plugins").split(";") if path.strip()]
-            plugins += config.get("model_operations", {}).get("op_library_filename", ())
+            plugins += op_libraries(config)
             path = self._path(config, device.compute_capability)
             self._engine = Engine(path, device, plugins, options.switch("version-compatible", False))
         return self._engine

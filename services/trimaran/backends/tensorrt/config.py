@@ -2,9 +2,10 @@
 
 from collections.abc import Collection, Iterator, Mapping
 
+from trimaran.backends.config import TensorConfig, batch_inputs, ragged_inputs
 from trimaran.backends.interface import Config, Model
 from trimaran.backends.parameters import load_error
-from trimaran.backends.signature import DATA_DEPENDENT, DeclaredTensor, FileSignature, TensorConfig
+from trimaran.backends.signature import DATA_DEPENDENT, DeclaredTensor, FileSignature
 from trimaran.backends.tensorrt.context import Context
 from trimaran.backends.tensorrt.engine import Engine, EngineTensor
 from trimaran.backends.tensorrt.profiles import Extents, Profile, with_batch_size
@@ -63,8 +64,7 @@ def batched_inputs(engine: Engine, config: Config) -> set[str]:
     """The inputs whose first extent is the batch size."""
     if not config["max_batch_size"]:
         return set()
-    flat = {tensor["name"] for tensor in config["input"] if tensor.get("allow_ragged_batch")}
-    flat.update(name for entry in config.get("batch_input", ()) for name in entry["target_name"])
+    flat = ragged_inputs(config).union(batch_inputs(config))
     return {name for name, tensor in engine.inputs.items() if tensor.shape and name not in flat}
 
 
@@ -121,4 +121,4 @@ def signature(model: Model, engine: Engine, batches: bool, data_dependent: Colle
             for name, (datatype, shape, is_shape_tensor, _) in tensors.items()
         }
 
-    return FileSignature(model.name, declare(engine.inputs), declare(engine.outputs))
+    return FileSignature(model, declare(engine.inputs), declare(engine.outputs))

@@ -15,7 +15,7 @@ from trimaran.cuda import Device, DeviceMemory
 from trimaran.model.errors import invalid
 from trimaran.model.tensor import Shape
 
-_log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _KEPT_ERRORS = 8
 _DATATYPES = {"FLOAT": "FP32", "HALF": "FP16"} | {n: n for n in ("BF16", "BOOL", "INT8", "INT32", "INT64", "UINT8")}
@@ -39,7 +39,7 @@ class _Logger(tensorrt.ILogger):  # type: ignore[misc]
     def log(self, severity: Any, message: str) -> None:
         if severity.name in ("INTERNAL_ERROR", "ERROR"):
             self.errors.append(message.strip())
-        _log.log(logging.WARNING if severity.name == "WARNING" else logging.DEBUG, "TensorRT: %s", message)
+        logger.log(logging.WARNING if severity.name == "WARNING" else logging.DEBUG, "TensorRT: %s", message)
 
 
 # TensorRT holds on to the first logger that it is given, for the life of the process.

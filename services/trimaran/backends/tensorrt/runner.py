@@ -17,7 +17,7 @@ from trimaran.model.datatypes import datatype_of, numpy_dtype
 from trimaran.model.errors import ServingError, invalid
 from trimaran.model.tensor import Array, Shape
 
-_log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 class Runner:
@@ -51,7 +51,7 @@ class Runner:
             except (CudaError, ServingError) as error:
                 if isinstance(error, CudaError) and error.is_fatal:
                     raise
-                _log.warning("capturing stops at %s, and the rest run without a CUDA graph: %s", extents, error)
+                logger.warning("capturing stops at %s, and the rest run without a CUDA graph: %s", extents, error)
                 return
 
     def run(self, inputs: dict[str, Array], output_names: list[str]) -> list[Array]:
