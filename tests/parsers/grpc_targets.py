@@ -11,6 +11,7 @@ from trimaran.gateway.grpc import bulk
 from trimaran.gateway.grpc.methods import INFERENCE
 from trimaran.gateway.grpc.servicer import Servicer
 from trimaran.model.errors import Code, ServingError
+from trimaran.model.options import LimitOptions
 from trimaran.wire.grpc_framing import PREFIX, MessageReader
 from trimaran.wire.proto.inference_pb2 import ModelInferRequest, ModelInferResponse
 
@@ -103,7 +104,7 @@ def _check_bulk(message):
         expected = None
     try:
         with patch.object(bulk, "BULK_BYTES", 1):
-            parsed, raw = bulk.parse_request(message)
+            parsed, raw = bulk.parse_request(message, LimitOptions())
     except ServingError:
         assert expected is None
     else:

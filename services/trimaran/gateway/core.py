@@ -106,12 +106,12 @@ class Gateway:
     def refuse(self, model: str, error: Exception) -> ServingError:
         """Counts a request that has reached no scheduler, and returns what to tell its client. `model` is any text."""
         refusal = as_serving_error(error)
-        self.metrics.count_refusal(model, refusal)
+        self.metrics.count_refusal(model, refusal.code)
         return refusal
 
     def _check(self, model: ModelVersion, request: Request) -> None:
         if len(request.outputs) > 1:
-            check_tensor_count(self.limits, 0, len(request.outputs))
+            check_tensor_count(self.limits, len(request.outputs))
             request.outputs = list(dict.fromkeys(request.outputs))
         model.signature.check(request, self._check_limits)
 

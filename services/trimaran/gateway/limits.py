@@ -13,13 +13,13 @@ MAX_HEALTH_CHECK_BYTES = 1024
 
 def check_inputs(limits: LimitOptions, inputs: list[Tensor]) -> None:
     """Admission does this for every request. A decoder checks a limit sooner only where that bounds its own work."""
-    check_tensor_count(limits, len(inputs), 0)
+    check_tensor_count(limits, len(inputs))
     for tensor in inputs:
         check_shape(limits, tensor.name, tensor.shape)
 
 
-def check_tensor_count(limits: LimitOptions, inputs: int, outputs: int) -> None:
-    if inputs > limits.max_tensors or outputs > limits.max_tensors:
+def check_tensor_count(limits: LimitOptions, count: int) -> None:
+    if count > limits.max_tensors:
         raise too_many_tensors(limits)
 
 

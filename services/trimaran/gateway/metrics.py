@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from time import monotonic_ns
 from typing import TypeVar
 
-from trimaran.model.errors import Code, ServingError
+from trimaran.model.errors import Code
 from trimaran.model.request import Response
 from trimaran.telemetry.distributions import TIMING_BOUNDS_NS, Timings
 from trimaran.telemetry.prometheus import Family, Labels, Page
@@ -50,10 +50,10 @@ class GatewayMetrics:
     def follow(self, models: Iterable[str]) -> None:
         self._models = {name: self._models.get(name) or _Counts() for name in (_NO_MODEL, *models)}
 
-    def count_refusal(self, model: str, error: Exception) -> None:
+    def count_refusal(self, model: str, code: Code) -> None:
         """`model` may be any text of a client's."""
         counts = self._models.get(model) or self._models[_NO_MODEL]
-        counts.refusals[error.code if isinstance(error, ServingError) else Code.INTERNAL] += 1
+        counts.refusals[code] += 1
 
     def count_responses(self, frame: list[Message]) -> None:
         now_ns, end, models = monotonic_ns(), self.open.pop, self._models

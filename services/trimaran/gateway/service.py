@@ -17,7 +17,6 @@ from trimaran.telemetry.process import ProcessMeter
 from trimaran.telemetry.siblings import offer_page
 from trimaran.wire.messages import AskOpenSequences
 from trimaran.wire.proto.control_pb2 import Catalog, Report
-from trimaran.wire.proto.inference_pb2 import ServerReadyRequest
 from trimaran.wire.tasks import until_terminated
 
 logger = logging.getLogger(__name__)
@@ -59,7 +58,7 @@ async def serve(options: ServerOptions, logs: Logs) -> bool:
     async def why_unready() -> str:
         if gateway.is_stopping:
             return "draining"
-        is_ready = (await Management(gateway).server_ready(ServerReadyRequest())).ready
+        is_ready = await Management(gateway).is_ready()
         return "" if is_ready else "a model is not ready, or no scheduler answers; `trimaran status` tells more"
 
     process = ProcessMeter("gateway", options.replica)

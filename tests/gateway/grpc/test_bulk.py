@@ -8,6 +8,7 @@ from google.protobuf.message import DecodeError
 
 from trimaran.gateway.grpc.bulk import parse_request
 from trimaran.model.errors import ServingError
+from trimaran.model.options import LimitOptions
 from trimaran.model.tensor import BULK_BYTES
 from trimaran.wire.proto.inference_pb2 import ModelInferRequest
 
@@ -22,16 +23,16 @@ def assert_agrees(message):
         expected = ModelInferRequest.FromString(message)
     except DecodeError:
         with pytest.raises(ServingError, match="not a valid"):
-            parse_request(message)
+            parse_request(message, LimitOptions())
         return
-    request, raw = parse_request(message)
+    request, raw = parse_request(message, LimitOptions())
     request.raw_input_contents[:] = map(bytes, raw)
     assert request == expected
     assert [type(data) is bytes for data in raw] == [len(data) < BULK_BYTES for data in raw]
 
 
 def test_a_large_tensor_is_not_copied():
-    assert np.shares_memory(parse_request(SOUND)[1][1], np.frombuffer(SOUND, np.uint8))
+    assert np.shares_memory(parse_request(SOUND, LimitOptions())[1][1], np.frombuffer(SOUND, np.uint8))
 
 
 @pytest.mark.parametrize(

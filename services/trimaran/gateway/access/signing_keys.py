@@ -7,7 +7,7 @@ import re
 from codecs import BOM_UTF8
 from contextlib import suppress
 from http.client import HTTPException
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 from urllib.request import HTTPRedirectHandler, Request, build_opener
 
 import jwt
@@ -36,13 +36,8 @@ class SigningKey(NamedTuple):
     algorithms: list[str]
 
 
-class KeySource(Protocol):
-    def current(self) -> list[SigningKey]:
-        """The same list for as long as the keys are the same."""
-
-
-def key_source(options: AccessOptions) -> KeySource:
-    """Raises ServingError."""
+def key_source(options: AccessOptions) -> "FetchedKeys | Watched[list[SigningKey]]":
+    """Its `current` gives the same list for as long as the keys are the same. Raises ServingError."""
     if options.jwt_jwks_url:
         return FetchedKeys(options.jwt_jwks_url)
     if options.jwt_secret_file:

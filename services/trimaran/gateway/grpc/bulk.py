@@ -10,13 +10,10 @@ _LENGTH_DELIMITED = 2
 _RAW_CONTENTS_TAG = ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER << 3 | _LENGTH_DELIMITED
 _MAX_FIELDS = 256  # beyond this, walking them here is slower than copying
 _MAX_OTHER_FIELDS = 4096  # beside inputs, their contents and outputs
-_DEFAULT_LIMITS = LimitOptions()
 _FIXED_SIZES = {1: 8, 5: 4}  # by wire type
 
 
-def parse_request(
-    message: bytes | memoryview, limits: LimitOptions = _DEFAULT_LIMITS
-) -> tuple[ModelInferRequest, list[Payload]]:
+def parse_request(message: bytes | memoryview, limits: LimitOptions) -> tuple[ModelInferRequest, list[Payload]]:
     """The request and, to be used in place of that field, its raw input contents. Raises ServingError."""
     if len(message) < BULK_BYTES:
         request = parse(ModelInferRequest, message if type(message) is bytes else bytes(message))
@@ -24,9 +21,8 @@ def parse_request(
     if parts := _split(message):
         others, spans = parts
         return parse(ModelInferRequest, others), [payload_slice(message, start, end - start) for start, end in spans]
-    if _has_more_fields(
-        message, 3 * limits.max_tensors + _MAX_OTHER_FIELDS
-    ):  # each costs protobuf far more than its size
+    # Each field costs protobuf far more than its size.
+    if _has_more_fields(message, 3 * limits.max_tensors + _MAX_OTHER_FIELDS):
         raise too_many_tensors(limits)
     request = parse(ModelInferRequest, bytes(message))
     return request, list(map(payload, request.raw_input_contents))

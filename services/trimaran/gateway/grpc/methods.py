@@ -10,9 +10,7 @@ HEALTH = "grpc.health.v1.Health"
 
 class Method(NamedTuple):
     permission: Permission
-    model_field: (
-        str | None
-    )  # of its request. With no name there, a call that only reads is about what its caller may see
+    model_field: str | None  # of its request; with no name there, a call that only reads covers what its caller may see
     category: str  # as --grpc-restricted-protocol names it
     is_audited: bool = False  # as every call for admins is
     changes_field: str = ""  # with anything in this field of its request, it is a call for admins

@@ -170,10 +170,8 @@ class Ngh2Stream:
             size_bytes -= len(frame)
 
     def charge(self) -> None:
-        receive_limit, size_bytes = (
-            self._connection.gateway.receive_limit,
-            self._reader.buffered_bytes if self._reader else 0,
-        )
+        receive_limit = self._connection.gateway.receive_limit
+        size_bytes = self._reader.buffered_bytes if self._reader else 0
         old_bytes, self._charged_bytes = self._charged_bytes, size_bytes
         if not receive_limit.change(old_bytes, size_bytes):
             self._fail(receive_limit.refusal(size_bytes))
@@ -310,12 +308,9 @@ class Ngh2Stream:
     def _decompressed(self, message: bytes | None) -> None:
         self._offloaded, receive_limit = None, self._connection.gateway.receive_limit
         if message is None:
-            is_over_limit = receive_limit.max_bytes < self.max_message_bytes
-            raise (
-                receive_limit.refusal(receive_limit.max_bytes + 1)
-                if is_over_limit
-                else too_large(self.max_message_bytes)
-            )
+            if receive_limit.max_bytes < self.max_message_bytes:
+                raise receive_limit.refusal(receive_limit.max_bytes + 1)
+            raise too_large(self.max_message_bytes)
         if self._rpc:
             self._rpc.receive(message)
             self._resume()

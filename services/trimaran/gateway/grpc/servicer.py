@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from functools import cache, partial
 from typing import Any
 
+from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health_pb2
@@ -30,7 +31,7 @@ from trimaran.wire.tasks import spawn
 
 _MAX_PLAIN_CALL_BYTES = 1024 * 1024  # with no tensors or files; protobuf parses it on the event loop
 
-_ManagementMethod = Callable[[Management, Any], Awaitable[Message]]
+_ManagementMethod = Callable[[Management, Any], Awaitable[Message | None]]
 
 
 class Servicer:
@@ -121,7 +122,7 @@ class Servicer:
                 stream.caller.require_model(model)
             response = await call(Management(self.gateway, stream.caller), request)
             status = "OK"
-            return response
+            return response or Empty()
         except Exception as error:
             status = error.code.name if isinstance(error, ServingError) else "INTERNAL"
             raise
@@ -137,8 +138,7 @@ class Servicer:
 
 async def _check_health(calls: Management, request: Any) -> Any:
     require_known_service(request)
-    is_ready = (await calls.server_ready(pb.ServerReadyRequest())).ready
-    return health_pb2.HealthCheckResponse(status="SERVING" if is_ready else "NOT_SERVING")
+    return health_pb2.HealthCheckResponse(status="SERVING" if await calls.is_ready() else "NOT_SERVING")
 
 
 class _Unary(Rpc):

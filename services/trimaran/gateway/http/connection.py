@@ -50,11 +50,11 @@ def listen(
     gateway: Gateway,
     router: _Router,
     tls: Watched[Identity] | None,
-    kind: "type[HttpConnection] | None" = None,
+    kind: "type[HttpConnection]",
 ) -> Callable[[], Awaitable[None]]:
     """Returns the function that drains the port."""
     connections = ClientConnections(gateway.limits, tls)
-    connections.listen(listener, partial(kind or HttpConnection, gateway, connections, router))
+    connections.listen(listener, partial(kind, gateway, connections, router))
     return connections.drain
 
 
@@ -88,9 +88,8 @@ class HttpConnection(HttpWriter):
         self.on_body = self._pieces.append
         self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
 
-        self._waiting_bytes = self._charged_bytes = (
-            0  # of bodies that are pipelined; and those counted in the receive limit
-        )
+        self._waiting_bytes = 0  # of bodies that are pipelined
+        self._charged_bytes = 0  # to the receive limit
         self._idle_s = self._age_s = self._unsent_bytes = 0
 
     @property

@@ -28,7 +28,7 @@ from trimaran.model.tensor import Payload, Tensor, format_shape
 
 
 def generate(
-    inference: HttpInference, streamed: bool, connection: HttpConnection, http: HttpRequest, name: str, version: str
+    streamed: bool, inference: HttpInference, connection: HttpConnection, http: HttpRequest, name: str, version: str
 ) -> None:
     call = (_EventsCall if streamed else _GenerateCall)(inference, connection, http)
     inference.gateway.choose(call, name, version)
@@ -130,9 +130,7 @@ class _GenerateCall(HttpCall):
 
 
 class _EventsCall(HttpCall):
-    def __init__(self, inference: HttpInference, connection: HttpConnection, http: HttpRequest) -> None:
-        super().__init__(inference, connection, http)
-        self._envelope: dict[str, Any] = {}  # empty until the answer has begun
+    _envelope: dict[str, Any] | None = None  # until the answer has begun
 
     def respond(self, response: Response) -> None:
         credit_bytes = response.credit_bytes

@@ -70,7 +70,7 @@ class HttpManagement:
         await self._calls(http).server_live(pb.ServerLiveRequest())
 
     async def ready(self, http: HttpRequest) -> None:
-        if not (await self._calls(http).server_ready(pb.ServerReadyRequest())).ready:
+        if not await self._calls(http).is_ready():
             raise invalid("Server not ready; the repository index gives each model's state")
 
     async def model_ready(self, http: HttpRequest, name: str, version: str) -> None:
@@ -102,7 +102,9 @@ class HttpManagement:
         request = pb.RepositoryModelLoadRequest(repository_name=repository, model_name=name)
         for key, value in (await self._parameters(http)).items():
             if key.startswith(FILE_PREFIX):
-                request.parameters[key].bytes_param = await offload_if_large(len(http.body), _file_content, key, value)
+                problem = f"Unable to parse '{key}': it must be a string in base64"
+                content = await offload_if_large(len(http.body), _from_base64, value, problem)
+                request.parameters[key].bytes_param = content
             elif key == "config" and not isinstance(value, str):
                 raise invalid("Unable to parse 'config': it must be a string that holds the config as JSON")
             else:
@@ -122,16 +124,8 @@ class HttpManagement:
         return list(message_to_dict(status)["regions"].values())
 
     async def register(self, http: HttpRequest, name: str) -> None:
-        given = await self._read(_read_registration, http.body)
-        if given.key is None or given.byte_size is None:
-            raise invalid(
-                f"Shared memory register request has no '{'key' if given.key is None else 'byte_size'}' field"
-            )
-        await self._calls(http).system_shared_memory_register(
-            pb.SystemSharedMemoryRegisterRequest(
-                name=name, key=given.key, offset=given.offset, byte_size=given.byte_size
-            )
-        )
+        fields = _require_all(await self._read(_read_registration, http.body))
+        await self._calls(http).system_shared_memory_register(pb.SystemSharedMemoryRegisterRequest(name=name, **fields))
 
     async def unregister(self, http: HttpRequest, name: str) -> None:
         await self._calls(http).system_shared_memory_unregister(pb.SystemSharedMemoryUnregisterRequest(name=name))
@@ -141,44 +135,38 @@ class HttpManagement:
         return list(message_to_dict(status)["regions"].values())
 
     async def cuda_register(self, http: HttpRequest, name: str) -> None:
-        given = await self._read(_read_cuda_registration, http.body)
-        if given.raw_handle is None or given.device_id is None or given.byte_size is None:
-            missing = next(field for field, value in asdict(given).items() if value is None)
-            raise invalid(f"Shared memory register request has no '{missing}' field")
-        try:
-            handle = binascii.a2b_base64("".join(given.raw_handle.b64.split()), strict_mode=True)
-        except ValueError as error:
-            raise invalid(f"'raw_handle' must hold a cudaIpcMemHandle_t in base64: {error}") from None
-        await self._calls(http).cuda_shared_memory_register(
-            pb.CudaSharedMemoryRegisterRequest(
-                name=name, raw_handle=handle, device_id=given.device_id, byte_size=given.byte_size
-            )
-        )
+        fields = _require_all(await self._read(_read_cuda_registration, http.body))
+        problem = "'raw_handle' must hold a cudaIpcMemHandle_t in base64"
+        fields["raw_handle"] = _from_base64(fields["raw_handle"].b64, problem)
+        await self._calls(http).cuda_shared_memory_register(pb.CudaSharedMemoryRegisterRequest(name=name, **fields))
 
     async def cuda_unregister(self, http: HttpRequest, name: str) -> None:
         await self._calls(http).cuda_shared_memory_unregister(pb.CudaSharedMemoryUnregisterRequest(name=name))
 
     async def log_settings(self, http: HttpRequest) -> Any:
-        given = await self._read(read_members, http.body) if _is_post(http) else {}
+        given = await self._read(read_members, http.body) if http.method == b"POST" else {}
         wanted = {key: value for key, value in given.items() if value is not None}
         return await settings.update_log_settings(self._gateway, wanted)
 
     async def trace_settings(self, http: HttpRequest, name: str = "", _version: str = "") -> Any:
-        given = await self._read(_read_trace_settings, http.body) if _is_post(http) else {}
+        given = await self._read(_read_trace_settings, http.body) if http.method == b"POST" else {}
         wanted = {key: [value] if isinstance(value, str) else value or [] for key, value in given.items()}
         current = await settings.update_trace_settings(self._gateway, name, wanted)
         return {key: values if key == "trace_level" else values[0] for key, values in current.items()}
 
 
-def _file_content(key: str, value: Any) -> bytes:
-    problem = f"Unable to parse '{key}': it must be a string in base64"
+def _require_all(registration: Struct) -> dict[str, Any]:
+    fields = asdict(registration)
+    for name, value in fields.items():
+        if value is None:
+            raise invalid(f"Shared memory register request has no '{name}' field")
+    return fields
+
+
+def _from_base64(value: Any, problem: str) -> bytes:
     if not isinstance(value, str):
         raise invalid(problem)
     try:
         return binascii.a2b_base64("".join(value.split()), strict_mode=True)
     except ValueError as error:
         raise invalid(f"{problem}: {error}") from None
-
-
-def _is_post(http: HttpRequest) -> bool:
-    return http.method == b"POST"

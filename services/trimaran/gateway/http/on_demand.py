@@ -1,15 +1,18 @@
-"""An inference route under --load-on-demand."""
+"""The handler of an inference route. Under --load-on-demand it first waits for the model."""
 
 from collections.abc import Callable
+from functools import partial
 
+from trimaran.gateway.core import Gateway
+from trimaran.gateway.http.call import HttpInference
 from trimaran.gateway.http.connection import HttpConnection
 from trimaran.gateway.http.request import HttpRequest
-from trimaran.gateway.routing.on_demand import OnDemand
 
-Infer = Callable[[HttpConnection, HttpRequest, str, str], None]
+Infer = Callable[[HttpInference, HttpConnection, HttpRequest, str, str], None]  # with the model's name and version
 
 
-def loading_first(on_demand: OnDemand | None, infer: Infer) -> Infer:
+def infer_handler(gateway: Gateway, begin: Infer) -> Callable[[HttpConnection, HttpRequest, str, str], None]:
+    infer, on_demand = partial(begin, HttpInference(gateway)), gateway.on_demand
     if on_demand is None:
         return infer
 

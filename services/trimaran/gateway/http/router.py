@@ -3,7 +3,7 @@
 import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from enum import Enum, auto
 from functools import lru_cache, partial
 from typing import Any
@@ -47,7 +47,6 @@ class Route:
     methods: tuple[bytes, ...]
     pattern: str
     handle: Callable[..., None]  # takes the connection, the request and the pattern's groups
-    _: KW_ONLY
     permission: Permission
     # A function reads the name from the whole request, perhaps off the loop. `handle` gets that name before the groups.
     model: ModelScope | Callable[[HttpRequest], str]
@@ -230,26 +229,26 @@ def _path(target: bytes) -> str:
 def answers_json(call: Callable[..., Awaitable[Any]]) -> Callable[..., None]:
     """A handler that answers with what a coroutine returns, or with no body for None."""
 
-    async def encoded(request: HttpRequest, *arguments: str) -> tuple[bytes, bytes]:
+    async def encoded(request: HttpRequest, *arguments: str) -> tuple[int, bytes, bytes]:
         try:
             document = await call(request, *arguments)
         except UnicodeError:
             raise invalid("the request holds text that is not valid UTF-8") from None
-        return (b"", b"") if document is None else (JSON, encode(document))
+        return (200, b"", b"") if document is None else (200, JSON, encode(document))
 
     return answers_later(encoded)
 
 
-def answers_later(call: Callable[..., Awaitable[tuple[bytes, bytes]]]) -> Callable[..., None]:
-    """A handler that answers with the headers and the body that a coroutine returns."""
+def answers_later(call: Callable[..., Awaitable[tuple[int, bytes, bytes]]]) -> Callable[..., None]:
+    """A handler that answers with the status, headers and body that a coroutine returns."""
 
     async def answer(connection: HttpConnection, request: HttpRequest, *arguments: str) -> None:
         try:
-            headers, body = await call(request, *arguments)
+            status, headers, body = await call(request, *arguments)
         except Exception as error:
             connection.refuse(error)
         else:
-            connection.reply(200, headers, body)
+            connection.reply(status, headers, body)
 
     def handle(*arguments: Any) -> None:
         spawn(answer(*arguments))

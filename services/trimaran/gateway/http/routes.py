@@ -6,13 +6,11 @@ from typing import Any
 
 from trimaran.gateway.access.callers import Permission
 from trimaran.gateway.core import Gateway
-from trimaran.gateway.http.call import HttpInference
-from trimaran.gateway.http.connection import HttpConnection
 from trimaran.gateway.http.generate import generate
 from trimaran.gateway.http.infer import InferCall
 from trimaran.gateway.http.json_codec import encode
 from trimaran.gateway.http.manage import HttpManagement
-from trimaran.gateway.http.on_demand import loading_first
+from trimaran.gateway.http.on_demand import infer_handler
 from trimaran.gateway.http.request import HttpRequest
 from trimaran.gateway.http.router import GET, MODEL, POST, ModelScope, Route, answers_json, answers_later
 from trimaran.gateway.http.writer import JSON
@@ -20,7 +18,6 @@ from trimaran.gateway.management.health import deep_health
 from trimaran.telemetry.merging import merge_pages
 from trimaran.telemetry.siblings import offered_pages
 from trimaran.wire.messages import AskMetrics
-from trimaran.wire.tasks import spawn
 
 _REPOSITORY = r"/v2/repository(?:/([^/]+))?"
 _STORED = rf"{_REPOSITORY}/models/(?P<model>[^/]+)"
@@ -29,19 +26,16 @@ _PROMETHEUS_TEXT = b"Content-Type: text/plain; charset=utf-8\r\n"
 
 
 def api_routes(gateway: Gateway) -> list[Route]:
-    inference, manage = HttpInference(gateway), HttpManagement(gateway)
-    loading, deep = partial(loading_first, gateway.on_demand), partial(_deep_health, gateway)
+    manage, deep = HttpManagement(gateway), answers_later(partial(_deep_health, gateway))
     infers = partial(Route, POST, permission=Permission.INFER, model=ModelScope.IN_PATH, category="inference")
     return [
-        infers(f"{MODEL}/infer", loading(partial(InferCall.infer, inference))),
-        infers(f"{MODEL}/generate", loading(partial(generate, inference, False))),
-        infers(f"{MODEL}/generate_stream", loading(partial(generate, inference, True))),
+        infers(f"{MODEL}/infer", infer_handler(gateway, InferCall.infer)),
+        infers(f"{MODEL}/generate", infer_handler(gateway, partial(generate, False))),
+        infers(f"{MODEL}/generate_stream", infer_handler(gateway, partial(generate, True))),
         _json(GET, "/v2/health/live", manage.live, Permission.NONE, ModelScope.NONE, "health"),
         _json(GET, "/v2/health/ready", manage.ready, Permission.NONE, ModelScope.NONE, "health"),
-        Route(GET, "/v2/health/deep", deep, permission=Permission.READ, model=ModelScope.EVERY, category="health"),
-        Route(
-            GET, f"{MODEL}/health/deep", deep, permission=Permission.READ, model=ModelScope.IN_PATH, category="health"
-        ),
+        Route(GET, "/v2/health/deep", deep, Permission.READ, ModelScope.EVERY, "health"),
+        Route(GET, f"{MODEL}/health/deep", deep, Permission.READ, ModelScope.IN_PATH, "health"),
         _json(GET, f"{MODEL}/ready", manage.model_ready, Permission.DESCRIBE, ModelScope.IN_PATH, "health"),
         _json(GET, "/v2/models/stats", manage.statistics, Permission.READ, ModelScope.LISTED, "statistics"),
         _json(GET, f"{MODEL}/stats", manage.statistics, Permission.READ, ModelScope.IN_PATH, "statistics"),
@@ -67,13 +61,13 @@ def api_routes(gateway: Gateway) -> list[Route]:
 
 
 def metrics_routes(gateway: Gateway) -> list[Route]:
-    async def scrape(_: HttpRequest) -> tuple[bytes, bytes]:
+    async def scrape(_: HttpRequest) -> tuple[int, bytes, bytes]:
         pages = [await gateway.scheduler.ask(AskMetrics()), *await offered_pages(gateway.options)]
-        return _PROMETHEUS_TEXT, merge_pages(pages).encode()
+        return 200, _PROMETHEUS_TEXT, merge_pages(pages).encode()
 
     is_public = gateway.options.access.public_metrics or not gateway.guard.is_on
     permission, model = (Permission.NONE, ModelScope.NONE) if is_public else (Permission.READ, ModelScope.EVERY)
-    return [Route(GET, "/metrics/?", answers_later(scrape), permission=permission, model=model, category="")]
+    return [Route(GET, "/metrics/?", answers_later(scrape), permission, model, category="")]
 
 
 _JsonHandler = Callable[..., Awaitable[Any]]
@@ -87,7 +81,7 @@ def _json(
     model: ModelScope,
     category: str,
 ) -> Route:
-    return Route(methods, pattern, answers_json(call), permission=permission, model=model, category=category)
+    return Route(methods, pattern, answers_json(call), permission, model, category)
 
 
 def _shared_memory(methods: tuple[bytes, ...], pattern: str, call: _JsonHandler) -> Route:
@@ -95,18 +89,10 @@ def _shared_memory(methods: tuple[bytes, ...], pattern: str, call: _JsonHandler)
     return route(methods, pattern, answers_json(call), is_audited=methods == POST)
 
 
-def _deep_health(gateway: Gateway, connection: HttpConnection, _: HttpRequest, *model: str) -> None:
+async def _deep_health(gateway: Gateway, _: HttpRequest, *model: str) -> tuple[int, bytes, bytes]:
     """The body is the same report whatever the status."""
-
-    async def answer() -> None:
-        try:
-            report = await deep_health(gateway, *model)
-        except Exception as error:
-            connection.refuse(error)
-            return
-        for layer in report.layers.values():
-            for check in layer.checks:
-                check.subject, check.detail = gateway.redact(check.subject), gateway.redact(check.detail)
-        connection.reply(503 if report.status == "failing" else 200, JSON, encode(report))
-
-    spawn(answer())
+    report = await deep_health(gateway, *model)
+    for layer in report.layers.values():
+        for check in layer.checks:
+            check.subject, check.detail = gateway.redact(check.subject), gateway.redact(check.detail)
+    return 503 if report.status == "failing" else 200, JSON, encode(report)

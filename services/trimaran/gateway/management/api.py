@@ -35,7 +35,7 @@ FILE_PREFIX = "file:"
 
 
 class Management:
-    """Each method raises ServingError to refuse its call.
+    """Each method raises ServingError to refuse its call, and returns None if its answer has no fields.
 
     The route has checked the caller's role and the model that it names. Here lists are cut to what the caller may see.
     """
@@ -51,9 +51,12 @@ class Management:
         return pb.ServerLiveResponse(live=True)
 
     async def server_ready(self, _: pb.ServerReadyRequest) -> pb.ServerReadyResponse:
+        return pb.ServerReadyResponse(ready=await self.is_ready())
+
+    async def is_ready(self) -> bool:
         catalog, is_strict = self._models.catalog, self._gateway.options.strict_readiness
         if not catalog.started or (is_strict and catalog.missing):
-            return pb.ServerReadyResponse(ready=False)
+            return False
         # An ensemble's steps answer for it, so unloading one of them on purpose leaves the server ready.
         # A canary or a shadow that fails must not take the server out of service either.
         shadows = self._models.shadows
@@ -64,7 +67,7 @@ class Management:
             and model.revision.phase == control_pb2.Revision.PHASE_SERVING
             and model not in shadows
         ]
-        return pb.ServerReadyResponse(ready=await self._are_ready(models if is_strict else []))
+        return await self._are_ready(models if is_strict else [])
 
     async def model_ready(self, request: pb.ModelReadyRequest) -> pb.ModelReadyResponse:
         parse_version(request.version)
@@ -133,34 +136,28 @@ class Management:
                 response.models.add(name=entry.name, version=entry.version, state=entry.state, reason=reason)
         return response
 
-    async def repository_model_load(self, request: pb.RepositoryModelLoadRequest) -> pb.RepositoryModelLoadResponse:
+    async def repository_model_load(self, request: pb.RepositoryModelLoadRequest) -> None:
         _refuse_repository_name(request.repository_name)
         if self._gateway.is_stopping:
             raise unavailable("Server is stopping, and loads no more models")
         load = control_pb2.LoadRequest(model=request.model_name)
         for name, parameter in request.parameters.items():
             if name == "config":
-                load.config_json = _repository_parameter("load", name, parameter, "string_param")
+                load.config_json = _typed_value("load", name, parameter, "string_param")
             elif name.startswith(FILE_PREFIX):
-                load.files[name.removeprefix(FILE_PREFIX)] = _repository_parameter(
-                    "load", name, parameter, "bytes_param"
-                )
+                load.files[name.removeprefix(FILE_PREFIX)] = _typed_value("load", name, parameter, "bytes_param")
             else:
                 raise invalid(f"unrecognized load parameter '{name}'; there are 'config' and 'file:VERSION/NAME'")
         if load.config_json or load.files:
             self._gateway.guard.require_upload(self._caller)
         await self._gateway.control.call("Load", load)
-        return pb.RepositoryModelLoadResponse()
 
-    async def repository_model_unload(
-        self, request: pb.RepositoryModelUnloadRequest
-    ) -> pb.RepositoryModelUnloadResponse:
+    async def repository_model_unload(self, request: pb.RepositoryModelUnloadRequest) -> None:
         _refuse_repository_name(request.repository_name)
         unload = control_pb2.UnloadRequest(model=request.model_name)
         if (name := "unload_dependents") in request.parameters:
-            unload.unload_dependents = _repository_parameter("unload", name, request.parameters[name], "bool_param")
+            unload.unload_dependents = _typed_value("unload", name, request.parameters[name], "bool_param")
         await self._gateway.control.call("Unload", unload)
-        return pb.RepositoryModelUnloadResponse()
 
     # Shared memory.
 
@@ -173,9 +170,7 @@ class Management:
             status.name, status.key, status.offset, status.byte_size = name, region.key, region.offset, region.byte_size
         return response
 
-    async def system_shared_memory_register(
-        self, request: pb.SystemSharedMemoryRegisterRequest
-    ) -> pb.SystemSharedMemoryRegisterResponse:
+    async def system_shared_memory_register(self, request: pb.SystemSharedMemoryRegisterRequest) -> None:
         self._gateway.regions.require_allowed()
         if not request.name:
             raise invalid("'region name' is necessary to register system shared memory region")
@@ -188,13 +183,9 @@ class Management:
             byte_size=request.byte_size,
         )
         await self._gateway.control.call("RegisterRegion", SystemRegion(spec).spec)
-        return pb.SystemSharedMemoryRegisterResponse()
 
-    async def system_shared_memory_unregister(
-        self, request: pb.SystemSharedMemoryUnregisterRequest
-    ) -> pb.SystemSharedMemoryUnregisterResponse:
+    async def system_shared_memory_unregister(self, request: pb.SystemSharedMemoryUnregisterRequest) -> None:
         await self._unregister(request.name, is_cuda=False)
-        return pb.SystemSharedMemoryUnregisterResponse()
 
     async def cuda_shared_memory_status(
         self, request: pb.CudaSharedMemoryStatusRequest
@@ -205,9 +196,7 @@ class Management:
             status.name, status.device_id, status.byte_size = name, region.device_id, region.byte_size
         return response
 
-    async def cuda_shared_memory_register(
-        self, request: pb.CudaSharedMemoryRegisterRequest
-    ) -> pb.CudaSharedMemoryRegisterResponse:
+    async def cuda_shared_memory_register(self, request: pb.CudaSharedMemoryRegisterRequest) -> None:
         self._gateway.regions.require_allowed()
         if not request.name:
             raise invalid("failed to register shared memory region: it needs a name")
@@ -220,13 +209,9 @@ class Management:
         )
         region = await asyncio.to_thread(CudaRegion, spec)
         await self._gateway.control.call("RegisterRegion", region.spec)
-        return pb.CudaSharedMemoryRegisterResponse()
 
-    async def cuda_shared_memory_unregister(
-        self, request: pb.CudaSharedMemoryUnregisterRequest
-    ) -> pb.CudaSharedMemoryUnregisterResponse:
+    async def cuda_shared_memory_unregister(self, request: pb.CudaSharedMemoryUnregisterRequest) -> None:
         await self._unregister(request.name, is_cuda=True)
-        return pb.CudaSharedMemoryUnregisterResponse()
 
     def _own_regions(self, name: str, *, is_cuda: bool) -> dict[str, control_pb2.Region]:
         """The caller's region of this name, or with no name all of them."""
@@ -272,7 +257,7 @@ def plain_values(parameters: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _repository_parameter(call: str, name: str, parameter: pb.ModelRepositoryParameter, field: Any) -> Any:
+def _typed_value(call: str, name: str, parameter: pb.ModelRepositoryParameter, field: Any) -> Any:
     if not parameter.HasField(field):
         raise invalid(f"invalid value type for {call} parameter '{name}', expected {field}")
     return getattr(parameter, field)

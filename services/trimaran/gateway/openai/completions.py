@@ -67,7 +67,7 @@ _PROMPT = cast(type[str | list[str]], str | Annotated[list[str], Meta(min_length
 
 
 def complete(
-    inference: HttpInference, is_chat: bool, connection: HttpConnection, http: HttpRequest, name: str, version: str
+    is_chat: bool, inference: HttpInference, connection: HttpConnection, http: HttpRequest, name: str, version: str
 ) -> None:
     call = _Completion(inference, connection, http, is_chat)
     inference.gateway.choose(call, name, version)

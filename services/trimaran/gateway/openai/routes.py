@@ -7,10 +7,9 @@ from msgspec import Struct
 
 from trimaran.gateway.access.callers import Permission
 from trimaran.gateway.core import Gateway
-from trimaran.gateway.http.call import HttpInference
 from trimaran.gateway.http.connection import HttpConnection
 from trimaran.gateway.http.json_codec import JsonReader, encode
-from trimaran.gateway.http.on_demand import Infer, loading_first
+from trimaran.gateway.http.on_demand import Infer, infer_handler
 from trimaran.gateway.http.request import HttpRequest
 from trimaran.gateway.http.router import GET, POST, ModelScope, Route
 from trimaran.gateway.http.writer import JSON
@@ -29,7 +28,6 @@ _read_named = JsonReader(_Named, "the request").read
 
 
 def routes(gateway: Gateway) -> list[Route]:
-    inference = HttpInference(gateway)
 
     def named_model(http: HttpRequest) -> str:
         name = _read_named(http.body, gateway.limits.max_json_depth).model
@@ -38,26 +36,18 @@ def routes(gateway: Gateway) -> list[Route]:
         return name.encode(errors="backslashreplace").decode()
 
     def infers(path: str, infer: Infer) -> Route:
-        loading = loading_first(gateway.on_demand, infer)
+        handle_version = infer_handler(gateway, infer)
 
         def handle(connection: HttpConnection, http: HttpRequest, name: str) -> None:
-            loading(connection, http, name, "")
+            handle_version(connection, http, name, "")
 
-        return Route(
-            POST,
-            path,
-            handle,
-            permission=Permission.INFER,
-            model=named_model,
-            category="inference",
-            errors=openai_error,
-        )
+        return Route(POST, path, handle, Permission.INFER, named_model, "inference", openai_error)
 
     describes = partial(Route, permission=Permission.DESCRIBE, category="metadata", errors=openai_error)
     return [
-        infers("/v1/chat/completions", partial(complete, inference, True)),
-        infers("/v1/completions", partial(complete, inference, False)),
-        infers("/v1/embeddings", partial(embed, inference)),
+        infers("/v1/chat/completions", partial(complete, True)),
+        infers("/v1/completions", partial(complete, False)),
+        infers("/v1/embeddings", embed),
         describes(GET, "/v1/models", partial(_list_models, gateway), model=ModelScope.LISTED),
         describes(GET, "/v1/models/(?P<model>[^/]+)", partial(_show_model, gateway), model=ModelScope.IN_PATH),
         # What is under /v1/models may be meant for TensorFlow Serving.

@@ -82,7 +82,7 @@ class ValuesCall(HttpCall):
 
     def _read(self) -> Request:
         signature, limits, values = self.model.signature, self.gateway.limits, self.read()
-        check_tensor_count(limits, len(values), 0)
+        check_tensor_count(limits, len(values))
         inputs = self._inputs = {name: read_value(name, value, signature, limits) for name, value in values.items()}
         rows = {len(array) if array.ndim and signature.inputs[name].is_batched else 0 for name, array in inputs.items()}
         if len(rows) == 1 and max(rows) > signature.max_batch_size and not signature.runs_whole_requests:

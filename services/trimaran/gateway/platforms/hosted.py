@@ -1,12 +1,25 @@
 """What SageMaker and Vertex AI share. Both pass on a KServe request, but neither its path nor all its headers."""
 
 import re
+from collections.abc import Callable
 
 from trimaran.gateway.core import Gateway
+from trimaran.gateway.http.connection import HttpConnection
+from trimaran.gateway.http.on_demand import Infer, infer_handler
 from trimaran.gateway.http.request import HttpRequest
 from trimaran.model.errors import invalid, unavailable
 
 _BINARY_TYPE = re.compile(rb"application/vnd\.[a-z-]+-triton\.binary\+json(?:\s*;\s*json-header-size=([^;]*))?", re.I)
+
+
+def hosted_handler(gateway: Gateway, infer: Infer) -> Callable[[HttpConnection, HttpRequest, str], None]:
+    handle_version = infer_handler(gateway, infer)
+
+    def handle(connection: HttpConnection, http: HttpRequest, name: str) -> None:
+        copy_json_size(http)
+        handle_version(connection, http, name, "")
+
+    return handle
 
 
 def copy_json_size(http: HttpRequest) -> None:

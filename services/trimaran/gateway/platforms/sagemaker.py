@@ -12,17 +12,14 @@ from msgspec import Struct
 
 from trimaran.gateway.access.callers import Permission
 from trimaran.gateway.core import Gateway
-from trimaran.gateway.http.call import HttpInference
-from trimaran.gateway.http.connection import HttpConnection
 from trimaran.gateway.http.errors import HttpError
 from trimaran.gateway.http.infer import InferCall
 from trimaran.gateway.http.json_codec import JsonReader
 from trimaran.gateway.http.manage import HttpManagement
-from trimaran.gateway.http.on_demand import loading_first
 from trimaran.gateway.http.request import HttpRequest
 from trimaran.gateway.http.router import GET, POST, ModelScope, Route, answers_json
 from trimaran.gateway.management.api import Management
-from trimaran.gateway.platforms.hosted import copy_json_size, default_model
+from trimaran.gateway.platforms.hosted import default_model, hosted_handler
 from trimaran.gateway.platforms.sagemaker_repository import SageMakerRepository
 from trimaran.model.errors import Code, ServingError, invalid
 from trimaran.wire.proto import inference_pb2 as pb
@@ -45,26 +42,21 @@ class _Invocation(InferCall):
 
 def routes(gateway: Gateway) -> list[Route]:
     options, manage, many = gateway.options.sagemaker, HttpManagement(gateway), _ManyModels(gateway)
-    infer = loading_first(gateway.on_demand, partial(_Invocation.infer, HttpInference(gateway)))
-
-    def invoke(connection: HttpConnection, http: HttpRequest, name: str) -> None:
-        copy_json_size(http)
-        infer(connection, http, name, "")
+    invoke = hosted_handler(gateway, _Invocation.infer)
 
     def model(_: HttpRequest) -> str:
         return default_model(gateway, options.default_model, "set SAGEMAKER_TRITON_DEFAULT_MODEL_NAME")
 
     ping = answers_json(manage.live if options.ping_mode == "live" else manage.ready)
-    infers = partial(Route, POST, permission=Permission.INFER, category="inference")
     manages = partial(Route, category="model-repository")
     return [
-        infers("/invocations", invoke, model=model),
-        infers(f"{_MODEL}/invoke", invoke, model=ModelScope.IN_PATH),
-        Route((*GET, *POST), "/ping", ping, permission=Permission.NONE, model=ModelScope.NONE, category="health"),
-        manages(GET, "/models", answers_json(many.list), permission=Permission.READ, model=ModelScope.LISTED),
-        manages(POST, "/models", answers_json(many.load), permission=Permission.ADMIN, model=many.name_to_load),
-        manages(GET, _MODEL, answers_json(many.show), permission=Permission.READ, model=ModelScope.IN_PATH),
-        manages((b"DELETE",), _MODEL, answers_json(many.unload), permission=Permission.ADMIN, model=ModelScope.IN_PATH),
+        Route(POST, "/invocations", invoke, Permission.INFER, model, "inference"),
+        Route(POST, f"{_MODEL}/invoke", invoke, Permission.INFER, ModelScope.IN_PATH, "inference"),
+        Route((*GET, *POST), "/ping", ping, Permission.NONE, ModelScope.NONE, "health"),
+        manages(GET, "/models", answers_json(many.list), Permission.READ, ModelScope.LISTED),
+        manages(POST, "/models", answers_json(many.load), Permission.ADMIN, many.name_to_load),
+        manages(GET, _MODEL, answers_json(many.show), Permission.READ, ModelScope.IN_PATH),
+        manages((b"DELETE",), _MODEL, answers_json(many.unload), Permission.ADMIN, ModelScope.IN_PATH),
     ]
 
 
@@ -88,11 +80,8 @@ class _ManyModels:
         return _entry(name, url)
 
     async def load(self, http: HttpRequest, name: str) -> None:
-        repository, models, url = (
-            self._repository(),
-            self._gateway.models,
-            (await asyncio.to_thread(self._read, http)).url,
-        )
+        repository, models = self._repository(), self._gateway.models
+        url = (await asyncio.to_thread(self._read, http)).url
         if not (url.startswith("/") and url.isprintable()):
             raise invalid("'url' must be the absolute path of a folder on the server")
         trusted = self._gateway.options.sagemaker.trusted_folder

@@ -6,9 +6,8 @@ from typing import Any
 from trimaran.gateway.access.callers import Permission
 from trimaran.gateway.bodies.encoder import Steps
 from trimaran.gateway.core import Gateway
-from trimaran.gateway.http.call import HttpInference
 from trimaran.gateway.http.json_codec import read_members
-from trimaran.gateway.http.on_demand import loading_first
+from trimaran.gateway.http.on_demand import infer_handler
 from trimaran.gateway.http.request import HttpRequest
 from trimaran.gateway.http.router import GET, POST, ModelScope, Route, answers_json
 from trimaran.gateway.management.api import Management
@@ -37,7 +36,7 @@ _STATES = {
 
 
 def routes(gateway: Gateway) -> list[Route]:
-    predict = loading_first(gateway.on_demand, partial(_Predict.infer, HttpInference(gateway)))
+    predict = infer_handler(gateway, _Predict.infer)
     infers = partial(Route, POST, permission=Permission.INFER, model=ModelScope.IN_PATH, category="inference")
     describes = partial(Route, GET, permission=Permission.DESCRIBE, model=ModelScope.IN_PATH, category="metadata")
     no_examples = partial(_refuse, "classify and regress are not supported; call :predict")
@@ -115,7 +114,10 @@ async def _status(gateway: Gateway, _: HttpRequest, name: str, version: str) -> 
     ]
     if not entries:
         missing = f"Could not find {f'version {version}' if version else 'any versions'} of model {name}"
-        _find(gateway, name, version, missing)  # it raises, and knows whether the model is still loading
+        try:
+            models.find(name, version)  # it raises, and knows whether the model is still loading
+        except ServingError as error:
+            raise reworded(error, missing) from None
     # The OpenAI API has this path too, and its members are others.
     shared = model_entry(name) if gateway.options.allow_openai and not version and models.serves(name) else {}
     return {"model_version_status": entries, **shared}
@@ -135,13 +137,6 @@ async def _metadata(gateway: Gateway, http: HttpRequest, name: str, version: str
         "model_spec": {"name": model.name, "signature_name": "", "version": model.version},
         "metadata": {"signature_def": {"signature_def": {_signature_name(model): signature}}},
     }
-
-
-def _find(gateway: Gateway, name: str, version: str, not_found: str) -> ModelVersion:
-    try:
-        return gateway.models.find(name, version)
-    except ServingError as error:
-        raise reworded(error, not_found) from None
 
 
 def _tensor_info(name: str, spec: TensorSpec) -> dict[str, Any]:

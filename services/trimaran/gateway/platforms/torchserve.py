@@ -10,12 +10,11 @@ import numpy as np
 from trimaran.gateway.access.callers import Permission
 from trimaran.gateway.bodies.encoder import Steps
 from trimaran.gateway.core import Gateway
-from trimaran.gateway.http.call import HttpInference
 from trimaran.gateway.http.connection import HttpConnection
 from trimaran.gateway.http.json_codec import JsonReader, encode
-from trimaran.gateway.http.on_demand import loading_first
+from trimaran.gateway.http.on_demand import infer_handler
 from trimaran.gateway.http.request import HttpRequest
-from trimaran.gateway.http.router import GET, POST, ModelScope, Route
+from trimaran.gateway.http.router import GET, POST, ModelScope, Route, answers_later
 from trimaran.gateway.http.writer import JSON
 from trimaran.gateway.limits import too_many_tensors
 from trimaran.gateway.management.api import Management
@@ -29,8 +28,6 @@ from trimaran.gateway.platforms.values import (
     with_text,
 )
 from trimaran.model.errors import Code, ServingError, invalid
-from trimaran.wire.proto.inference_pb2 import ServerReadyRequest
-from trimaran.wire.tasks import spawn
 
 _MODEL = r"(?P<model>[^/]+)(?:/([^/]+))?/?"
 _ANY_INPUT = ("data", "body")  # the names under which TorchServe's handlers look for a request
@@ -50,7 +47,7 @@ _read_json = JsonReader(object, "the request").read
 
 
 def routes(gateway: Gateway) -> list[Route]:
-    infer = loading_first(gateway.on_demand, partial(_Prediction.infer, HttpInference(gateway)))
+    infer = infer_handler(gateway, _Prediction.infer)
 
     def predict(connection: HttpConnection, http: HttpRequest, name: str, version: str) -> None:
         whole = _WHOLE_VERSION.fullmatch(version)
@@ -59,16 +56,11 @@ def routes(gateway: Gateway) -> list[Route]:
             raise ServingError(Code.NOT_FOUND, problem)
         infer(connection, http, name, whole[1] if whole else "")
 
-    route = partial(Route, errors=torchserve_error)
-    infers = partial(
-        route, (*POST, b"PUT"), permission=Permission.INFER, model=ModelScope.IN_PATH, category="inference"
-    )
+    route, methods = partial(Route, errors=torchserve_error), (*POST, b"PUT")
     return [
-        infers(f"/predictions/{_MODEL}", predict),
-        infers(f"/explanations/{_MODEL}", _no_explanations),
-        route(
-            GET, "/ping", partial(_ping, gateway), permission=Permission.NONE, model=ModelScope.NONE, category="health"
-        ),
+        route(methods, f"/predictions/{_MODEL}", predict, Permission.INFER, ModelScope.IN_PATH, "inference"),
+        route(methods, f"/explanations/{_MODEL}", _no_explanations, Permission.INFER, ModelScope.IN_PATH, "inference"),
+        route(GET, "/ping", answers_later(partial(_ping, gateway)), Permission.NONE, ModelScope.NONE, "health"),
     ]
 
 
@@ -162,13 +154,9 @@ def _name(text: bytes) -> str:
     return text.decode(errors="replace")
 
 
-def _ping(gateway: Gateway, connection: HttpConnection, _: HttpRequest) -> None:
-    async def answer() -> None:
-        is_ready = (await Management(gateway).server_ready(ServerReadyRequest())).ready
-        status, word = (200, "Healthy") if is_ready else (500, "Unhealthy")
-        connection.reply(status, JSON, encode({"status": word}))
-
-    spawn(answer())
+async def _ping(gateway: Gateway, _: HttpRequest) -> tuple[int, bytes, bytes]:
+    status, word = (200, "Healthy") if await Management(gateway).is_ready() else (500, "Unhealthy")
+    return status, JSON, encode({"status": word})
 
 
 def _no_explanations(*_: object) -> None:

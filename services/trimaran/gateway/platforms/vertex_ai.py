@@ -8,15 +8,13 @@ from msgspec.structs import replace
 
 from trimaran.gateway.access.callers import Permission
 from trimaran.gateway.core import Gateway
-from trimaran.gateway.http.call import HttpInference
 from trimaran.gateway.http.connection import HttpConnection
 from trimaran.gateway.http.infer import InferCall
 from trimaran.gateway.http.manage import HttpManagement
-from trimaran.gateway.http.on_demand import loading_first
 from trimaran.gateway.http.request import HttpRequest
 from trimaran.gateway.http.router import GET, POST, HttpRouter, ModelScope, Route, answers_json
 from trimaran.gateway.http.routes import api_routes, metrics_routes
-from trimaran.gateway.platforms.hosted import copy_json_size, default_model
+from trimaran.gateway.platforms.hosted import copy_json_size, default_model, hosted_handler
 from trimaran.model.errors import ServingError
 from trimaran.model.options import Listener
 
@@ -26,33 +24,15 @@ _FIX = "start it with --vertex-ai-default-model=NAME, or send X-Vertex-Ai-Triton
 
 def routes(gateway: Gateway) -> list[Route]:
     options = gateway.options.vertex_ai
-    infer = loading_first(gateway.on_demand, partial(InferCall.infer, HttpInference(gateway)))
-
-    def predict(connection: HttpConnection, http: HttpRequest, name: str) -> None:
-        copy_json_size(http)
-        infer(connection, http, name, "")
+    predict = hosted_handler(gateway, InferCall.infer)
 
     def model(_: HttpRequest) -> str:
         return default_model(gateway, options.default_model, _FIX)
 
     ready = answers_json(HttpManagement(gateway).ready)
     return [
-        Route(
-            POST,
-            re.escape(options.predict_route),
-            predict,
-            permission=Permission.INFER,
-            model=model,
-            category="inference",
-        ),
-        Route(
-            GET,
-            re.escape(options.health_route),
-            ready,
-            permission=Permission.NONE,
-            model=ModelScope.NONE,
-            category="health",
-        ),
+        Route(POST, re.escape(options.predict_route), predict, Permission.INFER, model, "inference"),
+        Route(GET, re.escape(options.health_route), ready, Permission.NONE, ModelScope.NONE, "health"),
     ]
 
 

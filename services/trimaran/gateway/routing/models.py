@@ -54,9 +54,7 @@ class Models:
         self.all: list[ModelVersion] = []  # by name, then version
         self.by_revision: dict[int, ModelVersion] = {}  # canaries too, and those that drain if they were known before
         self.splits: dict[str, TrafficSplit] = {}
-        self.direct: dict[
-            tuple[str, str], ModelVersion
-        ] = {}  # by name and version as spelled, where there is no choice
+        self.direct: dict[tuple[str, str], ModelVersion] = {}  # by name and version as spelled, if there is no choice
         self.refusals: dict[str, Failure] = {}  # why a load on demand failed, while its requests are being told
         self._versions: VersionTable[ModelVersion] = VersionTable(())
 

@@ -13,7 +13,7 @@ from urllib.parse import quote
 
 from trimaran.gateway.access.callers import Caller, Permission, denied
 from trimaran.gateway.shared_memory.cuda import CudaRegion
-from trimaran.model.errors import Code, ServingError, invalid
+from trimaran.model.errors import Code, ServingError, internal, invalid
 from trimaran.model.tensor import Payload, payload
 from trimaran.wire.proto import control_pb2
 
@@ -51,10 +51,9 @@ class SystemRegion:
                 raise OSError(0, "a key is one name, as given to shm_open")
             self._descriptor = os.open(f"/dev/shm/{object_name}", os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
         except OSError as error:
-            raise ServingError(
-                Code.INTERNAL,
+            raise internal(
                 f"Unable to open shared memory region: '{spec.key}': {error.strerror}; "
-                "the client and the server must share /dev/shm",
+                "the client and the server must share /dev/shm"
             ) from None
         weakref.finalize(self, os.close, self._descriptor)
         found = os.fstat(self._descriptor)
@@ -82,7 +81,7 @@ class SystemRegion:
                 unwritten = unwritten[os.pwrite(self._descriptor, unwritten, start + len(data) - len(unwritten)) :]
         except OSError as error:
             problem = f"cannot write output '{output}' to shared memory: {error.strerror}; enlarge /dev/shm"
-            raise ServingError(Code.INTERNAL, problem) from None
+            raise internal(problem) from None
 
     def _shrunk(self) -> ServingError:
         return invalid(f"shared memory region '{self.spec.name}' has shrunk; register it again")
@@ -100,10 +99,9 @@ class RegionSlice(NamedTuple):
 
     def write(self, output: str, data: Payload) -> None:
         if len(data) > self.size_bytes:
-            raise ServingError(
-                Code.INTERNAL,
+            raise internal(
                 f"shared memory size specified with the request for output '{output}' ({self.size_bytes} bytes) "
-                f"should be at least {len(data)} bytes to hold the results",
+                f"should be at least {len(data)} bytes to hold the results"
             )
         self.region.write(output, self.start, data)
 
