@@ -125,7 +125,7 @@ class Repository:
         made = revision(name, inputs, outputs, f"{config} ensemble_scheduling {{ {' '.join(steps)} }}", **options)
         members = [self.find(each.model_name, -1) for each in made.config.ensemble_scheduling.step]
         made.config.model_transaction_policy.decoupled = any(member.signature.decoupled for member in members)
-        return self._serve(ensemble.Ensemble(made, Statistics(made.config, MetricsOptions()), self.find))
+        return self._serve(ensemble.Ensemble(made, Statistics(made.config, MetricsOptions()), self.find, {}))
 
     def unload(self, name, version=1):
         self.served.pop((name, version)).close()

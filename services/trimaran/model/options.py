@@ -33,7 +33,7 @@ class TraceExportOptions(Struct, frozen=True, kw_only=True):
     """The defaults are OpenTelemetry's."""
 
     url: str = "http://localhost:4318/v1/traces"
-    resource: dict[str, str] = field(default_factory=dict)
+    resource: dict[str, str] = {}
     max_queue_spans: int = 2048
     max_batch_spans: int = 512
     delay_ms: int = 5000
@@ -114,13 +114,13 @@ class GrpcOptions(Struct, frozen=True, kw_only=True):
     keepalive_without_calls: bool = False
     max_connection_age_ms: int = 0
     max_connection_age_grace_ms: int = 0
-    restricted: dict[str, tuple[str, str]] = field(default_factory=dict)  # (key, value) by Triton's API category
+    restricted: dict[str, tuple[str, str]] = {}  # (key, value) by Triton's API category
 
 
 class HttpOptions(Struct, frozen=True, kw_only=True):
     max_body_bytes: int = 64 * 1024 * 1024
     header_forward_pattern: str = ""
-    restricted: dict[str, tuple[str, str]] = field(default_factory=dict)  # as in GrpcOptions
+    restricted: dict[str, tuple[str, str]] = {}  # as in GrpcOptions
 
 
 class SageMakerOptions(Struct, frozen=True, kw_only=True):
@@ -147,8 +147,8 @@ class MetricsOptions(Struct, frozen=True, kw_only=True):
 class GpuOptions(Struct, frozen=True, kw_only=True):
     min_compute_capability: tuple[int, int] = (6, 0)
     pinned_pool_bytes: int = PINNED_POOL_BYTES
-    cuda_pool_bytes: dict[int, int] = field(default_factory=dict)  # by GPU id; the others have CUDA_POOL_BYTES
-    load_limits: dict[int, float] = field(default_factory=dict)  # by GPU id, as a fraction of its memory
+    cuda_pool_bytes: dict[int, int] = {}  # by GPU id; the others have CUDA_POOL_BYTES
+    load_limits: dict[int, float] = {}  # by GPU id, as a fraction of its memory
 
 
 class RateLimitOptions(Struct, frozen=True, kw_only=True):
@@ -186,7 +186,7 @@ class ServerOptions(Struct, frozen=True, kw_only=True):
     drain_delay_s: float = 0
     log: LogOptions = LogOptions()
     access_log: bool = False
-    trace_settings: dict[str, list[str]] = field(default_factory=dict)
+    trace_settings: dict[str, list[str]] = {}
     trace_export: TraceExportOptions = field(default_factory=TraceExportOptions)
 
     part: Literal["", "gateway", "scheduler", "control", "node"] = ""  # empty under `trimaran serve`
@@ -199,7 +199,7 @@ class ServerOptions(Struct, frozen=True, kw_only=True):
     ray_node_port: int = 6380
     node: NodeOptions = NodeOptions()
 
-    repositories: list[str] = field(default_factory=list)
+    repositories: list[str] = []
     model_cache_dir: str = ""  # empty for a folder in `run_dir`
     model_cache_bytes: int = 10 * 1024**3
     namespacing: bool = False
@@ -208,7 +208,7 @@ class ServerOptions(Struct, frozen=True, kw_only=True):
     poll_interval_s: float = 15  # 0 never polls
     state_dir: str = ""
     work_dir: str = ""  # in place of run_dir, for a control that is a part of its own: see `control_dir`
-    startup_models: list[str] = field(default_factory=list)  # under explicit control; "*" is every model
+    startup_models: list[str] = []  # under explicit control; "*" is every model
     exit_on_error: bool = True
     strict_readiness: bool = True
     auto_complete: bool = True
@@ -220,13 +220,13 @@ class ServerOptions(Struct, frozen=True, kw_only=True):
     load_on_demand: bool = False
     request_memory_bytes: int = 0  # for each gateway and scheduler; 0 is a share of the memory
     model_memory_budget_bytes: int = 0  # 0 is no budget
-    backend_options: dict[str, dict[str, str]] = field(default_factory=dict)  # by backend; "" is every backend
+    backend_options: dict[str, dict[str, str]] = {}  # by backend; "" is every backend
 
     http_listener: Listener | None = None
     grpc_listener: Listener | None = None
     metrics_listener: Listener | None = None
-    extra_listeners: dict[str, Listener] = field(default_factory=dict)  # further ports, by their flags' prefix
-    private_ports: list[str] = field(default_factory=list)  # those on loopback for want of an address
+    extra_listeners: dict[str, Listener] = {}  # further ports, by their flags' prefix
+    private_ports: list[str] = []  # those on loopback for want of an address
     http_tls: TlsOptions = TlsOptions()
     grpc_tls: TlsOptions = TlsOptions()
     access: AccessOptions = AccessOptions()
@@ -243,7 +243,7 @@ class ServerOptions(Struct, frozen=True, kw_only=True):
 
     mesh: MeshOptions = MeshOptions()
     rate_limit: RateLimitOptions = field(default_factory=RateLimitOptions)
-    cache_options: dict[str, dict[str, str]] = field(default_factory=dict)  # --cache-config, by cache name
+    cache_options: dict[str, dict[str, str]] = {}  # --cache-config, by cache name
 
     @property
     def listening_descriptors(self) -> list[int]:

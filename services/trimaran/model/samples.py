@@ -25,8 +25,7 @@ def sample_tensor(name: str, sample: Sample, spec: TensorSpec) -> Tensor:
         raise invalid(f"a sample may have {_MAX_ELEMENTS} elements, and {format_shape(shape)} has more")
     if len(sample.values) not in (1, prod(shape)):
         raise invalid(f"{len(sample.values)} values do not fill {format_shape(shape)}; give {prod(shape)}, or one")
-    dtype = object if spec.datatype == "BYTES" else numpy_dtype(spec.datatype)
-    values = np.array([_element(text, spec.datatype) for text in sample.values], dtype)
+    values = np.array([_element(text, spec.datatype) for text in sample.values], numpy_dtype(spec.datatype))
     return from_array(name, np.broadcast_to(values, prod(shape)).reshape(shape))
 
 

@@ -42,9 +42,7 @@ class RevisionRouter:
         self.reachable: dict[int, ServedRevision] = {}  # those, and a RemoteRevision for each of the other schedulers'
         self.wake: Callable[[Pool], None] = lambda _: None  # see `Pool.wake`
         self._versions: VersionTable[ServedRevision] = VersionTable(())
-        self._choices: dict[
-            str, WeightedChoice[ServedRevision]
-        ] = {}  # for the models whose traffic is split; ensembles share it
+        self._choices: dict[str, WeightedChoice[ServedRevision]] = {}  # where traffic is split; ensembles share it
         self._gone: OrderedDict[int, tuple[str, int]] = OrderedDict()  # the model and version of past revisions
         self._orders: WeakValueDictionary[tuple[str, int], SequenceOrder] = WeakValueDictionary()  # by model, version
         self._placements: dict[str, tuple[Pool, control_pb2.Instance]] = {}

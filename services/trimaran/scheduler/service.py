@@ -17,7 +17,7 @@ from trimaran.model.options import ServerOptions
 from trimaran.scheduler.acceptor import LinkAcceptor
 from trimaran.scheduler.cold_start import ColdStarter
 from trimaran.scheduler.metrics.model_metrics import ModelMetrics
-from trimaran.scheduler.metrics.usage import Usage, UsageMeter, WorkerProcess
+from trimaran.scheduler.metrics.usage import UsageMeter, WorkerProcess
 from trimaran.scheduler.peers import ServicePeer, WorkerPeer
 from trimaran.scheduler.reports.activity import ActivityReporter
 from trimaran.scheduler.reports.health import findings
@@ -185,7 +185,7 @@ class Scheduler:
                 except ServingError:
                     return False
             case messages.AskStatistics():
-                usage = await self._usage(with_host=False)
+                usage = await self._meter.measure(self._processes(), with_host=False)
                 response = inference_pb2.ModelStatisticsResponse()
                 for served in filter(None, map(self.router.revisions.get, question.revisions)):
                     entry = response.model_stats.add(name=served.revision.model, version=str(served.revision.version))
@@ -215,15 +215,12 @@ class Scheduler:
         return None
 
     async def metrics(self, *, with_host: bool = False) -> str:
-        options, usage = self._options, await self._usage(with_host=True)
+        options, usage = self._options, await self._meter.measure(self._processes(), with_host=True)
         if not with_host:
             options = replace(options, metrics=replace(options.metrics, cpu=False))
             usage.readings = {}
         page = await render_metrics(self.router.revisions.values(), options, self.router.cache, usage)
         return page + (self._process.render() if self._process else "") + self.model_metrics.render()
-
-    async def _usage(self, with_host: bool) -> Usage:
-        return await self._meter.measure(self._processes(), with_host=with_host)
 
     def _processes(self) -> list[WorkerProcess]:
         return [process for worker in self.workers.values() if (process := worker.process)]

@@ -14,6 +14,7 @@ from trimaran.model.tensor import BULK_BYTES, Tensor, from_array, to_array
 from trimaran.scheduler.cache.entries import key_of
 from trimaran.scheduler.cache.response_cache import ResponseCache, open_cache
 from trimaran.scheduler.cache.store import LocalStore
+from trimaran.scheduler.metrics.usage import Usage
 from trimaran.scheduler.reports.metrics_page import render_metrics
 
 CACHED = "response_cache { enable: true }"
@@ -280,12 +281,12 @@ def test_the_gauges():
     model = times(repo, 2)
     for x in (1, 2, 3, 3):
         Call(model, x=x)
-    page = MetricsPage(asyncio.run(render_metrics([model], OPTIONS, repo.cache)))
+    page = MetricsPage(asyncio.run(render_metrics([model], OPTIONS, repo.cache, Usage())))
     counts = {"lookups": 4, "hits": 1, "misses": 3, "entries": 2, "evictions": 1}
     assert {name: page.value(f"nv_cache_num_{name}") for name in counts} == counts
     assert 0.8 < page.value("nv_cache_util") < 1
     assert min(page.value(f"nv_cache_{name}_duration") for name in ("lookup", "insertion")) > 0
-    assert MetricsPage(asyncio.run(render_metrics([model], OPTIONS, None))).find("nv_cache_num_lookups") == []
+    assert MetricsPage(asyncio.run(render_metrics([model], OPTIONS, None, Usage()))).find("nv_cache_num_lookups") == []
 
 
 @pytest.mark.parametrize("cache_options", [{}, {"local": {"size": "0"}}])

@@ -198,7 +198,9 @@ def test_options_choose_the_families():
 
 def test_a_scrape_of_many_models_lets_other_work_run():
     async def count_turns():
-        scraping = asyncio.create_task(render_metrics([served(f"m{n}") for n in range(50)], ServerOptions(), None))
+        scraping = asyncio.create_task(
+            render_metrics([served(f"m{n}") for n in range(50)], ServerOptions(), None, Usage())
+        )
         turns = 0
         while not scraping.done():
             turns += 1

@@ -44,7 +44,7 @@ class RequestQueue:
         self._max_bytes = limits.max_bytes or DEFAULT_MAX_BYTES
         self._timeout_ns = int((limits.timeout_ms or 0) * 1e6)
         policies = (self._default_policy, *self._policies.values())
-        self.has_timeouts = bool(self._timeout_ns) or any(policy.has_timeouts for policy in policies)
+        self.has_timeouts = bool(self._timeout_ns) or any(policy.default_timeout_us for policy in policies)
         self._has_max_sizes = any(policy.max_size for policy in policies)
 
         self._lanes: list[_Lane] = []  # by rank
@@ -76,7 +76,8 @@ class RequestQueue:
     def add(self, job: Job) -> None:
         """`job.batch_key` must be set. Raises ServingError if the queue is full."""
         if exceeded := self.exceeded_limit(job):
-            raise _full(*exceeded)
+            limit, setting = exceeded
+            raise unavailable(f"Exceeds maximum queue size of {limit}; retry later, add instances, or raise {setting}")
         self._admit(job)
 
     def split(self, job: Job, start: int, stop: int) -> Job:
@@ -252,14 +253,12 @@ class _Policy:
     max_size: int
     default_timeout_us: int
     allows_override: bool
-    has_timeouts: bool
     delays: bool
 
     @classmethod
     def of(cls, policy: ModelQueuePolicy) -> "_Policy":
-        timeout_us, allows_override = policy.default_timeout_microseconds, policy.allow_timeout_override
         delays = policy.timeout_action == ModelQueuePolicy.DELAY
-        return cls(policy.max_queue_size, timeout_us, allows_override, timeout_us > 0, delays)
+        return cls(policy.max_queue_size, policy.default_timeout_microseconds, policy.allow_timeout_override, delays)
 
     def timeout_us(self, requested_us: int) -> int:
         """A request may only shorten the default."""
@@ -273,7 +272,3 @@ def longest_wait_ns(batching: ModelDynamicBatching, limits: QueueSettings) -> in
     policy = _Policy.of(batching.default_queue_policy)
     timeouts_ns = (int((limits.timeout_ms or 0) * 1e6), 0 if policy.delays else policy.default_timeout_us * 1000)
     return min(filter(None, timeouts_ns), default=0)
-
-
-def _full(limit: str, setting: str) -> Exception:
-    return unavailable(f"Exceeds maximum queue size of {limit}; retry later, add instances, or raise {setting}")

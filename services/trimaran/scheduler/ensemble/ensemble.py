@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable, Hashable, Mapping
 from time import monotonic_ns
-from types import MappingProxyType
 
 from trimaran.model.errors import CANCELLED, ServingError, unavailable
 from trimaran.model.request import Response, failed
@@ -31,14 +30,13 @@ class Ensemble(ServedRevision):
         revision: Revision,
         statistics: Statistics,
         find_model: FindModel,
-        choices: Mapping[str, WeightedChoice[ServedRevision]] = MappingProxyType({}),
+        choices: Mapping[str, WeightedChoice[ServedRevision]],
     ) -> None:
         super().__init__(revision, statistics)
         self._find_model = find_model
         self._choices = choices
-        self._bound_graphs: dict[
-            tuple[str | ServedRevision, ...], BoundGraph
-        ] = {}  # by wanted outputs, and members if they vary
+        # By wanted outputs, and members if they vary.
+        self._bound_graphs: dict[tuple[str | ServedRevision, ...], BoundGraph] = {}
         self.runs: dict[Job, EnsembleRun] = {}
         self._size_bytes = 0
         self._is_closed = False

@@ -19,8 +19,6 @@ _WORKER_TIMEOUT_S = 1
 
 
 class WorkerMemory(NamedTuple):
-    """The memory of one worker."""
-
     resident_bytes: int
     gpu_bytes: dict[str, int]  # by UUID
 
@@ -73,9 +71,8 @@ class UsageMeter:
         await self._probe.discover(self._options.gpu.min_compute_capability)
         await self._gpus.readings()
 
-    async def measure(self, workers: Iterable[WorkerProcess], *, with_host: bool) -> Usage:
+    async def measure(self, workers: list[WorkerProcess], *, with_host: bool) -> Usage:
         """Without the host, `resident_bytes` may stay 0."""
-        workers = list(workers)
         readings = await self._gpus.readings()
         uuids = {gpu_id: gpu.uuid for gpu_id, gpu in self._probe.inventory.gpus.items()}
         own_ids = {uuid: gpu_id for gpu_id, uuid in uuids.items()}
@@ -93,14 +90,12 @@ class UsageMeter:
             pinned_pool_bytes=self._options.gpu.pinned_pool_bytes * sum(worker.is_on_gpu for worker in workers),
         )
 
-    async def bytes_by_worker(self, workers: Iterable[WorkerProcess]) -> dict[str, int]:
+    async def bytes_by_worker(self, workers: list[WorkerProcess]) -> dict[str, int]:
         """Host and GPU bytes together, by worker id, of those that could be measured."""
-        workers = list(workers)
+        measured = await self._worker_memory(workers, await self._gpus.readings(), with_host=True)
         return {
             worker.worker_id: held.resident_bytes + sum(held.gpu_bytes.values())
-            for worker, held in zip(
-                workers, await self._worker_memory(workers, await self._gpus.readings(), True), strict=True
-            )
+            for worker, held in zip(workers, measured, strict=True)
             if held.resident_bytes
         }
 

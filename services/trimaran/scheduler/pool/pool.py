@@ -7,7 +7,7 @@ from collections.abc import Callable
 from time import monotonic_ns
 
 from trimaran.host.alarms import Alarms
-from trimaran.model.errors import CANCELLED, Code, Failure, ServingError, unavailable
+from trimaran.model.errors import CANCELLED, Failure, invalid, unavailable
 from trimaran.model.request import failed
 from trimaran.scheduler.batching.interface import Batcher
 from trimaran.scheduler.batching.queue import longest_wait_ns
@@ -263,10 +263,9 @@ class Pool(Dispatcher):
         """A model's call cannot be served if the calls that wait for it occupy every instance."""
         occupied = self._occupied_by_callers(job)
         if occupied and all(each.id in occupied for each in self.instances.values() if each.takes_work):
-            raise ServingError(
-                Code.INVALID_ARGUMENT,
+            raise invalid(
                 f"the call to model '{self.revision.model}' would deadlock: all {len(occupied)} of its instances "
-                "are waiting for it; raise the count in its instance_group",
+                "are waiting for it; raise the count in its instance_group"
             )
 
     def _occupied_by_callers(self, job: Job) -> set[str]:

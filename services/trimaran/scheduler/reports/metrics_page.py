@@ -24,9 +24,8 @@ _MODELS_PER_TURN = 10  # requests are served in between, so a scrape of many mod
 
 
 async def render_metrics(
-    served: Iterable[ServedRevision], options: ServerOptions, cache: ResponseCache | None, usage: Usage | None = None
+    served: Iterable[ServedRevision], options: ServerOptions, cache: ResponseCache | None, usage: Usage
 ) -> str:
-    usage = usage or Usage()
     by_version: dict[tuple[str, int], list[ServedRevision]] = {}
     for one in served:
         by_version.setdefault((one.revision.model, one.revision.version), []).append(one)

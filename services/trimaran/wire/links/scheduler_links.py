@@ -96,9 +96,7 @@ class SchedulerLinks:
         self.memory = memory or RequestMemory()
         self.ownership = Ownership()
         self.on_change: Callable[[], None] = lambda: None  # after each catalog, and each newer ownership
-        self.on_responses: Callable[[list[Message]], None] = lambda _: (
-            None
-        )  # with a frame, after its calls have responded
+        self.on_responses: Callable[[list[Message]], None] = lambda _: None  # after a frame's calls have responded
         self.hello = Hello(LINK_VERSION, role)
         self.credentials = credentials
         self.connections: dict[str, SchedulerConnection] = {}

@@ -3,18 +3,17 @@
 import hmac
 from codecs import BOM_UTF8
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trimaran.model.errors import invalid
 from trimaran.model.options import MeshOptions
 from trimaran.model.text_files import decode
+from trimaran.wire.security.watched import Watched, read_file
 
 if TYPE_CHECKING:
     import ssl
 
     from trimaran.wire.security.tls import Identity
-    from trimaran.wire.security.watched import Watched
 
 SHORTEST_SECRET = 16
 _MAKE_ONE = "make one with `openssl rand -hex 32`, and give every part of the cluster the same"
@@ -98,7 +97,4 @@ class Credentials:
 
 
 def _read(flag: str, path: str) -> bytes:
-    try:
-        return Path(path).read_bytes().removeprefix(BOM_UTF8)
-    except OSError as error:
-        raise invalid(f"{flag}: cannot read {path!r}: {error.strerror}") from None
+    return read_file(flag, path).removeprefix(BOM_UTF8)

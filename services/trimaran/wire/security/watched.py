@@ -62,10 +62,11 @@ class Watched(Generic[T]):
             return True
 
     def _read(self) -> list[bytes]:
-        contents = []
-        for flag, path in self._files.items():
-            try:
-                contents.append(Path(path).read_bytes())
-            except OSError as error:
-                raise invalid(f"{flag}: cannot read {path!r}: {error.strerror}") from None
-        return contents
+        return [read_file(flag, path) for flag, path in self._files.items()]
+
+
+def read_file(flag: str, path: str) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise invalid(f"{flag}: cannot read {path!r}: {error.strerror}") from None
