@@ -6,7 +6,7 @@ from google.protobuf import text_format
 from trimaran.control.catalog import may_replay
 from trimaran.model.errors import ServingError
 from trimaran.repository.config.settings import parse_settings
-from trimaran.repository.config.settings_rules import check_scheduler
+from trimaran.repository.config.settings_rules import check_settings
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
 
 ENSEMBLE = 'platform: "ensemble" ensemble_scheduling { step { model_name: "a" } }'
@@ -16,7 +16,7 @@ SEQUENCES = 'backend: "onnxruntime" sequence_batching {}'
 def read(config_text, settings_text):
     config = text_format.Parse(config_text, ModelConfig())
     settings, root = parse_settings(settings_text, "trimaran.yaml")
-    check_scheduler(settings, config, root)
+    check_settings(settings, config, root)
     return config, settings
 
 

@@ -183,8 +183,8 @@ def server(sources, tmp_path_factory):
     config = repository / "judge" / "config.pbtxt"
     config.write_text(config.read_text().replace('"false"', '"true"'))  # truncate
     (repository / "talk" / "trimaran.yaml").write_text("threads: 1")
-    doors = ("--allow-tfserving", "--allow-torchserve", "--allow-openai")
-    with Server(repository, *doors) as running:
+    apis = ("--allow-tfserving", "--allow-torchserve", "--allow-openai")
+    with Server(repository, *apis) as running:
         running.reports, running.asked = reports, asked
         yield running
 

@@ -97,7 +97,7 @@ def test_nodes_get_the_neighbours_of_the_load_and_a_reload_sees_their_changes(mo
         snapshot.reuse(str(each.folder) for each in snapshots[:1])
         snapshot.copy(model, ())
         snapshot.copy_neighbours(model)
-        snapshot.seal(counts_rewritten=False)
+        snapshot.seal(checks_rewritten=False)
         snapshots.append(snapshot)
     assert [(each.folder / "../common.py").read_bytes() for each in snapshots] == [b"old", b"old", b"new"]
     assert [bool(each.outdated) for each in snapshots] == [False, False, True]

@@ -24,7 +24,7 @@ def own_resident_bytes(pid: int) -> int:
     return 1024 * sum(map(int, sizes_kib))
 
 
-def quieten_collector() -> None:
+def tune_gc() -> None:
     """Call after start-up. Requests make no cycles, so frequent collections find nothing and only add latency."""
     gc.collect()
     gc.freeze()

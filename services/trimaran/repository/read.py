@@ -32,7 +32,7 @@ from trimaran.repository.config.pbtxt import parse_config
 from trimaran.repository.config.rollout_rules import check_versions
 from trimaran.repository.config.rules import check_config
 from trimaran.repository.config.settings import parse_settings
-from trimaran.repository.config.settings_rules import check_scheduler, resolve_settings
+from trimaran.repository.config.settings_rules import check_settings, resolve_settings
 from trimaran.repository.config.tensors import CANNOT_READ
 from trimaran.repository.config.text import READ_AS_WINDOWS_1252, as_windows_1252
 from trimaran.repository.config.validation import Validation
@@ -109,7 +109,7 @@ def read_model(
         settings, settings_root = parse_settings(settings_text, files.location(SETTINGS_FILE).file)
         if has_undecoded_bytes(settings_text) and not repr(settings).isascii():
             warnings.append(settings_root.say(f"this file {READ_AS_WINDOWS_1252}"))
-        check_scheduler(settings, config, settings_root)
+        check_settings(settings, config, settings_root)
         check_versions(settings, versions, settings_root)
     marked = mark_batching(config, root, settings)
     return ModelSource(folder.name, marked, config, versions, settings, warnings, files, root, settings_root)

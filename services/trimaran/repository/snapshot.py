@@ -81,12 +81,12 @@ class Snapshot:
         for path in neighbours(original):
             self._add(path, f"../{path.relative_to(original.parent)}")
 
-    def seal(self, *, counts_rewritten: bool) -> None:
-        """Call it once the files are in. With `counts_rewritten`, an edit to a file that the model rewrites counts."""
+    def seal(self, *, checks_rewritten: bool) -> None:
+        """Call it once the files are in. With `checks_rewritten`, edits to files that the model rewrites count."""
         self.manifest.save_beside(self.folder)
         if self.manifest.journal:
             self.own_writes = OwnWrites.read(self.manifest.journal)
-        counted = OwnWrites(rewritten=self.own_writes.rewritten if counts_rewritten else set())
+        counted = OwnWrites(rewritten=self.own_writes.rewritten if checks_rewritten else set())
 
         def outside(manifest: Manifest) -> dict[str, str]:
             files = manifest.files.items()

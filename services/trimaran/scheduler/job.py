@@ -71,7 +71,7 @@ class Job(Struct, eq=False, gc=False):
     is_probe: bool = False  # a health check's, or made for one: it is not cached or counted
     ancestry: tuple[tuple[str, int], ...] = ()  # the running requests that it serves elsewhere, as (worker, call)
     has_lost_worker: bool = False  # one died while running it, so this is its last try
-    may_go_ahead: bool = True  # not after its worker died with it waiting: it may be the cause, and must be found out
+    may_go_ahead: bool = True  # False once a worker has died holding it for look-ahead, as it may be the cause
     recorder: Recorder | None = None  # set while it is traced
 
     # These follow from `requests`.

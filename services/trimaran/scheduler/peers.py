@@ -98,7 +98,7 @@ class _Peer:
 
 
 class ServicePeer(_Peer):
-    """A gateway, or another scheduler. Implements `job.GroupCaller`."""
+    """A gateway, or another scheduler. Implements `job.GroupSubmitter`."""
 
     def __init__(self, scheduler: _Scheduler, hello: messages.Hello, link: AnyLink) -> None:
         super().__init__(scheduler, link)
@@ -173,7 +173,7 @@ class ServicePeer(_Peer):
 
 
 class WorkerPeer(_Peer):
-    """Both links of one worker. Implements `instance.Worker`."""
+    """Both links of one worker. Implements `instance.WorkerHandle`."""
 
     def __init__(self, scheduler: _Scheduler, hello: messages.Hello, work: Link, side: Link) -> None:
         super().__init__(scheduler, side)

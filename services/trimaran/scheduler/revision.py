@@ -77,7 +77,7 @@ class ServedRevision(ABC):
         """Take a job whose requests have passed this revision's signature. See `groups`."""
         job.owner = self
         request, count = job.request, len(job.requests)
-        if count == 1:  # a check, in this process, sets the size afresh
+        if count == 1:  # `Signature.check` counts only the tensors
             if request.id or request.parameters or request.sequence_id:
                 count_metadata_bytes(request)
             job.rows, job.size_bytes = request.rows, request.size_bytes

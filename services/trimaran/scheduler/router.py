@@ -31,7 +31,7 @@ _REMEMBERED_REVISIONS = 4096
 
 class RevisionRouter:
     def __init__(self, options: ServerOptions, links: SchedulerLinks | None = None) -> None:
-        """Without `links` it is the only scheduler that there has ever been."""
+        """Without `links` there is no other scheduler to forward to."""
         self._links = links
         self._options = options
         self._memory = links.memory if links else create_request_memory(options, 1)

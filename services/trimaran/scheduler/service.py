@@ -119,7 +119,7 @@ class Scheduler:
             )
 
     def cancel_calls(self) -> None:
-        """For a gateway that has drained and stays in the process. Its exit would have ended its shadows' copies."""
+        """Ends the shadow requests of a gateway that has drained, but stays on because it shares this process."""
         for peer in list(self.service_peers):
             peer.disconnected()
 

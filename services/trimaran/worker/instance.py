@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 from trimaran.backends.interface import Backend, Instance, Model
 from trimaran.backends.registry import create_backend
-from trimaran.host.memory import quieten_collector
+from trimaran.host.memory import tune_gc
 from trimaran.model.options import WorkerSpec
 from trimaran.telemetry.logs import Logs
 from trimaran.wire.links.blocking_link import BlockingLink
@@ -132,7 +132,7 @@ class Worker:
         if load.settings.padding:
             self._host.padder = Padder(load.settings.padding)
         self._host.states = StatesInPlace.if_needed(config)
-        quieten_collector()
+        tune_gc()
         return Loaded(self._backend.checks_readiness, initial_states)
 
     def _listen(self, link: BlockingLink, work: BlockingLink, recalls: Recalls) -> None:

@@ -4,13 +4,13 @@ from trimaran.cli.flags.values import SIZE
 from trimaran.model.errors import ServingError
 from trimaran.model.settings import ScalingSettings
 from trimaran.repository.config.settings import parse_settings
-from trimaran.repository.config.settings_rules import check_scheduler
+from trimaran.repository.config.settings_rules import check_settings
 from trimaran.wire.proto.model_config_pb2 import ModelConfig
 
 
 def read(text, **config):
     settings, spec = parse_settings(text, "trimaran.yaml")
-    check_scheduler(settings, ModelConfig(**config), spec)
+    check_settings(settings, ModelConfig(**config), spec)
     return settings
 
 

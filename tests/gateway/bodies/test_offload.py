@@ -1,4 +1,4 @@
-"""A body that was read aside is freed with its request, and does not wait for the collector."""
+"""A body that was read off the event loop is freed with its request, and does not wait for the collector."""
 
 import asyncio
 import gc

@@ -1,4 +1,4 @@
-"""One server with every front door open."""
+"""One server with every platform's API on."""
 
 import pytest
 

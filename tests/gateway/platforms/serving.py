@@ -1,4 +1,4 @@
-"""Models and a client for the tests of the front doors."""
+"""Models and a client for the tests of other platforms' APIs."""
 
 import http.client
 import json

@@ -1,4 +1,4 @@
-"""Each door is shut without its flag. Behind it, the gateway's own rules refuse a call in the door's error form."""
+"""Each API is off without its flag. With it, the gateway's own rules refuse a call in the API's error form."""
 
 from typing import NamedTuple
 
@@ -31,7 +31,7 @@ MOST_BODY_BYTES = 1000
 
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
-    """Its one model embeds text, so that every door can call it."""
+    """Its one model embeds text, so that every API can call it."""
     folder = write_model(tmp_path_factory.mktemp("shared") / "echo", "echo", '{"same": (file == b"a").astype("f")}')
     config = folder / "config.pbtxt"
     config.write_text(config.read_text().replace('"same" data_type: TYPE_STRING', '"same" data_type: TYPE_FP32'))
@@ -74,7 +74,7 @@ def test_credentials_limits_and_metrics(server, name):
     assert answered() - before == 1
 
 
-def test_no_door_is_open_without_its_flag(repository):
+def test_no_api_is_open_without_its_flag(repository):
     with Server(repository) as server:
         api = Api(server.http_port)
         assert [api("POST", path, body).status for path, body, _ in CALLS.values()] == [404] * len(CALLS)

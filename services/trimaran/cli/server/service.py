@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 
 from trimaran.cli.server.lifeline import end_with_supervisor
-from trimaran.host.memory import collect_regularly, keep_freed_memory, quieten_collector
+from trimaran.host.memory import collect_regularly, keep_freed_memory, tune_gc
 from trimaran.model.errors import ServingError
 from trimaran.model.options import EXIT_FATAL, ServerOptions
 from trimaran.telemetry.logs import Logs
@@ -51,7 +51,7 @@ def _serve(name: str, options: ServerOptions, logs: Logs) -> None:
     import uvloop
 
     serve = _import_service(name, options)
-    quieten_collector()
+    tune_gc()
     loop = uvloop.new_event_loop()
     collect_regularly(loop.call_later)
     loop.run_until_complete(serve(options, logs))

@@ -212,7 +212,7 @@ class Loader:
     async def _load_key(self, key: str, spec: _LoadSpec) -> None:
         try:
             if self._state.serving(key):
-                await self._attempt(key, spec, counts_rewritten=not self._options.polling)
+                await self._attempt(key, spec, checks_rewritten=not self._options.polling)
             else:
                 await self._load_unserved(key, spec)
         finally:
@@ -248,7 +248,7 @@ class Loader:
             logger.warning("'%s' cannot begin with what it served before: %s", key, error.message, extra={"model": key})
 
     async def _attempt(
-        self, key: str, spec: _LoadSpec, *, trusted_version: int | None = None, counts_rewritten: bool = False
+        self, key: str, spec: _LoadSpec, *, trusted_version: int | None = None, checks_rewritten: bool = False
     ) -> None:
         """Takes one `Load` through its states."""
         state, name, source = self._state, self.repositories.name_of(key), None
@@ -258,7 +258,7 @@ class Loader:
                 folder = self._controller.snapshots_dir / f"{state.epoch}.{state.new_id()}"
                 snapshot = Snapshot(folder / name, override=spec.config_json)
                 try:
-                    source = await self._read_model(key, spec, snapshot, counts_rewritten)
+                    source = await self._read_model(key, spec, snapshot, checks_rewritten)
                     if trusted_version is not None and source.settings.canary and source.versions[-1] > trusted_version:
                         raise _NeedsCanary
                     load.enter(LoadState.LOADING_STEPS)
@@ -303,7 +303,7 @@ class Loader:
         if self._controller.is_stopping:
             raise unavailable(f"Server is stopping, and does not load '{model}'")
 
-    async def _read_model(self, key: str, spec: _LoadSpec, snapshot: Snapshot, counts_rewritten: bool) -> ModelSource:
+    async def _read_model(self, key: str, spec: _LoadSpec, snapshot: Snapshot, checks_rewritten: bool) -> ModelSource:
         options, repositories = await self._read_options(spec.newest_version), self.repositories
         earlier = {revision.folder for revision in self._state.live(key)}
 
@@ -313,7 +313,7 @@ class Loader:
                 source = repositories.snapshot_model(spec.origin, snapshot, options, spec.last_good_copy)
             else:
                 source = repositories.snapshot_upload(spec.files, snapshot, options)
-            snapshot.seal(counts_rewritten=counts_rewritten)
+            snapshot.seal(checks_rewritten=checks_rewritten)
             return source
 
         try:

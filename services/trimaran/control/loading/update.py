@@ -108,7 +108,7 @@ class ModelUpdate:
         self._switch(duration_s, is_canary)
 
     def _digest(self, version: int) -> str:
-        """Equals a live revision's if only the model's own writes differ. Changed shared code gives a new digest."""
+        """Files that the model has written itself do not change the digest, but changed shared code does."""
         snapshot = self._snapshot
         digest = self._with_settings(snapshot.digest(self._source.config, version).encode())
         alike = [

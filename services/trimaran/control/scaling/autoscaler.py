@@ -17,7 +17,7 @@ _MIN_BUSY = 0.5
 
 
 class Autoscaler:
-    """It grows at once, to twice the count at most, and shrinks to the most that `scale_down_after_s` has needed.
+    """The count rises at once, at most to double. It falls to the peak need of the last `scale_down_after_s`.
 
     A model's *load* is the number of instances that its work keeps busy.
     """

@@ -139,7 +139,7 @@ class Scaler:
         model = request.model
         if not self._state.serving(model):
             if self._loader.is_served(model):
-                return  # under several keys, which the next catalog tells the caller
+                return  # several repositories serve that name, as the next catalog shows
             await self._on_demand.check(model)
         async with self._changing_lock(model):
             if self._state.serving(model) and self._state.totals.get(model) != 0:

@@ -29,7 +29,7 @@ class StateFile:
         self._has_failed = False
 
     def restore(self, *, may_have_predecessor: bool = False) -> State:
-        """Workers and followers may outlive a control whose state is lost, so numbers then go on from the clock."""
+        """If the state is lost, ids start from the clock, so that they differ from those of surviving workers."""
         try:
             state = self._read()
         except (sqlite3.DatabaseError, msgspec.DecodeError) as error:

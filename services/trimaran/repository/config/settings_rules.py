@@ -20,7 +20,7 @@ from trimaran.wire.proto.model_config_pb2 import DataType, ModelConfig, ModelInp
 _Tensor = TypeVar("_Tensor", ModelInput, ModelOutput)
 
 
-def check_scheduler(settings: ModelSettings, config: ModelConfig, root: Location) -> None:
+def check_settings(settings: ModelSettings, config: ModelConfig, root: Location) -> None:
     check_traffic(settings, config, root)
     if settings.precision:
         _check_precision(settings.precision, config, root.at("precision"))
@@ -62,7 +62,7 @@ def _check_precision(precision: str, config: ModelConfig, location: Location) ->
 
 def resolve_settings(settings: ModelSettings, config: ModelConfig, root: Location) -> ModelSettings:
     """In the result every axis is set, and each padding value is of its tensor's kind."""
-    check_scheduler(settings, config, root)
+    check_settings(settings, config, root)
     if settings.probe:
         check_probe(settings.probe, config, root)
     if settings.padding is None:

@@ -177,7 +177,7 @@ class Dispatcher(ServedRevision):
     # Look-ahead.
 
     def recalled(self, instance: Instance, number: int) -> None:
-        """The batch before it may have ended meanwhile, and then it was taken for started."""
+        """If the previous batch has ended meanwhile, this one was marked as started, and that is undone."""
         batch = instance.batch
         if batch and batch.number == number:
             for job in batch.jobs:
@@ -289,7 +289,7 @@ class Dispatcher(ServedRevision):
         return batch is not None
 
     def _mark_idle(self, now_ns: int) -> None:
-        """A batcher learns from `take` that an instance is idle. On an empty one that needs no resources."""
+        """A batcher learns from `take` that an instance is idle. An empty batcher needs no grant for that."""
         if not self._batcher:
             for instance in self._free:
                 if instance.takes_work:
@@ -344,7 +344,7 @@ class _Discard:
 
 @dataclass(frozen=True)
 class InstanceClaimant:
-    """Implements `rate_limiter.InstanceClaimant`."""
+    """Implements `rate_limiter.Claimant`."""
 
     pool: Dispatcher
     instance: Instance

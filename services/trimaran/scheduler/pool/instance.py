@@ -46,7 +46,7 @@ class Instance:
         self.batch: Batch | None = None  # None while it is free
         self.has_recalled = False  # the batch that it runs, or one that was to follow it
         self.batch_started_ns = 0
-        self.work = NodePoolWork()  # its pool's, once that is known
+        self.work = NodePoolWork()  # its node pool's, once that is known
         self.busy_since_ns = 0  # the part of its batch before this is in `work` already
 
     @property

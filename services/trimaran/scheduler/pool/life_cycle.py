@@ -8,7 +8,7 @@ class State(Enum):
     ASLEEP = auto()  # scaled to zero, and no instance is on its way; a queued request wakes it
     WAKING = auto()  # it has slept, and has gained no instance since
     DRAINING = auto()  # replaced or unloaded; it runs what it has accepted
-    ABANDONED = auto()  # the same before it woke, so it may have nothing to run its requests on
+    ABANDONED = auto()  # replaced or unloaded while asleep, so it may have no instance for its requests
     MOVING = auto()  # another scheduler owns it; requests are passed on, and instances follow as they fall idle
     REPLACED = auto()  # requests are passed on to its successor, and instances stop
     DRAINED = auto()  # it has nothing left to run, and instances stop
@@ -23,12 +23,12 @@ class Event(Enum):
     CLOSE = auto()
     # What happens in the scheduler.
     GAIN_INSTANCE = auto()
-    RUN_DRY = auto()  # no request or sequence is open
+    EMPTY = auto()  # no request or sequence is open
     MOVE = auto()
-    MAKE_WAY = auto()
+    REPLACE = auto()
 
 
-_ENDINGS = {Event.MOVE: State.MOVING, Event.MAKE_WAY: State.REPLACED, Event.CLOSE: State.CLOSED}
+_ENDINGS = {Event.MOVE: State.MOVING, Event.REPLACE: State.REPLACED, Event.CLOSE: State.CLOSED}
 
 # An event that is not in a state's row leaves the state as it is.
 TRANSITIONS: dict[State, dict[Event, State]] = {
@@ -40,15 +40,15 @@ TRANSITIONS: dict[State, dict[Event, State]] = {
         Event.DRAIN: State.ABANDONED,
         **_ENDINGS,
     },
-    State.DRAINING: {Event.RUN_DRY: State.DRAINED, Event.SERVE: State.SERVING, Event.SLEEP: State.ASLEEP, **_ENDINGS},
+    State.DRAINING: {Event.EMPTY: State.DRAINED, Event.SERVE: State.SERVING, Event.SLEEP: State.ASLEEP, **_ENDINGS},
     State.ABANDONED: {
-        Event.RUN_DRY: State.DRAINED,
+        Event.EMPTY: State.DRAINED,
         Event.GAIN_INSTANCE: State.DRAINING,
         Event.SERVE: State.WAKING,
         Event.SLEEP: State.ASLEEP,
         **_ENDINGS,
     },
-    State.DRAINED: {Event.MOVE: State.REPLACED, Event.MAKE_WAY: State.REPLACED, Event.CLOSE: State.CLOSED},
+    State.DRAINED: {Event.MOVE: State.REPLACED, Event.REPLACE: State.REPLACED, Event.CLOSE: State.CLOSED},
     State.MOVING: {},
     State.REPLACED: {},
     State.CLOSED: {},

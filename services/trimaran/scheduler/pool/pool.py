@@ -95,7 +95,7 @@ class Pool(Dispatcher):
     def yield_to_successor(self, resubmit: Callable[[Job], None], *, was_removed: bool = False) -> None:
         """It has been replaced. If it was still to wake, or its last worker died, its jobs go to its successor."""
         if (was_removed or (self.state is State.ABANDONED and not self.instances)) and self.state not in RESUBMITTING:
-            self._transition(Event.MAKE_WAY)
+            self._transition(Event.REPLACE)
             self.hand_over(resubmit)
 
     # Moves between schedulers.
@@ -239,7 +239,7 @@ class Pool(Dispatcher):
 
     def _review_instances(self) -> None:
         if not self.holds and not self.open_sequences:
-            self._transition(Event.RUN_DRY)
+            self._transition(Event.EMPTY)
         for instance in self._free[:]:
             if self.state is State.MOVING:
                 if not instance.jobs:

@@ -42,11 +42,11 @@ class _Holding:
     """The resources of one execution."""
 
     in_hand: Counter[Resource]
-    debts: "_Loans"
+    debts: "_Debts"
     has_ended: bool = False
 
 
-_Loans: TypeAlias = list[tuple[_Holding, Counter[Resource]]]  # each with its lender
+_Debts: TypeAlias = list[tuple[_Holding, Counter[Resource]]]  # each with its lender
 
 
 class RateLimiter:
@@ -122,11 +122,11 @@ class RateLimiter:
                 del self._waiting[claim]
                 continue
             lenders = [self._running[caller] for caller, awaited in callers.items() if claim.model in awaited]
-            loans, rest = _borrow(claim.needs, lenders)
+            debts, rest = _borrow(claim.needs, lenders)
             if self._is_available(rest, reserved_against_calls if lenders else reserved):
                 del self._waiting[claim]
                 if claim.claimant.start():
-                    self._hold(claim, loans, rest)
+                    self._hold(claim, debts, rest)
                 continue
             waits_for_a_caller = any(self._competes(claim, caller) for caller in callers)
             if not waits_for_a_caller and not self._is_available(claim.needs, reserved_against_calls):
@@ -154,20 +154,20 @@ class RateLimiter:
         capacity, taken = self._capacity, self._taken
         return all(count <= capacity[each] - taken[each] - reserved[each] for each, count in needs.items())
 
-    def _hold(self, claim: Claim, loans: _Loans, rest: Counter[Resource]) -> None:
-        self._running[claim] = _Holding(claim.needs.copy(), loans)
+    def _hold(self, claim: Claim, debts: _Debts, rest: Counter[Resource]) -> None:
+        self._running[claim] = _Holding(claim.needs.copy(), debts)
         self._taken.update(rest)
-        for lender, loan in loans:
-            lender.in_hand -= loan
+        for lender, debt in debts:
+            lender.in_hand -= debt
         for resource in claim.needs:
             self._virtual_times[resource] = max(self._virtual_times[resource], claim.virtual_time)
         claim.virtual_time += claim.priority
 
     def _give_back(self, holding: _Holding) -> None:
         """An execution can end before its calls do. What it lent them then passes through here when they end."""
-        for lender, loan in holding.debts:
-            if repaid := loan & holding.in_hand:
-                loan.subtract(repaid)
+        for lender, debt in holding.debts:
+            if repaid := debt & holding.in_hand:
+                debt.subtract(repaid)
                 holding.in_hand -= repaid
                 lender.in_hand += repaid
                 if lender.has_ended:
@@ -199,11 +199,11 @@ def _contradict(one: Resource, other: Resource) -> bool:
     return one.name == other.name and (one.device_id is None) != (other.device_id is None)
 
 
-def _borrow(needs: Counter[Resource], lenders: list[_Holding]) -> tuple[_Loans, Counter[Resource]]:
+def _borrow(needs: Counter[Resource], lenders: list[_Holding]) -> tuple[_Debts, Counter[Resource]]:
     """What each lender could give, and what would still be needed."""
-    loans = []
+    debts = []
     for lender in lenders:
-        if loan := needs & lender.in_hand:
-            loans.append((lender, loan))
-            needs = needs - loan
-    return loans, needs
+        if debt := needs & lender.in_hand:
+            debts.append((lender, debt))
+            needs = needs - debt
+    return debts, needs
