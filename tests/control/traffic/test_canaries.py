@@ -43,3 +43,25 @@ def test_a_cold_start_is_no_stall(tmp_path, monkeypatch):
         assert verdict_after_holding_a_request() == "wait"
         world.tell("READY", *world.starting)
         assert verdict_after_holding_a_request() == "roll back"
+
+
+def test_the_traffic_moves_before_a_canary_drains_even_while_its_verdict_is_being_saved(tmp_path, monkeypatch):
+    with asyncio.Runner() as runner:
+        world = World(tmp_path, runner)
+        controller = world.controller
+        last_good = LastGoodStore(controller.state, controller.wanted, controller.options)
+        activity = RecentActivity(lambda _: True)
+        canaries = canaries_module.Canaries(controller, last_good, activity, ProbeResults(controller))
+        world.admit = canaries.admit
+        world.load(files=CANARY)
+        reload = world.begin(files=CANARY | {"2/model.py": b""})
+        world.tell("READY", *world.starting)
+        runner.run(asyncio.wait_for(reload, 60))
+        world.settle()
+
+        monkeypatch.setattr(controller.wanted, "update", lambda *_, **__: asyncio.Event().wait())  # a slow disk
+        world.applies_catalogs = False
+        world.spawn(canaries.end("m", "rolled back", "a test"))
+        world.spawn(canaries._check("m"))
+        assert [each.share for each in controller.catalog.build().splits[0].shares] == [1, 0]
+        assert world.phases == ["SERVING", "CANDIDATE"]

@@ -169,6 +169,7 @@ class Canaries:
 
     async def _carry_out(self, model: str) -> None:
         """Promotes or drains the candidates. It waits for a load in progress, which may bring another canary."""
+        self._state.requeue(model)  # the verdict may still be on its way to the disk, and so not in the split
         await self._controller.applied()
         await self._controller.until(lambda: model not in self._state.loading)
         record, candidate = self.current(model)
