@@ -103,3 +103,20 @@ def test_what_the_last_release_rolled_back_stays_out_of_service_until_it_changes
         write_version(folder / "models/with_configs", 2, answer=22)
         load(server, "with_configs")
         assert answers(server, "with_configs") == {(1, 1), (2, 22)}
+
+
+def test_a_released_roll_back_holds_although_the_model_rewrites_a_file_that_it_came_with(tmp_path):
+    model = shutil.copytree(RELEASED_ROLL_BACKS / "models/with_configs", tmp_path / "models/m")
+    (model / "pid").write_text("none")
+    for file in model.glob("*/model.py"):
+        writes = "for name in ('pid', 'new'): open(f'{args[\"model_repository\"]}/{name}', 'w').write(str(os.getpid()))"
+        file.write_text(file.read_text().replace("self.args = args", writes))
+    digest = "13816685b65dadd9d52f4b07faf3efa3dcb0f9309f23c14f9aef3489892da048"  # as dff990e saved it
+    canary = {"version": 2, "stable_version": 1, "digest": digest, "state": "rolled back"}
+    (tmp_path / "state").mkdir()
+    (tmp_path / "state/wanted.json").write_text(json.dumps({"format": 1, "models": {"m": {"canary": canary}}}))
+    for _ in range(2):
+        with Server(model.parent, EXPLICIT, "--load-model=m", f"--state-dir={tmp_path}/state") as server:
+            assert server.json("/v2/models/m")["versions"] == ["1"]
+            assert "were rolled back" in status_of(server, "m")["last_error"]
+    assert (model / "pid").read_text() != "none"

@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
@@ -51,6 +51,7 @@ class OwnWrites:
 
     appended: set[str] = field(default_factory=set)
     rewritten: set[str] = field(default_factory=set)
+    shipped: dict[str, str] = field(default_factory=dict)  # each one's hash before the first write; empty if it was new
 
     @classmethod
     def read(cls, journal: Path | str, snapshot: str = "") -> Self:
@@ -63,7 +64,8 @@ class OwnWrites:
         with suppress(OSError), Path(journal).open("rb") as lines:
             for line in lines:
                 with suppress(ValueError):  # a full disk cut it short
-                    how, name, load = json.loads(line)
+                    how, name, load, *sha256 = json.loads(line)
+                    writes.shipped.setdefault(name, "".join(sha256))
                     if how == "appended":
                         writes.appended.add(name)
                     elif how == "rewritten":
@@ -82,8 +84,9 @@ class OwnWrites:
         return name in self.appended or any(str(each) in self.rewritten for each in (path, *path.parents))
 
 
-def note_writes(journal: Path | str, how: Write, names: Iterable[str], snapshot: str = "") -> None:
-    if lines := "".join(json.dumps([how, name, snapshot]) + "\n" for name in names):
+def note_writes(journal: Path | str, how: Write, hashes: Mapping[str, str], snapshot: str = "") -> None:
+    """`hashes` are as `OwnWrites.shipped`."""
+    if lines := "".join(json.dumps([how, name, snapshot, sha256]) + "\n" for name, sha256 in hashes.items()):
         with suppress(OSError):  # a full disk must not fail the model
             Path(journal).parent.mkdir(mode=0o700, exist_ok=True)
             with Path(journal).open("ab", buffering=0) as file:

@@ -103,24 +103,24 @@ class Snapshot:
         earlier = self.earlier.get(folder)
         return bool(earlier and self._hashes(earlier.manifest, version) == self._hashes(self.manifest, version))
 
-    def digest(self, config: ModelConfig, version: int, *, with_configs_folder: bool = True) -> str:
+    def digest(self, config: ModelConfig, version: int) -> str:
         """Covers what decides one version's answers: not other versions, nor how many instances run.
 
         The caller adds those keys of trimaran.yaml that matter.
         """
-        digest = hashlib.sha256(config_for_digest(config, version))
-        for path, sha256 in self._hashes(self.manifest, version):
-            if with_configs_folder or path.parts[0] != "configs":
-                digest.update(os.fsencode(path) + b"\0" + bytes.fromhex(sha256))
-        return digest.hexdigest()
+        return _digest(config, version, self._hashes(self.manifest, version))
+
+    def legacy_digest(self, config: ModelConfig, version: int) -> str:
+        """As release 0.1.0 made it. That left out configs/, and its models could not write to their repository."""
+        hashes = self._hashes(self.manifest, version)
+        for name, sha256 in self.own_writes.shipped.items():
+            if sha256 and name in self.own_writes and _decides(name, version):
+                hashes.append((PurePosixPath(name), sha256))
+        return _digest(config, version, sorted(each for each in hashes if each[0].parts[0] != "configs"))
 
     def _hashes(self, manifest: Manifest, version: int) -> list[tuple[PurePosixPath, str]]:
-        def decides(name: str) -> bool:
-            top, is_folder, _ = name.partition("/")
-            is_elsewhere = top == ".." or (is_folder and top != str(version) and is_version(top))
-            return not (is_elsewhere or is_configuration(name) or name in self.own_writes)
-
-        return sorted((PurePosixPath(name), entry.sha256) for name, entry in manifest.files.items() if decides(name))
+        names = (name for name in manifest.files if _decides(name, version) and name not in self.own_writes)
+        return sorted((PurePosixPath(name), manifest.files[name].sha256) for name in names)
 
     def _add(self, source: Path, name: str) -> None:
         target = self.folder / name
@@ -149,6 +149,20 @@ class Snapshot:
                             (self.folder / name).hardlink_to(file)
                             return sha256
         return ""
+
+
+def _decides(name: str, version: int) -> bool:
+    """Whether a file may affect that version's answers."""
+    top, is_folder, _ = name.partition("/")
+    is_elsewhere = top == ".." or (is_folder and top != str(version) and is_version(top))
+    return not (is_elsewhere or is_configuration(name))
+
+
+def _digest(config: ModelConfig, version: int, hashes: list[tuple[PurePosixPath, str]]) -> str:
+    digest = hashlib.sha256(config_for_digest(config, version))
+    for path, sha256 in hashes:
+        digest.update(os.fsencode(path) + b"\0" + bytes.fromhex(sha256))
+    return digest.hexdigest()
 
 
 def config_for_digest(config: ModelConfig, version: int) -> bytes:

@@ -137,7 +137,8 @@ class OwnFolder:
                 )
         elif (how, name) not in self._noted and len(self._noted) < _MAX_NOTED and self._is_own(name):
             self._noted.add((how, name))
-            note_writes(self._manifest.journal, how, [name], str(self._copy))
+            entry = self._manifest.files.get(name)
+            note_writes(self._manifest.journal, how, {name: entry.sha256 if entry else ""}, str(self._copy))
             if how == "rewritten":
                 self._writes.rewritten.add(name)
 

@@ -125,8 +125,7 @@ class ModelUpdate:
 
     def _legacy_digest(self, version: int) -> str:
         """As release 0.1.0 made it. The roll-backs that it saved name their files by this."""
-        of_files = self._snapshot.digest(self._source.unmarked_config, version, with_configs_folder=False)
-        return self._with_settings(of_files.encode())
+        return self._with_settings(self._snapshot.legacy_digest(self._source.unmarked_config, version).encode())
 
     def _config_digest(self, version: int) -> str:
         return self._with_settings(config_for_digest(self._source.config, version))

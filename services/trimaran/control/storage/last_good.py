@@ -34,6 +34,7 @@ class LastGood(Struct, kw_only=True):
     config: str = ""  # the override that those were loaded with
     appended: list[str] = []  # see `OwnWrites`
     rewritten: list[str] = []
+    shipped: dict[str, str] = {}
     # Only without --state-dir, where `WantedState` does not last.
     canary: WantedCanary | None = None
     weights: dict[int, float] | None = None
@@ -56,8 +57,8 @@ class LastGoodStore:
         if not (folder := self._folder(model)) or not (record := await asyncio.to_thread(_read, folder)):
             return None
         if origin and (journal := origin.journal) and not journal.exists():
-            note_writes(journal, "appended", record.appended)
-            note_writes(journal, "rewritten", record.rewritten)
+            note_writes(journal, "appended", {name: record.shipped.get(name, "") for name in record.appended})
+            note_writes(journal, "rewritten", {name: record.shipped.get(name, "") for name in record.rewritten})
         if not self._wanted.is_durable:
             await self._wanted.update(model, canary=record.canary, weights=record.weights)
         record.files = record.files and str(folder / record.files)
@@ -119,6 +120,7 @@ def _write(folder: Path, record: LastGood, newest: Revision, versions: list[int]
     if (manifest := Manifest.beside(snapshot)) and manifest.journal:
         writes = OwnWrites.read(manifest.journal)
         record.appended, record.rewritten = sorted(writes.appended), sorted(writes.rewritten)
+        record.shipped = {name: sha256 for name, sha256 in writes.shipped.items() if sha256}
     folder.parent.mkdir(0o700, parents=True, exist_ok=True)
     folder.mkdir(0o700, exist_ok=True)
     with locked(folder):  # without --state-dir, servers of one repository share it
