@@ -3,13 +3,13 @@ import re
 import numpy as np
 import pytest
 
-from trimaran.cli.infer_inputs import TensorSpec, parse_inputs
+from trimaran.cli.infer_inputs import InputSpec, parse_inputs
 from trimaran.model.errors import ServingError
 from trimaran.model.tensor import to_array
 
 
 def parse(datatype, shape, *words):
-    (tensor,) = parse_inputs(list(words), [TensorSpec("X", datatype, shape)])
+    (tensor,) = parse_inputs(list(words), [InputSpec("X", datatype, shape)])
     assert tensor.datatype == datatype
     return to_array(tensor).tolist()
 
@@ -80,11 +80,11 @@ def test_a_bad_value_is_explained(datatype, shape, words, message):
 
 def test_a_model_with_several_inputs_needs_names():
     with pytest.raises(ServingError, match="say which input '1' is for"):
-        parse_inputs(["1"], [TensorSpec("A", "FP32", (1,)), TensorSpec("B", "FP32", (1,))])
+        parse_inputs(["1"], [InputSpec("A", "FP32", (1,)), InputSpec("B", "FP32", (1,))])
 
 
 def test_a_bare_value_is_for_the_only_required_input():
-    specs = [TensorSpec("PAIR", "BYTES", (1,), is_optional=True), TensorSpec("TEXT", "BYTES", (1,))]
+    specs = [InputSpec("PAIR", "BYTES", (1,), is_optional=True), InputSpec("TEXT", "BYTES", (1,))]
     tensors = parse_inputs(["a boat", "PAIR=a ship"], specs)
     assert {each.name: to_array(each).item() for each in tensors} == {"TEXT": b"a boat", "PAIR": b"a ship"}
     with pytest.raises(ServingError, match="unknown input 'PIAR'"):

@@ -19,12 +19,18 @@ import pytest
 
 from tests.support.opt_outs import without_opt_outs
 from tests.support.server import TIMEOUT_S
+from trimaran.cluster.nodes import LOCAL_NODE_ID
 from trimaran.host.processes import ProcessHandle, record_process
 
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
-RUN_HEAD = "import sys, pathlib, trimaran.cluster.ray_node as node; node.run_head(pathlib.Path(sys.argv[1]))"
+RUN_HEAD = """
+import sys
+from trimaran.cluster.ray_node import run_node
+from trimaran.model.options import ServerOptions
+run_node(ServerOptions(run_dir=sys.argv[1]))
+"""
 KERNEL_KEEPS_EXIT_CODES = tuple(map(int, os.uname().release.split("-")[0].split(".")[:2])) >= (6, 15)
 
 
@@ -83,7 +89,7 @@ class Control:
             listener.bind(path)
             listener.listen()
             listener.settimeout(TIMEOUT_S)
-            self.call("start", worker_id, json.dumps({"socket": path, **spec}, ensure_ascii=False))
+            self.call("start", worker_id, json.dumps({"socket": path, **spec}, ensure_ascii=False), LOCAL_NODE_ID)
             link, _ = listener.accept()
         with link, link.makefile("rw", buffering=1) as stream:
             yield Worker(worker_id, stream)
@@ -185,7 +191,7 @@ def test_kill_ends_a_frozen_worker(control):
 
 
 def test_a_worker_killed_as_it_starts_is_reported_once(control):
-    control.call("start", "doomed", "{}")
+    control.call("start", "doomed", "{}", LOCAL_NODE_ID)
     control.call("kill", "doomed")
     assert control.next_exit()[0] == "doomed"
     control.call("kill", "doomed")

@@ -68,13 +68,11 @@ def test_a_frozen_cgroup_counts(tmp_path, hierarchy, file_system, file, text, is
 def test_a_kill_is_put_down_to_memory_if_the_kernel_counted_one(tmp_path, monkeypatch, child, kills, hint):
     async def run():
         with closing(ProcessHandle(child.pid)) as process:
-            watch = worker_watch.WorkerWatch(process)
-            exiting = asyncio.create_task(watch.until_exit())
+            exiting = asyncio.create_task(worker_watch.watch_worker(process, child))
             await asyncio.sleep(0)
             vmstat.write_text(f"pgfault 9\noom_kill {kills}\nunevictable 1\n")
             child.kill()
-            await exiting
-            return watch.describe(child.wait())
+            return await exiting
 
     vmstat = tmp_path / "vmstat"
     vmstat.write_text("pgfault 9\noom_kill 4\nunevictable 1\n")

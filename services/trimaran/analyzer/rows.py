@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from trimaran.client.values import TensorSpec, convert, reshape, unnamed_input
+from trimaran.client.values import InputSpec, convert, reshape, unnamed_input
 from trimaran.model.errors import invalid
 from trimaran.model.request import Parameter
 from trimaran.model.tensor import Tensor, from_array
@@ -91,7 +91,7 @@ def row_id(document: Any) -> str | int | None:
     return found if isinstance(found, str | int) else None
 
 
-def to_row(document: Any, specs: list[TensorSpec]) -> Row:
+def to_row(document: Any, specs: list[InputSpec]) -> Row:
     """From values by name, the protocol's own request, or a bare value if the model requires one input."""
     by_name = {spec.name: spec for spec in specs}
     expected = f"the model takes {', '.join(map(str, specs)) or 'no inputs'}"
@@ -116,7 +116,7 @@ def to_row(document: Any, specs: list[TensorSpec]) -> Row:
     return Row([_tensor(value, by_name[name], shapes.get(name)) for name, value in values.items()], parameters)
 
 
-def _tensor(value: Any, spec: TensorSpec, shape: list[int] | None) -> Tensor:
+def _tensor(value: Any, spec: InputSpec, shape: list[int] | None) -> Tensor:
     try:
         array = convert(_decode_base64(value) if spec.datatype == "BYTES" else value, spec)
         return from_array(spec.name, reshape(array, spec) if shape is None else array.reshape(shape))

@@ -1,13 +1,13 @@
 """The arguments that `bench`, `tune` and `infer` share."""
 
 import argparse
-import math
 import os
 import re
 import signal
 from collections.abc import Callable
 from pathlib import Path
 
+from trimaran.cli.flags.values import float_or_nan
 from trimaran.client.endpoint import TOKEN_VARIABLE, Endpoint, Tls, bearer_header
 from trimaran.model.errors import invalid
 from trimaran.model.text_files import decode
@@ -63,13 +63,9 @@ def whole_number(most: int) -> Callable[[str], int]:
 
 def amount(least: float, most: float) -> Callable[[str], float]:
     def parse(text: str) -> float:
-        try:
-            value = float(text)
-        except ValueError:
-            value = math.nan
-        if not least <= value <= most:
+        if not least <= float_or_nan(text) <= most:
             raise argparse.ArgumentTypeError(f"expected a number from {least:g} to {most:,.0f}, no unit, not {text!r}")
-        return value
+        return float(text)
 
     return parse
 

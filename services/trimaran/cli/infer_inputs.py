@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from trimaran.client.values import TensorSpec, convert, reshape, unnamed_input
+from trimaran.client.values import InputSpec, convert, reshape, unnamed_input
 from trimaran.model.errors import invalid
 from trimaran.model.tensor import Array, Tensor, format_shape, from_array
 
 
-def parse_inputs(words: list[str], specs: list[TensorSpec]) -> list[Tensor]:
+def parse_inputs(words: list[str], specs: list[InputSpec]) -> list[Tensor]:
     """Each word is NAME=VALUE, or a bare value for the only required input. Several for one input form a batch."""
     by_name, unnamed = {spec.name: spec for spec in specs}, unnamed_input(specs)
     expected = f"the model takes {', '.join(map(str, specs)) or 'no inputs'}"
@@ -36,7 +36,7 @@ def parse_inputs(words: list[str], specs: list[TensorSpec]) -> list[Tensor]:
     return [from_array(name, _batch(parts, by_name[name])) for name, parts in arrays.items()]
 
 
-def _parse(value: str, spec: TensorSpec) -> Array:
+def _parse(value: str, spec: InputSpec) -> Array:
     try:
         if value.startswith("@"):
             return convert(_read(Path(value[1:]).expanduser(), spec), spec)
@@ -49,7 +49,7 @@ def _parse(value: str, spec: TensorSpec) -> Array:
         raise invalid(f"input {spec}: {error}") from error
 
 
-def _read(path: Path, spec: TensorSpec) -> Any:
+def _read(path: Path, spec: InputSpec) -> Any:
     if path.suffix == ".npy":
         return np.load(path, allow_pickle=False)
     if path.suffix == ".json":
@@ -59,7 +59,7 @@ def _read(path: Path, spec: TensorSpec) -> Any:
     raise ValueError(f"'{path}' must be a .npy or .json file")
 
 
-def _batch(parts: list[Array], spec: TensorSpec) -> Array:
+def _batch(parts: list[Array], spec: InputSpec) -> Array:
     shaped = [reshape(part, spec) for part in parts]
     if len(shaped) == 1:
         return shaped[0]

@@ -5,7 +5,7 @@ import sys
 from importlib import import_module
 
 from trimaran import __version__
-from trimaran.host.terminal import as_text
+from trimaran.host.terminal import printable_lines
 from trimaran.model.errors import ServingError
 
 _COMMANDS = {
@@ -34,7 +34,7 @@ def main() -> int:
         arguments = _parser().parse_args()
         return int(arguments.run(arguments))
     except ServingError as error:
-        print(f"error: {as_text(error.message)}", file=sys.stderr)
+        print(f"error: {printable_lines(error.message)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return _EXIT_INTERRUPTED

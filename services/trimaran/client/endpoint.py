@@ -7,6 +7,7 @@ from typing import Self
 from urllib.parse import quote, urlsplit
 
 from trimaran.model.errors import ServingError, invalid, unavailable
+from trimaran.wire import addresses
 
 TOKEN_VARIABLE = "TRIMARAN_TOKEN"
 TOKEN_ADVICE = f"give a token that may do this with --token-file or ${TOKEN_VARIABLE}"
@@ -71,7 +72,7 @@ class Endpoint:
 
     @property
     def authority(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+        return addresses.join(self.host, self.port)
 
     def unreachable(self, error: Exception, protocol: str = "HTTP") -> ServingError:
         if isinstance(error, TimeoutError):

@@ -31,11 +31,6 @@ class HttpClient:
     def statistics(self) -> Document:
         return self.call(f"{self.target.path}/stats")[0]
 
-    def is_ready(self) -> bool:
-        with suppress(ServingError):
-            return fetch(self.target.endpoint, f"{self.target.path}/ready")[0].status == http.client.OK
-        return False
-
     def infer(self, inputs: list[Tensor]) -> list[Tensor]:
         headers, body = http_request(inputs)
         return http_outputs(*self.call(f"{self.target.path}/infer", body, headers))
@@ -74,6 +69,12 @@ def fetch(
         raise endpoint.unreachable(error) from error
     except http.client.HTTPException as error:
         raise endpoint.not_a_server() from error
+
+
+def answers_ok(endpoint: Endpoint, path: str) -> bool:
+    with suppress(ServingError):
+        return fetch(endpoint, path)[0].status == http.client.OK
+    return False
 
 
 def refusal(status: int, body: bytes) -> str:

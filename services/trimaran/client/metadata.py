@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import msgspec
 
 from trimaran.client.endpoint import Target
-from trimaran.client.values import TensorSpec
+from trimaran.client.values import InputSpec
 from trimaran.model.errors import ServingError
 
 Document = dict[str, Any]
@@ -28,7 +28,7 @@ class MetadataClient(Protocol):
 class ModelInfo:
     server: str  # its name and version
     takes_binary: bool
-    inputs: list[TensorSpec]
+    inputs: list[InputSpec]
     config: Document  # empty if the server does not tell
 
     @property
@@ -49,19 +49,15 @@ class ModelInfo:
     def steps(self) -> list[str]:
         return [step["model_name"] for step in self.config.get("ensemble_scheduling", {}).get("step", [])]
 
-    def is_batched(self, spec: TensorSpec) -> bool:
+    def is_batched(self, spec: InputSpec) -> bool:
         return spec.shape[:1] == (-1,) and bool(self.config.get("max_batch_size", not self.config))
 
 
-def _input_specs(client: MetadataClient) -> list[TensorSpec]:
+def describe(client: MetadataClient) -> ModelInfo:
     try:
-        return msgspec.convert(client.metadata()["inputs"], list[TensorSpec], strict=False)
+        inputs = msgspec.convert(client.metadata()["inputs"], list[InputSpec], strict=False)
     except (KeyError, msgspec.ValidationError) as error:
         raise client.target.endpoint.not_a_server() from error
-
-
-def describe(client: MetadataClient) -> ModelInfo:
-    inputs = _input_specs(client)
     server: Document = {}
     config: Document = {}
     with suppress(ServingError):

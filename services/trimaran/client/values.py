@@ -8,10 +8,11 @@ from msgspec import Struct
 
 from trimaran.model.datatypes import numpy_dtype
 from trimaran.model.errors import invalid
+from trimaran.model.signature import fits
 from trimaran.model.tensor import Array, Shape, format_shape
 
 
-class TensorSpec(Struct):
+class InputSpec(Struct):
     name: str
     datatype: str
     shape: Shape  # -1 stands for any size
@@ -21,13 +22,13 @@ class TensorSpec(Struct):
         return f"{self.name} ({self.datatype} {format_shape(self.shape)})"
 
 
-def unnamed_input(specs: list[TensorSpec]) -> TensorSpec | None:
+def unnamed_input(specs: list[InputSpec]) -> InputSpec | None:
     """The one that a value with no name is for."""
     candidates = [spec for spec in specs if not spec.is_optional] or specs
     return candidates[0] if len(candidates) == 1 else None
 
 
-def convert(values: Any, spec: TensorSpec) -> Array:
+def convert(values: Any, spec: InputSpec) -> Array:
     """Raises ValueError rather than change a value by more than rounding."""
     dtype = numpy_dtype(spec.datatype)
     if isinstance(values, np.ndarray) and values.dtype == dtype:
@@ -52,7 +53,7 @@ def convert(values: Any, spec: TensorSpec) -> Array:
     raise ValueError(f"some values do not fit {spec.datatype}")
 
 
-def reshape(array: Array, spec: TensorSpec) -> Array:
+def reshape(array: Array, spec: InputSpec) -> Array:
     """As given, or with a batch dimension in front, or, for a flat list, filling the last dimension of any size."""
     candidates = [array.shape, (1, *array.shape)]
     step = math.prod(size for size in spec.shape if size != -1)
@@ -62,10 +63,7 @@ def reshape(array: Array, spec: TensorSpec) -> Array:
             filled[open_axes[-1]] = array.size // step
         candidates.append(tuple(filled))
     for shape in candidates:
-        fits = len(shape) == len(spec.shape) and all(
-            want in (-1, size) for want, size in zip(spec.shape, shape, strict=True)
-        )
-        if fits and math.prod(shape) == array.size:
+        if fits(shape, spec.shape) and math.prod(shape) == array.size:
             return array.reshape(shape)
     if array.ndim > 1:
         raise invalid(f"input {spec} got shape {format_shape(array.shape)}")

@@ -68,8 +68,7 @@ def run(spec_json: str) -> None:
 async def _serve(options: ServerOptions, spec: AgentSpec) -> None:
     files, output = RayFiles(Path(options.run_dir)), bytearray()
     files.root.mkdir()
-    os.mkfifo(files.output_fifo, 0o600)
-    output_fd = os.open(files.output_fifo, os.O_RDWR | os.O_NONBLOCK)
+    output_fd = files.open_output()
 
     def read_output() -> None:
         with suppress(BlockingIOError):

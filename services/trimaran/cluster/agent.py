@@ -9,7 +9,7 @@ from time import monotonic
 from typing import NoReturn
 
 from trimaran.cluster.node_workers import NodeWorkers
-from trimaran.cluster.nodes import Node, ThisMachine
+from trimaran.cluster.nodes import ThisMachine
 from trimaran.host.nvml import Memory
 from trimaran.model.errors import Code, ServingError
 from trimaran.model.options import ServerOptions
@@ -36,7 +36,6 @@ class Agent:
         self._memories: tuple[int, dict[int, Memory]] = (0, {})  # the order that they were read for, and by GPU id
         self._reading_asked = 0
         self._failure_logged_s = -inf
-        self._node = Node(id="", name="")
         self._is_draining = False
         self.machine = ThisMachine(options.gpu)
         self.workers = NodeWorkers(options, self._control, self._changed.set)

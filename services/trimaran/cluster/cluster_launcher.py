@@ -5,7 +5,7 @@ import logging
 import secrets
 import sys
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
@@ -45,32 +45,32 @@ class ClusterLauncher:
         self._on_nodes_changed: Callable[[], None] = lambda: None
         self._labelled: dict[str, dict[str, str]] = {}  # as Ray last told
         self._logged: dict[str, Node] = {}
-        self._readings: dict[str, int] = {}  # the latest that is awaited of each node
-        self._last_reading = secrets.randbits(48)  # unlike an earlier control's
+        self._readings: dict[str, int] = {}  # by node: the number of the reading of its GPUs that is awaited
+        self._last_reading = secrets.randbits(48)  # so that it differs from an earlier control's
         self._actor_agents: dict[str, asyncio.Task[None]] = {}
         self._is_closing = False
         self._progress = asyncio.Event()
         self.has_joined = False
-        self.calls: dict[str, Callable[[Any], Awaitable[Any]]] = {"ReportNode": self._answer_report}
 
     @property
     def nodes(self) -> Mapping[str, Node]:
         return self._membership.nodes
 
-    async def connect(self, on_exit: OnExit, on_nodes_changed: Callable[[], None] = lambda: None) -> None:
+    async def connect(self, on_exit: OnExit, on_nodes_changed: Callable[[], None]) -> None:
         await self._ray.connect(keep_credentials=keeps_ray_credentials(self._options))
         self._labelled = await self._ray.call(self._ray.driver.labelled_nodes)
         spawn(self._follow_ray())
         spawn(self._tick())
         with suppress(TimeoutError):
-            async with asyncio.timeout(_FIRST_REPORTS_TIMEOUT_S):
-                await self._until(lambda: not any(map(self._membership.is_awaited, self._labelled)))
+            await self._until(
+                lambda: not any(map(self._membership.is_awaited, self._labelled)), _FIRST_REPORTS_TIMEOUT_S
+            )
         if not self.nodes:
             logger.info("waiting for a node: run `trimaran node`, or give a Ray node the label %s=POOL", POOL_LABEL)
         self._on_exit, self._on_nodes_changed, self.has_joined = on_exit, on_nodes_changed, True
         on_nodes_changed()
 
-    def start(self, worker_id: str, spec_json: str, node_id: str = "") -> None:
+    def start(self, worker_id: str, spec_json: str, node_id: str) -> None:
         if node_id not in self.nodes:
             asyncio.get_running_loop().call_soon(self._on_exit, worker_id, LOST)
             return
@@ -101,7 +101,7 @@ class ClusterLauncher:
             return node_id not in members or asked <= members[node_id].report.reading <= self._last_reading
 
         try:
-            await asyncio.wait_for(self._until(has_answered), NVML_TIMEOUT_S)
+            await self._until(has_answered, NVML_TIMEOUT_S)
         finally:
             if self._readings.get(node_id) == asked:
                 del self._readings[node_id]
@@ -114,8 +114,7 @@ class ClusterLauncher:
         self._notify()
         members = self._membership.members.values()
         with suppress(TimeoutError):
-            async with asyncio.timeout(_STOP_AGENTS_TIMEOUT_S):
-                await self._until(lambda: not any(member.report.started_by for member in members))
+            await self._until(lambda: not any(member.report.started_by for member in members), _STOP_AGENTS_TIMEOUT_S)
 
     def metrics(self) -> str:
         page = Page()
@@ -124,7 +123,7 @@ class ClusterLauncher:
             page.add(NODES, Labels([("pool", pool), ("state", state)]), count)
         return page.text()
 
-    async def _answer_report(self, report: NodeReport) -> NodeOrder:
+    async def answer_report(self, report: NodeReport) -> NodeOrder:
         """Answers when the order changes, or after a tick."""
 
         def order() -> NodeOrder:
@@ -144,8 +143,7 @@ class ClusterLauncher:
         self._notify()
         if not report.is_leaving and before.reading in (0, report.reading):
             with suppress(TimeoutError):
-                async with asyncio.timeout(_TICK_S):
-                    await self._until(lambda: order() != before)
+                await self._until(lambda: order() != before, _TICK_S)
         elif not report.is_leaving:
             await asyncio.sleep(_TICK_S / 20)  # it may have the order already, and be waiting for NVML
         return order()
@@ -221,9 +219,10 @@ class ClusterLauncher:
         self._progress.set()
         self._progress = asyncio.Event()
 
-    async def _until(self, condition: Callable[[], object]) -> None:
-        while not condition():
-            await self._progress.wait()
+    async def _until(self, condition: Callable[[], object], timeout_s: float) -> None:
+        async with asyncio.timeout(timeout_s):
+            while not condition():
+                await self._progress.wait()
 
 
 def _last_line(error: Exception) -> str:

@@ -17,14 +17,14 @@ class Launcher(Protocol):
     def nodes(self) -> Mapping[str, Node]:
         """By id. Complete once `connect` has returned, and in a cluster possibly empty."""
 
-    async def connect(self, on_exit: OnExit, on_nodes_changed: Callable[[], None] = ...) -> None:
+    async def connect(self, on_exit: OnExit, on_nodes_changed: Callable[[], None]) -> None:
         """Wait until workers can be started.
 
         `on_nodes_changed` is called when a node joins, begins to drain or is gone. A node leaves `nodes` before its
         workers are reported as exits.
         """
 
-    def start(self, worker_id: str, spec_json: str, node_id: str = ...) -> None:
+    def start(self, worker_id: str, spec_json: str, node_id: str) -> None:
         """Run `trimaran.worker.main.run(spec_json)` on the main thread of a new process on that node.
 
         The spec names control's paths, and a node elsewhere replaces them with its own. What the worker prints reaches

@@ -17,7 +17,7 @@ from msgspec import Struct
 
 from trimaran.cluster.fetched_folders import FetchedFolders
 from trimaran.cluster.ray_files import AGENT_SOCKET, RayFiles
-from trimaran.cluster.worker_watch import WorkerWatch
+from trimaran.cluster.worker_watch import watch_worker
 from trimaran.host.content_cache import ContentCache, cache_folder
 from trimaran.host.processes import ProcessHandle, record_process
 from trimaran.model.errors import ServingError
@@ -87,7 +87,7 @@ class NodeWorkers:
             info = WorkerInfo(question["worker_id"], pid, spec["model"])
             worker = self._watch(info, ProcessHandle(pid))
             try:
-                await self._localise(spec, info)
+                await self._use_local_paths(spec, info)
             except (ServingError, OSError) as error:
                 cause = error.message if isinstance(error, ServingError) else str(error) or "control does not answer"
                 worker.failure = f"could not get the model's files onto its node: {cause}"
@@ -99,7 +99,7 @@ class NodeWorkers:
                 writer.write(json.dumps(answer).encode() + b"\n")
             self._remove_unused_folders()
 
-    async def _localise(self, spec: dict[str, Any], info: WorkerInfo) -> None:
+    async def _use_local_paths(self, spec: dict[str, Any], info: WorkerInfo) -> None:
         """Puts this node's paths in place of control's."""
         options = self._options
         info.folder_key, files = await self._folders.describe(
@@ -118,19 +118,17 @@ class NodeWorkers:
     def _watch(self, info: WorkerInfo, process: ProcessHandle) -> _Worker:
         async def report_exit() -> None:
             with closing(process):
-                watch = WorkerWatch(process)
-                await watch.until_exit()
-                how = worker.failure or watch.describe(await process.reaped_exit_code())
+                how = await watch_worker(process)
                 if self._workers.get(info.worker_id) is not worker:
                     return
                 del self._workers[info.worker_id]
-            self.exits[info.worker_id] = how
+            self.exits[info.worker_id] = worker.failure or how
             self._on_change()
             for extension in ("pid", "json"):
                 self._record(info, extension).unlink(missing_ok=True)
             self._remove_unused_folders()
 
-        self.kill(info.worker_id)  # a namesake, left by a control whose state is lost
+        self.kill(info.worker_id)  # one with the same id, left by a control whose state is lost
         worker = self._workers[info.worker_id] = _Worker(info, process)
         spawn(report_exit())
         self._on_change()

@@ -3,10 +3,9 @@
 import logging
 import socket
 
-import psutil
 from msgspec import Struct, field
 
-from trimaran.host.cpus import memory_limit_bytes, usable_cpus
+from trimaran.host.cpus import usable_cpus, usable_memory_bytes
 from trimaran.host.gpus import HostGpus
 from trimaran.host.nvml import Device, Memory
 from trimaran.model.options import GpuOptions
@@ -33,7 +32,7 @@ class ThisMachine:
         self.gpus = HostGpus()
         self._options = options
 
-    async def describe(self, node_id: str = LOCAL_NODE_ID, name: str = "", pool: str = DEFAULT_POOL) -> Node:
+    async def describe(self, name: str = "", pool: str = DEFAULT_POOL) -> Node:
         """Finds the GPUs, and logs them. Call it once."""
         await self.gpus.discover(self._options.min_compute_capability)
         inventory = self.gpus.inventory
@@ -48,11 +47,11 @@ class ThisMachine:
             for gpu_id in sorted(by_gpu.keys() - inventory.gpus.keys()):
                 logger.warning("%s: there is no GPU %d; the GPUs here are %s", flag, gpu_id, list(inventory.gpus))
         return Node(
-            id=node_id,
+            id=LOCAL_NODE_ID,
             name=name or socket.gethostname(),
             pool=pool,
             cpus=usable_cpus(),
-            memory_bytes=int(min(psutil.virtual_memory().total, memory_limit_bytes())),
+            memory_bytes=usable_memory_bytes(),
             gpus=inventory.gpus,
         )
 

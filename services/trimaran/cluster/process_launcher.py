@@ -10,28 +10,28 @@ from urllib.parse import quote
 
 from trimaran.cluster.launcher import OnExit
 from trimaran.cluster.nodes import LOCAL_NODE_ID, Node, ThisMachine
-from trimaran.cluster.worker_watch import WorkerWatch
+from trimaran.cluster.worker_watch import watch_worker
 from trimaran.host.nvml import Memory
 from trimaran.host.processes import ProcessHandle, record_process
 from trimaran.model.options import GpuOptions
+from trimaran.wire.tasks import spawn
 
 
 class ProcessLauncher:
-    def __init__(self, run_dir: Path, gpu: GpuOptions | None = None, *, module: str = "trimaran.worker") -> None:
+    def __init__(self, run_dir: Path, gpu: GpuOptions, *, module: str = "trimaran.worker") -> None:
         self.nodes: dict[str, Node] = {}
-        self._machine = ThisMachine(gpu or GpuOptions())
+        self._machine = ThisMachine(gpu)
         self._workers_dir = run_dir / "workers"
         self._module = module
         self._handles: dict[str, ProcessHandle] = {}
-        self._watchers: dict[str, asyncio.Task[None]] = {}
 
-    async def connect(self, on_exit: OnExit, on_nodes_changed: Callable[[], None] = lambda: None) -> None:
+    async def connect(self, on_exit: OnExit, on_nodes_changed: Callable[[], None]) -> None:
         self._on_exit = on_exit
         self.nodes[LOCAL_NODE_ID] = await self._machine.describe()
         on_nodes_changed()
         self._workers_dir.mkdir(mode=0o700, exist_ok=True)
 
-    def start(self, worker_id: str, spec_json: str, node_id: str = LOCAL_NODE_ID) -> None:
+    def start(self, worker_id: str, spec_json: str, node_id: str) -> None:
         spec_file = self._file(worker_id, "json")
         child = None
         try:
@@ -66,14 +66,12 @@ class ProcessLauncher:
     def _watch(self, worker_id: str, handle: ProcessHandle, child: subprocess.Popen[bytes] | None) -> None:
         async def report_exit() -> None:
             with closing(handle):
-                watch = WorkerWatch(handle)
-                await watch.until_exit()
-                exit_code = child.wait() if child else await handle.reaped_exit_code()
-                del self._handles[worker_id], self._watchers[worker_id]
-            self._report(worker_id, watch.describe(exit_code))
+                how = await watch_worker(handle, child)
+                del self._handles[worker_id]
+            self._report(worker_id, how)
 
         self._handles[worker_id] = handle
-        self._watchers[worker_id] = asyncio.create_task(report_exit())
+        spawn(report_exit())
 
     def _report(self, worker_id: str, how: str) -> None:
         for extension in ("json", "pid"):

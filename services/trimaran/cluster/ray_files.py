@@ -31,6 +31,10 @@ class RayFiles:
         self.node_record = self.root / "node.pid"  # written last: the node is up
         self.output_fifo = self.root / "output"  # what actors write here reaches the node's standard error
 
+    def open_output(self) -> int:
+        os.mkfifo(self.output_fifo, 0o600)
+        return os.open(self.output_fifo, os.O_RDWR | os.O_NONBLOCK)  # as a writer too, or it ends with the last actor
+
     async def wait_for_node(self) -> ProcessHandle:
         """The process that owns this host's Ray node, once that is up."""
         while not (owner := ProcessHandle.from_record(self.node_record)):

@@ -11,7 +11,7 @@ from trimaran.cluster.launcher import OnExit
 from trimaran.cluster.nodes import LOCAL_NODE_ID, Node, ThisMachine
 from trimaran.cluster.ray_files import RayFiles
 from trimaran.cluster.ray_thread import RayThread
-from trimaran.cluster.worker_watch import WorkerWatch
+from trimaran.cluster.worker_watch import watch_worker
 from trimaran.host.nvml import Memory
 from trimaran.host.processes import ProcessHandle, describe_exit
 from trimaran.model.options import GpuOptions
@@ -24,24 +24,22 @@ if TYPE_CHECKING:
 class RayLauncher:
     """It watches its workers' processes itself and gives them control's own paths, so it needs no node agent."""
 
-    def __init__(
-        self, run_dir: Path, gpu: GpuOptions | None = None, *, main: Callable[[str], object] = worker_main.run
-    ) -> None:
+    def __init__(self, run_dir: Path, gpu: GpuOptions, *, main: Callable[[str], object] = worker_main.run) -> None:
         self.nodes: dict[str, Node] = {}
-        self._machine = ThisMachine(gpu or GpuOptions())
+        self._machine = ThisMachine(gpu)
         self._files = RayFiles(run_dir)
         self._main = main
         self._ray = RayThread(self._files)
         self._watchers: dict[str, asyncio.Task[None]] = {}
         self._processes: dict[str, ProcessHandle] = {}
 
-    async def connect(self, on_exit: OnExit, on_nodes_changed: Callable[[], None] = lambda: None) -> None:
+    async def connect(self, on_exit: OnExit, on_nodes_changed: Callable[[], None]) -> None:
         self._on_exit = on_exit
         self.nodes[LOCAL_NODE_ID] = await self._machine.describe()
         on_nodes_changed()
         await self._ray.connect()
 
-    def start(self, worker_id: str, spec_json: str, node_id: str = LOCAL_NODE_ID) -> None:
+    def start(self, worker_id: str, spec_json: str, node_id: str) -> None:
         self._watch(worker_id, self._run(worker_id, self._ray.call(self._ray.driver.create, worker_id), spec_json))
 
     def adopt(self, worker_ids: Iterable[str]) -> None:
@@ -99,7 +97,6 @@ class RayLauncher:
             await asyncio.wait([call])
             return describe_exit(None)
         with closing(process):
-            watch = WorkerWatch(process)
-            await watch.until_exit()
+            how = await watch_worker(process)
             del self._processes[worker_id]
-            return watch.describe(await process.reaped_exit_code())
+        return how

@@ -42,21 +42,7 @@ def run_node(options: ServerOptions) -> None:
 
     Call it on the main thread of a process that has not imported Ray. The node never outlives that process.
     """
-    if not options.ray_address:
-        run_head(Path(options.run_dir))
-    else:
-        token = None if keeps_ray_credentials(options) else _as_token(Credentials.read(options.mesh).secret)
-        _run(RayFiles(Path(options.run_dir)), role_of(options), token)
-
-
-def run_head(run_dir: Path) -> None:
-    """As `run_node`, for a cluster of one machine."""
-    _run(RayFiles(run_dir), RayRole(), secrets.token_hex(32).encode())
-
-
-def _as_token(secret: bytes) -> bytes:
-    """A token travels in a header, so a secret with line breaks or raw bytes cannot be one as it is."""
-    return secret if re.fullmatch(rb"[!-~]+", secret) else hashlib.sha256(secret).hexdigest().encode()
+    _run(RayFiles(Path(options.run_dir)), role_of(options), _token(options))
 
 
 def _run(files: RayFiles, role: RayRole, token: bytes | None) -> None:
@@ -65,9 +51,7 @@ def _run(files: RayFiles, role: RayRole, token: bytes | None) -> None:
     files.root.mkdir(mode=0o700)
     files.token.touch(mode=0o600)
     files.token.write_bytes(token or b"")
-    os.mkfifo(files.output_fifo, 0o600)
-    # Open for writing too, so that it does not end when the last actor goes.
-    output_fd = os.open(files.output_fifo, os.O_RDWR | os.O_NONBLOCK)
+    output_fd = files.open_output()
     files.configure_environment(keep_credentials=token is None)
     # Ray sets this to 1 in an actor that lacks it. The actor removes the empty value again.
     os.environ.setdefault("OMP_NUM_THREADS", "")
@@ -99,6 +83,16 @@ def _run(files: RayFiles, role: RayRole, token: bytes | None) -> None:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
         _copy_to_stderr(output_fd)
+
+
+def _token(options: ServerOptions) -> bytes | None:
+    """None if Ray's own settings name it. It travels in a header, so a secret that is not plain text is hashed."""
+    if not options.ray_address:
+        return secrets.token_hex(32).encode()
+    if keeps_ray_credentials(options):
+        return None
+    secret = Credentials.read(options.mesh).secret
+    return secret if re.fullmatch(rb"[!-~]+", secret) else hashlib.sha256(secret).hexdigest().encode()
 
 
 def _start(files: RayFiles, role: RayRole) -> "TrimmedNode":

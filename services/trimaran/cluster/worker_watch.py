@@ -5,6 +5,7 @@ import signal
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
+from subprocess import Popen
 
 from trimaran.host.freezes import CHECK_INTERVAL_S, FROZEN, FreezeDetector
 from trimaran.host.processes import ProcessHandle, describe_exit
@@ -12,36 +13,27 @@ from trimaran.host.processes import ProcessHandle, describe_exit
 _VMSTAT = Path("/proc/vmstat")
 
 
-class WorkerWatch:
-    def __init__(self, process: ProcessHandle) -> None:
-        self._process = process
-        self._freeze = FreezeDetector(process.pid)
-        self._was_frozen = False
-        # At the last few checks, since a large process takes a while to go after it has been counted.
-        self._oom_kills: deque[int] = deque(maxlen=3)
-
-    async def until_exit(self) -> None:
-        """Kills it if it stays frozen, and whatever it leaves running."""
-        self._check()
-        try:
-            await self._process.wait()
-        finally:
-            self._timer.cancel()
-        self._process.kill_group()
-
-    def describe(self, exit_code: int | None) -> str:
-        if self._was_frozen:
-            return FROZEN
-        if exit_code in (None, -signal.SIGKILL) and _count_oom_kills() > self._oom_kills[0]:
-            return f"{describe_exit(exit_code)}, probably because memory ran out"
-        return describe_exit(exit_code)
-
-    def _check(self) -> None:
-        self._timer = asyncio.get_running_loop().call_later(CHECK_INTERVAL_S, self._check)
-        self._oom_kills.append(_count_oom_kills())
-        if self._freeze.stays_frozen():
-            self._was_frozen = True
-            self._process.kill()
+async def watch_worker(process: ProcessHandle, child: Popen[bytes] | None = None) -> str:
+    """Kills it if it stays frozen, and whatever it leaves running. If it is our `child`, this reaps it."""
+    freeze, was_frozen = FreezeDetector(process.pid), False
+    # At the last few checks, since a large process takes a while to go after it has been counted.
+    oom_kills: deque[int] = deque(maxlen=3)
+    while True:
+        oom_kills.append(_count_oom_kills())
+        if freeze.stays_frozen():
+            was_frozen = True
+            process.kill()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(CHECK_INTERVAL_S):
+                await process.wait()
+            break
+    process.kill_group()
+    exit_code = child.wait() if child else await process.reaped_exit_code()
+    if was_frozen:
+        return FROZEN
+    if exit_code in (None, -signal.SIGKILL) and _count_oom_kills() > oom_kills[0]:
+        return f"{describe_exit(exit_code)}, probably because memory ran out"
+    return describe_exit(exit_code)
 
 
 def _count_oom_kills() -> int:

@@ -26,18 +26,17 @@ class Hosts:
         self._unready_reason = ""
 
     def calls(self, controller: Controller) -> dict[str, Callable[[Any], Awaitable[Any]]]:
-        if self._cluster is None:
+        if (cluster := self._cluster) is None:
             return {}
         files = NodeFiles(lambda: {revision.folder for revision in controller.state.revisions.values()})
-        hear_node = self._cluster.calls["ReportNode"]
 
         async def report_node(report: NodeReport) -> NodeOrder:
-            order: NodeOrder = await hear_node(report)
+            order = await cluster.answer_report(report)
             if not report.is_ready:
                 order.unready_reason = _why_node_is_unready(controller, report.id)
             return order
 
-        return self._cluster.calls | files.calls | {"ReportNode": report_node}
+        return files.calls | {"ReportNode": report_node}
 
     async def open_probes(self, own_metrics: Callable[[], str]) -> None:
         """Call it once the control API is open."""

@@ -12,24 +12,20 @@ def usable_cpus() -> int:
 
 
 def usable_memory_bytes() -> int:
-    return int(min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), memory_limit_bytes()))
+    """The machine's, or the tightest limit on the process's cgroup or an ancestor."""
+    sizes_bytes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    with suppress(OSError):
+        folders = cgroup_dirs(Path("/proc/self"), "memory")
+        files = (folder / name for folder in folders for name in ("memory.max", "memory.limit_in_bytes"))
+        limits = (file.read_text().strip() for file in files if file.exists())
+        sizes_bytes += [int(limit) for limit in limits if limit != "max"]
+    return min(sizes_bytes)
 
 
 def quota_cpus(proc_dir: Path = Path("/proc/self")) -> float:
     """The tightest CPU quota on the process's cgroup or an ancestor, or infinity."""
     try:
         return min(map(_quota_cpus_of, cgroup_dirs(proc_dir, "cpu")), default=math.inf)
-    except OSError:
-        return math.inf
-
-
-def memory_limit_bytes(proc_dir: Path = Path("/proc/self")) -> float:
-    """The tightest memory limit on the process's cgroup or an ancestor, or infinity."""
-    try:
-        folders = list(cgroup_dirs(proc_dir, "memory"))
-        files = (folder / name for folder in folders for name in ("memory.max", "memory.limit_in_bytes"))
-        limits = (file.read_text().strip() for file in files if file.exists())
-        return min((int(limit) for limit in limits if limit != "max"), default=math.inf)
     except OSError:
         return math.inf
 

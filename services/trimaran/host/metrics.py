@@ -28,14 +28,14 @@ _NVML_TIMEOUT_S = 2
 
 
 class GpuMeter:
-    def __init__(self, probe: HostGpus) -> None:
-        self._probe = probe
+    def __init__(self, gpus: HostGpus) -> None:
+        self._gpus = gpus
         self._first_energy_j: dict[int, float] = {}
 
     async def readings(self) -> dict[int, Reading]:
         """By GPU id. Energy counts from the first call."""
         try:
-            readings = await self._probe.readings(_NVML_TIMEOUT_S)
+            readings = await self._gpus.readings(_NVML_TIMEOUT_S)
         except TimeoutError:
             logger.warning("NVML did not answer in %d s, so the GPUs' numbers are left out", _NVML_TIMEOUT_S)
             return {}

@@ -7,8 +7,13 @@ import time
 _LOG_EVERY_S = 10
 
 
-def as_text(text: str) -> str:
-    return "".join(each if each.isprintable() or each in "\n\t" else ascii(each)[1:-1] for each in text)
+def printable(text: str, keep: str = "") -> str:
+    """Escapes the characters that are not printable, except those in `keep`."""
+    return "".join(each if each.isprintable() or each in keep else ascii(each)[1:-1] for each in text)
+
+
+def printable_lines(text: str) -> str:
+    return printable(text, keep="\n\t")
 
 
 def print_line(line: str) -> None:
@@ -27,10 +32,10 @@ class Progress:
     def show(self, status: str) -> None:
         if self._is_terminal:
             width = shutil.get_terminal_size().columns - 1
-            print(f"\r\x1b[K{as_text(status)[:width]}", end="", file=sys.stderr, flush=True)
+            print(f"\r\x1b[K{printable_lines(status)[:width]}", end="", file=sys.stderr, flush=True)
         elif time.monotonic() >= self._next_log_s:
             self._next_log_s = time.monotonic() + _LOG_EVERY_S
-            print(as_text(status), file=sys.stderr, flush=True)
+            print(printable_lines(status), file=sys.stderr, flush=True)
 
     def clear(self) -> None:
         if self._is_terminal:
@@ -39,9 +44,9 @@ class Progress:
     def say(self, message: str) -> None:
         """A remark that stays."""
         self.clear()
-        print(as_text(message), file=sys.stderr, flush=True)
+        print(printable_lines(message), file=sys.stderr, flush=True)
 
     def print(self, result: str) -> None:
         """On standard output."""
         self.clear()
-        print_line(as_text(result))
+        print_line(printable_lines(result))

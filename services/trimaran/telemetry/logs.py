@@ -22,11 +22,7 @@ class Logs:
         self.settings = self._startup = options
         self._source = source
         self._version = version
-        self._handler = (
-            LogFile(options.log_file, encoding="utf-8", errors="backslashreplace")
-            if options.log_file
-            else logging.StreamHandler(sys.stderr)
-        )
+        self._handler = LogFile(options.log_file) if options.log_file else logging.StreamHandler(sys.stderr)
         self._handler.addFilter(self._is_wanted)
         logging.basicConfig(level=logging.INFO, handlers=[self._handler], force=True)
         logging.captureWarnings(True)

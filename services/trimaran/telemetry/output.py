@@ -27,8 +27,8 @@ def never_fail_to_print() -> None:
 class LogFile(logging.FileHandler):
     """A record that the file will not take goes to standard error, without `logging`'s traceback for each."""
 
-    def __init__(self, filename: str, *, encoding: str, errors: str) -> None:
-        super().__init__(filename, encoding=encoding, errors=errors)
+    def __init__(self, filename: str) -> None:
+        super().__init__(filename, encoding="utf-8", errors="backslashreplace")
         self._console = sys.stderr  # a worker goes on to replace it with a stream that leads back here
 
     def handleError(self, record: logging.LogRecord) -> None:

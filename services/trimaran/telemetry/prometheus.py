@@ -56,15 +56,15 @@ class Page:
     def __init__(self) -> None:
         self._samples: dict[Family, list[str]] = {}
 
-    def add(self, family: Family, labels: Labels, value: float) -> None:
-        self._add(family, "", labels, value)
+    def add(self, family: Family, labels: Labels, value: float, suffix: str = "") -> None:
+        self._samples.setdefault(family, []).append(f"{family.name}{suffix}{labels} {_number(value)}\n")
 
     def add_histogram(self, family: Family, labels: Labels, histogram: Histogram) -> None:
         buckets = histogram.buckets()
         for bound, count in buckets:
-            self._add(family, "_bucket", labels.plus("le", _number(bound)), count)
-        self._add(family, "_sum", labels, histogram.sum)
-        self._add(family, "_count", labels, buckets[-1][1])
+            self.add(family, labels.plus("le", _number(bound)), count, "_bucket")
+        self.add(family, labels, histogram.sum, "_sum")
+        self.add(family, labels, buckets[-1][1], "_count")
 
     def add_timings(self, family: Family, labels: Labels, timings: Timings) -> None:
         """Most of a page is these, and requests wait while it is written, so a line costs one formatting."""
@@ -72,16 +72,16 @@ class Page:
         counts = list(accumulate(timings.counts))
         lines = [f'{start}{bound}"}} {count}\n' for bound, count in zip(_TIMING_BOUNDS, counts, strict=True)]
         self._samples.setdefault(family, []).extend(lines)
-        self._add(family, "_sum", labels, timings.sum_ns / 1e9)
-        self._add(family, "_count", labels, counts[-1])
+        self.add(family, labels, timings.sum_ns / 1e9, "_sum")
+        self.add(family, labels, counts[-1], "_count")
 
     def add_summary(
         self, family: Family, labels: Labels, quantiles: Mapping[float, float], total: float, count: int
     ) -> None:
         for fraction, value in quantiles.items():
-            self._add(family, "", labels.plus("quantile", _number(fraction)), value)
-        self._add(family, "_sum", labels, total)
-        self._add(family, "_count", labels, count)
+            self.add(family, labels.plus("quantile", _number(fraction)), value)
+        self.add(family, labels, total, "_sum")
+        self.add(family, labels, count, "_count")
 
     def text(self) -> str:
         lines = []
@@ -90,9 +90,6 @@ class Page:
             lines.append(f"# TYPE {family.name} {family.kind}\n")
             lines += samples
         return "".join(lines)
-
-    def _add(self, family: Family, suffix: str, labels: Labels, value: float) -> None:
-        self._samples.setdefault(family, []).append(f"{family.name}{suffix}{labels} {_number(value)}\n")
 
 
 def _number(value: float) -> str:

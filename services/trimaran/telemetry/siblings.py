@@ -8,7 +8,7 @@ from pathlib import Path
 from trimaran.model.options import ServerOptions
 from trimaran.wire.tasks import keep_listening
 
-_PATIENCE_S = 2
+_TIMEOUT_S = 2
 
 
 async def offer_page(options: ServerOptions, name: str, render: Callable[[], str]) -> None:
@@ -31,7 +31,7 @@ async def offered_pages(options: ServerOptions) -> list[str]:
 
 async def _fetch(path: Path) -> str:
     with suppress(OSError):
-        async with asyncio.timeout(_PATIENCE_S):
+        async with asyncio.timeout(_TIMEOUT_S):
             reader, writer = await asyncio.open_unix_connection(path)
             with closing(writer):
                 page = await reader.read()

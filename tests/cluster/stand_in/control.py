@@ -11,6 +11,7 @@ import uvloop
 from tests.cluster.stand_in.main import run
 from trimaran.cluster.process_launcher import ProcessLauncher
 from trimaran.cluster.ray_launcher import RayLauncher
+from trimaran.model.options import GpuOptions
 
 
 async def main(kind, run_dir, report_fd):
@@ -18,10 +19,10 @@ async def main(kind, run_dir, report_fd):
         os.write(int(report_fd), json.dumps(message).encode() + b"\n")
 
     if kind == "ray":
-        launcher = RayLauncher(Path(run_dir), main=run)
+        launcher = RayLauncher(Path(run_dir), GpuOptions(), main=run)
     else:
-        launcher = ProcessLauncher(Path(run_dir), module="tests.cluster.stand_in")
-    await launcher.connect(report)
+        launcher = ProcessLauncher(Path(run_dir), GpuOptions(), module="tests.cluster.stand_in")
+    await launcher.connect(report, lambda: None)
     while line := await asyncio.to_thread(sys.stdin.readline):
         method, *arguments = json.loads(line)
         getattr(launcher, method)(*arguments)

@@ -61,7 +61,7 @@ def server(request, tmp_path_factory):
 def tables(given):
     parser = argparse.ArgumentParser()
     flags.add_arguments(parser)
-    options, _ = flags.server_options(parser.parse_args(given), needs_models=False)
+    options, _ = flags.server_options(parser.parse_args(["--model-repository=/nonexistent", *given]))
 
     async def build():
         gateway = Gateway(replace(options, run_dir="/nonexistent"), None)

@@ -20,8 +20,6 @@ from trimaran.model.errors import Failure, ServingError, internal
 
 
 class Generators:
-    """A context manager."""
-
     def __init__(self, count: int) -> None:
         self._count = count
         self._processes: list[subprocess.Popen[bytes]] = []
@@ -73,7 +71,7 @@ class Generators:
         return answers
 
 
-async def _obey(pipe: Connection) -> None:
+async def _run_commands(pipe: Connection) -> None:
     driver: Driver
     is_running = False
     try:
@@ -113,4 +111,4 @@ async def _receive(pipe: Connection) -> Any:
 if __name__ == "__main__":
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    uvloop.run(_obey(Connection(int(sys.argv[1]))))
+    uvloop.run(_run_commands(Connection(int(sys.argv[1]))))

@@ -1,7 +1,7 @@
 """Measures one load: warm up, then window after window until the figures settle."""
 
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -13,6 +13,7 @@ from trimaran.analyzer.load.workload import Load, Workload
 from trimaran.analyzer.results import Result
 from trimaran.client.endpoint import Endpoint
 from trimaran.client.metadata import MetadataClient
+from trimaran.host.terminal import Progress
 from trimaran.model.errors import Code, ServingError
 
 _PROGRESS_EVERY_S = 0.5
@@ -23,7 +24,7 @@ class Method:
     warm_up_s: float
     duration_s: float
     max_duration_s: float
-    tolerance: float
+    tolerance: float  # the share by which windows may differ and still count as steady
     latency_limit_ms: float | None
 
 
@@ -36,17 +37,17 @@ class Meter:
     metrics: Endpoint | None = None
     models: Collection[str] = ()  # whose memory counts
 
-    def measure(self, load: Load, show: Callable[[str], None]) -> Result:
-        """Raises ServingError if requests only fail."""
-        method = self.method
+    def measure(self, load: Load, progress: Progress, step: str) -> Result:
+        """`step` begins each line of progress. Raises ServingError if requests only fail."""
+        method, title = self.method, f"{step} {load}"
         self.generators.start(self.workload, load)
-        self._warm_up(load, show)
+        self._warm_up(load, progress, title)
         before = server_figures.read_totals(self.client)
         self.generators.cut()
         windows: list[Window] = []
         window_s = method.duration_s / STEADY_WINDOWS
         while len(windows) < max(STEADY_WINDOWS, round(method.max_duration_s / window_s)):
-            windows.append(self._watch(window_s, f"{load}: window {len(windows) + 1}", show))
+            windows.append(self._watch(window_s, progress, f"{title}: window {len(windows) + 1}"))
             if is_steady(windows, load, method.tolerance) or is_overloaded(windows, load):
                 break
         tail = self.generators.finish()
@@ -64,22 +65,22 @@ class Meter:
                 result.memory = server_figures.read_memory(self.metrics, self.models)
         return result
 
-    def _warm_up(self, load: Load, show: Callable[[str], None]) -> None:
+    def _warm_up(self, load: Load, progress: Progress, title: str) -> None:
         """Lasts until the first request has ended too, since that one may wait for the model to wake."""
-        window = self._watch(self.method.warm_up_s, f"{load}: warming up", show)
+        window = self._watch(self.method.warm_up_s, progress, f"{title}: warming up")
         while self.method.warm_up_s and not window.latencies_s and not window.errors:
-            window = self._watch(0.1, f"{load}: waiting for the first answer", show)
+            window = self._watch(0.1, progress, f"{title}: waiting for the first answer")
         if window.errors and not window.latencies_s:
             _check_answered(in_turn([window, self.generators.finish()]), load)
             self.generators.start(self.workload, load)
 
-    def _watch(self, duration_s: float, title: str, show: Callable[[str], None]) -> Window:
+    def _watch(self, duration_s: float, progress: Progress, title: str) -> Window:
         end_s = time.monotonic() + duration_s
         parts: list[Window] = []
         while not parts or time.monotonic() < end_s:
             time.sleep(max(0, min(end_s - time.monotonic(), _PROGRESS_EVERY_S)))
             parts.append(self.generators.cut())
-            show(f"{title}, {len(parts[-1].latencies_s) / parts[-1].duration_s:,.0f} answers/s")
+            progress.show(f"{title}, {len(parts[-1].latencies_s) / parts[-1].duration_s:,.0f} answers/s")
         return in_turn(parts)
 
 

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 _MOST_KINDS_OF_ERROR = 20
-_LISTS = ("latencies_s", "service_s", "first_s", "abandoned_s")
 
 
 def _times() -> "array[float]":
@@ -33,16 +32,18 @@ class Window:
 
 
 def in_turn(windows: Sequence[Window]) -> Window:
+    """The sum of windows that followed each other."""
     total = Window()
     for window in windows:
-        for name in (*_LISTS, "duration_s", "busy_s", "due", "late_s", "responses", "errors"):
+        for name, value in vars(window).items():
             so_far = getattr(total, name)
-            so_far += getattr(window, name)  # in place, since a long run has many
+            so_far += value  # in place, since a long run has many
             setattr(total, name, so_far)
     return total
 
 
 def side_by_side(windows: Sequence[Window]) -> Window:
+    """The sum of several generators' windows of the same time."""
     total = in_turn(windows)
     total.duration_s /= len(windows)
     total.busy_s = max(window.busy_s for window in windows)

@@ -1,7 +1,7 @@
 """What is sent: the requests, and how hard."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -10,9 +10,10 @@ import numpy as np
 from trimaran.analyzer.rows import Row, open_lines, parse_json, to_row
 from trimaran.client.endpoint import Target
 from trimaran.client.metadata import ModelInfo
-from trimaran.client.values import TensorSpec
+from trimaran.client.values import InputSpec
 from trimaran.model.datatypes import numpy_dtype
 from trimaran.model.errors import ServingError, invalid
+from trimaran.model.signature import fits
 from trimaran.model.tensor import Array, Shape, format_shape, from_array
 
 Transport = Literal["http", "http-json", "grpc", "grpc-stream"]
@@ -53,16 +54,13 @@ class Workload:
 
 @dataclass(frozen=True)
 class Requests:
-    """The user's wishes, which the model's description turns into a workload."""
+    """What the command line says to send. With the model's metadata it makes a workload."""
 
     transport: Transport
     file: Path | None
     shapes: dict[str, Shape]
     batch_size: int
     sequence_length: int
-
-    def over_a_stream(self) -> "Requests":
-        return replace(self, transport="grpc-stream")
 
     def workload(self, target: Target, model: ModelInfo) -> Workload:
         transport = self.transport
@@ -108,13 +106,13 @@ def _make_up_rows(model: ModelInfo, shapes: dict[str, Shape], batch_size: int) -
     return rows
 
 
-def _shape(spec: TensorSpec, given: Shape | None, batch_size: int) -> Shape:
+def _shape(spec: InputSpec, given: Shape | None, batch_size: int) -> Shape:
     """A `batch_size` of 0 is for an input with no batch dimension."""
     dims = spec.shape[1:] if batch_size else spec.shape
     example = f"--shape {spec.name}={','.join(str(16 if size == -1 else size) for size in dims)}"
     if given is None and -1 in dims:
         raise invalid(f"input {spec} varies in size; choose one, as in {example}, or give requests with --input")
-    if given and (len(given) != len(dims) or any(dim not in (-1, size) for dim, size in zip(dims, given, strict=True))):
+    if given and not fits(given, dims):
         raise invalid(f"input {spec} cannot be {format_shape(given)}; leave out any batch dimension, as in {example}")
     shape = (batch_size, *(given or dims)) if batch_size else given or dims
     if math.prod(shape) > _MOST_ELEMENTS:

@@ -25,7 +25,7 @@ from trimaran.analyzer.offline.output_file import OutputFile, json_values, open_
 from trimaran.analyzer.offline.sequences import Sequences
 from trimaran.analyzer.rows import Line, open_lines, parse_json, row_id, to_row
 from trimaran.client.endpoint import Target
-from trimaran.client.http import HttpClient, http_outputs
+from trimaran.client.http import HttpClient, answers_ok, http_outputs
 from trimaran.client.metadata import ModelInfo, describe
 from trimaran.host.terminal import Progress
 from trimaran.model.errors import ServingError, invalid, unavailable
@@ -36,8 +36,8 @@ _PAUSES_S = (0.25, 0.5, 1, 2, 4, 8)  # between the tries of a row while the serv
 _TICK_S = 0.25
 _SHOWN_FAILURES = 10
 _NO_ANSWER = 0
-_NEVER_THE_ROW = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.TOO_MANY_REQUESTS)
-_PASSING = (_NO_ANSWER, HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.BAD_GATEWAY, HTTPStatus.SERVICE_UNAVAILABLE)
+_CALLER_FAULTS = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.TOO_MANY_REQUESTS)
+_TRANSIENT = (_NO_ANSWER, HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.BAD_GATEWAY, HTTPStatus.SERVICE_UNAVAILABLE)
 
 
 @dataclass(slots=True)
@@ -52,8 +52,7 @@ class _Job:
 
 def answer_file(target: Target, source: Path, output: Path, concurrency: int) -> int:
     """Returns how many rows failed. Raises ServingError if it has to stop, and can then be run again."""
-    client, progress = HttpClient(target), Progress()
-    model = describe(client)
+    model, progress = describe(HttpClient(target)), Progress()
     if model.is_decoupled:
         raise invalid(f"'{target.model}' streams its responses, and --input needs one answer for each row")
     if (total := _count_rows(source)) == 0:
@@ -64,7 +63,7 @@ def answer_file(target: Target, source: Path, output: Path, concurrency: int) ->
         if output_file.rows:
             progress.say(f"Resuming after {output_file.rows:,} rows")
         try:
-            uvloop.run(_Batch(client, model, lines, output_file, concurrency, progress, total).run())
+            uvloop.run(_Batch(target, model, lines, output_file, concurrency, progress, total).run())
         except (KeyboardInterrupt, ServingError):
             progress.say(f"Stopped after {output_file.rows:,} rows. The same command resumes from there.")
             raise
@@ -99,7 +98,7 @@ def _count_rows(source: Path) -> int | None:
 class _Batch:
     def __init__(
         self,
-        client: HttpClient,
+        target: Target,
         model: ModelInfo,
         lines: Iterator[Line],
         output_file: OutputFile,
@@ -107,14 +106,14 @@ class _Batch:
         progress: Progress,
         total: int | None,
     ) -> None:
-        self._remote, self._model, self._lines, self._output_file = client, model, lines, output_file
+        self._target, self._model, self._lines, self._output_file = target, model, lines, output_file
         self._concurrency, self._progress, self._total = concurrency, progress, total
-        self._client = HttpLoadClient(client.target, self._ended, as_json=not model.takes_binary)
+        self._client = HttpLoadClient(target, self._ended, as_json=not model.takes_binary)
         self._unwritten: deque[_Job] = deque()
         self._held_bytes = 0
         self._suspects: deque[_Job] = deque()  # they failed, and each stays until it has been tried alone
         self._open_calls = 0
-        self._is_alone = False  # the open call has had no company
+        self._is_alone = False  # no other call was open beside the open one
         self._has_read_all = False
         self._ends: list[tuple[Call, str]] = []
         self._woken = asyncio.Event()
@@ -129,7 +128,7 @@ class _Batch:
                 self._woken.clear()
                 ends, self._ends = self._ends, []
                 for call, error in ends:
-                    await self._settle(call, error)
+                    await self._handle_end(call, error)
                 self._write()
                 self._send()
                 self._tick()
@@ -182,7 +181,7 @@ class _Batch:
         now_s = time.monotonic()
         self._client.send(job.message, Call(now_s, now_s, job))
 
-    async def _settle(self, call: Call, error: str) -> None:
+    async def _handle_end(self, call: Call, error: str) -> None:
         job: _Job = call.subject
         self._open_calls -= 1
         if self._suspects and self._suspects[0] is job:
@@ -191,13 +190,13 @@ class _Batch:
             self._end(job, self._outputs(call))
         elif not self._is_alone:
             self._suspects.append(job)
-        elif call.status in _PASSING and error is not TIMED_OUT and job.lone_failures < len(_PAUSES_S):
+        elif call.status in _TRANSIENT and error is not TIMED_OUT and job.lone_failures < len(_PAUSES_S):
             self._progress.show(f"line {job.line[0]}: {error}; trying again")
             self._output_file.flush()
             await asyncio.sleep(_PAUSES_S[job.lone_failures])
             job.lone_failures += 1
             self._suspects.appendleft(job)
-        elif call.status in _NEVER_THE_ROW or not self._remote.is_ready():
+        elif call.status in _CALLER_FAULTS or not answers_ok(self._target.endpoint, f"{self._target.path}/ready"):
             raise unavailable(f"line {job.line[0]}: {error}")
         else:
             self._end(job, error)
@@ -232,7 +231,7 @@ class _Batch:
             return
         self._next_tick_s = now_s + _TICK_S
         self._output_file.flush()
-        self._client.expire(now_s - self._remote.target.endpoint.timeout_s)
+        self._client.expire(now_s - self._target.endpoint.timeout_s)
         (started_s, skipped), rows = self._started, self._output_file.rows
         if rate := (rows - skipped) / (now_s - started_s):
             of = f" of {self._total:,}" if self._total else ""

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from trimaran.analyzer.tuning.model_files import Texts
 from trimaran.client.endpoint import Endpoint, Target
-from trimaran.client.http import HttpClient, fetch
+from trimaran.client.http import HttpClient, answers_ok
 from trimaran.model.errors import ServingError, internal, invalid
 
 _HOST = "127.0.0.1"
@@ -68,7 +68,7 @@ def open_sandbox(folder: Path, flags: Sequence[str], timeout_s: float) -> Iterat
         )
         try:
             deadline_s = time.monotonic() + _START_TIMEOUT_S
-            while not _is_ready(endpoints["http"]):
+            while not answers_ok(endpoints["http"], "/v2/health/ready"):
                 if server.poll() is not None or time.monotonic() > deadline_s:
                     log.seek(0)
                     raise internal(f"the server for the trials did not start:\n{log.read()[-2000:].decode('latin-1')}")
@@ -101,12 +101,6 @@ def _free_endpoints(timeout_s: float) -> dict[str, Endpoint]:
     with ExitStack() as held:
         ports = {name: held.enter_context(socket.create_server((_HOST, 0))) for name in ("http", "grpc", "metrics")}
         return {name: Endpoint(_HOST, each.getsockname()[1], timeout_s=timeout_s) for name, each in ports.items()}
-
-
-def _is_ready(endpoint: Endpoint) -> bool:
-    with suppress(ServingError):
-        return fetch(endpoint, "/v2/health/ready")[0].status == 200
-    return False
 
 
 def _end_with_parent() -> None:

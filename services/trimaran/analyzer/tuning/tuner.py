@@ -1,7 +1,7 @@
 """Runs the search's trials on a sandbox, and keeps the report up to date."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from trimaran.analyzer.load.generators import Generators
@@ -24,13 +24,13 @@ from trimaran.model.errors import ServingError, invalid
 from trimaran.repository.config.folder import SETTINGS_FILE
 from trimaran.repository.read import ModelSource
 
-_OF_A_DEPLOYMENT = {"scaling", "pool", "canary"}  # they would change or hold up the instances under trial
+_DEPLOYMENT_KEYS = {"scaling", "pool", "canary"}  # they would change or hold up the instances under trial
 
 
 @dataclass(frozen=True)
 class Goal:
     folder: Path
-    written: ModelSource
+    written: ModelSource  # as its files have it, before the server completes it
     through: str  # the model that gets the requests: the tuned one, or one that calls it
     requests: Requests
     method: Method
@@ -53,7 +53,7 @@ class Tuner:
         http = sandbox.endpoints["http"]
         client = HttpClient(Target(http, goal.through))
         model = describe(client)
-        requests = goal.requests.over_a_stream() if model.is_decoupled else goal.requests
+        requests = replace(goal.requests, transport="grpc-stream") if model.is_decoupled else goal.requests
         endpoint = sandbox.endpoints["grpc"] if requests.transport.startswith("grpc") else http
         workload = requests.workload(Target(endpoint, goal.through), model)
         tuned = HttpClient(Target(http, goal.folder.name))
@@ -91,7 +91,7 @@ class Tuner:
         trial = Trial(len(self.report.trials) + 1, settings)
 
         def measure(concurrency: int) -> Result:
-            result = self._meter.measure(Load(concurrency), lambda now: self._progress.show(f"{title} {now}"))
+            result = self._meter.measure(Load(concurrency), self._progress, title)
             result.trial = trial.number
             results.append(result)
             return result
@@ -114,7 +114,7 @@ class Tuner:
         return trial
 
     def _serve(self, texts: Texts) -> None:
-        settings = edits.without_keys(texts[SETTINGS_FILE], _OF_A_DEPLOYMENT)
+        settings = edits.without_keys(texts[SETTINGS_FILE], _DEPLOYMENT_KEYS)
         self._sandbox.serve(texts | {SETTINGS_FILE: settings}, self._goal.through)
 
     def _texts(self, settings: Settings) -> Texts:
@@ -137,7 +137,9 @@ def _current_settings(config: Document, written: ModelSource) -> Settings:
     batching = config.get("dynamic_batching")
     counted = sum(group["count"] * max(1, len(group["gpus"])) for group in config["instance_group"])
     return Settings(
-        max_batch_size=0 if runs_whole_requests(config) else config["max_batch_size"],  # nobody has called it a batch
+        max_batch_size=0
+        if runs_whole_requests(config)
+        else config["max_batch_size"],  # its first dimension is no batch
         instances=written.settings.instances or counted,
         threads=written.settings.threads,
         max_queue_delay_us=None if batching is None else int(batching["max_queue_delay_microseconds"]),

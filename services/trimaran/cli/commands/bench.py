@@ -71,7 +71,7 @@ def run(arguments: argparse.Namespace) -> int:
         meter = Meter(generators, workload, method, client, metrics, models)
         try:
             for number, load in enumerate(loads, 1):
-                result = meter.measure(load, partial(_show, progress, f"[{number}/{len(loads)}]"))
+                result = meter.measure(load, progress, f"[{number}/{len(loads)}]")
                 report.results.append(result)
                 report.is_complete = number == len(loads)
                 if number == 1:
@@ -87,10 +87,6 @@ def run(arguments: argparse.Namespace) -> int:
         finally:
             progress.clear()
     return 0
-
-
-def _show(progress: Progress, place: str, status: str) -> None:
-    progress.show(f"{place} {status}")
 
 
 def _loads(arguments: argparse.Namespace) -> list[Load]:

@@ -7,13 +7,12 @@ import warnings
 from dataclasses import dataclass, field
 
 from trimaran.host.content_cache import ContentCache
-from trimaran.host.terminal import print_line
+from trimaran.host.terminal import print_line, printable
 from trimaran.model.errors import ServingError, invalid
 from trimaran.model.options import ServerOptions
 from trimaran.repository.checksum import verify_checksums
 from trimaran.repository.config.backends import is_ensemble
 from trimaran.repository.config.ensemble_graph import step_location
-from trimaran.repository.config.location import printable
 from trimaran.repository.read import (
     ModelSource,
     ReadOptions,
@@ -142,13 +141,13 @@ class _Examination:
     def _check_steps(self, source: ModelSource, chain: tuple[str, ...]) -> dict[str, ModelConfig]:
         members: dict[str, _Finding] = {}
         for index, step in enumerate(source.config.ensemble_scheduling.step):
-            name, place = step.model_name, step_location(source.config_location, index).at("model_name")
+            name, location = step.model_name, step_location(source.config_location, index).at("model_name")
             if name in chain:
-                raise place.error(f"circular dependency between ensembles: {' -> '.join((*chain, name))}")
+                raise location.error(f"circular dependency between ensembles: {' -> '.join((*chain, name))}")
             if name in self.origins:
                 members[name] = self.of(name, chain)
                 if members[name].error:
-                    raise place.error(f"ensemble '{source.name}' depends on '{name}', which has an error")
+                    raise location.error(f"ensemble '{source.name}' depends on '{name}', which has an error")
         check_step_versions(source, {name: members.get(name, _Finding()).versions for name in self.origins})
         configs = {name: member.config for name, member in members.items()}
         check_ensemble(source, configs, incomplete=[name for name in members if not members[name].is_complete])
@@ -169,20 +168,20 @@ def _completes_config(source: ModelSource) -> bool:
 def _model_class(source: ModelSource, version: int) -> ast.ClassDef | None:
     """None if the file makes or imports its class in some other way than a class statement."""
     name = f"{version}/{source.config.default_model_filename}"
-    place = source.folder.location(name)
+    location = source.folder.location(name)
     try:
         with warnings.catch_warnings(action="ignore"):
             module = ast.parse((source.folder.path / name).read_bytes())
     except SyntaxError as error:
-        raise place.on_line(error.lineno or 1).error(f"SyntaxError: {error.msg}") from None
+        raise location.on_line(error.lineno or 1).error(f"SyntaxError: {error.msg}") from None
     except (OSError, ValueError) as error:
-        raise place.error(f"cannot be read as Python: {error}") from None
+        raise location.error(f"cannot be read as Python: {error}") from None
     for statement in module.body:
         if isinstance(statement, ast.ClassDef) and statement.name == "TritonPythonModel":
             return statement
     has_star_import = any(isinstance(node, ast.alias) and node.name == "*" for node in ast.walk(module))
     if not has_star_import and "TritonPythonModel" not in ast.dump(module):
-        raise place.error("this file must define a class named TritonPythonModel")
+        raise location.error("this file must define a class named TritonPythonModel")
     return None
 
 

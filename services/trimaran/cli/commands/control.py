@@ -18,9 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    options, warnings = flags.server_options(arguments, is_part=True)
+    options, warnings = flags.server_options(arguments, part="control")
     if options.ray_address and options.state_dir:  # its workers outlive it, and so must what it knows of them
         options = replace(options, work_dir=str(Path(options.state_dir, "work").absolute()))
     elif options.ray_address:
         warnings.append("there is no --state-dir, so a control that replaces this one stops and reloads every model")
-    return launch(replace(options, part="control"), warnings)
+    return launch(options, warnings)

@@ -2,8 +2,6 @@
 
 import argparse
 
-from msgspec.structs import replace
-
 from trimaran.cli import flags
 from trimaran.cli.server.launch import launch
 
@@ -14,5 +12,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    options, warnings = flags.server_options(arguments, needs_models=False, is_part=True)
-    return launch(replace(options, part="gateway"), warnings)
+    return launch(*flags.server_options(arguments, part="gateway"))

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trimaran.host.terminal import print_line
+from trimaran.host.terminal import print_line, printable
 from trimaran.importer.entry import DEFAULT_MAX_BATCH_SIZE, Entry, ImportOptions, new_entry
 from trimaran.importer.hugging_face import TASKS, import_transformers
 from trimaran.importer.onnx_file import import_onnx
@@ -20,7 +20,6 @@ from trimaran.model.batch_axis import runs_whole_requests
 from trimaran.model.datatypes import ELEMENT_BYTES, from_config_name, to_config_name
 from trimaran.model.errors import invalid
 from trimaran.model.tensor import format_shape
-from trimaran.repository.config.location import printable
 
 _ARCHIVES = (".mar", ".tar.gz", ".tgz")
 _SUFFIX = re.compile(r"\.(onnx|mar|tar\.gz|tgz|savedmodel)$", re.IGNORECASE)
@@ -31,9 +30,9 @@ _TENSOR = re.compile(r"(.+):(\w+):((?:-1|[1-9][0-9]{0,17})(?:,(?:-1|[1-9][0-9]{0
 class _Kind(NamedTuple):
     title: str
     write: Callable[[Path, Entry, ImportOptions], None]
-    extra: str  # which serving the entry needs
-    module: str  # by which that extra is known
-    options: tuple[str, ...] = ()  # those that it heeds, besides the batch size
+    extra: str  # the pip extra that serving the entry needs
+    module: str  # importable if that extra is installed
+    options: tuple[str, ...] = ()  # those that apply to it, besides the batch size
 
 
 _ONNX = _Kind("an ONNX file", import_onnx, "onnx", "onnxruntime")
@@ -120,8 +119,8 @@ def _report(kind: _Kind, entry: Entry, repository: Path) -> list[str]:
     lines += [f"Not carried over: {what}" for what in entry.left_behind]
     if not find_spec(kind.module):
         lines.append(f'It needs {kind.module}: run `pip install ".[{kind.extra}]"` in a checkout of Trimaran')
-    door = " --allow-openai" if entry.config["backend"] == "llm" else ""
-    return [*lines, f"Serve it with: trimaran serve --model-repository={shlex.quote(str(repository))}{door}"]
+    openai_flag = " --allow-openai" if entry.config["backend"] == "llm" else ""
+    return [*lines, f"Serve it with: trimaran serve --model-repository={shlex.quote(str(repository))}{openai_flag}"]
 
 
 def _batch_size(text: str) -> int:

@@ -7,11 +7,10 @@ from pathlib import Path
 from google.protobuf.json_format import MessageToDict
 
 from trimaran.cli import operator
-from trimaran.host.terminal import print_line
+from trimaran.host.terminal import print_line, printable
 from trimaran.model.errors import invalid
 from trimaran.model.text_files import decode, has_undecoded_bytes
 from trimaran.repository.config.folder import CONFIG_FILE
-from trimaran.repository.config.location import printable
 from trimaran.repository.config.pbtxt import parse_config
 from trimaran.repository.config.text import tidy
 from trimaran.repository.snapshot import model_files

@@ -33,8 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    options, warnings = flags.server_options(arguments, needs_models=False, is_part=True)
-    return launch(replace(options, part="node", node=_node_options(arguments)), warnings)
+    options, warnings = flags.server_options(arguments, part="node")
+    return launch(replace(options, node=_node_options(arguments)), warnings)
 
 
 def _node_options(arguments: argparse.Namespace) -> NodeOptions:

@@ -6,8 +6,8 @@ import math
 import time
 
 from trimaran.cli import operator
+from trimaran.host.terminal import printable
 from trimaran.model.errors import invalid
-from trimaran.repository.config.location import printable
 from trimaran.wire.proto.control_pb2 import RolloutRequest, RolloutStatus
 
 _ACTIONS = {

@@ -3,8 +3,8 @@
 import argparse
 
 from trimaran.cli import operator
+from trimaran.host.terminal import printable
 from trimaran.model.errors import invalid
-from trimaran.repository.config.location import printable
 from trimaran.wire.proto.control_pb2 import ScaleRequest, ScaleResponse
 
 _AUTO = "auto"

@@ -12,9 +12,8 @@ from contextlib import suppress
 from google.protobuf.json_format import MessageToDict
 
 from trimaran.cli import operator
-from trimaran.host.terminal import print_line
+from trimaran.host.terminal import print_line, printable
 from trimaran.model.errors import ServingError, unavailable
-from trimaran.repository.config.location import printable
 from trimaran.wire.control.client import ControlClient
 from trimaran.wire.proto.control_pb2 import StatusRequest, StatusResponse
 

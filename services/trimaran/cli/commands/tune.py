@@ -1,12 +1,9 @@
 """`trimaran tune`: finds the settings that give a model the most goodput on this machine."""
 
 import argparse
-import math
 import os
-import re
+from contextlib import suppress
 from pathlib import Path
-
-import psutil
 
 from trimaran.analyzer.files import check_writable
 from trimaran.analyzer.load.generators import Generators
@@ -15,7 +12,8 @@ from trimaran.analyzer.tuning.search import Limits
 from trimaran.analyzer.tuning.tuner import Goal, Tuner
 from trimaran.cli import load_arguments
 from trimaran.cli.client_arguments import amount, stop_as_on_ctrl_c, whole_number
-from trimaran.host.cpus import memory_limit_bytes, usable_cpus
+from trimaran.cli.flags.values import SIZE
+from trimaran.host.cpus import usable_cpus, usable_memory_bytes
 from trimaran.host.terminal import Progress
 from trimaran.model.errors import invalid
 from trimaran.repository.config.folder import CONFIG_FILE
@@ -95,7 +93,7 @@ def _goal(arguments: argparse.Namespace) -> Goal:
         raise invalid("say how slow an answer may be, as in --latency-limit-ms 50")
     if any(flag.startswith("--model-config-name") for flag in arguments.server_flag):
         raise invalid(f"tune changes only {CONFIG_FILE}; leave out --model-config-name")
-    host_bytes = arguments.memory_limit or int(0.8 * min(memory_limit_bytes(), psutil.virtual_memory().total))
+    host_bytes = arguments.memory_limit or int(0.8 * usable_memory_bytes())
     return Goal(
         folder=folder,
         written=source,
@@ -124,7 +122,7 @@ def _read(folder: Path) -> ModelSource:
 
 
 def _size_bytes(text: str) -> int:
-    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.strip().lower())
-    if not match or not float(match[1]):
-        raise argparse.ArgumentTypeError(f"expected a size such as 512MiB or 4GB, not {text!r}")
-    return math.ceil(float(match[1]) * math.pow(1024 if match[3] else 1000, " kmgt".index(match[2] or " ")))
+    with suppress(ValueError):
+        if size_bytes := int(SIZE.parse(text)):
+            return size_bytes
+    raise argparse.ArgumentTypeError(f"expected a size such as 512MiB or 4GB, not {text!r}")

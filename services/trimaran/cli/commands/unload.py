@@ -3,9 +3,9 @@
 import argparse
 
 from trimaran.cli import operator
-from trimaran.host.terminal import print_line
+from trimaran.host.terminal import print_line, printable
 from trimaran.model.errors import invalid
-from trimaran.repository.config.location import printable, suggest
+from trimaran.repository.config.location import suggest
 from trimaran.wire.proto.control_pb2 import StatusRequest, UnloadRequest
 
 

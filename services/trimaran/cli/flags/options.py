@@ -13,16 +13,15 @@ import msgspec
 from trimaran.cli.flags import platforms, tracing, values
 from trimaran.cli.flags.table import FLAGS, HONOURED, OLDER_SPELLINGS, UNSUPPORTED
 from trimaran.cli.flags.values import Form
+from trimaran.host.terminal import printable
 from trimaran.model.errors import ServingError, invalid
 from trimaran.model.options import Listener, ServerOptions
-from trimaran.repository.config.location import closest, printable, suggest
+from trimaran.repository.config.location import closest, suggest
 from trimaran.telemetry.tracing.sampling import NO_FILE, NO_TENSORS
 
 _DEFAULTS = {flag.name: flag.default for flag in HONOURED}
 _KEY_FLAGS = ("--jwt-key-file", "--jwt-jwks-url", "--jwt-secret-file")
 _WILDCARD_ADDRESSES = {"0.0.0.0", "::"}
-# A further port opens if --NAME-port is given. Each with the flag of its address.
-_DOORS = {"admin-http": "--admin-address", "admin-grpc": "--admin-address"}
 _CACHES = ("local", "redis")
 _METRICS_SETTINGS = {
     "counter_latencies": values.BOOLEAN,
@@ -30,7 +29,7 @@ _METRICS_SETTINGS = {
     "summary_latencies": values.BOOLEAN,
     "summary_quantiles": values.QUANTILES,
 }
-# As --trace-config names it: as the trace extension does, its form, and the older flag.
+# By the name in --trace-config: the name in the trace extension, the form, and the older flag.
 _TRACE_SETTINGS = {
     "level": ("trace_level", values.TRACE_LEVEL, "--trace-level"),
     "rate": ("trace_rate", values.COUNT, "--trace-rate"),
@@ -41,26 +40,24 @@ _TRACE_SETTINGS = {
 }
 
 
-def server_options(
-    arguments: argparse.Namespace, *, needs_models: bool = True, is_part: bool = False
-) -> tuple[ServerOptions, list[str]]:
-    """The options, and warnings to log. Raises ServingError for a flag that is wrong, or unsafe to ignore."""
+def server_options(arguments: argparse.Namespace, part: str = "") -> tuple[ServerOptions, list[str]]:
+    """The options of `serve` or of a cluster's `part`, and warnings to log. Raises ServingError for a wrong flag."""
     if arguments.unknown_arguments:
         raise _unknown(arguments.unknown_arguments[0])
     implied = platforms.implied_flags(arguments.flags, os.environ)
     if unknown := [name for name, _ in implied if name not in FLAGS]:
         raise _unknown(unknown[0])
     given = _Given([*implied, *arguments.flags])
-    if given.last("--allow-sagemaker") and platforms.is_multi_model(os.environ):
-        needs_models = False
-    _answer_outdated_and_unsupported(given)
+    is_multi_model = given.last("--allow-sagemaker") and platforms.is_multi_model(os.environ)
+    needs_models = part in ("", "control") and not is_multi_model
+    _warn_of_deprecated_and_ignored(given)
     _check_access(given)
     if needs_models and not given.all("--model-repository") + given.all("--model-store"):
         raise invalid("--model-repository must be specified; `trimaran examples DIR` writes one to start from")
     fields = {flag.field: given.last(flag.name) for flag in HONOURED if flag.field and given.all(flag.name)}
-    for part in (_models, _backends, _gpus, _sites, _tls, _restrictions, _rate_limit, _cache, _metrics, _trace):
-        fields |= part(given)
-    fields |= _listeners(given, is_part)
+    for group in (_models, _backends, _gpus, _sites, _tls, _restrictions, _rate_limit, _cache, _metrics, _trace):
+        fields |= group(given)
+    fields |= _listeners(given, is_part=bool(part)) | {"part": part}
     fields |= platforms.sagemaker_fields(os.environ) if given.last("--allow-sagemaker") else {}
     fields |= platforms.vertex_ai_fields(os.environ) if given.last("--allow-vertex-ai") else {}
     return msgspec.convert(_nested(fields), ServerOptions), list(given.warnings)
@@ -108,7 +105,7 @@ def _unknown(argument: str) -> ServingError:
     return _error(name, "Unexpected argument; every value follows its flag, as in --model-repository=DIR")
 
 
-def _answer_outdated_and_unsupported(given: _Given) -> None:
+def _warn_of_deprecated_and_ignored(given: _Given) -> None:
     for flag in OLDER_SPELLINGS:
         if given.all(flag.name) and flag.name != "--model-store":  # which Triton has not deprecated
             given.warn(flag.name, f"deprecated; use {flag.help}")
@@ -172,7 +169,7 @@ def _gpus(given: _Given) -> dict[str, Any]:
 
 
 def _address(given: _Given, service: str, is_part: bool) -> str:
-    """Empty unless a flag gives one, callers must say who they are, or only other hosts would call."""
+    """A flag's address. Otherwise every interface if there is authentication or callers are remote, and else empty."""
     protocol = "grpc" if service == "grpc" else "http"
     for flag in (f"--{service}-address", f"--{protocol}-address", "--listen-address"):
         if given.all(flag):
@@ -191,17 +188,17 @@ def _listeners(given: _Given, is_part: bool) -> dict[str, Any]:
         for service in ("http", "grpc", "metrics")
         if given.last(f"--allow-{service}")
     }
-    doors = {
-        name: Listener(given.last(address_flag), given.last(f"--{name}-port"))
-        for name, address_flag in _DOORS.items()
+    extra = {
+        name: Listener(given.last("--admin-address"), given.last(f"--{name}-port"))
+        for name in ("admin-http", "admin-grpc")
         if given.all(f"--{name}-port")
     }
     if given.last("--allow-vertex-ai"):
-        doors["vertex-ai"] = Listener(_address(given, "vertex-ai", is_part), given.last("--vertex-ai-port"))
+        extra["vertex-ai"] = Listener(_address(given, "vertex-ai", is_part), given.last("--vertex-ai-port"))
     if given.last("--allow-sagemaker"):
-        _check_safe_ports(given.last("--sagemaker-safe-port-range"), listeners | doors)
-        doors["sagemaker"] = Listener(_address(given, "sagemaker", is_part), given.last("--sagemaker-port"))
-    for (service, one), (other_service, other) in combinations((listeners | doors).items(), 2):
+        _check_safe_ports(given.last("--sagemaker-safe-port-range"), listeners | extra)
+        extra["sagemaker"] = Listener(_address(given, "sagemaker", is_part), given.last("--sagemaker-port"))
+    for (service, one), (other_service, other) in combinations((listeners | extra).items(), 2):
         overlap = one.address == other.address or {one.address, other.address} & _WILDCARD_ADDRESSES
         if overlap and one.port == other.port != 0:
             raise _error(
@@ -210,7 +207,7 @@ def _listeners(given: _Given, is_part: bool) -> dict[str, Any]:
             )
     fields = {f"{service}_listener": listener for service, listener in listeners.items()}
     private = [service for service in listeners if not _address(given, service, is_part)]
-    return {"extra_listeners": doors, "private_ports": private, **fields}
+    return {"extra_listeners": extra, "private_ports": private, **fields}
 
 
 def _check_safe_ports(safe: range | None, listeners: dict[str, Listener]) -> None:

@@ -1,4 +1,4 @@
-"""Teaches argparse the table. It only collects the flags; `options` judges them."""
+"""Adds the table's flags to argparse, which only collects them. `options` parses and checks their values."""
 
 import argparse
 import textwrap

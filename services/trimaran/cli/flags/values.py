@@ -33,18 +33,6 @@ class Form(NamedTuple):
     nargs: int | str | None = None  # as in argparse; a flag that stands bare has the value "true"
 
 
-class Setting(NamedTuple):
-    scope: str  # a backend, a cache or a trace mode; "" if none is named
-    name: str
-    value: str
-
-
-class Restriction(NamedTuple):
-    categories: list[str]
-    key: str
-    value: str
-
-
 def choice(*choices: str) -> Form:
     def parse(text: str) -> str:
         for candidate in choices:
@@ -154,16 +142,16 @@ def _pattern(text: str) -> str:
     return pattern
 
 
-def _setting(text: str) -> Setting:
-    """The text may hold a password, so an error does not repeat it."""
+def _setting(text: str) -> tuple[str, ...]:
+    """The backend, cache or trace mode (or ""), the name and the value. Errors leave out what may be a password."""
     match = re.fullmatch(r"(?:([^,=]+),)?([^,=]+)=(.+)", text, re.DOTALL)
     if not match:
         raise ValueError("option format is SETTING=VALUE or NAME,SETTING=VALUE, with no part empty")
-    return Setting(*match.groups(""))
+    return match.groups("")
 
 
-def _restriction(text: str) -> Restriction:
-    """The text holds a secret, so an error does not repeat it."""
+def _restriction(text: str) -> tuple[list[str], str, str]:
+    """The APIs, and the header's name and value. That is a secret, so an error does not repeat it."""
     match = re.fullmatch(r"([a-z,-]+):([\w!#$%&'*+.^`|~-]+)=(.+)", text, re.ASCII)
     if not match:
         raise ValueError("option format is API,API:KEY=VALUE, where KEY is a header's name and VALUE is not empty")
@@ -171,7 +159,7 @@ def _restriction(text: str) -> Restriction:
     for category in categories:
         if category not in API_CATEGORIES:
             raise ValueError(f"unknown restricted api '{category}'; {suggest(category, API_CATEGORIES)}")
-    return Restriction(categories, match[2], match[3])
+    return categories, match[2], match[3]
 
 
 def _resource(text: str) -> tuple[str, int, int | None]:
@@ -192,7 +180,7 @@ def _for_gpu(value: Form) -> Form:
 
 
 def _fraction(text: str) -> float:
-    if not 0 <= _number(text) <= 1:
+    if not 0 <= float_or_nan(text) <= 1:
         raise ValueError(f"expected a fraction from 0 to 1, such as 0.8, not '{text}'")
     return float(text)
 
@@ -205,13 +193,13 @@ def _capability(text: str) -> tuple[int, int]:
 
 
 def _quantiles(text: str) -> tuple[float, ...]:
-    pairs = [[_number(part) for part in pair.split(":")] for pair in text.split(",")]
+    pairs = [[float_or_nan(part) for part in pair.split(":")] for pair in text.split(",")]
     if not all(len(pair) == 2 and all(0 <= number <= 1 for number in pair) for pair in pairs):
         raise ValueError(f"expected QUANTILE:ERROR pairs between 0 and 1, such as 0.5:0.05,0.99:0.001, not '{text}'")
     return tuple(dict.fromkeys(quantile for quantile, _ in pairs))
 
 
-def _number(text: str) -> float:
+def float_or_nan(text: str) -> float:
     try:
         return float(text)
     except ValueError:

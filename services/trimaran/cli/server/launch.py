@@ -17,7 +17,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from trimaran.cli.server.lifeline import run_guarded
-from trimaran.cli.server.network import settle_addresses, with_secret
+from trimaran.cli.server.network import resolve_addresses, with_secret
 from trimaran.cli.server.processes import cpus_to_plan_for, plan_processes
 from trimaran.cli.server.supervisor import Service, Supervisor
 from trimaran.host.cpus import usable_memory_bytes
@@ -44,26 +44,14 @@ def launch(options: ServerOptions, warnings: Iterable[str]) -> int:
             "to the network, and --api-keys-file opens them to callers with a key",
             ", ".join(options.private_ports),
         )
-    options = settle_addresses(options if options.part else _with_processes(options))
+    options = resolve_addresses(options if options.part else _with_processes(options))
 
-    metrics = _listen("metrics", options.metrics_listener)
-    copies = 1 if options.part else options.gateways or 1
-    has_gateway = options.part in ("", "gateway")
-    http = _listen_for_each("http", options.http_listener if has_gateway else None, copies)
-    grpc = _listen_for_each(
-        "grpc", options.grpc_listener if has_gateway else None, copies, keep=options.grpc.transport != "grpcio"
-    )
-    doors = _listen_at_doors(options, copies) if has_gateway else [{}]
+    metrics = options.metrics_listener and _listen("metrics", options.metrics_listener)
+    listeners = _listen_for_gateways(options)
     run_dir = _make_run_dir()
-    options = replace(options, run_dir=run_dir, http_listener=http[0], grpc_listener=grpc[0], metrics_listener=metrics)
-    options = with_secret(replace(options, extra_listeners=doors[0]))
-    options = _with_sagemaker_shelf(options)
-    gateways = [
-        replace(
-            options, replica=index, http_listener=http[index], grpc_listener=grpc[index], extra_listeners=doors[index]
-        )
-        for index in range(copies)
-    ]
+    options = _with_listeners(replace(options, run_dir=run_dir, metrics_listener=metrics), listeners[0])
+    options = _with_sagemaker_repository(with_secret(options))
+    gateways = [_with_listeners(replace(options, replica=index), own) for index, own in enumerate(listeners)]
     services = _services(options, gateways)
     status = run_guarded(
         lambda lifeline: Supervisor(options, services, lifeline).run(),
@@ -82,13 +70,13 @@ def _with_processes(options: ServerOptions) -> ServerOptions:
     return options
 
 
-def _with_sagemaker_shelf(options: ServerOptions) -> ServerOptions:
-    if not (shelf := options.sagemaker_repository):
+def _with_sagemaker_repository(options: ServerOptions) -> ServerOptions:
+    if not (folder := options.sagemaker_repository):
         return options
     with suppress(OSError):  # control says what is wrong with --state-dir
-        shelf.parent.mkdir(0o700, parents=True, exist_ok=True)
-        shelf.mkdir(0o700, exist_ok=True)
-    return replace(options, repositories=[*options.repositories, str(shelf)])
+        folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+        folder.mkdir(0o700, exist_ok=True)
+    return replace(options, repositories=[*options.repositories, str(folder)])
 
 
 def _services(options: ServerOptions, gateways: list[ServerOptions]) -> list[Service]:
@@ -142,30 +130,33 @@ def _start_logging(options: ServerOptions) -> ServerOptions:
     return options
 
 
-def _listen_at_doors(options: ServerOptions, copies: int) -> list[dict[str, Listener]]:
-    """For each gateway, its further ports."""
-    bound = {
-        name: _listen_for_each(name, listener, copies, keep=name != "admin-grpc" or options.grpc.transport != "grpcio")
-        for name, listener in options.extra_listeners.items()
-    }
-    return [{name: own for name, each in bound.items() if (own := each[index])} for index in range(copies)]
+def _listen_for_gateways(options: ServerOptions) -> list[dict[str, Listener]]:
+    """Each gateway's listeners, by service. Each has sockets of its own, so that the kernel spreads connections."""
+    if options.part not in ("", "gateway"):
+        return [{}]
+    gateways: list[dict[str, Listener]] = [{} for _ in range(1 if options.part else options.gateways or 1)]
+    wanted = {"http": options.http_listener, "grpc": options.grpc_listener, **options.extra_listeners}
+    for service, listener in wanted.items():
+        if listener is None:
+            continue
+        shared = listener
+        if len(gateways) > 1:  # a first bind without SO_REUSEPORT fails if another server has the port
+            shared = replace(_listen(service, listener, keep=False), reuse_port=True)
+        is_grpcio = service.endswith("grpc") and options.grpc.transport == "grpcio"
+        for own in gateways:
+            own[service] = _listen(service, shared, keep=not is_grpcio)
+    return gateways
 
 
-def _listen_for_each(
-    service: str, listener: Listener | None, copies: int, *, keep: bool = True
-) -> list[Listener | None]:
-    """Several gateways have a socket each, so that the kernel spreads connections over them."""
-    if copies == 1 or listener is None:
-        return [_listen(service, listener, keep=keep)] * copies
-    alone = _listen(service, listener, keep=False)  # fails if another server has the port
-    assert alone
-    return [_listen(service, replace(alone, reuse_port=True), keep=keep) for _ in range(copies)]
+def _with_listeners(options: ServerOptions, listeners: dict[str, Listener]) -> ServerOptions:
+    extra = {service: each for service, each in listeners.items() if service not in ("http", "grpc")}
+    return replace(
+        options, http_listener=listeners.get("http"), grpc_listener=listeners.get("grpc"), extra_listeners=extra
+    )
 
 
-def _listen(service: str, listener: Listener | None, *, keep: bool = True) -> Listener | None:
+def _listen(service: str, listener: Listener, *, keep: bool = True) -> Listener:
     """While we hold the socket, clients wait out a restart of the gateway. grpcio can only bind one of its own."""
-    if listener is None:
-        return None
     address = listener.address.strip("[]")
     is_ipv6 = ":" in address
     try:

@@ -25,7 +25,7 @@ _LOOKUP_RETRY_S = 0.5
 _LOOKUPS_PER_LOG_LINE = 60
 
 
-def settle_addresses(options: ServerOptions) -> ServerOptions:
+def resolve_addresses(options: ServerOptions) -> ServerOptions:
     """Raises ServingError. It may wait for a name to appear in DNS, since parts start in any order."""
     mesh = options.mesh
     if not (options.part or options.ray_address or mesh.control_address):

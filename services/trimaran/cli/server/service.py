@@ -50,35 +50,22 @@ def _serve(name: str, options: ServerOptions, logs: Logs) -> None:
         keep_freed_memory()
     import uvloop
 
-    serve = _import_service(name, options)
+    serve: Callable[[ServerOptions, Logs], Awaitable[object]]
+    match name:
+        case "gateway" if options.scheduler_in_gateway:
+            from trimaran.cli.server.shared_process import serve
+        case "gateway":
+            from trimaran.gateway.service import serve
+        case "scheduler":
+            from trimaran.scheduler.service import serve
+        case "control":
+            from trimaran.control.service import serve
+        case _:
+            from trimaran.cluster.service import serve
     tune_gc()
     loop = uvloop.new_event_loop()
     collect_regularly(loop.call_later)
     loop.run_until_complete(serve(options, logs))
-
-
-def _import_service(name: str, options: ServerOptions) -> Callable[[ServerOptions, Logs], Awaitable[object]]:
-    match name:
-        case "gateway" if options.scheduler_in_gateway:
-            from trimaran.cli.server import shared_process
-
-            return shared_process.serve
-        case "gateway":
-            from trimaran.gateway import service as gateway
-
-            return gateway.serve
-        case "scheduler":
-            from trimaran.scheduler import service as scheduler
-
-            return scheduler.serve
-        case "control":
-            from trimaran.control import service as control
-
-            return control.serve
-        case _:
-            from trimaran.cluster import service as node
-
-            return node.serve
 
 
 if __name__ == "__main__":

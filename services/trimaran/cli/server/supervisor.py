@@ -21,7 +21,7 @@ from trimaran.model.options import EXIT_FATAL, ServerOptions
 
 logger = logging.getLogger(__name__)
 
-_STEADY_S = 30  # a service that has run this long is not in a crash loop
+_STABLE_AFTER_S = 30  # a service that has run this long is not in a crash loop
 _FIRST_BACKOFF_S = 0.05
 _LONGEST_BACKOFF_S = 5
 _MOST_FAILURES = 8
@@ -131,9 +131,9 @@ class Supervisor:
         if DRAINED_SIGNAL in signals:
             self._note_drained()
         if self._lifeline in readable:
-            heard = os.read(self._lifeline, 1)
-            is_second_ctrl_c = heard == bytes([signal.SIGINT]) and self._exit_status is not None
-            if not heard or is_second_ctrl_c:
+            received = os.read(self._lifeline, 1)
+            is_second_ctrl_c = received == bytes([signal.SIGINT]) and self._exit_status is not None
+            if not received or is_second_ctrl_c:
                 self._is_abandoned, self._exit_status = True, 1
             self._begin_stop(0)
         with suppress(ChildProcessError):
@@ -162,7 +162,7 @@ class Supervisor:
             if service.standby:
                 service.standby.due_s = 0
             return
-        service.failures = service.failures + 1 if monotonic() - service.started_s < _STEADY_S else 1
+        service.failures = service.failures + 1 if monotonic() - service.started_s < _STABLE_AFTER_S else 1
         if exit_code == EXIT_FATAL:
             self._begin_stop(1)
         elif exit_code > 0 and service.failures >= _MOST_FAILURES:

@@ -5,9 +5,10 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from trimaran.host.terminal import printable
 from trimaran.model.manifest import is_version
 from trimaran.model.text_files import decode
-from trimaran.repository.config.location import Location, closest, printable
+from trimaran.repository.config.location import Location, closest
 from trimaran.repository.config.text import tidy
 from trimaran.wire.proto.model_config_pb2 import ModelVersionPolicy
 

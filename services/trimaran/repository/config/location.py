@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
+from trimaran.host.terminal import printable
 from trimaran.model.errors import Code, ServingError
 
 # Names and map keys are strings, and positions in a list are numbers: ("input", 0, "dims").
@@ -48,10 +49,6 @@ def unreadable() -> Iterator[None]:
         yield
     except ServingError as error:
         raise ServingError(Code.INTERNAL, error.message) from None
-
-
-def printable(text: str) -> str:
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 def closest(word: str, choices: Iterable[str], similarity: float = 0.6) -> str:

@@ -9,8 +9,8 @@ from typing import NamedTuple, TypeVar
 
 from obstore.exceptions import BaseError, InvalidPathError, PreconditionError
 
+from trimaran.host.terminal import printable
 from trimaran.model.errors import invalid
-from trimaran.repository.config.location import printable
 from trimaran.repository.stores.address import Address
 from trimaran.repository.stores.clouds import Client, connect
 from trimaran.repository.stores.credentials import CredentialError

@@ -9,9 +9,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
 from trimaran.host.content_cache import ContentCache
+from trimaran.host.terminal import printable
 from trimaran.model.errors import Code, ServingError, internal, invalid
 from trimaran.repository.config.folder import version_folders
-from trimaran.repository.config.location import printable
 from trimaran.repository.stores.address import Address
 from trimaran.repository.stores.bucket import Bucket, StoredFile
 from trimaran.repository.stores.download import download

@@ -27,9 +27,9 @@ def new_span_id() -> str:
     return f"{getrandbits(64) or 1:016x}"
 
 
-def walk(span: Span, parent: Span | None = None) -> Iterator[tuple[Span, Span | None]]:
+def walk(root: Span) -> Iterator[tuple[Span, Span | None]]:
     """Each span with its parent, parents first."""
-    unvisited = [(span, parent)]
+    unvisited: list[tuple[Span, Span | None]] = [(root, None)]
     while unvisited:
         span, parent = unvisited.pop()
         yield span, parent
