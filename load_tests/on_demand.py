@@ -131,11 +131,11 @@ def _time_cold_starts(command: list[str], repository: Path, models: int, residen
         for kind, times in times_s.items()
     ]
     print_table(["The model was", "Requests", "Median ms", "p90 ms", "Longest ms"], rows)
-    most_bytes, most_workers = max(size for size, _ in peaks), max(count for _, count in peaks)
-    judged = verdict("within the budget", most_bytes <= budget_bytes)
+    max_bytes, most_workers = max(size for size, _ in peaks), max(count for _, count in peaks)
+    judged = verdict("within the budget", max_bytes <= budget_bytes)
     print_table(
         ["Budget MiB", "Workers' peak MiB", "Most workers", "Goal"],
-        [[f"{budget_bytes / _MIB:,.0f}", f"{most_bytes / _MIB:,.0f}", str(most_workers), judged]],
+        [[f"{budget_bytes / _MIB:,.0f}", f"{max_bytes / _MIB:,.0f}", str(most_workers), judged]],
     )
 
 

@@ -56,8 +56,8 @@ def main() -> int:
     if not TRITON_ONNX.exists():
         parser.error(f"{TRITON_ONNX} is missing; run scripts/install-peers triton triton_onnx")
 
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # each waiting request has a connection
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # each waiting request has a connection
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
     with tempfile.TemporaryDirectory() as library:
         try:
             run(arguments, Path(library))

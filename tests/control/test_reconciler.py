@@ -1,6 +1,6 @@
 from math import inf
 
-from trimaran.control.reconciler import LONGEST_BACK_OFF_S, STABLE_S, Kill, Reconciler, Start
+from trimaran.control.reconciler import MAX_BACK_OFF_S, STABLE_S, Kill, Reconciler, Start
 from trimaran.control.revision import DRAINING, INSPECTING, LOADING, SERVING, Instance, InstanceSpec, Revision
 from trimaran.control.state import State
 from trimaran.control.storage.state_file import StateFile
@@ -102,7 +102,7 @@ def test_a_crash_loop_backs_off_until_a_worker_stays_up():
         return delay_s
 
     assert [crash_after(STABLE_S - 1) for _ in range(9)] == [0, 0.25, 0.5, 1, 2, 4, 8, 10, 10]
-    assert {crash_after(0) for _ in range(1100)} == {LONGEST_BACK_OFF_S}
+    assert {crash_after(0) for _ in range(1100)} == {MAX_BACK_OFF_S}
     assert [crash_after(STABLE_S), crash_after(0)] == [0, 0.25]
 
 

@@ -40,7 +40,7 @@ def test_idle_connections_do_not_fail_the_liveness_probe(monkeypatch):
         for _, writer in idle:
             writer.close()
 
-    monkeypatch.setattr(bounded_server, "_MOST_CONNECTIONS", 3)
+    monkeypatch.setattr(bounded_server, "_MAX_CONNECTIONS", 3)
     uvloop.run(scene())
 
 

@@ -17,7 +17,7 @@ from trimaran.model.request import Parameter
 from trimaran.model.tensor import Tensor, from_array
 from trimaran.model.text_files import has_undecoded_bytes, undecodable
 
-_MOST_LINE_CHARACTERS = 2**28
+_MAX_LINE_CHARACTERS = 2**28
 _BLANK = " \t\n\ufeff\x1a\x1e\x00"  # with byte order marks, DOS's end of file, and the separator of JSON sequences
 _ONE_ON_EACH_LINE = "write one JSON value on each line; `jq -c '.[]'` converts a list, and `jq -c .` indented objects"
 
@@ -53,13 +53,13 @@ def open_lines(path: Path) -> Iterator[Iterator[Line]]:
 def _lines(file: io.TextIOWrapper, path: Path) -> Iterator[Line]:
     def read_line() -> str:
         try:
-            return file.readline(_MOST_LINE_CHARACTERS)
+            return file.readline(_MAX_LINE_CHARACTERS)
         except UnicodeDecodeError as error:
             raise undecodable(path, error) from None
 
     is_first = True
     for number, line in enumerate(iter(read_line, ""), 1):
-        if len(line) == _MOST_LINE_CHARACTERS:
+        if len(line) == _MAX_LINE_CHARACTERS:
             raise invalid(f"{path}:{number}: this line is over 256 MiB; {_ONE_ON_EACH_LINE}")
         if text := line.strip(_BLANK):
             if is_first and text in ("[", "{", "[{"):

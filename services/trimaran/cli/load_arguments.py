@@ -12,7 +12,7 @@ from trimaran.cli.client_arguments import amount, whole_number
 from trimaran.model.errors import invalid
 from trimaran.model.tensor import Shape
 
-MOST_IN_FLIGHT = 50_000
+MAX_IN_FLIGHT = 50_000
 _DAY_S = 86_400
 
 

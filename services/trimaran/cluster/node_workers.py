@@ -28,7 +28,7 @@ from trimaran.wire.tasks import keep_listening, spawn
 logger = logging.getLogger(__name__)
 
 _PEER_CREDENTIALS = struct.Struct("3i")  # pid, uid, gid
-_LONGEST_SPEC_BYTES = 64 * 2**20
+_MAX_SPEC_BYTES = 64 * 2**20
 
 
 class WorkerInfo(Struct):
@@ -69,9 +69,7 @@ class NodeWorkers:
         self._remove_unused_folders()
         (self._run_dir / AGENT_SOCKET).unlink(missing_ok=True)
         keep_listening(
-            await asyncio.start_unix_server(
-                self._accept_worker, self._run_dir / AGENT_SOCKET, limit=_LONGEST_SPEC_BYTES
-            )
+            await asyncio.start_unix_server(self._accept_worker, self._run_dir / AGENT_SOCKET, limit=_MAX_SPEC_BYTES)
         )
 
     def kill(self, worker_id: str) -> None:

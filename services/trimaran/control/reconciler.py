@@ -13,7 +13,7 @@ from trimaran.wire.proto.control_pb2 import WorkerReport
 logger = logging.getLogger(__name__)
 
 FIRST_BACK_OFF_S = 0.25
-LONGEST_BACK_OFF_S = 10.0
+MAX_BACK_OFF_S = 10.0
 # A worker that stays ready for this long ends its instance's crash loop.
 STABLE_S = 10.0
 
@@ -42,7 +42,7 @@ class Reconciler:
             self._state.update(
                 revision,
                 each,
-                start_at_s=min(each.start_at_s, now_s + LONGEST_BACK_OFF_S),
+                start_at_s=min(each.start_at_s, now_s + MAX_BACK_OFF_S),
                 kill_at_s=None if each.kill_at_s is None else now_s + self._stop_grace_s,
                 ready_since_s=None if each.ready_since_s is None else min(each.ready_since_s, now_s),
             )
@@ -146,7 +146,7 @@ class Reconciler:
         if revision.is_stopping(instance) or instance.is_on_first_load:  # in which case the call that wanted it fails
             state.update(revision, instance, start_at_s=inf)
             return
-        delay_s = min(FIRST_BACK_OFF_S * 2 ** min(deaths - 1, 16), LONGEST_BACK_OFF_S) if deaths else 0
+        delay_s = min(FIRST_BACK_OFF_S * 2 ** min(deaths - 1, 16), MAX_BACK_OFF_S) if deaths else 0
         state.update(revision, instance, deaths=deaths + 1, start_at_s=now_s + delay_s)
         if not instance.has_been_ready:
             state.update(revision, instance, failed_devices=(*instance.failed_devices, instance.spec.device))

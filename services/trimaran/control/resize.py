@@ -16,7 +16,7 @@ from trimaran.model.errors import Code, ServingError, invalid, unavailable
 logger = logging.getLogger(__name__)
 
 # Each is a process, so a typo must not start thousands.
-MOST_INSTANCES_ON_A_NODE = 256
+MAX_INSTANCES_ON_A_NODE = 256
 
 
 async def scale(controller: Controller, model: str, total: int | None) -> None:
@@ -120,8 +120,8 @@ def _with_total(revision: Revision, total: int | None) -> Needs:
 
 
 def _check_total(needs: Needs, nodes: int) -> None:
-    if (needs.total or 0) > (most := MOST_INSTANCES_ON_A_NODE * max(1, nodes)):
+    if (needs.total or 0) > (most := MAX_INSTANCES_ON_A_NODE * max(1, nodes)):
         raise invalid(
-            f"{needs.total} instances are too many, as a node runs at most {MOST_INSTANCES_ON_A_NODE} of a model's; "
+            f"{needs.total} instances are too many, as a node runs at most {MAX_INSTANCES_ON_A_NODE} of a model's; "
             f"ask for {most} or fewer, or add nodes"
         )

@@ -32,7 +32,7 @@ from trimaran.wire.proto import control_pb2
 from trimaran.wire.tasks import until_terminated
 
 _Calls = dict[str, Callable[[Any], Awaitable[Any]]]
-_MOST_TENANT_REGIONS = 1024  # each takes a descriptor in every gateway, and an entry in every catalog
+_MAX_TENANT_REGIONS = 1024  # each takes a descriptor in every gateway, and an entry in every catalog
 
 
 async def serve(options: ServerOptions, logs: Logs) -> None:
@@ -74,8 +74,8 @@ async def serve(options: ServerOptions, logs: Logs) -> None:
 def check_region_limit(name: str, registered: Iterable[str]) -> None:
     """With authentication, gateways put `TENANT/` before each name. Without it, every caller is an admin."""
     prefix = name[: name.find("/") + 1]
-    if prefix and sum(each.startswith(prefix) for each in registered) >= _MOST_TENANT_REGIONS:
-        problem = f"a tenant may have {_MOST_TENANT_REGIONS} shared memory regions; unregister some, or use offsets"
+    if prefix and sum(each.startswith(prefix) for each in registered) >= _MAX_TENANT_REGIONS:
+        problem = f"a tenant may have {_MAX_TENANT_REGIONS} shared memory regions; unregister some, or use offsets"
         raise ServingError(Code.RESOURCE_EXHAUSTED, problem)
 
 

@@ -8,7 +8,7 @@ from trimaran.model.request import Request
 from trimaran.telemetry.logs import Logs
 from trimaran.telemetry.tracing.context import read_context
 
-_LONGEST_TEXT = 256
+_MAX_TEXT_CHARS = 256
 
 
 class AccessLogEntry:
@@ -26,13 +26,13 @@ class AccessLogEntry:
             "protocol": "http" if method else "grpc",
             "peer": peer,
             "method": method.decode(),
-            "path": path[:_LONGEST_TEXT].decode(errors="backslashreplace"),
+            "path": path[:_MAX_TEXT_CHARS].decode(errors="backslashreplace"),
         }
         if context := read_context(headers):
             self._fields["trace_id"] = context.trace_id
 
     def add_request(self, model: str, request: Request) -> None:
-        self._fields |= {"model": model, "request_id": request.id[:_LONGEST_TEXT]}
+        self._fields |= {"model": model, "request_id": request.id[:_MAX_TEXT_CHARS]}
         if request.trace and request.trace.is_shared:
             self._fields["trace_id"] = request.trace.trace_id
 

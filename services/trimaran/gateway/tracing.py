@@ -18,7 +18,7 @@ from trimaran.model.trace import Span, TraceContext
 from trimaran.telemetry.tracing.context import read_context
 from trimaran.telemetry.tracing.export import Exporter, Sink
 from trimaran.telemetry.tracing.sampling import SERVER, Sampler, Samplers
-from trimaran.telemetry.tracing.spans import LONGEST_TEXT, Trace, describe, graft, new_span_id, new_trace_id
+from trimaran.telemetry.tracing.spans import MAX_TEXT_CHARS, Trace, describe, graft, new_span_id, new_trace_id
 from trimaran.telemetry.tracing.trace_file import FileSink
 from trimaran.wire.messages import Message
 from trimaran.wire.proto.control_pb2 import Catalog
@@ -127,7 +127,7 @@ def _begin(context: TraceContext, model: ModelVersion, request: Request, sampler
     root = Span("request", new_span_id(), monotonic_ns())
     root.attributes = {"model_name": model.name, "model_version": int(model.version)}
     if request.id:
-        root.attributes["request_id"] = request.id[:LONGEST_TEXT]
+        root.attributes["request_id"] = request.id[:MAX_TEXT_CHARS]
     # As in Triton, the trace that uses up the count ends its numbered file.
     return Trace(context, root, min(sampler.log_frequency, 1) if sampler.left == 0 else sampler.log_frequency)
 

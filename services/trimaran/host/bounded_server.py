@@ -8,7 +8,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 _CONNECTION_TIMEOUT_S = 30
-_MOST_CONNECTIONS = 256
+_MAX_CONNECTIONS = 256
 
 logger = logging.getLogger(__name__)
 # A malformed request gets status 400. Its traceback would let any client fill the log.
@@ -32,7 +32,7 @@ class BoundedServer(web.Server):
 
     def connection_made(self, handler: web.RequestHandler, transport: asyncio.Transport) -> None:
         super().connection_made(handler, transport)
-        if len(self._open) >= _MOST_CONNECTIONS:
+        if len(self._open) >= _MAX_CONNECTIONS:
             self._drop(next(iter(self._open)))
         self._open[handler] = transport, self._loop.call_later(_CONNECTION_TIMEOUT_S, self._drop, handler)
 

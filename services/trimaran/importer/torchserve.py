@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 MANIFEST = "MAR-INF/MANIFEST.json"
 _LABELS = "index_to_name.json"
-_LARGEST_TEXT_BYTES = 16 * 1024**2
+_MAX_TEXT_BYTES = 16 * 1024**2
 _Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 _DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, EOFError, RuntimeError)  # the last, if it is encrypted
 # The tensors that TorchServe's image_classifier handler gives to a network and takes from it.
@@ -158,8 +158,8 @@ def _labels(members: dict[str, _Member]) -> list[str]:
 
 
 def _read(members: dict[str, _Member], name: str, parse: Callable[[str], Any], form: type[T]) -> T:
-    if name not in members or members[name].size_bytes > _LARGEST_TEXT_BYTES:
-        raise invalid(f"the archive's '{name}' is missing, or larger than {_LARGEST_TEXT_BYTES} bytes")
+    if name not in members or members[name].size_bytes > _MAX_TEXT_BYTES:
+        raise invalid(f"the archive's '{name}' is missing, or larger than {_MAX_TEXT_BYTES} bytes")
     try:
         with members[name].open() as reader:
             return msgspec.convert(parse(decode(reader.read(), name)), form)

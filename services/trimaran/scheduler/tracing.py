@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from trimaran.model.request import Response
 from trimaran.model.trace import Span
 from trimaran.scheduler.job import Job
-from trimaran.telemetry.tracing.spans import LONGEST_TEXT, describe, graft, new_span_id
+from trimaran.telemetry.tracing.spans import MAX_TEXT_CHARS, describe, graft, new_span_id
 
 # For one job from a link. A stream through an ensemble, or a model that calls another in a loop, has no end of them.
 MAX_CALLS = 500
@@ -31,7 +31,7 @@ class SpanRecorder:
         self._submitter, job.submitter, job.recorder = job.submitter, self, self
         job.request.trace = replace(job.request.trace, span_id=self._span.id)
         if job.request.id:
-            self._span.attributes["request_id"] = job.request.id[:LONGEST_TEXT]
+            self._span.attributes["request_id"] = job.request.id[:MAX_TEXT_CHARS]
 
     def accepted(self, model: str, version: int, *, is_forwarded: bool) -> None:
         self._accepted_ns = monotonic_ns()

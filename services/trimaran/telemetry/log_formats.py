@@ -17,8 +17,8 @@ serving: "ContextVar[Sequence[Request]]" = ContextVar("serving", default=())
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
 _UNSAFE_IN_JSON = re.compile(r"[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 _PLAIN_WORD = re.compile(r"[\w./:@+-]+", re.ASCII)
-_LONGEST_ID = 256
-_MOST_IDS = 16
+_MAX_ID_CHARS = 256
+_MAX_IDS = 16
 
 
 class TextFormatter(logging.Formatter):
@@ -91,12 +91,12 @@ def _request_fields() -> dict[str, Any]:
     """In a batch of several nobody knows which request a line is about, so it lists them."""
     batch = serving.get()
     found = {
-        "request_id": [request.id[:_LONGEST_ID] for request in batch if request.id],
+        "request_id": [request.id[:_MAX_ID_CHARS] for request in batch if request.id],
         "trace_id": [request.trace.trace_id for request in batch if request.trace and request.trace.is_shared],
     }
     if len(batch) == 1:
         return {name: ids[0] for name, ids in found.items() if ids}
-    return {f"{name}s": ids[:_MOST_IDS] for name, ids in found.items() if ids}
+    return {f"{name}s": ids[:_MAX_IDS] for name, ids in found.items() if ids}
 
 
 def _access_fields(record: logging.LogRecord) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from trimaran.wire.shared_memory.loans import Loans
 _DIAL_TIMEOUT_S = 60
 _WELCOME_TIMEOUT_S = 5
 _INTERVAL_S = 0.02
-_LONGEST_INTERVAL_S = 0.25
+_MAX_INTERVAL_S = 0.25
 _ARENA_BYTES = 1024**3  # for outputs that are on their way; beyond it they travel on the link
 
 
@@ -47,7 +47,7 @@ class Dialler:
                     self._owner, self._last, self._dialled_s = "", address, monotonic()
                     return links
             sleep(interval_s)
-            interval_s = min(1.2 * interval_s, _LONGEST_INTERVAL_S)
+            interval_s = min(1.2 * interval_s, _MAX_INTERVAL_S)
         tried = "; ".join(f"{address}: {problem}" for address, problem in candidates.items())
         raise SystemExit(f"no scheduler answered for {_DIAL_TIMEOUT_S} s ({tried}); see --schedulers-address")
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from trimaran.telemetry.logs import Logs
 
-_LONGEST_LINE_BYTES = 64 * 1024
+_MAX_LINE_BYTES = 64 * 1024
 
 
 class _Thread(threading.local):
@@ -40,7 +40,7 @@ class _Lines(io.BufferedIOBase):
                 os.write(self._descriptor, piece)
             return len(piece)
         thread.unfinished += piece
-        if piece.endswith(b"\n") or len(thread.unfinished) >= _LONGEST_LINE_BYTES:
+        if piece.endswith(b"\n") or len(thread.unfinished) >= _MAX_LINE_BYTES:
             self.flush()
         return len(piece)
 

@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import pytest
 
-from trimaran.control.loading.polling import LONGEST_BACK_OFF_S, ChangeDetector
+from trimaran.control.loading.polling import MAX_BACK_OFF_S, ChangeDetector
 
 NOTHING = ([], [])
 
@@ -51,7 +51,7 @@ def test_a_broken_model_is_tried_ever_more_seldom_and_at_once_when_it_changes(de
             attempts_s.append(now_s)
             detector.retry_later("m", now_s)
     gaps_s = [later - earlier for earlier, later in pairwise(attempts_s)]
-    assert gaps_s == [20, 40, 80, 160, 320, LONGEST_BACK_OFF_S, LONGEST_BACK_OFF_S]
+    assert gaps_s == [20, 40, 80, 160, 320, MAX_BACK_OFF_S, MAX_BACK_OFF_S]
     assert polls(detector, {"m": "2"}, {"m": "2"}, now_s=2000)[-1] == (["m"], [])
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tests.control.made_up_cluster import MadeUpCluster, node
 from trimaran.control.catalog import build_index
-from trimaran.control.reconciler import LONGEST_BACK_OFF_S, STABLE_S
+from trimaran.control.reconciler import MAX_BACK_OFF_S, STABLE_S
 from trimaran.control.revision import NodeDevice
 
 
@@ -76,7 +76,7 @@ def test_a_replacement_that_fails_to_load_tries_each_node_in_turn_while_the_old_
         (worker_id,) = cluster.loading()
         tried.append((cluster.workers[worker_id], cluster.revision().all_instances[-1].threads))
         cluster.report(worker_id, "FAILED", "no memory")
-        cluster.wait(LONGEST_BACK_OFF_S)
+        cluster.wait(MAX_BACK_OFF_S)
         assert (cluster.serving(), cluster.revision().is_failing) == ({"old": 1}, False)
     assert tried == [("a", 8), ("b", 4), ("c", 2), ("c", 2), ("a", 8), ("b", 4)]
 
@@ -190,7 +190,7 @@ def test_whatever_happens_control_gives_up_no_capacity_and_ends_with_what_is_wan
             wanted = wanted_count(cluster, cluster.revision(model).needs)
             assert cluster.serving(model).total() >= min(before[model], wanted)
 
-    cluster.wait(LONGEST_BACK_OFF_S)
+    cluster.wait(MAX_BACK_OFF_S)
     cluster.finish()
     cluster.wait(STABLE_S)
     for revision in map(cluster.revision, models):

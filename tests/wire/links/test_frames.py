@@ -45,12 +45,12 @@ def encode(*frames):
     return b"".join(piece for frame in frames for piece in writer.encode(frame))
 
 
-def feed(reader, data, most_bytes=lambda: MIB * 100):
+def feed(reader, data, max_bytes=lambda: MIB * 100):
     """As a socket does: no more than the buffer has room for."""
     received, rest = [], memoryview(data)
     while rest:
         buffer = reader.buffer()
-        count = min(len(buffer), len(rest), most_bytes())
+        count = min(len(buffer), len(rest), max_bytes())
         assert count, "an empty buffer would read as the end of the stream"
         buffer[:count], rest = rest[:count], rest[count:]
         received += reader.advance(count)

@@ -18,7 +18,7 @@ from trimaran.host.alarms import Alarms
 
 _SPARE_CONNECTIONS = 32  # that an open loop starts with
 _EXPIRY_PERIOD_S = 0.25
-_MOST_UNSENT = 2_000_000
+_MAX_UNSENT = 2_000_000
 
 
 @dataclass(slots=True)
@@ -78,7 +78,7 @@ class Driver:
         self._is_finishing = True
         self._alarms.close()
         now_s, unsent = time.monotonic(), self._window.abandoned_s
-        while self._is_behind and self._next_due_s < now_s and len(unsent) < _MOST_UNSENT:
+        while self._is_behind and self._next_due_s < now_s and len(unsent) < _MAX_UNSENT:
             unsent.append(now_s - self._next_due_s)
             self._next_due_s += next(self._gaps_s)
         self._wind_down()

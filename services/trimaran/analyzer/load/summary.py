@@ -11,7 +11,7 @@ from trimaran.model.tensor import Array
 
 STEADY_WINDOWS = 3
 _BUSY_SHARE = 0.85
-_LEAST_KEPT_UP_SHARE = 0.9
+_MIN_KEPT_UP_SHARE = 0.9
 _FEW_ANSWERS = 100
 
 
@@ -34,7 +34,7 @@ def is_overloaded(windows: Sequence[Window], load: Load) -> bool:
 def _falls_behind(window: Window, load: Load) -> bool:
     offered = (load.rate_per_s or 0) * window.duration_s
     ended = len(window.latencies_s) + window.errors.total()
-    return bool(ended < min(_LEAST_KEPT_UP_SHARE * offered, offered - 3 * offered**0.5))  # more than by chance
+    return bool(ended < min(_MIN_KEPT_UP_SHARE * offered, offered - 3 * offered**0.5))  # more than by chance
 
 
 def with_omitted(latencies_s: Array) -> Array:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-_MOST_KINDS_OF_ERROR = 20
+_MAX_KINDS_OF_ERROR = 20
 
 
 def _times() -> "array[float]":
@@ -27,7 +27,7 @@ class Window:
     errors: Counter[str] = field(default_factory=Counter)
 
     def count_error(self, message: str) -> None:
-        is_counted = message in self.errors or len(self.errors) < _MOST_KINDS_OF_ERROR
+        is_counted = message in self.errors or len(self.errors) < _MAX_KINDS_OF_ERROR
         self.errors[message if is_counted else "other errors"] += 1
 
 

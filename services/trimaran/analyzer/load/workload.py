@@ -19,9 +19,9 @@ from trimaran.model.tensor import Array, Shape, format_shape, from_array
 Transport = Literal["http", "http-json", "grpc", "grpc-stream"]
 
 _MADE_UP_ROWS = 64
-_MOST_ROWS = 100_000
-_MOST_BYTES = 2**27  # of all rows together, unless one alone is more
-_MOST_ELEMENTS = 2**28
+_MAX_ROWS = 100_000
+_MAX_BYTES = 2**27  # of all rows together, unless one alone is more
+_MAX_ELEMENTS = 2**28
 _WORDS = ["the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog", "and", "runs", "home"]
 
 
@@ -85,7 +85,7 @@ def _read_rows(path: Path, model: ModelInfo) -> list[Row]:
             except ServingError as error:
                 raise invalid(f"{path}:{number}: {error.message}") from error
             total_bytes += _size_bytes(rows[-1])
-            if len(rows) == _MOST_ROWS or total_bytes >= _MOST_BYTES:
+            if len(rows) == _MAX_ROWS or total_bytes >= _MAX_BYTES:
                 break
     if not rows:
         raise invalid(f"'{path}' is empty; write one request on each line, as in {{\"NAME\": VALUE}}")
@@ -101,7 +101,7 @@ def _make_up_rows(model: ModelInfo, shapes: dict[str, Shape], batch_size: int) -
     chosen = [(spec, _shape(spec, shapes.get(spec.name), batch_size * model.is_batched(spec))) for spec in specs]
     random = np.random.default_rng(0)
     rows: list[Row] = []
-    while not rows or len(rows) < min(_MADE_UP_ROWS, _MOST_BYTES // 4 // max(1, _size_bytes(rows[0]))):
+    while not rows or len(rows) < min(_MADE_UP_ROWS, _MAX_BYTES // 4 // max(1, _size_bytes(rows[0]))):
         rows.append(Row([from_array(spec.name, _values(spec.datatype, shape, random)) for spec, shape in chosen]))
     return rows
 
@@ -115,8 +115,8 @@ def _shape(spec: InputSpec, given: Shape | None, batch_size: int) -> Shape:
     if given and not fits(given, dims):
         raise invalid(f"input {spec} cannot be {format_shape(given)}; leave out any batch dimension, as in {example}")
     shape = (batch_size, *(given or dims)) if batch_size else given or dims
-    if math.prod(shape) > _MOST_ELEMENTS:
-        raise invalid(f"input {spec}: {format_shape(shape)} is over {_MOST_ELEMENTS:,} values; choose a smaller shape")
+    if math.prod(shape) > _MAX_ELEMENTS:
+        raise invalid(f"input {spec}: {format_shape(shape)} is over {_MAX_ELEMENTS:,} values; choose a smaller shape")
     return shape
 
 

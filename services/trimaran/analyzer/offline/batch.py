@@ -31,7 +31,7 @@ from trimaran.host.terminal import Progress
 from trimaran.model.errors import ServingError, invalid, unavailable
 
 _AHEAD_FACTOR = 16  # how many times the concurrency may wait to be written behind a slow row
-_MOST_HELD_BYTES = 2**28
+_MAX_HELD_BYTES = 2**28
 _PAUSES_S = (0.25, 0.5, 1, 2, 4, 8)  # between the tries of a row while the server is in trouble
 _TICK_S = 0.25
 _SHOWN_FAILURES = 10
@@ -158,7 +158,7 @@ class _Batch:
         return (
             self._open_calls < self._concurrency
             and len(self._unwritten) < _AHEAD_FACTOR * self._concurrency
-            and self._held_bytes < _MOST_HELD_BYTES
+            and self._held_bytes < _MAX_HELD_BYTES
         )
 
     def _begin(self, job: _Job) -> None:

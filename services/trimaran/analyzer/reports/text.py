@@ -7,7 +7,7 @@ from trimaran.analyzer.results import Latencies, Report, Result, Trial
 Column = tuple[str, Callable[[Result], float | None]]
 MIB = 2**20
 _LOAD_WIDTH = 18
-_LEAST_WIDTH = 7
+_MIN_WIDTH = 7
 
 
 def number(value: float | None) -> str:
@@ -50,11 +50,11 @@ def columns(report: Report) -> list[Column]:
 
 
 def heading(report: Report) -> str:
-    return "Load".ljust(_LOAD_WIDTH) + "  ".join(title.rjust(_LEAST_WIDTH) for title, _ in columns(report))
+    return "Load".ljust(_LOAD_WIDTH) + "  ".join(title.rjust(_MIN_WIDTH) for title, _ in columns(report))
 
 
 def result_line(report: Report, result: Result) -> str:
-    cells = [number(read(result)).rjust(max(_LEAST_WIDTH, len(title))) for title, read in columns(report)]
+    cells = [number(read(result)).rjust(max(_MIN_WIDTH, len(title))) for title, read in columns(report)]
     return result.load.ljust(_LOAD_WIDTH) + "  ".join(cells)
 
 

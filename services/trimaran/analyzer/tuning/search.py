@@ -12,8 +12,8 @@ from msgspec.structs import replace
 
 from trimaran.analyzer.results import Memory, Result, Settings, Trial
 
-LEAST_GAIN = 1.05  # a smaller one may be noise
-_MOST_FAILED_SHARE = 0.01
+MIN_GAIN = 1.05  # a smaller one may be noise
+_MAX_FAILED_SHARE = 0.01
 _FIRST_BATCH_SIZE = 8
 
 Move = Callable[[Settings], Settings]
@@ -30,7 +30,7 @@ class Limits:
         return float(getattr(result.latency_ms, self.percentile, "inf"))
 
     def load_fault(self, result: Result) -> str:
-        if result.failures > _MOST_FAILED_SHARE * result.answers:
+        if result.failures > _MAX_FAILED_SHARE * result.answers:
             return "requests fail"
         return "over the latency limit" if self.latency_of(result) > self.latency_ms else ""
 
@@ -54,7 +54,7 @@ class Limits:
 
     def is_better(self, result: Result | None, other: Result | None) -> bool:
         rank, figure = self.merit(other)
-        return self.merit(result) > (rank, figure * LEAST_GAIN)
+        return self.merit(result) > (rank, figure * MIN_GAIN)
 
 
 @dataclass(frozen=True)

@@ -12,14 +12,14 @@ from trimaran.analyzer.reports.outputs import new_report
 from trimaran.analyzer.reports.text import heading, result_line
 from trimaran.cli import load_arguments
 from trimaran.cli.client_arguments import add_access_arguments, amount, endpoint, stop_as_on_ctrl_c, whole_number
-from trimaran.cli.load_arguments import MOST_IN_FLIGHT
+from trimaran.cli.load_arguments import MAX_IN_FLIGHT
 from trimaran.client.endpoint import Endpoint, Target, Tls
 from trimaran.client.grpc import GrpcClient
 from trimaran.client.http import HttpClient
 from trimaran.client.metadata import describe
 from trimaran.host.terminal import Progress
 
-_MOST_LOADS = 1000
+_MAX_LOADS = 1000
 _EXAMPLES = """A list of loads is 1,4,16, or 1:64 to double each time, or 100:500:100 for even steps.
 
 examples:
@@ -40,12 +40,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     group = parser.add_argument_group("load")
     add = group.add_mutually_exclusive_group().add_argument
-    counts, rates = partial(_sweep, whole_number(MOST_IN_FLIGHT)), partial(_sweep, amount(0.001, 1e7))
+    counts, rates = partial(_sweep, whole_number(MAX_IN_FLIGHT)), partial(_sweep, amount(0.001, 1e7))
     add("--concurrency", type=counts, default="1,4,16,64", metavar="LIST", help="in flight (default: %(default)s)")
     add("--rate", type=rates, metavar="LIST", help="requests a second, sent whether or not answers come")
     add = group.add_argument
     add("--arrivals", choices=("poisson", "even"), default="poisson", help="at a rate (default: %(default)s)")
-    add("--max-in-flight", type=whole_number(MOST_IN_FLIGHT), default=1000, metavar="N", help="default: %(default)s")
+    add("--max-in-flight", type=whole_number(MAX_IN_FLIGHT), default=1000, metavar="N", help="default: %(default)s")
     load_arguments.add_load_arguments(parser)
     add_access_arguments(parser)
 
@@ -113,10 +113,10 @@ def _sweep(parse: Callable[[str], float], text: str) -> list[float]:
         last, *step = rest or [first]
         if last < first or len(step) > 1:
             raise argparse.ArgumentTypeError(f"a range is LOW:HIGH or LOW:HIGH:STEP, not {part!r}")
-        while first < last * (1 - 1e-9) and len(values) <= _MOST_LOADS:
+        while first < last * (1 - 1e-9) and len(values) <= _MAX_LOADS:
             values.append(first)
             first += step[0] if step else first
         values.append(last)
-    if len(values) > _MOST_LOADS:
-        raise argparse.ArgumentTypeError(f"{text!r} is more than {_MOST_LOADS} loads; take larger steps")
+    if len(values) > _MAX_LOADS:
+        raise argparse.ArgumentTypeError(f"{text!r} is more than {_MAX_LOADS} loads; take larger steps")
     return values

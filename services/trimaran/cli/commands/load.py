@@ -16,7 +16,7 @@ from trimaran.repository.config.text import tidy
 from trimaran.repository.snapshot import model_files
 from trimaran.wire.proto.control_pb2 import LoadRequest
 
-_MOST_UPLOAD_BYTES = 2**31 - 2**24  # a protobuf message holds 2 GiB
+_MAX_UPLOAD_BYTES = 2**31 - 2**24  # a protobuf message holds 2 GiB
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -67,6 +67,6 @@ def _read_files(folder: Path) -> dict[str, bytes]:
         raise invalid(printable(f"there are no files in '{folder}'; name a model's folder, which holds 1/model.py"))
     if name := next(filter(has_undecoded_bytes, files), ""):
         raise invalid(printable(f"the name of '{folder / name}' is not UTF-8; rename it"))
-    if sum(file.stat().st_size for file in files.values()) > _MOST_UPLOAD_BYTES:
+    if sum(file.stat().st_size for file in files.values()) > _MAX_UPLOAD_BYTES:
         raise invalid(printable(f"'{folder}' holds 2 GiB or more, which is too much to send; put it in a repository"))
     return {name: file.read_bytes() for name, file in files.items()}

@@ -8,7 +8,7 @@ from trimaran.model.errors import invalid
 from trimaran.wire.proto.control_pb2 import ScaleRequest, ScaleResponse
 
 _AUTO = "auto"
-_MOST_INSTANCES = 10_000
+_MAX_INSTANCES = 10_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,6 +39,6 @@ def _parse_count(text: str) -> int | None:
     word = text.strip().lower()
     if word == _AUTO:
         return None
-    if not (word.isascii() and word.isdigit() and len(word) < 10 and int(word) <= _MOST_INSTANCES):
-        raise invalid(printable(f"expected a count from 0 to {_MOST_INSTANCES}, or {_AUTO}, but got '{text}'"))
+    if not (word.isascii() and word.isdigit() and len(word) < 10 and int(word) <= _MAX_INSTANCES):
+        raise invalid(printable(f"expected a count from 0 to {_MAX_INSTANCES}, or {_AUTO}, but got '{text}'"))
     return int(word)

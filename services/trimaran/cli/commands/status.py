@@ -19,7 +19,7 @@ from trimaran.wire.proto.control_pb2 import StatusRequest, StatusResponse
 
 _HEADINGS = ("MODEL", "VERSION", "STATE", "INSTANCES", "WHERE", "REQ/S", "FAILED/S", "P99 MS", "ROLLOUT", "LAST ERROR")
 _NUMERIC = {"VERSION", "INSTANCES", "REQ/S", "FAILED/S", "P99 MS"}
-_MOST_PLACES = 3
+_MAX_PLACES = 3
 _REFRESH_S = 1
 _TIMEOUT_S = 10
 # The terminal's other screen, with no cursor and with long lines cut off.
@@ -125,6 +125,6 @@ def _row(version: StatusResponse.Version) -> list[str]:
 def _places(version: StatusResponse.Version) -> str:
     counts = Counter(f"{each.node} {each.device}".strip() for each in version.instances)
     places = [f"{place} x{count}" if count > 1 else place for place, count in sorted(counts.items())]
-    if len(places) > _MOST_PLACES:
-        places[_MOST_PLACES - 1 :] = [f"{len(places) - _MOST_PLACES + 1} more"]
+    if len(places) > _MAX_PLACES:
+        places[_MAX_PLACES - 1 :] = [f"{len(places) - _MAX_PLACES + 1} more"]
     return ", ".join(places)

@@ -42,8 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-trials", type=whole_number(1000), default=20, metavar="N", help="default: %(default)s")
     add("--max-instances", type=whole_number(1024), metavar="N", help="default: twice the CPUs")
     add("--max-batch-size", type=whole_number(2**20), default=256, metavar="ROWS", help="default: %(default)s")
-    most_in_flight = whole_number(load_arguments.MOST_IN_FLIGHT)
-    add("--max-in-flight", type=most_in_flight, default=256, metavar="N", help="default: %(default)s")
+    max_in_flight = whole_number(load_arguments.MAX_IN_FLIGHT)
+    add("--max-in-flight", type=max_in_flight, default=256, metavar="N", help="default: %(default)s")
     load_arguments.add_load_arguments(parser)
 
 

@@ -29,7 +29,7 @@ from trimaran.telemetry.logs import Logs
 logger = logging.getLogger(__name__)
 
 # The path of a Unix socket holds 107 bytes, and Ray's lie deep.
-_LONGEST_TEMP_DIR = 16
+_MAX_TEMP_DIR_BYTES = 16
 
 
 def launch(options: ServerOptions, warnings: Iterable[str]) -> int:
@@ -178,7 +178,7 @@ def _listen(service: str, listener: Listener, *, keep: bool = True) -> Listener:
 
 def _make_run_dir() -> str:
     parents = [os.path.realpath(os.environ.get("TMPDIR") or "/tmp"), "/tmp"]
-    if len(os.fsencode(parents[0])) > _LONGEST_TEMP_DIR:
+    if len(os.fsencode(parents[0])) > _MAX_TEMP_DIR_BYTES:
         parents.reverse()
     for parent in (*parents, "/var/tmp"):
         with suppress(OSError):

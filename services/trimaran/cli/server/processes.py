@@ -11,10 +11,10 @@ from trimaran.model.options import LimitOptions, ServerOptions
 
 CPUS_VARIABLE = "TRIMARAN_SERVE_CPUS"
 
-_MOST_CPUS_TO_SHARE = 3  # with so few, a second process costs a wake-up and takes the workers' core
+_MAX_CPUS_TO_SHARE = 3  # with so few, a second process costs a wake-up and takes the workers' core
 _CPUS_PER_GATEWAY = 3  # the others are for the scheduler and the workers
 _MEMORY_PER_GATEWAY_BYTES = 2 * 1024**3  # it idles at 60 MiB, and its arena may take 256 MiB
-_MOST_GATEWAYS = 8  # more would only wait for the one scheduler
+_MAX_GATEWAYS = 8  # more would only wait for the one scheduler
 
 
 def cpus_to_plan_for(environment: Mapping[str, str]) -> int:
@@ -28,7 +28,7 @@ def cpus_to_plan_for(environment: Mapping[str, str]) -> int:
 
 
 def gateways_for(cpus: int, memory_bytes: int) -> int:
-    return max(1, min(cpus // _CPUS_PER_GATEWAY, memory_bytes // _MEMORY_PER_GATEWAY_BYTES, _MOST_GATEWAYS))
+    return max(1, min(cpus // _CPUS_PER_GATEWAY, memory_bytes // _MEMORY_PER_GATEWAY_BYTES, _MAX_GATEWAYS))
 
 
 def plan_processes(options: ServerOptions, cpus: int, memory_bytes: int) -> tuple[ServerOptions, str]:
@@ -36,7 +36,7 @@ def plan_processes(options: ServerOptions, cpus: int, memory_bytes: int) -> tupl
 
     Gateways that the user did not ask for must together behave as one does.
     """
-    shares = cpus <= _MOST_CPUS_TO_SHARE and options.gateways is None and options.schedulers is None
+    shares = cpus <= _MAX_CPUS_TO_SHARE and options.gateways is None and options.schedulers is None
     options = replace(options, scheduler_in_gateway=shares, schedulers=options.schedulers or 1)
     if options.gateways is not None:
         return options, ""

@@ -45,8 +45,8 @@ def main(name: str, options_file: str) -> int:
 def _serve(name: str, options: ServerOptions, logs: Logs) -> None:
     if name != "control":  # whose environment and limits the workers inherit
         os.environ["OPENBLAS_NUM_THREADS"] = "1"
-        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
         keep_freed_memory()
     import uvloop
 

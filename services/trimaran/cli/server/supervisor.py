@@ -23,8 +23,8 @@ logger = logging.getLogger(__name__)
 
 _STABLE_AFTER_S = 30  # a service that has run this long is not in a crash loop
 _FIRST_BACKOFF_S = 0.05
-_LONGEST_BACKOFF_S = 5
-_MOST_FAILURES = 8
+_MAX_BACKOFF_S = 5
+_MAX_FAILURES = 8
 _EXIT_SLACK_S = 3
 
 
@@ -165,12 +165,12 @@ class Supervisor:
         service.failures = service.failures + 1 if monotonic() - service.started_s < _STABLE_AFTER_S else 1
         if exit_code == EXIT_FATAL:
             self._begin_stop(1)
-        elif exit_code > 0 and service.failures >= _MOST_FAILURES:
+        elif exit_code > 0 and service.failures >= _MAX_FAILURES:
             logger.error("giving up: the %s service failed %d times in a row", service.name, service.failures)
             self._begin_stop(1)
         else:
             logger.error("the %s service %s; starting it again", service.name, describe_exit(exit_code))
-            service.due_s = monotonic() + min(_FIRST_BACKOFF_S * 2 ** min(service.failures, 16), _LONGEST_BACKOFF_S)
+            service.due_s = monotonic() + min(_FIRST_BACKOFF_S * 2 ** min(service.failures, 16), _MAX_BACKOFF_S)
 
 
 def _describe_drain(options: ServerOptions) -> str:

@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
 _NO_FILES: Mapping[str, bytes] = MappingProxyType({})
 # Copies and downloads have threads of their own, and enough that a few slow ones hold up nothing else.
-_MOST_READERS = 32
+_MAX_READERS = 32
 _ANY_GPU_IDS = tuple(range(64))
 _UNLOADED = "it was unloaded before it had loaded"
 # Failures that are no fault of the model's files.
@@ -61,7 +61,7 @@ class Loader:
         self._state = controller.state
         self._last_good = last_good
         self._admit = admit
-        self._readers = ThreadPoolExecutor(_MOST_READERS, "reader")
+        self._readers = ThreadPoolExecutor(_MAX_READERS, "reader")
         self._listing: asyncio.Task[list[str]] | None = None
         self._loads: list[Load] = []  # those in progress, and an ensemble's last one if it failed
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 # Back-off for a store that is away, when there are no polls.
 _FIRST_RETRY_S = 1.0
-_LONGEST_RETRY_S = 60.0
+_MAX_RETRY_S = 60.0
 # A server that cannot start without its store waits this long for it.
 _STORE_TIMEOUT_S = 60
 # A listing that takes longer has hung, as on a network drive whose server has gone.
@@ -111,7 +111,7 @@ class ModelControl:
             known, delay_s, is_away = set(named), _FIRST_RETRY_S, True
             while is_away and not self._controller.is_stopping:
                 await asyncio.sleep(delay_s)
-                found, delay_s = await self._named_by_flags(), min(2 * delay_s, _LONGEST_RETRY_S)
+                found, delay_s = await self._named_by_flags(), min(2 * delay_s, _MAX_RETRY_S)
                 is_away = self._repositories.is_any_away
                 self._begin_again(sorted(set(found) - known))
                 known.update(found)
@@ -146,7 +146,7 @@ class ModelControl:
             await asyncio.sleep(retry_s)
             has_failed = not self._loader.is_served(model) or any(key in self._state.failures for key in keys)
             if has_failed and self._is_wanted(model) and not self._controller.is_stopping:
-                self._begin(model, is_required=is_required, retry_s=min(2 * retry_s, _LONGEST_RETRY_S))
+                self._begin(model, is_required=is_required, retry_s=min(2 * retry_s, _MAX_RETRY_S))
 
         async def load() -> ServingError | None:
             try:

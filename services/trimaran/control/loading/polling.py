@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import inf
 from typing import NamedTuple, TypeAlias
 
-LONGEST_BACK_OFF_S = 600.0
+MAX_BACK_OFF_S = 600.0
 _UNKNOWN = ""
 
 # A fingerprint for each repository that holds the model, by location. It is empty for a model that has gone.
@@ -70,7 +70,7 @@ class ChangeDetector:
     def retry_later(self, model: str, now_s: float) -> None:
         """Without this, a model whose load failed is left until its files change."""
         if polled := self._models.get(model):
-            polled.back_off_s = min(2 * (polled.back_off_s or self._interval_s), LONGEST_BACK_OFF_S)
+            polled.back_off_s = min(2 * (polled.back_off_s or self._interval_s), MAX_BACK_OFF_S)
             polled.retry_at_s = now_s + polled.back_off_s
 
     def retry_soon(self, model: str) -> None:

@@ -55,7 +55,7 @@ class MemoryBudget:
         self._idle_s = idle_s
         self._evict = evict
         self._instance_bytes: dict[str, int] = {}  # by model, as last measured
-        self._least_bytes: dict[str, int] = {}  # and the least ever measured
+        self._min_bytes: dict[str, int] = {}  # and the least ever measured
         self._reserved: dict[str, int] = {}  # by model, how many instances it is growing to
         self._queue: list[str] = []  # first come, first served, or small models would starve a large one
         self._was_exceeded = False
@@ -103,12 +103,12 @@ class MemoryBudget:
         if any(each.is_pinned and each.model not in self._instance_bytes for each in others):
             return False  # a guess is no reason to refuse
         pinned_bytes = sum(each.staying_bytes for each in others if each.is_pinned)
-        most_bytes = self._size_bytes - pinned_bytes
-        least_bytes = instances * self._least_bytes.get(model, 0)
-        if least_bytes >= most_bytes:
-            need = f"it needs {mebibytes(least_bytes)}, and " if least_bytes else ""
+        max_bytes = self._size_bytes - pinned_bytes
+        min_bytes = instances * self._min_bytes.get(model, 0)
+        if min_bytes >= max_bytes:
+            need = f"it needs {mebibytes(min_bytes)}, and " if min_bytes else ""
             raise self._exceeded(model, f"{need}pinned models hold {mebibytes(pinned_bytes)}")
-        needed_bytes = min(instances * self._estimate(model), most_bytes)
+        needed_bytes = min(instances * self._estimate(model), max_bytes)
         if self._instance_bytes:  # until then every size is a guess, which is no reason to evict
             for evicted in choose_evictions(others, self._size_bytes - needed_bytes):
                 self._evict(evicted)
@@ -126,7 +126,7 @@ class MemoryBudget:
             # A worker that is stopping may have been measured with half its memory freed.
             if sizes := [measured[worker] for worker in staying if worker in measured]:
                 self._instance_bytes[model] = sum(sizes) // len(sizes)
-                self._least_bytes[model] = min(*sizes, self._least_bytes.get(model, sizes[0]))
+                self._min_bytes[model] = min(*sizes, self._min_bytes.get(model, sizes[0]))
         usages = []
         for model, (staying, stopping) in workers.items():
             if staying or stopping or model in self._reserved:

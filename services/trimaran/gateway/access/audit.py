@@ -12,7 +12,7 @@ from trimaran.model.errors import invalid
 
 logger = logging.getLogger(__name__)
 
-_LONGEST_TEXT = 300
+_MAX_TEXT_CHARS = 300
 _REFUSALS_PER_S = 100  # from one tenant, or from all anonymous callers, so that they cannot fill the disk at once
 
 
@@ -42,8 +42,8 @@ class AuditLog:
             "caller": caller.name,
             "tenant": caller.tenant,
             "peer": peer,
-            "call": call[:_LONGEST_TEXT],
-            "subject": subject[:_LONGEST_TEXT],
+            "call": call[:_MAX_TEXT_CHARS],
+            "subject": subject[:_MAX_TEXT_CHARS],
             "status": status,
         }
         if self._left_out:

@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 _CHECK_INTERVAL_S = 0.1
 _MAX_REMEMBERED = 10_000
-_LONGEST_REMEMBERED_BYTES = 8192  # spaces around one good token make any number of good headers
+_MAX_REMEMBERED_BYTES = 8192  # spaces around one good token make any number of good headers
 
 
 class Guard:
@@ -56,7 +56,7 @@ class Guard:
         caller = self._verified.get(header)
         if caller is None or caller.expires_s <= time():
             caller = self._verify(header)
-            if len(header) <= _LONGEST_REMEMBERED_BYTES:
+            if len(header) <= _MAX_REMEMBERED_BYTES:
                 if len(self._verified) >= _MAX_REMEMBERED:
                     self._verified.clear()
                 self._verified[header] = caller

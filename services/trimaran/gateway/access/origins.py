@@ -5,7 +5,7 @@ from ipaddress import ip_address
 from trimaran.gateway.access.callers import denied
 from trimaran.model.options import AccessOptions, Listener
 
-_MAX_REMEMBERED, _LONGEST_REMEMBERED_BYTES = 1024, 300
+_MAX_REMEMBERED, _MAX_REMEMBERED_BYTES = 1024, 300
 _PREFLIGHT_LIFE_S = 600
 
 
@@ -44,7 +44,7 @@ class OriginPolicy:
             raise denied(f"this server does not answer to the name '{name[:200]}'; if it should, add --allowed-hosts")
         if len(self.passed_hosts) >= _MAX_REMEMBERED:
             self.passed_hosts = {None}
-        if len(host) <= _LONGEST_REMEMBERED_BYTES:
+        if len(host) <= _MAX_REMEMBERED_BYTES:
             self.passed_hosts.add(host)
 
     def _is_ours(self, name: str) -> bool:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from trimaran.model.errors import Code, ServingError
 
 _MAX_TENANTS = 100_000
-_LONGEST_INTERVAL_S = 1e9  # so that no rate is small enough to make a wait infinite
+_MAX_INTERVAL_S = 1e9  # so that no rate is small enough to make a wait infinite
 
 
 class Rate(NamedTuple):
@@ -46,7 +46,7 @@ class TenantRateLimiter:
         if not rate.requests_per_s:
             return
         owed_s = max(self._full_at_s.get(tenant, now_s) - now_s, 0)
-        interval_s = min(1 / rate.requests_per_s, _LONGEST_INTERVAL_S)
+        interval_s = min(1 / rate.requests_per_s, _MAX_INTERVAL_S)
         wait_s = owed_s - (rate.burst - 1) * interval_s
         if wait_s > 1e-9:
             raise RateLimitError(tenant, rate, wait_s)

@@ -9,7 +9,9 @@ import trimaran
 from trimaran.model.options import ServerOptions
 
 _SHORTEST_SECRET = 8  # a shorter one would be found in ordinary words
-_LONGEST_MESSAGE = 64 * 1024  # an error may quote a client's text, and searching megabytes would hold up the event loop
+_MAX_MESSAGE_CHARS = (
+    64 * 1024
+)  # an error may quote a client's text, and searching megabytes would hold up the event loop
 _NAME = r"[^\s'\"/:,;()]"
 _PATH_START = rf"(?<!{_NAME})(?<!/)"
 # Each node has a private folder of its own, which the gateway knows only by the form of its name.
@@ -35,7 +37,7 @@ class Redactor:
         """Of a private path only the last name stays, and of one in a repository what follows the repository."""
         for secret in self._secrets:
             message = message.replace(secret, "<secret>")
-        if len(message) > _LONGEST_MESSAGE:
+        if len(message) > _MAX_MESSAGE_CHARS:
             message = _both_ends(message)
         if "/" not in message:
             return message
@@ -46,7 +48,7 @@ class Redactor:
 
 def _both_ends(message: str) -> str:
     """Whole words only, since a piece of a path would not be recognised."""
-    start, end = message[: _LONGEST_MESSAGE // 2], message[-_LONGEST_MESSAGE // 2 :]
+    start, end = message[: _MAX_MESSAGE_CHARS // 2], message[-_MAX_MESSAGE_CHARS // 2 :]
     return f"{start.rpartition(' ')[0]} [...] {end.partition(' ')[2]}"
 
 

@@ -19,7 +19,7 @@ from trimaran.wire.proto import control_pb2
 
 logger = logging.getLogger(__name__)
 
-_LONGEST_NAME = 1024
+_MAX_NAME_CHARS = 1024
 
 
 def name_prefix(caller: Caller) -> str:
@@ -29,8 +29,8 @@ def name_prefix(caller: Caller) -> str:
 
 def require_short_names(*names: str) -> None:
     """Every catalog carries them to every service."""
-    if max(map(len, names)) > _LONGEST_NAME:
-        raise invalid(f"the name and the key of a shared memory region may have {_LONGEST_NAME} characters at most")
+    if max(map(len, names)) > _MAX_NAME_CHARS:
+        raise invalid(f"the name and the key of a shared memory region may have {_MAX_NAME_CHARS} characters at most")
 
 
 def require_own_key(caller: Caller, key: str) -> None:

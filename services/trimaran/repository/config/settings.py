@@ -36,8 +36,8 @@ from trimaran.wire.proto.model_config_pb2 import ModelConfig
 FORMAT_VERSION = 1
 
 _CONFIG_FIELDS = frozenset(ModelConfig.DESCRIPTOR.fields_by_name)
-_MOST_LISTED_VALUES = 100_000
-_MOST_DIMENSIONS = 16
+_MAX_LISTED_VALUES = 100_000
+_MAX_DIMENSIONS = 16
 _NULLS = ("", "~", "null", "Null", "NULL")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _EXPECTATIONS = {
@@ -208,7 +208,7 @@ def _sample(node: yaml.Node, location: Location, lines: dict[FieldPath, int]) ->
         rows = [_items(item, location) for item in level]
         if len({len(row) for row in rows}) > 1:
             raise location.error("the lists differ in length; a tensor's rows are all as long")
-        if len(rows) * len(rows[0]) > _MOST_LISTED_VALUES or len(shape) > _MOST_DIMENSIONS:
+        if len(rows) * len(rows[0]) > _MAX_LISTED_VALUES or len(shape) > _MAX_DIMENSIONS:
             raise location.error("this list is too large; write {shape: [...], values: 0} to repeat one value")
         shape.append(len(rows[0]))
         level = [item for row in rows for item in row]

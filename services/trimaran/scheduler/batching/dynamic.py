@@ -116,8 +116,8 @@ class DynamicBatcher(QueueBatcher):
         super().__init__(queue, batch_key)
         self._max_rows = max_rows
         self._preferred_rows = frozenset(config.preferred_batch_size or [max_rows])
-        self._least_preferred_rows = min(self._preferred_rows)
-        self._most_preferred_rows = max(self._preferred_rows)
+        self._min_preferred_rows = min(self._preferred_rows)
+        self._max_preferred_rows = max(self._preferred_rows)
         self._delay_ns = config.max_queue_delay_microseconds * 1000
         self._large_keys: dict[Hashable, None] = {}  # shapes that may have reached a preferred size
         self._delay_ends_ns = NEVER
@@ -125,7 +125,7 @@ class DynamicBatcher(QueueBatcher):
 
     def add(self, job: Job, now_ns: int) -> None:
         super().add(job, now_ns)
-        if self._delay_ns and self._queue.rows_by_key[job.batch_key] >= self._least_preferred_rows:
+        if self._delay_ns and self._queue.rows_by_key[job.batch_key] >= self._min_preferred_rows:
             self._mark_large(job.batch_key)
 
     def expire(self, now_ns: int) -> list[tuple[Job, Failure]]:
@@ -144,7 +144,7 @@ class DynamicBatcher(QueueBatcher):
         if delay_ends_ns <= now_ns:
             return self._form(key, otherwise="delay")
         for candidate in (key, *self._large_keys):
-            if self._queue.rows_by_key.get(candidate, 0) < self._least_preferred_rows:
+            if self._queue.rows_by_key.get(candidate, 0) < self._min_preferred_rows:
                 self._large_keys.pop(candidate, None)
             elif batch := self._form(candidate, otherwise=None):
                 return batch
@@ -159,9 +159,9 @@ class DynamicBatcher(QueueBatcher):
         reason: Reason = "instance_free"
         if rows == self._max_rows:
             reason = "full"
-        elif rows in self._preferred_rows or rows > self._most_preferred_rows:
+        elif rows in self._preferred_rows or rows > self._max_preferred_rows:
             reason = "preferred"
-        is_whole = len(job.requests) == 1 or rows <= self._least_preferred_rows
+        is_whole = len(job.requests) == 1 or rows <= self._min_preferred_rows
         return Batch([job], job.requests[:], rows, reason) if is_whole else None
 
     def groups(self, job: Job) -> list[Job]:
@@ -195,7 +195,7 @@ class DynamicBatcher(QueueBatcher):
         is_full = False
         for job in self._candidates(key):
             jobs.append(job)
-            if rows + job.rows < self._least_preferred_rows:
+            if rows + job.rows < self._min_preferred_rows:
                 rows, requests = rows + job.rows, requests + len(job.requests)
                 continue
             for request in job.requests:
@@ -212,7 +212,7 @@ class DynamicBatcher(QueueBatcher):
             requests, rows, reason = preferred_requests, preferred_rows, "preferred"
         elif is_full or rows == self._max_rows:
             reason = "full"
-        elif rows == preferred_rows or rows > self._most_preferred_rows:
+        elif rows == preferred_rows or rows > self._max_preferred_rows:
             reason = "preferred"
         else:
             reason = otherwise and ("no_matching_shape" if requests < self._queue.size else otherwise)
@@ -253,6 +253,6 @@ class PaddingBatcher(DynamicBatcher):
         return self._lengths.pick(self._queue.matching(key), self._costs.fixed_size)
 
     def _form(self, key: Hashable, otherwise: Reason | None) -> Batch | None:
-        if otherwise is None and self._queue.rows_by_key[key] >= self._most_preferred_rows:
+        if otherwise is None and self._queue.rows_by_key[key] >= self._max_preferred_rows:
             otherwise = "no_matching_shape"  # what the delay waits for is here, if in more than one length
         return super()._form(key, otherwise)

@@ -7,16 +7,16 @@ from dataclasses import dataclass, field
 from trimaran.model.errors import invalid
 
 _FLAG = "--cache-config=redis"
-_MOST = 2**31 - 1
+_INT32_MAX = 2**31 - 1
 _HOST = re.compile(r"[\w.:%-]+")
 _TEXTS = ("host", "user", "password")
 _RANGES = {
     "port": (1, 65535),
-    "db": (0, _MOST),
-    "connect_timeout": (0, _MOST),
-    "socket_timeout": (0, _MOST),
-    "wait_timeout": (0, _MOST),
-    "pool_size": (0, _MOST),  # has no effect: look-ups share one round trip
+    "db": (0, _INT32_MAX),
+    "connect_timeout": (0, _INT32_MAX),
+    "socket_timeout": (0, _INT32_MAX),
+    "wait_timeout": (0, _INT32_MAX),
+    "pool_size": (0, _INT32_MAX),  # has no effect: look-ups share one round trip
 }
 
 

@@ -10,7 +10,7 @@ from trimaran.wire.proto.model_config_pb2 import DataType, ModelConfig, ModelSeq
 
 _Control = ModelSequenceBatching.Control
 _MAX_IDS = {"INT32": 2**31 - 1, "UINT32": 2**32 - 1, "INT64": 2**63 - 1, "UINT64": 2**64 - 1}
-_LONGEST_ID_BYTES = 128
+_MAX_ID_BYTES = 128
 
 
 class Controls:
@@ -45,8 +45,8 @@ class Controls:
 
     def identify(self, sequence_id: int | str) -> list[Tensor]:
         """The id's input, if the model has one. Raises ServingError for an id that it would take for another."""
-        if isinstance(sequence_id, str) and len(sequence_id.encode()) > _LONGEST_ID_BYTES:
-            raise invalid(f"string correlation ID cannot be longer than {_LONGEST_ID_BYTES} characters, in UTF-8 bytes")
+        if isinstance(sequence_id, str) and len(sequence_id.encode()) > _MAX_ID_BYTES:
+            raise invalid(f"string correlation ID cannot be longer than {_MAX_ID_BYTES} characters, in UTF-8 bytes")
         if not self._id_name:
             return []
         if self.ids_are_strings:

@@ -14,7 +14,7 @@ from trimaran.telemetry.tracing.spans import Trace, walk
 
 logger = logging.getLogger(__name__)
 
-_FIRST_RETRY_S, _LONGEST_RETRY_S = 0.25, 10
+_FIRST_RETRY_S, _MAX_RETRY_S = 0.25, 10
 _COMPLAINT_INTERVAL_S = 60
 
 
@@ -101,7 +101,7 @@ class Exporter:
             if is_last_try:
                 return self._queue.clear()
             self._is_closing.wait(delay_s)
-            delay_s = min(2 * delay_s, _LONGEST_RETRY_S)
+            delay_s = min(2 * delay_s, _MAX_RETRY_S)
 
     def _complain(self, template: str, detail: object) -> None:
         if monotonic() >= self._quiet_until_s.get(template, 0):

@@ -8,7 +8,7 @@ from trimaran.model.errors import Failure
 from trimaran.model.trace import Span, TraceContext
 
 # Of a client's or a model's text, so that a count of spans bounds their bytes too.
-LONGEST_TEXT = 1024
+MAX_TEXT_CHARS = 1024
 
 
 class Trace(NamedTuple):
@@ -37,7 +37,7 @@ def walk(root: Span) -> Iterator[tuple[Span, Span | None]]:
 
 
 def describe(failure: Failure | None) -> str:
-    return f"{failure.code.name}: {failure.message[:LONGEST_TEXT]}" if failure else ""
+    return f"{failure.code.name}: {failure.message[:MAX_TEXT_CHARS]}" if failure else ""
 
 
 def graft(parent: Span, child: Span, sent_ns: int, answered_ns: int) -> None:

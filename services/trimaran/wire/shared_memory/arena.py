@@ -18,8 +18,8 @@ _SEGMENT_BYTES = 64 * 1024 * 1024  # a page takes memory only once it is written
 class Arena:
     """A range is given out again only when nothing can read it any more. Any thread may use it."""
 
-    def __init__(self, most_bytes: int) -> None:
-        self._most_bytes = most_bytes // mmap.PAGESIZE * mmap.PAGESIZE
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = max_bytes // mmap.PAGESIZE * mmap.PAGESIZE
         self._heaps: list[_Heap] = []
         self._ended: deque[tuple[_Heap, int, int]] = deque()
         self._lock = threading.Lock()
@@ -31,7 +31,7 @@ class Arena:
 
     def take(self, size_bytes: int) -> memoryview | None:
         """Memory that may hold an earlier user's bytes. None if the size is small, or there is no room."""
-        if not BULK_BYTES <= size_bytes <= self._most_bytes:
+        if not BULK_BYTES <= size_bytes <= self._max_bytes:
             return None
         paged_bytes = -(-size_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
         with self._lock:
@@ -60,12 +60,12 @@ class Arena:
                 return heap.segment.lease(start, size_bytes, on_end)
         return None
 
-    def _grow(self, least_bytes: int) -> bool:
+    def _grow(self, min_bytes: int) -> bool:
         self._heaps = [heap for heap in self._heaps if not heap.segment.is_spoiled]
-        if self.size_bytes + least_bytes > self._most_bytes:
+        if self.size_bytes + min_bytes > self._max_bytes:
             self._heaps = [heap for heap in self._heaps if heap.top]  # an empty one is too small, and makes way
-        size_bytes = min(max(least_bytes, _SEGMENT_BYTES), self._most_bytes - self.size_bytes)
-        if size_bytes < least_bytes:
+        size_bytes = min(max(min_bytes, _SEGMENT_BYTES), self._max_bytes - self.size_bytes)
+        if size_bytes < min_bytes:
             return False
         try:
             with os.fdopen(os.memfd_create("trimaran-arena"), "r+b", buffering=0) as file:
