@@ -93,9 +93,10 @@ def test_a_setting_that_is_not_utf_8_gets_a_warning(tmp_path):
     assert_says(*loaded.warnings, "m/trimaran.yaml", "is read as Windows-1252")
 
 
-def test_labels_in_utf_16_that_nothing_marks_as_such_get_a_warning(tmp_path):
-    loaded = load(python_model(tmp_path / "m", files=FILES | {"labels.txt": "猫\ndog\n".encode("utf-16-le")}))
-    assert_says(*loaded.warnings, "m/config.pbtxt:4: output[0].label_filename", "UTF-16", "save it as UTF-8")
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_labels_in_utf_16_that_nothing_marks_as_such_are_refused(tmp_path, encoding):
+    folder = python_model(tmp_path / "m", files=FILES | {"labels.txt": "猫\ndog\n".encode(encoding)})
+    assert_says(refusal(folder), "m/config.pbtxt:4: output[0].label_filename", "UTF-16", "save it as UTF-8")
 
 
 def test_a_label_is_its_whole_line(tmp_path):

@@ -109,8 +109,8 @@ def _check_labels(validation: Validation, filename: str, location: Location) -> 
     validation.folder.require("", filename, location, CANNOT_READ)
     text = validation.folder.read_text(filename) or ""
     if "\0" in text:
-        validation.warn(location, f"'{filename}' has zero bytes in its labels, as UTF-16 does; save it as UTF-8")
-    elif has_undecoded_bytes(text):
+        raise location.error(f"'{filename}' has zero bytes, like UTF-16 with no byte order mark; save it as UTF-8")
+    if has_undecoded_bytes(text):
         validation.warn(location, f"'{filename}' {READ_AS_WINDOWS_1252}")
 
 
