@@ -213,7 +213,7 @@ def test_a_stream_on_grpcio_is_traced_and_logged_as_text(repository, sink):
         wait_until(lambda: re.search(f"ModelStreamInfer trace_id={trace_id} model=leaf grpc_status=OK", server.log))
     assert [span.name for span in sink.trace(trace_id)] == ["InferRequest", "leaf", "compute"] * 2  # sent on stopping
     assert server.log.count(f"leaf trace_id={trace_id}] say") == 3
-    assert not re.search(r"^(E0101|\{)", server.log, re.MULTILINE)
+    assert not re.search(r"^(E0101 00:00:00\.000000|\{)", server.log, re.MULTILINE)
 
 
 def trace_files(make_server, repository, folder):
