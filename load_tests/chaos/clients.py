@@ -247,5 +247,5 @@ def _header_number(head: bytes, name: str) -> int:
 def _status(error: grpc.aio.AioRpcError) -> Status:
     """gRPC calls a lost connection UNAVAILABLE too, unless a write finds it lost: grpcio then makes up an INTERNAL."""
     if error.code() is grpc.StatusCode.INTERNAL and error.details() == "Internal error from Core":
-        return Status.DISCONNECTED
+        return Status.UNAVAILABLE
     return Status.UNAVAILABLE if error.code() is grpc.StatusCode.UNAVAILABLE else Status.ERROR
