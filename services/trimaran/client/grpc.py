@@ -10,15 +10,13 @@ from typing import Any
 import grpc
 
 from trimaran.client.endpoint import TOKEN_ADVICE, Endpoint, Target, Tls
-from trimaran.client.grpc_codec import Call, decode_outputs, encode_request
+from trimaran.client.grpc_codec import SERVICE, Call, decode_outputs, encode_request
 from trimaran.client.metadata import Document
 from trimaran.model.errors import Code, ServingError
 from trimaran.model.tensor import Array
 from trimaran.wire.config_json import message_to_dict
 from trimaran.wire.proto import inference_pb2
 from trimaran.wire.proto.inference_pb2 import ModelInferRequest, ModelInferResponse, ModelStreamInferResponse
-
-SERVICE = "/inference.GRPCInferenceService"
 
 _ERRORS_AS_STATUS = ("triton_grpc_error", "true")  # or a stream's errors come as text, with no code
 _CONNECTION_ERROR = re.compile("last error:|resolving|lookup failed")  # gRPC's words, not the server's

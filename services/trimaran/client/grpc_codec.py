@@ -10,6 +10,8 @@ from trimaran.model.request import Parameters
 from trimaran.model.tensor import Array, Tensor, from_array, to_array
 from trimaran.wire.proto.inference_pb2 import InferParameter, ModelInferRequest, ModelInferResponse
 
+SERVICE = "/inference.GRPCInferenceService"
+
 
 @dataclass(frozen=True)
 class Call:

@@ -12,7 +12,7 @@ from ngh2 import DataReceived, GoAwayReceived, ResponseReceived, Setting, Stream
 from trimaran.analyzer.load.calls import TIMED_OUT, Call, OnEnd
 from trimaran.analyzer.rows import Row
 from trimaran.client.endpoint import Target
-from trimaran.client.grpc_codec import infer_request
+from trimaran.client.grpc_codec import SERVICE, infer_request
 from trimaran.wire.grpc_framing import PREFIX, MessageReader
 from trimaran.wire.proto.inference_pb2 import ModelStreamInferResponse
 
@@ -28,7 +28,7 @@ class GrpcLoadClient:
         fields = {
             ":method": "POST",
             ":scheme": "https" if endpoint.tls else "http",
-            ":path": f"/inference.GRPCInferenceService/{'ModelStreamInfer' if streams else 'ModelInfer'}",
+            ":path": f"{SERVICE}/{'ModelStreamInfer' if streams else 'ModelInfer'}",
             ":authority": endpoint.authority,
             "content-type": "application/grpc",
             "te": "trailers",
